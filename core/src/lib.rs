@@ -1,0 +1,3 @@
+//! The run-time half of a JIT compiler, without `std` or `alloc`.
+
+#![no_std]
