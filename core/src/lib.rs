@@ -1,3 +1,31 @@
 //! The run-time half of a JIT compiler, without `std` or `alloc`.
+//!
+//! The core decides and its host acts: there are no threads, clocks or descriptors here. The
+//! `jitport` crate puts it on an operating system.
+//!
+//! - [`platform`] is the one door to the host: pages, locks and result buffers.
 
 #![no_std]
+
+#[cfg(any(test, feature = "fake"))]
+extern crate std;
+
+mod collections;
+pub mod platform;
+
+pub use collections::{Bytes, Errors, Text};
+
+#[cfg(test)]
+mod testing {
+    use proptest::test_runner::{Config, RngSeed};
+
+    /// Property tests draw the same cases on every run.
+    pub(crate) fn seeded(cases: u32) -> Config {
+        Config {
+            cases,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        }
+    }
+}

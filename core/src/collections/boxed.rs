@@ -1,0 +1,78 @@
+//! One value that never moves.
+
+#![allow(unsafe_code, reason = "owns raw memory")]
+
+use core::marker::PhantomData;
+use core::mem::ManuallyDrop;
+use core::ops::{Deref, DerefMut};
+use core::ptr::{self, NonNull};
+
+use crate::platform::{Platform, PlatformError, records};
+
+/// `Box`, on the core's allocator.
+pub(crate) struct Boxed<T: ?Sized, P: Platform> {
+    value: NonNull<T>,
+    platform: P,
+    owns: PhantomData<T>,
+}
+
+// SAFETY: the box is the only owner of its value.
+unsafe impl<T: ?Sized + Send, P: Platform> Send for Boxed<T, P> {}
+// SAFETY: a shared box gives only shared access to its value.
+unsafe impl<T: ?Sized + Sync, P: Platform> Sync for Boxed<T, P> {}
+
+impl<T, P: Platform> Boxed<T, P> {
+    pub(crate) fn new(platform: &P, value: T) -> Result<Self, PlatformError> {
+        const { assert!(align_of::<T>() <= records::MAX_ALIGN) };
+        let block = records::allocate(platform, size_of::<T>().max(align_of::<T>()))?.cast::<T>();
+        // SAFETY: the block is new, and fits a `T`.
+        unsafe { block.write(value) };
+        Ok(Self { value: block, platform: platform.clone(), owns: PhantomData })
+    }
+
+    pub(crate) fn platform(&self) -> &P {
+        &self.platform
+    }
+
+    /// Turns the box into one of a trait object.
+    ///
+    /// # Safety
+    ///
+    /// `coerce` is `|value| value`.
+    pub(crate) unsafe fn unsize<U: ?Sized>(
+        self,
+        coerce: fn(NonNull<T>) -> NonNull<U>,
+    ) -> Boxed<U, P> {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is not dropped, so the platform is moved out once.
+        let platform = unsafe { ptr::read(&this.platform) };
+        Boxed { value: coerce(this.value), platform, owns: PhantomData }
+    }
+}
+
+impl<T: ?Sized, P: Platform> Deref for Boxed<T, P> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the box owns a live value.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T: ?Sized, P: Platform> DerefMut for Boxed<T, P> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the box owns a live value, and is borrowed exclusively.
+        unsafe { self.value.as_mut() }
+    }
+}
+
+impl<T: ?Sized, P: Platform> Drop for Boxed<T, P> {
+    fn drop(&mut self) {
+        let len = size_of_val::<T>(self).max(align_of_val::<T>(self));
+        // SAFETY: the value is live, and `new` allocated its block with this length.
+        unsafe {
+            self.value.drop_in_place();
+            records::free(&self.platform, self.value.cast(), len);
+        }
+    }
+}

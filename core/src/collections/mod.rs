@@ -1,0 +1,16 @@
+//! Containers on the core's allocator. Failing to grow is an ordinary error.
+
+mod boxed;
+mod bytes;
+mod errors;
+mod list;
+mod text;
+mod tree;
+
+pub(crate) use boxed::Boxed;
+pub use bytes::Bytes;
+pub use errors::Errors;
+pub(crate) use list::List;
+pub(crate) use text::Escaped;
+pub use text::Text;
+pub(crate) use tree::{Node, Tree};

@@ -1,0 +1,111 @@
+//! The text of an error.
+
+use core::fmt::{self, Write};
+
+use crate::platform::Platform;
+
+use super::Boxed;
+
+/// The most bytes that a [`Text`] holds: with its length, a block of 1 KiB.
+const CAPACITY: usize = 1000;
+const ELLIPSIS: &str = "...";
+
+/// An error message of at most 1,000 bytes. Making one cannot fail: what does not fit is cut.
+pub struct Text<P: Platform>(Option<Boxed<heapless::String<CAPACITY>, P>>);
+
+impl<P: Platform> Text<P> {
+    /// What `message` displays.
+    pub fn new(platform: &P, message: impl fmt::Display) -> Self {
+        Self(Boxed::new(platform, heapless::String::new()).ok().map(|mut text| {
+            if write!(Cut(&mut text), "{message}").is_err() {
+                let _ = text.push_str(ELLIPSIS);
+            }
+            text
+        }))
+    }
+
+    /// A peer's bytes, with control characters and invalid UTF-8 escaped.
+    pub fn escaping(platform: &P, bytes: &[u8]) -> Self {
+        Self::new(platform, Escaped(bytes))
+    }
+
+    /// The message.
+    pub fn as_str(&self) -> &str {
+        self.0.as_ref().map_or("(no memory was left for this message)", |text| text.as_str())
+    }
+}
+
+impl<P: Platform> Clone for Text<P> {
+    fn clone(&self) -> Self {
+        Self(self.0.as_ref().and_then(|text| Boxed::new(text.platform(), (**text).clone()).ok()))
+    }
+}
+
+impl<P: Platform> fmt::Display for Text<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl<P: Platform> fmt::Debug for Text<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+impl<P: Platform> core::error::Error for Text<P> {}
+
+/// Writes as much as leaves room for the ellipsis, and then fails.
+struct Cut<'a>(&'a mut heapless::String<CAPACITY>);
+
+impl Write for Cut<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        let fits = text.floor_char_boundary(CAPACITY - ELLIPSIS.len() - self.0.len());
+        self.0.write_str(&text[..fits])?;
+        if fits == text.len() { Ok(()) } else { Err(fmt::Error) }
+    }
+}
+
+/// Shows untrusted bytes so that they cannot forge a line of a log or drive a terminal.
+pub(crate) struct Escaped<'a>(pub(crate) &'a [u8]);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.0.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                if character.is_control() {
+                    write!(f, "{}", character.escape_default())?;
+                } else {
+                    f.write_char(character)?;
+                }
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn a_peers_bytes_stay_text() {
+        let text = Text::escaping(&Fake::with_page_size(4096), b"caf\xc3\xa9\n\x1b[2J\xff");
+        assert_eq!(text.as_str(), r"café\n\u{1b}[2J\xff");
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
+        let text = Text::new(&Fake::with_page_size(4096), "é".repeat(CAPACITY));
+        assert_eq!(text.as_str(), "é".repeat(498) + "...");
+    }
+
+    #[test]
+    fn a_message_without_memory_says_so() {
+        let platform = Fake::with_page_size(4096);
+        platform.refuse_everything(1);
+        assert!(Text::new(&platform, "lost").as_str().contains("no memory"));
+    }
+}

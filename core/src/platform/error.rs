@@ -1,0 +1,43 @@
+//! How a platform says no.
+
+use core::fmt;
+
+/// A refusal by the platform. Its error code reaches the caller unchanged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PlatformError {
+    call: &'static str,
+    code: i32,
+    reason: &'static str,
+}
+
+impl PlatformError {
+    /// The code of a refusal for want of memory where no OS supplies one. It equals `ENOMEM`.
+    pub const OUT_OF_MEMORY: i32 = 12;
+
+    /// A request that no address space could hold, so the platform was not asked.
+    pub(crate) const TOO_LARGE: Self =
+        Self::new("allocate", Self::OUT_OF_MEMORY, "larger than the address space");
+
+    /// The failure of `call` with the platform's own `code`. `reason` says what that means.
+    pub const fn new(call: &'static str, code: i32, reason: &'static str) -> Self {
+        Self { call, code, reason }
+    }
+
+    /// The name of the call that failed, such as `mprotect`.
+    pub const fn call(&self) -> &'static str {
+        self.call
+    }
+
+    /// The platform's error code: `errno` on Unix.
+    pub const fn code(&self) -> i32 {
+        self.code
+    }
+}
+
+impl fmt::Display for PlatformError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} failed: {} (error {})", self.call, self.reason, self.code)
+    }
+}
+
+impl core::error::Error for PlatformError {}

@@ -1,0 +1,75 @@
+//! The one door to the host.
+//!
+//! A port implements [`Pages`] and [`Platform`]. [`FixedRegion`] is a complete platform over one
+//! block of memory, for hosts without an operating system. With the `fake` feature, `fake::Fake`
+//! records every call and fails any of them on request.
+
+#![allow(unsafe_code, reason = "pages and foreign calls are unsafe by nature")]
+
+mod addr;
+mod error;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
+mod lock;
+mod pages;
+pub(crate) mod records;
+mod region;
+mod wrapper;
+
+use core::ptr::NonNull;
+
+pub use addr::{Addr, Span};
+pub use error::PlatformError;
+pub use lock::{Lock, SpinLock};
+pub use pages::{Access, Pages};
+pub(crate) use pages::{FETCH_IS_COHERENT, map_pages};
+pub use records::Records;
+pub use region::FixedRegion;
+pub use wrapper::{RawResult, WrapperFn, WrapperResult};
+
+/// Everything that the core needs from its host, as a handle that is cheap to clone.
+///
+/// # Safety
+///
+/// All clones of a handle share one set of pages and one [`Records`], which no other platform
+/// uses. [`allocate_result`](Self::allocate_result) returns memory that nothing else uses until it
+/// is freed.
+pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
+    /// The host's lock. Prefer one that sleeps: it may be held across a call into [`Pages`].
+    type Lock<T: Send>: Lock<T>;
+
+    /// Where the core's allocator keeps its state.
+    fn records(&self) -> &Self::Lock<Records>;
+
+    /// Allocates the bytes of a [`RawResult`].
+    ///
+    /// JIT'd code frees these with the C library's `free`, so a host that has one must use its
+    /// `malloc`. The default uses the core's allocator.
+    fn allocate_result(&self, len: usize) -> Result<NonNull<u8>, PlatformError> {
+        records::allocate_sized(self, len)
+    }
+
+    /// Frees the bytes of a [`RawResult`].
+    ///
+    /// # Safety
+    ///
+    /// `bytes` came from [`allocate_result`](Self::allocate_result), or from the allocator behind
+    /// it, and is not used again.
+    unsafe fn free_result(&self, bytes: NonNull<u8>) {
+        // SAFETY: by the caller's promise, `bytes` came from `allocate_sized`.
+        unsafe { records::free_sized(self, bytes) }
+    }
+
+    /// Calls the wrapper function at `function`.
+    ///
+    /// # Safety
+    ///
+    /// `function` is a [`WrapperFn`] that is sound to call with `args`.
+    unsafe fn call_wrapper(&self, function: Addr, args: &[u8]) -> RawResult {
+        // SAFETY: the caller promises that this is the function's type and that the call is sound.
+        unsafe {
+            let function = core::mem::transmute::<*mut u8, WrapperFn>(function.as_ptr());
+            function(args.as_ptr(), args.len())
+        }
+    }
+}

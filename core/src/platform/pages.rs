@@ -1,0 +1,126 @@
+//! Address space and what backs it.
+
+use super::{PlatformError, Span};
+
+/// Whether every core fetches what another has stored, with no barrier, from memory that it has
+/// not executed before.
+pub(crate) const FETCH_IS_COHERENT: bool = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
+
+bitflags::bitflags! {
+    /// What may be done with a page. The bits are those of LLVM's `MemProt`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// Load from it.
+        const READ = 1;
+        /// Store to it.
+        const WRITE = 2;
+        /// Run it.
+        const EXECUTE = 4;
+    }
+}
+
+impl Access {
+    /// Data that changes.
+    pub const READ_WRITE: Self = Self::READ.union(Self::WRITE);
+    /// Code.
+    pub const READ_EXECUTE: Self = Self::READ.union(Self::EXECUTE);
+}
+
+/// The host's pages.
+///
+/// ```text
+///            reserve               commit
+///  nothing ----------> reserved ------------> committed --.  protect,
+///     ^                 |    ^                  |  |  ^---'  commit
+///     |     release     |    '---- discard -----'  |
+///     '-----------------'--------------------------'
+/// ```
+///
+/// A method that fails may have changed the access of its span, but the span stays reserved.
+///
+/// # Safety
+///
+/// The methods do what they say. In particular, no reservation holds address zero or overlaps
+/// another, nothing else uses their memory, and committed pages can be used through
+/// [`Addr::as_ptr`](super::Addr::as_ptr).
+///
+/// # The caller's side
+///
+/// Each `unsafe` method needs a span that is *owned*: not empty, made of whole pages, inside one
+/// reservation of the caller's, and not in use in any way that the change would break.
+pub unsafe trait Pages {
+    /// The unit of every other method: a power of two, at least 256, that never changes.
+    fn page_size(&self) -> usize;
+
+    /// Sets aside `len` bytes of address space, a whole, non-zero number of pages.
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError>;
+
+    /// Makes `span` readable, writable, not executable, and zero, whatever it was before.
+    ///
+    /// Where the host can, a page takes memory only once it is touched.
+    ///
+    /// # Safety
+    ///
+    /// `span` is owned.
+    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError>;
+
+    /// Sets the access of `span` and keeps its contents.
+    ///
+    /// A host that never lets written memory become executable may map a copy in its place. After
+    /// a span was made executable, only [`commit`](Self::commit) is sure to make it writable.
+    ///
+    /// # Safety
+    ///
+    /// `span` is owned and committed. If `access` lets it execute, it is readable now.
+    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError>;
+
+    /// Gives the memory of `span` back and leaves it reserved.
+    ///
+    /// # Safety
+    ///
+    /// `span` is owned.
+    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError>;
+
+    /// Ends a reservation.
+    ///
+    /// # Safety
+    ///
+    /// `span` is owned, is what [`reserve`](Self::reserve) returned, and is not used again.
+    unsafe fn release(&self, span: Span) -> Result<(), PlatformError>;
+
+    /// Makes instruction fetches from `span` see what was stored there.
+    ///
+    /// # Safety
+    ///
+    /// `span`, which need not be whole pages, is committed and executable.
+    unsafe fn sync_instruction_cache(&self, span: Span);
+
+    /// Makes every core drop the instructions that it has fetched ahead.
+    fn sync_cores(&self) -> Result<(), PlatformError>;
+
+    /// A hint that all of `span` is about to be written, so that large pages would pay.
+    ///
+    /// # Safety
+    ///
+    /// `span`, which need not be whole pages, is the caller's, and committed.
+    unsafe fn will_fill(&self, _span: Span) {}
+
+    /// `false` if `access` to some byte of `span` would surely fault. Any span may be asked about.
+    fn permits(&self, span: Span, _access: Access) -> bool {
+        span.is_empty() || !span.start().as_ptr::<u8>().is_null()
+    }
+}
+
+/// Reserves and commits at least `len` bytes, which is not zero.
+pub(crate) fn map_pages(pages: &impl Pages, len: usize) -> Result<Span, PlatformError> {
+    let len = len.checked_next_multiple_of(pages.page_size()).ok_or(PlatformError::TOO_LARGE)?;
+    let span = pages.reserve(len)?;
+    // SAFETY: the reservation is new, so nothing uses it.
+    unsafe {
+        pages.commit(span).inspect_err(|_| {
+            // The first refusal is the one to report.
+            let _ = pages.release(span);
+        })?;
+    }
+    Ok(span)
+}

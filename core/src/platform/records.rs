@@ -1,0 +1,201 @@
+//! The core's allocator: power-of-two size classes on the platform's pages.
+//!
+//! Blocks of a class are reused and their pages kept, so the classes hold as much as their peak
+//! use. Anything larger has pages of its own, which go back when it is freed.
+
+use core::ptr::NonNull;
+
+use super::{Addr, Lock, Platform, PlatformError, Span, map_pages};
+
+const SMALLEST: usize = 16;
+const LARGEST: usize = 64 * 1024;
+const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
+
+/// A block is aligned to its class or to a page, and no page is smaller than this.
+pub(crate) const MAX_ALIGN: usize = 256;
+
+/// The state of the core's allocator. A [`Platform`] keeps one and never looks inside.
+#[derive(Debug, Default)]
+pub struct Records {
+    free: [Link; CLASSES],
+    /// Blocks of the classes that are in use.
+    pub(super) live_blocks: usize,
+    /// Bytes of pages that the classes hold.
+    pub(super) class_bytes: usize,
+}
+
+/// A free block holds the link to the next one.
+type Link = Option<NonNull<u8>>;
+
+// SAFETY: the links lead to free blocks, which only this value can reach.
+unsafe impl Send for Records {}
+
+impl Records {
+    /// An allocator that holds nothing yet.
+    pub const fn new() -> Self {
+        Self { free: [None; CLASSES], live_blocks: 0, class_bytes: 0 }
+    }
+
+    fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
+        let block = self.free[class.0]?;
+        // SAFETY: `push` stored a link at the start of the block.
+        self.free[class.0] = unsafe { block.cast::<Link>().read() };
+        self.live_blocks += 1;
+        Some(block)
+    }
+
+    /// # Safety
+    ///
+    /// `block` is of this class, and nothing else uses it.
+    unsafe fn push(&mut self, class: Class, block: NonNull<u8>) {
+        // SAFETY: the smallest class has the size and alignment of a link.
+        unsafe { block.cast::<Link>().write(self.free[class.0]) };
+        self.free[class.0] = Some(block);
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Class(usize);
+
+impl Class {
+    fn of(len: usize) -> Option<Self> {
+        (len <= LARGEST).then(|| Self(len.div_ceil(SMALLEST).next_power_of_two().ilog2() as usize))
+    }
+
+    fn block_len(self) -> usize {
+        SMALLEST << self.0
+    }
+}
+
+fn first_byte(span: Span) -> NonNull<u8> {
+    NonNull::new(span.start().as_ptr()).expect("a reservation is never at address zero")
+}
+
+/// Allocates `len` bytes, aligned enough for any array of that size whose items need at most
+/// [`MAX_ALIGN`].
+pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u8>, PlatformError> {
+    if isize::try_from(len).is_err() {
+        return Err(PlatformError::TOO_LARGE);
+    }
+    let Some(class) = Class::of(len) else {
+        return map_pages(platform, len).map(first_byte);
+    };
+    if let Some(block) = platform.records().with(|records| records.pop(class)) {
+        return Ok(block);
+    }
+    let chunk = map_pages(platform, class.block_len())?;
+    let first = first_byte(chunk);
+    platform.records().with(|records| {
+        for offset in (0..chunk.len()).step_by(class.block_len()).skip(1) {
+            // SAFETY: the chunk is new, and a whole number of blocks long.
+            unsafe { records.push(class, first.add(offset)) };
+        }
+        records.class_bytes += chunk.len();
+        records.live_blocks += 1;
+    });
+    Ok(first)
+}
+
+/// Like [`allocate`], but the bytes are zero. Pages of their own stay untouched.
+pub(crate) fn allocate_zeroed(
+    platform: &impl Platform,
+    len: usize,
+) -> Result<NonNull<u8>, PlatformError> {
+    let block = allocate(platform, len)?;
+    if Class::of(len).is_some() {
+        // SAFETY: the block is new and `len` bytes long.
+        unsafe { block.write_bytes(0, len) };
+    }
+    Ok(block)
+}
+
+/// # Safety
+///
+/// `block` came from [`allocate`] with this platform and `len`, and is not used again.
+pub(crate) unsafe fn free(platform: &impl Platform, block: NonNull<u8>, len: usize) {
+    if let Some(class) = Class::of(len) {
+        platform.records().with(|records| {
+            // SAFETY: the same `len` gives the same class.
+            unsafe { records.push(class, block) };
+            records.live_blocks -= 1;
+        });
+    } else if let Some(pages) = Span::new(Addr::from_ptr(block.as_ptr()), len)
+        .and_then(|span| span.round_out(platform.page_size()))
+    {
+        // SAFETY: this is the reservation that `allocate` made. If the platform will not take it
+        // back there is no one to tell, and it stays mapped.
+        let _ = unsafe { platform.release(pages) };
+    }
+}
+
+/// Room before a block for its length, which keeps the block aligned as `malloc`'s are.
+const PREFIX: usize = 16;
+
+/// Allocates a block that can be freed without knowing its length.
+pub(super) fn allocate_sized(
+    platform: &impl Platform,
+    len: usize,
+) -> Result<NonNull<u8>, PlatformError> {
+    let total = len.checked_add(PREFIX).ok_or(PlatformError::TOO_LARGE)?;
+    let block = allocate(platform, total)?;
+    // SAFETY: the block is new, aligned, and at least `PREFIX` bytes long.
+    unsafe {
+        block.cast::<usize>().write(total);
+        Ok(block.add(PREFIX))
+    }
+}
+
+/// # Safety
+///
+/// `bytes` came from [`allocate_sized`] with this platform, and is not used again.
+pub(super) unsafe fn free_sized(platform: &impl Platform, bytes: NonNull<u8>) {
+    // SAFETY: `allocate_sized` left the block's length in its prefix.
+    unsafe {
+        let block = bytes.sub(PREFIX);
+        free(platform, block, block.cast::<usize>().read());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::vec::Vec;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::platform::fake::Fake;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(64))]
+
+        #[test]
+        fn blocks_are_aligned_disjoint_and_all_come_back(
+            steps in prop::collection::vec((0..18u32, 0..3usize, any::<bool>()), 1..60),
+        ) {
+            let platform = Fake::with_page_size(4096);
+            let mut live: Vec<(NonNull<u8>, Span)> = Vec::new();
+            for (shift, nudge, free_oldest) in steps {
+                let len = (1usize << shift) + nudge - 1;
+                let block = allocate_zeroed(&platform, len).unwrap();
+                // SAFETY: the block is new and `len` bytes long.
+                let bytes = unsafe { core::slice::from_raw_parts_mut(block.as_ptr(), len) };
+                prop_assert!(bytes.iter().all(|&byte| byte == 0));
+                prop_assert_eq!(block.addr().get() % len.next_power_of_two().min(MAX_ALIGN), 0);
+                bytes.fill(0xaa);
+                prop_assert!(live.iter().all(|(_, other)| !other.overlaps(Span::of(bytes))));
+                live.push((block, Span::of(bytes)));
+                if free_oldest {
+                    let (block, span) = live.remove(0);
+                    // SAFETY: allocated above with this length.
+                    unsafe { free(&platform, block, span.len()) };
+                }
+            }
+            for (block, span) in live {
+                // SAFETY: allocated above with this length.
+                unsafe { free(&platform, block, span.len()) };
+            }
+            platform.assert_nothing_held();
+        }
+    }
+}

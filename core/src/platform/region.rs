@@ -1,0 +1,169 @@
+//! A platform over one block of memory, for hosts without an operating system.
+
+use core::mem::MaybeUninit;
+
+use super::{Access, Addr, Lock, Pages, Platform, PlatformError, Records, Span, SpinLock};
+
+/// A platform that hands out the pages of one block of memory.
+///
+/// It enforces no protections and assumes that one core runs the code. A board with an MMU or
+/// more cores wraps it, and supplies its own [`Pages::protect`] and [`Pages::sync_cores`].
+#[derive(Clone, Copy)]
+pub struct FixedRegion(&'static Header);
+
+/// Lies at the start of the block, followed by the bitmap and then the pages.
+struct Header {
+    pages: Span,
+    page_size: usize,
+    sync_instruction_cache: fn(Span),
+    taken: SpinLock<Bitmap>,
+    records: SpinLock<Records>,
+}
+
+struct Bitmap(&'static mut [u8]);
+
+impl Bitmap {
+    fn get(&self, page: usize) -> bool {
+        self.0[page / 8] & (1 << (page % 8)) != 0
+    }
+
+    fn flip(&mut self, first: usize, count: usize) {
+        for page in first..first + count {
+            self.0[page / 8] ^= 1 << (page % 8);
+        }
+    }
+
+    /// Takes the lowest run of `count` free pages among the first `total`.
+    fn take(&mut self, count: usize, total: usize) -> Option<usize> {
+        let mut run = 0;
+        let last = (0..total).find(|&page| {
+            run = if self.get(page) { 0 } else { run + 1 };
+            run == count
+        })?;
+        self.flip(last + 1 - count, count);
+        Some(last + 1 - count)
+    }
+}
+
+impl FixedRegion {
+    /// Takes over `memory`. `sync_instruction_cache` makes the CPU fetch what was stored in a span.
+    ///
+    /// Returns `None` unless `page_size` is a power of two of at least 256, and `memory` holds a
+    /// page beside the region's own bookkeeping.
+    pub fn new(
+        memory: &'static mut [MaybeUninit<u8>],
+        page_size: usize,
+        sync_instruction_cache: fn(Span),
+    ) -> Option<Self> {
+        if !page_size.is_power_of_two() || page_size < super::records::MAX_ALIGN {
+            return None;
+        }
+        let padding = memory.as_ptr().align_offset(align_of::<Header>());
+        let (header, rest) = memory.get_mut(padding..)?.split_at_mut_checked(size_of::<Header>())?;
+        let (bitmap, rest) = rest.split_at_mut_checked((rest.len() / page_size).div_ceil(8))?;
+        bitmap.fill(MaybeUninit::new(0));
+        let value = Header {
+            pages: Span::new(Addr::from_ptr(rest.as_mut_ptr()), rest.len())?.round_in(page_size)?,
+            page_size,
+            sync_instruction_cache,
+            // SAFETY: filled just above.
+            taken: SpinLock::new(Bitmap(unsafe { bitmap.assume_init_mut() })),
+            records: SpinLock::new(Records::new()),
+        };
+        // SAFETY: `header` has the size and alignment of a `Header`, and is ours for ever.
+        let header = unsafe { &mut *header.as_mut_ptr().cast::<MaybeUninit<Header>>() };
+        Some(Self(header.write(value)))
+    }
+}
+
+// SAFETY: the bitmap gives each page of the block, which is ours for ever, to one reservation.
+unsafe impl Pages for FixedRegion {
+    fn page_size(&self) -> usize {
+        self.0.page_size
+    }
+
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
+        const FULL: PlatformError =
+            PlatformError::new("reserve", PlatformError::OUT_OF_MEMORY, "the region is full");
+        let Header { pages, page_size, taken, .. } = self.0;
+        let (count, total) = (len.div_ceil(*page_size).max(1), pages.len() / page_size);
+        let first = taken.with(|taken| taken.take(count, total)).ok_or(FULL)?;
+        Ok(pages.split_at(first * page_size).1.split_at(count * page_size).0)
+    }
+
+    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the span is the caller's, and the whole block is always writable.
+        unsafe { span.start().as_ptr::<u8>().write_bytes(0, span.len()) };
+        Ok(())
+    }
+
+    unsafe fn protect(&self, _span: Span, _access: Access) -> Result<(), PlatformError> {
+        Ok(())
+    }
+
+    unsafe fn discard(&self, _span: Span) -> Result<(), PlatformError> {
+        Ok(())
+    }
+
+    unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        let Header { pages, page_size, taken, .. } = self.0;
+        let offset = (span.start().get() - pages.start().get()) as usize;
+        taken.with(|taken| taken.flip(offset / page_size, span.len() / page_size));
+        Ok(())
+    }
+
+    unsafe fn sync_instruction_cache(&self, span: Span) {
+        (self.0.sync_instruction_cache)(span);
+    }
+
+    fn sync_cores(&self) -> Result<(), PlatformError> {
+        Ok(())
+    }
+}
+
+// SAFETY: clones share the header, which holds this region's own `Records`.
+unsafe impl Platform for FixedRegion {
+    type Lock<T: Send> = SpinLock<T>;
+
+    fn records(&self) -> &SpinLock<Records> {
+        &self.0.records
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::boxed::Box;
+    use std::vec::Vec;
+
+    use super::*;
+
+    fn block(len: usize) -> &'static mut [MaybeUninit<u8>] {
+        Box::leak(Box::new_uninit_slice(len))
+    }
+
+    #[test]
+    fn a_block_without_room_or_an_odd_page_size_is_refused() {
+        assert!(FixedRegion::new(block(8), 256, |_| ()).is_none());
+        assert!(FixedRegion::new(block(300), 256, |_| ()).is_none());
+        assert!(FixedRegion::new(block(8192), 300, |_| ()).is_none());
+    }
+
+    #[test]
+    fn pages_run_out_and_neighbours_join_when_released() {
+        let memory = block(16 * 1024);
+        let whole = Span::new(Addr::from_ptr(memory.as_ptr()), memory.len()).unwrap();
+        let region = FixedRegion::new(memory, 1024, |_| ()).unwrap();
+
+        let pages: Vec<Span> = core::iter::from_fn(|| region.reserve(1024).ok()).collect();
+        assert!(pages.len() >= 14);
+        assert!(pages.iter().all(|&page| whole.covers(page)));
+        assert!(pages.windows(2).all(|pair| pair[0].end() == pair[1].start()));
+
+        for index in [1, 3, 4] {
+            // SAFETY: reserved above, and unused.
+            unsafe { region.release(pages[index]).unwrap() };
+        }
+        assert_eq!(region.reserve(3072).unwrap_err().code(), PlatformError::OUT_OF_MEMORY);
+        assert_eq!(region.reserve(2048).unwrap().start(), pages[3].start());
+    }
+}

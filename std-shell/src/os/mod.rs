@@ -1,0 +1,59 @@
+//! The core's platform on Linux.
+
+#![allow(unsafe_code, reason = "system calls on raw memory")]
+
+mod error;
+mod file;
+mod pages;
+mod probe;
+
+use std::ptr::NonNull;
+use std::sync::{Mutex, PoisonError};
+
+use jitport_core::platform::{Lock, Platform, PlatformError, Records};
+use rustix::io::Errno;
+
+pub(crate) use error::refused;
+pub(crate) use file::check_file_size;
+pub(crate) use pages::protection;
+
+/// This process, as the core's platform.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Os;
+
+static RECORDS: OsLock<Records> = OsLock(Mutex::new(Records::new()));
+
+// SAFETY: there is one address space and one `RECORDS`, and results come from `malloc`.
+unsafe impl Platform for Os {
+    type Lock<T: Send> = OsLock<T>;
+
+    fn records(&self) -> &OsLock<Records> {
+        &RECORDS
+    }
+
+    fn allocate_result(&self, len: usize) -> Result<NonNull<u8>, PlatformError> {
+        // SAFETY: `malloc` has no preconditions.
+        NonNull::new(unsafe { libc::malloc(len.max(1)) }.cast())
+            .ok_or_else(|| refused("malloc")(Errno::NOMEM))
+    }
+
+    unsafe fn free_result(&self, bytes: NonNull<u8>) {
+        // SAFETY: by the caller's promise, `bytes` came from `malloc`.
+        unsafe { libc::free(bytes.as_ptr().cast()) }
+    }
+}
+
+/// The lock of [`Os`]. A thread that waits for it sleeps.
+#[derive(Debug)]
+pub struct OsLock<T>(Mutex<T>);
+
+// SAFETY: the guard is held for the whole of `f`.
+unsafe impl<T: Send> Lock<T> for OsLock<T> {
+    fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> R {
+        f(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}

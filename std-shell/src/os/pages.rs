@@ -1,0 +1,132 @@
+//! Private, anonymous pages.
+
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::{Os, file, probe, refused};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
+const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+/// `access` in the kernel's terms. Code stays readable, for unwinders, debuggers and the cache
+/// maintenance of some CPUs.
+pub(crate) fn protection(access: Access) -> ProtFlags {
+    let mut flags = ProtFlags::empty();
+    flags.set(ProtFlags::READ, !access.is_empty());
+    flags.set(ProtFlags::WRITE, access.contains(Access::WRITE));
+    flags.set(ProtFlags::EXEC, access.contains(Access::EXECUTE));
+    flags
+}
+
+/// Puts untouched pages in the place of `span`.
+///
+/// # Safety
+///
+/// `span` is owned, in the sense of [`Pages`].
+unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
+    let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED);
+    // SAFETY: the caller's promise.
+    unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) }
+        .map(drop)
+        .map_err(refused("mmap"))
+}
+
+/// Puts an executable copy in the place of `span`. Hosts that forbid making written memory
+/// executable, such as systemd's `MemoryDenyWriteExecute`, allow mapping a file.
+///
+/// # Safety
+///
+/// `span` is owned, in the sense of [`Pages`], and readable.
+unsafe fn remap_executable(span: Span, access: Access) -> Result<(), PlatformError> {
+    let start = span.start().as_ptr::<c_void>();
+    // SAFETY: the span is readable, and nothing writes to it meanwhile.
+    let copy = file::memory_file(unsafe { slice::from_raw_parts(start.cast(), span.len()) })?;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+    // SAFETY: the span is the caller's, and the new mapping holds the same bytes.
+    unsafe { mm::mmap(start, span.len(), protection(access), flags, copy, 0) }
+        .map(drop)
+        .map_err(refused("mmap"))
+}
+
+// SAFETY: the kernel gives each mapping its own addresses, and `MAP_FIXED` only ever replaces a
+// span that the caller owns.
+unsafe impl Pages for Os {
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
+        // SAFETY: the kernel picks addresses that are not in use.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), LAZY) };
+        let start = Addr::from_ptr(start.map_err(refused("mmap"))?);
+        Ok(Span::new(start, len).expect("a mapping does not wrap around"))
+    }
+
+    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { replace(span, Access::READ_WRITE) }
+    }
+
+    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        let flags = MprotectFlags::from_bits_retain(protection(access).bits());
+        let is_code = access & (Access::WRITE | Access::EXECUTE) == Access::EXECUTE;
+        // SAFETY: the caller's promise, which for code includes that the span is readable.
+        unsafe {
+            match mm::mprotect(span.start().as_ptr(), span.len(), flags) {
+                Err(Errno::ACCESS | Errno::PERM) if is_code => remap_executable(span, access),
+                outcome => outcome.map_err(refused("mprotect")),
+            }
+        }
+    }
+
+    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { replace(span, Access::empty()) }
+    }
+
+    unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mm::munmap(span.start().as_ptr(), span.len()) }.map_err(refused("munmap"))
+    }
+
+    unsafe fn sync_instruction_cache(&self, span: Span) {
+        unsafe extern "C" {
+            fn __clear_cache(start: *mut c_void, end: *mut c_void);
+        }
+        if cfg!(not(any(target_arch = "x86", target_arch = "x86_64"))) {
+            // SAFETY: the span is mapped and readable.
+            unsafe { __clear_cache(span.start().as_ptr(), span.end().as_ptr()) }
+        }
+    }
+
+    fn sync_cores(&self) -> Result<(), PlatformError> {
+        let barrier = || membarrier(MembarrierCommand::PrivateExpeditedSyncCore);
+        match barrier() {
+            // A process must say once that it will use the barrier.
+            Err(Errno::PERM) => membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore)
+                .and_then(|()| barrier()),
+            outcome => outcome,
+        }
+        .map_err(refused("membarrier"))
+    }
+
+    unsafe fn will_fill(&self, span: Span) {
+        if let Some(huge) = span.round_in(HUGE_PAGE) {
+            // SAFETY: the advice changes no contents. Without it, small pages serve.
+            let _ =
+                unsafe { mm::madvise(huge.start().as_ptr(), huge.len(), Advice::LinuxHugepage) };
+        }
+    }
+
+    fn permits(&self, span: Span, access: Access) -> bool {
+        span.is_empty()
+            || span.round_out(self.page_size()).is_some_and(|all| probe::may(all, access))
+    }
+}

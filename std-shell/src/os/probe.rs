@@ -1,0 +1,30 @@
+//! Asking the kernel whether an access would fault.
+
+use std::sync::LazyLock;
+
+use jitport_core::platform::{Access, Span};
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
+
+/// Kernels before 5.14 refuse the advice with the same code as for a forbidden access.
+static KERNEL_CAN_TELL: LazyLock<bool> = LazyLock::new(|| {
+    let readable = Span::of(b"readable").round_out(rustix::param::page_size());
+    readable.is_some_and(|pages| fault_in(pages, Access::READ).is_ok())
+});
+
+/// `false` if `access` to `pages` would fault. Code is only checked for being readable.
+pub(super) fn may(pages: Span, access: Access) -> bool {
+    if pages.start().as_ptr::<u8>().is_null() {
+        return false;
+    }
+    let faults = matches!(fault_in(pages, access), Err(Errno::NOMEM | Errno::INVAL | Errno::FAULT));
+    !(faults && *KERNEL_CAN_TELL)
+}
+
+/// Takes the page faults that the access would take, with an error in place of a signal.
+fn fault_in(pages: Span, access: Access) -> rustix::io::Result<()> {
+    let writes = access.contains(Access::WRITE);
+    let advice = if writes { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: populating changes no contents, and the kernel checks the addresses.
+    unsafe { madvise(pages.start().as_ptr(), pages.len(), advice) }
+}
