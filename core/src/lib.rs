@@ -4,6 +4,7 @@
 //! `jitport` crate puts it on an operating system.
 //!
 //! - [`platform`] is the one door to the host: pages, locks and result buffers.
+//! - [`memory`] keeps code and its data.
 
 #![no_std]
 
@@ -11,6 +12,7 @@
 extern crate std;
 
 mod collections;
+pub mod memory;
 pub mod platform;
 
 pub use collections::{Bytes, Errors, Text};

@@ -39,7 +39,12 @@ impl<E, P: Platform> Errors<E, P> {
         if self.first.is_none() { Ok(()) } else { Err(self) }
     }
 
-    /// The errors.
+    /// How many errors no memory was left to keep.
+    pub fn lost(&self) -> usize {
+        self.lost
+    }
+
+    /// The errors that were kept.
     pub fn iter(&self) -> impl Iterator<Item = &E> + Clone {
         self.first.iter().chain(self.rest.iter())
     }

@@ -18,7 +18,7 @@ use super::{
 /// What discarded pages hold, so that a test sees their contents go.
 const DISCARDED: u8 = 0xdd;
 
-/// A call that the fake has carried out.
+/// A call that the fake has received.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant is the method of that name")]
@@ -31,6 +31,8 @@ pub enum Event {
     SyncInstructionCache(Span),
     SyncCores,
     CallWrapper(Addr, Vec<u8>),
+    /// The call of this name failed by request.
+    Failed(&'static str),
 }
 
 type Script = dyn Fn(Addr, &[u8]) -> Result<Vec<u8>, String> + Send + Sync;
@@ -118,7 +120,7 @@ impl Fake {
         self.state().script = Some(Arc::new(script));
     }
 
-    /// The calls that succeeded since this was last asked.
+    /// The calls since this was last asked.
     pub fn take_events(&self) -> Vec<Event> {
         core::mem::take(&mut self.state().events)
     }
@@ -184,6 +186,7 @@ impl State {
                 self.refusal
             }
         };
+        self.events.extend(injected.map(|_| Event::Failed(call)));
         injected.map_or(Ok(()), |code| Err(PlatformError::new(call, code, "injected")))
     }
 

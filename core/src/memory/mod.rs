@@ -1,0 +1,7 @@
+//! Memory for code and its data.
+//!
+//! A [`SlabMap`] serves a linker that lays memory out itself, as LLVM's does.
+
+mod slab;
+
+pub use slab::{Action, ActionPair, ActionRunner, Lifetime, Segment, SlabError, SlabMap};
