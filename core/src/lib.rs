@@ -5,6 +5,7 @@
 //!
 //! - [`platform`] is the one door to the host: pages, locks and result buffers.
 //! - [`memory`] keeps code and its data.
+//! - [`connection`] speaks LLVM's out-of-process JIT protocol, as executor or controller.
 
 #![no_std]
 
@@ -12,10 +13,11 @@
 extern crate std;
 
 mod collections;
+pub mod connection;
 pub mod memory;
 pub mod platform;
 
-pub use collections::{Bytes, Errors, Text};
+pub use collections::{Bytes, Errors, Escaped, Text};
 
 #[cfg(test)]
 mod testing {

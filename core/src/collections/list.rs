@@ -98,6 +98,16 @@ impl<T: Copy, P: Platform> List<T, P> {
 }
 
 impl<P: Platform> List<u8, P> {
+    /// Makes room for `additional` bytes that are about to be appended.
+    pub(crate) fn reserve_to_fill(&mut self, additional: usize) -> Result<(), PlatformError> {
+        self.reserve(additional)?;
+        if let Some(room) = Span::new(Span::of(self).end(), additional) {
+            // SAFETY: the room is the list's, and committed.
+            unsafe { self.platform.will_fill(room) };
+        }
+        Ok(())
+    }
+
     /// `len` zero bytes that are about to be overwritten. Many take memory only as they are.
     pub(crate) fn to_fill(platform: &P, len: usize) -> Result<Self, PlatformError> {
         let mut list = Self::new(platform);

@@ -11,6 +11,5 @@ pub(crate) use boxed::Boxed;
 pub use bytes::Bytes;
 pub use errors::Errors;
 pub(crate) use list::List;
-pub(crate) use text::Escaped;
-pub use text::Text;
+pub use text::{Escaped, Text};
 pub(crate) use tree::{Node, Tree};

@@ -24,11 +24,6 @@ impl<P: Platform> Text<P> {
         }))
     }
 
-    /// A peer's bytes, with control characters and invalid UTF-8 escaped.
-    pub fn escaping(platform: &P, bytes: &[u8]) -> Self {
-        Self::new(platform, Escaped(bytes))
-    }
-
     /// The message.
     pub fn as_str(&self) -> &str {
         self.0.as_ref().map_or("(no memory was left for this message)", |text| text.as_str())
@@ -67,7 +62,8 @@ impl Write for Cut<'_> {
 }
 
 /// Shows untrusted bytes so that they cannot forge a line of a log or drive a terminal.
-pub(crate) struct Escaped<'a>(pub(crate) &'a [u8]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Escaped<'a>(pub &'a [u8]);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -92,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_peers_bytes_stay_text() {
-        let text = Text::escaping(&Fake::with_page_size(4096), b"caf\xc3\xa9\n\x1b[2J\xff");
+        let text = Text::new(&Fake::with_page_size(4096), Escaped(b"caf\xc3\xa9\n\x1b[2J\xff"));
         assert_eq!(text.as_str(), r"café\n\u{1b}[2J\xff");
     }
 

@@ -4,4 +4,6 @@
 
 mod slab;
 
-pub use slab::{Action, ActionPair, ActionRunner, Lifetime, Segment, SlabError, SlabMap};
+pub use slab::{
+    Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
+};

@@ -19,8 +19,9 @@ use crate::platform::{Addr, Lock, Pages, Platform, PlatformError, Span, map_page
 use ledger::{FreePages, Ledger, Removed, Slab};
 use region::{Plan, Region};
 
-/// The reach of a signed 32-bit displacement, or a modest share of a 32-bit address space.
-const DEFAULT_RANGE: usize = if usize::BITS >= 64 { 1 << 31 } else { 1 << 27 };
+/// The usual length of the range that small slabs share: the 2 GiB that a signed 32-bit
+/// displacement reaches, or 128 MiB of a 32-bit address space.
+pub const DEFAULT_RANGE: usize = if usize::BITS >= 64 { 1 << 31 } else { 1 << 27 };
 
 type Failures<R, P> = Errors<SlabError<<R as ActionRunner>::Error>, P>;
 
@@ -41,7 +42,7 @@ pub struct SlabMap<P: Platform, R: ActionRunner, M: Pages = P> {
 }
 
 impl<P: Platform, R: ActionRunner> SlabMap<P, R> {
-    /// A map whose small slabs share one range of 2 GiB (128 MiB on a 32-bit host).
+    /// A map whose small slabs share one range of [`DEFAULT_RANGE`] bytes.
     pub fn new(platform: &P, runner: R) -> Self {
         Self::with_pages(platform, runner, platform.clone(), DEFAULT_RANGE)
     }

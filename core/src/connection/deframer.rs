@@ -1,0 +1,106 @@
+//! From a stream of bytes to frames.
+
+use core::ops::Range;
+
+use super::frame::{HEADER_LEN, Header, Opcode};
+use super::{Ending, Frame, Limits, Violation};
+use crate::Bytes;
+use crate::collections::List;
+use crate::platform::{Platform, PlatformError};
+
+/// Cuts a byte stream into frames.
+///
+/// Call [`next_frame`](Self::next_frame) until it has none. Then read into [`space`](Self::space),
+/// and say how much came with [`advance`](Self::advance). One read may bring many frames, and one
+/// too large for the buffer is read straight into its own payload.
+pub struct Deframer<P: Platform> {
+    buffer: List<u8, P>,
+    unread: Range<usize>,
+    /// A frame too large for the buffer, and how much of its payload has come.
+    large: Option<(Frame<P>, usize)>,
+    frame_len_limit: usize,
+}
+
+impl<P: Platform> Deframer<P> {
+    /// A deframer that reads up to `buffer_len` bytes at a time.
+    pub fn new(platform: &P, buffer_len: usize, limits: Limits) -> Result<Self, PlatformError> {
+        let buffer = List::to_fill(platform, buffer_len.max(HEADER_LEN))?;
+        Ok(Self { buffer, unread: 0..0, large: None, frame_len_limit: limits.frame_len })
+    }
+
+    /// The next frame, if all of it has come. After an error the stream is of no more use.
+    pub fn next_frame(&mut self) -> Result<Option<Frame<P>>, Ending<P>> {
+        if self.large.is_some() {
+            let whole = self.large.take_if(|(frame, filled)| *filled == frame.payload.len());
+            return Ok(whole.map(|(frame, _)| frame));
+        }
+        let Some((header, payload_len)) = self.peek()? else { return Ok(None) };
+        let (platform, arrived) = (self.buffer.platform(), &self.unread()[HEADER_LEN..]);
+        if let Some(payload) = arrived.get(..payload_len) {
+            let payload = Bytes::copy_of(platform, payload)?;
+            self.unread.start += HEADER_LEN + payload_len;
+            return Ok(Some(Frame { header, payload }));
+        }
+        if HEADER_LEN + payload_len > self.buffer.len() {
+            let mut payload = Bytes(List::to_fill(platform, payload_len)?);
+            payload[..arrived.len()].copy_from_slice(arrived);
+            self.large = Some((Frame { header, payload }, arrived.len()));
+            self.unread = 0..0;
+        }
+        Ok(None)
+    }
+
+    /// Where to read to. It is not empty once [`next_frame`](Self::next_frame) has returned `None`.
+    pub fn space(&mut self) -> &mut [u8] {
+        if let Some((frame, filled)) = &mut self.large {
+            return &mut frame.payload[*filled..];
+        }
+        if self.unread.start > 0 {
+            self.buffer.copy_within(self.unread.clone(), 0);
+            self.unread = 0..self.unread.len();
+        }
+        &mut self.buffer[self.unread.end..]
+    }
+
+    /// Takes the first `len` bytes of [`space`](Self::space) as read. Zero is the end of the
+    /// stream, and gives the ending that goes with it.
+    ///
+    /// # Panics
+    ///
+    /// If the space is shorter than `len`.
+    pub fn advance(&mut self, len: usize) -> Result<(), Ending<P>> {
+        if len == 0 {
+            return Err(if self.is_empty() {
+                Ending::Closed
+            } else {
+                Violation::EndInsideFrame.into()
+            });
+        }
+        assert!(len <= self.space().len(), "more bytes were read than there was space for");
+        match &mut self.large {
+            Some((_, filled)) => *filled += len,
+            None => self.unread.end += len,
+        }
+        Ok(())
+    }
+
+    /// Whether nothing is buffered, not even part of a frame.
+    pub fn is_empty(&self) -> bool {
+        self.unread.is_empty() && self.large.is_none()
+    }
+
+    /// Whether the next frame is a call, and all of it has come.
+    pub fn has_call(&self) -> bool {
+        self.peek().ok().flatten().is_some_and(|(header, payload_len)| {
+            header.opcode == Opcode::Call && HEADER_LEN + payload_len <= self.unread.len()
+        })
+    }
+
+    fn unread(&self) -> &[u8] {
+        &self.buffer[self.unread.clone()]
+    }
+
+    fn peek(&self) -> Result<Option<(Header, usize)>, Violation> {
+        Header::parse(self.unread(), self.frame_len_limit)
+    }
+}

@@ -1,0 +1,59 @@
+//! The services that LLVM's controllers expect and that need no operating system.
+//!
+//! Each is published under its names in every LLVM from 19 on. [`names`] lists them.
+
+#![allow(unsafe_code, reason = "acts on the addresses that a trusted controller names")]
+
+mod access;
+mod memory;
+pub mod names;
+mod request;
+mod run;
+mod slabs;
+
+pub use access::MemoryAccess;
+pub use memory::MemoryManager;
+pub use run::FunctionRunner;
+pub use slabs::WrapperSlabs;
+
+use super::{Call, PublishError, Publisher, Reply, Service};
+use crate::platform::Platform;
+
+/// How the executor was started, which is half of the evidence for the controller's version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Launch {
+    /// In a way that released LLVMs use.
+    #[default]
+    Released,
+    /// With the syntax of LLVM's development line. If the controller then uses a name of that line
+    /// too, it is taken to read out-of-band errors and to end with a Hangup.
+    Development,
+}
+
+impl Launch {
+    /// Publishes `function` under its released name and under that of the development line.
+    fn publish<S: Service<P>, P: Platform>(
+        self,
+        publisher: &mut Publisher<'_, S, P>,
+        name: names::Renamed,
+        function: fn(Call<'_, P>) -> Reply<P>,
+    ) -> Result<(), PublishError<P>> {
+        publisher.function(name.released, move |_, call| function(call))?;
+        self.publish_provisional(publisher, name.development, function)
+    }
+
+    fn publish_provisional<S: Service<P>, P: Platform>(
+        self,
+        publisher: &mut Publisher<'_, S, P>,
+        name: &str,
+        function: fn(Call<'_, P>) -> Reply<P>,
+    ) -> Result<(), PublishError<P>> {
+        publisher.function(name, move |_, call| {
+            if self == Self::Development {
+                call.controller().expect_explicit();
+            }
+            function(call)
+        })
+    }
+}

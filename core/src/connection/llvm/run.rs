@@ -1,0 +1,85 @@
+//! Running functions that have plain C signatures.
+
+use core::ffi::{c_char, c_int};
+use core::{mem, ptr};
+
+use super::{Launch, names};
+use crate::collections::List;
+use crate::connection::services::check_callable;
+use crate::connection::sps::Seq;
+use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
+use crate::platform::{Addr, Platform};
+use crate::{Bytes, Text};
+
+/// The service through which a controller runs `main` and other simple functions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FunctionRunner(pub Launch);
+
+impl<P: Platform> Service<P> for FunctionRunner {
+    fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
+        self.0.publish(to, names::RUN_AS_MAIN, run_main)?;
+        self.0.publish(to, names::RUN_AS_VOID_FUNCTION, run_int_of_void)?;
+        self.0.publish(to, names::RUN_AS_INT_FUNCTION, run_int_of_int)?;
+        self.0.publish_provisional(to, names::CALL_VOID_VOID, run_void_of_void)
+    }
+}
+
+/// The code at `addr`, as a function pointer of type `F`.
+///
+/// # Safety
+///
+/// `F` is an `unsafe` function pointer type.
+unsafe fn function<F: Copy, P: Platform>(call: &Call<'_, P>, addr: Addr) -> Result<F, Failure<P>> {
+    check_callable(call.platform(), addr)?;
+    let entry =
+        ptr::NonNull::<u8>::new(addr.as_ptr()).ok_or_else(|| call.failure("no function"))?;
+    // SAFETY: any address but zero is a value of such a type.
+    Ok(unsafe { mem::transmute_copy(&entry) })
+}
+
+fn run_main<P: Platform>(call: Call<'_, P>) -> Reply<P> {
+    type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
+    let (main, args): (Addr, Seq<&[u8]>) = call.args()?;
+    let argc = c_int::try_from(args.len()).map_err(|_| call.failure("too many arguments"))?;
+
+    let mut text = Bytes::new(call.platform());
+    for arg in args.clone() {
+        text.extend_from_slice(arg)?;
+        text.extend_from_slice(&[0])?;
+    }
+    let (mut argv, mut next) = (List::new(call.platform()), text.as_mut_ptr());
+    for arg in args {
+        argv.push(next.cast::<c_char>())?;
+        next = next.wrapping_add(arg.len() + 1);
+    }
+    argv.push(ptr::null_mut())?;
+
+    // A `main` that takes an environment gets an empty one, where LLVM leaves it garbage.
+    let mut environment = [ptr::null_mut()];
+    // SAFETY: the controller answers for the function, and `argv` is as C requires.
+    let status = unsafe {
+        function::<Main, P>(&call, main)?(argc, argv.as_mut_ptr(), environment.as_mut_ptr())
+    };
+    call.reply(i64::from(status))
+}
+
+fn run_int_of_void<P: Platform>(call: Call<'_, P>) -> Reply<P> {
+    // SAFETY: the controller answers for the function.
+    call.reply(unsafe { function::<unsafe extern "C" fn() -> i32, P>(&call, call.args()?)?() })
+}
+
+fn run_int_of_int<P: Platform>(call: Call<'_, P>) -> Reply<P> {
+    let (addr, argument) = call.args()?;
+    // SAFETY: the controller answers for the function.
+    call.reply(unsafe { function::<unsafe extern "C" fn(i32) -> i32, P>(&call, addr)?(argument) })
+}
+
+fn run_void_of_void<P: Platform>(call: Call<'_, P>) -> Reply<P> {
+    // SAFETY: the type is an unsafe function pointer.
+    let function = unsafe { function::<unsafe extern "C" fn(), P>(&call, call.args()?) };
+    let function =
+        function.map_err(|failure| Failure::OfVoidFunction(Text::new(call.platform(), failure)))?;
+    // SAFETY: the controller answers for the function.
+    unsafe { function() };
+    call.reply(())
+}

@@ -1,0 +1,37 @@
+//! LLVM's out-of-process JIT protocol, `SimpleRemoteEPC`.
+//!
+//! The *controller* compiles and links. The *executor* holds and runs the code. Each calls
+//! functions of the other with bytes, and gets bytes back. From the wire up:
+//!
+//! - [`sps`] encodes arguments and results.
+//! - A [`Deframer`] cuts a byte stream into [`Frame`]s.
+//! - A [`Connection`] is the protocol's state for either role. It does no I/O.
+//! - [`Services`] are what an executor offers, and [`llvm`] has those that LLVM expects.
+//! - A *dispatcher* joins these to a channel, and decides where each call runs.
+//!   [`SingleThreaded`] needs no threads; the `jitport` crate has one that uses them.
+
+mod deframer;
+mod ending;
+mod frame;
+mod limits;
+pub mod llvm;
+mod pending;
+mod services;
+mod setup;
+mod single_threaded;
+pub mod sps;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use deframer::Deframer;
+pub use ending::{CallError, Ending, Outcome, Violation};
+pub use frame::Frame;
+pub use limits::Limits;
+pub use pending::Ticket;
+pub use services::{
+    Call, Failure, Peer, PublishError, Publisher, Reply, Service, Services, Shutdown,
+};
+pub use setup::Setup;
+pub use single_threaded::{Channel, SingleThreaded};
+pub use state::{Connection, Event, IncomingCall};

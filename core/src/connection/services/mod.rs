@@ -1,0 +1,211 @@
+//! What an executor offers its controller.
+
+#![allow(unsafe_code, reason = "calls the addresses that a controller names")]
+
+mod call;
+mod service;
+mod table;
+
+use core::fmt::Display;
+
+pub use call::{Call, Failure, Peer, Reply};
+pub use service::{Publisher, Service, Shutdown};
+pub use table::PublishError;
+
+use super::sps::{Encode, SeqOf};
+use super::{Ending, Outcome};
+use crate::collections::{Boxed, List};
+use crate::platform::{Access, Addr, Platform, PlatformError, RawResult, Span, WrapperResult};
+use crate::{Bytes, Errors, Escaped, Text};
+use table::{DISPATCH_CONTEXT, DISPATCH_FUNCTION, Table};
+
+type Reporter = dyn Fn(&dyn Display) + Send + Sync;
+
+/// An executor's services, symbols and bootstrap map.
+///
+/// A dispatcher sends [`setup`](Self::setup), passes each incoming call to [`call`](Self::call),
+/// and ends with [`shutdown`](Self::shutdown).
+pub struct Services<P: Platform> {
+    table: Table<P>,
+    services: List<Boxed<dyn Service<P>, P>, P>,
+    reporter: Option<Boxed<Reporter, P>>,
+}
+
+impl<P: Platform> Services<P> {
+    /// No services. A controller can still call any wrapper function whose address it knows.
+    pub fn new(platform: &P) -> Self {
+        Self { table: Table::new(platform), services: List::new(platform), reporter: None }
+    }
+
+    /// The executor's platform.
+    pub fn platform(&self) -> &P {
+        self.table.platform()
+    }
+
+    /// Adds a service with all of its names, or none.
+    pub fn add_service<S: Service<P>>(&mut self, service: S) -> Result<(), PublishError<P>> {
+        let service = Boxed::new(self.table.platform(), service)?;
+        // Listed first, so that it outlives its functions even if `publish` panics.
+        // SAFETY: the closure only coerces.
+        self.services.push(unsafe { service.unsize(|service| service as _) })?;
+        let service = (&raw const *self.services[self.services.len() - 1]).cast::<S>();
+        let published = self.table.all_or_nothing(|table| {
+            // SAFETY: the box holds an `S`. It is dropped only with `self`, or below once its
+            // functions are gone.
+            unsafe { (*service).publish(&mut Publisher::new(table, &*service)) }
+        });
+        published.inspect_err(|_| drop(self.services.pop()))
+    }
+
+    /// Publishes a function that needs no service around it.
+    pub fn add_function(
+        &mut self,
+        name: &str,
+        function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
+    ) -> Result<(), PublishError<P>> {
+        self.table.add_function(name, Addr::NULL, function)
+    }
+
+    /// Publishes any address. Unlike a service's function, a
+    /// [`WrapperFn`](crate::platform::WrapperFn) published here can be an allocation action too.
+    pub fn add_symbol(&mut self, name: &str, addr: Addr) -> Result<(), PublishError<P>> {
+        self.table.add_symbol(name, addr)
+    }
+
+    /// Adds an entry to the bootstrap map.
+    pub fn add_value(&mut self, name: &str, value: &[u8]) -> Result<(), PublishError<P>> {
+        self.table.add_value(name, value)
+    }
+
+    /// Sets who hears of failed calls. Released LLVMs cannot receive the text.
+    pub fn set_reporter(
+        &mut self,
+        reporter: impl Fn(&dyn Display) + Send + Sync + 'static,
+    ) -> Result<(), PlatformError> {
+        let reporter = Boxed::new(self.platform(), reporter)?;
+        // SAFETY: the closure only coerces.
+        self.reporter = Some(unsafe { reporter.unsize(|reporter| reporter as _) });
+        Ok(())
+    }
+
+    /// Tells the reporter, if there is one.
+    pub fn report(&self, error: &dyn Display) {
+        if let Some(reporter) = &self.reporter {
+            reporter(error);
+        }
+    }
+
+    /// The first name under which `addr` is published.
+    pub fn name_of(&self, addr: Addr) -> Option<Escaped<'_>> {
+        self.table.symbols().find(|symbol| symbol.1 == addr).map(|symbol| Escaped(symbol.0))
+    }
+
+    /// The Setup for an executor of this target triple.
+    ///
+    /// It publishes the address of `peer`, through which JIT'd code calls the controller. So `peer`
+    /// must stay where it is for as long as that code runs, and suit the threads that run it.
+    pub fn setup<'a, D: Peer<P>>(
+        &'a self,
+        triple: &'a str,
+        peer: &D,
+    ) -> impl Encode + use<'a, D, P> {
+        let dispatch = [
+            (DISPATCH_CONTEXT.as_bytes(), Addr::from_ptr(peer)),
+            (DISPATCH_FUNCTION.as_bytes(), Addr::from_ptr(dispatch::<P, D> as *const ())),
+        ];
+        let page_size = self.platform().page_size() as u64;
+        (triple, page_size, SeqOf(self.table.values()), SeqOf(self.table.symbols().chain(dispatch)))
+    }
+
+    /// Runs the function that the controller has called: a service's, or else the wrapper function
+    /// at that address.
+    ///
+    /// # Safety
+    ///
+    /// The controller is trusted with this process. It can run any code and write any memory.
+    pub unsafe fn call(&self, function: Addr, args: &[u8], peer: &dyn Peer<P>) -> Reply<P> {
+        let platform = self.platform();
+        let reply = match self.table.route(function) {
+            Some(route) => (route.function)(Call { args, instance: route.instance, peer }),
+            // SAFETY: the caller trusts the controller to name a wrapper function.
+            None => unsafe { call_wrapper(platform, function, args) }
+                .and_then(|result| Ok(Bytes::copy_of(platform, bytes_of(platform, &result)?)?)),
+        };
+        reply.inspect_err(|failure| match (failure, self.name_of(function)) {
+            // It ends the connection or reaches the controller, and either tells of it.
+            (Failure::OfVoidFunction(_), _) => {}
+            (_, Some(name)) => self.report(&format_args!("a call of {name} failed: {failure}")),
+            (_, None) => self.report(&format_args!("a call of {function} failed: {failure}")),
+        })
+    }
+
+    /// Shuts the services down, last to first, once the connection has ended and the dispatcher
+    /// has waited as long as it will for the calls that were running.
+    pub fn shutdown(&self, ending: Ending<P>, calls_left_running: usize) -> Outcome<P> {
+        let how = if calls_left_running == 0 { Shutdown::Quiet } else { Shutdown::CallsRunning };
+        let mut errors = Errors::new(self.platform());
+        for service in self.services.iter().rev() {
+            errors.note(service.shutdown(how));
+        }
+        Outcome { ending, calls_left_running, shutdown: errors.into_result() }
+    }
+}
+
+impl<P: Platform> Drop for Services<P> {
+    fn drop(&mut self) {
+        while self.services.pop().is_some() {}
+    }
+}
+
+/// Fails if there is surely no code at `function`.
+pub(super) fn check_callable<P: Platform>(platform: &P, function: Addr) -> Result<(), Failure<P>> {
+    if Span::new(function, 1).is_some_and(|entry| platform.permits(entry, Access::EXECUTE)) {
+        return Ok(());
+    }
+    Err(Failure::Other(Text::new(platform, format_args!("there is no code at {function}"))))
+}
+
+/// # Safety
+///
+/// If there is code at `function`, it is a wrapper function that is sound to call with `args`.
+pub(super) unsafe fn call_wrapper<P: Platform>(
+    platform: &P,
+    function: Addr,
+    args: &[u8],
+) -> Result<WrapperResult<P>, Failure<P>> {
+    check_callable(platform, function)?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { WrapperResult::from_call(platform, function, args) })
+}
+
+pub(super) fn bytes_of<'a, P: Platform>(
+    platform: &P,
+    result: &'a WrapperResult<P>,
+) -> Result<&'a [u8], Failure<P>> {
+    result.get().map_err(|text| Failure::Other(Text::new(platform, Escaped(text))))
+}
+
+/// How JIT'd code calls the controller.
+///
+/// # Safety
+///
+/// `peer` is the address that the Setup published beside this function, and `args` has `len` bytes.
+unsafe extern "C" fn dispatch<P: Platform, D: Peer<P>>(
+    peer: *const D,
+    tag: *const u8,
+    args: *const u8,
+    len: usize,
+) -> RawResult {
+    // SAFETY: the caller's promise. C may pass null for no bytes.
+    let (peer, args) = unsafe {
+        (&*peer, if len == 0 { &[][..] } else { core::slice::from_raw_parts(args, len) })
+    };
+    let platform = peer.platform();
+    match peer.call(Addr::from_ptr(tag), args) {
+        Ok(bytes) => WrapperResult::new(platform, &bytes),
+        Err(error) => {
+            WrapperResult::out_of_band(platform, Text::new(platform, error).as_str().as_bytes())
+        }
+    }
+    .map_or(RawResult::EMPTY, WrapperResult::into_raw)
+}

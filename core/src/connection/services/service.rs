@@ -1,0 +1,80 @@
+//! A service: functions that share state, and a shutdown.
+
+use core::ptr::NonNull;
+
+use super::table::Table;
+use super::{Call, PublishError, Reply};
+use crate::Text;
+use crate::platform::{Addr, Platform};
+
+/// Functions that an executor offers its controller, with the state that they share.
+pub trait Service<P: Platform>: Send + Sync + 'static {
+    /// Names the service's functions.
+    fn publish(&self, publisher: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>>
+    where
+        Self: Sized;
+
+    /// Called once after the connection has ended, before the services that were added earlier.
+    fn shutdown(&self, _how: Shutdown) -> Result<(), Text<P>> {
+        Ok(())
+    }
+}
+
+/// The state of the executor when its services shut down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shutdown {
+    /// Every call has returned.
+    Quiet,
+    /// The wait for some calls ran out. What they may use must stay until the service is dropped.
+    CallsRunning,
+}
+
+/// Adds one service's names to the Setup.
+pub struct Publisher<'a, S, P: Platform> {
+    table: &'a mut Table<P>,
+    service: ServiceRef<S>,
+}
+
+impl<'a, S: Service<P>, P: Platform> Publisher<'a, S, P> {
+    /// # Safety
+    ///
+    /// `service` stays where it is, and shared, for as long as the table's functions are called.
+    pub(super) unsafe fn new(table: &'a mut Table<P>, service: &S) -> Self {
+        Self { table, service: ServiceRef(NonNull::from(service)) }
+    }
+
+    /// Publishes the service's instance address, which LLVM passes back as a first argument.
+    pub fn instance(&mut self, name: &str) -> Result<(), PublishError<P>> {
+        self.table.add_symbol(name, self.service.addr())
+    }
+
+    /// Publishes a function. Any thread may call it, and several at once.
+    pub fn function(
+        &mut self,
+        name: &str,
+        function: impl Fn(&S, Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
+    ) -> Result<(), PublishError<P>> {
+        let service = ServiceRef(self.service.0);
+        self.table.add_function(name, service.addr(), move |call| function(service.get(), call))
+    }
+}
+
+/// A reference to a service that outlives the calls of its functions.
+struct ServiceRef<S>(NonNull<S>);
+
+// SAFETY: it stands for a `&S`.
+unsafe impl<S: Sync> Send for ServiceRef<S> {}
+// SAFETY: it stands for a `&S`.
+unsafe impl<S: Sync> Sync for ServiceRef<S> {}
+
+impl<S> ServiceRef<S> {
+    fn addr(&self) -> Addr {
+        Addr::from_ptr(self.0.as_ptr())
+    }
+
+    fn get(&self) -> &S {
+        // SAFETY: the promise made to `Publisher::new`.
+        unsafe { self.0.as_ref() }
+    }
+}

@@ -1,0 +1,108 @@
+//! Simple Packed Serialization, the encoding of every argument and result.
+//!
+//! There is no padding and there are no type tags, so both sides must agree on the types.
+//!
+//! | Rust | SPS | Bytes |
+//! |---|---|---|
+//! | integers, [`Addr`](crate::platform::Addr) | the same | little-endian |
+//! | `bool` | bool | one byte |
+//! | tuples, `()` | tuple, void | the members, in order |
+//! | [`Span`](crate::platform::Span) | range | start, end |
+//! | `[T]`, [`Seq`], [`SeqOf`] | sequence | `u64` count, items |
+//! | `[u8]`, `str` | string | `u64` length, bytes |
+//! | `Option<T>` | optional | `00`, or `01` and a `T` |
+//! | [`Status`] | Error | `00`, or `01` and a string |
+//! | [`Expected`] | Expected | `01` and a `T`, or `00` and a string |
+//!
+//! Decoding borrows from its input and allocates nothing.
+//!
+//! ```
+//! use jitport_core::connection::sps::{self, Encode};
+//!
+//! let mut bytes = Vec::new();
+//! (7u16, "hi").encode(&mut |part| bytes.extend_from_slice(part));
+//! assert_eq!(bytes, b"\x07\0\x02\0\0\0\0\0\0\0hi");
+//! assert_eq!(sps::decode(&bytes), Ok((7u16, "hi")));
+//! ```
+
+#[cfg(feature = "alloc")]
+mod owned;
+mod results;
+mod scalars;
+mod sequences;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use results::Displayed;
+pub use results::{Expected, Status};
+pub use sequences::{Seq, SeqOf};
+
+use crate::Bytes;
+use crate::platform::{Platform, PlatformError};
+
+/// A value that can be written as SPS.
+pub trait Encode {
+    /// Passes the value's bytes to `put`, in order.
+    fn encode(&self, put: &mut impl FnMut(&[u8]));
+
+    /// Encodes `items` one after another. Bytes do better than one call each.
+    #[doc(hidden)]
+    fn encode_items(items: &[Self], put: &mut impl FnMut(&[u8]))
+    where
+        Self: Sized,
+    {
+        for item in items {
+            item.encode(put);
+        }
+    }
+}
+
+/// A value that can be read from SPS bytes that live for `'a`.
+pub trait Decode<'a>: Sized {
+    /// Reads a value from the front of `input`, and leaves the rest there.
+    fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError>;
+}
+
+/// Why bytes are not a value of the type asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DecodeError {
+    /// They end before the value does.
+    #[error("the bytes end too soon")]
+    Truncated,
+    /// They hold something that the type does not allow.
+    #[error("the bytes hold {0}")]
+    Invalid(&'static str),
+}
+
+/// Reads a `T` from the front of `bytes`. Like LLVM, it ignores what follows.
+pub fn decode<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> {
+    T::decode(&mut bytes)
+}
+
+/// The bytes of `value`.
+pub fn encode<P: Platform>(
+    platform: &P,
+    value: &(impl Encode + ?Sized),
+) -> Result<Bytes<P>, PlatformError> {
+    let mut bytes = Bytes::new(platform);
+    append(&mut bytes, value)?;
+    Ok(bytes)
+}
+
+/// Appends all of `value`, or nothing.
+pub(crate) fn append<P: Platform>(
+    bytes: &mut Bytes<P>,
+    value: &(impl Encode + ?Sized),
+) -> Result<(), PlatformError> {
+    let start = bytes.len();
+    let mut outcome = bytes.0.reserve_to_fill(encoded_len(value));
+    value.encode(&mut |part| outcome = outcome.and_then(|()| bytes.extend_from_slice(part)));
+    outcome.inspect_err(|_| bytes.0.truncate(start))
+}
+
+pub(crate) fn encoded_len(value: &(impl Encode + ?Sized)) -> usize {
+    let mut len = 0usize;
+    value.encode(&mut |part| len = len.saturating_add(part.len()));
+    len
+}

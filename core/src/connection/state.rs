@@ -1,0 +1,287 @@
+//! The protocol's state machine.
+
+use core::mem;
+use core::task::{Poll, Waker};
+
+use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
+use super::pending::{Answer, PendingCalls};
+use super::sps::{self, Displayed, Encode, Status};
+use super::{CallError, Ending, Failure, Frame, Limits, Reply, Setup, Ticket, Violation};
+use crate::platform::{Addr, Platform};
+use crate::{Bytes, Escaped, Text};
+
+/// The kinds of Result. LLVM up to 23 disconnects on any but the first.
+const BYTES: u64 = 0;
+const OUT_OF_BAND_ERROR: u64 = 1;
+
+/// Replies pile up while the peer sends calls and reads nothing. It is cut off at this much.
+const MAX_BACKLOG: usize = 1 << 30;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Executor,
+    ControllerAwaitingSetup,
+    Controller,
+}
+
+/// One side of a connection, without I/O, clocks or threads.
+///
+/// | To | Call |
+/// |---|---|
+/// | take input | [`handle_frame`](Self::handle_frame), and [`end`](Self::end) when there is no more |
+/// | answer the peer's call | [`finish_call`](Self::finish_call), in any order |
+/// | call the peer | [`begin_call`](Self::begin_call), then [`poll_result`](Self::poll_result) |
+/// | give output | [`take_output`](Self::take_output), after any of the others |
+///
+/// At the end pending calls fail and later ones are refused. Calls that are running may still be
+/// finished, since a peer that has closed its output may still read.
+pub struct Connection<P: Platform> {
+    platform: P,
+    role: Role,
+    limits: Limits,
+    /// Whether the peer reads out-of-band errors and sends a Hangup.
+    peer_is_explicit: bool,
+    pending: PendingCalls<P>,
+    running: usize,
+    output: Bytes<P>,
+    ending: Option<Ending<P>>,
+}
+
+/// What a frame meant.
+#[derive(Debug)]
+#[must_use]
+#[non_exhaustive]
+pub enum Event<P: Platform> {
+    /// The executor's first message, which decodes as a [`Setup`].
+    Setup(Bytes<P>),
+    /// The peer calls a function.
+    Call(IncomingCall<P>),
+    /// A result is ready to be polled. If its ticket left a waker, wake that.
+    Answered(Option<Waker>),
+    /// The connection has ended.
+    Ended,
+}
+
+/// A call from the peer. It counts as running until it is [finished](Connection::finish_call).
+#[derive(Debug)]
+#[must_use]
+pub struct IncomingCall<P: Platform>(Frame<P>);
+
+impl<P: Platform> IncomingCall<P> {
+    /// In an executor, the function's address. In a controller, the key of a handler.
+    pub fn function(&self) -> Addr {
+        Addr::new(self.0.header.tag)
+    }
+
+    /// The argument bytes.
+    pub fn args(&self) -> &[u8] {
+        &self.0.payload
+    }
+}
+
+impl<P: Platform> Connection<P> {
+    /// The executor's side. It speaks first, with [`send_setup`](Self::send_setup).
+    pub fn executor(platform: &P, limits: Limits) -> Self {
+        Self {
+            platform: platform.clone(),
+            role: Role::Executor,
+            limits,
+            peer_is_explicit: false,
+            pending: PendingCalls::new(platform),
+            running: 0,
+            output: Bytes::new(platform),
+            ending: None,
+        }
+    }
+
+    /// The controller's side. Its first event is the Setup.
+    pub fn controller(platform: &P, limits: Limits) -> Self {
+        Self { role: Role::ControllerAwaitingSetup, ..Self::executor(platform, limits) }
+    }
+
+    /// Queues the Setup that [`Services::setup`](super::Services::setup) made.
+    pub fn send_setup(&mut self, setup: &impl Encode) {
+        self.send(Header { opcode: Opcode::Setup, sequence: 0, tag: 0 }, setup);
+    }
+
+    /// Notes that the peer reads out-of-band errors and ends with a Hangup, as jitport and LLVM's
+    /// development line do. Nothing on the wire says so.
+    pub fn expect_explicit_peer(&mut self) {
+        self.peer_is_explicit = true;
+    }
+
+    /// Takes the next frame from the peer.
+    pub fn handle_frame(&mut self, frame: Frame<P>) -> Event<P> {
+        if self.ending.is_some() {
+            return Event::Ended;
+        }
+        self.interpret(frame).unwrap_or_else(|ending| {
+            self.end(ending);
+            Event::Ended
+        })
+    }
+
+    fn interpret(&mut self, frame: Frame<P>) -> Result<Event<P>, Ending<P>> {
+        match (frame.header.opcode, self.role) {
+            (Opcode::Hangup, _) => Err(self.read_hangup(&frame.payload)),
+            (Opcode::Setup, Role::ControllerAwaitingSetup) => {
+                sps::decode::<Setup>(&frame.payload).map_err(|_| Violation::MissingSetup)?;
+                self.role = Role::Controller;
+                Ok(Event::Setup(frame.payload))
+            }
+            (_, Role::ControllerAwaitingSetup) => Err(Violation::MissingSetup.into()),
+            (Opcode::Setup, _) => Err(Violation::UnexpectedSetup.into()),
+            (Opcode::Result, _) => {
+                let sequence = frame.header.sequence;
+                Ok(Event::Answered(self.pending.answer(sequence, self.read_result(frame)?)?))
+            }
+            (Opcode::Call, _) if self.running >= self.limits.concurrent_calls => {
+                Err(Violation::TooManyCalls { limit: self.limits.concurrent_calls }.into())
+            }
+            (Opcode::Call, _) => {
+                self.running += 1;
+                Ok(Event::Call(IncomingCall(frame)))
+            }
+        }
+    }
+
+    fn read_hangup(&self, payload: &[u8]) -> Ending<P> {
+        match sps::decode::<Status<Escaped>>(payload) {
+            Ok(Status(Ok(()))) => Ending::Hangup,
+            Ok(Status(Err(error))) => Ending::PeerError(Text::new(&self.platform, error)),
+            Err(_) if payload.is_empty() && !self.peer_is_explicit => Ending::Hangup,
+            Err(_) => Violation::MalformedHangup.into(),
+        }
+    }
+
+    fn read_result(&self, frame: Frame<P>) -> Result<Answer<P>, Violation> {
+        match frame.header.tag {
+            BYTES => Ok(Ok(frame.payload)),
+            OUT_OF_BAND_ERROR => {
+                let text = sps::decode(&frame.payload);
+                let text = text.unwrap_or(Escaped(b"the peer's error cannot be decoded"));
+                Ok(Err(CallError::OutOfBand(Text::new(&self.platform, text))))
+            }
+            kind => Err(Violation::UnknownResultKind(kind)),
+        }
+    }
+
+    /// Queues the answer to `call`.
+    ///
+    /// A peer that cannot read out-of-band errors gets no bytes for a failure, which it fails to
+    /// decode. Where it would take that for success, the connection ends instead.
+    pub fn finish_call(&mut self, call: IncomingCall<P>, reply: &Reply<P>) {
+        self.running -= 1;
+        let header = |tag| Header { opcode: Opcode::Result, sequence: call.0.header.sequence, tag };
+        match reply {
+            Ok(bytes) => self.send(header(BYTES), &Verbatim(bytes)),
+            Err(failure) if self.peer_is_explicit => {
+                self.send(header(OUT_OF_BAND_ERROR), &Displayed(failure));
+            }
+            Err(Failure::OfVoidFunction(text)) => self.end(Ending::Failed(text.clone())),
+            Err(_) => self.send(header(BYTES), &()),
+        }
+    }
+
+    /// Queues a call of the peer's `function`.
+    pub fn begin_call(&mut self, function: Addr, args: &[u8]) -> Result<Ticket, CallError<P>> {
+        if let Some(ending) = &self.ending {
+            return Err(CallError::Ended(ending.clone()));
+        }
+        if args.len() > self.limits.frame_len.saturating_sub(HEADER_LEN) {
+            return Err(CallError::TooLong { len: args.len(), limit: self.limits.frame_len });
+        }
+        let mut ticket = self.pending.open()?;
+        let header =
+            Header { opcode: Opcode::Call, sequence: ticket.sequence(), tag: function.get() };
+        if let Err(error) = header.emit(&Verbatim(args), &mut self.output) {
+            self.pending.close(&mut ticket);
+            return Err(error.into());
+        }
+        Ok(ticket)
+    }
+
+    /// The call's result, if it has come or never will. If not, `waker` is kept until then.
+    ///
+    /// # Panics
+    ///
+    /// If the ticket's result was already taken. A ticket of another connection may panic too.
+    pub fn poll_result(
+        &mut self,
+        ticket: &mut Ticket,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Bytes<P>, CallError<P>>> {
+        match &self.ending {
+            None => self.pending.poll(ticket, waker),
+            Some(ending) => Poll::Ready(
+                self.pending.close(ticket).unwrap_or_else(|| Err(CallError::Ended(ending.clone()))),
+            ),
+        }
+    }
+
+    /// Drops the call's result, now or when it comes.
+    pub fn forget(&mut self, ticket: Ticket) {
+        self.pending.forget(ticket);
+    }
+
+    /// Ends the connection, unless it has ended, and wakes everyone who waits for a result.
+    pub fn end(&mut self, ending: Ending<P>) {
+        if self.ending.is_some() {
+            return;
+        }
+        let owed_hangup = self.role == Role::Executor && self.peer_is_explicit;
+        let ending = match ending {
+            Ending::Closed if owed_hangup => Violation::MissingHangup.into(),
+            other => other,
+        };
+        let tell_peer = self.peer_is_explicit
+            && matches!(ending, Ending::Violation(_) | Ending::Platform(_) | Ending::Failed(_));
+        if tell_peer {
+            self.queue_hangup(Err(&ending));
+        }
+        self.ending = Some(ending);
+        self.pending.wake_all();
+    }
+
+    /// Ends the connection cleanly, unless it has ended, and queues a Hangup that says so.
+    pub fn hang_up(&mut self) {
+        if self.ending.is_none() {
+            self.queue_hangup(Ok(()));
+            self.end(Ending::Hangup);
+        }
+    }
+
+    fn queue_hangup(&mut self, status: Result<(), &Ending<P>>) {
+        // Without memory for it, the peer learns from the close.
+        let header = Header { opcode: Opcode::Hangup, sequence: 0, tag: 0 };
+        let _ = header.emit(&Status(status), &mut self.output);
+    }
+
+    fn send(&mut self, header: Header, payload: &impl Encode) {
+        if self.output.len() > MAX_BACKLOG {
+            self.end(Violation::NotReading { limit: MAX_BACKLOG }.into());
+        } else if let Err(error) = header.emit(payload, &mut self.output) {
+            self.end(error.into());
+        }
+    }
+
+    /// Why the connection ended, if it has.
+    pub fn ending(&self) -> Option<&Ending<P>> {
+        self.ending.as_ref()
+    }
+
+    /// How many of the peer's calls have not been finished.
+    pub fn running_calls(&self) -> usize {
+        self.running
+    }
+
+    /// How many bytes wait to be written.
+    pub fn output_len(&self) -> usize {
+        self.output.len()
+    }
+
+    /// The whole frames that wait to be written. Write them before any that are taken later.
+    pub fn take_output(&mut self) -> Bytes<P> {
+        mem::replace(&mut self.output, Bytes::new(&self.platform))
+    }
+}
