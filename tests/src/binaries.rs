@@ -1,0 +1,66 @@
+//! jitport's own programs, built from the current sources.
+//!
+//! Cargo builds a package's binaries only for that package's tests, so the first use here runs
+//! Cargo again. Tests get a debug build; benchmarks and `cargo test --release` get a release build.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use serde_json::Value;
+
+/// The `jitport` program.
+pub fn jitport() -> &'static Path {
+    &BINARIES["jitport"]
+}
+
+/// The `jitport-executor` program.
+pub fn executor() -> &'static Path {
+    &BINARIES["jitport-executor"]
+}
+
+/// Builds the programs now. Call it from `main`, so that no test's watchdog counts the wait.
+pub fn build() {
+    LazyLock::force(&BINARIES);
+}
+
+static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
+    let profile = if cfg!(debug_assertions) {
+        "dev"
+    } else {
+        "release"
+    };
+    let cargo = Command::new(env!("CARGO"))
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args([
+            "build",
+            "--package",
+            "jitport-cli",
+            "--bins",
+            "--profile",
+            profile,
+        ])
+        .arg("--message-format=json-render-diagnostics")
+        .output()
+        .expect("cargo starts");
+    assert!(
+        cargo.status.success(),
+        "jitport-cli does not build:\n{}",
+        String::from_utf8_lossy(&cargo.stderr)
+    );
+    String::from_utf8_lossy(&cargo.stdout)
+        .lines()
+        .filter_map(binary_in)
+        .collect()
+});
+
+/// The name and path of the binary that one of Cargo's messages announces, if it does.
+fn binary_in(message: &str) -> Option<(String, PathBuf)> {
+    let message: Value = serde_json::from_str(message).ok()?;
+    let name = message["target"]["name"].as_str()?;
+    let path = message["executable"].as_str()?;
+    Some((name.into(), path.into()))
+}

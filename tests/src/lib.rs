@@ -1,0 +1,17 @@
+//! What jitport's black-box tests and benchmarks share.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`tools`] | finds compilers, controllers and peers |
+//! | [`binaries`] | builds jitport's own programs |
+//! | [`harness`] | runs tests, and ignores those whose tool is absent |
+//! | [`process`] | runs child processes under a watchdog |
+//! | [`workshop`] | compiles the sources in `programs/` |
+//! | [`report`] | measures jitport beside a peer, and prints the table |
+
+pub mod binaries;
+pub mod harness;
+pub mod process;
+pub mod report;
+pub mod tools;
+pub mod workshop;

@@ -1,0 +1,129 @@
+//! Programs and libraries from outside the workspace.
+
+use std::{
+    env, fmt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// The C compiler.
+pub const CLANG: Tool = Tool::llvm("clang", 22, "clang");
+/// The C++ compiler.
+pub const CLANGXX: Tool = Tool::llvm("clang++", 22, "clang");
+/// The C++ interpreter, a controller.
+pub const CLANG_REPL: Tool = Tool::llvm("clang-repl", 22, "clang-tools");
+/// The IR interpreter, a controller.
+pub const LLI: Tool = Tool::llvm("lli", 22, "llvm");
+/// The archiver.
+pub const LLVM_AR: Tool = Tool::llvm("llvm-ar", 22, "llvm");
+/// Tells how to build against LLVM's libraries.
+pub const LLVM_CONFIG: Tool = Tool::llvm("llvm-config", 22, "llvm");
+/// The JIT linker, a controller.
+pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
+/// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
+pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm");
+/// The debugger.
+pub const GDB: Tool = Tool::program("gdb", "gdb");
+
+/// A program that may or may not be installed.
+#[derive(Clone, Copy, Debug)]
+pub struct Tool {
+    name: &'static str,
+    llvm_version: Option<u32>,
+    package: &'static str,
+}
+
+impl Tool {
+    /// A program on `PATH`, from the Debian package `package`.
+    pub const fn program(name: &'static str, package: &'static str) -> Self {
+        Self {
+            name,
+            llvm_version: None,
+            package,
+        }
+    }
+
+    /// One major version of an LLVM program, from the Debian package `package-VERSION`.
+    pub const fn llvm(name: &'static str, version: u32, package: &'static str) -> Self {
+        Self {
+            name,
+            llvm_version: Some(version),
+            package,
+        }
+    }
+
+    /// Where the program is. LLVM's never match by bare name, which could be any version.
+    pub fn find(self) -> Result<PathBuf, Missing> {
+        let Self {
+            name,
+            llvm_version,
+            package,
+        } = self;
+        let Some(version) = llvm_version else {
+            return on_path(name).ok_or_else(|| Missing::new(name, package));
+        };
+        let versioned = format!("{name}-{version}");
+        existing(format!("/usr/lib/llvm-{version}/bin/{name}"))
+            .or_else(|| on_path(&versioned))
+            .ok_or_else(|| Missing::new(versioned, format!("{package}-{version}")))
+    }
+
+    /// A command that runs the program.
+    pub fn command(self) -> Result<Command, Missing> {
+        self.find().map(Command::new)
+    }
+}
+
+/// The archive of the ORC runtime that goes with [`CLANG`].
+pub fn orc_runtime() -> Result<PathBuf, Missing> {
+    let per_architecture = format!("lib/linux/liborc_rt-{}.a", env::consts::ARCH);
+    library("liborc_rt.a", "libclang-rt-22-dev")
+        .or_else(|_| library(&per_architecture, "libclang-rt-22-dev"))
+}
+
+/// A file on [`CLANG`]'s library path, from the Debian package `package`.
+pub fn library(name: &str, package: &str) -> Result<PathBuf, Missing> {
+    let answer =
+        crate::process::stdout_of(CLANG.command()?.arg(format!("-print-file-name={name}")));
+    // Clang echoes a name that it cannot find.
+    existing(answer.trim_end())
+        .filter(|path| path.is_absolute())
+        .ok_or_else(|| Missing::new(name, package))
+}
+
+fn on_path(name: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).find_map(|folder| existing(folder.join(name)))
+}
+
+fn existing(path: impl AsRef<Path>) -> Option<PathBuf> {
+    let path = path.as_ref();
+    path.is_file().then(|| path.to_owned())
+}
+
+/// Something that a test or benchmark needs, and that this machine lacks.
+#[derive(Clone, Debug)]
+pub struct Missing {
+    reason: String,
+}
+
+impl Missing {
+    /// `what` is absent, and the Debian package `package` has it.
+    pub fn new(what: impl fmt::Display, package: impl fmt::Display) -> Self {
+        Self::because(format!("{what} not found; apt install {package}"))
+    }
+
+    /// Something that no package brings is absent, such as a kernel feature.
+    pub fn because(reason: impl Into<String>) -> Self {
+        Self {
+            reason: reason.into(),
+        }
+    }
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+impl std::error::Error for Missing {}
