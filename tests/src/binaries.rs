@@ -28,21 +28,10 @@ pub fn build() {
 }
 
 static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
-    let profile = if cfg!(debug_assertions) {
-        "dev"
-    } else {
-        "release"
-    };
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let cargo = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args([
-            "build",
-            "--package",
-            "jitport-cli",
-            "--bins",
-            "--profile",
-            profile,
-        ])
+        .args(["build", "--package", "jitport-cli", "--bins", "--profile", profile])
         .arg("--message-format=json-render-diagnostics")
         .output()
         .expect("cargo starts");
@@ -51,10 +40,7 @@ static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
         "jitport-cli does not build:\n{}",
         String::from_utf8_lossy(&cargo.stderr)
     );
-    String::from_utf8_lossy(&cargo.stdout)
-        .lines()
-        .filter_map(binary_in)
-        .collect()
+    String::from_utf8_lossy(&cargo.stdout).lines().filter_map(binary_in).collect()
 });
 
 /// The name and path of the binary that one of Cargo's messages announces, if it does.

@@ -38,8 +38,19 @@ pub type Outcome = Result<(), Missing>;
 const PATIENCE: Duration = process::PATIENCE.saturating_mul(2);
 
 /// Makes a list of tests from functions that return [`Outcome`], each named by its path.
+///
+/// `tests![for VALUES => first, second]` calls each function once with each of the values, and
+/// adds the value to the test's name.
 #[macro_export]
 macro_rules! tests {
+    (for $values:expr => $($function:ident),* $(,)?) => {{
+        let mut tests = Vec::new();
+        $(for value in $values {
+            let name = $crate::harness::name(module_path!(), stringify!($function));
+            tests.push($crate::harness::test(format!("{name}::{value}"), move || $function(value)));
+        })*
+        tests
+    }};
     ($($function:ident),* $(,)?) => {
         vec![$($crate::harness::test(
             $crate::harness::name(module_path!(), stringify!($function)),
@@ -54,7 +65,7 @@ pub fn run(lists: impl IntoIterator<Item = Vec<Trial>>) -> ExitCode {
     libtest_mimic::run(&arguments, lists.into_iter().flatten().collect()).exit_code()
 }
 
-/// Makes one test. [`tests!`](crate::tests) is shorter, unless the test takes a parameter.
+/// Makes one test. [`tests!`](crate::tests) is shorter, where the test is a function.
 pub fn test(name: impl Into<String>, body: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
     let name = name.into();
     Trial::ignorable_test(name.clone(), move || match watched(name, body)? {
@@ -89,7 +100,5 @@ fn watched(
     if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
         return Err(format!("still running after {PATIENCE:?}").into());
     }
-    Ok(thread
-        .join()
-        .unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    Ok(thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
 }

@@ -71,22 +71,15 @@ impl Process {
     /// Starts `command`, replacing its standard output and error with pipes.
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
-        let started = command
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn();
+        let started =
+            command.stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn();
         let mut child = started.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let attendants = Attendants {
             stdout: collect(child.stdout.take().expect("stdout is a pipe")),
             stderr: collect(child.stderr.take().expect("stderr is a pipe")),
             watchdog: Watchdog::over(Pid::from_child(&child)),
         };
-        Self {
-            command: format!("{command:?}"),
-            child,
-            attendants: Some(attendants),
-        }
+        Self { command: format!("{command:?}"), child, attendants: Some(attendants) }
     }
 
     /// The child's process id.
@@ -104,31 +97,15 @@ impl Process {
 
     /// Returns how the child ended, and whether the watchdog had a hand in it.
     fn reap(&mut self) -> Option<(Finished, bool)> {
-        let Attendants {
-            stdout,
-            stderr,
-            watchdog,
-        } = self.attendants.take()?;
+        let Attendants { stdout, stderr, watchdog } = self.attendants.take()?;
         let [stdout, stderr] =
             [stdout, stderr].map(|text| text.join().expect("a pipe is readable"));
         // The child stays a zombie until the watchdog is gone, so its id cannot be reused under it.
         let pid = Pid::from_child(&self.child);
-        waitid(
-            WaitId::Pid(pid),
-            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
-        )
-        .expect("waitid");
+        waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).expect("waitid");
         let hung = watchdog.stand_down();
         let status = self.child.wait().expect("wait");
-        Some((
-            Finished {
-                command: self.command.clone(),
-                status,
-                stdout,
-                stderr,
-            },
-            hung,
-        ))
+        Some((Finished { command: self.command.clone(), status, stdout, stderr }, hung))
     }
 }
 
@@ -141,10 +118,7 @@ impl Drop for Process {
             && thread::panicking()
         {
             let cause = if hung { "hung" } else { "was cut short" };
-            let _ = writeln!(
-                io::stderr(),
-                "a child of the failing test {cause}: {finished}"
-            );
+            let _ = writeln!(io::stderr(), "a child of the failing test {cause}: {finished}");
         }
     }
 }
@@ -201,10 +175,7 @@ impl Finished {
     /// Asserts that it exited with `code`.
     #[track_caller]
     pub fn assert_status(&self, code: i32) -> &Self {
-        assert!(
-            self.status.code() == Some(code),
-            "expected status {code} from {self}"
-        );
+        assert!(self.status.code() == Some(code), "expected status {code} from {self}");
         self
     }
 
@@ -219,10 +190,7 @@ impl Finished {
     /// Asserts that `signal` killed it.
     #[track_caller]
     pub fn assert_killed_by(&self, signal: Signal) -> &Self {
-        assert!(
-            self.status.signal() == Some(signal.as_raw()),
-            "expected {signal:?} to end {self}"
-        );
+        assert!(self.status.signal() == Some(signal.as_raw()), "expected {signal:?} to end {self}");
         self
     }
 
@@ -233,52 +201,32 @@ impl Finished {
         self
     }
 
-    /// Asserts that it wrote nothing to standard error.
+    /// Asserts that it wrote nothing to standard error, but for the empty line that lli adds.
     #[track_caller]
     pub fn assert_quiet(&self) -> &Self {
-        assert!(
-            self.stderr.is_empty(),
-            "expected nothing on stderr from {self}"
-        );
+        assert!(self.stderr.is_empty(), "expected nothing on stderr from {self}");
         self
     }
 
     /// Asserts that it wrote a message to standard error, other than a panic's.
     #[track_caller]
     pub fn assert_complained(&self) -> &Self {
-        assert!(
-            !self.stderr.trim().is_empty(),
-            "expected a message from {self}"
-        );
-        assert!(
-            !self.stderr.contains("panicked at"),
-            "expected no panic from {self}"
-        );
+        assert!(!self.stderr.trim().is_empty(), "expected a message from {self}");
+        assert!(!self.stderr.contains("panicked at"), "expected no panic from {self}");
         self
     }
 
     /// Asserts that it wrote a message to standard error, and that `text` is part of it.
     #[track_caller]
     pub fn assert_complained_of(&self, text: &str) -> &Self {
-        assert!(
-            self.stderr.contains(text),
-            "expected {text:?} on stderr from {self}"
-        );
+        assert!(self.stderr.contains(text), "expected {text:?} on stderr from {self}");
         self.assert_complained()
     }
 }
 
 impl fmt::Display for Finished {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            command,
-            status,
-            stdout,
-            stderr,
-        } = self;
-        write!(
-            f,
-            "{command}\n--- {status}\n--- stdout\n{stdout}--- stderr\n{stderr}---"
-        )
+        let Self { command, status, stdout, stderr } = self;
+        write!(f, "{command}\n--- {status}\n--- stdout\n{stdout}--- stderr\n{stderr}---")
     }
 }

@@ -36,29 +36,17 @@ pub struct Tool {
 impl Tool {
     /// A program on `PATH`, from the Debian package `package`.
     pub const fn program(name: &'static str, package: &'static str) -> Self {
-        Self {
-            name,
-            llvm_version: None,
-            package,
-        }
+        Self { name, llvm_version: None, package }
     }
 
     /// One major version of an LLVM program, from the Debian package `package-VERSION`.
     pub const fn llvm(name: &'static str, version: u32, package: &'static str) -> Self {
-        Self {
-            name,
-            llvm_version: Some(version),
-            package,
-        }
+        Self { name, llvm_version: Some(version), package }
     }
 
     /// Where the program is. LLVM's never match by bare name, which could be any version.
     pub fn find(self) -> Result<PathBuf, Missing> {
-        let Self {
-            name,
-            llvm_version,
-            package,
-        } = self;
+        let Self { name, llvm_version, package } = self;
         let Some(version) = llvm_version else {
             return on_path(name).ok_or_else(|| Missing::new(name, package));
         };
@@ -114,9 +102,7 @@ impl Missing {
 
     /// Something that no package brings is absent, such as a kernel feature.
     pub fn because(reason: impl Into<String>) -> Self {
-        Self {
-            reason: reason.into(),
-        }
+        Self { reason: reason.into() }
     }
 }
 

@@ -15,9 +15,7 @@ use crate::{
 
 /// The path of `programs/NAME`. An absolute `name` stands for itself.
 pub fn source(name: impl AsRef<Path>) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("programs")
-        .join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
 }
 
 /// A folder for one test's files. It is removed on drop.
@@ -28,9 +26,7 @@ pub struct Workshop {
 impl Workshop {
     /// Makes an empty folder.
     pub fn new() -> Self {
-        Self {
-            folder: TempDir::with_prefix("jitport-test-").expect("a temporary folder"),
-        }
+        Self { folder: TempDir::with_prefix("jitport-test-").expect("a temporary folder") }
     }
 
     /// The folder itself.
@@ -77,20 +73,11 @@ impl Workshop {
         flags: impl IntoIterator<Item: AsRef<OsStr>>,
     ) -> Result<PathBuf, Missing> {
         let source = source(name);
-        let compiler = if source.extension() == Some("cpp".as_ref()) {
-            CLANGXX
-        } else {
-            CLANG
-        };
-        let output = self
-            .path()
-            .join(source.file_name().expect("a file"))
-            .with_extension(extension);
+        let compiler = if source.extension() == Some("cpp".as_ref()) { CLANGXX } else { CLANG };
+        let output =
+            self.path().join(source.file_name().expect("a file")).with_extension(extension);
         let mut command = compiler.command()?;
-        command
-            .args(["-fPIC", "-Wall", "-Werror", "-o"])
-            .args([&output, &source])
-            .args(flags);
+        command.args(["-fPIC", "-Wall", "-Werror", "-o"]).args([&output, &source]).args(flags);
         stdout_of(&mut command);
         Ok(output)
     }

@@ -11,11 +11,7 @@ pub struct Figure {
 impl Figure {
     /// A cost in `unit`.
     pub fn new(name: impl Into<String>, unit: Unit, target: Target) -> Self {
-        Self {
-            name: name.into(),
-            unit,
-            target,
-        }
+        Self { name: name.into(), unit, target }
     }
 
     /// A time.

@@ -39,28 +39,17 @@ pub fn run(benchmark: impl FnOnce(&mut Report) -> Result<(), Missing>) -> ExitCo
     if !flags.iter().any(|flag| flag == "--bench") {
         return ExitCode::SUCCESS;
     }
-    if let Some(flag) = flags
-        .iter()
-        .find(|flag| !matches!(flag.as_str(), "--bench" | "--check"))
-    {
+    if let Some(flag) = flags.iter().find(|flag| !matches!(flag.as_str(), "--bench" | "--check")) {
         eprintln!("unknown option {flag}\nusage: [--check] [PART-OF-A-ROW'S-NAME]...");
         return ExitCode::FAILURE;
     }
 
-    let mut report = Report {
-        filters,
-        rows: 0,
-        shortfalls: 0,
-    };
+    let mut report = Report { filters, rows: 0, shortfalls: 0 };
     if let Err(missing) = benchmark(&mut report) {
         report.skip(&missing);
     }
     let checking = flags.iter().any(|flag| flag == "--check");
-    if checking && !report.passes() {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    }
+    if checking && !report.passes() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
 /// A table that is printed as it is measured.
@@ -74,14 +63,7 @@ impl Report {
     /// Prints a heading for the rows that are measured against `peer`.
     pub fn against(&mut self, peer: &str) {
         println!();
-        print_row([
-            &format!("against {peer}"),
-            "ours",
-            "peer's",
-            "ratio",
-            "target",
-            "",
-        ]);
+        print_row([&format!("against {peer}"), "ours", "peer's", "ratio", "target", ""]);
     }
 
     /// Measures both sides in turn, and prints their medians.
@@ -105,11 +87,7 @@ impl Report {
             &figure.name,
             &figure.unit.show(ours),
             &figure.unit.show(peer),
-            &if ours > 0.0 {
-                format!("{:.2}x", peer / ours)
-            } else {
-                "-".into()
-            },
+            &if ours > 0.0 { format!("{:.2}x", peer / ours) } else { "-".into() },
             &figure.target.show(figure.unit),
             if met { "" } else { "MISSED" },
         ]);
@@ -158,11 +136,7 @@ mod tests {
     use super::*;
 
     fn report() -> Report {
-        Report {
-            filters: Vec::new(),
-            rows: 0,
-            shortfalls: 0,
-        }
+        Report { filters: Vec::new(), rows: 0, shortfalls: 0 }
     }
 
     #[test]
@@ -187,11 +161,7 @@ mod tests {
         assert!(!report.passes());
         report.compare(Figure::seconds("met", Target::Ratio(2.0)), || 1.0, || 2.0);
         assert!(report.passes());
-        report.compare(
-            Figure::seconds("missed", Target::Ratio(2.0)),
-            || 1.0,
-            || 1.9,
-        );
+        report.compare(Figure::seconds("missed", Target::Ratio(2.0)), || 1.0, || 1.9);
         assert!(!report.passes());
     }
 
