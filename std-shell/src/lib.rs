@@ -1,6 +1,17 @@
 //! The run-time half of a JIT compiler, on an operating system.
+//!
+//! - [`executor`] holds and runs the code that LLVM's tools, or any other controller, link.
+//! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 
+mod dispatch;
+pub mod executor;
+mod extension;
 mod os;
+mod report;
 
+pub use dispatch::{Descriptors, Transport};
+pub use jitport_core::connection;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
+pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsLock};
+pub use report::{Cause, Report, StackFrame};

@@ -1,0 +1,67 @@
+//! The front door: `jitport run`, and an executor in the same program.
+
+mod llvm;
+mod run;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// An error that is only ever printed.
+type Error = Box<dyn std::error::Error>;
+
+/// The run-time half of a JIT compiler.
+///
+/// Given an executor's arguments, such as filedescs=3,4, it is jitport-executor.
+#[derive(Parser)]
+#[command(name = "jitport", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Link C, C++, LLVM IR, objects and archives with LLVM, and run them in this process
+    Run {
+        /// .c, .cpp, .ll, .o and .a files; the first is the program's argv[0]
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// The program's arguments
+        #[arg(last = true)]
+        args: Vec<OsString>,
+    },
+}
+
+fn main() -> ExitCode {
+    let outcome = if env::args_os().nth(1).is_some_and(|first| names_a_channel(&first)) {
+        run::hand_over_channel().unwrap_or_else(|| Ok(serve(env::args_os().skip(1))))
+    } else {
+        match Cli::parse().command {
+            Command::Run { files, args } => run::run(&files, &args),
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("jitport: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Whether `word` is how one of an executor's channels starts. No subcommand looks like one.
+fn names_a_channel(word: &OsString) -> bool {
+    word.to_str().is_some_and(|word| {
+        word == "stdio"
+            || word.parse::<u32>().is_ok()
+            || word.contains('=') && !word.starts_with('-')
+    })
+}
+
+#[allow(unsafe_code, reason = "running a controller's code is this program's purpose")]
+fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    // SAFETY: this runs once, on descriptors that are inherited or given up for it, and whoever
+    // starts the program chooses its controller.
+    unsafe { jitport::executor::main(args) }
+}

@@ -1,0 +1,117 @@
+//! From the user's files to what the linker takes.
+//!
+//! Compiled objects are memory files, so nothing is left on disk however the program ends.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::Error;
+use crate::llvm::shown;
+
+/// A file for the linker.
+pub(super) struct Input {
+    /// The name that the linker gets, which it cannot take for an option.
+    pub(super) path: PathBuf,
+    /// The name that the user knows.
+    pub(super) name: String,
+    /// Keeps a compiled object alive.
+    _object: Option<OwnedFd>,
+}
+
+/// A file that the user named, checked.
+pub(super) struct Source<'a> {
+    path: &'a Path,
+    /// Clang's name for its language. Objects and archives have none.
+    language: Option<&'static str>,
+}
+
+impl<'a> Source<'a> {
+    pub(super) fn new(path: &'a Path) -> Result<Self, Error> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy();
+        let language = match &*extension.to_ascii_lowercase() {
+            // By the convention of Unix compilers.
+            _ if extension == "C" => Some("c++"),
+            "c" => Some("c"),
+            "cpp" | "cc" | "cxx" | "c++" => Some("c++"),
+            "ll" | "bc" => Some("ir"),
+            "o" | "a" => None,
+            _ => {
+                return Err(format!("{} is not a .c, .cpp, .ll, .o or .a file", shown(path)).into());
+            }
+        };
+        let cannot_read = |error| format!("cannot read {}: {error}", shown(path));
+        if File::open(path).and_then(|file| file.metadata()).map_err(cannot_read)?.is_dir() {
+            return Err(format!("{} is a folder", shown(path)).into());
+        }
+        Ok(Self { path, language })
+    }
+
+    /// A relative path gets `./` in front if its first character means something to LLVM's tools.
+    fn argument(&self) -> PathBuf {
+        match self.path.as_os_str().as_encoded_bytes().first() {
+            Some(b'-' | b'@') => Path::new(".").join(self.path),
+            _ => self.path.to_owned(),
+        }
+    }
+}
+
+/// A compiler at work, or a file that needs none.
+struct Job(Option<Child>, Input);
+
+impl Job {
+    fn compile(mut clang: Command, name: String) -> Result<Self, Error> {
+        let object = memfd_create("object", MemfdFlags::CLOEXEC)?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), object.as_raw_fd()).into();
+        clang.args(["-c", "-O2", "-fPIC", "-o", "-"]).stdout(object.try_clone()?);
+        let child = clang.spawn().map_err(|error| format!("cannot start clang: {error}"))?;
+        Ok(Self(Some(child), Input { path, name, _object: Some(object) }))
+    }
+
+    fn finish(self) -> Result<Input, Error> {
+        match self.0.map(|mut clang| clang.wait()).transpose()? {
+            Some(status) if !status.success() => {
+                Err(format!("cannot compile {}", self.1.name).into())
+            }
+            _ => Ok(self.1),
+        }
+    }
+}
+
+/// Compiles the start-up code and the sources, as many at a time as there are CPUs.
+pub(super) fn prepare(clang: &Path, sources: &[Source<'_>]) -> Result<Vec<Input>, Error> {
+    let start = |source: &Source<'_>| {
+        let name = shown(source.path).to_string();
+        let Some(language) = source.language else {
+            return Ok(Job(None, Input { path: source.argument(), name, _object: None }));
+        };
+        let mut command = Command::new(clang);
+        // Line tables give crash reports their files and lines. Full debug information about
+        // thread-local variables is more than the linker can relocate.
+        command.args(["-gline-tables-only", "-Wno-override-module", "-x", language]);
+        command.arg(source.argument()).stdin(Stdio::null());
+        Job::compile(command, name)
+    };
+    let mut jobs = vec![start_up_code(clang)?];
+    let mut inputs = Vec::new();
+    for batch in sources.chunks(std::thread::available_parallelism().map_or(1, usize::from)) {
+        jobs.extend(batch.iter().map(start).collect::<Result<Vec<_>, _>>()?);
+        // All finish before any error is returned, so that their messages come first.
+        let finished: Vec<_> = jobs.drain(..).map(Job::finish).collect();
+        inputs.extend(finished.into_iter().collect::<Result<Vec<_>, _>>()?);
+    }
+    Ok(inputs)
+}
+
+fn start_up_code(clang: &Path) -> Result<Job, Error> {
+    let (source, mut writer) = std::io::pipe()?;
+    // It is shorter than the smallest pipe.
+    writer.write_all(include_bytes!("start.c"))?;
+    let mut command = Command::new(clang);
+    command.args(["-x", "c", "-"]).stdin(source);
+    Job::compile(command, "jitport's start-up code".into())
+}

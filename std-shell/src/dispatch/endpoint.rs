@@ -1,0 +1,358 @@
+//! One side of a connection, shared among threads.
+//!
+//! Handing a call to another thread costs more than most calls do. So the thread that reads a call
+//! runs it, and the thread that waits for a result reads it. The right to read is a *baton*:
+//!
+//! D1. A thread holds the baton only to read. It puts it down before anything else that may block:
+//!     running a call, writing, or sleeping.
+//! D2. Whoever finishes a call or waits for a result picks the baton up, if it is down.
+//! D3. The *supervisor* looks at the baton now and then. If it is down and has hardly moved, the
+//!     supervisor sends a worker for it. So no call holds up another for more than two looks.
+//! D4. The supervisor stops looking only while the baton is held, and putting it down wakes it.
+//! D5. One thread at a time writes. The others leave their output for it, and go on.
+//! D6. Output is left unwritten only by a thread about to run a call that has already arrived. If
+//!     that call blocks, the worker of D3 writes it.
+
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use jitport_core::connection::{
+    CallError, Connection, Deframer, Ending, Event, IncomingCall, Limits, Peer, Reply, Ticket,
+};
+use jitport_core::platform::{Addr, PlatformError};
+use jitport_core::{Bytes, Text};
+
+use super::Transport;
+use super::threads::{Condvar, Mutex, MutexGuard, lock, run_on_worker, wait};
+use crate::Os;
+
+const READ_BUFFER_LEN: usize = 128 * 1024;
+
+/// Results are gathered up to this length while more calls are at hand.
+const BATCH_LEN: usize = 4096;
+
+/// How long the supervisor waits, and how few turns of the baton in that time count as a stall.
+#[derive(Clone, Copy)]
+struct Look {
+    after: Duration,
+    stalled_below: u64,
+}
+
+/// Calls that take over about 100 µs gain from running side by side.
+const USUAL_LOOK: Look = Look { after: Duration::from_millis(1), stalled_below: 8 };
+
+/// Calls that block tend to come in crowds.
+const LOOK_AFTER_STALL: Look = Look { after: Duration::from_micros(100), stalled_below: 2 };
+
+/// What runs the peer's calls.
+pub(crate) trait Handler: Send + Sync + Sized + 'static {
+    /// Runs one call, on a worker and with no lock held. It must not unwind.
+    fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os>;
+}
+
+pub(crate) struct Endpoint<H> {
+    pub(crate) handler: H,
+    transport: Box<dyn Transport>,
+    state: Mutex<State>,
+    pub(super) supervisor: Condvar,
+    this: Weak<Self>,
+}
+
+struct State {
+    connection: Connection<Os>,
+    /// The baton, while it is down.
+    baton: Option<Deframer<Os>>,
+    /// How often the baton has been put down.
+    turns: u64,
+    /// The executor's Setup, until the controller takes it.
+    setup: Option<Bytes<Os>>,
+    /// Threads asleep until a result comes.
+    sleepers: usize,
+    writing: bool,
+    worker_on_its_way: bool,
+    supervisor_asleep: bool,
+}
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+impl<H: Handler> Endpoint<H> {
+    /// Nothing is served until a thread calls [`supervise`](Self::supervise).
+    pub(crate) fn new(
+        side: fn(&Os, Limits) -> Connection<Os>,
+        limits: Limits,
+        transport: Box<dyn Transport>,
+        handler: H,
+    ) -> Result<Arc<Self>, PlatformError> {
+        let state = Mutex::new(State {
+            connection: side(&Os, limits),
+            baton: Some(Deframer::new(&Os, READ_BUFFER_LEN, limits)?),
+            turns: 0,
+            setup: None,
+            sleepers: 0,
+            writing: false,
+            worker_on_its_way: false,
+            supervisor_asleep: false,
+        });
+        let supervisor = Condvar::new();
+        Ok(Arc::new_cyclic(|this| Self {
+            handler,
+            transport,
+            state,
+            supervisor,
+            this: this.clone(),
+        }))
+    }
+
+    /// Changes the connection, and writes what that queued.
+    pub(crate) fn send<R>(&self, change: impl FnOnce(&mut Connection<Os>) -> R) -> R {
+        let mut state = lock(&self.state);
+        let outcome = change(&mut state.connection);
+        drop(self.flush(state));
+        outcome
+    }
+
+    /// Changes the connection without blocking. If that ends it, a worker writes the last output.
+    pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Connection<Os>) -> R) -> R {
+        let mut state = lock(&self.state);
+        let outcome = change(&mut state.connection);
+        self.notice_end(&state);
+        outcome
+    }
+
+    /// Reads the executor's first message, before any other thread uses the endpoint.
+    pub(crate) fn read_setup(&self) -> Result<Bytes<Os>, Ending<Os>> {
+        let (mut state, _) = self.read(lock(&self.state), |_, _| true);
+        state
+            .setup
+            .take()
+            .ok_or_else(|| state.connection.ending().cloned().unwrap_or(Ending::Closed))
+    }
+
+    /// Waits for the result of a call.
+    pub(crate) fn wait(&self, ticket: Ticket) -> Result<Bytes<Os>, CallError<Os>> {
+        self.wait_locked(lock(&self.state), ticket)
+    }
+
+    fn wait_locked<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        mut ticket: Ticket,
+    ) -> Result<Bytes<Os>, CallError<Os>> {
+        loop {
+            state = self.flush(state);
+            let mut answer = state.connection.poll_result(&mut ticket, None);
+            let mut call = None;
+            if answer.is_pending() {
+                (state, call) = self.read(state, |state, _| {
+                    answer = state.connection.poll_result(&mut ticket, None);
+                    answer.is_ready()
+                });
+            }
+            // A call must not run on top of this one, whose caller may hold what it needs.
+            if call.is_some() || (answer.is_ready() && state.sleepers > 0 && state.baton.is_some())
+            {
+                state = self.send_worker(state, call);
+            }
+            if answer.is_pending() {
+                let sleeper = Arc::new(Sleeper(Condvar::new()));
+                let waker = Waker::from(Arc::clone(&sleeper));
+                answer = state.connection.poll_result(&mut ticket, Some(&waker));
+                if answer.is_pending() {
+                    state.sleepers += 1;
+                    state = wait(&sleeper.0, state, None);
+                    state.sleepers -= 1;
+                }
+            }
+            if let Poll::Ready(answer) = answer {
+                return answer;
+            }
+        }
+    }
+
+    /// Keeps the baton moving until the connection ends.
+    pub(crate) fn supervise(&self) -> Ending<Os> {
+        let mut state = self.send_worker(lock(&self.state), None);
+        let mut look = USUAL_LOOK;
+        loop {
+            if let Some(ending) = state.connection.ending() {
+                return ending.clone();
+            }
+            let before = state.turns;
+            state = wait(&self.supervisor, state, Some(look.after));
+            let turns = state.turns - before;
+            if state.connection.ending().is_some() || state.worker_on_its_way {
+                continue;
+            }
+            if state.baton.is_some() && turns < look.stalled_below {
+                state = self.send_worker(state, None);
+                look = LOOK_AFTER_STALL;
+                continue;
+            }
+            look = USUAL_LOOK;
+            state.supervisor_asleep = turns == 0;
+            while state.supervisor_asleep && state.connection.ending().is_none() {
+                state = wait(&self.supervisor, state, None);
+            }
+        }
+    }
+
+    /// After the end, waits up to `grace` for the calls that are running and for their results to
+    /// be written. Returns how many still run.
+    pub(crate) fn drain(&self, grace: Duration) -> usize {
+        self.transport.interrupt();
+        let mut state = lock(&self.state);
+        if state.connection.output_len() > 0 {
+            state = self.send_worker(state, None);
+        }
+        let start = Instant::now();
+        while state.connection.running_calls() + state.connection.output_len() > 0 || state.writing
+        {
+            let Some(left) = grace.checked_sub(start.elapsed()) else { break };
+            state = wait(&self.supervisor, state, Some(left));
+        }
+        state.connection.running_calls()
+    }
+
+    /// Has a worker run `call`, if there is one, and then look for the baton.
+    fn send_worker<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        call: Option<IncomingCall<Os>>,
+    ) -> Locked<'a> {
+        state.worker_on_its_way = true;
+        drop(state);
+        let this = self.this.upgrade().expect("an endpoint is only ever in an `Arc`");
+        let started = run_on_worker(move || this.work(call));
+        let mut state = lock(&self.state);
+        if let Err(error) = started {
+            state.connection.end(failed("start a thread for a call", &error));
+            self.notice_end(&state);
+        }
+        state
+    }
+
+    /// Runs calls for as long as this thread keeps finding the baton.
+    fn work(&self, mut call: Option<IncomingCall<Os>>) {
+        let mut state = lock(&self.state);
+        state.worker_on_its_way = false;
+        loop {
+            if let Some(call) = call {
+                drop(state);
+                let reply = H::serve(self, &call);
+                state = lock(&self.state);
+                state.connection.finish_call(call, &reply);
+            }
+            let more_at_hand = state.baton.as_ref().is_some_and(Deframer::has_call);
+            if !more_at_hand || state.connection.output_len() >= BATCH_LEN {
+                state = self.flush(state);
+            }
+            // The one thread that was waiting will read its next result sooner by itself.
+            (state, call) = self.read(state, |state, woke| woke && state.sleepers == 1);
+            if call.is_none() {
+                return drop(self.flush(state));
+            }
+        }
+    }
+
+    /// If the baton is down, reads up to the next call, or until `enough` says so after a result.
+    /// That is told whether the result woke a thread and was the last thing buffered.
+    fn read<'a>(
+        &'a self,
+        mut state: Locked<'a>,
+        mut enough: impl FnMut(&mut State, bool) -> bool,
+    ) -> (Locked<'a>, Option<IncomingCall<Os>>) {
+        let Some(mut baton) = state.baton.take() else { return (state, None) };
+        let mut call = None;
+        while call.is_none() && state.connection.ending().is_none() {
+            match baton.next_frame().map(|frame| frame.map(|it| state.connection.handle_frame(it)))
+            {
+                Ok(Some(Event::Call(incoming))) => call = Some(incoming),
+                Ok(Some(Event::Answered(waker))) => {
+                    let woke = waker.map(Waker::wake).is_some();
+                    if enough(&mut state, woke && baton.is_empty()) {
+                        break;
+                    }
+                }
+                Ok(Some(Event::Setup(setup))) => {
+                    state.setup = Some(setup);
+                    break;
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => {
+                    drop(state);
+                    let len = self.transport.read(baton.space());
+                    state = lock(&self.state);
+                    let len = len.map_err(|error| failed("read from the peer", &error));
+                    len.and_then(|len| baton.advance(len))
+                        .unwrap_or_else(|it| state.connection.end(it));
+                }
+                Err(ending) => state.connection.end(ending),
+            }
+        }
+        state.baton = Some(baton);
+        state.turns += 1;
+        if std::mem::take(&mut state.supervisor_asleep) {
+            self.supervisor.notify_one();
+        }
+        self.notice_end(&state);
+        (state, call)
+    }
+
+    /// Writes the queued output, unless another thread is writing and so will.
+    fn flush<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+        while !state.writing && state.connection.output_len() > 0 {
+            state.writing = true;
+            let output = state.connection.take_output();
+            drop(state);
+            let written = self.transport.write_all(&output);
+            drop(output);
+            state = lock(&self.state);
+            state.writing = false;
+            // A peer may go with calls unanswered. What it sent last says whether it meant to.
+            if let Some(error) = written.err().filter(|error| error.kind() != ErrorKind::BrokenPipe)
+            {
+                state.connection.end(failed("write to the peer", &error));
+            }
+        }
+        self.notice_end(&state);
+        state
+    }
+
+    /// After the end, the supervisor hears of every change, since any may be the last it awaits.
+    fn notice_end(&self, state: &State) {
+        if state.connection.ending().is_some() {
+            self.supervisor.notify_one();
+        }
+    }
+}
+
+impl<H: Handler> Peer<Os> for Endpoint<H> {
+    fn platform(&self) -> &Os {
+        &Os
+    }
+
+    fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<Os>, CallError<Os>> {
+        let mut state = lock(&self.state);
+        let ticket = state.connection.begin_call(function, args)?;
+        self.wait_locked(state, ticket)
+    }
+
+    fn expect_explicit(&self) {
+        self.update(Connection::expect_explicit_peer);
+    }
+}
+
+/// Wakes a thread that waits on the endpoint's lock. Wakers run under that lock, so none is early.
+struct Sleeper(Condvar);
+
+impl Wake for Sleeper {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_one();
+    }
+}
+
+fn failed(attempt: &str, error: &io::Error) -> Ending<Os> {
+    Ending::Failed(Text::new(&Os, format_args!("cannot {attempt}: {error}")))
+}

@@ -1,0 +1,13 @@
+//! The threaded dispatcher, which executor and controller share, and the transports under it.
+
+mod descriptors;
+mod endpoint;
+mod logged;
+mod threads;
+mod transport;
+
+pub use descriptors::Descriptors;
+pub(crate) use endpoint::{Endpoint, Handler};
+pub(crate) use logged::Logged;
+pub(crate) use threads::{forks, lock};
+pub use transport::Transport;

@@ -1,0 +1,98 @@
+//! The threads that run calls, and the locks between them. The loom models replace this file.
+//!
+//! Workers are shared by all connections and never exit. JIT'd code leaves thread-local
+//! destructors on them, which would run after that code is gone.
+
+pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
+
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Once, PoisonError};
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Where an idle worker waits for its next job.
+#[derive(Default)]
+struct Inbox {
+    job: Mutex<Option<Job>>,
+    filled: Condvar,
+}
+
+/// The idle workers, the warmest last, and the value of [`forks`] in the process that has them.
+static IDLE: Mutex<(Vec<Arc<Inbox>>, u32)> = Mutex::new((Vec::new(), 0));
+
+/// Locks `mutex`. A panic in one call is no reason to stop the others.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn wait<'a, T>(
+    condvar: &Condvar,
+    guard: MutexGuard<'a, T>,
+    timeout: Option<Duration>,
+) -> MutexGuard<'a, T> {
+    match timeout {
+        None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
+        Some(timeout) => {
+            condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+        }
+    }
+}
+
+/// Runs `job` on an idle worker, or on a new one.
+pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let idle = {
+        let (workers, generation) = &mut *lock(&IDLE);
+        if std::mem::replace(generation, forks()) != forks() {
+            workers.clear();
+        }
+        workers.pop()
+    };
+    if let Some(inbox) = idle {
+        *lock(&inbox.job) = Some(Box::new(job));
+        inbox.filled.notify_one();
+        return Ok(());
+    }
+    let worker = std::thread::Builder::new().name("jitport-worker".into()).stack_size(stack_len());
+    worker.spawn(|| work(Box::new(job))).map(drop)
+}
+
+fn work(mut job: Job) -> ! {
+    let inbox = Arc::new(Inbox::default());
+    loop {
+        job();
+        lock(&IDLE).0.push(Arc::clone(&inbox));
+        let mut slot = lock(&inbox.job);
+        job = loop {
+            match slot.take() {
+                Some(next) => break next,
+                None => slot = wait(&inbox.filled, slot, None),
+            }
+        };
+    }
+}
+
+/// What the main thread may use, and room for the frames and thread-locals below a call.
+fn stack_len() -> usize {
+    const USUAL: u64 = 8 << 20;
+    const FOR_UNLIMITED: u64 = 256 << 20;
+    const OUR_SHARE: u64 = 128 << 10;
+    let main = getrlimit(Resource::Stack).current.unwrap_or(FOR_UNLIMITED);
+    usize::try_from(main.max(USUAL).saturating_add(OUR_SHARE)).unwrap_or(usize::MAX)
+}
+
+/// A number that changes in the child of a `fork`, which has none of its parent's other threads.
+#[allow(unsafe_code, reason = "only libc knows of forks")]
+pub(crate) fn forks() -> u32 {
+    static FORKS: AtomicU32 = AtomicU32::new(0);
+    static WATCH: Once = Once::new();
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler is async-signal-safe.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    FORKS.load(Ordering::Relaxed)
+}

@@ -1,0 +1,18 @@
+//! What carries a connection's bytes.
+
+use std::io;
+
+/// A byte stream in both directions.
+///
+/// One thread at a time reads and one at a time writes, but not always the same ones.
+pub trait Transport: Send + Sync + 'static {
+    /// Waits for at least one byte, and returns how many it read. Zero is the end of the stream.
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize>;
+
+    /// Writes all of `bytes`. If the peer reads no more, the error is
+    /// [`BrokenPipe`](io::ErrorKind::BrokenPipe).
+    fn write_all(&self, bytes: &[u8]) -> io::Result<()>;
+
+    /// Makes a [`read`](Self::read) that waits, now or later, return with any result.
+    fn interrupt(&self);
+}

@@ -1,0 +1,151 @@
+//! Holding and running the code that a controller links.
+//!
+//! [`main`] is the whole of `jitport-executor`: it reads the arguments, reports crashes and
+//! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
+
+mod process;
+mod services;
+mod stdio;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitport_core::Text;
+use jitport_core::connection::llvm::Launch;
+use jitport_core::connection::{
+    Connection, Failure, IncomingCall, Limits, Outcome, PublishError, Reply, Services, sps,
+};
+use jitport_core::platform::PlatformError;
+
+pub use process::{main, main_with};
+
+use crate::Os;
+use crate::dispatch::{Endpoint, Handler, Transport, forks};
+use process::Monitor;
+
+/// An executor with every service that LLVM's controllers expect.
+///
+/// It isolates the controller from the code's faults. It is not a sandbox: whoever is at the other
+/// end of the transport can do anything that this process can.
+///
+/// ```no_run
+/// use std::os::unix::net::UnixStream;
+///
+/// use jitport::Descriptors;
+/// use jitport::executor::Executor;
+///
+/// # fn serve(socket: UnixStream) -> Result<(), Box<dyn std::error::Error>> {
+/// let mut executor = Executor::new()?;
+/// executor.services().add_function("double", |call| call.reply(call.args::<u64>()? * 2))?;
+/// // SAFETY: the controller at the other end is our own.
+/// let outcome = unsafe { executor.serve(Descriptors::socket(socket)?) }?;
+/// assert!(outcome.is_clean(), "{outcome}");
+/// # Ok(())
+/// # }
+/// ```
+pub struct Executor {
+    services: Services<Os>,
+    limits: Limits,
+    grace: Duration,
+}
+
+impl Executor {
+    /// An executor that reports failed calls on standard error.
+    pub fn new() -> Result<Self, PublishError<Os>> {
+        Self::launched(Launch::Released)
+    }
+
+    fn launched(launch: Launch) -> Result<Self, PublishError<Os>> {
+        let mut services = services::llvm_services(launch)?;
+        services.set_reporter(|error| stdio::complain(error))?;
+        Ok(Self { services, limits: Limits::new(), grace: Duration::from_secs(2) })
+    }
+
+    /// The services, for adding your own, setting the reporter, or using another dispatcher.
+    pub fn services(&mut self) -> &mut Services<Os> {
+        &mut self.services
+    }
+
+    /// Sets the limits of the connection.
+    pub fn limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Sets how long running calls are awaited after the connection ends. The default is 2 s.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// The target triple that the Setup announces.
+    pub fn triple() -> String {
+        let vendor = if cfg!(target_arch = "x86_64") { "pc" } else { "unknown" };
+        let libc = if cfg!(target_env = "musl") { "musl" } else { "gnu" };
+        format!("{}-{vendor}-linux-{libc}", std::env::consts::ARCH)
+    }
+
+    /// Serves one controller until the connection ends, and then shuts the services down.
+    ///
+    /// Calls run on other threads, whose stacks are as large as the main thread's. If some outlast
+    /// the [grace](Self::grace), their memory stays until the last of them returns.
+    ///
+    /// # Safety
+    ///
+    /// The controller is trusted with this process. Threads that its code has started must not
+    /// call back, or run that code, after this returns.
+    #[allow(unsafe_code, reason = "serving a controller trusts it")]
+    pub unsafe fn serve(self, transport: impl Transport) -> Result<Outcome<Os>, PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.serve_monitored(Box::new(transport), None) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`serve`](Self::serve).
+    #[allow(unsafe_code, reason = "serving a controller trusts it")]
+    unsafe fn serve_monitored(
+        self,
+        transport: Box<dyn Transport>,
+        monitor: Option<Arc<Monitor>>,
+    ) -> Result<Outcome<Os>, PlatformError> {
+        let serving = Serving { services: self.services, monitor, forks: forks() };
+        let endpoint = Endpoint::new(Connection::executor, self.limits, transport, serving)?;
+        let Serving { services, monitor, .. } = &endpoint.handler;
+        let triple = Self::triple();
+        endpoint.send(|connection| connection.send_setup(&services.setup(&triple, &*endpoint)));
+
+        monitor.iter().for_each(|monitor| monitor.connected(&endpoint));
+        let ending = endpoint.supervise();
+        monitor.iter().for_each(|monitor| monitor.disconnected());
+        Ok(services.shutdown(ending, endpoint.drain(self.grace)))
+    }
+}
+
+/// An executor at work. One exists only for a trusted controller.
+struct Serving {
+    services: Services<Os>,
+    monitor: Option<Arc<Monitor>>,
+    forks: u32,
+}
+
+impl Handler for Serving {
+    #[allow(unsafe_code, reason = "serving a controller trusts it")]
+    fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
+        let this = &endpoint.handler;
+        let watched = this.monitor.as_ref().map(|monitor| monitor.watch_call());
+        // SAFETY: the promise made to `Executor::serve`.
+        let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
+        let reply = catch_unwind(AssertUnwindSafe(run))
+            .unwrap_or_else(|_| Err(Failure::Other(Text::new(&Os, "the service panicked"))));
+
+        if forks() != this.forks {
+            // The code forked, and the child returned from `main`. Only the parent may answer.
+            let status = reply.ok().and_then(|bytes| sps::decode(&bytes).ok());
+            // SAFETY: `exit` is what returning from `main` does.
+            unsafe { libc::exit(status.unwrap_or(0)) }
+        }
+        stdio::flush_stdout();
+        drop(watched);
+        reply
+    }
+}

@@ -1,0 +1,161 @@
+//! Unwinding the stack of another thread, which is stopped in a signal handler.
+//!
+//! The system's unwinder knows where each function's unwind entry is, JIT'd or not, but only
+//! unwinds the calling thread. So its entries are interpreted here, with every load checked.
+
+use std::ffi::c_void;
+use std::slice;
+
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameOffset, NativeEndian, Register, RegisterRule,
+    UnwindContext, UnwindSection,
+};
+use jitport_core::connection::sps::{Decode, DecodeError, Encode};
+use jitport_core::platform::{Access, Addr, Pages, Span};
+
+use super::symbols;
+use crate::{Os, StackFrame};
+
+/// Enough to see what led to a fault, and that a recursion is one.
+const MAX_FRAMES: usize = 48;
+
+/// DWARF's number for the stack pointer.
+const STACK_POINTER: usize = if cfg!(target_arch = "aarch64") { 31 } else { 7 };
+
+/// A thread's program counter, and its general registers by their DWARF numbers.
+#[derive(Clone, Copy)]
+pub(super) struct Registers {
+    pc: u64,
+    general: [u64; 32],
+}
+
+impl Registers {
+    /// The registers in a signal handler's context, on the CPUs that are known here.
+    ///
+    /// # Safety
+    ///
+    /// `context` is null or a `ucontext_t`.
+    pub(super) unsafe fn of(context: *const c_void) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let machine = &unsafe { context.cast::<libc::ucontext_t>().as_ref() }?.uc_mcontext;
+        let mut general = [0; 32];
+        let pc = cfg_select! {
+            target_arch = "x86_64" => {{
+                use libc::{REG_R8, REG_RAX, REG_RBP, REG_RBX, REG_RCX, REG_RDI, REG_RDX, REG_RSI, REG_RSP};
+                let first = [REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP];
+                for (value, index) in general.iter_mut().zip(first.into_iter().chain(REG_R8..REG_R8 + 8)) {
+                    *value = machine.gregs[index as usize] as u64;
+                }
+                Some(machine.gregs[libc::REG_RIP as usize] as u64)
+            }}
+            target_arch = "aarch64" => {{
+                general[..31].copy_from_slice(&machine.regs);
+                general[STACK_POINTER] = machine.sp;
+                Some(machine.pc)
+            }}
+            _ => None,
+        };
+        Some(Self { pc: pc?, general })
+    }
+
+    pub(super) fn stack_pointer(self) -> u64 {
+        self.general[STACK_POINTER]
+    }
+
+    pub(super) fn backtrace(self) -> Vec<StackFrame> {
+        let mut frames = vec![symbols::describe(Addr::new(self.pc), Addr::new(self.pc))];
+        let mut next = self.caller(self.pc).or_else(|| self.caller_of_frameless());
+        while let Some(frame) = next.filter(|frame| frame.pc != 0 && frames.len() < MAX_FRAMES) {
+            // A return address may be the first byte of the next line, or of the next function.
+            let inside_call = frame.pc - 1;
+            frames.push(symbols::describe(Addr::new(frame.pc), Addr::new(inside_call)));
+            next = frame.caller(inside_call);
+        }
+        frames
+    }
+
+    /// After a call through a wild pointer, the return address is where the call left it.
+    fn caller_of_frameless(mut self) -> Option<Self> {
+        if cfg!(target_arch = "aarch64") {
+            self.pc = self.general[30];
+        } else {
+            self.pc = load(self.stack_pointer())?;
+            self.general[STACK_POINTER] += 8;
+        }
+        Os.permits(Span::new(Addr::new(self.pc), 1)?, Access::EXECUTE).then_some(self)
+    }
+
+    /// The caller's registers, by the unwind entry that covers `pc`.
+    fn caller(&self, pc: u64) -> Option<Self> {
+        let (table, entry_offset) = unwind_entry(pc)?;
+        let bases = BaseAddresses::default().set_eh_frame(Span::of(table).start().get());
+        let table = EhFrame::new(table, NativeEndian);
+        let entry = table.fde_from_offset(&bases, entry_offset, EhFrame::cie_from_offset).ok()?;
+        let mut context = UnwindContext::new();
+        let row = entry.unwind_info_for_address(&table, &bases, &mut context, pc).ok()?;
+
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
+        let frame = self.general.get(usize::from(register.0))?.wrapping_add_signed(offset);
+        let return_address = entry.cie().return_address_register();
+        let mut caller = *self;
+        caller.general[STACK_POINTER] = frame;
+        for (Register(number), rule) in row.registers() {
+            let Some(value) = caller.general.get_mut(usize::from(*number)) else { continue };
+            match *rule {
+                RegisterRule::Offset(offset) => *value = load(frame.wrapping_add_signed(offset))?,
+                RegisterRule::Register(other) => {
+                    *value = *self.general.get(usize::from(other.0))?
+                }
+                RegisterRule::Undefined => *value = 0,
+                _ => {}
+            }
+        }
+        caller.pc = *caller.general.get(usize::from(return_address.0))?;
+        // The outermost frame has no rule for its return address, so that would come out the same.
+        let is_saved = row.registers().any(|(register, _)| *register == return_address);
+        (is_saved || caller.pc != self.pc).then_some(caller)
+    }
+}
+
+/// The bytes from the common entry of the unwind entry for `pc` to the end of that entry, and
+/// where in them it starts.
+fn unwind_entry(pc: u64) -> Option<(&'static [u8], EhFrameOffset)> {
+    unsafe extern "C" {
+        fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const u8;
+    }
+    // SAFETY: any address may be asked about, and the answer is null or an entry. That starts with
+    // its length and its distance from its common entry, which lies in the same section.
+    unsafe {
+        let entry = _Unwind_Find_FDE(Addr::new(pc).as_ptr(), &mut [0; 3]);
+        let [len, back] =
+            std::ptr::NonNull::new(entry.cast_mut())?.cast::<[u32; 2]>().read_unaligned();
+        let offset = (back as usize).checked_sub(4)?;
+        let table =
+            Span::new(Addr::from_ptr(entry.wrapping_sub(offset)), offset + 4 + len as usize)?;
+        let bytes = || slice::from_raw_parts(table.start().as_ptr(), table.len());
+        Os.permits(table, Access::READ).then(|| (bytes(), EhFrameOffset(offset)))
+    }
+}
+
+fn load(addr: u64) -> Option<u64> {
+    let word = Span::new(Addr::new(addr), 8).filter(|&word| Os.permits(word, Access::READ))?;
+    // SAFETY: it is readable.
+    Some(unsafe { word.start().as_ptr::<u64>().read_unaligned() })
+}
+
+impl Encode for Registers {
+    fn encode(&self, put: &mut impl FnMut(&[u8])) {
+        self.pc.encode(put);
+        self.general.iter().for_each(|value| value.encode(put));
+    }
+}
+
+impl Decode<'_> for Registers {
+    fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
+        let mut registers = Self { pc: u64::decode(input)?, general: [0; 32] };
+        for value in &mut registers.general {
+            *value = u64::decode(input)?;
+        }
+        Ok(registers)
+    }
+}

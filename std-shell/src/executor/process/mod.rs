@@ -1,0 +1,111 @@
+//! An executor that owns its process: arguments, channels, crash reports and limits.
+
+#![allow(unsafe_code, reason = "takes over descriptors and signals")]
+
+mod backtrace;
+mod channel;
+#[cfg(feature = "symbolize")]
+mod debug_object;
+mod listen;
+mod monitor;
+mod options;
+mod signals;
+mod symbols;
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitport_core::connection::sps;
+use jitport_core::connection::{PublishError, Services};
+
+pub(super) use monitor::Monitor;
+
+use super::{Executor, stdio};
+use crate::dispatch::Logged;
+use crate::{Os, extension};
+use options::{Options, Request};
+
+/// Runs this process as `jitport-executor` with these arguments, which omit the program's name.
+///
+/// It takes over the fatal signals, and the descriptors that the arguments name. Return what it
+/// returns from `main`.
+///
+/// # Safety
+///
+/// It is called once, and nothing else in the process uses those descriptors. Whoever supplies the
+/// arguments is trusted with the process, as is the controller that they lead to.
+pub unsafe fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    // SAFETY: the caller's promise.
+    unsafe { main_with(args, |_| Ok(())) }
+}
+
+/// Like [`main`], with services of your own, which `add` adds.
+///
+/// # Safety
+///
+/// As for [`main`].
+pub unsafe fn main_with(
+    args: impl IntoIterator<Item = OsString>,
+    add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
+) -> ExitCode {
+    let served = match Request::parse(args, |name| std::env::var_os(name)) {
+        Ok(Request::Print(text)) => {
+            println!("{text}");
+            Ok(())
+        }
+        // SAFETY: the caller's promise.
+        Ok(Request::Serve(options)) => unsafe { serve(&options, add) },
+        Err(mistake) => Err(format!("{mistake}\n\n{}", options::usage()).into()),
+    };
+    served.map_or_else(
+        |error| {
+            stdio::complain(error);
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// # Safety
+///
+/// As for [`main`].
+unsafe fn serve(
+    options: &Options,
+    add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
+) -> Result<(), Box<dyn Error>> {
+    // SAFETY: ignoring a signal is always sound. A controller that goes is seen by its close.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let monitor = Monitor::new(options.settings.watch);
+    let mut executor =
+        Executor::launched(options.channel.launch())?.limits(options.settings.limits);
+    add_extension(executor.services(), Arc::clone(&monitor))?;
+    add(executor.services())?;
+
+    // SAFETY: the caller's promise about the descriptors.
+    let mut transport = unsafe { options.channel.open(&options.settings) }?;
+    if options.settings.log {
+        transport = Box::new(Logged::new(transport, options.settings.limits)?);
+    }
+    // SAFETY: the caller's promise about the controller.
+    let outcome = unsafe { executor.serve_monitored(transport, Some(Arc::clone(&monitor))) };
+    monitor.finished();
+    match outcome? {
+        outcome if outcome.is_clean() => Ok(()),
+        outcome => Err(outcome.to_string().into()),
+    }
+}
+
+fn add_extension(
+    services: &mut Services<Os>,
+    monitor: Arc<Monitor>,
+) -> Result<(), PublishError<Os>> {
+    services.add_value(extension::KEY, &sps::encode(&Os, &extension::VERSION)?)?;
+    services.add_function(extension::HELLO, move |call| {
+        let (call_timeout, max_memory): extension::Hello = call.args()?;
+        call.controller().expect_explicit();
+        call.reply(monitor.greeted(call_timeout.map(Duration::from_nanos), max_memory))
+    })
+}

@@ -1,0 +1,84 @@
+//! Pages that tell the process's registries when what they hold goes away.
+//!
+//! Released LLVMs never take a debug object back, and a controller that dies takes nothing back.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+
+use super::{debugger, unwind};
+use crate::dispatch::lock;
+
+/// Every executable segment, by its start.
+static CODE: Mutex<BTreeMap<Addr, Span>> = Mutex::new(BTreeMap::new());
+
+/// The executable segment that holds `addr`.
+pub(in crate::executor) fn segment_at(addr: Addr) -> Option<Span> {
+    lock(&CODE).range(..=addr).next_back().map(|(_, &span)| span).filter(|span| span.contains(addr))
+}
+
+/// Takes the entries whose keys lie in `span` out of a registry.
+pub(super) fn take_within<V>(
+    registry: &mut BTreeMap<Addr, V>,
+    span: Span,
+) -> impl Iterator<Item = (Addr, V)> {
+    registry.extract_if(span.start()..span.end(), |_, _| true)
+}
+
+fn forget(span: Span) {
+    debugger::forget(span);
+    unwind::forget(span);
+    take_within(&mut lock(&CODE), span).for_each(drop);
+}
+
+pub(super) struct CodePages<M>(pub(super) M);
+
+// SAFETY: every method passes its call, and its caller's promise, on to `M`.
+unsafe impl<M: Pages> Pages for CodePages<M> {
+    fn page_size(&self) -> usize {
+        self.0.page_size()
+    }
+
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
+        self.0.reserve(len)
+    }
+
+    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
+        forget(span);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.commit(span) }
+    }
+
+    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.protect(span, access) }
+    }
+
+    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
+        forget(span);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.discard(span) }
+    }
+
+    unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        forget(span);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.release(span) }
+    }
+
+    unsafe fn sync_instruction_cache(&self, span: Span) {
+        lock(&CODE).insert(span.start(), span);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.sync_instruction_cache(span) }
+    }
+
+    fn sync_cores(&self) -> Result<(), PlatformError> {
+        self.0.sync_cores()
+    }
+
+    unsafe fn will_fill(&self, span: Span) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.will_fill(span) }
+    }
+}

@@ -1,0 +1,90 @@
+//! The services of LLVM's executor that need an operating system.
+
+#![allow(unsafe_code, reason = "hands a trusted controller's addresses to libc and the kernel")]
+
+pub(super) mod code_pages;
+pub(super) mod debugger;
+mod dylib;
+mod perf;
+mod shared_memory;
+mod unwind;
+
+use std::fmt::Display;
+
+use jitport_core::connection::llvm::{FunctionRunner, Launch, MemoryAccess, MemoryManager};
+use jitport_core::connection::sps::{self, Status};
+use jitport_core::connection::{PublishError, Services};
+use jitport_core::memory::DEFAULT_RANGE;
+use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
+
+use crate::Os;
+use code_pages::CodePages;
+
+/// Wrapper functions that controllers find in the Setup, to call or to run as actions.
+const PUBLISHED: [(&str, WrapperFn); 9] = [
+    ("llvm_orc_registerEHFrameAllocAction", unwind::register),
+    ("llvm_orc_deregisterEHFrameAllocAction", unwind::deregister),
+    ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
+    // LLVM 19 and 20.
+    ("llvm_orc_registerEHFrameSectionWrapper", unwind::register),
+    ("llvm_orc_deregisterEHFrameSectionWrapper", unwind::deregister),
+    // The development line, so provisional.
+    ("orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_registerSection", unwind::register),
+    ("orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_deregisterSection", unwind::deregister),
+    ("orc_rt_ci_aa_sps_GDBJITRegistrar_register", debugger::register),
+    ("orc_rt_ci_aa_sps_GDBJITRegistrar_deregister", debugger::deregister),
+];
+
+/// Wrapper functions that controllers look up as if the process exported them.
+pub(super) const EXPORTED: [(&str, WrapperFn); 7] = [
+    ("llvm_orc_registerJITLoaderGDBWrapper", debugger::register),
+    ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
+    ("llvm_orc_registerEHFrameSectionAllocAction", unwind::register),
+    ("llvm_orc_deregisterEHFrameSectionAllocAction", unwind::deregister),
+    ("llvm_orc_registerJITLoaderPerfStart", perf::start),
+    ("llvm_orc_registerJITLoaderPerfImpl", perf::record),
+    ("llvm_orc_registerJITLoaderPerfEnd", perf::end),
+];
+
+pub(super) fn llvm_services(launch: Launch) -> Result<Services<Os>, PublishError<Os>> {
+    let mut services = Services::new(&Os);
+    services.add_service(dylib::Libraries::default())?;
+    services.add_service(MemoryAccess(launch))?;
+    services.add_service(FunctionRunner(launch))?;
+    services.add_service(MemoryManager::new(&Os, CodePages(Os), DEFAULT_RANGE))?;
+    services.add_service(shared_memory::Mapper::new())?;
+    for (name, function) in PUBLISHED {
+        services.add_symbol(name, address_of(function))?;
+    }
+    Ok(services)
+}
+
+pub(super) fn address_of(function: WrapperFn) -> Addr {
+    Addr::from_ptr(function as *const ())
+}
+
+/// The body of a wrapper function that returns an `Error`.
+///
+/// # Safety
+///
+/// `args` has `len` bytes.
+unsafe fn status_wrapper(
+    args: *const u8,
+    len: usize,
+    body: impl FnOnce(&[u8]) -> Result<(), String>,
+) -> RawResult {
+    // SAFETY: the caller's promise. C may pass null for no bytes.
+    let args = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(args, len) } };
+    sps::encode(&Os, &Status(body(args)))
+        .and_then(|bytes| WrapperResult::new(&Os, &bytes))
+        .map_or(RawResult::EMPTY, WrapperResult::into_raw)
+}
+
+/// The range at the front of `args`, which holds `what` and so must be readable.
+fn readable_range(args: &[u8], what: impl Display) -> Result<Span, String> {
+    match sps::decode::<Span>(args) {
+        Ok(span) if Os.permits(span, Access::READ) => Ok(span),
+        Ok(span) => Err(format!("cannot read {what} at {span}")),
+        Err(error) => Err(format!("cannot decode the range of {what}: {error}")),
+    }
+}
