@@ -204,7 +204,8 @@ impl Finished {
     /// Asserts that it wrote nothing to standard error, but for the empty line that lli adds.
     #[track_caller]
     pub fn assert_quiet(&self) -> &Self {
-        assert!(self.stderr.is_empty(), "expected nothing on stderr from {self}");
+        // lli prints a blank line, with LLVM's executor too.
+        assert!(self.stderr.trim().is_empty(), "expected nothing on stderr from {self}");
         self
     }
 

@@ -67,7 +67,7 @@ impl<'a, P: Platform, C: Channel> SingleThreaded<'a, P, C> {
             }
         };
         this.link.borrow_mut().flush(platform);
-        Ok(services.shutdown(ending, 0))
+        Ok(services.shutdown(ending, 0, &this))
     }
 
     /// Sends what is queued, and deals with one frame.

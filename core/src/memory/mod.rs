@@ -4,6 +4,7 @@
 
 mod slab;
 
+pub(crate) use slab::Slabs;
 pub use slab::{
     Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
 };

@@ -41,6 +41,12 @@ type Script = dyn Fn(Addr, &[u8]) -> Result<Vec<u8>, String> + Send + Sync;
 #[derive(Clone)]
 pub struct Fake(Arc<Shared>);
 
+impl core::fmt::Debug for Fake {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Fake").field("page_size", &self.0.page_size).finish_non_exhaustive()
+    }
+}
+
 struct Shared {
     page_size: usize,
     state: Mutex<State>,

@@ -11,6 +11,12 @@ use super::{Access, Addr, Lock, Pages, Platform, PlatformError, Records, Span, S
 #[derive(Clone, Copy)]
 pub struct FixedRegion(&'static Header);
 
+impl core::fmt::Debug for FixedRegion {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_tuple("FixedRegion").field(&self.0.pages).finish()
+    }
+}
+
 /// Lies at the start of the block, followed by the bitmap and then the pages.
 struct Header {
     pages: Span,

@@ -56,7 +56,7 @@ pub(crate) struct Endpoint<H> {
     pub(crate) handler: H,
     transport: Box<dyn Transport>,
     state: Mutex<State>,
-    pub(super) supervisor: Condvar,
+    supervisor: Condvar,
     this: Weak<Self>,
 }
 

@@ -117,7 +117,7 @@ impl Executor {
         monitor.iter().for_each(|monitor| monitor.connected(&endpoint));
         let ending = endpoint.supervise();
         monitor.iter().for_each(|monitor| monitor.disconnected());
-        Ok(services.shutdown(ending, endpoint.drain(self.grace)))
+        Ok(services.shutdown(ending, endpoint.drain(self.grace), &*endpoint))
     }
 }
 

@@ -28,7 +28,7 @@ impl<P: Platform, M: Pages + Send + Sync + 'static> Service<P> for MemoryManager
         to.function(names::DEALLOCATE, |this, call| this.0.release(call))
     }
 
-    fn shutdown(&self, how: Shutdown) -> Result<(), Text<P>> {
-        self.0.shutdown(how)
+    fn shutdown(&self, shutdown: &Shutdown<'_, P>) -> Result<(), Text<P>> {
+        self.0.shutdown(shutdown)
     }
 }

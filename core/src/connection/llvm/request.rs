@@ -13,8 +13,9 @@ pub(super) struct InPlace(pub(super) Segment<'static>);
 impl Decode<'_> for InPlace {
     fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
         let (group, start, len): (u8, Addr, u64) = Decode::decode(input)?;
-        let span = usize::try_from(len).ok().and_then(|len| Span::new(start, len));
-        let span = span.ok_or(DecodeError::Invalid("a segment that wraps around"))?;
+        // A segment that wraps around is cut at the top, where the slab map will refuse it.
+        let len = usize::try_from(len.min(u64::MAX - start.get())).unwrap_or(usize::MAX);
+        let span = Span::new(start, len).unwrap_or_default();
         let access = Access::from_bits(group & !FINALIZE_ONLY);
         let access = access.ok_or(DecodeError::Invalid("a segment with unknown flags"))?;
         let lifetime =

@@ -5,7 +5,6 @@ use core::{mem, ptr};
 
 use super::{Launch, names};
 use crate::collections::List;
-use crate::connection::services::check_callable;
 use crate::connection::sps::Seq;
 use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
 use crate::platform::{Addr, Platform};
@@ -30,7 +29,7 @@ impl<P: Platform> Service<P> for FunctionRunner {
 ///
 /// `F` is an `unsafe` function pointer type.
 unsafe fn function<F: Copy, P: Platform>(call: &Call<'_, P>, addr: Addr) -> Result<F, Failure<P>> {
-    check_callable(call.platform(), addr)?;
+    call.router.check_callable(addr)?;
     let entry =
         ptr::NonNull::<u8>::new(addr.as_ptr()).ok_or_else(|| call.failure("no function"))?;
     // SAFETY: any address but zero is a value of such a type.

@@ -1,51 +1,27 @@
-//! A slab map behind calls, with wrapper functions for its actions.
+//! A slab map behind calls.
 
 use super::request::InPlace;
+use crate::Text;
 use crate::collections::List;
-use crate::connection::services::{bytes_of, call_wrapper};
-use crate::connection::sps::{self, Encode, Expected, Seq, Status};
+use crate::connection::sps::{Encode, Expected, Seq, Status};
 use crate::connection::{Call, Failure, Reply, Shutdown};
-use crate::memory::{Action, ActionPair, ActionRunner, Segment, SlabMap};
+use crate::memory::{ActionPair, Segment, Slabs};
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
-use crate::{Escaped, Text};
-
-/// Runs each action as a wrapper function that returns an `Error`.
-///
-/// It is sound because actions reach it only from a [`Call`].
-struct WrapperActions<P>(P);
-
-impl<P: Platform> ActionRunner for WrapperActions<P> {
-    type Error = Failure<P>;
-
-    fn run(&self, Action { function, args }: Action<'_>) -> Result<(), Failure<P>> {
-        let failure = |text: &dyn core::fmt::Display| Failure::Other(Text::new(&self.0, text));
-        // SAFETY: the action came from a trusted controller.
-        let result = unsafe { call_wrapper(&self.0, function, args) }?;
-        match sps::decode::<Status<Escaped>>(bytes_of(&self.0, &result)?) {
-            Ok(Status(status)) => status.map_err(|text| failure(&text)),
-            Err(_) => Err(failure(&"its result is not an Error")),
-        }
-    }
-}
 
 /// A slab map that takes its requests from calls. LLVM's memory services are made of it.
 ///
 /// Each method answers a call whose first argument is the service's instance.
-pub struct WrapperSlabs<P: Platform, M: Pages = P> {
-    platform: P,
-    map: SlabMap<P, WrapperActions<P>, M>,
-}
+pub struct WrapperSlabs<P: Platform, M: Pages = P>(Slabs<P, M>);
 
 impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
-    /// The arguments are those of [`SlabMap::with_pages`].
+    /// The arguments are those of [`SlabMap::with_pages`](crate::memory::SlabMap::with_pages).
     pub fn new(platform: &P, pages: M, range_len: usize) -> Self {
-        let map = SlabMap::with_pages(platform, WrapperActions(platform.clone()), pages, range_len);
-        Self { platform: platform.clone(), map }
+        Self(Slabs::new(platform, pages, range_len))
     }
 
     /// Where the slabs come from.
     pub fn pages(&self) -> &M {
-        self.map.pages()
+        &self.0.pages
     }
 
     /// From a `u64` size to an `Expected` of what `describe` makes of the slab.
@@ -55,13 +31,13 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         describe: impl FnOnce(Span) -> T,
     ) -> Reply<P> {
         let len = usize::try_from(call.args_after_instance::<u64>()?).unwrap_or(usize::MAX);
-        call.reply(Expected(self.map.reserve(len).map(describe)))
+        call.reply(Expected(self.0.reserve::<Failure<P>>(len).map(describe)))
     }
 
     /// From segments and actions to an `Expected` key.
     pub fn initialize(&self, call: Call<'_, P>) -> Reply<P> {
         let (segments, actions) = self.request(&call)?;
-        call.reply(Expected(self.map.initialize(&segments, &actions)))
+        call.reply(Expected(self.0.initialize(call.router, &segments, &actions)))
     }
 
     /// From a slab's base, segments without content, and actions to an `Expected` key.
@@ -69,7 +45,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         let (_base, segments, actions): (Addr, Seq<InPlace>, Seq<ActionPair>) =
             call.args_after_instance()?;
         let segments = self.list(segments.map(|InPlace(segment)| segment))?;
-        call.reply(Expected(self.map.initialize(&segments, &self.list(actions)?)))
+        call.reply(Expected(self.0.initialize(call.router, &segments, &self.list(actions)?)))
     }
 
     /// LLVM 19 to 21's form of [`initialize`](Self::initialize). It returns no key, accepts an
@@ -79,11 +55,11 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         if actions.is_empty() && segments.iter().all(|segment| segment.span.is_empty()) {
             return call.reply(Status::<&str>(Ok(())));
         }
-        let outcome = self.map.initialize(&segments, &actions).map(drop);
+        let outcome = self.0.initialize(call.router, &segments, &actions).map(drop);
         if outcome.is_err() {
             // The first failure is the one to tell of, and may be that there is no such slab.
             let base = segments.iter().map(|segment| segment.span.start()).min();
-            let _ = self.map.release(base.as_slice());
+            let _ = self.0.release(call.router, base.as_slice());
         }
         call.reply(Status(outcome))
     }
@@ -91,24 +67,23 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
     /// From keys to an `Error`.
     pub fn deinitialize(&self, call: Call<'_, P>) -> Reply<P> {
         let keys = self.list(call.args_after_instance::<Seq<Addr>>()?)?;
-        call.reply(Status(self.map.deinitialize(&keys)))
+        call.reply(Status(self.0.deinitialize(call.router, &keys)))
     }
 
     /// From the bases of slabs to an `Error`.
     pub fn release(&self, call: Call<'_, P>) -> Reply<P> {
         let bases = self.list(call.args_after_instance::<Seq<Addr>>()?)?;
-        call.reply(Status(self.map.release(&bases)))
+        call.reply(Status(self.0.release(call.router, &bases)))
     }
 
-    /// Frees everything, unless calls that may be running in it are left.
-    pub fn shutdown(&self, how: Shutdown) -> Result<(), Text<P>> {
-        self.map.detach();
-        match how {
-            Shutdown::Quiet => {
-                self.map.shutdown().map_err(|errors| Text::new(&self.platform, errors))
-            }
-            Shutdown::CallsRunning => Ok(()),
+    /// Frees everything, unless calls that may be running in it are left. Then the memory goes
+    /// when this is dropped, and no dealloc action runs.
+    pub fn shutdown(&self, shutdown: &Shutdown<'_, P>) -> Result<(), Text<P>> {
+        self.0.detach();
+        if !shutdown.is_quiet() {
+            return Ok(());
         }
+        self.0.shutdown(&shutdown.router).map_err(|errors| Text::new(&self.0.platform, errors))
     }
 
     fn request<'a>(&self, call: &Call<'a, P>) -> Result<Request<'a, P>, Failure<P>> {
@@ -120,7 +95,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         &self,
         items: impl ExactSizeIterator<Item = T>,
     ) -> Result<List<T, P>, PlatformError> {
-        let mut list = List::new(&self.platform);
+        let mut list = List::new(&self.0.platform);
         list.reserve(items.len())?;
         items.into_iter().try_for_each(|item| list.push(item))?;
         Ok(list)

@@ -2,6 +2,7 @@
 
 use core::fmt::Display;
 
+use super::Router;
 use crate::connection::CallError;
 use crate::connection::sps::{self, Decode, DecodeError, Encode};
 use crate::platform::{Addr, Platform, PlatformError};
@@ -48,7 +49,7 @@ pub enum Failure<P: Platform> {
 pub struct Call<'a, P: Platform> {
     pub(super) args: &'a [u8],
     pub(super) instance: Addr,
-    pub(super) peer: &'a dyn Peer<P>,
+    pub(crate) router: &'a Router<'a, P>,
 }
 
 impl<'a, P: Platform> Call<'a, P> {
@@ -77,16 +78,16 @@ impl<'a, P: Platform> Call<'a, P> {
 
     /// An out-of-band error with this message.
     pub fn failure(&self, message: impl Display) -> Failure<P> {
-        Failure::Other(Text::new(self.platform(), message))
+        self.router.failure(message)
     }
 
     /// The controller, for calling back.
     pub fn controller(&self) -> &'a dyn Peer<P> {
-        self.peer
+        self.router.peer
     }
 
     /// The executor's platform.
     pub fn platform(&self) -> &'a P {
-        self.peer.platform()
+        self.router.table.platform()
     }
 }

@@ -3,20 +3,22 @@
 #![allow(unsafe_code, reason = "calls the addresses that a controller names")]
 
 mod call;
+mod router;
 mod service;
 mod table;
 
 use core::fmt::Display;
 
 pub use call::{Call, Failure, Peer, Reply};
+use router::Router;
 pub use service::{Publisher, Service, Shutdown};
 pub use table::PublishError;
 
 use super::sps::{Encode, SeqOf};
 use super::{Ending, Outcome};
 use crate::collections::{Boxed, List};
-use crate::platform::{Access, Addr, Platform, PlatformError, RawResult, Span, WrapperResult};
-use crate::{Bytes, Errors, Escaped, Text};
+use crate::platform::{Addr, Platform, PlatformError, RawResult, WrapperResult};
+use crate::{Errors, Escaped, Text};
 use table::{DISPATCH_CONTEXT, DISPATCH_FUNCTION, Table};
 
 type Reporter = dyn Fn(&dyn Display) + Send + Sync;
@@ -66,8 +68,8 @@ impl<P: Platform> Services<P> {
         self.table.add_function(name, Addr::NULL, function)
     }
 
-    /// Publishes any address. Unlike a service's function, a
-    /// [`WrapperFn`](crate::platform::WrapperFn) published here can be an allocation action too.
+    /// Publishes any address. Unlike a service's function, which only the controller and its
+    /// actions can call, a [`WrapperFn`](crate::platform::WrapperFn) is open to JIT'd code too.
     pub fn add_symbol(&mut self, name: &str, addr: Addr) -> Result<(), PublishError<P>> {
         self.table.add_symbol(name, addr)
     }
@@ -124,13 +126,7 @@ impl<P: Platform> Services<P> {
     ///
     /// The controller is trusted with this process. It can run any code and write any memory.
     pub unsafe fn call(&self, function: Addr, args: &[u8], peer: &dyn Peer<P>) -> Reply<P> {
-        let platform = self.platform();
-        let reply = match self.table.route(function) {
-            Some(route) => (route.function)(Call { args, instance: route.instance, peer }),
-            // SAFETY: the caller trusts the controller to name a wrapper function.
-            None => unsafe { call_wrapper(platform, function, args) }
-                .and_then(|result| Ok(Bytes::copy_of(platform, bytes_of(platform, &result)?)?)),
-        };
+        let reply = Router { table: &self.table, peer }.call(function, args);
         reply.inspect_err(|failure| match (failure, self.name_of(function)) {
             // It ends the connection or reaches the controller, and either tells of it.
             (Failure::OfVoidFunction(_), _) => {}
@@ -141,11 +137,17 @@ impl<P: Platform> Services<P> {
 
     /// Shuts the services down, last to first, once the connection has ended and the dispatcher
     /// has waited as long as it will for the calls that were running.
-    pub fn shutdown(&self, ending: Ending<P>, calls_left_running: usize) -> Outcome<P> {
-        let how = if calls_left_running == 0 { Shutdown::Quiet } else { Shutdown::CallsRunning };
+    pub fn shutdown(
+        &self,
+        ending: Ending<P>,
+        calls_left_running: usize,
+        peer: &dyn Peer<P>,
+    ) -> Outcome<P> {
+        let router = Router { table: &self.table, peer };
+        let shutdown = Shutdown { router, calls_left_running };
         let mut errors = Errors::new(self.platform());
         for service in self.services.iter().rev() {
-            errors.note(service.shutdown(how));
+            errors.note(service.shutdown(&shutdown));
         }
         Outcome { ending, calls_left_running, shutdown: errors.into_result() }
     }
@@ -155,34 +157,6 @@ impl<P: Platform> Drop for Services<P> {
     fn drop(&mut self) {
         while self.services.pop().is_some() {}
     }
-}
-
-/// Fails if there is surely no code at `function`.
-pub(super) fn check_callable<P: Platform>(platform: &P, function: Addr) -> Result<(), Failure<P>> {
-    if Span::new(function, 1).is_some_and(|entry| platform.permits(entry, Access::EXECUTE)) {
-        return Ok(());
-    }
-    Err(Failure::Other(Text::new(platform, format_args!("there is no code at {function}"))))
-}
-
-/// # Safety
-///
-/// If there is code at `function`, it is a wrapper function that is sound to call with `args`.
-pub(super) unsafe fn call_wrapper<P: Platform>(
-    platform: &P,
-    function: Addr,
-    args: &[u8],
-) -> Result<WrapperResult<P>, Failure<P>> {
-    check_callable(platform, function)?;
-    // SAFETY: the caller's promise.
-    Ok(unsafe { WrapperResult::from_call(platform, function, args) })
-}
-
-pub(super) fn bytes_of<'a, P: Platform>(
-    platform: &P,
-    result: &'a WrapperResult<P>,
-) -> Result<&'a [u8], Failure<P>> {
-    result.get().map_err(|text| Failure::Other(Text::new(platform, Escaped(text))))
 }
 
 /// How JIT'd code calls the controller.

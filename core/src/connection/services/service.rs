@@ -3,7 +3,7 @@
 use core::ptr::NonNull;
 
 use super::table::Table;
-use super::{Call, PublishError, Reply};
+use super::{Call, PublishError, Reply, Router};
 use crate::Text;
 use crate::platform::{Addr, Platform};
 
@@ -15,19 +15,23 @@ pub trait Service<P: Platform>: Send + Sync + 'static {
         Self: Sized;
 
     /// Called once after the connection has ended, before the services that were added earlier.
-    fn shutdown(&self, _how: Shutdown) -> Result<(), Text<P>> {
+    fn shutdown(&self, _shutdown: &Shutdown<'_, P>) -> Result<(), Text<P>> {
         Ok(())
     }
 }
 
 /// The state of the executor when its services shut down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Shutdown {
-    /// Every call has returned.
-    Quiet,
-    /// The wait for some calls ran out. What they may use must stay until the service is dropped.
-    CallsRunning,
+pub struct Shutdown<'a, P: Platform> {
+    pub(crate) router: Router<'a, P>,
+    pub(super) calls_left_running: usize,
+}
+
+impl<P: Platform> Shutdown<'_, P> {
+    /// Whether every call has returned. If not, the wait for them ran out, and what they may use
+    /// must stay until the service is dropped.
+    pub fn is_quiet(&self) -> bool {
+        self.calls_left_running == 0
+    }
 }
 
 /// Adds one service's names to the Setup.

@@ -78,6 +78,7 @@ unsafe fn serve(
 ) -> Result<(), Box<dyn Error>> {
     // SAFETY: ignoring a signal is always sound. A controller that goes is seen by its close.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    spare_address_space();
     let monitor = Monitor::new(options.settings.watch);
     let mut executor =
         Executor::launched(options.channel.launch())?.limits(options.settings.limits);
@@ -95,6 +96,15 @@ unsafe fn serve(
     match outcome? {
         outcome if outcome.is_clean() => Ok(()),
         outcome => Err(outcome.to_string().into()),
+    }
+}
+
+/// glibc sets 64 MiB aside for each thread that allocates, which soon uses up a limit.
+fn spare_address_space() {
+    #[cfg(target_env = "gnu")]
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        // SAFETY: this only tunes the allocator.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     }
 }
 

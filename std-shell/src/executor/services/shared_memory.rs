@@ -56,8 +56,8 @@ impl Service<Os> for Mapper {
         to.function(name!("Release"), |this, call| this.0.release(call))
     }
 
-    fn shutdown(&self, how: Shutdown) -> Result<(), Text<Os>> {
-        let outcome = self.0.shutdown(how);
+    fn shutdown(&self, shutdown: &Shutdown<'_, Os>) -> Result<(), Text<Os>> {
+        let outcome = self.0.shutdown(shutdown);
         // Slabs that running calls keep alive must not keep their names.
         lock(self.objects()).values_mut().for_each(|object| object.name.unlink());
         outcome

@@ -8,8 +8,8 @@ use std::vec;
 use std::vec::Vec;
 
 use super::*;
-use crate::platform::Access;
 use crate::platform::fake::{Event, Fake};
+use crate::platform::{Access, PlatformError};
 
 const PAGE: usize = 4096;
 

@@ -1,0 +1,209 @@
+//! The work of a [`SlabMap`](super::SlabMap), whose methods of the same names say what each does.
+//!
+//! Here each operation is lent its runner, so that an executor can run actions as part of a call.
+
+use super::ledger::{FreePages, Ledger, Removed, Slab};
+use super::region::{Plan, Region};
+use super::{Action, ActionPair, ActionRunner, Failures, Segment, SlabError, load};
+use crate::collections::Errors;
+use crate::platform::{Addr, Lock, Pages, Platform, PlatformError, Span, map_pages};
+
+/// Dropping it frees the memory that is left, and runs no actions.
+pub(crate) struct Slabs<P: Platform, M: Pages> {
+    pub(crate) platform: P,
+    pub(crate) pages: M,
+    ledger: P::Lock<Ledger<P>>,
+}
+
+impl<P: Platform, M: Pages> Slabs<P, M> {
+    pub(crate) fn new(platform: &P, pages: M, range_len: usize) -> Self {
+        Self { platform: platform.clone(), pages, ledger: Lock::new(Ledger::new(range_len)) }
+    }
+
+    pub(crate) fn reserve<E>(&self, len: usize) -> Result<Span, SlabError<E>> {
+        let len = len.checked_next_multiple_of(self.pages.page_size());
+        let len = len.ok_or(PlatformError::TOO_LARGE)?;
+        if len == 0 {
+            return Ok(Span::default());
+        }
+        let mut node = Slab::node(&self.platform)?;
+        let span =
+            match self.ledger.with(|ledger| ledger.lease(&self.platform, &self.pages, len))? {
+                None => map_pages(&self.pages, len)?,
+                Some(lease) => {
+                    // SAFETY: the lease makes these pages of the range ours.
+                    if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
+                        self.ledger.with(|ledger| ledger.end_lease(lease));
+                        return Err(error.into());
+                    }
+                    node.value_mut().lease.insert(lease).span()
+                }
+            };
+        node.value_mut().span = span;
+        self.ledger.with(|ledger| ledger.add_slab(node));
+        Ok(span)
+    }
+
+    pub(crate) fn initialize<R: ActionRunner>(
+        &self,
+        runner: &R,
+        segments: &[Segment<'_>],
+        actions: &[ActionPair<'_>],
+    ) -> Result<Addr, Failures<R, P>> {
+        let mut errors = Errors::new(&self.platform);
+        let plan = Plan::new(&self.platform, self.pages.page_size(), segments, actions);
+        let Some(mut plan) = errors.note(plan) else { return Err(errors) };
+        let claim = self.ledger.with(|ledger| ledger.begin_initialize(&mut plan, segments));
+        let Some(free_pages) = errors.note(claim) else { return Err(errors) };
+
+        let mut undoable = 0;
+        let mut carry_out = || -> Result<(), SlabError<R::Error>> {
+            // SAFETY: the plan checked the segments, and by L1 their pages are ours.
+            unsafe { load::load(&self.pages, segments, free_pages)? };
+            for pair in actions {
+                pair.finalize.map_or(Ok(()), |action| run(runner, action))?;
+                undoable += usize::from(pair.dealloc.is_some());
+            }
+            // SAFETY: by L1 these pages are ours, and their lifetime has ended.
+            Ok(plan
+                .finalize_only
+                .iter()
+                .try_for_each(|&span| unsafe { self.pages.commit(span) })?)
+        };
+        if errors.note(carry_out()).is_some() {
+            let key = plan.key;
+            self.ledger.with(|ledger| ledger.end_initialize(plan));
+            return Ok(key);
+        }
+
+        plan.region.value_mut().deallocs.truncate(undoable);
+        self.run_deallocs(runner, plan.region.value(), &mut errors);
+        // SAFETY: by L1 these pages are ours, and the region never came to be.
+        let left = unsafe { self.reset(plan.all_extents(), &mut errors) };
+        self.ledger.with(|ledger| ledger.end_failed_initialize(&plan, left));
+        Err(errors)
+    }
+
+    pub(crate) fn deinitialize<R: ActionRunner>(
+        &self,
+        runner: &R,
+        keys: &[Addr],
+    ) -> Result<(), Failures<R, P>> {
+        let mut errors = Errors::new(&self.platform);
+        for &key in keys.iter().rev() {
+            let region = self.ledger.with(|ledger| ledger.begin_deinitialize(key));
+            let Some(region) = errors.note(region) else { continue };
+            self.run_deallocs(runner, region.value(), &mut errors);
+            // SAFETY: by L1 these pages are ours, and the region has ended.
+            let left = unsafe { self.reset(region.value().extents.iter().copied(), &mut errors) };
+            self.ledger.with(|ledger| ledger.end_deinitialize(region.value(), left));
+        }
+        errors.into_result()
+    }
+
+    pub(crate) fn release<R: ActionRunner>(
+        &self,
+        runner: &R,
+        bases: &[Addr],
+    ) -> Result<(), Failures<R, P>> {
+        let mut errors = Errors::new(&self.platform);
+        for &base in bases.iter().rev().filter(|base| !base.is_null()) {
+            let mut removed = Removed::new();
+            errors.note(self.ledger.with(|ledger| {
+                ledger.check_attached()?;
+                ledger.remove_slab::<R::Error>(base, &mut removed)
+            }));
+            self.dispose(runner, removed, &mut errors);
+        }
+        errors.into_result()
+    }
+
+    pub(crate) fn detach(&self) {
+        self.ledger.with(Ledger::detach);
+    }
+
+    pub(crate) fn shutdown<R: ActionRunner>(&self, runner: &R) -> Result<(), Failures<R, P>> {
+        let (mut errors, mut removed) = (Errors::new(&self.platform), Removed::new());
+        self.ledger.with(|ledger| {
+            ledger.detach();
+            let mut base = Addr::NULL;
+            while let Some(next) = ledger.slab_after(base) {
+                errors.note(ledger.remove_slab::<R::Error>(next, &mut removed));
+                base = next;
+            }
+        });
+        self.dispose(runner, removed, &mut errors);
+        if let Some(range) = self.ledger.with(Ledger::take_unused_range) {
+            // SAFETY: the range is a whole reservation, and no part of it is leased.
+            errors.note(unsafe { self.pages.release(range) });
+        }
+        errors.into_result()
+    }
+
+    fn run_deallocs<R: ActionRunner>(
+        &self,
+        runner: &R,
+        region: &Region<P>,
+        errors: &mut Failures<R, P>,
+    ) {
+        for dealloc in region.deallocs.iter().rev() {
+            errors.note(run(runner, dealloc.as_action()));
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The extents are the caller's, and no longer in use.
+    unsafe fn reset<E>(
+        &self,
+        extents: impl Iterator<Item = Span>,
+        errors: &mut Errors<SlabError<E>, P>,
+    ) -> FreePages {
+        let mut left = FreePages::Writable;
+        for span in extents {
+            // SAFETY: the caller's promise.
+            if errors.note(unsafe { self.pages.commit(span) }).is_none() {
+                left = FreePages::Doubtful;
+            }
+        }
+        left
+    }
+
+    fn dispose<R: ActionRunner>(
+        &self,
+        runner: &R,
+        mut removed: Removed<P>,
+        errors: &mut Failures<R, P>,
+    ) {
+        while let Some(region) = removed.regions.pop_last() {
+            self.run_deallocs(runner, region.value(), errors);
+        }
+        while let Some(mut slab) = removed.slabs.pop_last() {
+            if let Some(lease) = slab.value_mut().lease.take() {
+                // SAFETY: by L3 the slab is ours. If this fails, its next user commits it afresh.
+                errors.note(unsafe { self.pages.discard(lease.span()) });
+                self.ledger.with(|ledger| ledger.end_lease(lease));
+            } else {
+                // SAFETY: by L3 the slab is ours, and without a lease it is a whole reservation.
+                errors.note(unsafe { self.pages.release(slab.value().span) });
+            }
+        }
+    }
+}
+
+impl<P: Platform, M: Pages> Drop for Slabs<P, M> {
+    fn drop(&mut self) {
+        struct Skip;
+        impl ActionRunner for Skip {
+            type Error = ();
+            fn run(&self, _: Action<'_>) -> Result<(), ()> {
+                Ok(())
+            }
+        }
+        let _ = self.shutdown(&Skip);
+    }
+}
+
+fn run<R: ActionRunner>(runner: &R, action: Action<'_>) -> Result<(), SlabError<R::Error>> {
+    runner.run(action).map_err(|error| SlabError::Action { function: action.function, error })
+}

@@ -1,0 +1,194 @@
+//! A whole connection over the fake platform. Nothing may panic, misuse a page or leak, and every
+//! call of a connection that ends cleanly is answered.
+//!
+//! Addresses change from run to run, so the input names them by where the executor told of them.
+
+#![no_main]
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io::Read;
+
+use arbitrary::Arbitrary;
+use jitport_core::connection::llvm::{Launch, MemoryAccess, MemoryManager, names};
+use jitport_core::connection::sps::{self, Encode, Expected, SeqOf};
+use jitport_core::connection::{Channel, Ending, Limits, Services, Setup, SingleThreaded};
+use jitport_core::platform::Addr;
+use jitport_core::platform::fake::{Event, Fake};
+use libfuzzer_sys::fuzz_target;
+
+const PAGE: u64 = 4096;
+
+#[derive(Arbitrary, Debug)]
+enum Word {
+    Small(u8),
+    Symbol(u8),
+    InSlab { slab: u8, page: u8 },
+    Any(u64),
+}
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    Reserve(u16),
+    Initialize { segments: Vec<(u8, Word, u16, Vec<u8>)>, actions: Vec<[(Word, Vec<Word>); 2]> },
+    Deinitialize(Vec<Word>),
+    Release(Vec<Word>),
+    Call(Word, Vec<Word>),
+    Frame { opcode: u8, sequence: u8, tag: u8, payload: Vec<u8> },
+    Garbage(Vec<u8>),
+    FailPlatformAfter(u8),
+}
+
+struct Controller {
+    fake: Fake,
+    steps: std::vec::IntoIter<Step>,
+    unread: VecDeque<u8>,
+    symbols: Vec<(Vec<u8>, u64)>,
+    slabs: Vec<u64>,
+    unanswered: i64,
+    /// Whether anything was sent whose effect on that count is unknown.
+    lost_count: bool,
+}
+
+fn bytes_of(value: impl Encode) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    value.encode(&mut |part| bytes.extend_from_slice(part));
+    bytes
+}
+
+impl Controller {
+    fn value(&self, word: &Word) -> u64 {
+        match *word {
+            Word::Small(value) => value.into(),
+            Word::Symbol(index) => self.symbols[usize::from(index) % self.symbols.len()].1,
+            Word::InSlab { slab, page } => {
+                let base = self.slabs[usize::from(slab) % self.slabs.len()];
+                base.wrapping_add(u64::from(page % 16) * PAGE)
+            }
+            Word::Any(value) => value,
+        }
+    }
+
+    fn packed(&self, words: &[Word]) -> Vec<u8> {
+        words.iter().flat_map(|word| self.value(word).to_le_bytes()).collect()
+    }
+
+    fn send(&mut self, opcode: u64, sequence: u64, tag: u64, payload: &[u8]) {
+        self.unanswered += i64::from(opcode == 3);
+        self.unread.extend(bytes_of((32 + payload.len() as u64, opcode, sequence, tag)));
+        self.unread.extend(payload);
+    }
+
+    fn call_memory_manager(&mut self, name: [&str; 2], args: &[u8]) {
+        let find = |name: &str| self.symbols.iter().find(|it| it.0 == name.as_bytes()).unwrap().1;
+        let (function, instance) = (find(name[0]), find(names::MEMORY_INSTANCE[0]));
+        self.send(3, 0, function, &[&instance.to_le_bytes(), args].concat());
+    }
+
+    fn play(&mut self, step: Step) {
+        let list = |words: &[Word]| bytes_of(SeqOf(words.iter().map(|word| self.value(word))));
+        match step {
+            Step::Reserve(len) => {
+                self.call_memory_manager(names::RESERVE, &bytes_of(u64::from(len)))
+            }
+            Step::Initialize { segments, actions } => {
+                let segments = segments.iter().map(|(flags, start, len, content)| {
+                    (flags % 17, self.value(start), u64::from(len % 9000), content)
+                });
+                let action =
+                    |(function, args): &(_, Vec<_>)| (self.value(function), self.packed(args));
+                let actions =
+                    actions.iter().map(|[finalize, dealloc]| (action(finalize), action(dealloc)));
+                self.call_memory_manager(
+                    names::INITIALIZE,
+                    &bytes_of((SeqOf(segments), SeqOf(actions))),
+                );
+            }
+            Step::Deinitialize(keys) => self.call_memory_manager(names::DEINITIALIZE, &list(&keys)),
+            Step::Release(bases) => self.call_memory_manager(names::RELEASE, &list(&bases)),
+            Step::Call(function, args) => {
+                self.send(3, 1, self.value(&function), &self.packed(&args))
+            }
+            Step::Frame { opcode, sequence, tag, payload } => {
+                self.send((opcode % 5).into(), (sequence % 4).into(), (tag % 3).into(), &payload);
+            }
+            Step::Garbage(bytes) => {
+                self.lost_count = true;
+                self.unread.extend(bytes);
+            }
+            Step::FailPlatformAfter(calls) => {
+                self.lost_count = true;
+                self.fake.fail_after((calls % 8).into(), 1);
+            }
+        }
+    }
+}
+
+impl Channel for &mut Controller {
+    type Error = Infallible;
+
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Infallible> {
+        while self.unread.is_empty()
+            && let Some(step) = self.steps.next()
+        {
+            self.play(step);
+        }
+        Ok(self.unread.read(buffer).unwrap())
+    }
+
+    fn write_all(&mut self, mut bytes: &[u8]) -> Result<(), Infallible> {
+        while let Ok((size, opcode)) = sps::decode::<(u64, u64)>(bytes) {
+            let payload = &bytes.split_off(..size as usize).expect("whole frames")[32..];
+            if opcode == 0 {
+                let symbols = sps::decode::<Setup>(payload).unwrap().symbols;
+                self.symbols = symbols.map(|(name, addr)| (name.into(), addr.get())).collect();
+            } else if opcode == 2 {
+                self.unanswered -= 1;
+                if let Ok(Expected(Ok(base))) = sps::decode::<Expected<u64, ()>>(payload) {
+                    self.slabs.push(base);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fuzz_target!(|steps: Vec<Step>| {
+    let fake = Fake::with_page_size(PAGE as usize);
+    fake.limit_address_space(4 << 20);
+    fake.on_call(|function, args| match function.get() % 4 {
+        0 => Err("out of band".into()),
+        1 => Ok(args.to_vec()),
+        _ => Ok(vec![0]),
+    });
+    let mut services = Services::new(&fake);
+    services.add_service(MemoryManager::new(&fake, fake.clone(), 64 * PAGE as usize)).unwrap();
+    services.add_service(MemoryAccess(Launch::Development)).unwrap();
+    services
+        .add_function("relay", |call| {
+            call.controller().call(Addr::NULL, &[]).map_err(|error| call.failure(error))
+        })
+        .unwrap();
+
+    let mut controller = Controller {
+        fake: fake.clone(),
+        steps: steps.into_iter(),
+        unread: VecDeque::new(),
+        symbols: Vec::new(),
+        slabs: vec![0],
+        unanswered: 0,
+        lost_count: false,
+    };
+    let limits = Limits::new().frame_len(1 << 20).concurrent_calls(16);
+    // SAFETY: the fake runs no code, and lets the controller touch only its own segments.
+    let outcome = unsafe { SingleThreaded::serve(&services, "triple", &mut controller, limits) };
+
+    if matches!(outcome.unwrap().ending, Ending::Closed) && !controller.lost_count {
+        assert_eq!(controller.unanswered, 0);
+    }
+    drop(services);
+    // What the platform will not take back stays with it.
+    if !fake.take_events().contains(&Event::Failed("release")) {
+        fake.assert_nothing_held();
+    }
+});
