@@ -6,6 +6,7 @@
 //! - [`platform`] is the one door to the host: pages, locks and result buffers.
 //! - [`memory`] keeps code and its data.
 //! - [`connection`] speaks LLVM's out-of-process JIT protocol, as executor or controller.
+//! - [`ports`] carry calls over shared memory.
 
 #![no_std]
 
@@ -16,6 +17,7 @@ mod collections;
 pub mod connection;
 pub mod memory;
 pub mod platform;
+pub mod ports;
 
 pub use collections::{Bytes, Errors, Escaped, Text};
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code, reason = "pages and foreign calls are unsafe by nature")]
 
 mod addr;
+mod doorbell;
 mod error;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
@@ -19,6 +20,7 @@ mod wrapper;
 use core::ptr::NonNull;
 
 pub use addr::{Addr, Span};
+pub use doorbell::Doorbell;
 pub use error::PlatformError;
 pub use lock::{Lock, SpinLock};
 pub use pages::{Access, Pages};

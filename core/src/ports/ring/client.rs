@@ -1,0 +1,236 @@
+//! The side of a port that asks.
+
+use super::flights::{Flights, Kept, Ticket};
+use super::layout::{Port, Region};
+use super::message::{ENVELOPE_LEN, Envelope, Inbox, Unsent};
+use super::reader::Reader;
+use super::record::Kind;
+use super::writer::Writer;
+use super::{Error, Refusal, Violation};
+use crate::platform::{Doorbell, Platform};
+use crate::ports::Wait;
+use crate::ports::wait::Patience;
+
+/// The answer to a request, in the client's own memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reply<'a> {
+    /// What [`Client::request`] returned.
+    pub ticket: Ticket,
+    /// The handler's bytes, or why there are none.
+    pub outcome: Result<&'a [u8], Refusal>,
+}
+
+/// A reply to an awaited ticket, whose bytes are in the inbox.
+type Arrival = (Ticket, Result<(), Refusal>);
+
+/// The client of one port. Dropping it closes the port; what it has sent is still handled.
+///
+/// The server handles messages in the order in which they were sent. A send that fails is never
+/// handled, and one that succeeds is handled once, even by a server that is stopping.
+pub struct Client<P: Platform, R: Region, D: Doorbell> {
+    writer: Writer<R>,
+    reader: Reader<R>,
+    inbox: Inbox<P>,
+    flights: Flights<P>,
+    /// The kept reply that the caller was last shown.
+    lent: Option<Kept<P>>,
+    /// Why this side has closed the port.
+    fault: Option<Error>,
+    max_message: usize,
+    doorbell: D,
+}
+
+impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
+    /// The client at this end of `port`. Copies of replies take their memory from `platform`.
+    pub fn new(platform: &P, port: Port<R>, doorbell: D) -> Self {
+        Self {
+            writer: Writer::new(port.outgoing()),
+            reader: Reader::new(port.incoming()),
+            inbox: Inbox::new(platform, port.max_message()),
+            flights: Flights::new(platform),
+            lent: None,
+            fault: None,
+            max_message: port.max_message(),
+            doorbell,
+        }
+    }
+
+    /// Sends a message that gets no reply.
+    #[inline]
+    pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), Error> {
+        self.send(Kind::Post, opcode, Ticket(0), bytes, &mut Patience::new(wait))
+    }
+
+    /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
+    /// flight.
+    #[inline]
+    pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, Error> {
+        self.send_request(opcode, bytes, &mut Patience::new(wait))
+    }
+
+    /// The next reply, in the order in which the server answered.
+    #[inline]
+    pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, Error> {
+        if let Some((ticket, kept)) = self.flights.collect() {
+            let outcome = self.lent.insert(kept).as_deref().map_err(|refusal| *refusal);
+            return Ok(Reply { ticket, outcome });
+        }
+        if !self.flights.any_awaited() {
+            return Err(Error::NothingInFlight);
+        }
+        let (ticket, verdict) = self.wait_for_arrival(&mut Patience::new(wait))?;
+        self.flights.retire(ticket);
+        Ok(Reply { ticket, outcome: verdict.map(|()| self.inbox.bytes()) })
+    }
+
+    /// Sends a request and waits for its reply. Other replies are kept for
+    /// [`receive`](Self::receive).
+    ///
+    /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
+    #[inline]
+    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], Error> {
+        let mut patience = Patience::new(wait);
+        let ticket = self.send_request(opcode, bytes, &mut patience)?;
+        let verdict = self
+            .wait_for_verdict(ticket, &mut patience)
+            .inspect_err(|_| self.flights.abandon(ticket))?;
+        self.flights.retire(ticket);
+        verdict?;
+        Ok(self.inbox.bytes())
+    }
+
+    #[inline]
+    fn send_request(
+        &mut self,
+        opcode: u32,
+        bytes: &[u8],
+        patience: &mut Patience,
+    ) -> Result<Ticket, Error> {
+        let ticket = self.flights.issue()?;
+        self.send(Kind::Request, opcode, ticket, bytes, patience)
+            .inspect_err(|_| self.flights.retire(ticket))?;
+        Ok(ticket)
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        kind: Kind,
+        code: u32,
+        Ticket(ticket): Ticket,
+        bytes: &[u8],
+        patience: &mut Patience,
+    ) -> Result<(), Error> {
+        let mut limit = self.max_message;
+        if patience.is_none() {
+            limit = limit.min(self.writer.sure_room());
+        }
+        if bytes.len() > limit {
+            return Err(Error::TooLarge { len: bytes.len(), limit });
+        }
+        let envelope = Envelope { kind, code, ticket, len: bytes.len() as u32 };
+        self.write(envelope, bytes, patience).map_err(|error| self.fail(error))
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        envelope: Envelope,
+        bytes: &[u8],
+        patience: &mut Patience,
+    ) -> Result<(), Error> {
+        if self.doorbell.peer_is_gone() {
+            return Err(if self.reader.writer_has_closed() {
+                Error::Closed
+            } else {
+                Error::PeerGone
+            });
+        }
+        // A caller that will not wait for the rest of a message does not begin it.
+        let may_begin =
+            !patience.is_none() || self.writer.has_room_for(ENVELOPE_LEN + bytes.len())?;
+        let mut unsent = Unsent { envelope: Some(envelope), bytes };
+        while !(may_begin && unsent.write(&mut self.writer, &self.doorbell)?) {
+            self.wait_for_room(envelope, patience)?;
+        }
+        Ok(())
+    }
+
+    /// A server takes no requests while its replies lie unread, so this reads them meanwhile.
+    #[inline(never)]
+    fn wait_for_room(&mut self, sending: Envelope, patience: &mut Patience) -> Result<(), Error> {
+        while let Some(arrival) = self.next_arrival()? {
+            if sending.kind == Kind::Request && arrival.0 == Ticket(sending.ticket) {
+                return Err(Violation::Ticket.into());
+            }
+            self.keep(arrival)?;
+        }
+        Ok(patience.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
+    }
+
+    #[inline]
+    fn wait_for_verdict(
+        &mut self,
+        ticket: Ticket,
+        patience: &mut Patience,
+    ) -> Result<Result<(), Refusal>, Error> {
+        loop {
+            match self.wait_for_arrival(patience)? {
+                (answered, verdict) if answered == ticket => return Ok(verdict),
+                other => self.keep(other).map_err(|error| self.fail(error))?,
+            }
+        }
+    }
+
+    #[inline]
+    fn wait_for_arrival(&mut self, patience: &mut Patience) -> Result<Arrival, Error> {
+        loop {
+            if let Some(arrival) = self.next_arrival().map_err(|error| self.fail(error))? {
+                return Ok(arrival);
+            }
+            patience.wait_for(&mut self.reader, &self.doorbell)?;
+        }
+    }
+
+    /// Reads until an awaited reply is whole, or the ring is empty. It stops after a ring's worth
+    /// of records, so that a server that writes without end cannot outlast a timeout.
+    #[inline]
+    fn next_arrival(&mut self) -> Result<Option<Arrival>, Error> {
+        for _ in 0..self.reader.most_records() {
+            let Some(record) = self.reader.peek()? else { break };
+            if let Some(envelope) = self.inbox.take(&mut self.reader, record, &self.doorbell)? {
+                let verdict = envelope.verdict()?;
+                if let Some(ticket) = self.flights.answered(envelope.ticket)? {
+                    return Ok(Some((ticket, verdict)));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn keep(&mut self, (ticket, verdict): Arrival) -> Result<(), Error> {
+        self.flights.land(ticket, verdict.map(|()| self.inbox.bytes()))
+    }
+
+    /// Closes the port if `error` leaves it in doubt, and from then on gives that as the reason.
+    #[cold]
+    fn fail(&mut self, error: Error) -> Error {
+        if matches!(error, Error::Violation(_) | Error::Platform(_)) && self.fault.is_none() {
+            self.fault = Some(error);
+            self.close();
+        }
+        self.fault.unwrap_or(error)
+    }
+
+    fn close(&mut self) {
+        self.reader.close(&self.doorbell);
+        self.writer.close(&self.doorbell);
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell> Drop for Client<P, R, D> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,115 @@
+//! What can go wrong on a port.
+
+use crate::platform::PlatformError;
+use crate::ports::wait::Unready;
+
+/// Why an operation on a port failed, or why a port has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The ring is full, or nothing has arrived, and the caller would not wait.
+    #[error("the port is not ready")]
+    WouldBlock,
+    /// The time ran out. The port is still usable.
+    #[error("timed out waiting for the peer")]
+    TimedOut,
+    /// The doorbell was interrupted. The port is still usable.
+    #[error("interrupted while waiting for the peer")]
+    Interrupted,
+    /// Nothing was sent, because the message is too long.
+    #[error("a message of {len} bytes is over the limit of {limit}")]
+    TooLarge {
+        /// The message's length.
+        len: usize,
+        /// The port's limit; or, for a caller that would not wait, half of the ring.
+        limit: usize,
+    },
+    /// No request awaits a reply, so none can come.
+    #[error("no request is in flight")]
+    NothingInFlight,
+    /// The server answered a call with an error. The port is still usable.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The port was closed in good order.
+    #[error("the port is closed")]
+    Closed,
+    /// The peer died, or let go of the port without closing it.
+    #[error("the peer is gone")]
+    PeerGone,
+    /// The peer broke the protocol, and is disconnected.
+    #[error("the peer broke the ring protocol: {0}")]
+    Violation(#[from] Violation),
+    /// There was no memory for a message.
+    #[error(transparent)]
+    Platform(#[from] PlatformError),
+}
+
+impl From<Unready> for Error {
+    fn from(unready: Unready) -> Self {
+        match unready {
+            Unready::WouldBlock => Self::WouldBlock,
+            Unready::TimedOut => Self::TimedOut,
+            Unready::Interrupted => Self::Interrupted,
+            Unready::PeerGone => Self::PeerGone,
+        }
+    }
+}
+
+/// A server's error reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// No handler knows this opcode.
+    #[error("no handler knows opcode {0}")]
+    Unhandled(u32),
+    /// The handler failed the request with this code of its own.
+    #[error("the handler failed with code {0}")]
+    Failed(u32),
+    /// The handler ran, but its reply is over the port's limit.
+    #[error("the reply is over the port's limit")]
+    ReplyTooLarge,
+}
+
+/// What a peer wrote that no honest peer would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Violation {
+    /// A record is too short for its kind, or does not fit where it lies.
+    #[error("a record has an impossible length")]
+    RecordLength,
+    /// A record is of no kind that this side takes at this point.
+    #[error("a record is of an unexpected kind")]
+    RecordKind,
+    /// A message is over the port's limit, or longer than it said.
+    #[error("a message has an impossible length")]
+    MessageLength,
+    /// A reply answers no request that is in flight.
+    #[error("a reply answers no request")]
+    Ticket,
+    /// A word that says how far the peer has read, or whether it has closed, holds nonsense.
+    #[error("a control word holds nonsense")]
+    ControlWord,
+}
+
+/// Why a region cannot be a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LayoutError {
+    /// The region does not begin with the magic number.
+    #[error("the region is not a jitport ring")]
+    Magic,
+    /// The region was laid out by this other version of the protocol.
+    #[error("the ring protocol's version is {0}, not {ours}", ours = super::layout::VERSION)]
+    Version(u32),
+    /// A ring cannot have this length.
+    #[error("a ring's length must be a power of two from 128 bytes to 1 GiB, not {0}")]
+    RingLength(usize),
+    /// The region is shorter than its rings.
+    #[error("the region has {len} bytes, and the port needs {needed}")]
+    TooSmall {
+        /// The region's length.
+        len: usize,
+        /// What the port takes.
+        needed: usize,
+    },
+}

@@ -1,0 +1,123 @@
+//! What a server's user writes.
+
+use super::{Error, Refusal};
+use crate::ports::Handled;
+
+/// Names one client of a server. Later clients get other names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId {
+    pub(super) serial: u32,
+    pub(super) slot: u32,
+}
+
+impl ClientId {
+    /// The name as a number, which is never below 2³².
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.slot)
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    pub fn from_bits(bits: u64) -> Self {
+        Self { serial: (bits >> 32) as u32, slot: bits as u32 }
+    }
+}
+
+/// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
+///
+/// Handlers run on the server's thread, so one that cannot answer soon should
+/// [`defer`](Request::defer).
+pub trait Handler {
+    /// Deals with `request`, if its opcode is one of this handler's.
+    ///
+    /// A request that is handled, but neither answered nor deferred, gets an empty reply.
+    fn handle(&mut self, request: &mut Request<'_>) -> Handled;
+
+    /// A client has come. None of its messages has been handled yet.
+    fn attached(&mut self, _client: ClientId) {}
+
+    /// A client has gone, after the last of its messages was handled. `why` is
+    /// [`Error::Closed`] if all went well.
+    fn detached(&mut self, _client: ClientId, _why: Error) {}
+}
+
+impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
+    fn handle(&mut self, request: &mut Request<'_>) -> Handled {
+        self(request)
+    }
+}
+
+/// Where the answers for one client go.
+pub(super) trait Answers {
+    fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>);
+}
+
+/// A request or a one-way message, copied out of the client's reach.
+///
+/// The first answer counts. Any other, and any answer to a one-way message, is ignored.
+pub struct Request<'a> {
+    pub(super) client: ClientId,
+    pub(super) opcode: u32,
+    pub(super) bytes: &'a [u8],
+    /// Present while an answer is owed.
+    pub(super) ticket: Option<u32>,
+    pub(super) answers: &'a mut dyn Answers,
+}
+
+impl<'a> Request<'a> {
+    /// Who sent it.
+    #[inline]
+    pub fn client(&self) -> ClientId {
+        self.client
+    }
+
+    /// What it asks for.
+    #[inline]
+    pub fn opcode(&self) -> u32 {
+        self.opcode
+    }
+
+    /// Its bytes.
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Answers with `bytes`. This never waits: what the ring cannot take is sent later.
+    #[inline]
+    pub fn reply(&mut self, bytes: &[u8]) {
+        self.answer(Ok(bytes));
+    }
+
+    /// Answers with [`Refusal::Failed`].
+    pub fn fail(&mut self, code: u32) {
+        self.answer(Err(Refusal::Failed(code)));
+    }
+
+    /// Leaves the answer for later. Returns `None` if none is owed.
+    #[must_use = "the client waits until the request is answered"]
+    pub fn defer(&mut self) -> Option<Deferred> {
+        self.ticket.take().map(|ticket| Deferred { client: self.client, ticket })
+    }
+
+    #[inline]
+    pub(super) fn answer(&mut self, outcome: Result<&[u8], Refusal>) {
+        if let Some(ticket) = self.ticket.take() {
+            self.answers.answer(ticket, outcome);
+        }
+    }
+}
+
+/// The duty to answer a request, through the server that it came from.
+#[derive(Debug)]
+#[must_use = "the client waits until the request is answered"]
+pub struct Deferred {
+    pub(super) client: ClientId,
+    pub(super) ticket: u32,
+}
+
+impl Deferred {
+    /// Who waits for the answer.
+    pub fn client(&self) -> ClientId {
+        self.client
+    }
+}

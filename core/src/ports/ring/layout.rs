@@ -1,0 +1,216 @@
+//! Where everything lies in a port's region.
+//!
+//! The region is 32-bit words in the machine's byte order, in lines of 64 bytes. It holds no
+//! address, so each side maps it where it likes.
+//!
+//! | Line | Words |
+//! |---|---|
+//! | 0 | magic, version, bytes in a ring, most bytes in a message |
+//! | 1 | the [`Control`] words of the ring that the creator reads |
+//! | 2 | the same for the ring that the creator writes |
+//! | 3 | a word for the creator's doorbell, and one for the opener's |
+//! | 4 on | the two rings, in the same order |
+
+use core::ops::Deref;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::LayoutError;
+use crate::ports::sync::AtomicU32;
+
+const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
+pub(super) const VERSION: u32 = 1;
+
+pub(super) const WORD: usize = size_of::<u32>();
+pub(super) const LINE: usize = 64;
+const LINE_WORDS: usize = LINE / WORD;
+
+const CONTROL_LINE: usize = 1;
+const DOORBELL_LINE: usize = 3;
+const FIRST_RING_LINE: usize = 4;
+
+/// Positions count lines, and wrap. They start here, so that every port shows at once that they can.
+pub(super) const FIRST_POSITION: u32 = u32::MAX;
+
+/// A handle on the shared words of one port, such as `&'static [AtomicU32]`.
+///
+/// Every clone must give the same words. For speed, align them to 64 bytes.
+pub trait Region: Deref<Target = [AtomicU32]> + Clone {}
+
+impl<R: Deref<Target = [AtomicU32]> + Clone> Region for R {}
+
+/// The sizes of a port. Its creator chooses them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    ring_len: usize,
+    max_message: u32,
+}
+
+impl Limits {
+    /// Rings of 256 KiB, and messages of up to 64 MiB.
+    pub const fn new() -> Self {
+        Self { ring_len: 256 << 10, max_message: 64 << 20 }
+    }
+
+    /// Sets the bytes in each of the two rings: a power of two from 128 to 1 GiB.
+    pub const fn ring_len(self, ring_len: usize) -> Self {
+        Self { ring_len, ..self }
+    }
+
+    /// Sets the most bytes in one message. It may be far more than a ring holds.
+    pub const fn max_message(self, max_message: u32) -> Self {
+        Self { max_message, ..self }
+    }
+
+    /// The bytes that a port with these limits takes.
+    pub const fn region_len(self) -> Result<usize, LayoutError> {
+        if self.ring_len.is_power_of_two() && self.ring_len >= 2 * LINE && self.ring_len <= 1 << 30
+        {
+            Ok(FIRST_RING_LINE * LINE + 2 * self.ring_len)
+        } else {
+            Err(LayoutError::RingLength(self.ring_len))
+        }
+    }
+
+    fn check_fit(self, region: &[AtomicU32]) -> Result<(), LayoutError> {
+        let (len, needed) = (region.len() * WORD, self.region_len()?);
+        if len < needed { Err(LayoutError::TooSmall { len, needed }) } else { Ok(()) }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// One end of a pair of rings, before it becomes a client, a server's port or a byte stream.
+#[derive(Debug)]
+pub struct Port<R> {
+    region: R,
+    /// A private copy: the header is not read again.
+    limits: Limits,
+    /// 0 for the creator and 1 for the opener. Each reads the ring of its number.
+    side: usize,
+}
+
+impl<R: Region> Port<R> {
+    /// Lays out a new port in `region`, whatever that holds, and returns the first end.
+    pub fn create(region: R, limits: Limits) -> Result<Self, LayoutError> {
+        limits.check_fit(&region)?;
+        let port = Self { region, limits, side: 0 };
+        let (magic, rest) = (&port.region[0], &port.region[1..FIRST_RING_LINE * LINE_WORDS]);
+        let header = [VERSION, limits.ring_len as u32, limits.max_message];
+        for (index, word) in rest.iter().enumerate() {
+            word.store(header.get(index).copied().unwrap_or(0), Relaxed);
+        }
+        for ring in [port.incoming(), port.outgoing()] {
+            ring.control().released.store(FIRST_POSITION, Relaxed);
+            ring.stamp(FIRST_POSITION).store(!FIRST_POSITION, Relaxed);
+        }
+        magic.store(MAGIC, Release);
+        Ok(port)
+    }
+
+    /// Checks the port that a peer has created in `region`, and returns the second end.
+    pub fn open(region: R) -> Result<Self, LayoutError> {
+        let [magic, version, ring_len, max_message] =
+            region.first_chunk().ok_or(LayoutError::Magic)?;
+        if magic.load(Acquire) != MAGIC {
+            return Err(LayoutError::Magic);
+        }
+        let version = version.load(Relaxed);
+        if version != VERSION {
+            return Err(LayoutError::Version(version));
+        }
+        let limits = Limits::new()
+            .ring_len(ring_len.load(Relaxed) as usize)
+            .max_message(max_message.load(Relaxed));
+        limits.check_fit(&region)?;
+        Ok(Self { region, limits, side: 1 })
+    }
+
+    /// The indices of two words that the protocol leaves to doorbells, such as futexes: this end's,
+    /// and the other's. They start as zero.
+    pub fn doorbell_words(&self) -> [usize; 2] {
+        [self.side, 1 - self.side].map(|side| DOORBELL_LINE * LINE_WORDS + side)
+    }
+
+    pub(super) fn max_message(&self) -> usize {
+        self.limits.max_message as usize
+    }
+
+    pub(super) fn incoming(&self) -> Ring<R> {
+        self.ring(self.side)
+    }
+
+    pub(super) fn outgoing(&self) -> Ring<R> {
+        self.ring(1 - self.side)
+    }
+
+    fn ring(&self, number: usize) -> Ring<R> {
+        let lines = self.limits.ring_len / LINE;
+        Ring {
+            region: self.region.clone(),
+            control: (CONTROL_LINE + number) * LINE_WORDS,
+            start: (FIRST_RING_LINE + number * lines) * LINE_WORDS,
+            lines: lines as u32,
+        }
+    }
+}
+
+/// The words of one ring.
+pub(super) struct Ring<R> {
+    region: R,
+    control: usize,
+    start: usize,
+    lines: u32,
+}
+
+/// What a ring's two sides tell each other besides records. These change seldom, so both keep
+/// their line in cache.
+pub(super) struct Control<'a> {
+    /// The position before which the reader needs nothing.
+    pub(super) released: &'a AtomicU32,
+    pub(super) reader_asleep: &'a AtomicU32,
+    /// A [`Gate`](super::record::Gate).
+    pub(super) gate: &'a AtomicU32,
+    pub(super) writer_asleep: &'a AtomicU32,
+    /// 1 once the last record is written, and 0 before.
+    pub(super) writer_closed: &'a AtomicU32,
+}
+
+impl<R: Region> Ring<R> {
+    #[inline]
+    pub(super) fn lines(&self) -> u32 {
+        self.lines
+    }
+
+    #[inline]
+    pub(super) fn control(&self) -> Control<'_> {
+        let [released, reader_asleep, gate, writer_asleep, writer_closed] =
+            self.region[self.control..].first_chunk().expect("the region was measured");
+        Control { released, reader_asleep, gate, writer_asleep, writer_closed }
+    }
+
+    /// The first word of the line at `position`.
+    #[inline]
+    pub(super) fn stamp(&self, position: u32) -> &AtomicU32 {
+        &self.region[self.index(position)]
+    }
+
+    /// The words of `lines` lines from `position`, which do not pass the end of the ring.
+    #[inline]
+    pub(super) fn words(&self, position: u32, lines: u32) -> &[AtomicU32] {
+        &self.region[self.index(position)..][..lines as usize * LINE_WORDS]
+    }
+
+    #[inline]
+    pub(super) fn lines_to_end(&self, position: u32) -> u32 {
+        self.lines - (position & (self.lines - 1))
+    }
+
+    #[inline]
+    fn index(&self, position: u32) -> usize {
+        self.start + (position & (self.lines - 1)) as usize * LINE_WORDS
+    }
+}

@@ -1,0 +1,32 @@
+//! Sequence-numbered rings: requests, replies and one-way messages between a server and its clients.
+//!
+//! A [`Port`] is a pair of rings in a shared [`Region`], with one client at one end. A [`Server`]
+//! holds the other end of any number of ports. A port can also be a plain byte stream in each
+//! direction, with a [`Sender`] and a [`Receiver`] at both ends.
+//!
+//! Nothing that a peer writes is believed. Every byte is copied out before it is looked at, and
+//! what breaks the protocol ends that port and no other.
+
+mod client;
+mod copy;
+mod error;
+mod flights;
+mod handler;
+mod layout;
+mod message;
+mod outbox;
+mod reader;
+mod record;
+mod seat;
+mod seating;
+mod server;
+mod stream;
+mod writer;
+
+pub use client::{Client, Reply};
+pub use error::{Error, LayoutError, Refusal, Violation};
+pub use flights::Ticket;
+pub use handler::{ClientId, Deferred, Handler, Request};
+pub use layout::{Limits, Port, Region};
+pub use server::Server;
+pub use stream::{Receiver, Sender};

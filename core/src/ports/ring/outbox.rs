@@ -1,0 +1,125 @@
+//! A server's replies to one client. Sending never waits for that client.
+
+use super::handler::Answers;
+use super::layout::Region;
+use super::message::{Envelope, LARGEST_IDLE_BUFFER, Unsent};
+use super::record::Kind;
+use super::writer::Writer;
+use super::{Error, Refusal};
+use crate::collections::List;
+use crate::platform::{Doorbell, Platform};
+
+/// What the ring could not take of a reply. Its bytes lie in [`Outbox::bytes`].
+#[derive(Clone, Copy)]
+struct Held {
+    envelope: Option<Envelope>,
+    start: usize,
+    end: usize,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Open,
+    /// The client reads no more, so replies are dropped.
+    Unheard,
+    /// A reply was lost, so the port must end.
+    Failed(Error),
+}
+
+pub(super) struct Outbox<P: Platform, R, D> {
+    pub(super) writer: Writer<R>,
+    pub(super) doorbell: D,
+    held: List<Held, P>,
+    /// How many of `held` have been sent since.
+    sent: usize,
+    bytes: List<u8, P>,
+    state: State,
+    max_message: usize,
+}
+
+impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
+    pub(super) fn new(platform: &P, writer: Writer<R>, doorbell: D, max_message: usize) -> Self {
+        let (held, bytes) = (List::new(platform), List::new(platform));
+        Self { writer, doorbell, held, sent: 0, bytes, state: State::Open, max_message }
+    }
+
+    #[inline]
+    pub(super) fn is_backed_up(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if let State::Failed(error) = self.state { Err(error) } else { Ok(()) }
+    }
+
+    /// Sends as much of what is held as the ring takes.
+    #[inline(never)]
+    pub(super) fn flush(&mut self) {
+        while let Some(held) = self.held.get_mut(self.sent) {
+            let mut unsent =
+                Unsent { envelope: held.envelope, bytes: &self.bytes[held.start..held.end] };
+            match unsent.write(&mut self.writer, &self.doorbell) {
+                Ok(true) => self.sent += 1,
+                Ok(false) => {
+                    (held.envelope, held.start) = (unsent.envelope, held.end - unsent.bytes.len());
+                    return;
+                }
+                Err(error) => self.give_up(error),
+            }
+        }
+        self.clear();
+    }
+
+    /// Drops what is held, and every later reply.
+    #[cold]
+    pub(super) fn give_up(&mut self, why: Error) {
+        self.clear();
+        if let State::Open = self.state {
+            self.state = if why == Error::Closed { State::Unheard } else { State::Failed(why) };
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<(), Error> {
+        let mut unsent = Unsent { envelope: Some(envelope), bytes };
+        if self.is_backed_up() || !unsent.write(&mut self.writer, &self.doorbell)? {
+            self.hold(unsent)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn hold(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), Error> {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(bytes)?;
+        Ok(self.held.push(Held { envelope, start, end: self.bytes.len() })?)
+    }
+
+    fn clear(&mut self) {
+        if self.bytes.len() > LARGEST_IDLE_BUFFER {
+            self.bytes = List::new(self.bytes.platform());
+        }
+        self.bytes.truncate(0);
+        self.held.truncate(0);
+        self.sent = 0;
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
+    #[inline]
+    fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>) {
+        let (envelope, bytes) = match outcome {
+            Ok(bytes) if bytes.len() <= self.max_message => {
+                (Envelope { kind: Kind::Reply, code: 0, ticket, len: bytes.len() as u32 }, bytes)
+            }
+            Ok(_) => (Envelope::refusing(ticket, Refusal::ReplyTooLarge), &[][..]),
+            Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
+        };
+        if let State::Open = self.state
+            && let Err(error) = self.send(envelope, bytes)
+        {
+            self.give_up(error);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The side of many ports that answers.
+
+use core::mem;
+use core::time::Duration;
+
+use super::handler::Answers;
+use super::layout::{Port, Region};
+use super::seat::Dispatch;
+use super::seating::Seating;
+use super::{ClientId, Deferred, Error, Handler, Refusal};
+use crate::platform::{Doorbell, Platform, PlatformError};
+use crate::ports::wait::{Awaited, LONGEST_SLEEP, Patience};
+use crate::ports::{Chain, ChainFull, Wait};
+
+/// After this many records every port gets a turn, however busy the recent ones are.
+pub(super) const SWEEP_AFTER: u32 = 256;
+
+/// Serves any number of ports on one thread, and never waits for any one client.
+///
+/// Either call [`serve`](Self::serve) in a loop, or drive it from an event loop with
+/// [`poll`](Self::poll) and [`announce_sleep`](Self::announce_sleep). End with
+/// [`stop`](Self::stop): dropping a server closes its ports without handling what they hold.
+pub struct Server<P: Platform, R: Region, D: Doorbell, H> {
+    seating: Seating<P, R, D>,
+    dispatch: Dispatch<H>,
+    records_since_sweep: u32,
+    has_announced_sleep: bool,
+}
+
+impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
+    /// A server without clients or handlers. Copies of messages take their memory from `platform`.
+    pub fn new(platform: &P) -> Self {
+        Self {
+            seating: Seating::new(platform),
+            dispatch: Dispatch { chain: Chain::new(), unhandled: 0 },
+            records_since_sweep: 0,
+            has_announced_sleep: false,
+        }
+    }
+
+    /// Adds `handler` at the end of the chain.
+    pub fn register(&mut self, handler: H) -> Result<(), ChainFull> {
+        self.dispatch.chain.push(handler)
+    }
+
+    /// Serves the client at the other end of `port`. The server only ever rings `doorbell`.
+    pub fn attach(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
+        let client = self.seating.add(port, doorbell)?;
+        self.dispatch.chain.iter_mut().for_each(|handler| handler.attached(client));
+        Ok(client)
+    }
+
+    /// The host has learned that `client` is gone. Handles what it had sent, and frees its port.
+    pub fn hang_up(&mut self, client: ClientId) {
+        if let Some(seat) = self.seating.of(client) {
+            let why = match seat.drain(&mut self.dispatch) {
+                Error::Closed if !seat.client_has_closed() => Error::PeerGone,
+                why => why,
+            };
+            self.detach(client.slot as usize, why);
+        }
+    }
+
+    /// How many clients are attached.
+    pub fn clients(&self) -> usize {
+        self.seating.taken()
+    }
+
+    /// How many messages no handler has known. For a one-way message there is no other sign.
+    pub fn unhandled(&self) -> u64 {
+        self.dispatch.unhandled
+    }
+
+    /// The doorbell that `client` was attached with, unless it has gone.
+    pub fn doorbell(&mut self, client: ClientId) -> Option<&D> {
+        self.seating.of(client).map(|seat| &seat.outbox.doorbell)
+    }
+
+    /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
+    /// this does nothing.
+    pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
+        let Some(seat) = self.seating.of(request.client) else { return };
+        seat.outbox.answer(request.ticket, outcome.map_err(Refusal::Failed));
+        if let Err(why) = seat.outbox.check() {
+            self.detach(request.client.slot as usize, why);
+        }
+    }
+
+    /// Waits until a port has work, and gives it a turn. Every client's ring must reach `doorbell`.
+    ///
+    /// An error says only why the wait ended. Handlers learn what becomes of clients.
+    #[inline]
+    pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), Error> {
+        self.wake();
+        if self.records_since_sweep >= SWEEP_AFTER && self.poll() {
+            return Ok(());
+        }
+        if wait == Wait::Never {
+            return if self.poll() { Ok(()) } else { Err(Error::WouldBlock) };
+        }
+        Patience::new(wait).wait_for(&mut self.seating, doorbell)?;
+        self.give_turn(self.seating.found());
+        Ok(())
+    }
+
+    /// Gives a turn to every port that has work, and returns whether any had.
+    pub fn poll(&mut self) -> bool {
+        self.wake();
+        let mut any = false;
+        for slot in self.seating.slots() {
+            if self.seating.look_at(slot) {
+                self.give_turn(slot);
+                any = true;
+            }
+        }
+        self.records_since_sweep = 0;
+        any
+    }
+
+    /// Asks every client to ring. Returns how long the caller may now sleep if none does, before it
+    /// calls [`poll`](Self::poll): not at all, if there is work.
+    ///
+    /// Call it last before the sleep, after any [`attach`](Self::attach) or
+    /// [`answer`](Self::answer).
+    pub fn announce_sleep(&mut self) -> Duration {
+        self.has_announced_sleep = self.seating.announce_sleep();
+        if self.has_announced_sleep { LONGEST_SLEEP } else { Duration::ZERO }
+    }
+
+    /// Turns every client away, handles each message that was sent with success, and frees the
+    /// ports. New ones may be attached afterwards.
+    ///
+    /// Replies that do not fit a client's ring are dropped, unless it reads on within `grace`.
+    /// Requests that are still deferred get no answer.
+    pub fn stop(&mut self, doorbell: &impl Doorbell, grace: Wait) {
+        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
+        let mut patience = Patience::new(grace);
+        loop {
+            // A closing port yields no more than a ring's worth of records, so this ends.
+            while self.poll() {}
+            if self.clients() == 0 || patience.wait_for(&mut self.seating, doorbell).is_err() {
+                break;
+            }
+        }
+        for slot in self.seating.slots() {
+            if let Some(seat) = self.seating.at(slot) {
+                let why = seat.drain(&mut self.dispatch);
+                self.detach(slot, why);
+            }
+        }
+    }
+
+    #[inline]
+    fn wake(&mut self) {
+        if mem::take(&mut self.has_announced_sleep) {
+            self.seating.set_asleep(false);
+        }
+    }
+
+    #[inline]
+    fn give_turn(&mut self, slot: usize) {
+        let Some(seat) = self.seating.at(slot) else { return };
+        match seat.serve(&mut self.dispatch) {
+            Ok(records) => {
+                self.records_since_sweep += records.max(1);
+                self.seating.note_served(slot);
+            }
+            Err(why) => self.detach(slot, why),
+        }
+    }
+
+    #[cold]
+    fn detach(&mut self, slot: usize, why: Error) {
+        if let Some(client) = self.seating.remove(slot).map(|seat| seat.client) {
+            self.dispatch.chain.iter_mut().for_each(|handler| handler.detached(client, why));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A port as a stream of bytes in each direction.
+
+#![allow(unsafe_code, reason = "lends memory that the peer can write")]
+
+use super::layout::{Port, Region};
+use super::reader::Reader;
+use super::record::{Kind, Record};
+use super::writer::Writer;
+use super::{Error, Violation, copy};
+use crate::platform::Doorbell;
+use crate::ports::Wait;
+use crate::ports::wait::Patience;
+
+impl<R: Region> Port<R> {
+    /// Makes this end a duplex byte stream, as the other end must.
+    ///
+    /// The halves may sleep at the same time, so each has a doorbell. The sender's is joined to
+    /// that of the peer's receiver, and the receiver's to that of the peer's sender.
+    pub fn into_stream<S: Doorbell, D: Doorbell>(
+        self,
+        sender: S,
+        receiver: D,
+    ) -> (Sender<R, S>, Receiver<R, D>) {
+        (
+            Sender { writer: Writer::new(self.outgoing()), doorbell: sender },
+            Receiver { reader: Reader::new(self.incoming()), begun: None, doorbell: receiver },
+        )
+    }
+}
+
+/// The writing half of a byte stream. Dropping it ends the stream.
+pub struct Sender<R: Region, D: Doorbell> {
+    writer: Writer<R>,
+    doorbell: D,
+}
+
+impl<R: Region, D: Doorbell> Sender<R, D> {
+    /// Writes some of `bytes`, and returns how many: at least one, unless there are none.
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8], wait: Wait) -> Result<usize, Error> {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let mut patience = Patience::new(wait);
+        while !self.doorbell.peer_is_gone() {
+            if let Some(len) = self.writer.push(Kind::Bytes, [], bytes, &self.doorbell)? {
+                return Ok(len);
+            }
+            patience.wait_for(&mut self.writer, &self.doorbell)?;
+        }
+        Err(Error::PeerGone)
+    }
+}
+
+impl<R: Region, D: Doorbell> Drop for Sender<R, D> {
+    fn drop(&mut self) {
+        self.writer.close(&self.doorbell);
+    }
+}
+
+/// The reading half of a byte stream. Dropping it turns the sender away.
+pub struct Receiver<R: Region, D: Doorbell> {
+    reader: Reader<R>,
+    /// A record that is partly read, and how far. Its header is not loaded again.
+    begun: Option<(Record, usize)>,
+    doorbell: D,
+}
+
+impl<R: Region, D: Doorbell> Receiver<R, D> {
+    /// Copies what has arrived to `buffer`, and returns how much: at least a byte, if that fits.
+    ///
+    /// [`Error::Closed`] and [`Error::PeerGone`] come only after all that the peer wrote.
+    #[inline]
+    pub fn read(&mut self, buffer: &mut [u8], wait: Wait) -> Result<usize, Error> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let (record, offset) = if filled == 0 {
+                self.wait_for_record(wait)?
+            } else if let Ok(Some(next)) = self.next_record() {
+                next
+            } else {
+                // The next read meets the error, if that is what this was.
+                break;
+            };
+            let len = (record.len - offset).min(buffer.len() - filled);
+            copy::load(self.reader.payload(record), offset, &mut buffer[filled..][..len]);
+            self.advance(record, offset + len);
+            filled += len;
+        }
+        Ok(filled)
+    }
+
+    /// Lends `look` the next bytes where they lie, and moves past them. There is at least one.
+    ///
+    /// # Safety
+    ///
+    /// The peer can write these bytes, and only the protocol keeps it from doing so. It must be
+    /// trusted to follow the protocol for as long as `look` runs.
+    #[cfg(not(loom))]
+    pub unsafe fn read_in_place<T>(
+        &mut self,
+        wait: Wait,
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, Error> {
+        let (record, offset) = self.wait_for_record(wait)?;
+        let payload = self.reader.payload(record).as_ptr().cast::<u8>();
+        // SAFETY: the payload's words hold `record.len` bytes, and by the caller's promise nothing
+        // writes them before the record is consumed (R4).
+        let seen = look(unsafe { &core::slice::from_raw_parts(payload, record.len)[offset..] });
+        self.advance(record, record.len);
+        Ok(seen)
+    }
+
+    #[inline]
+    fn wait_for_record(&mut self, wait: Wait) -> Result<(Record, usize), Error> {
+        let mut patience = Patience::new(wait);
+        loop {
+            if let Some(next) = self.next_record()? {
+                return Ok(next);
+            }
+            patience.wait_for(&mut self.reader, &self.doorbell)?;
+        }
+    }
+
+    #[inline]
+    fn next_record(&mut self) -> Result<Option<(Record, usize)>, Error> {
+        if self.begun.is_some() {
+            return Ok(self.begun);
+        }
+        match self.reader.peek()? {
+            Some(record) if record.kind != Kind::Bytes => Err(Violation::RecordKind.into()),
+            record => Ok(record.map(|record| (record, 0))),
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self, record: Record, offset: usize) {
+        self.begun = (offset < record.len).then_some((record, offset));
+        if self.begun.is_none() {
+            self.reader.consume(record, &self.doorbell);
+        }
+    }
+}
+
+impl<R: Region, D: Doorbell> Drop for Receiver<R, D> {
+    fn drop(&mut self) {
+        self.reader.close(&self.doorbell);
+    }
+}
