@@ -8,6 +8,7 @@ pub mod executor;
 mod extension;
 mod os;
 mod report;
+pub mod ring;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

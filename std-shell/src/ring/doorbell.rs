@@ -1,0 +1,210 @@
+//! Doorbells between processes.
+//!
+//! A port has two kinds of bell. A futex in the shared memory is the cheaper. The socket that
+//! carried the port can be polled beside other descriptors, and reports the peer's death at once.
+//! It stands in for an eventfd, on which a peer that shared it could make a ring block.
+//!
+//! Clients and stream writers sleep on a futex; servers and stream readers on the socket.
+
+use std::cell::Cell;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use jitport_core::platform::Doorbell;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::thread::futex;
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use super::memory::Memory;
+use super::spin::Spinner;
+
+/// How often a side that does not sleep on the socket asks it whether the peer lives.
+const PULSE: Duration = Duration::from_millis(100);
+
+pub(super) fn now() -> Duration {
+    read_clock(ClockId::Monotonic)
+}
+
+/// The time at the kernel's last tick, which takes only a few nanoseconds to learn.
+#[inline]
+pub(super) fn last_tick() -> Duration {
+    read_clock(ClockId::MonotonicCoarse)
+}
+
+#[inline]
+fn read_clock(clock: ClockId) -> Duration {
+    let time = clock_gettime(clock);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+pub(super) fn timespec(duration: Duration) -> Timespec {
+    duration.try_into().unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 })
+}
+
+/// A shared word that is not zero while a ring is unheard.
+#[derive(Debug)]
+pub(super) struct Futex {
+    memory: Memory,
+    index: usize,
+}
+
+impl Futex {
+    pub(super) fn new(memory: &Memory, index: usize) -> Self {
+        Self { memory: memory.clone(), index }
+    }
+
+    fn word(&self) -> &AtomicU32 {
+        &self.memory[self.index]
+    }
+
+    pub(super) fn ring(&self) {
+        self.word().store(1, SeqCst);
+        let _ = futex::wake(self.word(), futex::Flags::empty(), 1);
+    }
+
+    fn wait(&self, timeout: Duration) {
+        // A ring, a timeout and a signal all mean the same to the caller: look again.
+        let _ = futex::wait(self.word(), futex::Flags::empty(), 0, Some(&timespec(timeout)));
+        self.word().swap(0, SeqCst);
+    }
+}
+
+/// The socket to the peer, on which any byte is a ring.
+#[derive(Clone, Debug)]
+pub(super) struct Socket(Arc<UnixStream>);
+
+impl Socket {
+    pub(super) fn new(socket: UnixStream) -> Self {
+        Self(Arc::new(socket))
+    }
+
+    fn ring(&self) {
+        // If the socket is full the peer has rings enough, and if it is broken there is no peer.
+        let _ = send(self, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Takes the rings that have come. Returns whether more can.
+    pub(super) fn silence(&self) -> bool {
+        let outcome = recv(self, &mut [0; 256], RecvFlags::DONTWAIT);
+        matches!(outcome, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
+    }
+
+    /// Makes every wait for a ring end at once, as if the peer had gone.
+    pub(super) fn stop_listening(&self) {
+        let _ = self.0.shutdown(Shutdown::Read);
+    }
+
+    /// Waits for `events`, or for the hang-up that is always reported.
+    fn poll(&self, events: PollFlags, timeout: Duration) -> bool {
+        poll(&mut [PollFd::new(self, events)], Some(&timespec(timeout))) == Ok(1)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Sleeps on a futex, and rings a peer that polls the socket.
+#[derive(Debug)]
+pub(super) struct FutexDoorbell {
+    own: Futex,
+    peer: Socket,
+    spinner: Spinner,
+    next_pulse: Cell<Duration>,
+    is_gone: Cell<bool>,
+}
+
+impl FutexDoorbell {
+    pub(super) fn new(own: Futex, peer: Socket) -> Self {
+        let (spinner, next_pulse, is_gone) = Default::default();
+        Self { own, peer, spinner, next_pulse, is_gone }
+    }
+
+    #[cold]
+    fn take_pulse(&self, now: Duration) {
+        self.next_pulse.set(now + PULSE);
+        self.is_gone
+            .update(|is_gone| is_gone || self.peer.poll(PollFlags::empty(), Duration::ZERO));
+    }
+}
+
+impl Doorbell for FutexDoorbell {
+    fn ring(&self) {
+        self.peer.ring();
+    }
+
+    fn wait(&self, timeout: Duration) {
+        self.own.wait(timeout);
+    }
+
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    #[inline]
+    fn spin(&self, ready: impl FnMut() -> bool) -> bool {
+        self.spinner.spin(ready)
+    }
+
+    #[inline]
+    fn peer_is_gone(&self) -> bool {
+        let now = last_tick();
+        if now >= self.next_pulse.get() {
+            self.take_pulse(now);
+        }
+        self.is_gone.get()
+    }
+}
+
+/// Sleeps by polling the socket, and rings a peer that sleeps on a futex.
+#[derive(Debug)]
+pub(super) struct SocketDoorbell {
+    own: Socket,
+    peer: Futex,
+    spinner: Spinner,
+    is_gone: Cell<bool>,
+}
+
+impl SocketDoorbell {
+    pub(super) fn new(own: Socket, peer: Futex) -> Self {
+        Self { own, peer, spinner: Spinner::default(), is_gone: Cell::new(false) }
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.own
+    }
+}
+
+impl Doorbell for SocketDoorbell {
+    fn ring(&self) {
+        self.peer.ring();
+    }
+
+    fn wait(&self, timeout: Duration) {
+        if self.own.poll(PollFlags::IN, timeout) && !self.own.silence() {
+            self.is_gone.set(true);
+        }
+    }
+
+    fn now(&self) -> Duration {
+        now()
+    }
+
+    #[inline]
+    fn spin(&self, ready: impl FnMut() -> bool) -> bool {
+        self.spinner.spin(ready)
+    }
+
+    fn peer_is_gone(&self) -> bool {
+        self.is_gone.get()
+    }
+}

@@ -1,0 +1,130 @@
+//! Handing a port to a peer: one byte on a Unix socket, with the memory file attached.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use jitport_core::ports::ring::{Limits, Port};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::doorbell::{Futex, Socket};
+use super::memory::Memory;
+
+const WELCOME: u8 = b'R';
+
+/// Why a server turns a client away. The values are the byte that it sends.
+#[derive(Clone, Copy, Debug)]
+#[repr(u8)]
+pub(super) enum Rebuff {
+    NotAdmitted = b'A',
+    Full = b'F',
+    NoResources = b'M',
+}
+
+impl Rebuff {
+    /// Tells the peer, if it still listens.
+    pub(super) fn send(self, socket: &UnixStream) {
+        let _ = send(socket, self as u8, &[]);
+    }
+
+    fn parse(byte: u8) -> Option<Self> {
+        [Self::NotAdmitted, Self::Full, Self::NoResources]
+            .into_iter()
+            .find(|&why| why as u8 == byte)
+    }
+}
+
+impl From<Rebuff> for io::Error {
+    fn from(rebuff: Rebuff) -> Self {
+        let (kind, why) = match rebuff {
+            Rebuff::NotAdmitted => (ErrorKind::PermissionDenied, "does not admit this process"),
+            Rebuff::Full => (ErrorKind::ConnectionRefused, "is at its limit of clients"),
+            Rebuff::NoResources => {
+                (ErrorKind::ConnectionRefused, "is out of memory or descriptors")
+            }
+        };
+        Self::new(kind, format!("the ring server {why}"))
+    }
+}
+
+/// One end of a port, and what its doorbells are made of.
+pub(super) struct End {
+    pub(super) port: Port<Memory>,
+    pub(super) socket: Socket,
+    pub(super) own_futex: Futex,
+    pub(super) peer_futex: Futex,
+}
+
+impl End {
+    /// Creates a port and sends it to the peer, without waiting for the peer.
+    pub(super) fn offer(socket: UnixStream, limits: Limits) -> io::Result<Self> {
+        let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
+        let (memory, file) = Memory::create(limits.region_len().map_err(invalid)?)
+            .inspect_err(|_| Rebuff::NoResources.send(&socket))?;
+        let port = Port::create(memory.clone(), limits).map_err(invalid)?;
+        welcome(&socket, &file)?;
+        Ok(Self::new(port, &memory, socket))
+    }
+
+    /// Waits for the peer's offer, for no longer than the socket's read timeout, and checks it.
+    pub(super) fn accept(socket: UnixStream) -> io::Result<Self> {
+        let mut greeting = [0];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut attached = RecvAncillaryBuffer::new(&mut space);
+        socket.set_nonblocking(false)?;
+        let received = retry_on_intr(|| {
+            let bytes = &mut [IoSliceMut::new(&mut greeting)];
+            recvmsg(&socket, bytes, &mut attached, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let file = attached.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        let memory = match (&greeting[..received.bytes], file) {
+            ([WELCOME], Some(file)) => Memory::open(&file)?,
+            (other, _) => return Err(no_offer(other)),
+        };
+        let port = Port::open(memory.clone())
+            .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
+        Ok(Self::new(port, &memory, socket))
+    }
+
+    fn new(port: Port<Memory>, memory: &Memory, socket: UnixStream) -> Self {
+        let [own_futex, peer_futex] = port.doorbell_words().map(|word| Futex::new(memory, word));
+        Self { port, socket: Socket::new(socket), own_futex, peer_futex }
+    }
+}
+
+pub(super) fn welcome(socket: &UnixStream, file: impl AsFd) -> io::Result<()> {
+    send(socket, WELCOME, &[file.as_fd()])
+}
+
+fn send(socket: &UnixStream, byte: u8, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        attached.push(SendAncillaryMessage::ScmRights(files));
+    }
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    sendmsg(socket, &[IoSlice::new(&[byte])], &mut attached, flags)?;
+    Ok(())
+}
+
+fn no_offer(greeting: &[u8]) -> io::Error {
+    let (kind, why) = match *greeting {
+        [] => (ErrorKind::UnexpectedEof, "the peer closed the socket before it offered a ring"),
+        [WELCOME] => {
+            (ErrorKind::InvalidData, "the ring's memory file did not arrive: too many open files?")
+        }
+        [byte, ..] => match Rebuff::parse(byte) {
+            Some(rebuff) => return rebuff.into(),
+            None => (ErrorKind::InvalidData, "the peer does not speak jitport's ring protocol"),
+        },
+    };
+    io::Error::new(kind, why)
+}

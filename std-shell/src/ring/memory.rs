@@ -1,0 +1,97 @@
+//! The memory of one port: an anonymous file that neither side can resize.
+
+#![allow(unsafe_code, reason = "maps a file")]
+
+use std::io::{self, ErrorKind};
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::os::check_file_size;
+
+/// With these no page can vanish from under a mapping, and no seal can be added to spoil one.
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
+/// A mapping of a port's file. The last clone unmaps it.
+#[derive(Clone, Debug)]
+pub(super) struct Memory {
+    /// A copy of the owner's, which saves a load on every access.
+    words: NonNull<[AtomicU32]>,
+    _owner: Arc<Mapping>,
+}
+
+#[derive(Debug)]
+struct Mapping(NonNull<[AtomicU32]>);
+
+// SAFETY: the pointer leads to atomics, which any thread may use or unmap.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+// SAFETY: the pointer is the owner's.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Makes a sealed file of `len` bytes, and maps it.
+    pub(super) fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
+        check_file_size(len).map_err(|error| io::Error::new(ErrorKind::FileTooLarge, error))?;
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        // Hardened hosts insist on the last flag, and kernels before 6.3 do not know it.
+        let file = fs::memfd_create(c"jitport-ring", flags | MemfdFlags::NOEXEC_SEAL)
+            .or_else(|_| fs::memfd_create(c"jitport-ring", flags))?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SEALS)?;
+        Ok((Self::map(&file, len)?, file))
+    }
+
+    /// Maps a peer's file, unless the peer could make an access to it fault.
+    pub(super) fn open(file: &OwnedFd) -> io::Result<Self> {
+        let invalid = |why| io::Error::new(ErrorKind::InvalidData, why);
+        if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS)) {
+            return Err(invalid("the ring's memory file is not sealed"));
+        }
+        // A hole punched in a file of huge pages faults if the pool has run dry.
+        if fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC as fs::FsWord {
+            return Err(invalid("the ring's memory file is not of ordinary pages"));
+        }
+        let len = usize::try_from(fs::fstat(file)?.st_size).unwrap_or(0);
+        if len == 0 || !len.is_multiple_of(size_of::<AtomicU32>()) {
+            return Err(invalid("the ring's memory file has an impossible size"));
+        }
+        Self::map(file, len)
+    }
+
+    fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks addresses that are not in use.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        let start = NonNull::new(start.cast()).expect("a mapping is never at address zero");
+        let words = NonNull::slice_from_raw_parts(start, len / size_of::<AtomicU32>());
+        Ok(Self { words, _owner: Arc::new(Mapping(words)) })
+    }
+}
+
+impl Deref for Memory {
+    type Target = [AtomicU32];
+
+    #[inline]
+    fn deref(&self) -> &[AtomicU32] {
+        // SAFETY: the owner keeps the words mapped, and the seals keep the file behind them. They
+        // are atomics, so the peer may write them at any time.
+        unsafe { self.words.as_ref() }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it.
+        let _ =
+            unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<AtomicU32>()) };
+    }
+}

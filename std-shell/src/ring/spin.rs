@@ -1,0 +1,79 @@
+//! What to do between finding no work and going to sleep.
+//!
+//! A peer on another core answers soonest if this side only pauses. A peer on the same core cannot
+//! answer until this side yields. And a yield to a stranger that computes costs a whole time slice,
+//! where a sleeper would have been woken at once. So a spinner does each for as long as it pays.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+/// Looks with only a pause between them: a few microseconds' worth.
+const PAUSES: u32 = 128;
+/// While pausing fails, it is still tried once in this many waits.
+const MOST_SKIPS: u32 = 64;
+
+/// About what a sleep and its wake-up cost.
+const YIELD_FOR: Duration = Duration::from_micros(50);
+/// A yield that takes longer than this has given the core away.
+const COSTLY_YIELD: Duration = Duration::from_micros(500);
+/// After a costly yield there is none for this many times as long, up to a limit.
+const ABSTINENCE: u32 = 32;
+const LONGEST_ABSTINENCE: Duration = Duration::from_millis(250);
+
+/// One waiter's experience of spinning.
+#[derive(Debug, Default)]
+pub(super) struct Spinner {
+    /// Waits to go before pausing is tried again.
+    skips: Cell<u32>,
+    /// What `skips` was last set to. It doubles with each failure.
+    backoff: Cell<u32>,
+    no_yield_before: Cell<Option<Instant>>,
+}
+
+impl Spinner {
+    /// Polls `ready` briefly. Returns whether it came true.
+    #[inline]
+    pub(super) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
+        self.pause_until(&mut ready) || self.yield_until(&mut ready)
+    }
+
+    #[inline]
+    fn pause_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
+        if let Some(skips) = self.skips.get().checked_sub(1) {
+            self.skips.set(skips);
+            return ready();
+        }
+        for _ in 0..PAUSES {
+            if ready() {
+                self.backoff.set(0);
+                return true;
+            }
+            hint::spin_loop();
+        }
+        self.skips.set(self.backoff.get());
+        self.backoff.update(|backoff| (2 * backoff).clamp(1, MOST_SKIPS));
+        false
+    }
+
+    #[inline(never)]
+    fn yield_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
+        let start = Instant::now();
+        if self.no_yield_before.get().is_some_and(|then| start < then) {
+            return false;
+        }
+        loop {
+            thread::yield_now();
+            let spent = start.elapsed();
+            if spent > COSTLY_YIELD {
+                let abstinence = (spent * ABSTINENCE).min(LONGEST_ABSTINENCE);
+                self.no_yield_before.set(Some(start + spent + abstinence));
+            }
+            if ready() {
+                return true;
+            } else if spent > YIELD_FOR {
+                return false;
+            }
+        }
+    }
+}

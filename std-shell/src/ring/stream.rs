@@ -1,0 +1,181 @@
+//! A port as a duplex byte stream between two processes.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use jitport_core::ports::Wait;
+use jitport_core::ports::ring::{Error, Limits, Receiver, Sender};
+
+use super::doorbell::{FutexDoorbell, Socket, SocketDoorbell};
+use super::handshake::End;
+use super::memory::Memory;
+
+/// Like a connected socket, with no system call while both sides are awake. Dropping it closes it.
+///
+/// One thread may read while another writes. A second reader or writer waits for the first.
+pub(crate) struct RingStream {
+    sender: Half<Sender<Memory, FutexDoorbell>>,
+    receiver: Half<Receiver<Memory, SocketDoorbell>>,
+    socket: Socket,
+    is_interrupted: AtomicBool,
+}
+
+/// Keeps the reading and the writing thread out of each other's cache lines.
+#[repr(align(128))]
+struct Half<T>(Mutex<T>);
+
+impl<T> Half<T> {
+    fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl RingStream {
+    /// Creates the shared memory and sends it over `socket`. This does not wait for the peer.
+    pub(crate) fn offer(socket: UnixStream) -> io::Result<Self> {
+        End::offer(socket, Limits::new()).map(Self::new)
+    }
+
+    /// Waits for the peer's [`offer`](Self::offer), for no longer than the socket's read timeout.
+    pub(crate) fn accept(socket: UnixStream) -> io::Result<Self> {
+        End::accept(socket).map(Self::new)
+    }
+
+    fn new(End { port, socket, own_futex, peer_futex }: End) -> Self {
+        let (sender, receiver) = port.into_stream(
+            FutexDoorbell::new(own_futex, socket.clone()),
+            SocketDoorbell::new(socket.clone(), peer_futex),
+        );
+        let (sender, receiver) = (Half(Mutex::new(sender)), Half(Mutex::new(receiver)));
+        Self { sender, receiver, socket, is_interrupted: AtomicBool::new(false) }
+    }
+
+    /// Waits for bytes, and returns what is there.
+    ///
+    /// Returns 0 once the peer has closed or died and all that it wrote has been read, and after
+    /// [`interrupt`](Self::interrupt). Garbage in the ring is [`ErrorKind::InvalidData`].
+    pub(crate) fn read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        if self.is_interrupted.load(Relaxed) {
+            return Ok(0);
+        }
+        match self.receiver.lock().read(buf, Wait::Forever) {
+            Ok(len) => Ok(len),
+            Err(Error::Closed | Error::PeerGone) => Ok(0),
+            Err(error) => Err(io::Error::new(ErrorKind::InvalidData, error)),
+        }
+    }
+
+    /// Writes `bytes` with no other writer's between them, and waits while the ring is full.
+    ///
+    /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, or died over 100 ms ago.
+    pub(crate) fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        let mut sender = self.sender.lock();
+        while !bytes.is_empty() {
+            let written = sender.write(bytes, Wait::Forever).map_err(|error| match error {
+                Error::Closed | Error::PeerGone => io::Error::new(ErrorKind::BrokenPipe, error),
+                _ => io::Error::new(ErrorKind::InvalidData, error),
+            })?;
+            bytes = &bytes[written..];
+        }
+        Ok(())
+    }
+
+    /// Makes a blocked read, and every later one, return 0. Writing goes on working.
+    pub(crate) fn interrupt(&self) {
+        self.is_interrupted.store(true, Relaxed);
+        self.socket.stop_listening();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{mem, thread};
+
+    use super::*;
+
+    fn pair() -> (RingStream, RingStream) {
+        let (one, other) = UnixStream::pair().unwrap();
+        (RingStream::offer(one).unwrap(), RingStream::accept(other).unwrap())
+    }
+
+    fn read_to_end(stream: &RingStream) -> Vec<u8> {
+        let (mut all, mut buf) = (Vec::new(), [0; 1001]);
+        while let len @ 1.. = stream.read(&mut buf).unwrap() {
+            all.extend_from_slice(&buf[..len]);
+        }
+        all
+    }
+
+    /// What the peer sees of a killed process: the socket closes, and the ring does not.
+    fn die(stream: RingStream) {
+        rustix::net::shutdown(&stream.socket, rustix::net::Shutdown::Both).unwrap();
+        mem::forget(stream);
+    }
+
+    #[test]
+    fn many_rings_full_of_bytes_are_echoed_while_they_are_written() {
+        let (near, far) = pair();
+        let sent: Vec<u8> = (0..3_000_000u32).map(|index| (index % 251) as u8).collect();
+        thread::scope(|scope| {
+            scope.spawn(|| sent.chunks(70_001).for_each(|part| near.write_all(part).unwrap()));
+            scope.spawn(|| {
+                let (far, mut buf, mut left) = (far, [0; 777], sent.len());
+                while left > 0 {
+                    let len = far.read(&mut buf).unwrap();
+                    far.write_all(&buf[..len]).unwrap();
+                    left -= len;
+                }
+            });
+            assert!(read_to_end(&near) == sent);
+        });
+    }
+
+    #[test]
+    fn a_peer_that_closes_or_dies_is_read_to_the_end_and_breaks_the_pipe() {
+        for leave in [drop, die] {
+            let (near, far) = pair();
+            far.write_all(b"last ").unwrap();
+            far.write_all(b"words").unwrap();
+            thread::scope(|scope| {
+                let blocked = scope.spawn(|| near.write_all(&[0; 1 << 20]));
+                far.read(&mut [0]).unwrap();
+                leave(far);
+                assert_eq!(read_to_end(&near), b"last words");
+                assert_eq!(blocked.join().unwrap().unwrap_err().kind(), ErrorKind::BrokenPipe);
+            });
+        }
+    }
+
+    #[test]
+    fn an_interrupt_ends_reading_but_not_writing() {
+        let (near, far) = pair();
+        thread::scope(|scope| {
+            let reader = scope.spawn(|| read_to_end(&near));
+            // Time to fall asleep. The outcome is the same if it has not.
+            thread::sleep(std::time::Duration::from_millis(20));
+            near.interrupt();
+            assert_eq!(reader.join().unwrap(), b"");
+        });
+        far.write_all(b"unheard").unwrap();
+        assert_eq!(near.read(&mut [0; 8]).unwrap(), 0);
+        near.write_all(b"heard").unwrap();
+        drop(near);
+        assert_eq!(read_to_end(&far), b"heard");
+    }
+
+    #[test]
+    fn garbage_is_invalid_data() {
+        let (one, other) = UnixStream::pair().unwrap();
+        let limits = Limits::new();
+        let (memory, file) = Memory::create(limits.region_len().unwrap()).unwrap();
+        jitport_core::ports::ring::Port::create(memory.clone(), limits).unwrap();
+        super::super::handshake::welcome(&one, &file).unwrap();
+        let stream = RingStream::accept(other).unwrap();
+
+        memory.iter().for_each(|word| word.store(0xa5a5_a5a5, Relaxed));
+        assert_eq!(stream.read(&mut [0; 8]).unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+}
