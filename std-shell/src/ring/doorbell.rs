@@ -178,10 +178,6 @@ impl SocketDoorbell {
     pub(super) fn new(own: Socket, peer: Futex) -> Self {
         Self { own, peer, spinner: Spinner::default(), is_gone: Cell::new(false) }
     }
-
-    pub(super) fn socket(&self) -> &Socket {
-        &self.own
-    }
 }
 
 impl Doorbell for SocketDoorbell {

@@ -24,16 +24,18 @@ pub(super) enum Rebuff {
     NotAdmitted = b'A',
     Full = b'F',
     NoResources = b'M',
+    Stopped = b'S',
 }
 
 impl Rebuff {
-    /// Tells the peer, if it still listens.
-    pub(super) fn send(self, socket: &UnixStream) {
+    /// Tells the peer, if it still listens, and returns the error that the peer will see.
+    pub(super) fn send(self, socket: &UnixStream) -> io::Error {
         let _ = send(socket, self as u8, &[]);
+        self.into()
     }
 
     fn parse(byte: u8) -> Option<Self> {
-        [Self::NotAdmitted, Self::Full, Self::NoResources]
+        [Self::NotAdmitted, Self::Full, Self::NoResources, Self::Stopped]
             .into_iter()
             .find(|&why| why as u8 == byte)
     }
@@ -43,6 +45,7 @@ impl From<Rebuff> for io::Error {
     fn from(rebuff: Rebuff) -> Self {
         let (kind, why) = match rebuff {
             Rebuff::NotAdmitted => (ErrorKind::PermissionDenied, "does not admit this process"),
+            Rebuff::Stopped => (ErrorKind::ConnectionRefused, "has stopped"),
             Rebuff::Full => (ErrorKind::ConnectionRefused, "is at its limit of clients"),
             Rebuff::NoResources => {
                 (ErrorKind::ConnectionRefused, "is out of memory or descriptors")
@@ -65,7 +68,7 @@ impl End {
     pub(super) fn offer(socket: UnixStream, limits: Limits) -> io::Result<Self> {
         let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
         let (memory, file) = Memory::create(limits.region_len().map_err(invalid)?)
-            .inspect_err(|_| Rebuff::NoResources.send(&socket))?;
+            .inspect_err(|_| drop(Rebuff::NoResources.send(&socket)))?;
         let port = Port::create(memory.clone(), limits).map_err(invalid)?;
         welcome(&socket, &file)?;
         Ok(Self::new(port, &memory, socket))

@@ -1,0 +1,136 @@
+//! The server's doorbell: one descriptor that stands for every client, listener and handle.
+
+use std::cell::RefCell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitport_core::platform::Doorbell;
+use jitport_core::ports::ring::ClientId;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+
+use super::doorbell::{self, Futex, Socket};
+use super::spin::Spinner;
+
+/// Events taken at once. Any others are still there the next time.
+const BATCH: usize = 256;
+
+/// What a descriptor of the set belongs to.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Handle,
+    Listener(usize),
+    Client(ClientId),
+}
+
+impl Source {
+    fn emit(self) -> EventData {
+        EventData::new_u64(match self {
+            Self::Handle => 0,
+            Self::Listener(index) => 1 + index as u64,
+            Self::Client(client) => client.to_bits(),
+        })
+    }
+
+    fn parse(data: EventData) -> Self {
+        match data.u64() {
+            0 => Self::Handle,
+            bits @ 1..=0xffff_ffff => Self::Listener(bits as usize - 1),
+            bits => Self::Client(ClientId::from_bits(bits)),
+        }
+    }
+}
+
+/// An epoll set, and the events that it has reported and that have not been dealt with.
+pub(super) struct Poller {
+    epoll: Arc<OwnedFd>,
+    events: RefCell<Vec<Event>>,
+    spinner: Spinner,
+}
+
+impl Poller {
+    pub(super) fn new() -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        let events = RefCell::new(Vec::with_capacity(BATCH));
+        Ok(Self { epoll, events, spinner: Spinner::default() })
+    }
+
+    pub(super) fn watch(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
+        Ok(epoll::add(self, descriptor, source.emit(), EventFlags::IN)?)
+    }
+
+    pub(super) fn unwatch(&self, descriptor: impl AsFd) {
+        let _ = epoll::delete(self, descriptor);
+    }
+
+    /// The server's doorbell on one client's port.
+    pub(super) fn doorbell(&self, socket: Socket, client: Futex) -> SeatDoorbell {
+        SeatDoorbell { socket, client, epoll: Arc::clone(&self.epoll) }
+    }
+
+    #[inline]
+    pub(super) fn next_event(&mut self) -> Option<Source> {
+        self.events.get_mut().pop().map(|event| Source::parse(event.data))
+    }
+}
+
+impl Doorbell for Poller {
+    /// Each client is rung through its own [`SeatDoorbell`].
+    fn ring(&self) {}
+
+    fn wait(&self, timeout: Duration) {
+        let mut events = self.events.borrow_mut();
+        // Whatever is dropped here is reported again.
+        events.clear();
+        // Only a signal makes this fail, and that is an early return.
+        let _ = epoll::wait(self, spare_capacity(&mut events), Some(&doorbell::timespec(timeout)));
+    }
+
+    fn now(&self) -> Duration {
+        doorbell::now()
+    }
+
+    #[inline]
+    fn spin(&self, ready: impl FnMut() -> bool) -> bool {
+        self.spinner.spin(ready)
+    }
+
+    fn is_interrupted(&self) -> bool {
+        !self.events.borrow().is_empty()
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+/// Rings one client, and holds the socket on which that client rings the [`Poller`].
+pub(super) struct SeatDoorbell {
+    pub(super) socket: Socket,
+    client: Futex,
+    epoll: Arc<OwnedFd>,
+}
+
+impl Doorbell for SeatDoorbell {
+    fn ring(&self) {
+        self.client.ring();
+    }
+
+    /// The server waits on its [`Poller`].
+    fn wait(&self, _timeout: Duration) {}
+
+    fn now(&self) -> Duration {
+        doorbell::now()
+    }
+}
+
+impl Drop for SeatDoorbell {
+    fn drop(&mut self) {
+        // Closing would not end the watch while a forked child holds a copy of the socket.
+        let _ = epoll::delete(&self.epoll, &self.socket);
+    }
+}
