@@ -44,6 +44,7 @@ pub(super) enum Unready {
 /// Something in shared memory to wait for.
 pub(super) trait Awaited {
     /// A quick look, for spinning. It may miss what [`is_ready`](Self::is_ready) would find.
+    #[inline(always)]
     fn glance(&mut self) -> bool {
         self.is_ready()
     }
@@ -82,7 +83,14 @@ impl<A: Awaited, B: Awaited> Awaited for (&mut A, &mut B) {
 #[inline]
 pub(super) fn wake_sleeper(asleep: &AtomicU32, doorbell: &impl Doorbell) {
     fence(SeqCst);
-    if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
+    if asleep.load(Relaxed) != 0 {
+        ring_once(asleep, doorbell);
+    }
+}
+
+#[cold]
+fn ring_once(asleep: &AtomicU32, doorbell: &impl Doorbell) {
+    if asleep.swap(0, Relaxed) != 0 {
         doorbell.ring();
     }
 }
@@ -108,13 +116,19 @@ impl Patience {
     }
 
     /// Spins and then sleeps, until `awaited` is ready.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait_for(
         &mut self,
         awaited: &mut impl Awaited,
         doorbell: &impl Doorbell,
     ) -> Result<(), Unready> {
-        if self.time_left(doorbell).is_ok() && doorbell.spin(|| awaited.glance()) {
+        let may_spin = self.wait == Wait::Forever || self.time_left(doorbell).is_ok();
+        if may_spin
+            && doorbell.spin(
+                #[inline(always)]
+                || awaited.glance(),
+            )
+        {
             return Ok(());
         }
         self.sleep(awaited, doorbell)

@@ -25,23 +25,25 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use super::memory::Memory;
 use super::spin::Spinner;
 
-/// How often a side that does not sleep on the socket asks it whether the peer lives.
-const PULSE: Duration = Duration::from_millis(100);
-
 pub(super) fn now() -> Duration {
-    read_clock(ClockId::Monotonic)
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
-/// The time at the kernel's last tick, which takes only a few nanoseconds to learn.
-#[inline]
-pub(super) fn last_tick() -> Duration {
-    read_clock(ClockId::MonotonicCoarse)
-}
+/// Follows the kernel's tick, 1 to 10 ms long, which takes only a few nanoseconds to read.
+#[derive(Debug, Default)]
+pub(super) struct Ticker(Cell<Timespec>);
 
-#[inline]
-fn read_clock(clock: ClockId) -> Duration {
-    let time = clock_gettime(clock);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+impl Ticker {
+    /// Whether there has been a tick since this was last asked.
+    #[inline(always)]
+    pub(super) fn has_ticked(&self) -> bool {
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let is_new = tick != self.0.get();
+        if is_new {
+            self.0.set(tick);
+        }
+        is_new
+    }
 }
 
 pub(super) fn timespec(duration: Duration) -> Timespec {
@@ -119,19 +121,18 @@ pub(super) struct FutexDoorbell {
     own: Futex,
     peer: Socket,
     spinner: Spinner,
-    next_pulse: Cell<Duration>,
+    ticker: Ticker,
     is_gone: Cell<bool>,
 }
 
 impl FutexDoorbell {
     pub(super) fn new(own: Futex, peer: Socket) -> Self {
-        let (spinner, next_pulse, is_gone) = Default::default();
-        Self { own, peer, spinner, next_pulse, is_gone }
+        let (spinner, ticker, is_gone) = Default::default();
+        Self { own, peer, spinner, ticker, is_gone }
     }
 
     #[cold]
-    fn take_pulse(&self, now: Duration) {
-        self.next_pulse.set(now + PULSE);
+    fn take_pulse(&self) {
         self.is_gone
             .update(|is_gone| is_gone || self.peer.poll(PollFlags::empty(), Duration::ZERO));
     }
@@ -150,16 +151,15 @@ impl Doorbell for FutexDoorbell {
         now()
     }
 
-    #[inline]
+    #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
         self.spinner.spin(ready)
     }
 
-    #[inline]
+    #[inline(always)]
     fn peer_is_gone(&self) -> bool {
-        let now = last_tick();
-        if now >= self.next_pulse.get() {
-            self.take_pulse(now);
+        if self.ticker.has_ticked() {
+            self.take_pulse();
         }
         self.is_gone.get()
     }
@@ -195,7 +195,7 @@ impl Doorbell for SocketDoorbell {
         now()
     }
 
-    #[inline]
+    #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
         self.spinner.spin(ready)
     }

@@ -24,7 +24,7 @@ impl Options {
     }
 
     /// Sets the bytes in each of a port's two rings: a power of two from 128 to 1 GiB. The default
-    /// is 256 KiB.
+    /// is 512 KiB.
     pub fn ring_len(self, ring_len: usize) -> Self {
         Self { limits: self.limits.ring_len(ring_len), ..self }
     }

@@ -92,7 +92,7 @@ impl Doorbell for Poller {
         doorbell::now()
     }
 
-    #[inline]
+    #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
         self.spinner.spin(ready)
     }

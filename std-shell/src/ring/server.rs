@@ -1,15 +1,15 @@
 //! A server for threads, child processes and strangers.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
 
-use super::doorbell::last_tick;
+use super::doorbell::{Ticker, now};
 use super::handle::{Command, Commands};
 use super::handshake::{End, Rebuff};
 use super::memory::Memory;
@@ -113,15 +113,14 @@ impl<'h> Server<'h> {
 
     /// Serves until [`Handle::stop`]. It spins for 50 µs after each message, and then sleeps.
     pub fn run(&mut self) {
-        let mut looked_at = last_tick();
+        let ticker = Ticker::default();
         while !self.is_stopped {
             let wait =
                 if self.resting.is_empty() { Wait::Forever } else { Wait::For(LISTENER_REST) };
             // If the wait ends early, the poller holds the reason.
             let _ = self.ports.serve(&self.poller, wait);
             // A server that is too busy to sleep hears from its descriptors once in a clock tick.
-            let tick = last_tick();
-            if mem::replace(&mut looked_at, tick) != tick && !self.poller.is_interrupted() {
+            if ticker.has_ticked() && !self.poller.is_interrupted() {
                 self.look_around();
             }
             self.attend_to_events();
@@ -147,9 +146,9 @@ impl<'h> Server<'h> {
         self.is_stopped = true;
         self.resting.clear();
         self.listeners.drain(..).for_each(|listener| self.poller.unwatch(listener));
-        let deadline = self.poller.now() + GRACE;
+        let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
-        while let Some(left) = deadline.checked_sub(self.poller.now())
+        while let Some(left) = deadline.checked_sub(now())
             && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(Error::Interrupted)
         {
             self.attend_to_events();
@@ -160,7 +159,7 @@ impl<'h> Server<'h> {
     #[cold]
     fn look_around(&mut self) {
         self.resting.retain(|&(index, until)| {
-            last_tick() < until
+            now() < until
                 || self.poller.watch(&self.listeners[index], Source::Listener(index)).is_err()
         });
         self.poller.wait(Duration::ZERO);
@@ -210,7 +209,7 @@ impl<'h> Server<'h> {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(_) => {
                 self.poller.unwatch(listener);
-                self.resting.push((index, last_tick() + LISTENER_REST));
+                self.resting.push((index, now() + LISTENER_REST));
             }
         }
     }

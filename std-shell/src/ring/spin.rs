@@ -33,12 +33,12 @@ pub(super) struct Spinner {
 
 impl Spinner {
     /// Polls `ready` briefly. Returns whether it came true.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         self.pause_until(&mut ready) || self.yield_until(&mut ready)
     }
 
-    #[inline]
+    #[inline(always)]
     fn pause_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
         if let Some(skips) = self.skips.get().checked_sub(1) {
             self.skips.set(skips);

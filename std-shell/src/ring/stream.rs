@@ -70,7 +70,7 @@ impl RingStream {
 
     /// Writes `bytes` with no other writer's between them, and waits while the ring is full.
     ///
-    /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, or died over 100 ms ago.
+    /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, or died over a clock tick ago.
     pub(crate) fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         let mut sender = self.sender.lock();
         while !bytes.is_empty() {

@@ -5,7 +5,7 @@ use super::layout::{Port, Region};
 use super::message::{ENVELOPE_LEN, Envelope, Inbox, Unsent};
 use super::reader::Reader;
 use super::record::Kind;
-use super::writer::Writer;
+use super::writer::{ShutOut, Writer};
 use super::{Error, Refusal, Violation};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::Wait;
@@ -59,13 +59,19 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// Sends a message that gets no reply.
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), Error> {
-        self.send(Kind::Post, opcode, Ticket(0), bytes, &mut Patience::new(wait))
+        self.check_pulse()?;
+        let envelope = Envelope { kind: Kind::Post, code: opcode, ticket: 0 };
+        match self.send_quickly(envelope, bytes) {
+            Some(outcome) => Ok(outcome?),
+            None => self.send_slowly(envelope, bytes, &mut Patience::new(wait)),
+        }
     }
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
     /// flight.
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, Error> {
+        self.check_pulse()?;
         self.send_request(opcode, bytes, &mut Patience::new(wait))
     }
 
@@ -100,7 +106,13 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(self.inbox.bytes())
     }
 
-    #[inline]
+    /// A call that waits needs no such check, for the wait makes it.
+    #[inline(always)]
+    fn check_pulse(&mut self) -> Result<(), Error> {
+        if self.doorbell.peer_is_gone() { Err(self.fail(Error::PeerGone)) } else { Ok(()) }
+    }
+
+    #[inline(always)]
     fn send_request(
         &mut self,
         opcode: u32,
@@ -108,17 +120,28 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         patience: &mut Patience,
     ) -> Result<Ticket, Error> {
         let ticket = self.flights.issue()?;
-        self.send(Kind::Request, opcode, ticket, bytes, patience)
-            .inspect_err(|_| self.flights.retire(ticket))?;
+        let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
+        match self.send_quickly(envelope, bytes) {
+            Some(outcome) => outcome.map_err(Error::from),
+            None => self.send_slowly(envelope, bytes, patience),
+        }
+        .inspect_err(|_| self.flights.retire(ticket))?;
         Ok(ticket)
     }
 
-    #[inline]
-    fn send(
+    /// Sends the message if it is known to fit in one record, as nearly all do.
+    #[inline(always)]
+    fn send_quickly(&mut self, envelope: Envelope, bytes: &[u8]) -> Option<Result<(), ShutOut>> {
+        if bytes.len() > self.max_message || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
+            return None;
+        }
+        Some(self.writer.publish(envelope.kind, envelope.words(), bytes, false, &self.doorbell))
+    }
+
+    #[cold]
+    fn send_slowly(
         &mut self,
-        kind: Kind,
-        code: u32,
-        Ticket(ticket): Ticket,
+        envelope: Envelope,
         bytes: &[u8],
         patience: &mut Patience,
     ) -> Result<(), Error> {
@@ -129,24 +152,15 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         if bytes.len() > limit {
             return Err(Error::TooLarge { len: bytes.len(), limit });
         }
-        let envelope = Envelope { kind, code, ticket, len: bytes.len() as u32 };
         self.write(envelope, bytes, patience).map_err(|error| self.fail(error))
     }
 
-    #[inline]
     fn write(
         &mut self,
         envelope: Envelope,
         bytes: &[u8],
         patience: &mut Patience,
     ) -> Result<(), Error> {
-        if self.doorbell.peer_is_gone() {
-            return Err(if self.reader.writer_has_closed() {
-                Error::Closed
-            } else {
-                Error::PeerGone
-            });
-        }
         // A caller that will not wait for the rest of a message does not begin it.
         let may_begin =
             !patience.is_none() || self.writer.has_room_for(ENVELOPE_LEN + bytes.len())?;
@@ -158,7 +172,6 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// A server takes no requests while its replies lie unread, so this reads them meanwhile.
-    #[inline(never)]
     fn wait_for_room(&mut self, sending: Envelope, patience: &mut Patience) -> Result<(), Error> {
         while let Some(arrival) = self.next_arrival()? {
             if sending.kind == Kind::Request && arrival.0 == Ticket(sending.ticket) {
@@ -169,7 +182,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(patience.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_for_verdict(
         &mut self,
         ticket: Ticket,
@@ -183,7 +196,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_for_arrival(&mut self, patience: &mut Patience) -> Result<Arrival, Error> {
         loop {
             if let Some(arrival) = self.next_arrival().map_err(|error| self.fail(error))? {
@@ -195,13 +208,15 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// Reads until an awaited reply is whole, or the ring is empty. It stops after a ring's worth
     /// of records, so that a server that writes without end cannot outlast a timeout.
-    #[inline]
+    #[inline(always)]
     fn next_arrival(&mut self) -> Result<Option<Arrival>, Error> {
         for _ in 0..self.reader.most_records() {
-            let Some(record) = self.reader.peek()? else { break };
-            if let Some(envelope) = self.inbox.take(&mut self.reader, record, &self.doorbell)? {
-                let verdict = envelope.verdict()?;
-                if let Some(ticket) = self.flights.answered(envelope.ticket)? {
+            let Some((record, payload)) = self.reader.peek()? else { break };
+            let whole = self.inbox.take(record, payload)?;
+            self.reader.consume(record, &self.doorbell);
+            if let Some(reply) = whole {
+                let verdict = reply.verdict()?;
+                if let Some(ticket) = self.flights.answered(reply.ticket)? {
                     return Ok(Some((ticket, verdict)));
                 }
             }
@@ -209,6 +224,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(None)
     }
 
+    #[cold]
     fn keep(&mut self, (ticket, verdict): Arrival) -> Result<(), Error> {
         self.flights.land(ticket, verdict.map(|()| self.inbox.bytes()))
     }
@@ -220,7 +236,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             self.fault = Some(error);
             self.close();
         }
-        self.fault.unwrap_or(error)
+        match self.fault.unwrap_or(error) {
+            Error::PeerGone if self.reader.writer_has_closed() => Error::Closed,
+            error => error,
+        }
     }
 
     fn close(&mut self) {

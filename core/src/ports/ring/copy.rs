@@ -11,7 +11,15 @@ use super::layout::WORD;
 use crate::ports::sync::AtomicU32;
 
 const BLOCK_WORDS: usize = 4;
-const BLOCK: usize = BLOCK_WORDS * WORD;
+pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
+
+/// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
+#[inline]
+pub(super) fn load_padded(words: &[AtomicU32], len: usize, bytes: &mut [u8]) {
+    let blocks = (len + (BLOCK - 1)) / BLOCK;
+    let (from, to) = (&words.as_chunks().0[..blocks], &mut bytes.as_chunks_mut().0[..blocks]);
+    from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
+}
 
 /// Fills `bytes` from `words`, starting `offset` bytes in.
 #[inline]
@@ -23,9 +31,7 @@ pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
     }
     let (blocks, rest) = bytes.as_chunks_mut::<BLOCK>();
     let (wide, narrow) = words[offset.div_ceil(WORD)..].split_at(blocks.len() * BLOCK_WORDS);
-    for (block, words) in blocks.iter_mut().zip(wide.as_chunks().0) {
-        *block = load_block(words);
-    }
+    wide.as_chunks().0.iter().zip(blocks).for_each(|(from, to)| load_block(from, to));
     let (whole, tail) = rest.as_chunks_mut::<WORD>();
     for (bytes, word) in whole.iter_mut().zip(narrow) {
         *bytes = load_word(word).to_ne_bytes();
@@ -37,13 +43,11 @@ pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
 }
 
 /// Copies `bytes` to the start of `words`, and pads the last word with zeros.
-#[inline]
+#[inline(always)]
 pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
     let (blocks, rest) = bytes.as_chunks::<BLOCK>();
     let (wide, narrow) = words.split_at(blocks.len() * BLOCK_WORDS);
-    for (block, words) in blocks.iter().zip(wide.as_chunks().0) {
-        store_block(words, *block);
-    }
+    wide.as_chunks().0.iter().zip(blocks).for_each(|(to, from)| store_block(to, from));
     let (whole, tail) = rest.as_chunks::<WORD>();
     for (bytes, word) in whole.iter().zip(narrow) {
         word.store(u32::from_ne_bytes(*bytes), Relaxed);
@@ -67,48 +71,70 @@ pub(super) fn load_word(word: &AtomicU32) -> u32 {
 
 cfg_select! {
     all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri)) => {
-        use core::arch::{asm, x86_64::__m128i};
-        use core::mem::transmute;
+        use core::arch::asm;
 
-        #[inline]
-        fn load_block(words: &[AtomicU32; BLOCK_WORDS]) -> [u8; BLOCK] {
-            let block: __m128i;
-            // SAFETY: the words are 16 readable bytes, and any 16 bytes are a vector. To the
-            // compiler this is relaxed loads whose values it cannot know.
-            unsafe {
-                asm!(
-                    "movups {}, [{}]", out(xmm_reg) block, in(reg) words,
-                    options(nostack, preserves_flags, readonly),
-                );
-                transmute::<__m128i, [u8; BLOCK]>(block)
-            }
+        #[inline(always)]
+        fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
+            // SAFETY: both are a block long, and `to` is borrowed exclusively.
+            unsafe { copy_block(from.as_ptr().cast(), to.as_mut_ptr()) }
         }
 
-        #[inline]
-        fn store_block(words: &[AtomicU32; BLOCK_WORDS], block: [u8; BLOCK]) {
-            // SAFETY: the words are 16 bytes that may be stored to through a shared reference.
+        #[inline(always)]
+        fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
+            // SAFETY: both are a block long, and atomics may be stored to through a shared borrow.
+            unsafe { copy_block(from.as_ptr(), to.as_ptr().cast_mut().cast()) }
+        }
+
+        /// # Safety
+        ///
+        /// A block may be loaded from `from` and stored to `to`.
+        #[inline(always)]
+        unsafe fn copy_block(from: *const u8, to: *mut u8) {
+            // SAFETY: the caller's promise. To the compiler, this is relaxed atomic accesses.
             unsafe {
-                let block = transmute::<[u8; BLOCK], __m128i>(block);
                 asm!(
-                    "movups [{}], {}", in(reg) words, in(xmm_reg) block,
+                    "movups {block}, [{from}]",
+                    "movups [{to}], {block}",
+                    from = in(reg) from, to = in(reg) to, block = out(xmm_reg) _,
                     options(nostack, preserves_flags),
                 );
             }
         }
+
+        /// A hint that the line at `word` will be loaded from.
+        #[inline(always)]
+        pub(super) fn will_load(word: *const AtomicU32) {
+            // SAFETY: a prefetch changes nothing, and never faults.
+            unsafe { asm!("prefetcht0 [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
+        }
+
+        /// A hint that the line at `word` will be stored to.
+        #[inline(always)]
+        pub(super) fn will_store(word: *const AtomicU32) {
+            // SAFETY: as above. A CPU without this prefetch skips it.
+            unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
+        }
     }
     _ => {
         #[inline]
-        fn load_block(words: &[AtomicU32; BLOCK_WORDS]) -> [u8; BLOCK] {
-            let words = words.each_ref().map(|word| load_word(word).to_ne_bytes());
-            core::array::from_fn(|index| words[index / WORD][index % WORD])
+        fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
+            for (bytes, word) in to.as_chunks_mut().0.iter_mut().zip(from) {
+                *bytes = load_word(word).to_ne_bytes();
+            }
         }
 
         #[inline]
-        fn store_block(words: &[AtomicU32; BLOCK_WORDS], block: [u8; BLOCK]) {
-            for (bytes, word) in block.as_chunks().0.iter().zip(words) {
+        fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
+            for (bytes, word) in from.as_chunks().0.iter().zip(to) {
                 word.store(u32::from_ne_bytes(*bytes), Relaxed);
             }
         }
+
+        #[inline]
+        pub(super) fn will_load(_word: *const AtomicU32) {}
+
+        #[inline]
+        pub(super) fn will_store(_word: *const AtomicU32) {}
     }
 }
 

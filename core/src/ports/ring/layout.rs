@@ -15,6 +15,7 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LayoutError;
+use super::record::HEADER_WORDS;
 use crate::ports::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
@@ -22,11 +23,14 @@ pub(super) const VERSION: u32 = 1;
 
 pub(super) const WORD: usize = size_of::<u32>();
 pub(super) const LINE: usize = 64;
-const LINE_WORDS: usize = LINE / WORD;
+pub(super) const LINE_WORDS: usize = LINE / WORD;
 
 const CONTROL_LINE: usize = 1;
 const DOORBELL_LINE: usize = 3;
 const FIRST_RING_LINE: usize = 4;
+
+/// Lines ahead of itself that a side prefetches: more than a stream covers during one cache miss.
+const PREFETCH_DISTANCE: u32 = 32;
 
 /// Positions count lines, and wrap. They start here, so that every port shows at once that they can.
 pub(super) const FIRST_POSITION: u32 = u32::MAX;
@@ -46,9 +50,9 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Rings of 256 KiB, and messages of up to 64 MiB.
+    /// Rings of 512 KiB, and messages of up to 64 MiB.
     pub const fn new() -> Self {
-        Self { ring_len: 256 << 10, max_message: 64 << 20 }
+        Self { ring_len: 512 << 10, max_message: 64 << 20 }
     }
 
     /// Sets the bytes in each of the two rings: a power of two from 128 to 1 GiB.
@@ -198,10 +202,17 @@ impl<R: Region> Ring<R> {
         &self.region[self.index(position)]
     }
 
-    /// The words of `lines` lines from `position`, which do not pass the end of the ring.
+    /// The header of the record at `position`, and the words after it. Only those before the ring's
+    /// end may be used.
     #[inline]
-    pub(super) fn words(&self, position: u32, lines: u32) -> &[AtomicU32] {
-        &self.region[self.index(position)..][..lines as usize * LINE_WORDS]
+    pub(super) fn record(&self, position: u32) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
+        self.region[self.index(position)..].split_first_chunk().expect("the region was measured")
+    }
+
+    /// Where to prefetch for a side that is at `position`. It is not for any access.
+    #[inline]
+    pub(super) fn lines_ahead(&self, position: u32) -> *const AtomicU32 {
+        self.region.as_ptr().wrapping_add(self.index(position.wrapping_add(PREFETCH_DISTANCE)))
     }
 
     #[inline]

@@ -1,22 +1,19 @@
 //! Messages, which take as many records as they need.
 //!
-//! The first record has the message's kind, and its payload begins with three words: the code, the
-//! ticket and the whole length. The rest are [`Kind::Bytes`]. A sender that gives up half way just
-//! begins its next message, and the receiver drops the part.
+//! The first record has the message's kind, and its payload begins with two words: the code and the
+//! ticket. The rest are [`Kind::Bytes`], and all but the last say that there is more. A sender that
+//! gives up half way just begins its next message, and the receiver drops the part.
 
 use super::layout::{Region, WORD};
-use super::reader::Reader;
 use super::record::{Kind, Record};
 use super::writer::Writer;
 use super::{Error, Refusal, Violation, copy};
 use crate::collections::List;
-use crate::platform::{Doorbell, Platform, PlatformError};
+use crate::platform::{Doorbell, Platform};
+use crate::ports::sync::AtomicU32;
 
-const ENVELOPE_WORDS: usize = 3;
+const ENVELOPE_WORDS: usize = 2;
 pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
-
-/// A buffer that has grown past this is not kept for messages that are much shorter.
-pub(super) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +23,6 @@ pub(super) struct Envelope {
     pub(super) code: u32,
     /// The client's name for a request, which the reply repeats.
     pub(super) ticket: u32,
-    pub(super) len: u32,
 }
 
 impl Envelope {
@@ -36,18 +32,33 @@ impl Envelope {
             Refusal::Failed(code) => (Kind::Failed, code),
             Refusal::ReplyTooLarge => (Kind::ReplyTooLarge, 0),
         };
-        Self { kind, code, ticket, len: 0 }
+        Self { kind, code, ticket }
     }
 
+    #[inline]
+    pub(super) fn words(self) -> [u32; ENVELOPE_WORDS] {
+        [self.code, self.ticket]
+    }
+}
+
+/// The first record of a message that has been received, and the envelope's words from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Received {
+    pub(super) first: Record,
+    pub(super) code: u32,
+    pub(super) ticket: u32,
+}
+
+impl Received {
     /// How the request fared, if this is a reply.
     #[inline]
     pub(super) fn verdict(self) -> Result<Result<(), Refusal>, Violation> {
-        match self.kind {
-            Kind::Reply => Ok(Ok(())),
-            Kind::Unhandled => Ok(Err(Refusal::Unhandled(self.code))),
-            Kind::Failed => Ok(Err(Refusal::Failed(self.code))),
-            Kind::ReplyTooLarge => Ok(Err(Refusal::ReplyTooLarge)),
-            Kind::Bytes | Kind::Post | Kind::Request => Err(Violation::RecordKind),
+        match self.first {
+            first if first.is(Kind::Reply) => Ok(Ok(())),
+            first if first.is(Kind::Unhandled) => Ok(Err(Refusal::Unhandled(self.code))),
+            first if first.is(Kind::Failed) => Ok(Err(Refusal::Failed(self.code))),
+            first if first.is(Kind::ReplyTooLarge) => Ok(Err(Refusal::ReplyTooLarge)),
+            _ => Err(Violation::RecordKind),
         }
     }
 }
@@ -60,33 +71,22 @@ pub(super) struct Unsent<'a> {
 
 impl Unsent<'_> {
     /// Writes as much as the ring takes. Returns whether that was all.
-    #[inline]
     pub(super) fn write(
         &mut self,
         writer: &mut Writer<impl Region>,
         doorbell: &impl Doorbell,
     ) -> Result<bool, Error> {
-        if let Some(Envelope { kind, code, ticket, len }) = self.envelope {
-            let Some(taken) = writer.push(kind, [code, ticket, len], self.bytes, doorbell)? else {
-                return Ok(false);
+        while self.envelope.is_some() || !self.bytes.is_empty() {
+            let pushed = match self.envelope {
+                Some(envelope) => {
+                    writer.push(envelope.kind, envelope.words(), self.bytes, doorbell)
+                }
+                None => writer.push(Kind::Bytes, [], self.bytes, doorbell),
             };
+            let Some(taken) = pushed? else { return Ok(false) };
             (self.envelope, self.bytes) = (None, &self.bytes[taken..]);
         }
-        if self.bytes.is_empty() { Ok(true) } else { self.write_rest(writer, doorbell) }
-    }
-
-    #[inline(never)]
-    fn write_rest(
-        &mut self,
-        writer: &mut Writer<impl Region>,
-        doorbell: &impl Doorbell,
-    ) -> Result<bool, Error> {
-        while !self.bytes.is_empty()
-            && let Some(taken) = writer.push(Kind::Bytes, [], self.bytes, doorbell)?
-        {
-            self.bytes = &self.bytes[taken..];
-        }
-        Ok(self.bytes.is_empty())
+        Ok(true)
     }
 }
 
@@ -94,44 +94,32 @@ impl Unsent<'_> {
 pub(super) struct Inbox<P: Platform> {
     buffer: List<u8, P>,
     filled: usize,
+    /// What the buffer takes as it is: no more than the limit, and with room for padding.
+    capacity: usize,
     /// The message that is partly here.
-    begun: Option<Envelope>,
+    begun: Option<Received>,
     max_message: usize,
 }
 
 impl<P: Platform> Inbox<P> {
     pub(super) fn new(platform: &P, max_message: usize) -> Self {
-        Self { buffer: List::new(platform), filled: 0, begun: None, max_message }
+        Self { buffer: List::new(platform), filled: 0, capacity: 0, begun: None, max_message }
     }
 
-    /// Copies and consumes `record`. If that completes a message, returns its envelope.
-    #[inline]
+    /// Copies `record` from its `payload`. Returns the message that this completes, if any.
+    #[inline(always)]
     pub(super) fn take(
         &mut self,
-        reader: &mut Reader<impl Region>,
         record: Record,
-        doorbell: &impl Doorbell,
-    ) -> Result<Option<Envelope>, Error> {
-        let payload = reader.payload(record);
-        let (envelope, body, len) = if record.kind == Kind::Bytes {
-            (self.begun.ok_or(Violation::RecordKind)?, payload, record.len)
+        payload: &[AtomicU32],
+    ) -> Result<Option<Received>, Error> {
+        let message = if record.is(Kind::Bytes) {
+            self.append(record, payload)?
         } else {
-            let body_len = record.len.checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
-            let [code, ticket, len] = core::array::from_fn(|at| copy::load_word(&payload[at]));
-            self.begin(len as usize)?;
-            (
-                Envelope { kind: record.kind, code, ticket, len },
-                &payload[ENVELOPE_WORDS..],
-                body_len,
-            )
+            self.begin(record, payload)?
         };
-        let missing = &mut self.buffer[self.filled..envelope.len as usize];
-        let is_whole = len == missing.len();
-        copy::load(body, 0, missing.get_mut(..len).ok_or(Violation::MessageLength)?);
-        reader.consume(record, doorbell);
-        self.filled += len;
-        self.begun = (!is_whole).then_some(envelope);
-        Ok(is_whole.then_some(envelope))
+        self.begun = record.has_more().then_some(message);
+        Ok((!record.has_more()).then_some(message))
     }
 
     /// The bytes of the message that [`take`](Self::take) has just completed.
@@ -140,23 +128,42 @@ impl<P: Platform> Inbox<P> {
         &self.buffer[..self.filled]
     }
 
-    #[inline]
-    fn begin(&mut self, len: usize) -> Result<(), Error> {
-        if len > self.max_message {
-            return Err(Violation::MessageLength.into());
+    #[inline(always)]
+    fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+        let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
+        if len > self.capacity {
+            self.grow(0, len)?;
         }
-        self.filled = 0;
-        let held = self.buffer.len();
-        if len > held || (held > LARGEST_IDLE_BUFFER && len < held / 4) {
-            self.resize(len)?;
-        }
-        Ok(())
+        // The body starts on a block of the record's first line, so its padding is in the record.
+        let (envelope, body) = payload.split_at(ENVELOPE_WORDS);
+        copy::load_padded(body, len, &mut self.buffer);
+        self.filled = len;
+        let [code, ticket] = [&envelope[0], &envelope[1]].map(copy::load_word);
+        Ok(Received { first, code, ticket })
     }
 
+    #[inline(never)]
+    fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+        let message = self.begun.ok_or(Violation::RecordKind)?;
+        if record.len() > self.capacity - self.filled {
+            self.grow(self.filled, record.len())?;
+        }
+        copy::load(payload, 0, &mut self.buffer[self.filled..][..record.len()]);
+        self.filled += record.len();
+        Ok(message)
+    }
+
+    /// Makes room for `more` bytes after the first `kept`.
     #[cold]
-    fn resize(&mut self, len: usize) -> Result<(), PlatformError> {
-        let roomy = len.checked_next_power_of_two().unwrap_or(len).min(self.max_message);
-        self.buffer = List::to_fill(self.buffer.platform(), roomy)?;
+    fn grow(&mut self, kept: usize, more: usize) -> Result<(), Error> {
+        if more > self.max_message - kept {
+            return Err(Violation::MessageLength.into());
+        }
+        let capacity = (kept + more).max(self.capacity.saturating_mul(2)).min(self.max_message);
+        let mut buffer =
+            List::to_fill(self.buffer.platform(), capacity.saturating_add(copy::BLOCK))?;
+        buffer[..kept].copy_from_slice(&self.buffer[..kept]);
+        (self.buffer, self.capacity) = (buffer, capacity);
         Ok(())
     }
 }

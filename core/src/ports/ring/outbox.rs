@@ -2,12 +2,15 @@
 
 use super::handler::Answers;
 use super::layout::Region;
-use super::message::{Envelope, LARGEST_IDLE_BUFFER, Unsent};
+use super::message::{ENVELOPE_LEN, Envelope, Unsent};
 use super::record::Kind;
 use super::writer::Writer;
 use super::{Error, Refusal};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
+
+/// A buffer that has grown past this is freed once it is empty.
+const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 
 /// What the ring could not take of a reply. Its bytes lie in [`Outbox::bytes`].
 #[derive(Clone, Copy)]
@@ -80,16 +83,37 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         }
     }
 
-    #[inline]
-    fn send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<(), Error> {
-        let mut unsent = Unsent { envelope: Some(envelope), bytes };
-        if self.is_backed_up() || !unsent.write(&mut self.writer, &self.doorbell)? {
-            self.hold(unsent)?;
+    #[inline(always)]
+    fn send(&mut self, envelope: Envelope, bytes: &[u8]) {
+        if !matches!(self.state, State::Open) {
+            return;
         }
-        Ok(())
+        if self.is_backed_up() || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
+            return self.send_slowly(envelope, bytes);
+        }
+        let Self { writer, doorbell, .. } = self;
+        if let Err(shut_out) =
+            writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
+        {
+            self.give_up(shut_out.into());
+        }
     }
 
     #[cold]
+    fn send_slowly(&mut self, envelope: Envelope, bytes: &[u8]) {
+        let mut unsent = Unsent { envelope: Some(envelope), bytes };
+        let is_sent = if self.is_backed_up() {
+            Ok(false)
+        } else {
+            unsent.write(&mut self.writer, &self.doorbell)
+        };
+        if let Err(error) =
+            is_sent.and_then(|is_sent| if is_sent { Ok(()) } else { self.hold(unsent) })
+        {
+            self.give_up(error);
+        }
+    }
+
     fn hold(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), Error> {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes)?;
@@ -111,15 +135,11 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
     fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>) {
         let (envelope, bytes) = match outcome {
             Ok(bytes) if bytes.len() <= self.max_message => {
-                (Envelope { kind: Kind::Reply, code: 0, ticket, len: bytes.len() as u32 }, bytes)
+                (Envelope { kind: Kind::Reply, code: 0, ticket }, bytes)
             }
             Ok(_) => (Envelope::refusing(ticket, Refusal::ReplyTooLarge), &[][..]),
             Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
         };
-        if let State::Open = self.state
-            && let Err(error) = self.send(envelope, bytes)
-        {
-            self.give_up(error);
-        }
+        self.send(envelope, bytes);
     }
 }

@@ -1,9 +1,10 @@
 //! The reading side of one ring. The rules are in [`record`](super::record).
 
+use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{FIRST_POSITION, Region, Ring};
-use super::record::{Gate, HEADER_WORDS, Record};
+use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
+use super::record::{Gate, Record};
 use super::{Error, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::sync::AtomicU32;
@@ -12,71 +13,78 @@ use crate::ports::wait::{Awaited, wake_sleeper};
 pub(super) struct Reader<R> {
     ring: Ring<R>,
     position: u32,
-    /// Lines that were read, and that the writer has not been told of.
-    unreleased: u32,
-    /// Once the gate is closing: the most records that an honest writer can have left.
-    allowance: Option<u32>,
+    /// Lines to read before the next release.
+    until_release: u32,
+    phase: Cell<Phase>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Open,
+    /// An honest writer can have left no more than this many records.
+    Closing(u32),
+    Shut,
 }
 
 impl<R: Region> Reader<R> {
     pub(super) fn new(ring: Ring<R>) -> Self {
-        Self { ring, position: FIRST_POSITION, unreleased: 0, allowance: None }
+        let until_release = ring.lines() / 4;
+        Self { ring, position: FIRST_POSITION, until_release, phase: Cell::new(Phase::Open) }
     }
 
-    /// The next record, if it has come. Fails with [`Error::Closed`] after the last.
-    #[inline]
-    pub(super) fn peek(&mut self) -> Result<Option<Record>, Error> {
-        if self.allowance == Some(0) {
-            return Err(Error::Closed);
-        }
-        if !self.has_record() {
+    /// The next record and its [`payload`](Self::payload), if it has come. Fails with
+    /// [`Error::Closed`] after the last.
+    #[inline(always)]
+    pub(super) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, Error> {
+        let (position, lines_to_end) = (self.position, self.ring.lines_to_end(self.position));
+        let ([stamp, description], payload) = self.ring.record(position);
+        // R2.
+        if stamp.load(Acquire) != position || self.phase.get() == Phase::Shut {
             if !self.is_ending() {
                 return Ok(None);
             }
             self.expect_last_record()?;
         }
-        let record = Record::parse(copy::load_word(&self.ring.words(self.position, 1)[1]))?;
-        // R1.
-        if record.lines() > self.ring.lines_to_end(self.position) {
-            return Err(Violation::RecordLength.into());
-        }
-        Ok(Some(record))
+        Ok(Some((Record::parse(copy::load_word(description), lines_to_end)?, payload)))
     }
 
-    /// The words after the header of `record`, which [`peek`](Self::peek) has just returned.
+    /// The words after the header of the current record. Only those within its lines may be used.
     #[inline]
-    pub(super) fn payload(&self, record: Record) -> &[AtomicU32] {
-        &self.ring.words(self.position, record.lines())[HEADER_WORDS..]
+    pub(super) fn payload(&self) -> &[AtomicU32] {
+        self.ring.record(self.position).1
     }
 
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
-    #[inline]
+    #[inline(always)]
     pub(super) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
         self.position = self.position.wrapping_add(record.lines());
-        self.unreleased += record.lines();
-        if let Some(allowance) = &mut self.allowance {
-            *allowance -= 1;
+        if record.lines() < self.until_release {
+            self.until_release -= record.lines();
+        } else {
+            self.release(doorbell);
         }
-        // R4.
-        if self.unreleased >= self.ring.lines() / 4 {
-            self.unreleased = 0;
-            let control = self.ring.control();
-            control.released.store(self.position, Release);
-            wake_sleeper(control.writer_asleep, doorbell);
-        }
+    }
+
+    /// Starts to fetch lines that a streaming writer has probably finished with.
+    #[inline(always)]
+    pub(super) fn read_ahead(&self) {
+        let ahead = self.ring.lines_ahead(self.position);
+        copy::will_load(ahead);
+        copy::will_load(ahead.wrapping_add(LINE_WORDS));
     }
 
     /// Turns the writer away. What it has sent with success can still be read (R5).
     pub(super) fn begin_closing(&mut self, doorbell: &impl Doorbell) {
-        if self.allowance.is_none() {
-            self.allowance = Some(self.most_records() + 1);
+        if self.phase.get() == Phase::Open {
+            self.phase.set(Phase::Closing(self.most_records() + 1));
+            self.until_release = 0;
             self.set_gate(Gate::CLOSING, doorbell);
         }
     }
 
     /// Turns the writer away, and reads no more.
     pub(super) fn close(&mut self, doorbell: &impl Doorbell) {
-        self.allowance = Some(0);
+        self.phase.set(Phase::Shut);
         self.set_gate(Gate::shut_at(self.position), doorbell);
     }
 
@@ -90,6 +98,21 @@ impl<R: Region> Reader<R> {
         self.ring.control().writer_closed.load(Relaxed) == 1
     }
 
+    /// R4. While the gate is closing no writer needs room, and this counts the records instead.
+    #[cold]
+    fn release(&mut self, doorbell: &impl Doorbell) {
+        match self.phase.get() {
+            Phase::Open => {
+                self.until_release = self.ring.lines() / 4;
+                let control = self.ring.control();
+                control.released.store(self.position, Release);
+                wake_sleeper(control.writer_asleep, doorbell);
+            }
+            Phase::Closing(left @ 2..) => self.phase.set(Phase::Closing(left - 1)),
+            Phase::Closing(_) | Phase::Shut => self.phase.set(Phase::Shut),
+        }
+    }
+
     fn set_gate(&self, gate: u32, doorbell: &impl Doorbell) {
         let control = self.ring.control();
         control.gate.store(gate, Relaxed);
@@ -97,40 +120,40 @@ impl<R: Region> Reader<R> {
         wake_sleeper(control.writer_asleep, doorbell);
     }
 
-    /// R2.
-    #[inline]
+    #[inline(always)]
     fn has_record(&self) -> bool {
         self.ring.stamp(self.position).load(Acquire) == self.position
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_ending(&self) -> bool {
-        self.allowance.is_some() || self.ring.control().writer_closed.load(Relaxed) != 0
+        self.phase.get() != Phase::Open || self.ring.control().writer_closed.load(Relaxed) != 0
     }
 
     /// One side is closing, and the ring looked empty. Succeeds if a record has come after all.
     #[cold]
-    fn expect_last_record(&mut self) -> Result<(), Error> {
-        let control = self.ring.control();
-        let writer_was_first = if self.allowance.is_some() {
-            let shut = Gate::shut_at(self.position);
-            control.gate.compare_exchange(Gate::CLOSING, shut, Acquire, Acquire).is_err()
-        } else if control.writer_closed.load(Acquire) == 1 {
-            true
-        } else {
-            return Err(Violation::ControlWord.into());
+    fn expect_last_record(&self) -> Result<(), Error> {
+        let Self { ring, position, phase, .. } = self;
+        let writer_was_first = match phase.get() {
+            Phase::Open if ring.control().writer_closed.load(Acquire) == 1 => true,
+            Phase::Open => return Err(Violation::ControlWord.into()),
+            Phase::Closing(_) => {
+                let (gate, shut) = (ring.control().gate, Gate::shut_at(*position));
+                gate.compare_exchange(Gate::CLOSING, shut, Acquire, Acquire).is_err()
+            }
+            Phase::Shut => false,
         };
         if writer_was_first && self.has_record() {
             return Ok(());
         }
-        self.allowance = Some(0);
+        phase.set(Phase::Shut);
         Err(Error::Closed)
     }
 }
 
 /// A record, or the end.
 impl<R: Region> Awaited for Reader<R> {
-    #[inline]
+    #[inline(always)]
     fn is_ready(&mut self) -> bool {
         self.has_record() || self.is_ending()
     }

@@ -1,8 +1,8 @@
 //! Records, and the rules by which a ring's two sides share them.
 //!
 //! ```text
-//!  | stamp | kind, length | payload ...                  | unused |
-//!  0       4              8                                       a multiple of 64
+//!  | stamp | kind, more, length | payload ...            | unused |
+//!  0       4                    8                                 a multiple of 64
 //! ```
 //!
 //! R1. A record is whole lines, and does not pass the end of the ring.
@@ -40,47 +40,66 @@ pub(super) enum Kind {
     ReplyTooLarge,
 }
 
-/// A record's second word: the kind in the low byte, and above it the payload's length.
+/// A record's second word: the kind in bits 0 to 6, `more` in bit 7, and the length above.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Record {
-    pub(super) kind: Kind,
-    pub(super) len: usize,
-}
+pub(super) struct Record(u32);
 
 impl Record {
-    /// The longest record of at most `len` bytes that `lines` lines hold.
+    const MORE: u32 = 0x80;
+
+    /// `len` bytes of payload, and `more` if their writer had others that did not fit.
     #[inline]
-    pub(super) fn fitting(kind: Kind, len: usize, lines: u32) -> Self {
-        Self { kind, len: len.min(lines as usize * LINE - HEADER_LEN) }
+    pub(super) fn new(kind: Kind, len: usize, more: bool) -> Self {
+        Self((len as u32) << 8 | if more { Self::MORE } else { 0 } | kind as u32)
     }
 
+    /// The record that `word` describes, if it has a payload and fits in `lines` lines (R1).
     #[inline]
-    pub(super) fn parse(word: u32) -> Result<Self, Violation> {
-        let kind = match word & 0xff {
-            1 => Kind::Bytes,
-            2 => Kind::Post,
-            3 => Kind::Request,
-            4 => Kind::Reply,
-            5 => Kind::Failed,
-            6 => Kind::Unhandled,
-            7 => Kind::ReplyTooLarge,
-            _ => return Err(Violation::RecordKind),
-        };
-        match (word >> 8) as usize {
-            0 => Err(Violation::RecordLength),
-            len => Ok(Self { kind, len }),
+    pub(super) fn parse(word: u32, lines: u32) -> Result<Self, Violation> {
+        let record = Self(word);
+        if record.len() > 0 && record.lines() <= lines {
+            Ok(record)
+        } else {
+            Err(Violation::RecordLength)
         }
     }
 
     #[inline]
     pub(super) fn emit(self) -> u32 {
-        (self.len as u32) << 8 | self.kind as u32
+        self.0
+    }
+
+    #[inline]
+    pub(super) fn is(self, kind: Kind) -> bool {
+        self.0 & (Self::MORE - 1) == kind as u32
+    }
+
+    #[inline]
+    pub(super) fn has_more(self) -> bool {
+        self.0 & Self::MORE != 0
+    }
+
+    #[inline]
+    pub(super) fn len(self) -> usize {
+        (self.0 >> 8) as usize
     }
 
     #[inline]
     pub(super) fn lines(self) -> u32 {
-        (HEADER_LEN + self.len).div_ceil(LINE) as u32
+        lines_for(self.len()) as u32
     }
+}
+
+/// The lines of a record with `len` bytes of payload.
+#[inline]
+pub(super) fn lines_for(len: usize) -> usize {
+    (HEADER_LEN + len + (LINE - 1)) / LINE
+}
+
+/// The most payload in a record of `lines` lines, of which there is at least one.
+#[inline]
+pub(super) fn payload_of(lines: u32) -> usize {
+    lines as usize * LINE - HEADER_LEN
 }
 
 /// Whether the reader still takes records.

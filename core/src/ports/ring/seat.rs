@@ -1,7 +1,9 @@
 //! The server's end of one port.
 
+use core::hint;
+
 use super::layout::{Port, Region};
-use super::message::{Envelope, Inbox};
+use super::message::{Inbox, Received};
 use super::outbox::Outbox;
 use super::reader::Reader;
 use super::record::Kind;
@@ -14,6 +16,12 @@ use crate::ports::{Chain, Handled};
 /// The most records that one client has read before another gets a turn.
 pub(super) const TURN: u32 = 32;
 
+/// This many one-way messages in a row are taken for a stream.
+const STREAM: u32 = 64;
+
+/// In pauses: a few microseconds.
+const LONGEST_HEAD_START: u32 = 128;
+
 /// A server's handlers, and what slipped past them.
 pub(super) struct Dispatch<H> {
     pub(super) chain: Chain<H>,
@@ -24,6 +32,7 @@ pub(super) struct Seat<P: Platform, R: Region, D: Doorbell> {
     pub(super) client: ClientId,
     reader: Reader<R>,
     inbox: Inbox<P>,
+    posts_in_a_row: u32,
     pub(super) outbox: Outbox<P, R, D>,
 }
 
@@ -34,6 +43,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
             client,
             reader: Reader::new(port.incoming()),
             inbox: Inbox::new(platform, port.max_message()),
+            posts_in_a_row: 0,
             outbox: Outbox::new(platform, writer, doorbell, port.max_message()),
         }
     }
@@ -42,7 +52,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     ///
     /// A client that leaves its replies unread gets no more requests handled, so it cannot make
     /// them pile up.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(&mut self, dispatch: &mut Dispatch<impl Handler>) -> Result<u32, Error> {
         if self.outbox.is_backed_up() {
             self.outbox.flush();
@@ -51,15 +61,29 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
         let mut records = 0;
         while records < TURN
             && !self.outbox.is_backed_up()
-            && let Some(record) = self.reader.peek()?
+            && let Some((record, payload)) = self.reader.peek()?
         {
             records += 1;
-            let whole = self.inbox.take(&mut self.reader, record, &self.outbox.doorbell)?;
-            if let Some(envelope) = whole {
-                self.handle(envelope, dispatch)?;
+            if self.is_streaming() {
+                self.reader.read_ahead();
+            }
+            let whole = self.inbox.take(record, payload)?;
+            self.reader.consume(record, &self.outbox.doorbell);
+            if let Some(message) = whole {
+                self.handle(message, dispatch)?;
             }
         }
         Ok(records)
+    }
+
+    /// Pauses if this side has caught up with a stream. Polling the lines that the client is about
+    /// to write would cost it a cache miss for every message.
+    #[inline]
+    pub(super) fn give_head_start(&mut self) {
+        if self.is_streaming() && !self.reader.is_ready() {
+            // In proportion, so that a short burst does not hold up the request that follows it.
+            (0..LONGEST_HEAD_START.min(self.posts_in_a_row / 8)).for_each(|_| hint::spin_loop());
+        }
     }
 
     /// Turns the client away. What it has sent with success is still served.
@@ -83,16 +107,22 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     }
 
     #[inline]
+    fn is_streaming(&self) -> bool {
+        self.posts_in_a_row >= STREAM
+    }
+
+    #[inline(always)]
     fn handle(
         &mut self,
-        Envelope { kind, code: opcode, ticket, .. }: Envelope,
+        Received { first, code: opcode, ticket }: Received,
         dispatch: &mut Dispatch<impl Handler>,
     ) -> Result<(), Error> {
-        let ticket = match kind {
-            Kind::Post => None,
-            Kind::Request => Some(ticket),
-            _ => return Err(Violation::RecordKind.into()),
-        };
+        let ticket = first.is(Kind::Request).then_some(ticket);
+        if ticket.is_none() && !first.is(Kind::Post) {
+            return Err(Violation::RecordKind.into());
+        }
+        self.posts_in_a_row =
+            if ticket.is_none() { self.posts_in_a_row.saturating_add(1) } else { 0 };
         let (client, bytes) = (self.client, self.inbox.bytes());
         let mut request = Request { client, opcode, bytes, ticket, answers: &mut self.outbox };
         match dispatch.chain.offer(|handler| handler.handle(&mut request)) {
@@ -108,13 +138,17 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
 
 /// Whatever [`Seat::serve`] needs to get on.
 impl<P: Platform, R: Region, D: Doorbell> Awaited for Seat<P, R, D> {
-    #[inline]
+    #[inline(always)]
     fn is_ready(&mut self) -> bool {
         if self.outbox.is_backed_up() {
-            self.outbox.writer.is_ready()
-        } else {
-            self.reader.is_ready()
+            return self.outbox.writer.is_ready();
         }
+        let is_ready = self.reader.is_ready();
+        if is_ready {
+            // The reply's line travels while the request is being handled.
+            self.outbox.writer.will_write();
+        }
+        is_ready
     }
 
     fn set_asleep(&mut self, asleep: bool) {

@@ -92,13 +92,13 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn look_at(&mut self, slot: usize) -> bool {
         self.found = slot;
         self.at(slot).is_some_and(Seat::is_ready)
     }
 
-    #[inline]
+    #[inline(always)]
     fn look_at_next(&mut self) -> bool {
         self.cursor = if self.cursor + 1 < self.seats.len() { self.cursor + 1 } else { 0 };
         self.look_at(self.cursor)
@@ -106,7 +106,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Awaited for Seating<P, R, D> {
-    #[inline]
+    #[inline(always)]
     fn glance(&mut self) -> bool {
         (0..self.recent.len()).any(|index| self.look_at(self.recent[index])) || self.look_at_next()
     }

@@ -99,7 +99,11 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
             return if self.poll() { Ok(()) } else { Err(Error::WouldBlock) };
         }
         Patience::new(wait).wait_for(&mut self.seating, doorbell)?;
-        self.give_turn(self.seating.found());
+        let slot = self.seating.found();
+        self.give_turn(slot);
+        if let Some(seat) = self.seating.at(slot) {
+            seat.give_head_start();
+        }
         Ok(())
     }
 
@@ -127,27 +131,41 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         if self.has_announced_sleep { LONGEST_SLEEP } else { Duration::ZERO }
     }
 
-    /// Turns every client away, handles each message that was sent with success, and frees the
-    /// ports. New ones may be attached afterwards.
+    /// Turns every client away, and serves until each has been sent all its replies.
     ///
-    /// Replies that do not fit a client's ring are dropped, unless it reads on within `grace`.
-    /// Requests that are still deferred get no answer.
-    pub fn stop(&mut self, doorbell: &impl Doorbell, grace: Wait) {
-        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
-        let mut patience = Patience::new(grace);
+    /// That takes a wait only for a client whose replies do not fit its ring. If the wait ends
+    /// first, call this again, or give up on those replies with [`stop`](Self::stop).
+    pub fn wind_down(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), Error> {
+        let mut patience = Patience::new(wait);
         loop {
-            // A closing port yields no more than a ring's worth of records, so this ends.
-            while self.poll() {}
-            if self.clients() == 0 || patience.wait_for(&mut self.seating, doorbell).is_err() {
-                break;
+            self.close_gates();
+            if self.clients() == 0 {
+                return Ok(());
             }
+            patience.wait_for(&mut self.seating, doorbell)?;
         }
+    }
+
+    /// Turns every client away, handles each message that was sent with success, and frees the
+    /// ports, without waiting. New ones may be attached afterwards.
+    ///
+    /// Replies that do not fit a client's ring are dropped, and requests that are still deferred
+    /// get none.
+    pub fn stop(&mut self) {
+        self.close_gates();
         for slot in self.seating.slots() {
             if let Some(seat) = self.seating.at(slot) {
                 let why = seat.drain(&mut self.dispatch);
                 self.detach(slot, why);
             }
         }
+    }
+
+    /// Turns every client away, and serves as far as the clients have read their replies.
+    fn close_gates(&mut self) {
+        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
+        // A closing port yields no more than a ring's worth of records, so this ends.
+        while self.poll() {}
     }
 
     #[inline]
@@ -157,7 +175,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_turn(&mut self, slot: usize) {
         let Some(seat) = self.seating.at(slot) else { return };
         match seat.serve(&mut self.dispatch) {

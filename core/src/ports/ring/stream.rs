@@ -82,8 +82,8 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
                 // The next read meets the error, if that is what this was.
                 break;
             };
-            let len = (record.len - offset).min(buffer.len() - filled);
-            copy::load(self.reader.payload(record), offset, &mut buffer[filled..][..len]);
+            let len = (record.len() - offset).min(buffer.len() - filled);
+            copy::load(self.reader.payload(), offset, &mut buffer[filled..][..len]);
             self.advance(record, offset + len);
             filled += len;
         }
@@ -103,11 +103,11 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         look: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, Error> {
         let (record, offset) = self.wait_for_record(wait)?;
-        let payload = self.reader.payload(record).as_ptr().cast::<u8>();
-        // SAFETY: the payload's words hold `record.len` bytes, and by the caller's promise nothing
+        let payload = self.reader.payload().as_ptr().cast::<u8>();
+        // SAFETY: the payload's words hold `record.len()` bytes, and by the caller's promise nothing
         // writes them before the record is consumed (R4).
-        let seen = look(unsafe { &core::slice::from_raw_parts(payload, record.len)[offset..] });
-        self.advance(record, record.len);
+        let seen = look(unsafe { &core::slice::from_raw_parts(payload, record.len())[offset..] });
+        self.advance(record, record.len());
         Ok(seen)
     }
 
@@ -127,15 +127,15 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         if self.begun.is_some() {
             return Ok(self.begun);
         }
-        match self.reader.peek()? {
-            Some(record) if record.kind != Kind::Bytes => Err(Violation::RecordKind.into()),
+        match self.reader.peek()?.map(|(record, _)| record) {
+            Some(record) if !record.is(Kind::Bytes) => Err(Violation::RecordKind.into()),
             record => Ok(record.map(|record| (record, 0))),
         }
     }
 
     #[inline]
     fn advance(&mut self, record: Record, offset: usize) {
-        self.begun = (offset < record.len).then_some((record, offset));
+        self.begun = (offset < record.len()).then_some((record, offset));
         if self.begun.is_none() {
             self.reader.consume(record, &self.doorbell);
         }

@@ -2,28 +2,26 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{FIRST_POSITION, LINE, Region, Ring, WORD};
-use super::record::{Gate, HEADER_WORDS, Kind, Record};
+use super::layout::{FIRST_POSITION, LINE, LINE_WORDS, Region, Ring, WORD};
+use super::record::{Gate, Kind, Record, lines_for, payload_of};
 use super::{Error, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::wait::{Awaited, wake_sleeper};
 
 /// The reader starts on a long message once this much of it is written.
-const LONGEST_RECORD: u32 = (16 << 10) / LINE as u32;
+const LONGEST_RECORD: u32 = (32 << 10) / LINE as u32;
 
 pub(super) struct Writer<R> {
     ring: Ring<R>,
     position: u32,
-    /// Lines known to be free. The reader is asked only when they run short.
-    room: u32,
-    longest_record: u32,
+    /// Lines that the next record may take. The reader is asked again only when they run short.
+    window: u32,
     is_closed: bool,
 }
 
 impl<R: Region> Writer<R> {
     pub(super) fn new(ring: Ring<R>) -> Self {
-        let (room, longest_record) = (ring.lines(), (ring.lines() / 8).clamp(1, LONGEST_RECORD));
-        Self { ring, position: FIRST_POSITION, room, longest_record, is_closed: false }
+        Self { ring, position: FIRST_POSITION, window: 0, is_closed: false }
     }
 
     /// Bytes for which [`has_room_for`](Self::has_room_for) comes true if the reader reads on.
@@ -32,18 +30,19 @@ impl<R: Region> Writer<R> {
     }
 
     /// Whether `len` bytes of payload can be pushed, in as many records as it takes, with no wait.
-    #[inline]
-    pub(super) fn has_room_for(&mut self, mut len: usize) -> Result<bool, Error> {
+    pub(super) fn has_room_for(&self, mut len: usize) -> Result<bool, Error> {
         let mut lines = 0;
         while len > 0 {
-            let most = self.most_lines_at(self.position.wrapping_add(lines));
-            let record = Record::fitting(Kind::Bytes, len, most);
-            (len, lines) = (len - record.len, lines + record.lines());
+            let part = len.min(payload_of(self.most_lines_at(self.position.wrapping_add(lines))));
+            (len, lines) = (len - part, lines + lines_for(part) as u32);
         }
-        if self.room < lines {
-            self.find_room()?;
-        }
-        Ok(self.room >= lines)
+        Ok(lines <= self.room()?)
+    }
+
+    /// Whether `len` bytes of payload are known to fit in one record now.
+    #[inline]
+    pub(super) fn fits(&self, len: usize) -> bool {
+        lines_for(len) <= self.window as usize
     }
 
     /// Writes a record of `head` and as much of `body` as fits. One of them is not empty.
@@ -57,63 +56,80 @@ impl<R: Region> Writer<R> {
         body: &[u8],
         doorbell: &impl Doorbell,
     ) -> Result<Option<usize>, Error> {
-        if self.room == 0 {
-            self.find_room()?;
-            if self.room == 0 {
+        if !self.fits(N * WORD + body.len()) {
+            self.window = self.room()?.min(self.most_lines_at(self.position));
+            if self.window == 0 {
                 return Ok(None);
             }
         }
-        let most = self.most_lines_at(self.position).min(self.room);
-        let record = Record::fitting(kind, N * WORD + body.len(), most);
-        let body = &body[..record.len - N * WORD];
-        let next = self.position.wrapping_add(record.lines());
+        let len = body.len().min(payload_of(self.window) - N * WORD);
+        self.publish(kind, head, &body[..len], len < body.len(), doorbell)?;
+        Ok(Some(len))
+    }
+
+    /// Writes a record that [`fits`](Self::fits).
+    #[inline(always)]
+    pub(super) fn publish<const N: usize>(
+        &mut self,
+        kind: Kind,
+        head: [u32; N],
+        body: &[u8],
+        more: bool,
+        doorbell: &impl Doorbell,
+    ) -> Result<(), ShutOut> {
+        let len = N * WORD + body.len();
+        let (position, lines) = (self.position, lines_for(len) as u32);
+        let next = position.wrapping_add(lines);
+        (self.position, self.window) = (next, self.window - lines);
+        let ([stamp, description], payload) = self.ring.record(position);
+        let (next_stamp, ahead) = (self.ring.stamp(next), self.ring.lines_ahead(next));
+        let control = self.ring.control();
 
         // R3.
-        let next_stamp = self.ring.stamp(next);
         if next_stamp.load(Relaxed) == next {
             next_stamp.store(!next, Relaxed);
         }
-        // The reader polls the first line. Writing it last, and at once, takes it away only once.
-        let (first, rest) = self.ring.words(self.position, record.lines()).split_at(LINE / WORD);
-        let (near, far) = body.split_at(body.len().min(LINE - (HEADER_WORDS + N) * WORD));
-        copy::store(rest, far);
-        copy::store(&first[HEADER_WORDS + N..], near);
-        for (word, value) in first[HEADER_WORDS..].iter().zip(head) {
+        let (head_words, body_words) = payload.split_at(N);
+        copy::store(body_words, body);
+        for (word, value) in head_words.iter().zip(head) {
             word.store(value, Relaxed);
         }
-        first[1].store(record.emit(), Relaxed);
+        description.store(Record::new(kind, len, more).emit(), Relaxed);
         // R2.
-        first[0].store(self.position, Release);
-        (self.position, self.room) = (next, self.room - record.lines());
+        stamp.store(position, Release);
 
-        let control = self.ring.control();
         wake_sleeper(control.reader_asleep, doorbell);
+        // That fence waited for the stores, so have the lines of later ones at hand.
+        copy::will_store(ahead);
+        copy::will_store(ahead.wrapping_add(LINE_WORDS));
         // R5. The fence of the wake-up also orders this load after the stamp.
-        if control.gate.load(Relaxed) != Gate::OPEN {
-            self.race_for_gate()?;
-        }
-        Ok(Some(body.len()))
+        if control.gate.load(Relaxed) == Gate::OPEN { Ok(()) } else { self.race_for_gate() }
+    }
+
+    /// Starts to take the next record's line from a reader that polls it, ahead of the record.
+    #[inline(always)]
+    pub(super) fn will_write(&self) {
+        copy::will_store(self.ring.stamp(self.position));
     }
 
     /// Tells the reader that no more will come.
     pub(super) fn close(&mut self, doorbell: &impl Doorbell) {
-        (self.is_closed, self.room) = (true, 0);
+        (self.is_closed, self.window) = (true, 0);
         let control = self.ring.control();
         control.writer_closed.store(1, Release);
         wake_sleeper(control.reader_asleep, doorbell);
     }
 
-    #[inline]
     fn most_lines_at(&self, position: u32) -> u32 {
-        self.ring.lines_to_end(position).min(self.longest_record)
+        let longest_record = (self.ring.lines() / 8).clamp(1, LONGEST_RECORD);
+        self.ring.lines_to_end(position).min(longest_record)
     }
 
-    fn find_room(&mut self) -> Result<(), Error> {
+    fn room(&self) -> Result<u32, Error> {
         if self.is_shut_out() {
             return Err(Error::Closed);
         }
-        self.room = self.ring.lines().checked_sub(self.held()).ok_or(Violation::ControlWord)?;
-        Ok(())
+        Ok(self.ring.lines().checked_sub(self.held()).ok_or(Violation::ControlWord)?)
     }
 
     /// Lines that the reader has not released (R4).
@@ -127,18 +143,28 @@ impl<R: Region> Writer<R> {
 
     /// Succeeds if the reader, which is stopping, takes the record that was just written.
     #[cold]
-    fn race_for_gate(&mut self) -> Result<(), Error> {
-        (self.is_closed, self.room) = (true, 0);
+    fn race_for_gate(&mut self) -> Result<(), ShutOut> {
+        (self.is_closed, self.window) = (true, 0);
         let gate = self.ring.control().gate;
         match gate.compare_exchange(Gate::CLOSING, Gate::LAST_CALL, Release, Relaxed) {
-            Err(shut) if shut != Gate::shut_at(self.position) => Err(Error::Closed),
+            Err(shut) if shut != Gate::shut_at(self.position) => Err(ShutOut),
             _ => Ok(()),
         }
     }
 }
 
+/// The reader stopped before the record that was just written.
+pub(super) struct ShutOut;
+
+impl From<ShutOut> for Error {
+    fn from(ShutOut: ShutOut) -> Self {
+        Self::Closed
+    }
+}
+
 /// Room for a record.
 impl<R: Region> Awaited for Writer<R> {
+    #[inline]
     fn is_ready(&mut self) -> bool {
         self.held() != self.ring.lines() || self.is_shut_out()
     }
