@@ -2,6 +2,7 @@
 //!
 //! - [`executor`] holds and runs the code that LLVM's tools, or any other controller, link.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
+//! - [`ring`] carries calls between threads and processes over shared memory.
 
 mod dispatch;
 pub mod executor;

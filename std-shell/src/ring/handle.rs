@@ -50,9 +50,13 @@ impl Handle {
 
     fn send(&self, command: Command) {
         if self.commands.send(command).is_ok() {
-            // This fails only if 2⁶⁴ rings are unheard.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.ring();
         }
+    }
+
+    pub(super) fn ring(&self) {
+        // This fails only if 2⁶⁴ rings are unheard.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring::ClientId;
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::doorbell::{self, Futex, Socket};
 use super::spin::Spinner;
@@ -46,14 +46,14 @@ impl Source {
 /// An epoll set, and the events that it has reported and that have not been dealt with.
 pub(super) struct Poller {
     epoll: Arc<OwnedFd>,
-    events: RefCell<Vec<Event>>,
+    events: RefCell<Vec<Source>>,
     spinner: Spinner,
 }
 
 impl Poller {
     pub(super) fn new() -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-        let events = RefCell::new(Vec::with_capacity(BATCH));
+        let events = RefCell::new(Vec::new());
         Ok(Self { epoll, events, spinner: Spinner::default() })
     }
 
@@ -72,7 +72,7 @@ impl Poller {
 
     #[inline]
     pub(super) fn next_event(&mut self) -> Option<Source> {
-        self.events.get_mut().pop().map(|event| Source::parse(event.data))
+        self.events.get_mut().pop()
     }
 }
 
@@ -81,11 +81,12 @@ impl Doorbell for Poller {
     fn ring(&self) {}
 
     fn wait(&self, timeout: Duration) {
-        let mut events = self.events.borrow_mut();
-        // Whatever is dropped here is reported again.
-        events.clear();
+        let mut buffer = [MaybeUninit::uninit(); BATCH];
         // Only a signal makes this fail, and that is an early return.
-        let _ = epoll::wait(self, spare_capacity(&mut events), Some(&doorbell::timespec(timeout)));
+        if let Ok((events, _)) = epoll::wait(self, &mut buffer, Some(&doorbell::timespec(timeout)))
+        {
+            self.events.borrow_mut().extend(events.iter().map(|event| Source::parse(event.data)));
+        }
     }
 
     fn now(&self) -> Duration {

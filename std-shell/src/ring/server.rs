@@ -1,10 +1,10 @@
 //! A server for threads, child processes and strangers.
 
-use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
+use std::{fmt, mem};
 
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
@@ -40,6 +40,8 @@ pub struct Server<'h> {
     resting: Vec<(usize, Duration)>,
     options: Options,
     is_stopped: bool,
+    /// Whether an event loop has been told that it may sleep.
+    may_be_asleep: bool,
 }
 
 impl<'h> Server<'h> {
@@ -50,7 +52,16 @@ impl<'h> Server<'h> {
         let (poller, commands) = (Poller::new()?, Commands::new()?);
         poller.watch(&commands, Source::Handle)?;
         let (ports, listeners, resting) = (ring::Server::new(&Os), Vec::new(), Vec::new());
-        Ok(Self { ports, poller, commands, listeners, resting, options, is_stopped: false })
+        Ok(Self {
+            ports,
+            poller,
+            commands,
+            listeners,
+            resting,
+            options,
+            is_stopped: false,
+            may_be_asleep: false,
+        })
     }
 
     /// Adds `handler` after the others. The first that knows a message's opcode takes it.
@@ -81,6 +92,7 @@ impl<'h> Server<'h> {
         let End { port, socket, peer_futex, .. } = End::offer(socket, self.options.limits)?;
         let doorbell = self.poller.doorbell(socket.clone(), peer_futex);
         let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
+        self.ask_for_poll();
         let watched = self.poller.watch(socket, Source::Client(client));
         watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
     }
@@ -96,9 +108,10 @@ impl<'h> Server<'h> {
     }
 
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
-    /// this does nothing. In an event loop, [`poll`](Self::poll) again before sleeping.
+    /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
         self.ports.answer(request, outcome);
+        self.ask_for_poll();
     }
 
     /// How many clients are attached.
@@ -132,9 +145,11 @@ impl<'h> Server<'h> {
     /// Call it again when the server's [descriptor](AsFd) is readable, or after the time that it
     /// returns, which is zero if there is more to do. `None` means that the server has stopped.
     pub fn poll(&mut self) -> Option<Duration> {
+        self.may_be_asleep = false;
         self.look_around();
         self.attend_to_events();
         self.ports.poll();
+        self.may_be_asleep = true;
         (!self.is_stopped).then(|| self.ports.announce_sleep())
     }
 
@@ -154,6 +169,13 @@ impl<'h> Server<'h> {
             self.attend_to_events();
         }
         self.ports.stop();
+    }
+
+    /// What the last poll announced to the clients is out of date.
+    fn ask_for_poll(&mut self) {
+        if mem::take(&mut self.may_be_asleep) {
+            self.commands.handle.ring();
+        }
     }
 
     #[cold]

@@ -21,6 +21,8 @@ mod seat;
 mod seating;
 mod server;
 mod stream;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod writer;
 
 pub use client::{Client, Reply};

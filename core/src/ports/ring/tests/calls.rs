@@ -1,0 +1,214 @@
+//! Honest clients.
+
+use super::super::seat::TURN;
+use super::super::server::SWEEP_AFTER;
+use super::*;
+use crate::ports::wait::LONGEST_SLEEP;
+
+#[test]
+fn a_call_gets_its_bytes_or_the_reason_why_not() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.guest(SMALL);
+    let mut call = |opcode, len| client.call(opcode, &pattern(len), Wait::Forever).map(<[u8]>::len);
+
+    assert_eq!(call(UNKNOWN, 1), Err(Refusal::Unhandled(UNKNOWN).into()));
+    assert_eq!(call(FAIL, 1), Err(Refusal::Failed(7).into()));
+    assert_eq!(call(INFLATE, 201), Err(Refusal::ReplyTooLarge.into()));
+    assert_eq!(call(INFLATE, 200), Ok(20_000));
+    assert_eq!(call(ECHO, 20_001), Err(Error::TooLarge { len: 20_001, limit: 20_000 }));
+    assert_eq!(call(ECHO, 0), Ok(0));
+    assert_eq!(client.receive(Wait::Forever), Err(Error::NothingInFlight));
+}
+
+#[test]
+fn an_unhandled_one_way_message_is_counted() {
+    let rig = Rig::new();
+    rig.guest(SMALL).client.post(UNKNOWN, b"", Wait::Never).unwrap();
+    rig.settle();
+    assert_eq!(rig.server.borrow().unhandled(), 1);
+}
+
+#[test]
+fn every_length_up_to_several_rings_comes_back_from_every_place_in_the_ring() {
+    let Guest { mut client, .. } = Rig::new().guest(Limits::new().ring_len(512));
+    for bytes in (0..1100).map(pattern) {
+        assert_eq!(client.call(ECHO, &bytes, Wait::Forever), Ok(&bytes[..]));
+    }
+}
+
+#[test]
+fn replies_come_in_the_order_of_the_answers_and_a_call_keeps_the_others() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.guest(SMALL);
+    let tickets: Vec<_> =
+        (0..200).map(|_| client.request(DEFER, b"", Wait::Forever).unwrap()).collect();
+    rig.settle();
+    for (number, request) in rig.log.take().deferred.into_iter().enumerate().rev() {
+        rig.server.borrow_mut().answer(request, Ok(&pattern(number)));
+    }
+
+    assert_eq!(client.call(ECHO, b"now", Wait::Forever), Ok(&b"now"[..]));
+    for (number, &ticket) in tickets.iter().enumerate().rev() {
+        let outcome = Ok(&pattern(number)[..]);
+        assert_eq!(client.receive(Wait::Never), Ok(Reply { ticket, outcome }));
+    }
+}
+
+#[test]
+fn a_full_ring_pushes_back_in_all_three_ways() {
+    let rig = Rig::new();
+    let Guest { mut client, bell, .. } = rig.ignored_guest(SMALL);
+    let mut sent = fill(&mut client);
+    assert_eq!(sent.len(), 16);
+
+    assert_eq!(client.post(ECHO, b"no", Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(bell.now(), Duration::ZERO);
+    let limit = Duration::from_millis(1300);
+    assert_eq!(client.request(ECHO, b"no", Wait::For(limit)), Err(Error::TimedOut));
+    assert_eq!(bell.now(), limit);
+    let server = rig.clone();
+    bell.while_waiting(move || server.settle());
+    assert_eq!(client.post(ECHO, b"yes", Wait::Forever), Ok(()));
+
+    rig.settle();
+    sent.push(b"yes".into());
+    assert_eq!(rig.take_handled(), sent);
+}
+
+#[test]
+fn a_send_that_will_not_wait_writes_all_or_nothing() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    let too_large = Err(Error::TooLarge { len: 513, limit: 512 });
+    assert_eq!(client.post(ECHO, &pattern(513), Wait::Never), too_large);
+    assert_eq!(client.post(ECHO, &pattern(512), Wait::Never), Ok(()));
+    assert_eq!(client.post(ECHO, &pattern(512), Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(fill(&mut client).len(), 16 - 9);
+}
+
+#[test]
+fn half_a_ring_always_fits_once_the_server_has_caught_up() {
+    for ring_len in [128, 256, 512, 1024, 4096] {
+        let rig = Rig::new();
+        let Guest { mut client, .. } = rig.ignored_guest(Limits::new().ring_len(ring_len));
+        for shift in 0..200 {
+            for len in [ring_len / 2, shift * 61 % (ring_len / 2)] {
+                assert_eq!(client.post(ECHO, &pattern(len), Wait::Never), Ok(()));
+                rig.settle();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_message_that_times_out_half_way_is_never_handled() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    assert_eq!(client.post(ECHO, &pattern(5000), Wait::For(LONGEST_SLEEP)), Err(Error::TimedOut));
+    rig.settle();
+    client.post(ECHO, b"next", Wait::Never).unwrap();
+    rig.settle();
+    assert_eq!(rig.take_handled(), [b"next"]);
+}
+
+#[test]
+fn the_late_reply_to_a_call_that_timed_out_is_not_taken_for_another() {
+    let rig = Rig::new();
+    let Guest { mut client, bell, .. } = rig.ignored_guest(SMALL);
+    assert_eq!(client.call(ECHO, b"late", Wait::For(LONGEST_SLEEP)), Err(Error::TimedOut));
+    bell.while_waiting(move || rig.settle());
+    assert_eq!(client.call(ECHO, b"prompt", Wait::Forever), Ok(&b"prompt"[..]));
+    assert_eq!(client.receive(Wait::Never), Err(Error::NothingInFlight));
+}
+
+#[test]
+fn a_client_that_reads_no_replies_holds_up_only_itself() {
+    let rig = Rig::new();
+    let (mut deaf, mut other) = (rig.guest(SMALL).client, rig.guest(SMALL).client);
+    for _ in 0..10 {
+        deaf.request(INFLATE, &[0; 40], Wait::Never).unwrap();
+    }
+    assert_eq!(other.call(ECHO, b"me", Wait::Forever), Ok(&b"me"[..]));
+    assert_eq!(rig.take_handled(), [&[0; 40][..], b"me"]);
+
+    for _ in 0..10 {
+        assert_eq!(deaf.receive(Wait::Forever).unwrap().outcome, Ok(&pattern(4000)[..]));
+    }
+}
+
+#[test]
+fn busy_clients_cannot_starve_a_quiet_one() {
+    let (rig, limits) = (Rig::new(), Limits::new().ring_len(4096));
+    let mut guests: Vec<_> = (0..100).map(|_| rig.ignored_guest(limits)).collect();
+    let serve = |guests: &mut [Guest]| {
+        guests[..3].iter_mut().for_each(|busy| drop(fill(&mut busy.client)));
+        rig.server.borrow_mut().serve(&Bell::default(), Wait::Forever).unwrap();
+        rig.log.take().handled
+    };
+    for quiet in [99, 3, 50] {
+        guests[quiet].client.post(ECHO, b"quiet", Wait::Never).unwrap();
+        let (id, mut ahead) = (guests[quiet].id, 0);
+        while let handled = serve(&mut guests)
+            && handled.iter().all(|&(client, _)| client != id)
+        {
+            ahead += handled.len() as u32;
+            assert!(ahead <= SWEEP_AFTER + TURN);
+        }
+    }
+
+    let handled: Vec<_> = (0..300).flat_map(|_| serve(&mut guests)).collect();
+    for busy in &guests[..3] {
+        let share = handled.iter().filter(|&&(client, _)| client == busy.id).count();
+        assert!(share > handled.len() / 4);
+    }
+}
+
+#[test]
+fn a_client_rings_only_for_a_sleeper_and_only_once() {
+    let rig = Rig::new();
+    let Guest { mut client, bell, .. } = rig.ignored_guest(SMALL);
+    let mut rings_after_post = || {
+        client.post(ECHO, b"", Wait::Never).unwrap();
+        bell.0.rings.get()
+    };
+    assert_eq!(rings_after_post(), 0);
+    assert_eq!(rig.server.borrow_mut().announce_sleep(), Duration::ZERO);
+    rig.settle();
+    assert_eq!(rig.server.borrow_mut().announce_sleep(), LONGEST_SLEEP);
+    assert_eq!([rings_after_post(), rings_after_post()], [1, 1]);
+
+    rig.settle();
+    assert_eq!(rig.server.borrow_mut().announce_sleep(), LONGEST_SLEEP);
+    rig.settle();
+    assert_eq!(rings_after_post(), 1);
+}
+
+#[test]
+fn a_lost_ring_delays_either_side_by_one_sleep() {
+    let rig = Rig::new();
+    let Guest { mut client, bell, .. } = rig.guest(SMALL);
+    client.call(ECHO, b"", Wait::Forever).unwrap();
+    assert_eq!(bell.now(), LONGEST_SLEEP);
+
+    let (bell, client) = (Bell::default(), RefCell::new(client));
+    bell.while_waiting(move || client.borrow_mut().post(ECHO, b"unheard", Wait::Never).unwrap());
+    rig.server.borrow_mut().serve(&bell, Wait::Forever).unwrap();
+    assert_eq!(bell.now(), LONGEST_SLEEP);
+    assert_eq!(rig.take_handled(), [&b""[..], b"unheard"]);
+}
+
+#[test]
+fn old_payload_is_not_taken_for_a_record() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    // This takes positions -1, 0 and 1, and fills the last with the stamp of its next lap.
+    let decoy = 17u32.to_ne_bytes().repeat(42);
+    client.post(ECHO, &decoy, Wait::Never).unwrap();
+    rig.settle();
+    assert_eq!(rig.take_handled(), [decoy]);
+    for _ in 0..32 {
+        client.post(ECHO, b"real", Wait::Never).unwrap();
+        rig.settle();
+        assert_eq!(rig.take_handled(), [b"real"]);
+    }
+}

@@ -1,0 +1,123 @@
+//! Stopping, leaving, dying and running out of memory.
+
+use core::mem;
+
+use super::*;
+
+#[test]
+fn stopping_handles_what_every_client_posted_exactly_once() {
+    let rig = Rig::new();
+    let mut guests: Vec<_> = (0..3).map(|_| rig.ignored_guest(SMALL)).collect();
+    let sent: Vec<_> = guests.iter_mut().flat_map(|guest| fill(&mut guest.client)).collect();
+    let ids: Vec<_> = guests.iter().map(|guest| (guest.id, Error::Closed)).collect();
+    guests.pop();
+
+    rig.server.borrow_mut().stop();
+    assert_eq!(rig.take_handled(), sent);
+    assert_eq!(rig.detached(), ids);
+    assert_eq!(guests[0].client.post(ECHO, b"", Wait::Forever), Err(Error::Closed));
+}
+
+#[test]
+fn after_a_stop_replies_can_be_read_and_nothing_can_be_sent() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    client.request(DEFER, b"", Wait::Never).unwrap();
+    client.request(ECHO, b"last", Wait::Never).unwrap();
+    rig.server.borrow_mut().stop();
+
+    assert_eq!(client.post(ECHO, b"", Wait::Never), Err(Error::Closed));
+    assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"last"[..]));
+    assert_eq!(client.receive(Wait::Forever), Err(Error::Closed));
+}
+
+#[test]
+fn winding_down_sends_a_long_reply_to_a_client_that_reads_and_gives_up_on_one_that_does_not() {
+    let rig = Rig::new();
+    let (mut reading, mut deaf) = (rig.ignored_guest(SMALL), rig.ignored_guest(SMALL));
+    for guest in [&mut reading, &mut deaf] {
+        guest.client.request(INFLATE, &[0; 20], Wait::Never).unwrap();
+        guest.client.post(ECHO, b"behind", Wait::Never).unwrap();
+    }
+    let (bell, reply) = (Bell::default(), Rc::new(Cell::new(0)));
+    let (client, len) = (RefCell::new(reading.client), Rc::clone(&reply));
+    bell.while_waiting(move || {
+        if let Ok(reply) = client.borrow_mut().receive(Wait::Never) {
+            len.set(reply.outcome.unwrap().len());
+        }
+    });
+
+    let grace = Wait::For(Duration::from_secs(10));
+    assert_eq!(rig.server.borrow_mut().wind_down(&bell, grace), Err(Error::TimedOut));
+    assert_eq!(rig.detached(), [(reading.id, Error::Closed)]);
+    assert_eq!(reply.get(), 2000);
+    rig.server.borrow_mut().stop();
+    assert_eq!(rig.take_handled().len(), 4);
+    assert_eq!(deaf.client.receive(Wait::Forever), Err(Error::Closed));
+}
+
+#[test]
+fn a_dead_clients_whole_messages_are_handled_and_its_name_is_not_reused() {
+    let rig = Rig::new();
+    let Guest { mut client, id, .. } = rig.ignored_guest(SMALL);
+    client.request(DEFER, b"whole", Wait::Never).unwrap();
+    client.post(ECHO, &pattern(5000), Wait::For(Duration::ZERO)).unwrap_err();
+    mem::forget(client);
+
+    rig.server.borrow_mut().hang_up(id);
+    assert_eq!(rig.take_handled(), [b"whole"]);
+    assert_eq!(rig.detached(), [(id, Error::PeerGone)]);
+
+    let mut heir = rig.guest(SMALL);
+    heir.client.request(DEFER, b"", Wait::Never).unwrap();
+    let orphan = rig.log.borrow_mut().deferred.remove(0);
+    rig.server.borrow_mut().answer(orphan, Ok(b"not yours"));
+    rig.server.borrow_mut().hang_up(id);
+    assert_eq!(heir.client.receive(Wait::Never), Err(Error::WouldBlock));
+}
+
+#[test]
+fn a_dead_servers_replies_come_before_the_news_of_its_death() {
+    let rig = Rig::new();
+    let Guest { mut client, bell, .. } = rig.ignored_guest(SMALL);
+    client.request(ECHO, b"last", Wait::Never).unwrap();
+    client.request(DEFER, b"", Wait::Never).unwrap();
+    let state = Rc::downgrade(&bell.0);
+    bell.while_waiting(move || {
+        rig.settle();
+        state.upgrade().unwrap().peer_is_gone.set(true);
+    });
+
+    assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"last"[..]));
+    for wait in [Wait::Never, Wait::Forever] {
+        assert_eq!(client.receive(wait), Err(Error::PeerGone));
+        assert_eq!(client.post(ECHO, b"", wait), Err(Error::PeerGone));
+        assert_eq!(client.call(ECHO, b"", wait), Err(Error::PeerGone));
+    }
+}
+
+#[test]
+fn a_refusal_of_memory_at_any_point_ends_one_port_and_leaks_nothing() {
+    for successes in 0.. {
+        let rig = Rig::new();
+        let platform = rig.platform.clone();
+        let Guest { mut client, bell, .. } = rig.guest(SMALL);
+        platform.fail_after(successes, 42);
+        let outcome = client
+            .request(INFLATE, &[0; 200], Wait::Forever)
+            .and_then(|_| client.call(ECHO, &pattern(9000), Wait::Forever).map(<[u8]>::len));
+        let was_spared = platform.recover();
+        rig.settle();
+
+        let errors = rig.detached().into_iter().map(|(_, why)| why).chain(outcome.err());
+        let refusals = errors.filter(|why| matches!(why, Error::Platform(e) if e.code() == 42));
+        assert_eq!(refusals.count(), usize::from(!was_spared));
+        assert_eq!(outcome == Ok(9000), was_spared);
+        assert_eq!(rig.guest(SMALL).client.call(ECHO, b"", Wait::Forever), Ok(&[][..]));
+        drop((client, bell, rig));
+        platform.assert_nothing_held();
+        if was_spared {
+            return assert!(successes > 10);
+        }
+    }
+}

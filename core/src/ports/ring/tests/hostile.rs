@@ -1,0 +1,154 @@
+//! Peers that write the region by hand. The numbers here are the protocol's, spelled out.
+
+use super::*;
+
+const TO_SERVER_CONTROL: usize = 16;
+const TO_CLIENT_CONTROL: usize = 32;
+const TO_SERVER: usize = 64;
+const TO_CLIENT: usize = 64 + 256;
+const MORE: u32 = 0x80;
+
+/// A record's kind, and the length of its payload.
+type Forged = (u32, u32);
+
+/// Writes the first words of `records` to a new ring. They name ticket 5.
+fn forge(words: &Words, ring: usize, records: &[Forged]) {
+    let mut position = u32::MAX;
+    for &(kind, len) in records {
+        let line = &words[ring + (position % 16) as usize * 16..];
+        for (word, value) in line.iter().zip([position, len << 8 | kind, ECHO, 5]) {
+            word.store(value, Relaxed);
+        }
+        position = position.wrapping_add((8 + len).div_ceil(64));
+    }
+}
+
+fn load(words: &[AtomicU32]) -> Vec<u32> {
+    words.iter().map(|word| word.load(Relaxed)).collect()
+}
+
+#[test]
+fn the_layout_is_the_documented_one() {
+    let rig = Rig::new();
+    let Guest { mut client, words, .. } = rig.guest(SMALL);
+    client.call(ECHO, &0xabcd_u32.to_ne_bytes(), Wait::Forever).unwrap();
+    drop(client);
+
+    assert_eq!(words.len(), 64 + 2 * 256);
+    assert_eq!(load(&words[..4]), [0x4752_706a, 1, 1024, 20_000]);
+    assert_eq!(load(&words[TO_SERVER_CONTROL..][..5]), [u32::MAX, 0, 0, 0, 1]);
+    assert_eq!(load(&words[TO_CLIENT_CONTROL..][..5]), [u32::MAX, 0, 3, 0, 0]);
+    assert_eq!(load(&words[TO_SERVER + 240..][..5]), [u32::MAX, 12 << 8 | 3, ECHO, 0, 0xabcd]);
+    assert_eq!(load(&words[TO_CLIENT + 240..][..5]), [u32::MAX, 12 << 8 | 4, 0, 0, 0xabcd]);
+}
+
+#[test]
+fn a_bad_region_is_refused_by_name() {
+    let open_with = |index: usize, value| {
+        let words = words_for(SMALL);
+        Port::create(words.clone(), SMALL).unwrap();
+        words[index].store(value, Relaxed);
+        Port::open(words).unwrap_err()
+    };
+    assert_eq!(open_with(0, 0), LayoutError::Magic);
+    assert_eq!(open_with(1, 2), LayoutError::Version(2));
+    for ring_len in [0, 64, 1000, 1 << 31] {
+        assert_eq!(open_with(2, ring_len), LayoutError::RingLength(ring_len as usize));
+    }
+    assert_eq!(open_with(2, 2048), LayoutError::TooSmall { len: 2304, needed: 4352 });
+    assert_eq!(Port::open(&[][..]).unwrap_err(), LayoutError::Magic);
+    let too_small = LayoutError::TooSmall { len: 0, needed: 2304 };
+    assert_eq!(Port::create(&[][..], SMALL).unwrap_err(), too_small);
+}
+
+#[test]
+fn a_malformed_record_disconnects_its_client_and_no_other() {
+    let cases: [(&[Forged], _); 8] = [
+        (&[(2, 0)], Violation::RecordLength),
+        (&[(2, 7)], Violation::RecordLength),
+        (&[(2, 57)], Violation::RecordLength),
+        (&[(2, 0xff_ffff)], Violation::RecordLength),
+        (&[(0, 8)], Violation::RecordKind),
+        (&[(1, 8)], Violation::RecordKind),
+        (&[(4, 8)], Violation::RecordKind),
+        (&[(2 | MORE, 56), (1, 53)], Violation::MessageLength),
+    ];
+    for (records, violation) in cases {
+        let rig = Rig::new();
+        let (mut hostile, mut honest) = (rig.guest(SMALL.max_message(100)), rig.guest(SMALL));
+        forge(&hostile.words, TO_SERVER, records);
+
+        assert_eq!(honest.client.call(ECHO, b"fine", Wait::Forever), Ok(&b"fine"[..]));
+        assert_eq!(rig.take_handled(), [b"fine"]);
+        assert_eq!(rig.detached(), [(hostile.id, violation.into())], "{records:?}");
+        assert_eq!(hostile.client.post(ECHO, b"", Wait::Never), Err(Error::Closed));
+    }
+}
+
+#[test]
+fn a_record_may_end_with_the_region() {
+    let rig = Rig::new();
+    let Guest { mut client, words, .. } = rig.ignored_guest(SMALL);
+    let tickets: Vec<_> = (0..6).map(|_| client.request(ECHO, b"", Wait::Never).unwrap()).collect();
+    forge(&words, TO_CLIENT, &[(4 | MORE, 8), (1, 1016)]);
+    let reply = client.receive(Wait::Never).unwrap();
+    assert_eq!((reply.ticket, reply.outcome.unwrap().len()), (tickets[5], 1016));
+}
+
+#[test]
+fn nonsense_in_a_control_word_disconnects_the_client() {
+    // How far it has read the replies, and whether it has closed.
+    for word in [TO_CLIENT_CONTROL, TO_SERVER_CONTROL + 4] {
+        let rig = Rig::new();
+        let Guest { mut client, id, words, .. } = rig.guest(SMALL);
+        client.request(ECHO, b"", Wait::Never).unwrap();
+        words[word].store(77, Relaxed);
+        rig.settle();
+        assert_eq!(rig.detached(), [(id, Violation::ControlWord.into())]);
+    }
+}
+
+#[test]
+fn a_client_closes_its_port_for_good_on_a_false_reply() {
+    let cases: [(_, &[Forged], _); 3] = [
+        (5, &[(4, 8)], Violation::Ticket),
+        (6, &[(4, 8), (4, 8)], Violation::Ticket),
+        (6, &[(3, 8)], Violation::RecordKind),
+    ];
+    for (in_flight, records, violation) in cases {
+        let rig = Rig::new();
+        let Guest { mut client, id, words, .. } = rig.ignored_guest(SMALL);
+        for _ in 0..in_flight {
+            client.request(DEFER, b"", Wait::Never).unwrap();
+        }
+        forge(&words, TO_CLIENT, records);
+
+        let error = (0..2).find_map(|_| client.receive(Wait::Never).err());
+        assert_eq!(error, Some(violation.into()));
+        assert_eq!(client.call(ECHO, b"", Wait::Forever), Err(violation.into()));
+        rig.settle();
+        assert_eq!(rig.detached(), [(id, Error::Closed)]);
+    }
+}
+
+#[test]
+fn a_client_that_writes_without_end_cannot_keep_a_server_from_stopping() {
+    let (words, handled) = (words_for(SMALL), Cell::new(0u32));
+    let post_at = |position: u32| {
+        let line = &words[TO_SERVER + (position % 16) as usize * 16..];
+        line[0].store(position, Relaxed);
+        line[1].store(8 << 8 | 2, Relaxed);
+    };
+    let mut server = Server::new(&Fake::with_page_size(4096));
+    let post_another = |_: &mut Request<'_>| {
+        post_at(handled.replace(handled.get() + 1));
+        assert!(handled.get() < 1000, "the server never stops");
+        Handled::Yes
+    };
+    server.register(post_another).unwrap();
+    server.attach(Port::create(words.clone(), SMALL).unwrap(), Bell::default()).unwrap();
+    post_at(u32::MAX);
+
+    server.stop();
+    assert_eq!((server.clients(), handled.get()), (0, 17));
+}

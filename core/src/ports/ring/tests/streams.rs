@@ -1,0 +1,63 @@
+//! A port as a byte stream.
+
+#![allow(unsafe_code, reason = "reads in place")]
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+fn one_way(limits: Limits) -> (Sender<Words, Bell>, Receiver<Words, Bell>) {
+    let words = words_for(limits);
+    let (near, far) = (Port::create(words.clone(), limits).unwrap(), Port::open(words).unwrap());
+    let into_stream = |port: Port<Words>| port.into_stream(Bell::default(), Bell::default());
+    (into_stream(near).0, into_stream(far).1)
+}
+
+#[test]
+fn a_read_takes_all_that_is_there_and_the_end_comes_last() {
+    let (mut sender, mut receiver) = one_way(SMALL);
+    let mut buffer = [0; 16];
+    assert_eq!(receiver.read(&mut buffer, Wait::Never), Err(Error::WouldBlock));
+    for part in ["one", "", "two"] {
+        assert_eq!(sender.write(part.as_bytes(), Wait::Never), Ok(part.len()));
+    }
+    drop(sender);
+    assert_eq!(receiver.read(&mut buffer, Wait::Never), Ok(6));
+    assert_eq!(&buffer[..6], b"onetwo");
+    assert_eq!(receiver.read(&mut buffer, Wait::Forever), Err(Error::Closed));
+}
+
+#[test]
+fn a_write_fails_once_the_receiver_is_dropped() {
+    let (mut sender, receiver) = one_way(SMALL);
+    sender.write(b"lost", Wait::Never).unwrap();
+    drop(receiver);
+    assert_eq!(sender.write(b"refused", Wait::Forever), Err(Error::Closed));
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn bytes_arrive_in_order_however_they_are_cut(
+        ring_len in prop::sample::select(&[128, 1024, 4096][..]),
+        steps in prop::collection::vec((0..4u8, 1..700usize), 1..100),
+    ) {
+        let (mut sender, mut receiver) = one_way(Limits::new().ring_len(ring_len));
+        let (all, mut written, mut read) = (pattern(70_000), 0, Vec::<u8>::new());
+        let mut buffer = [0; 700];
+        for (choice, len) in steps {
+            let _ = match choice {
+                0 | 1 => sender.write(&all[written..][..len], Wait::Never).map(|len| written += len),
+                2 => receiver.read(&mut buffer[..len], Wait::Never).map(|len| read.extend(&buffer[..len])),
+                // SAFETY: the sender is on this thread.
+                _ => unsafe { receiver.read_in_place(Wait::Never, |bytes| read.extend(bytes)) },
+            };
+        }
+        while let Ok(len) = receiver.read(&mut buffer, Wait::Never) {
+            read.extend(&buffer[..len]);
+        }
+        prop_assert_eq!(read.as_slice(), &all[..written]);
+    }
+}
