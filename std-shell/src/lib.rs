@@ -2,12 +2,14 @@
 //!
 //! - [`executor`] holds and runs the code that LLVM's tools, or any other controller, link.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
+//! - [`ring`] carries calls between threads and processes over shared memory.
 
 mod dispatch;
 pub mod executor;
 mod extension;
 mod os;
 mod report;
+pub mod ring;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

@@ -1,0 +1,163 @@
+//! Copies to and from words that a peer may be writing.
+//!
+//! `memcpy` would be a data race, and the compiler could read the source again in place of the copy
+//! that was validated. These are relaxed atomic accesses, 16 bytes at a time where the CPU allows.
+
+#![allow(unsafe_code, reason = "Rust has no wide atomic access but in assembly")]
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::layout::WORD;
+use crate::ports::sync::AtomicU32;
+
+const BLOCK_WORDS: usize = 4;
+pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
+
+/// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
+#[inline]
+pub(super) fn load_padded(words: &[AtomicU32], len: usize, bytes: &mut [u8]) {
+    let blocks = (len + (BLOCK - 1)) / BLOCK;
+    let (from, to) = (&words.as_chunks().0[..blocks], &mut bytes.as_chunks_mut().0[..blocks]);
+    from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
+}
+
+/// Fills `bytes` from `words`, starting `offset` bytes in.
+#[inline]
+pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
+    let (ragged, bytes) = bytes.split_at_mut((offset.wrapping_neg() % WORD).min(bytes.len()));
+    if !ragged.is_empty() {
+        let word = load_word(&words[offset / WORD]).to_ne_bytes();
+        ragged.copy_from_slice(&word[offset % WORD..][..ragged.len()]);
+    }
+    let (blocks, rest) = bytes.as_chunks_mut::<BLOCK>();
+    let (wide, narrow) = words[offset.div_ceil(WORD)..].split_at(blocks.len() * BLOCK_WORDS);
+    wide.as_chunks().0.iter().zip(blocks).for_each(|(from, to)| load_block(from, to));
+    let (whole, tail) = rest.as_chunks_mut::<WORD>();
+    for (bytes, word) in whole.iter_mut().zip(narrow) {
+        *bytes = load_word(word).to_ne_bytes();
+    }
+    if !tail.is_empty() {
+        let word = load_word(&narrow[whole.len()]).to_ne_bytes();
+        tail.iter_mut().zip(word).for_each(|(to, from)| *to = from);
+    }
+}
+
+/// Copies `bytes` to the start of `words`, and pads the last word with zeros.
+#[inline(always)]
+pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
+    let (blocks, rest) = bytes.as_chunks::<BLOCK>();
+    let (wide, narrow) = words.split_at(blocks.len() * BLOCK_WORDS);
+    wide.as_chunks().0.iter().zip(blocks).for_each(|(to, from)| store_block(to, from));
+    let (whole, tail) = rest.as_chunks::<WORD>();
+    for (bytes, word) in whole.iter().zip(narrow) {
+        word.store(u32::from_ne_bytes(*bytes), Relaxed);
+    }
+    if !tail.is_empty() {
+        let padded = core::array::from_fn(|index| tail.get(index).copied().unwrap_or(0));
+        narrow[whole.len()].store(u32::from_ne_bytes(padded), Relaxed);
+    }
+}
+
+/// Loads a word of a record that the ring's rules have handed to the reader.
+#[inline]
+pub(super) fn load_word(word: &AtomicU32) -> u32 {
+    cfg_select! {
+        // SAFETY: loom checks this load against every store, and fails the model unless the rules
+        // order them. It would not report an atomic load that a later store overtakes.
+        loom => unsafe { word.unsync_load() },
+        _ => word.load(Relaxed),
+    }
+}
+
+cfg_select! {
+    all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri)) => {
+        use core::arch::asm;
+
+        #[inline(always)]
+        fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
+            // SAFETY: both are a block long, and `to` is borrowed exclusively.
+            unsafe { copy_block(from.as_ptr().cast(), to.as_mut_ptr()) }
+        }
+
+        #[inline(always)]
+        fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
+            // SAFETY: both are a block long, and atomics may be stored to through a shared borrow.
+            unsafe { copy_block(from.as_ptr(), to.as_ptr().cast_mut().cast()) }
+        }
+
+        /// # Safety
+        ///
+        /// A block may be loaded from `from` and stored to `to`.
+        #[inline(always)]
+        unsafe fn copy_block(from: *const u8, to: *mut u8) {
+            // SAFETY: the caller's promise. To the compiler, this is relaxed atomic accesses.
+            unsafe {
+                asm!(
+                    "movups {block}, [{from}]",
+                    "movups [{to}], {block}",
+                    from = in(reg) from, to = in(reg) to, block = out(xmm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+        }
+
+        /// A hint that the line at `word` will be loaded from.
+        #[inline(always)]
+        pub(super) fn will_load(word: *const AtomicU32) {
+            // SAFETY: a prefetch changes nothing, and never faults.
+            unsafe { asm!("prefetcht0 [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
+        }
+
+        /// A hint that the line at `word` will be stored to.
+        #[inline(always)]
+        pub(super) fn will_store(word: *const AtomicU32) {
+            // SAFETY: as above. A CPU without this prefetch skips it.
+            unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
+        }
+    }
+    _ => {
+        #[inline]
+        fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
+            for (bytes, word) in to.as_chunks_mut().0.iter_mut().zip(from) {
+                *bytes = load_word(word).to_ne_bytes();
+            }
+        }
+
+        #[inline]
+        fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
+            for (bytes, word) in from.as_chunks().0.iter().zip(to) {
+                word.store(u32::from_ne_bytes(*bytes), Relaxed);
+            }
+        }
+
+        #[inline]
+        pub(super) fn will_load(_word: *const AtomicU32) {}
+
+        #[inline]
+        pub(super) fn will_store(_word: *const AtomicU32) {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::vec;
+    use std::vec::Vec;
+
+    use super::*;
+
+    #[test]
+    fn every_length_reads_back_from_every_offset() {
+        let bytes: Vec<u8> = (1..=150).collect();
+        for len in 0..=bytes.len() {
+            let words: Vec<_> = (0..len.div_ceil(WORD)).map(|_| AtomicU32::new(!0)).collect();
+            store(&words, &bytes[..len]);
+            for start in 0..=len {
+                for end in start..=len {
+                    let mut copy = vec![0; end - start];
+                    load(&words, start, &mut copy);
+                    assert_eq!(copy, bytes[start..end]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Messages, which take as many records as they need.
+//!
+//! The first record has the message's kind, and its payload begins with two words: the code and the
+//! ticket. The rest are [`Kind::Bytes`], and all but the last say that there is more. A sender that
+//! gives up half way just begins its next message, and the receiver drops the part.
+
+use super::layout::{Region, WORD};
+use super::record::{Kind, Record};
+use super::writer::Writer;
+use super::{Error, Refusal, Violation, copy};
+use crate::collections::List;
+use crate::platform::{Doorbell, Platform};
+use crate::ports::sync::AtomicU32;
+
+const ENVELOPE_WORDS: usize = 2;
+pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Envelope {
+    pub(super) kind: Kind,
+    /// The opcode, or the code of a failure.
+    pub(super) code: u32,
+    /// The client's name for a request, which the reply repeats.
+    pub(super) ticket: u32,
+}
+
+impl Envelope {
+    pub(super) fn refusing(ticket: u32, refusal: Refusal) -> Self {
+        let (kind, code) = match refusal {
+            Refusal::Unhandled(opcode) => (Kind::Unhandled, opcode),
+            Refusal::Failed(code) => (Kind::Failed, code),
+            Refusal::ReplyTooLarge => (Kind::ReplyTooLarge, 0),
+        };
+        Self { kind, code, ticket }
+    }
+
+    #[inline]
+    pub(super) fn words(self) -> [u32; ENVELOPE_WORDS] {
+        [self.code, self.ticket]
+    }
+}
+
+/// The first record of a message that has been received, and the envelope's words from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Received {
+    pub(super) first: Record,
+    pub(super) code: u32,
+    pub(super) ticket: u32,
+}
+
+impl Received {
+    /// How the request fared, if this is a reply.
+    #[inline]
+    pub(super) fn verdict(self) -> Result<Result<(), Refusal>, Violation> {
+        match self.first {
+            first if first.is(Kind::Reply) => Ok(Ok(())),
+            first if first.is(Kind::Unhandled) => Ok(Err(Refusal::Unhandled(self.code))),
+            first if first.is(Kind::Failed) => Ok(Err(Refusal::Failed(self.code))),
+            first if first.is(Kind::ReplyTooLarge) => Ok(Err(Refusal::ReplyTooLarge)),
+            _ => Err(Violation::RecordKind),
+        }
+    }
+}
+
+/// What is still to be written of a message.
+pub(super) struct Unsent<'a> {
+    pub(super) envelope: Option<Envelope>,
+    pub(super) bytes: &'a [u8],
+}
+
+impl Unsent<'_> {
+    /// Writes as much as the ring takes. Returns whether that was all.
+    pub(super) fn write(
+        &mut self,
+        writer: &mut Writer<impl Region>,
+        doorbell: &impl Doorbell,
+    ) -> Result<bool, Error> {
+        while self.envelope.is_some() || !self.bytes.is_empty() {
+            let pushed = match self.envelope {
+                Some(envelope) => {
+                    writer.push(envelope.kind, envelope.words(), self.bytes, doorbell)
+                }
+                None => writer.push(Kind::Bytes, [], self.bytes, doorbell),
+            };
+            let Some(taken) = pushed? else { return Ok(false) };
+            (self.envelope, self.bytes) = (None, &self.bytes[taken..]);
+        }
+        Ok(true)
+    }
+}
+
+/// Puts records together into messages, in memory that the peer cannot reach.
+pub(super) struct Inbox<P: Platform> {
+    buffer: List<u8, P>,
+    filled: usize,
+    /// What the buffer takes as it is: no more than the limit, and with room for padding.
+    capacity: usize,
+    /// The message that is partly here.
+    begun: Option<Received>,
+    max_message: usize,
+}
+
+impl<P: Platform> Inbox<P> {
+    pub(super) fn new(platform: &P, max_message: usize) -> Self {
+        Self { buffer: List::new(platform), filled: 0, capacity: 0, begun: None, max_message }
+    }
+
+    /// Copies `record` from its `payload`. Returns the message that this completes, if any.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        record: Record,
+        payload: &[AtomicU32],
+    ) -> Result<Option<Received>, Error> {
+        let message = if record.is(Kind::Bytes) {
+            self.append(record, payload)?
+        } else {
+            self.begin(record, payload)?
+        };
+        self.begun = record.has_more().then_some(message);
+        Ok((!record.has_more()).then_some(message))
+    }
+
+    /// The bytes of the message that [`take`](Self::take) has just completed.
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.filled]
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+        let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
+        if len > self.capacity {
+            self.grow(0, len)?;
+        }
+        // The body starts on a block of the record's first line, so its padding is in the record.
+        let (envelope, body) = payload.split_at(ENVELOPE_WORDS);
+        copy::load_padded(body, len, &mut self.buffer);
+        self.filled = len;
+        let [code, ticket] = [&envelope[0], &envelope[1]].map(copy::load_word);
+        Ok(Received { first, code, ticket })
+    }
+
+    #[inline(never)]
+    fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+        let message = self.begun.ok_or(Violation::RecordKind)?;
+        if record.len() > self.capacity - self.filled {
+            self.grow(self.filled, record.len())?;
+        }
+        copy::load(payload, 0, &mut self.buffer[self.filled..][..record.len()]);
+        self.filled += record.len();
+        Ok(message)
+    }
+
+    /// Makes room for `more` bytes after the first `kept`.
+    #[cold]
+    fn grow(&mut self, kept: usize, more: usize) -> Result<(), Error> {
+        if more > self.max_message - kept {
+            return Err(Violation::MessageLength.into());
+        }
+        let capacity = (kept + more).max(self.capacity.saturating_mul(2)).min(self.max_message);
+        let mut buffer =
+            List::to_fill(self.buffer.platform(), capacity.saturating_add(copy::BLOCK))?;
+        buffer[..kept].copy_from_slice(&self.buffer[..kept]);
+        (self.buffer, self.capacity) = (buffer, capacity);
+        Ok(())
+    }
+}
