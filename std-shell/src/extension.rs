@@ -17,3 +17,7 @@ pub(crate) type Hello = (Option<u64>, Option<u64>);
 
 /// The controller's handler that takes a [`Report`](crate::Report) and returns nothing.
 pub(crate) const REPORT: Addr = Addr::new(1);
+
+/// After a channel that is one Unix socket, this argument asks for a ring in its place. LLVM's
+/// executor ignores it.
+pub(crate) const RING_WORD: &str = "ring";

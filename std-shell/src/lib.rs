@@ -1,9 +1,11 @@
 //! The run-time half of a JIT compiler, on an operating system.
 //!
 //! - [`executor`] holds and runs the code that LLVM's tools, or any other controller, link.
+//! - [`controller`] runs your code in another process, without LLVM.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
 
+pub mod controller;
 mod dispatch;
 pub mod executor;
 mod extension;
@@ -13,6 +15,9 @@ pub mod ring;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;
+pub use jitport_core::memory::{
+    Action, ActionPair, ActionRunner, Lifetime, Segment, SlabError, SlabMap,
+};
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsLock};

@@ -21,7 +21,7 @@ use peer::{CALL, Frame, RESULT, ScriptedPeer, Wire};
 use threads::{model, pass_time};
 
 const ECHO: u64 = 1;
-/// Blocks, for two looks of the supervisor's and then until the peer has heard another result.
+/// Blocks, for two looks of the supervisor's and then until the peer has heard a word from 10 up.
 const BLOCK: u64 = 2;
 /// Calls the peer, and returns its answer.
 const CALL_BACK: u64 = 3;
@@ -35,7 +35,9 @@ impl Handler for Functions {
         let word: u64 = sps::decode(call.args())?;
         if call.function().get() == BLOCK {
             pass_time(2);
-            drop(endpoint.handler.0.wait_until(|wire| !wire.heard.is_empty()));
+            drop(
+                endpoint.handler.0.wait_until(|wire| wire.heard.iter().any(|frame| frame[3] >= 10)),
+            );
         }
         let called_back = (call.function().get() == CALL_BACK).then(|| ask(endpoint, word));
         Ok(sps::encode(&Os, &called_back.map_or(word, Result::unwrap))?)
@@ -54,6 +56,7 @@ fn ask(endpoint: &Endpoint<Functions>, word: u64) -> Result<u64, CallError<Os>> 
 }
 
 fn serve_to_the_end(endpoint: &Endpoint<Functions>) {
+    endpoint.read_first_call();
     assert!(matches!(endpoint.supervise(), Ending::Closed));
     assert_eq!(endpoint.drain(FOR_EVER), 0);
 }
@@ -85,15 +88,17 @@ fn a_result_gathered_before_a_call_that_blocks_is_written() {
 #[test]
 fn a_supervisor_that_falls_asleep_as_a_call_arrives_still_hands_over() {
     model(|| {
-        let (endpoint, peer) = connect(&[], close_after_two);
+        let (endpoint, peer) =
+            connect(&[[CALL, 2, ECHO, 9]], |wire| wire.closed = wire.heard.len() == 3);
         let late = peer.clone();
         let sender = thread::spawn(move || {
-            pass_time(1);
+            drop(late.wait_until(|wire| wire.heard.len() == 1));
+            pass_time(2);
             late.with(|wire| [[CALL, 0, BLOCK, 10], [CALL, 1, ECHO, 11]].map(|it| wire.send(it)));
         });
         serve_to_the_end(&endpoint);
         sender.join().unwrap();
-        assert_eq!(peer.heard().len(), 2);
+        assert_eq!(peer.heard()[1..], [[RESULT, 1, 0, 11], [RESULT, 0, 0, 10]]);
     });
 }
 

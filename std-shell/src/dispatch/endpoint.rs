@@ -105,6 +105,10 @@ impl<H: Handler> Endpoint<H> {
         }))
     }
 
+    pub(crate) fn shared(&self) -> Arc<Self> {
+        self.this.upgrade().expect("an endpoint is only ever in an `Arc`")
+    }
+
     /// Changes the connection, and writes what that queued.
     pub(crate) fn send<R>(&self, change: impl FnOnce(&mut Connection<Os>) -> R) -> R {
         let mut state = lock(&self.state);
@@ -128,6 +132,14 @@ impl<H: Handler> Endpoint<H> {
             .setup
             .take()
             .ok_or_else(|| state.connection.ending().cloned().unwrap_or(Ending::Closed))
+    }
+
+    /// Reads the controller's first message, before any other thread uses the endpoint. So a
+    /// connection that is never used starts no thread.
+    pub(crate) fn read_first_call(&self) {
+        if let (state, call @ Some(_)) = self.read(lock(&self.state), |_, _| true) {
+            drop(self.send_worker(state, call));
+        }
     }
 
     /// Waits for the result of a call.
@@ -173,7 +185,7 @@ impl<H: Handler> Endpoint<H> {
 
     /// Keeps the baton moving until the connection ends.
     pub(crate) fn supervise(&self) -> Ending<Os> {
-        let mut state = self.send_worker(lock(&self.state), None);
+        let mut state = lock(&self.state);
         let mut look = USUAL_LOOK;
         loop {
             if let Some(ending) = state.connection.ending() {
@@ -201,7 +213,6 @@ impl<H: Handler> Endpoint<H> {
     /// After the end, waits up to `grace` for the calls that are running and for their results to
     /// be written. Returns how many still run.
     pub(crate) fn drain(&self, grace: Duration) -> usize {
-        self.transport.interrupt();
         let mut state = lock(&self.state);
         if state.connection.output_len() > 0 {
             state = self.send_worker(state, None);
@@ -223,7 +234,7 @@ impl<H: Handler> Endpoint<H> {
     ) -> Locked<'a> {
         state.worker_on_its_way = true;
         drop(state);
-        let this = self.this.upgrade().expect("an endpoint is only ever in an `Arc`");
+        let this = self.shared();
         let started = run_on_worker(move || this.work(call));
         let mut state = lock(&self.state);
         if let Err(error) = started {
@@ -320,9 +331,11 @@ impl<H: Handler> Endpoint<H> {
         state
     }
 
-    /// After the end, the supervisor hears of every change, since any may be the last it awaits.
+    /// After the end no one reads, and the supervisor hears of every change, since any may be the
+    /// last that it awaits.
     fn notice_end(&self, state: &State) {
         if state.connection.ending().is_some() {
+            self.transport.interrupt();
             self.supervisor.notify_one();
         }
     }

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::ring::RingStream;
+
 /// A byte stream in both directions.
 ///
 /// One thread at a time reads and one at a time writes, but not always the same ones.
@@ -15,4 +17,18 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Makes a [`read`](Self::read) that waits, now or later, return with any result.
     fn interrupt(&self);
+}
+
+impl Transport for RingStream {
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read(buffer)
+    }
+
+    fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        self.write_all(bytes)
+    }
+
+    fn interrupt(&self) {
+        self.interrupt();
+    }
 }

@@ -115,6 +115,7 @@ impl Executor {
         endpoint.send(|connection| connection.send_setup(&services.setup(&triple, &*endpoint)));
 
         monitor.iter().for_each(|monitor| monitor.connected(&endpoint));
+        endpoint.read_first_call();
         let ending = endpoint.supervise();
         monitor.iter().for_each(|monitor| monitor.disconnected());
         Ok(services.shutdown(ending, endpoint.drain(self.grace), &*endpoint))

@@ -31,6 +31,7 @@ pub(crate) fn protection(access: Access) -> ProtFlags {
 ///
 /// `span` is owned, in the sense of [`Pages`].
 unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
+    probe::note(span, access);
     let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED);
     // SAFETY: the caller's promise.
     unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) }
@@ -75,6 +76,7 @@ unsafe impl Pages for Os {
     }
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        probe::note(span, access);
         let flags = MprotectFlags::from_bits_retain(protection(access).bits());
         let is_code = access & (Access::WRITE | Access::EXECUTE) == Access::EXECUTE;
         // SAFETY: the caller's promise, which for code includes that the span is readable.
@@ -92,6 +94,7 @@ unsafe impl Pages for Os {
     }
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        probe::note(span, Access::empty());
         // SAFETY: the caller's promise.
         unsafe { mm::munmap(span.start().as_ptr(), span.len()) }.map_err(refused("munmap"))
     }

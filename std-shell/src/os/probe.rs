@@ -1,8 +1,10 @@
 //! Asking the kernel whether an access would fault.
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use jitport_core::platform::{Access, Span};
+use jitport_core::platform::{Access, Addr, Span};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
@@ -12,12 +14,31 @@ static KERNEL_CAN_TELL: LazyLock<bool> = LazyLock::new(|| {
     readable.is_some_and(|pages| fault_in(pages, Access::READ).is_ok())
 });
 
+/// A page that was last known to hold code, so that calling it again costs no system call. It is
+/// only a hint: if it is stale, a bad call faults where it would have been refused.
+static CODE_PAGE: AtomicU64 = AtomicU64::new(0);
+
+/// `pages` now have this access.
+pub(super) fn note(pages: Span, access: Access) {
+    if access.contains(Access::EXECUTE) {
+        CODE_PAGE.store(pages.start().get(), Relaxed);
+    } else if pages.contains(Addr::new(CODE_PAGE.load(Relaxed))) {
+        CODE_PAGE.store(0, Relaxed);
+    }
+}
+
 /// `false` if `access` to `pages` would fault. Code is only checked for being readable.
 pub(super) fn may(pages: Span, access: Access) -> bool {
     if pages.start().as_ptr::<u8>().is_null() {
         return false;
     }
+    if access == Access::EXECUTE && pages.start().get() == CODE_PAGE.load(Relaxed) {
+        return true;
+    }
     let faults = matches!(fault_in(pages, access), Err(Errno::NOMEM | Errno::INVAL | Errno::FAULT));
+    if !faults && access == Access::EXECUTE {
+        note(pages, access);
+    }
     !(faults && *KERNEL_CAN_TELL)
 }
 

@@ -4,6 +4,8 @@
 
 #![allow(missing_docs, reason = "each constant is named for its function")]
 
+pub use crate::connection::services::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
+
 /// A function that LLVM's development line calls by another name.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]

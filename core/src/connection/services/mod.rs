@@ -19,7 +19,12 @@ use super::{Ending, Outcome};
 use crate::collections::{Boxed, List};
 use crate::platform::{Addr, Platform, PlatformError, RawResult, WrapperResult};
 use crate::{Errors, Escaped, Text};
-use table::{DISPATCH_CONTEXT, DISPATCH_FUNCTION, Table};
+use table::Table;
+
+/// The name of the function through which JIT'd code calls the controller.
+pub const DISPATCH_FUNCTION: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_fn";
+/// The name of that function's first argument.
+pub const DISPATCH_CONTEXT: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_ctx";
 
 type Reporter = dyn Fn(&dyn Display) + Send + Sync;
 

@@ -1,12 +1,9 @@
 //! The names that an executor publishes, and what stands behind them.
 
-use super::{Call, Reply};
+use super::{Call, DISPATCH_CONTEXT, DISPATCH_FUNCTION, Reply};
 use crate::collections::{Boxed, List, Node, Tree};
 use crate::platform::{Addr, Platform, PlatformError};
 use crate::{Bytes, Text};
-
-pub(super) const DISPATCH_CONTEXT: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_ctx";
-pub(super) const DISPATCH_FUNCTION: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_fn";
 
 /// Why a name could not be published.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -32,6 +32,16 @@ impl<'a> Segment<'a> {
         Self { span, access, lifetime: Lifetime::Standard, content: None }
     }
 
+    /// Its addresses.
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// Whether it was made by [`in_place`](Self::in_place).
+    pub fn is_in_place(&self) -> bool {
+        self.content.is_none()
+    }
+
     /// The same segment with another lifetime.
     pub fn with_lifetime(self, lifetime: Lifetime) -> Self {
         Self { lifetime, ..self }

@@ -12,10 +12,13 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr};
 use super::listen;
 use super::options::{Settings, shown};
 use crate::dispatch::{Descriptors, Transport};
+use crate::extension;
+use crate::ring::RingStream;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Channel {
     Descriptors { input: RawFd, output: RawFd },
+    Ring(RawFd),
     Adopt(RawFd),
     Listen(String, Launch),
     Connect(String),
@@ -28,8 +31,12 @@ impl Channel {
         let fd = |text: &str| text.parse().ok().filter(|&fd: &RawFd| fd >= 0);
         let pair =
             |(input, output)| Some(Self::Descriptors { input: fd(input)?, output: fd(output)? });
+        let wants_ring = words.get(1).is_some_and(|word| word == extension::RING_WORD);
         match first.split_once('=') {
-            Some(("filedescs", both)) => both.split_once(',').and_then(pair),
+            Some(("filedescs", both)) => match both.split_once(',') {
+                Some((input, output)) if input == output && wants_ring => fd(input).map(Self::Ring),
+                both => both.and_then(pair),
+            },
             Some(("listen", address)) => Some(Self::Listen(address.into(), Launch::Released)),
             Some(("tcp:listen", address)) => {
                 Some(Self::Listen(address.into(), Launch::Development))
@@ -44,7 +51,7 @@ impl Channel {
 
     pub(super) fn launch(&self) -> Launch {
         match self {
-            Self::Descriptors { .. } => Launch::Released,
+            Self::Descriptors { .. } | Self::Ring(_) => Launch::Released,
             Self::Listen(_, launch) => *launch,
             Self::Adopt(_) | Self::Connect(_) => Launch::Development,
         }
@@ -64,6 +71,11 @@ impl Channel {
                 check_open(socket)?;
                 // SAFETY: it is open, and by the caller's promise ours.
                 Descriptors::socket(unsafe { take(socket) }?)
+            }
+            Self::Ring(socket) => {
+                check_open(socket)?;
+                // SAFETY: it is open, and by the caller's promise ours.
+                return Ok(Box::new(RingStream::offer(unsafe { take(socket) }?.into())?));
             }
             Self::Listen(ref address, _) => {
                 let accepted = listen::accept_one(address, settings);

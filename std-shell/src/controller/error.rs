@@ -1,0 +1,72 @@
+//! Why an operation on an executor failed.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+use std::{fmt, io};
+
+use jitport_core::connection::sps::DecodeError;
+use jitport_core::platform::PlatformError;
+
+use crate::{Cause, Report};
+
+/// An error of a [`Controller`](super::Controller).
+///
+/// After the first three the executor is gone, and every later operation fails the same way.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The executor crashed, exited, ran into a limit or was killed.
+    #[error("the executor died: {0}")]
+    Died(Box<Death>),
+    /// [`Remote::interrupt`](super::Remote::interrupt) was called.
+    #[error("the executor was interrupted")]
+    Interrupted,
+    /// The connection ended for another reason, such as a broken message or a dropped controller.
+    #[error("the executor is disconnected: {0}")]
+    Disconnected(String),
+    /// This one request failed, for the reason given.
+    #[error("{0}")]
+    Failed(String),
+    /// The result is not of the type asked for. LLVM's executor answers a failed call this way.
+    #[error("cannot decode the executor's answer: {0}")]
+    Decode(#[from] DecodeError),
+    /// The executor does not offer what is named.
+    #[error("the executor does not support {0}")]
+    Unsupported(&'static str),
+    /// The executor did not introduce itself in this time.
+    #[error("the executor said nothing for {0:?}")]
+    Silent(Duration),
+    /// This process could not start the executor, or ran out of something.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<PlatformError> for Error {
+    fn from(error: PlatformError) -> Self {
+        Self::Io(io::Error::new(io::Error::from_raw_os_error(error.code()).kind(), error))
+    }
+}
+
+/// How an executor died.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Death {
+    /// Its exit status, if this process spawned it.
+    pub status: Option<ExitStatus>,
+    /// What it said as it died. LLVM's executor says nothing, and neither does one that is killed.
+    pub report: Option<Report>,
+}
+
+impl fmt::Display for Death {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.report, self.status) {
+            (Some(report), _) => report.fmt(f),
+            (None, Some(status)) => match status.signal() {
+                Some(number) => Cause::Signal { number, address: None }.fmt(f),
+                None => status.fmt(f),
+            },
+            (None, None) => f.write_str("it closed the connection"),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Starting an executor's process.
+
+#![allow(unsafe_code, reason = "passes descriptors to a child, and takes them over there")]
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, ExitCode};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, fmt, io};
+
+use jitport_core::Escaped;
+use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, recvmsg};
+
+use super::child::Child;
+use super::{Controller, Error};
+use crate::dispatch::{Descriptors, Transport};
+use crate::extension;
+use crate::ring::RingStream;
+
+/// The first argument of a program that is started as its own executor.
+const AS_EXECUTOR: &str = "--jitport-executor";
+
+static CAN_SERVE: AtomicBool = AtomicBool::new(false);
+
+/// If [`Launcher::this_program`] started this process, serves as its executor and exits.
+///
+/// Call it first in `main`. It does nothing in a program that runs with more privileges than the
+/// user who started it, since that user could then run any code with them.
+pub fn serve_if_spawned() {
+    // SAFETY: `getauxval` has no preconditions.
+    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+        return;
+    }
+    let mut args = env::args_os().skip(1);
+    if args.next().is_some_and(|first| first == AS_EXECUTOR) {
+        // SAFETY: the process was started for this alone, and its starter is its controller.
+        let status = unsafe { crate::executor::main(args) };
+        process::exit(i32::from(status != ExitCode::SUCCESS));
+    }
+    CAN_SERVE.store(true, Ordering::Relaxed);
+}
+
+/// What a controller asks of its executor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub(super) call_timeout: Option<Duration>,
+    pub(super) max_memory: Option<u64>,
+    pub(super) start_timeout: Duration,
+}
+
+impl Options {
+    /// No limits, and ten seconds for the executor to start.
+    pub const fn new() -> Self {
+        Self { call_timeout: None, max_memory: None, start_timeout: Duration::from_secs(10) }
+    }
+
+    /// Ends the executor when a call runs for longer. Only jitport's executor supports it.
+    pub const fn call_timeout(self, limit: Duration) -> Self {
+        Self { call_timeout: Some(limit), ..self }
+    }
+
+    /// Ends the executor when more bytes are resident. Only jitport's executor supports it.
+    pub const fn max_memory(self, limit: u64) -> Self {
+        Self { max_memory: Some(limit), ..self }
+    }
+
+    /// Sets how long the executor may take to introduce itself.
+    pub const fn start_timeout(self, start_timeout: Duration) -> Self {
+        Self { start_timeout, ..self }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+type Configure = dyn Fn(&mut Command) + Send + Sync;
+
+/// How to start an executor. Keep it, to start a fresh one after a crash.
+///
+/// The executor gets a socket. jitport's answers with a shared-memory ring; any other, such as
+/// `llvm-jitlink-executor`, is spoken to over the socket itself.
+#[derive(Clone)]
+pub struct Launcher {
+    /// Absent for this program.
+    program: Option<OsString>,
+    options: Options,
+    over_pipes: bool,
+    configure: Option<Arc<Configure>>,
+}
+
+impl Launcher {
+    /// Starts `program`, such as `jitport-executor`.
+    pub fn new(program: impl Into<OsString>) -> Self {
+        Self { program: Some(program.into()), ..Self::this_program() }
+    }
+
+    /// Starts this very program again, which must call [`serve_if_spawned`].
+    pub fn this_program() -> Self {
+        Self { program: None, options: Options::new(), over_pipes: false, configure: None }
+    }
+
+    /// Sets the limits.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Speaks over two pipes, as LLVM's tools do. It is slower, and needs no shared memory.
+    pub fn over_pipes(self) -> Self {
+        Self { over_pipes: true, ..self }
+    }
+
+    /// Lets `configure` set each process's environment, folder and streams, or add arguments.
+    pub fn configure(self, configure: impl Fn(&mut Command) + Send + Sync + 'static) -> Self {
+        Self { configure: Some(Arc::new(configure)), ..self }
+    }
+
+    /// Starts an executor, and waits until it is ready.
+    pub fn spawn(&self) -> Result<Controller, Error> {
+        let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
+            let ((their_input, output), (input, their_output)) = (io::pipe()?, io::pipe()?);
+            let child = self.start([their_input.as_fd(), their_output.as_fd()], None)?;
+            (Box::new(Descriptors::new(input, output)?), child)
+        } else {
+            let (ours, theirs) = UnixStream::pair()?;
+            let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
+            drop(theirs);
+            (self.ring_or_socket(ours)?, child)
+        };
+        Controller::start(transport, Some(Arc::new(child)), self.options)
+    }
+
+    fn start(&self, channel: [BorrowedFd<'_>; 2], word: Option<&str>) -> io::Result<Child> {
+        let mut command = self.command()?;
+        let [input, output] = channel.map(|fd| fd.as_raw_fd());
+        command.arg(format!("filedescs={input},{output}")).args(word);
+        if let Some(configure) = &self.configure {
+            configure(&mut command);
+        }
+        // Only this child inherits the channel, whatever other threads spawn meanwhile.
+        let inherit = move || {
+            // SAFETY: both stay open until `spawn` has returned.
+            let keep = |fd| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty());
+            Ok(keep(input).and(keep(output))?)
+        };
+        // SAFETY: the closure only makes system calls.
+        unsafe { command.pre_exec(inherit) }.spawn().map(Child::new).map_err(|error| {
+            let program = Escaped(command.get_program().as_encoded_bytes());
+            io::Error::new(error.kind(), format!("cannot start {program}: {error}"))
+        })
+    }
+
+    fn command(&self) -> io::Result<Command> {
+        if let Some(program) = &self.program {
+            return Ok(Command::new(program));
+        }
+        // Without the call, each child would run `main` and spawn another.
+        if !CAN_SERVE.load(Ordering::Relaxed) {
+            return Err(io::Error::other(
+                "to be its own executor, a program must call `serve_if_spawned` first in `main`, \
+                 and must not be setuid",
+            ));
+        }
+        // This names the running program even after its file was replaced.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(env::args_os().next().unwrap_or_default()).arg(AS_EXECUTOR);
+        Ok(command)
+    }
+
+    /// An offer of a ring carries a descriptor, and a Setup does not.
+    fn ring_or_socket(&self, socket: UnixStream) -> Result<Box<dyn Transport>, Error> {
+        let timeout = self.options.start_timeout;
+        socket.set_read_timeout(Some(timeout.max(Duration::from_micros(1))))?;
+        let peek = || {
+            let no_room = &mut RecvAncillaryBuffer::default();
+            recvmsg(&socket, &mut [io::IoSliceMut::new(&mut [0])], no_room, RecvFlags::PEEK)
+        };
+        let first = match retry_on_intr(peek) {
+            Err(Errno::AGAIN) => return Err(Error::Silent(timeout)),
+            first => first.map_err(io::Error::from)?,
+        };
+        socket.set_read_timeout(None)?;
+        Ok(if first.flags.contains(ReturnFlags::CTRUNC) {
+            Box::new(RingStream::accept(socket)?)
+        } else {
+            Box::new(Descriptors::socket(socket)?)
+        })
+    }
+}
+
+impl fmt::Debug for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { program, options, over_pipes, .. } = self;
+        f.debug_struct("Launcher")
+            .field("program", program)
+            .field("options", options)
+            .field("over_pipes", over_pipes)
+            .finish_non_exhaustive()
+    }
+}

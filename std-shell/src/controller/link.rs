@@ -1,0 +1,126 @@
+//! What a controller knows of its executor: its Setup, and in the end its fate.
+
+use std::collections::HashMap;
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{io, thread};
+
+use jitport_core::connection::sps::{self, DecodeError};
+use jitport_core::connection::{CallError, Ending, Failure, IncomingCall, Reply, Setup, Violation};
+use jitport_core::platform::Addr;
+use jitport_core::{Bytes, Text};
+
+use super::callbacks::Callbacks;
+use super::child::Child;
+use super::{Death, Error, PARTING_TIME, Remote};
+use crate::dispatch::{Endpoint, Handler};
+use crate::{Os, Report, extension};
+
+/// A real report has a few dozen frames.
+const MAX_REPORT_LEN: usize = 1 << 20;
+
+pub(super) struct Link {
+    pub(super) child: Option<Arc<Child>>,
+    pub(super) callbacks: Callbacks,
+    setup: OnceLock<Introduction>,
+    report: OnceLock<Report>,
+    interrupted: AtomicBool,
+    status: OnceLock<Option<ExitStatus>>,
+}
+
+/// The executor's Setup, owned.
+pub(super) struct Introduction {
+    pub(super) triple: String,
+    pub(super) page_size: u64,
+    pub(super) values: HashMap<Vec<u8>, Vec<u8>>,
+    pub(super) symbols: HashMap<Vec<u8>, Addr>,
+}
+
+impl Link {
+    pub(super) fn new(child: Option<Arc<Child>>) -> Self {
+        Self {
+            child,
+            callbacks: Callbacks::default(),
+            setup: OnceLock::new(),
+            report: OnceLock::new(),
+            interrupted: AtomicBool::new(false),
+            status: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn learn(&self, setup: &[u8]) -> Result<(), DecodeError> {
+        let setup: Setup = sps::decode(setup)?;
+        let count = setup.values.len() + setup.symbols.len();
+        let introduction = self.setup.get_or_init(|| Introduction {
+            triple: setup.triple.into(),
+            page_size: setup.page_size,
+            values: setup.values.map(|(name, value)| (name.into(), value.into())).collect(),
+            symbols: setup.symbols.map(|(name, addr)| (name.into(), addr)).collect(),
+        });
+        let is_whole = introduction.values.len() + introduction.symbols.len() == count;
+        is_whole.then_some(()).ok_or(DecodeError::Invalid("a Setup that repeats a name"))
+    }
+
+    pub(super) fn setup(&self) -> &Introduction {
+        self.setup.get().expect("users get a `Remote` only after the Setup")
+    }
+
+    pub(super) fn note_interrupt(&self) {
+        self.interrupted.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn explain(&self, error: CallError<Os>) -> Error {
+        match error {
+            CallError::Ended(ending) => self.fate(&ending),
+            CallError::Platform(error) => error.into(),
+            other => Error::Failed(other.to_string()),
+        }
+    }
+
+    /// What became of the executor. After this it no longer runs, if it is our child.
+    pub(super) fn fate(&self, ending: &Ending<Os>) -> Error {
+        // The endpoint's lock orders this after `note_interrupt`, if that is why the call ended.
+        if self.interrupted.load(Ordering::Relaxed) {
+            return Error::Interrupted;
+        }
+        let went = matches!(ending, Ending::Closed | Ending::Violation(Violation::EndInsideFrame));
+        // A process closes its descriptors a moment before its status can be had.
+        let patience = if went || ending.is_clean() { PARTING_TIME } else { Duration::ZERO };
+        let status = *self.status.get_or_init(|| self.child.as_ref()?.end_within(patience));
+        if went || self.report.get().is_some() {
+            return Error::Died(Box::new(Death { status, report: self.report.get().cloned() }));
+        }
+        Error::Disconnected(ending.to_string())
+    }
+}
+
+impl Handler for Link {
+    fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
+        let this = &endpoint.handler;
+        if call.function() != extension::REPORT {
+            return this.callbacks.run(&Remote(endpoint.shared()), call.function(), call.args());
+        }
+        if call.args().len() > MAX_REPORT_LEN {
+            return Err(Failure::Other(Text::new(&Os, "the report is too long")));
+        }
+        let _ = this.report.set(sps::decode(call.args())?);
+        Ok(Bytes::new(&Os))
+    }
+}
+
+/// Ends the connection when the process exits, even if a child of its own keeps the channel open.
+pub(super) fn end_with_child(endpoint: &Arc<Endpoint<Link>>) -> io::Result<()> {
+    /// Time for the reader to take the results that the process sent before it died.
+    const LAST_RESULTS: Duration = Duration::from_millis(100);
+
+    let Some(child) = endpoint.handler.child.clone() else { return Ok(()) };
+    let endpoint = Arc::downgrade(endpoint);
+    let watch = move || {
+        child.watch();
+        thread::sleep(LAST_RESULTS);
+        endpoint.upgrade().inspect(|endpoint| endpoint.update(|it| it.end(Ending::Closed)));
+    };
+    thread::Builder::new().name("jitport-reaper".into()).spawn(watch).map(drop)
+}

@@ -1,0 +1,124 @@
+//! Running code in another process, without LLVM.
+//!
+//! A [`Controller`] starts an executor, loads code into it and calls that code. A crash there is an
+//! [`Error`] here. Nothing that the executor does can corrupt this process, so it is all safe Rust.
+//!
+//! ```no_run
+//! use jitport::controller::{self, Launcher};
+//!
+//! fn main() -> Result<(), controller::Error> {
+//!     controller::serve_if_spawned();
+//!
+//!     let executor = Launcher::this_program().spawn()?;
+//!     let increment = executor.load(&[0x8d, 0x47, 0x01, 0xc3])?; // lea eax, [rdi + 1]; ret
+//!     assert_eq!(executor.run_int(increment.addr(), 41)?, 42);
+//!     Ok(())
+//! }
+//! ```
+
+mod callbacks;
+mod child;
+mod error;
+mod launcher;
+mod library;
+mod link;
+mod memory;
+mod remote;
+
+use std::ops::Deref;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use jitport_core::connection::{Connection, Limits};
+
+pub use callbacks::Callback;
+pub use error::{Death, Error};
+pub use launcher::{Launcher, Options, serve_if_spawned};
+pub use library::Library;
+pub use memory::{Region, Slab};
+pub use remote::{Pending, Remote};
+
+use crate::dispatch::{Endpoint, Transport};
+use crate::extension;
+use child::Child;
+use link::Link;
+
+/// Each call from the executor may take a thread here.
+const CONCURRENT_CALLBACKS: usize = 1024;
+
+/// How long dropping waits for the executor to exit by itself, and for callbacks to return.
+const PARTING_TIME: Duration = Duration::from_secs(1);
+
+/// The owner of a connection to an executor, and of its process if it spawned one.
+///
+/// It dereferences to a [`Remote`], which has the operations. Dropping it hangs up, gives the
+/// executor a second to exit, and then kills it. Handles that outlive it return errors.
+#[derive(Debug)]
+pub struct Controller {
+    remote: Remote,
+    supervisor: Option<JoinHandle<()>>,
+}
+
+impl Controller {
+    /// Controls the executor at the other end of `transport`, such as a socket to one that listens.
+    pub fn connect(transport: impl Transport, options: Options) -> Result<Self, Error> {
+        Self::start(Box::new(transport), None, options)
+    }
+
+    fn start(
+        transport: Box<dyn Transport>,
+        child: Option<Arc<Child>>,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let limits = Limits::new().concurrent_calls(CONCURRENT_CALLBACKS);
+        let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
+        let remote = Remote(Arc::clone(&endpoint));
+        let mut this = Self { remote, supervisor: None };
+
+        let (greeted, greeting) = mpsc::channel();
+        let supervisor = thread::Builder::new().name("jitport-controller".into());
+        this.supervisor = Some(supervisor.spawn(move || {
+            let _ = greeted.send(endpoint.read_setup());
+            endpoint.supervise();
+            endpoint.drain(PARTING_TIME);
+        })?);
+        link::end_with_child(&this.remote.0)?;
+
+        let silent = Error::Silent(options.start_timeout);
+        let setup = greeting.recv_timeout(options.start_timeout).map_err(|_| silent)?;
+        this.link().learn(&setup.map_err(|ending| this.link().fate(&ending))?)?;
+        this.say_hello(options)?;
+        Ok(this)
+    }
+
+    fn say_hello(&self, options: Options) -> Result<(), Error> {
+        let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
+        let hello: extension::Hello = (options.call_timeout.map(nanos), options.max_memory);
+        let enforced = self.value(extension::KEY).is_some() && {
+            self.remote.0.update(Connection::expect_explicit_peer);
+            self.call(self.required(extension::HELLO)?, hello)?
+        };
+        if enforced || hello == (None, None) { Ok(()) } else { Err(Error::Unsupported("limits")) }
+    }
+}
+
+impl Deref for Controller {
+    type Target = Remote;
+
+    fn deref(&self) -> &Remote {
+        &self.remote
+    }
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        self.remote.0.update(Connection::hang_up);
+        if let Some(child) = &self.link().child {
+            child.end_within(PARTING_TIME);
+        }
+        if let Some(supervisor) = self.supervisor.take() {
+            let _ = supervisor.join();
+        }
+    }
+}

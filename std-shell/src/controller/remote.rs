@@ -1,0 +1,176 @@
+//! Calling an executor.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitport_core::connection::llvm::names;
+use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status};
+use jitport_core::connection::{Peer, Ticket};
+use jitport_core::platform::Addr;
+use jitport_core::{Bytes, Escaped};
+
+use super::Error;
+use super::link::Link;
+use crate::Os;
+use crate::dispatch::Endpoint;
+
+/// A handle on an executor. Any thread may use it, and its clones, at the same time.
+///
+/// It does not keep the executor alive; the [`Controller`](super::Controller) does.
+#[derive(Clone)]
+pub struct Remote(pub(super) Arc<Endpoint<Link>>);
+
+/// A call in flight. Dropping it leaves the call to run, and discards its result.
+#[derive(Debug)]
+#[must_use = "the call's errors come with its result"]
+pub struct Pending<R> {
+    remote: Remote,
+    ticket: Option<Ticket>,
+    result: PhantomData<fn() -> R>,
+}
+
+impl Remote {
+    /// The executor's target triple.
+    pub fn triple(&self) -> &str {
+        &self.link().setup().triple
+    }
+
+    /// The executor's page size. Segments start on multiples of it.
+    pub fn page_size(&self) -> u64 {
+        self.link().setup().page_size
+    }
+
+    /// The executor's process id, if this process spawned it.
+    pub fn process_id(&self) -> Option<u32> {
+        self.link().child.as_ref().map(|child| child.id())
+    }
+
+    /// An address that the executor published in its Setup, such as a service's function.
+    pub fn symbol(&self, name: &str) -> Option<Addr> {
+        self.link().setup().symbols.get(name.as_bytes()).copied()
+    }
+
+    /// An entry of the executor's bootstrap map.
+    pub fn value(&self, name: &str) -> Option<&[u8]> {
+        self.link().setup().values.get(name.as_bytes()).map(Vec::as_slice)
+    }
+
+    /// Calls a wrapper function or a service's function, and waits for its result.
+    ///
+    /// Several arguments go as a tuple. Nothing on the wire checks the types.
+    pub fn call<R: for<'a> Decode<'a>>(
+        &self,
+        function: Addr,
+        args: impl Encode,
+    ) -> Result<R, Error> {
+        Ok(sps::decode(&self.call_for_bytes(function, args)?)?)
+    }
+
+    /// Starts a [`call`](Self::call). Any number may be in flight, and they may run in any order.
+    pub fn start<R: for<'a> Decode<'a>>(
+        &self,
+        function: Addr,
+        args: impl Encode,
+    ) -> Result<Pending<R>, Error> {
+        let args = sps::encode(&Os, &args)?;
+        let ticket = self.0.send(|connection| connection.begin_call(function, &args));
+        let ticket = Some(ticket.map_err(|error| self.link().explain(error))?);
+        Ok(Pending { remote: self.clone(), ticket, result: PhantomData })
+    }
+
+    /// Calls an `int (void)`.
+    pub fn run(&self, function: Addr) -> Result<i32, Error> {
+        self.call(self.required(names::RUN_AS_VOID_FUNCTION.released)?, function)
+    }
+
+    /// Calls an `int (int)`.
+    pub fn run_int(&self, function: Addr, argument: i32) -> Result<i32, Error> {
+        self.call(self.required(names::RUN_AS_INT_FUNCTION.released)?, (function, argument))
+    }
+
+    /// Calls an `int (int argc, char **argv)`. `args` is all of `argv`, the program's name included.
+    pub fn run_main(&self, function: Addr, args: &[impl AsRef<[u8]>]) -> Result<i32, Error> {
+        let args = SeqOf(args.iter().map(AsRef::as_ref));
+        // It is an `int`, widened.
+        self.call(self.required(names::RUN_AS_MAIN.released)?, (function, args))
+            .map(|status: i64| status as i32)
+    }
+
+    /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
+    /// call. Every pending and later operation fails with [`Error::Interrupted`].
+    ///
+    /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
+    pub fn interrupt(&self) {
+        self.0.update(|connection| {
+            if connection.ending().is_none() {
+                self.link().note_interrupt();
+            }
+            connection.hang_up();
+        });
+        if let Some(child) = &self.link().child {
+            child.end_within(Duration::ZERO);
+        }
+    }
+
+    pub(super) fn link(&self) -> &Link {
+        &self.0.handler
+    }
+
+    pub(super) fn required(&self, name: &'static str) -> Result<Addr, Error> {
+        self.symbol(name).ok_or(Error::Unsupported(name))
+    }
+
+    pub(super) fn call_for_bytes(
+        &self,
+        function: Addr,
+        args: impl Encode,
+    ) -> Result<Bytes<Os>, Error> {
+        self.0.call(function, &sps::encode(&Os, &args)?).map_err(|error| self.link().explain(error))
+    }
+
+    /// Calls a function that returns an `Expected`.
+    pub(super) fn ask<T: for<'a> Decode<'a>>(
+        &self,
+        name: &'static str,
+        args: impl Encode,
+    ) -> Result<T, Error> {
+        sps::decode::<Expected<T, Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
+            .0
+            .map_err(refusal)
+    }
+
+    /// Calls a function that returns an `Error`.
+    pub(super) fn tell(&self, name: &'static str, args: impl Encode) -> Result<(), Error> {
+        sps::decode::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
+            .0
+            .map_err(refusal)
+    }
+}
+
+fn refusal(text: Escaped<'_>) -> Error {
+    Error::Failed(text.to_string())
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("process_id", &self.process_id()).finish_non_exhaustive()
+    }
+}
+
+impl<R: for<'a> Decode<'a>> Pending<R> {
+    /// Waits for the result.
+    pub fn wait(mut self) -> Result<R, Error> {
+        let answer = self.remote.0.wait(self.ticket.take().expect("only dropping follows a wait"));
+        Ok(sps::decode(&answer.map_err(|error| self.remote.link().explain(error))?)?)
+    }
+}
+
+impl<R> Drop for Pending<R> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            self.remote.0.update(|connection| connection.forget(ticket));
+        }
+    }
+}
