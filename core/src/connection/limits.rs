@@ -8,9 +8,9 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Frames of 1 GiB, and 16,384 calls running at once.
+    /// Frames of 1 GiB, and 10,000 calls running at once.
     pub const fn new() -> Self {
-        Self { frame_len: 1 << 30, concurrent_calls: 16 * 1024 }
+        Self { frame_len: 1 << 30, concurrent_calls: 10_000 }
     }
 
     /// Sets the most bytes that a frame may have, its header included.

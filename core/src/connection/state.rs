@@ -173,6 +173,17 @@ impl<P: Platform> Connection<P> {
     pub fn finish_call(&mut self, call: IncomingCall<P>, reply: &Reply<P>) {
         self.running -= 1;
         let header = |tag| Header { opcode: Opcode::Result, sequence: call.0.header.sequence, tag };
+        let too_long;
+        let reply = match reply {
+            Ok(bytes) if self.is_too_long(bytes) => {
+                let (len, limit) = (bytes.len(), self.limits.frame_len);
+                let text =
+                    format_args!("a result of {len} bytes is over the frame size limit of {limit}");
+                too_long = Err(Failure::Other(Text::new(&self.platform, text)));
+                &too_long
+            }
+            fits => fits,
+        };
         match reply {
             Ok(bytes) => self.send(header(BYTES), &Verbatim(bytes)),
             Err(failure) if self.peer_is_explicit => {
@@ -188,7 +199,7 @@ impl<P: Platform> Connection<P> {
         if let Some(ending) = &self.ending {
             return Err(CallError::Ended(ending.clone()));
         }
-        if args.len() > self.limits.frame_len.saturating_sub(HEADER_LEN) {
+        if self.is_too_long(args) {
             return Err(CallError::TooLong { len: args.len(), limit: self.limits.frame_len });
         }
         let mut ticket = self.pending.open()?;
@@ -249,6 +260,10 @@ impl<P: Platform> Connection<P> {
             self.queue_hangup(Ok(()));
             self.end(Ending::Hangup);
         }
+    }
+
+    fn is_too_long(&self, payload: &[u8]) -> bool {
+        payload.len() > self.limits.frame_len.saturating_sub(HEADER_LEN)
     }
 
     fn queue_hangup(&mut self, status: Result<(), &Ending<P>>) {

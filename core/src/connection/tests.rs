@@ -161,6 +161,18 @@ fn a_failure_is_sent_in_the_form_that_the_peer_can_read() {
 }
 
 #[test]
+fn a_result_over_the_frame_size_limit_fails_its_call_alone() {
+    let mut executor = Side::executor(Limits::new().frame_len(100));
+    for (len, sent) in [(68, 100), (69, 32)] {
+        let call = executor.only_call(&frame(3, 5, 1, ()));
+        let reply = Bytes::copy_of(&Fake::with_page_size(4096), &vec![0; len]).unwrap();
+        executor.connection.finish_call(call, &Ok(reply));
+        assert_eq!(executor.connection.take_output().len(), sent);
+    }
+    assert!(executor.connection.ending().is_none());
+}
+
+#[test]
 fn at_the_end_answered_calls_keep_their_results_and_the_others_fail() {
     let mut side = Side::executor(Limits::new().frame_len(100));
     let mut tickets = [(); 4].map(|()| side.connection.begin_call(TAG, b"").unwrap());

@@ -130,6 +130,9 @@ impl<P: Platform> Services<P> {
     /// # Safety
     ///
     /// The controller is trusted with this process. It can run any code and write any memory.
+    ///
+    /// That code's memory goes at a [`shutdown`](Self::shutdown) that counts no running calls, or
+    /// when the services are dropped. By then no thread is running it.
     pub unsafe fn call(&self, function: Addr, args: &[u8], peer: &dyn Peer<P>) -> Reply<P> {
         let reply = Router { table: &self.table, peer }.call(function, args);
         reply.inspect_err(|failure| match (failure, self.name_of(function)) {

@@ -19,9 +19,11 @@ pub use request::{Action, ActionPair, ActionRunner, Lifetime, Segment};
 use crate::collections::Errors;
 use crate::platform::{Addr, Pages, Platform, Span};
 
-/// The usual length of the range that small slabs share: the 2 GiB that a signed 32-bit
-/// displacement reaches, or 128 MiB of a 32-bit address space.
-pub const DEFAULT_RANGE: usize = if usize::BITS >= 64 { 1 << 31 } else { 1 << 27 };
+/// The usual length of the range that small slabs share: 1.5 GiB, or 128 MiB on a 32-bit host.
+///
+/// A 32-bit displacement reaches 2 GiB. The rest is for the libraries mapped on either side, whose
+/// data a position-independent executable's objects address directly.
+pub const DEFAULT_RANGE: usize = if usize::BITS >= 64 { 3 << 29 } else { 1 << 27 };
 
 type Failures<R, P> = Errors<SlabError<<R as ActionRunner>::Error>, P>;
 

@@ -77,7 +77,8 @@ impl<P: Platform> Range<P> {
         let spare = Lease::empty(platform)?;
         let best = self.gaps_by_len.at_or_above((len, Addr::NULL)).map(|((_, start), ())| start);
         Ok(best.and_then(|start| self.remove_gap(start)).map(|gap| {
-            let (taken, rest) = gap.span.split_at(len);
+            // Address space is handed out downwards, so the top is nearest to the C library.
+            let (rest, taken) = gap.span.split_at(gap.span.len() - len);
             if !rest.is_empty() {
                 self.add_gap(Lease { span: rest, ..spare });
             }

@@ -84,7 +84,7 @@ fn code_is_written_protected_and_synchronised_before_its_actions_run() {
 #[test]
 fn a_malformed_request_touches_nothing() {
     let (fake, journal, map) = fixture();
-    let (slab, neighbour) = (map.reserve(4 * PAGE).unwrap(), map.reserve(PAGE).unwrap());
+    let (neighbour, slab) = (map.reserve(PAGE).unwrap(), map.reserve(4 * PAGE).unwrap());
     let (good, taken) = (code(at(slab, 0, 4)), at(slab, 2 * PAGE, PAGE));
     map.initialize(&[code(taken)], &[]).unwrap();
     let before = fake.read(slab);
@@ -163,7 +163,7 @@ fn a_failed_action_undoes_the_earlier_ones_and_reports_every_error() {
 #[test]
 fn detach_keeps_everything_and_shutdown_goes_from_newest_to_oldest() {
     let (fake, journal, map) = fixture();
-    let (low, high) = (map.reserve(2 * PAGE).unwrap(), map.reserve(PAGE).unwrap());
+    let (high, low) = (map.reserve(PAGE).unwrap(), map.reserve(2 * PAGE).unwrap());
     for (span, name) in [(at(low, PAGE, 4), 1), (high, 2), (at(low, 0, 4), 3)] {
         map.initialize(&[code(span)], &[pair(name, 10 + name)]).unwrap();
     }
@@ -214,15 +214,15 @@ fn the_range_shrinks_under_a_limit_fills_up_and_joins_its_gaps() {
     pages.limit_address_space(200 * PAGE);
     let map = SlabMap::with_pages(&records, Journal::default(), pages.clone(), DEFAULT_RANGE);
 
-    let slabs: Vec<Span> = (0..64).map(|_| map.reserve(1).unwrap()).collect();
-    let range = at(slabs[0], 0, 64 * PAGE);
+    let slabs: Vec<Span> = (0..96).map(|_| map.reserve(1).unwrap()).collect();
+    let range = at(slabs[95], 0, 96 * PAGE);
     assert!(slabs.iter().all(|&slab| range.covers(slab)));
     assert_eq!(map.reserve(1), Err(SlabError::OutOfReach { wanted: PAGE, range }));
-    assert!(!map.reserve(9 * PAGE).unwrap().overlaps(range), "a large slab stands alone");
+    assert!(!map.reserve(13 * PAGE).unwrap().overlaps(range), "a large slab stands alone");
 
     map.release(&[7, 5, 6, 20].map(|index| slabs[index].start())).unwrap();
     assert_eq!(map.reserve(PAGE).unwrap(), slabs[20]);
-    assert_eq!(map.reserve(3 * PAGE).unwrap().start(), slabs[5].start());
+    assert_eq!(map.reserve(3 * PAGE).unwrap().start(), slabs[7].start());
     drop(map);
     pages.assert_nothing_held();
 }
@@ -233,7 +233,7 @@ fn a_hundred_thousand_slabs_come_and_go() {
     fake.limit_address_space(256 << 20);
     let map = SlabMap::new(&fake, Journal::default());
     let bases: Vec<Addr> = (0..100_000).map(|_| map.reserve(1).unwrap().start()).collect();
-    assert!(bases.is_sorted());
+    assert!(bases.iter().rev().is_sorted());
     map.release(&bases).unwrap();
     assert_eq!(map.reserve(usize::MAX), Err(PlatformError::TOO_LARGE.into()));
     drop(map);
