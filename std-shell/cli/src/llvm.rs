@@ -24,6 +24,8 @@ pub(crate) struct Toolchain {
     pub(crate) clang: PathBuf,
     pub(crate) jitlink: PathBuf,
     pub(crate) orc_runtime: PathBuf,
+    /// What compiled code assumes, such as the data behind `__builtin_cpu_supports`.
+    pub(crate) builtins: Option<PathBuf>,
 }
 
 impl Toolchain {
@@ -54,7 +56,9 @@ impl Toolchain {
         let orc_runtime = orc_runtime(&clang).ok_or_else(|| {
             format!("cannot find the ORC runtime (liborc_rt) of {}", shown(&clang))
         })?;
-        Ok(Self { clang, jitlink, orc_runtime })
+        let name = orc_runtime.file_name().unwrap_or_default().to_string_lossy();
+        let builtins = orc_runtime.with_file_name(name.replace("orc_rt", "clang_rt.builtins"));
+        Ok(Self { clang, jitlink, orc_runtime, builtins: builtins.is_file().then_some(builtins) })
     }
 }
 

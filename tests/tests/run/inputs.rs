@@ -20,7 +20,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         c_source_with_thread_locals,
         cpp_source_with_constructors,
         cpp_source_with_exceptions,
+        cpp_source_with_its_own_thread_locals,
         llvm_ir,
+        an_object_that_addresses_library_data_directly,
         an_object,
         an_archive,
         sqlites_archive,
@@ -73,6 +75,20 @@ fn cpp_source_with_exceptions() -> Outcome {
         &mut jitport_run([source("exceptions.cpp")])?,
         "unwound 3\nunwound 2\nunwound 1\ncaught the bottom\ncaught out_of_range\n",
     );
+    Ok(())
+}
+
+fn cpp_source_with_its_own_thread_locals() -> Outcome {
+    assert_prints(&mut jitport_run([source("own_thread_locals.cpp")])?, "once\n3 5\nmain ends\n");
+    Ok(())
+}
+
+/// gcc makes such objects by default, and they need the libraries within 2 GiB.
+fn an_object_that_addresses_library_data_directly() -> Outcome {
+    let workshop = Workshop::new();
+    let flags = ["-c", "-fPIE", "-fdirect-access-external-data"];
+    let object = workshop.compile("direct_data.cpp", "o", flags)?;
+    assert_prints(&mut jitport_run([object])?, "from libc\nfrom libstdc++\n");
     Ok(())
 }
 

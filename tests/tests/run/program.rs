@@ -23,12 +23,20 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_status_is_what_exit_is_given,
         handlers_and_destructors_run_after_main,
         handlers_and_destructors_run_at_exit,
+        signals_and_children_are_its_own,
         a_bad_pointer_kills_by_sigsegv,
         abort_kills_by_sigabrt,
     ]
 }
 
 const FAREWELLS: &str = "later handler\nearlier handler\nstatic destructor\n";
+
+fn signals_and_children_are_its_own() -> Outcome {
+    let finished = run(&mut jitport_run([source("owns_its_process.c")])?);
+    let expected = "forked\ndestructor\nsignal 1, 1 child, sse2 1\ndestructor\n";
+    assert_printed(&finished, expected).assert_status(0).assert_quiet();
+    Ok(())
+}
 
 fn its_name_is_the_first_file_as_given() -> Outcome {
     let finished = run(jitport_run(["./arguments.c", "arithmetic.c"])?.current_dir(source(".")));

@@ -13,6 +13,18 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use crate::Error;
 use crate::llvm::shown;
 
+const FLAGS: [&str; 7] = [
+    "-c",
+    "-O2",
+    "-fPIC",
+    // The linker cannot relocate a file's own native thread-local variables.
+    "-femulated-tls",
+    // The ORC runtime runs no destructor sections.
+    "-fregister-global-dtors-with-atexit",
+    "-o",
+    "-",
+];
+
 /// A file for the linker.
 pub(super) struct Input {
     /// The name that the linker gets, which it cannot take for an option.
@@ -67,7 +79,7 @@ impl Job {
     fn compile(mut clang: Command, name: String) -> Result<Self, Error> {
         let object = memfd_create("object", MemfdFlags::CLOEXEC)?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), object.as_raw_fd()).into();
-        clang.args(["-c", "-O2", "-fPIC", "-o", "-"]).stdout(object.try_clone()?);
+        clang.args(FLAGS).stdout(object.try_clone()?);
         let child = clang.spawn().map_err(|error| format!("cannot start clang: {error}"))?;
         Ok(Self(Some(child), Input { path, name, _object: Some(object) }))
     }
@@ -90,8 +102,7 @@ pub(super) fn prepare(clang: &Path, sources: &[Source<'_>]) -> Result<Vec<Input>
             return Ok(Job(None, Input { path: source.argument(), name, _object: None }));
         };
         let mut command = Command::new(clang);
-        // Line tables give crash reports their files and lines. Full debug information about
-        // thread-local variables is more than the linker can relocate.
+        // Line tables give crash reports their files and lines.
         command.args(["-gline-tables-only", "-Wno-override-module", "-x", language]);
         command.arg(source.argument()).stdin(Stdio::null());
         Job::compile(command, name)
@@ -109,8 +120,9 @@ pub(super) fn prepare(clang: &Path, sources: &[Source<'_>]) -> Result<Vec<Input>
 
 fn start_up_code(clang: &Path) -> Result<Job, Error> {
     let (source, mut writer) = std::io::pipe()?;
-    // It is shorter than the smallest pipe.
-    writer.write_all(include_bytes!("start.c"))?;
+    const SOURCE: &[u8] = include_bytes!("start.c");
+    const _: () = assert!(SOURCE.len() <= 4096, "it must fit the smallest pipe");
+    writer.write_all(SOURCE)?;
     let mut command = Command::new(clang);
     command.args(["-x", "c", "-"]).stdin(source);
     Job::compile(command, "jitport's start-up code".into())

@@ -14,8 +14,6 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
-
 use crate::Error;
 use crate::llvm::{Toolchain, shown};
 use inputs::{Input, Source};
@@ -31,25 +29,35 @@ pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Erro
     let mut linker = command.spawn().map_err(cannot_start)?;
     drop(inherited);
     let mut messages = linker.stderr.take().expect("it is piped");
+    linker.wait()?;
+    leave_signals_to_the_program();
     let messages = std::thread::spawn(move || {
         let mut bytes = Vec::new();
         messages.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
     });
 
-    match handover::receive(&socket)? {
-        Some((input, output)) => {
-            let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
-            if crate::serve([channel.into(), "--quiet-exit".into()]) != ExitCode::SUCCESS {
-                linker.kill()?;
-            }
-        }
-        None => drop(socket),
+    if let Some((input, output)) = handover::receive(&socket)? {
+        let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
+        crate::serve([channel.into(), "--quiet-exit".into()]);
     }
+    eprint!("{}", in_users_terms(messages.join().expect("reading does not panic")?, &inputs));
+    Err("cannot link the program".into())
+}
 
-    let status = linker.wait()?;
-    let messages = messages.join().expect("reading does not panic")?;
-    eprint!("{}", in_users_terms(messages, &inputs));
-    Err(format!("cannot link the program (llvm-jitlink ended with {status})").into())
+/// Blocks the signals that go to any thread of a process, here and in the threads that start from
+/// here. The start-up code unblocks them in the program's.
+#[allow(unsafe_code, reason = "only libc has signal masks")]
+fn leave_signals_to_the_program() {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
+    // SAFETY: the set is filled before it is used.
+    unsafe {
+        let mut blocked = std::mem::zeroed();
+        libc::sigfillset(&raw mut blocked);
+        for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU] {
+            libc::sigdelset(&raw mut blocked, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut());
+    }
 }
 
 /// If `jitport run` is behind this start as an executor, lets that process be the executor.
@@ -58,7 +66,7 @@ pub(crate) fn hand_over_channel() -> Option<Result<ExitCode, Error>> {
     Some(sent.map(|()| ExitCode::SUCCESS).map_err(Into::into))
 }
 
-#[allow(unsafe_code, reason = "only the child can ask to die with its parent")]
+#[allow(unsafe_code, reason = "forks once more before it starts the linker")]
 fn linker(
     toolchain: &Toolchain,
     inputs: &[Input],
@@ -71,14 +79,24 @@ fn linker(
     command.arg(joined("--oop-executor=", env::current_exe()?.as_ref()));
     command.arg(joined("--orc-runtime=", toolchain.orc_runtime.as_ref()));
     command.arg("--entry=jitport_start").args(inputs.iter().map(|input| &input.path));
+    command.args(&toolchain.builtins);
     // The start-up code takes the marks off again.
     let args = std::iter::once(name.as_os_str()).chain(args.iter().map(AsRef::as_ref));
     command.arg("--args").args(args.map(|arg| joined("+", arg)));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
     // It has a group of its own, so that a program that handles Ctrl-C keeps its linker.
     command.process_group(0);
-    // SAFETY: the closure makes one system call.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    // It is no child of ours, so that the program's `wait` does not see it. It exits when we do,
+    // since its channel closes.
+    // SAFETY: both calls are async-signal-safe.
+    let leave_an_orphan = || match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        0 => Ok(()),
+        // SAFETY: as above.
+        _ => unsafe { libc::_exit(0) },
+    };
+    // SAFETY: the closure makes only those calls.
+    unsafe { command.pre_exec(leave_an_orphan) };
     Ok(command)
 }
 

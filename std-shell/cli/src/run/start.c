@@ -1,31 +1,56 @@
 // Makes a JIT'd program start and end as a compiled one does.
 
+#include <signal.h>
+#include <stdlib.h>
+
 extern char **environ;
-extern void *__dso_handle;
-
 int main(int argc, char **argv, char **environment);
-int __cxa_atexit(void (*handler)(void *), void *argument, void *library);
-int __orc_rt_jit_dlclose(void *library);
-int on_exit(void (*handler)(int, void *), void *argument);
-void (*signal(int number, void (*handler)(int)))(int);
-_Noreturn void exit(int status);
 
-enum { SIGPIPE = 13 };
+// The ORC runtime's exit handlers run when a library closes, which exit skips. These go to libc.
 
-// The ORC runtime's own atexit files handlers under a library that is never closed.
-int atexit(void (*handler)(void)) {
-  return __cxa_atexit((void (*)(void *))handler, 0, &__dso_handle);
+struct Handler {
+  void (*function)(void *);
+  void *argument;
+};
+
+static void run_handler(int status, void *pointer) {
+  struct Handler *handler = pointer;
+  handler->function(handler->argument);
 }
 
-// The runtime runs destructors and handlers when the program's library closes, which exit skips.
-static void close_program(int status, void *library) {
-  (void)status;
-  __orc_rt_jit_dlclose(library);
+int __cxa_atexit(void (*function)(void *), void *argument, void *library) {
+  struct Handler *handler = malloc(sizeof *handler);
+  if (!handler) return -1;
+  *handler = (struct Handler){function, argument};
+  return on_exit(run_handler, handler);
 }
 
-__attribute__((constructor(101))) static void prepare(void) {
-  on_exit(close_program, &__dso_handle);
-  signal(SIGPIPE, 0);
+// glibc has these only in a static archive.
+
+int __cxa_at_quick_exit(void (*function)(void), void *library);
+int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(void), void *library);
+
+int atexit(void (*function)(void)) { return __cxa_atexit((void (*)(void *))function, 0, 0); }
+
+int at_quick_exit(void (*function)(void)) { return __cxa_at_quick_exit(function, 0); }
+
+int pthread_atfork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
+  return __register_atfork(before, parent, child, 0);
+}
+
+// std::call_once passes its function through thread-local variables of libstdc++, which JIT'd code
+// cannot reach. These take their place.
+
+_Thread_local void *once_callable __asm__("_ZSt15__once_callable");
+_Thread_local void (*once_call)(void) __asm__("_ZSt11__once_call");
+
+void __once_proxy(void) { once_call(); }
+
+__attribute__((constructor(101))) static void take_signals(void) {
+  sigset_t none;
+  sigemptyset(&none);
+  signal(SIGPIPE, SIG_DFL);
+  pthread_sigmask(SIG_SETMASK, &none, 0);
 }
 
 int jitport_start(int argc, char **argv) {
