@@ -107,3 +107,7 @@ pub(super) fn model(story: impl Fn() + Send + Sync + 'static) {
         TIMED.set(None);
     });
 }
+
+pub(super) fn forks() -> u32 {
+    0
+}

@@ -113,6 +113,10 @@ impl Deref for Controller {
 
 impl Drop for Controller {
     fn drop(&mut self) {
+        if self.remote.0.check_process().is_err() {
+            // The executor and the thread are the parent's.
+            return std::mem::forget(self.supervisor.take());
+        }
         self.remote.0.update(Connection::hang_up);
         if let Some(child) = &self.link().child {
             child.end_within(PARTING_TIME);

@@ -75,7 +75,8 @@ impl Remote {
         args: impl Encode,
     ) -> Result<Pending<R>, Error> {
         let args = sps::encode(&Os, &args)?;
-        let ticket = self.0.send(|connection| connection.begin_call(function, &args));
+        let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
+        let ticket = self.0.check_process().and_then(begin);
         let ticket = Some(ticket.map_err(|error| self.link().explain(error))?);
         Ok(Pending { remote: self.clone(), ticket, result: PhantomData })
     }
@@ -103,6 +104,9 @@ impl Remote {
     ///
     /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
     pub fn interrupt(&self) {
+        if self.0.check_process().is_err() {
+            return;
+        }
         self.0.update(|connection| {
             if connection.ending().is_none() {
                 self.link().note_interrupt();
@@ -169,7 +173,7 @@ impl<R: for<'a> Decode<'a>> Pending<R> {
 
 impl<R> Drop for Pending<R> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket.take() {
+        if let Some(ticket) = self.ticket.take().filter(|_| self.remote.0.check_process().is_ok()) {
             self.remote.0.update(|connection| connection.forget(ticket));
         }
     }

@@ -13,19 +13,21 @@
 //! D6. Output is left unwritten only by a thread about to run a call that has already arrived. If
 //!     that call blocks, the worker of D3 writes it.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use jitport_core::connection::{
-    CallError, Connection, Deframer, Ending, Event, IncomingCall, Limits, Peer, Reply, Ticket,
+    CallError, Connection, Deframer, Ending, Event, Failure, IncomingCall, Limits, Peer, Reply,
+    Ticket,
 };
 use jitport_core::platform::{Addr, PlatformError};
 use jitport_core::{Bytes, Text};
 
 use super::Transport;
-use super::threads::{Condvar, Mutex, MutexGuard, lock, run_on_worker, wait};
+use super::threads::{Condvar, Mutex, MutexGuard, forks, lock, run_on_worker, wait};
 use crate::Os;
 
 const READ_BUFFER_LEN: usize = 128 * 1024;
@@ -58,6 +60,7 @@ pub(crate) struct Endpoint<H> {
     state: Mutex<State>,
     supervisor: Condvar,
     this: Weak<Self>,
+    forks: u32,
 }
 
 struct State {
@@ -71,7 +74,8 @@ struct State {
     /// Threads asleep until a result comes.
     sleepers: usize,
     writing: bool,
-    worker_on_its_way: bool,
+    /// One entry for each worker that is on its way, with the call that it is to run.
+    handed_over: VecDeque<Option<IncomingCall<Os>>>,
     supervisor_asleep: bool,
 }
 
@@ -92,7 +96,7 @@ impl<H: Handler> Endpoint<H> {
             setup: None,
             sleepers: 0,
             writing: false,
-            worker_on_its_way: false,
+            handed_over: VecDeque::new(),
             supervisor_asleep: false,
         });
         let supervisor = Condvar::new();
@@ -102,11 +106,22 @@ impl<H: Handler> Endpoint<H> {
             state,
             supervisor,
             this: this.clone(),
+            forks: forks(),
         }))
     }
 
     pub(crate) fn shared(&self) -> Arc<Self> {
         self.this.upgrade().expect("an endpoint is only ever in an `Arc`")
+    }
+
+    /// Fails in the child of a `fork`, which shares the transport with its parent and must leave
+    /// the endpoint alone.
+    pub(crate) fn check_process(&self) -> Result<(), CallError<Os>> {
+        if forks() == self.forks {
+            return Ok(());
+        }
+        let text = Text::new(&Os, "the connection belongs to the parent of this forked process");
+        Err(CallError::Ended(Ending::Failed(text)))
     }
 
     /// Changes the connection, and writes what that queued.
@@ -137,13 +152,12 @@ impl<H: Handler> Endpoint<H> {
     /// Reads the controller's first message, before any other thread uses the endpoint. So a
     /// connection that is never used starts no thread.
     pub(crate) fn read_first_call(&self) {
-        if let (state, call @ Some(_)) = self.read(lock(&self.state), |_, _| true) {
-            drop(self.send_worker(state, call));
-        }
+        drop(self.read_and_hand_over(lock(&self.state)));
     }
 
     /// Waits for the result of a call.
     pub(crate) fn wait(&self, ticket: Ticket) -> Result<Bytes<Os>, CallError<Os>> {
+        self.check_process()?;
         self.wait_locked(lock(&self.state), ticket)
     }
 
@@ -165,7 +179,7 @@ impl<H: Handler> Endpoint<H> {
             // A call must not run on top of this one, whose caller may hold what it needs.
             if call.is_some() || (answer.is_ready() && state.sleepers > 0 && state.baton.is_some())
             {
-                state = self.send_worker(state, call);
+                state = self.send_worker(state, call).0;
             }
             if answer.is_pending() {
                 let sleeper = Arc::new(Sleeper(Condvar::new()));
@@ -194,11 +208,14 @@ impl<H: Handler> Endpoint<H> {
             let before = state.turns;
             state = wait(&self.supervisor, state, Some(look.after));
             let turns = state.turns - before;
-            if state.connection.ending().is_some() || state.worker_on_its_way {
+            if state.connection.ending().is_some() || !state.handed_over.is_empty() {
                 continue;
             }
             if state.baton.is_some() && turns < look.stalled_below {
-                state = self.send_worker(state, None);
+                state = match self.send_worker(state, None) {
+                    (state, Ok(())) => state,
+                    (state, Err(_)) => self.read_and_hand_over(state),
+                };
                 look = LOOK_AFTER_STALL;
                 continue;
             }
@@ -215,7 +232,7 @@ impl<H: Handler> Endpoint<H> {
     pub(crate) fn drain(&self, grace: Duration) -> usize {
         let mut state = lock(&self.state);
         if state.connection.output_len() > 0 {
-            state = self.send_worker(state, None);
+            state = self.send_worker(state, None).0;
         }
         let start = Instant::now();
         while state.connection.running_calls() + state.connection.output_len() > 0 || state.writing
@@ -226,28 +243,41 @@ impl<H: Handler> Endpoint<H> {
         state.connection.running_calls()
     }
 
-    /// Has a worker run `call`, if there is one, and then look for the baton.
+    /// Has a worker run `call`, if there is one, and then look for the baton. If no worker can be
+    /// had, the call fails.
     fn send_worker<'a>(
         &'a self,
         mut state: Locked<'a>,
         call: Option<IncomingCall<Os>>,
-    ) -> Locked<'a> {
-        state.worker_on_its_way = true;
+    ) -> (Locked<'a>, io::Result<()>) {
+        state.handed_over.push_back(call);
         drop(state);
         let this = self.shared();
-        let started = run_on_worker(move || this.work(call));
+        let started = run_on_worker(move || this.work());
         let mut state = lock(&self.state);
-        if let Err(error) = started {
-            state.connection.end(failed("start a thread for a call", &error));
-            self.notice_end(&state);
+        if let Err(error) = &started
+            && let Some(call) = state.handed_over.pop_back().flatten()
+        {
+            // Its result type is unknown, so it may be one whose failure cannot be told.
+            let failure = Failure::OfVoidFunction(cannot("start a thread for a call", error));
+            state.connection.finish_call(call, &Err(failure));
+            state = self.flush(state);
         }
-        state
+        (state, started)
+    }
+
+    /// Reads on this thread up to the next call, and sends a worker for that.
+    fn read_and_hand_over<'a>(&'a self, state: Locked<'a>) -> Locked<'a> {
+        match self.read(self.flush(state), |_, _| false) {
+            (state, None) => state,
+            (state, call) => self.send_worker(state, call).0,
+        }
     }
 
     /// Runs calls for as long as this thread keeps finding the baton.
-    fn work(&self, mut call: Option<IncomingCall<Os>>) {
+    fn work(&self) {
         let mut state = lock(&self.state);
-        state.worker_on_its_way = false;
+        let mut call = state.handed_over.pop_front().flatten();
         loop {
             if let Some(call) = call {
                 drop(state);
@@ -295,7 +325,8 @@ impl<H: Handler> Endpoint<H> {
                     drop(state);
                     let len = self.transport.read(baton.space());
                     state = lock(&self.state);
-                    let len = len.map_err(|error| failed("read from the peer", &error));
+                    let len =
+                        len.map_err(|error| Ending::Failed(cannot("read from the peer", &error)));
                     len.and_then(|len| baton.advance(len))
                         .unwrap_or_else(|it| state.connection.end(it));
                 }
@@ -324,7 +355,7 @@ impl<H: Handler> Endpoint<H> {
             // A peer may go with calls unanswered. What it sent last says whether it meant to.
             if let Some(error) = written.err().filter(|error| error.kind() != ErrorKind::BrokenPipe)
             {
-                state.connection.end(failed("write to the peer", &error));
+                state.connection.end(Ending::Failed(cannot("write to the peer", &error)));
             }
         }
         self.notice_end(&state);
@@ -347,6 +378,7 @@ impl<H: Handler> Peer<Os> for Endpoint<H> {
     }
 
     fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<Os>, CallError<Os>> {
+        self.check_process()?;
         let mut state = lock(&self.state);
         let ticket = state.connection.begin_call(function, args)?;
         self.wait_locked(state, ticket)
@@ -366,6 +398,6 @@ impl Wake for Sleeper {
     }
 }
 
-fn failed(attempt: &str, error: &io::Error) -> Ending<Os> {
-    Ending::Failed(Text::new(&Os, format_args!("cannot {attempt}: {error}")))
+fn cannot(attempt: &str, error: &io::Error) -> Text<Os> {
+    Text::new(&Os, format_args!("cannot {attempt}: {error}"))
 }

@@ -86,7 +86,7 @@ fn stack_len() -> usize {
 
 /// A number that changes in the child of a `fork`, which has none of its parent's other threads.
 #[allow(unsafe_code, reason = "only libc knows of forks")]
-pub(crate) fn forks() -> u32 {
+pub(super) fn forks() -> u32 {
     static FORKS: AtomicU32 = AtomicU32::new(0);
     static WATCH: Once = Once::new();
     extern "C" fn in_child() {

@@ -21,7 +21,7 @@ use jitport_core::platform::PlatformError;
 pub use process::{main, main_with};
 
 use crate::Os;
-use crate::dispatch::{Endpoint, Handler, Transport, forks};
+use crate::dispatch::{Endpoint, Handler, Transport};
 use process::Monitor;
 
 /// An executor with every service that LLVM's controllers expect.
@@ -108,7 +108,7 @@ impl Executor {
         transport: Box<dyn Transport>,
         monitor: Option<Arc<Monitor>>,
     ) -> Result<Outcome<Os>, PlatformError> {
-        let serving = Serving { services: self.services, monitor, forks: forks() };
+        let serving = Serving { services: self.services, monitor };
         let endpoint = Endpoint::new(Connection::executor, self.limits, transport, serving)?;
         let Serving { services, monitor, .. } = &endpoint.handler;
         let triple = Self::triple();
@@ -126,7 +126,6 @@ impl Executor {
 struct Serving {
     services: Services<Os>,
     monitor: Option<Arc<Monitor>>,
-    forks: u32,
 }
 
 impl Handler for Serving {
@@ -139,7 +138,7 @@ impl Handler for Serving {
         let reply = catch_unwind(AssertUnwindSafe(run))
             .unwrap_or_else(|_| Err(Failure::Other(Text::new(&Os, "the service panicked"))));
 
-        if forks() != this.forks {
+        if endpoint.check_process().is_err() {
             // The code forked, and the child returned from `main`. Only the parent may answer.
             let status = reply.ok().and_then(|bytes| sps::decode(&bytes).ok());
             // SAFETY: `exit` is what returning from `main` does.

@@ -36,6 +36,12 @@ unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     // SAFETY: the caller's promise.
     unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) }
         .map(drop)
+        .inspect_err(|_| {
+            // Older kernels unmap before they check a strict commit limit, and so leave a hole.
+            let flags = LAZY | MapFlags::FIXED_NOREPLACE;
+            // SAFETY: this replaces nothing.
+            let _ = unsafe { mm::mmap_anonymous(start, span.len(), ProtFlags::empty(), flags) };
+        })
         .map_err(refused("mmap"))
 }
 

@@ -62,7 +62,7 @@ const FLAGS: &[Flag] = &[
     Flag {
         name: "max-calls",
         value: Some("COUNT"),
-        help: "refuse more calls running at once (default 16384)",
+        help: "refuse more calls running at once (default 10000)",
         set: |to, text| count(text).map(|limit| to.limits = to.limits.concurrent_calls(limit)),
     },
     Flag {

@@ -1,0 +1,22 @@
+//! Runs x86-64 code in a second process, survives its crash, and carries on in a fresh one.
+
+use jitport::controller::{self, Error, Launcher};
+
+const INCREMENT: &[u8] = &[0x8d, 0x47, 0x01, 0xc3]; // lea eax, [rdi + 1]; ret
+const TRAP: &[u8] = &[0x0f, 0x0b]; // ud2
+
+fn main() -> Result<(), Error> {
+    controller::serve_if_spawned();
+    let launcher = Launcher::this_program();
+
+    for code in [INCREMENT, TRAP, INCREMENT] {
+        let executor = launcher.spawn()?;
+        let function = executor.load(code)?;
+        match executor.run_int(function.addr(), 41) {
+            Ok(result) => println!("it returned {result}"),
+            Err(Error::Died(death)) => println!("it died: {death}"),
+            Err(other) => return Err(other),
+        }
+    }
+    Ok(())
+}

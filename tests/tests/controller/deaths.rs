@@ -1,0 +1,144 @@
+//! What the controller hears when its executor ends, and what is left afterwards.
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use jitport::controller::{Death, Error, Options};
+use jitport::{Addr, Cause};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::tests;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{ALL, INCREMENT, OURS, Pair, SPIN, from_libc, is_running};
+
+/// `nop; mov [8], eax`
+const STORE_TO_EIGHT: &[u8] = &[0x90, 0x89, 0x04, 0x25, 8, 0, 0, 0];
+/// `call .`
+const RECURSE: &[u8] = &[0xe8, 0xfb, 0xff, 0xff, 0xff];
+/// `mov eax, SYS_fork; syscall; test eax, eax; jnz done; mov eax, SYS_pause; syscall; done: ret`
+const FORK_A_SLEEPER: &[u8] =
+    &[0xb8, 57, 0, 0, 0, 0x0f, 0x05, 0x85, 0xc0, 0x75, 0x07, 0xb8, 34, 0, 0, 0, 0x0f, 0x05, 0xc3];
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut all = tests![for ALL =>
+        every_pending_call_fails_with_the_status,
+        a_death_is_heard_although_a_child_holds_the_channel,
+        dropping_leaves_no_process_even_if_it_spins_or_is_stopped,
+    ];
+    all.extend(tests![for OURS =>
+        a_crash_is_a_typed_report_and_a_fresh_executor_works,
+        a_stack_overflow_and_an_exit_are_named,
+        a_call_timeout_says_where_the_code_was,
+        the_memory_limit_ends_a_runaway,
+    ]);
+    all
+}
+
+#[track_caller]
+fn death<T: std::fmt::Debug>(outcome: Result<T, Error>) -> Death {
+    match outcome {
+        Err(Error::Died(death)) => *death,
+        other => panic!("expected a death, not {other:?}"),
+    }
+}
+
+fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+fn every_pending_call_fails_with_the_status(pair: Pair) -> Outcome {
+    let executor = pair.spawn()?;
+    let spin = executor.load(SPIN).unwrap();
+    let calls = [(); 3].map(|()| executor.start::<()>(spin.addr(), ()).unwrap());
+    std::thread::scope(|scope| {
+        for call in calls {
+            scope.spawn(|| {
+                assert_eq!(death(call.wait()).status.unwrap().signal(), Some(libc::SIGKILL))
+            });
+        }
+        signal(executor.process_id().unwrap(), Signal::KILL);
+    });
+    assert_eq!(executor.reserve(1).unwrap_err().to_string(), "the executor died: signal 9");
+    Ok(())
+}
+
+fn a_death_is_heard_although_a_child_holds_the_channel(pair: Pair) -> Outcome {
+    let executor = pair.spawn()?;
+    let sleeper = executor.run(executor.load(FORK_A_SLEEPER).unwrap().addr()).unwrap();
+    let death = death(executor.run_int(from_libc(&executor, "_exit"), 5));
+    signal(sleeper as u32, Signal::KILL);
+    assert_eq!((death.status.unwrap().code(), death.report), (Some(5), None));
+    Ok(())
+}
+
+fn dropping_leaves_no_process_even_if_it_spins_or_is_stopped(pair: Pair) -> Outcome {
+    for trouble in ["none", "spins", "stopped"] {
+        let executor = pair.spawn()?;
+        let (pid, spin) = (executor.process_id().unwrap(), executor.load(SPIN).unwrap());
+        match trouble {
+            "spins" => drop(executor.start::<()>(spin.addr(), ())),
+            "stopped" => signal(pid, Signal::STOP),
+            _ => {}
+        }
+        let outliving = executor.clone();
+        drop(executor);
+        assert!(!is_running(pid), "with the trouble {trouble}");
+        assert!(matches!(outliving.run(spin.addr()), Err(Error::Disconnected(_))));
+    }
+    Ok(())
+}
+
+fn a_crash_is_a_typed_report_and_a_fresh_executor_works(pair: Pair) -> Outcome {
+    let launcher = pair.launcher()?;
+    let executor = launcher.spawn().unwrap();
+    let code = executor.load(STORE_TO_EIGHT).unwrap();
+
+    let death = death(executor.run(code.addr()));
+    assert_eq!(death.status.unwrap().signal(), Some(libc::SIGSEGV));
+    let expected = format!("SIGSEGV at address 0x8 in allocation {}+0x1", code.addr());
+    assert_eq!(death.to_string(), expected);
+    let cause = Cause::Signal { number: libc::SIGSEGV, address: Some(Addr::new(8)) };
+    assert_eq!(death.report.unwrap().cause, cause);
+
+    let fresh = launcher.spawn().unwrap();
+    assert_eq!(fresh.run_int(fresh.load(INCREMENT).unwrap().addr(), 1).unwrap(), 2);
+    Ok(())
+}
+
+fn a_stack_overflow_and_an_exit_are_named(pair: Pair) -> Outcome {
+    let executor = pair.spawn()?;
+    let report = death(executor.run(executor.load(RECURSE).unwrap().addr())).report.unwrap();
+    assert!(matches!(report.cause, Cause::StackOverflow { .. }), "{report}");
+
+    let executor = pair.spawn()?;
+    let death = death(executor.run_int(from_libc(&executor, "exit"), 3));
+    assert_eq!(
+        (death.status.unwrap().code(), death.report.unwrap().cause),
+        (Some(3), Cause::Exit(3))
+    );
+    Ok(())
+}
+
+fn a_call_timeout_says_where_the_code_was(pair: Pair) -> Outcome {
+    let limit = Duration::from_secs(1);
+    let executor = pair.launcher()?.options(Options::new().call_timeout(limit)).spawn().unwrap();
+    let spin = executor.load(SPIN).unwrap();
+    let report = death(executor.run(spin.addr())).report.unwrap();
+    assert_eq!(report.cause, Cause::CallTimeout(limit));
+    assert_eq!(report.culprit().map(|frame| frame.address), Some(spin.addr()));
+    Ok(())
+}
+
+fn the_memory_limit_ends_a_runaway(pair: Pair) -> Outcome {
+    let limit = 64 << 20;
+    let executor = pair.launcher()?.options(Options::new().max_memory(limit)).spawn().unwrap();
+    let (slab, megabyte) = (executor.reserve(1 << 30).unwrap(), vec![1; 1 << 20]);
+    let write = |index: u64| {
+        executor.write(Addr::new(slab.span().start().get() + (index << 20)), &megabyte)
+    };
+    assert_eq!(
+        death((0..1024).try_for_each(write)).report.unwrap().cause,
+        Cause::MemoryLimit(limit)
+    );
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Spawning and connecting, and their failures.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use jitport::controller::{Controller, Error, Launcher, Options};
+use jitport::executor::Executor;
+use jitport::{Cause, Descriptors};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::workshop::Workshop;
+use jitport_tests::{binaries, tests};
+
+use crate::{Pair, from_libc, is_running};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        our_executor_gets_a_ring_unless_pipes_are_asked_for,
+        a_program_that_is_no_executor_is_an_error_and_is_ended,
+        limits_are_refused_by_an_executor_that_cannot_keep_them,
+        a_listening_executor_reports_its_crash_over_tcp,
+        an_embedded_executor_offers_its_own_functions,
+        a_forked_child_leaves_its_parents_executor_alone,
+    ]
+}
+
+fn our_executor_gets_a_ring_unless_pipes_are_asked_for() -> Outcome {
+    for (pair, has_ring) in [(Pair::Ring, true), (Pair::ThisProgram, true), (Pair::Pipes, false)] {
+        let executor = pair.spawn()?;
+        let maps =
+            fs::read_to_string(format!("/proc/{}/maps", executor.process_id().unwrap())).unwrap();
+        assert_eq!(maps.contains("memfd:"), has_ring, "{pair}");
+    }
+    Ok(())
+}
+
+fn a_program_that_is_no_executor_is_an_error_and_is_ended() -> Outcome {
+    let error = Launcher::new("/no/such/executor").spawn().unwrap_err();
+    assert!(error.to_string().starts_with("cannot start /no/such/executor: "), "{error}");
+
+    let workshop = Workshop::new();
+    let (script, pid_file) = (workshop.path().join("silent"), workshop.path().join("pid"));
+    // A file that this process has written may still be open in another test's child.
+    let text = "#!/bin/sh\necho $$ > pid\nexec sleep 1000\n";
+    Command::new("cp").arg(workshop.write("text", text)).arg(&script).status().unwrap();
+    fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
+
+    for choose in [|launcher| launcher, Launcher::over_pipes] {
+        let Err(Error::Died(death)) = choose(Launcher::new("false")).spawn() else { panic!() };
+        assert_eq!(death.status.unwrap().code(), Some(1));
+
+        let folder = workshop.path().to_owned();
+        let silent =
+            Launcher::new(&script).configure(move |command| _ = command.current_dir(&folder));
+        let silent = silent.options(Options::new().start_timeout(Duration::from_millis(500)));
+        assert!(matches!(choose(silent).spawn(), Err(Error::Silent(_))));
+        let pid = fs::read_to_string(&pid_file).ok().and_then(|pid| pid.trim().parse().ok());
+        assert!(!pid.is_some_and(is_running));
+    }
+    Ok(())
+}
+
+fn limits_are_refused_by_an_executor_that_cannot_keep_them() -> Outcome {
+    let launcher = Pair::LlvmOverPipes.launcher()?.options(Options::new().max_memory(1 << 30));
+    assert!(matches!(launcher.spawn(), Err(Error::Unsupported("limits"))));
+    Ok(())
+}
+
+fn a_listening_executor_reports_its_crash_over_tcp() -> Outcome {
+    let mut command = Command::new(binaries::executor());
+    let mut listener = command.arg("listen=127.0.0.1:0").stdout(Stdio::piped()).spawn().unwrap();
+    let line = BufReader::new(listener.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let socket = TcpStream::connect(line.rsplit(' ').next().unwrap()).unwrap();
+    let executor =
+        Controller::connect(Descriptors::socket(socket).unwrap(), Options::new()).unwrap();
+
+    let outcome = executor.run(from_libc(&executor, "abort"));
+    assert!(!listener.wait().unwrap().success());
+    let Err(Error::Died(death)) = outcome else { panic!("{outcome:?}") };
+    let cause = Cause::Signal { number: libc::SIGABRT, address: None };
+    assert_eq!((death.status, death.report.unwrap().cause), (None, cause));
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "serving a controller trusts it")]
+fn an_embedded_executor_offers_its_own_functions() -> Outcome {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let mut embedded = Executor::new().unwrap();
+    embedded.services().add_function("double", |call| call.reply(call.args::<u64>()? * 2)).unwrap();
+    embedded.services().add_value("flavour", b"plain").unwrap();
+    // SAFETY: the controller is the code below.
+    let serving =
+        std::thread::spawn(|| unsafe { embedded.serve(Descriptors::socket(theirs).unwrap()) });
+
+    let executor = Controller::connect(Descriptors::socket(ours).unwrap(), Options::new()).unwrap();
+    assert_eq!(
+        (executor.triple(), executor.value("flavour")),
+        (&*Executor::triple(), Some(&b"plain"[..]))
+    );
+    assert_eq!(executor.call::<u64>(executor.symbol("double").unwrap(), 21u64).unwrap(), 42);
+    drop(executor);
+    assert_eq!(serving.join().unwrap().unwrap().to_string(), "the connection was hung up");
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "forks")]
+fn a_forked_child_leaves_its_parents_executor_alone() -> Outcome {
+    let executor = Pair::Ring.spawn()?;
+    let code = executor.load(crate::INCREMENT).unwrap();
+    // SAFETY: the child only uses the handles, and then exits without unwinding.
+    let mut status = unsafe { libc::fork() };
+    if status == 0 {
+        let refused = matches!(executor.run_int(code.addr(), 1), Err(Error::Disconnected(_)));
+        drop((code, executor));
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(i32::from(!refused)) }
+    }
+    // SAFETY: it is our child, and the status has room.
+    unsafe { libc::waitpid(status, &raw mut status, 0) };
+    assert_eq!((status, executor.run_int(code.addr(), 1).unwrap()), (0, 2));
+    Ok(())
+}
