@@ -63,7 +63,7 @@ impl Futex {
     }
 
     fn word(&self) -> &AtomicU32 {
-        &self.memory[self.index]
+        self.memory.futex(self.index)
     }
 
     pub(super) fn ring(&self) {

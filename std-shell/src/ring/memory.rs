@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use jitport_core::ports::ring::Word;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -21,12 +22,12 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 #[derive(Clone, Debug)]
 pub(super) struct Memory {
     /// A copy of the owner's, which saves a load on every access.
-    words: NonNull<[AtomicU32]>,
+    words: NonNull<[Word]>,
     _owner: Arc<Mapping>,
 }
 
 #[derive(Debug)]
-struct Mapping(NonNull<[AtomicU32]>);
+struct Mapping(NonNull<[Word]>);
 
 // SAFETY: the pointer leads to atomics, which any thread may use or unmap.
 unsafe impl Send for Mapping {}
@@ -61,10 +62,16 @@ impl Memory {
             return Err(invalid("the ring's memory file is not of ordinary pages"));
         }
         let len = usize::try_from(fs::fstat(file)?.st_size).unwrap_or(0);
-        if len == 0 || !len.is_multiple_of(size_of::<AtomicU32>()) {
+        if len == 0 || !len.is_multiple_of(size_of::<Word>()) {
             return Err(invalid("the ring's memory file has an impossible size"));
         }
         Self::map(file, len)
+    }
+
+    /// A word as the kernel's futex calls take it.
+    pub(super) fn futex(&self, index: usize) -> &AtomicU32 {
+        // SAFETY: that is what a `Word` is, except under loom, which never runs this module.
+        unsafe { &*ptr::from_ref(&self[index]).cast() }
     }
 
     fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
@@ -72,16 +79,16 @@ impl Memory {
         // SAFETY: the kernel picks addresses that are not in use.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
         let start = NonNull::new(start.cast()).expect("a mapping is never at address zero");
-        let words = NonNull::slice_from_raw_parts(start, len / size_of::<AtomicU32>());
+        let words = NonNull::slice_from_raw_parts(start, len / size_of::<Word>());
         Ok(Self { words, _owner: Arc::new(Mapping(words)) })
     }
 }
 
 impl Deref for Memory {
-    type Target = [AtomicU32];
+    type Target = [Word];
 
     #[inline]
-    fn deref(&self) -> &[AtomicU32] {
+    fn deref(&self) -> &[Word] {
         // SAFETY: the owner keeps the words mapped, and the seals keep the file behind them. They
         // are atomics, so the peer may write them at any time.
         unsafe { self.words.as_ref() }
@@ -92,6 +99,6 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it.
         let _ =
-            unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<AtomicU32>()) };
+            unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>()) };
     }
 }

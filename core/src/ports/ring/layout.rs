@@ -35,12 +35,15 @@ const PREFETCH_DISTANCE: u32 = 32;
 /// Positions count lines, and wrap. They start here, so that every port shows at once that they can.
 pub(super) const FIRST_POSITION: u32 = u32::MAX;
 
-/// A handle on the shared words of one port, such as `&'static [AtomicU32]`.
+/// What a region is made of: `core`'s `AtomicU32`, or under `--cfg loom`, loom's.
+pub type Word = AtomicU32;
+
+/// A handle on the shared words of one port, such as `&'static [Word]`.
 ///
 /// Every clone must give the same words. For speed, align them to 64 bytes.
-pub trait Region: Deref<Target = [AtomicU32]> + Clone {}
+pub trait Region: Deref<Target = [Word]> + Clone {}
 
-impl<R: Deref<Target = [AtomicU32]> + Clone> Region for R {}
+impl<R: Deref<Target = [Word]> + Clone> Region for R {}
 
 /// The sizes of a port. Its creator chooses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

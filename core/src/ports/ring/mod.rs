@@ -29,6 +29,6 @@ pub use client::{Client, Reply};
 pub use error::{Error, LayoutError, Refusal, Violation};
 pub use flights::Ticket;
 pub use handler::{ClientId, Deferred, Handler, Request};
-pub use layout::{Limits, Port, Region};
+pub use layout::{Limits, Port, Region, Word};
 pub use server::Server;
 pub use stream::{Receiver, Sender};

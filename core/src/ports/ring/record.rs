@@ -123,4 +123,8 @@ impl Gate {
     pub(super) fn shut_at(position: u32) -> u32 {
         position << 2 | 3
     }
+
+    pub(super) fn is_valid(gate: u32) -> bool {
+        gate <= Self::LAST_CALL || gate & 3 == 3
+    }
 }

@@ -127,7 +127,8 @@ impl<R: Region> Writer<R> {
 
     fn room(&self) -> Result<u32, Error> {
         if self.is_shut_out() {
-            return Err(Error::Closed);
+            let is_valid = Gate::is_valid(self.ring.control().gate.load(Relaxed));
+            return Err(if is_valid { Error::Closed } else { Violation::ControlWord.into() });
         }
         Ok(self.ring.lines().checked_sub(self.held()).ok_or(Violation::ControlWord)?)
     }

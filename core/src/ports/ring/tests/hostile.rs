@@ -97,8 +97,8 @@ fn a_record_may_end_with_the_region() {
 
 #[test]
 fn nonsense_in_a_control_word_disconnects_the_client() {
-    // How far it has read the replies, and whether it has closed.
-    for word in [TO_CLIENT_CONTROL, TO_SERVER_CONTROL + 4] {
+    // How far it has read the replies, whether it reads more, and whether it writes more.
+    for word in [TO_CLIENT_CONTROL, TO_CLIENT_CONTROL + 2, TO_SERVER_CONTROL + 4] {
         let rig = Rig::new();
         let Guest { mut client, id, words, .. } = rig.guest(SMALL);
         client.request(ECHO, b"", Wait::Never).unwrap();

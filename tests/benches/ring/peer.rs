@@ -1,0 +1,94 @@
+//! The other process of a round, and the cores that the two run on.
+
+use std::env;
+use std::fs;
+use std::io::stdin;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use jitport_tests::process::Process;
+use jitport_tests::tools::Missing;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+const ROLE: &str = "JITPORT_BENCH_ROLE";
+
+/// Where the side that measures runs, and where its peer does.
+#[derive(Clone, Copy)]
+pub(crate) struct Cores {
+    pub(crate) near: usize,
+    pub(crate) far: usize,
+}
+
+impl Cores {
+    pub(crate) fn apart() -> Result<Self, Missing> {
+        match allowed_cores()[..] {
+            [near, far, ..] => Ok(Self { near, far }),
+            _ => Err(Missing::because("this benchmark needs two cores")),
+        }
+    }
+
+    pub(crate) fn shared() -> Self {
+        let core = allowed_cores()[0];
+        Self { near: core, far: core }
+    }
+
+    /// Runs `start` on the far core, where whatever it starts will stay, and moves to the near one.
+    pub(crate) fn start<T>(self, start: impl FnOnce() -> T) -> T {
+        pin(self.far);
+        let started = start();
+        pin(self.near);
+        started
+    }
+
+    /// Starts this program in `role`, with `input` as its standard input.
+    pub(crate) fn start_peer(self, role: &str, input: impl Into<OwnedFd>) -> Process {
+        let mut command = Command::new(env::current_exe().unwrap());
+        self.start(|| Process::spawn(command.env(ROLE, role).stdin(Stdio::from(input.into()))))
+    }
+
+    /// Starts this program in `role`, at the other end of a socket.
+    pub(crate) fn connect_peer(self, role: &str) -> (Process, UnixStream) {
+        let (near, far) = UnixStream::pair().unwrap();
+        (self.start_peer(role, far), near)
+    }
+}
+
+fn allowed_cores() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).unwrap();
+    (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
+}
+
+fn pin(core: usize) {
+    let mut only = CpuSet::new();
+    only.set(core);
+    sched_setaffinity(None, &only).unwrap();
+}
+
+/// What this process was started as, if it is a peer.
+pub(crate) fn role() -> Option<String> {
+    env::var(ROLE).ok()
+}
+
+/// A peer's link to the side that measures.
+pub(crate) fn input() -> OwnedFd {
+    stdin().as_fd().try_clone_to_owned().unwrap()
+}
+
+/// The share of one core that `processes`, each of one thread, use together while left alone.
+pub(crate) fn load(processes: &[&Process]) -> f64 {
+    let busy_seconds = || -> f64 {
+        let nanoseconds = processes.iter().map(|process| {
+            let stat = fs::read_to_string(format!("/proc/{}/schedstat", process.id())).unwrap();
+            stat.split(' ').next().unwrap().parse::<f64>().unwrap()
+        });
+        nanoseconds.sum::<f64>() / 1e9
+    };
+    // Time to start up.
+    thread::sleep(Duration::from_millis(100));
+    let (start, before) = (Instant::now(), busy_seconds());
+    thread::sleep(Duration::from_secs(1));
+    (busy_seconds() - before) / start.elapsed().as_secs_f64()
+}

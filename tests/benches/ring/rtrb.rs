@@ -1,0 +1,32 @@
+//! rtrb, a queue between two threads that never sleep.
+
+use std::{hint, thread};
+
+use ::rtrb::RingBuffer;
+
+use crate::peer::Cores;
+use crate::work::{self, STREAMED, checksum, streamed};
+
+/// As many bytes as in jitport's default ring.
+const CAPACITY: usize = (512 << 10) / 64;
+
+pub(crate) fn stream(cores: Cores) -> f64 {
+    let (mut producer, mut consumer) = RingBuffer::<[u8; 64]>::new(CAPACITY);
+    let receive = move || (0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum();
+    let receiver = cores.start(|| thread::spawn(receive));
+    work::time_stream(|| {
+        for number in 0..STREAMED {
+            retry(|| producer.push(streamed(number)));
+        }
+        receiver.join().unwrap()
+    })
+}
+
+fn retry<T, E>(mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(_) => hint::spin_loop(),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Either side of iceoryx2's request and response, for the `ring` benchmark.
+//!
+//! `server ROOT` answers one round of calls. `client ROOT` makes them, and prints the percentiles
+//! of their times. Both poll without sleeping, which is iceoryx2 at its fastest.
+
+#[path = "../../benches/ring/latency.rs"]
+mod latency;
+
+use std::error::Error;
+use std::{env, hint};
+
+use iceoryx2::prelude::*;
+use iceoryx2::service::port_factory::request_response;
+
+use latency::{Latencies, TIMED, WARM_UP};
+
+type Increment = request_response::PortFactory<ipc::Service, u64, (), u64, ()>;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let [_, role, root] = &env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: jitport-iceoryx2-peer server|client ROOT".into());
+    };
+    set_log_level(LogLevel::Error);
+    let mut config = Config::default();
+    config.global.set_root_path(&Path::new(root.as_bytes())?);
+    let node = NodeBuilder::new().config(&config).create::<ipc::Service>()?;
+    // Shared memory is named after the service, whatever the root.
+    let name = root.as_str().try_into()?;
+    let service = node.service_builder(&name).request_response::<u64, u64>().open_or_create()?;
+    if role == "server" { serve(&service) } else { call(&service) }
+}
+
+fn serve(service: &Increment) -> Result<(), Box<dyn Error>> {
+    let server = service.server_builder().create()?;
+    for _ in 0..WARM_UP + TIMED {
+        let request = poll(|| server.receive().unwrap());
+        request.send_copy(*request + 1)?;
+    }
+    // The last response lives in this side's memory.
+    poll(|| (service.dynamic_config().number_of_clients() == 0).then_some(()));
+    Ok(())
+}
+
+fn call(service: &Increment) -> Result<(), Box<dyn Error>> {
+    poll(|| (service.dynamic_config().number_of_servers() == 1).then_some(()));
+    let client = service.client_builder().create()?;
+    let latencies = Latencies::of(|number| {
+        let pending = client.send_copy(number).unwrap();
+        *poll(|| pending.receive().unwrap())
+    });
+    latencies.percentiles.iter().for_each(|seconds| println!("{seconds}"));
+    Ok(())
+}
+
+fn poll<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        hint::spin_loop();
+    }
+}
