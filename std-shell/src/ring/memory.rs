@@ -98,7 +98,6 @@ impl Deref for Memory {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it.
-        let _ =
-            unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>()) };
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>()) };
     }
 }

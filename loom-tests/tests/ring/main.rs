@@ -1,0 +1,155 @@
+//! The rings as they ship, on loom's atomics. Each model names what it fails without.
+
+#![cfg(loom)]
+
+mod rig;
+
+use std::mem;
+use std::sync::{Arc, Mutex};
+
+use jitport_core::platform::fake::Fake;
+use jitport_core::ports::ring::{Client, Error, Handler, Receiver, Request, Sender, Server};
+use jitport_core::ports::{Handled, Wait};
+
+use rig::{Bell, Words, model, port, spawn};
+
+/// One direction of a stream. The other is forgotten, so that its closing adds no steps.
+fn one_way() -> (Sender<Words, Bell>, Receiver<Words, Bell>) {
+    let ((near, far), (near_bell, far_bell)) = (port(), Bell::pair());
+    let (sender, unused_receiver) = near.into_stream(near_bell, Bell::default());
+    let (unused_sender, receiver) = far.into_stream(Bell::default(), far_bell);
+    mem::forget((unused_sender, unused_receiver));
+    (sender, receiver)
+}
+
+fn read_byte(receiver: &mut Receiver<Words, Bell>, wait: Wait) -> Result<u8, Error> {
+    let mut byte = [0];
+    receiver.read(&mut byte, wait).map(|_| byte[0])
+}
+
+/// Echoes, and keeps the first byte of each message. The lock is not loom's, so it orders nothing.
+struct Echo(Arc<Mutex<Vec<u8>>>);
+
+impl Handler for Echo {
+    fn handle(&mut self, request: &mut Request<'_>) -> Handled {
+        self.0.lock().unwrap().push(request.bytes()[0]);
+        request.reply(request.bytes());
+        Handled::Yes
+    }
+}
+
+struct Pair {
+    client: Client<Fake, Words, Bell>,
+    server: Server<Fake, Words, Bell, Echo>,
+    /// The server's.
+    bell: Bell,
+    handled: Arc<Mutex<Vec<u8>>>,
+}
+
+fn pair() -> Pair {
+    let ((near, far), (bell, client_bell)) = (port(), Bell::pair());
+    let (platform, handled) = (Fake::with_page_size(256), Arc::default());
+    let mut server = Server::new(&platform);
+    server.register(Echo(Arc::clone(&handled))).unwrap();
+    server.attach(near, bell.clone()).unwrap();
+    Pair { client: Client::new(&platform, far, client_bell), server, bell, handled }
+}
+
+/// The release store of the stamp, and the acquire load of it.
+#[test]
+fn an_empty_ring_shows_nothing_or_a_whole_record() {
+    model(|| {
+        let (mut sender, mut receiver) = one_way();
+        let writer = spawn(move || sender.write(&[7], Wait::Never).map(|_| mem::forget(sender)));
+        assert!(matches!(read_byte(&mut receiver, Wait::Never), Ok(7) | Err(Error::WouldBlock)));
+        writer.join().unwrap().unwrap();
+    });
+}
+
+/// The release store of the reader's position, and the acquire load of it.
+#[test]
+fn a_full_ring_is_not_overwritten_and_its_writer_is_woken() {
+    model(|| {
+        let (mut sender, mut receiver) = one_way();
+        sender.write(&[1], Wait::Never).unwrap();
+        sender.write(&[2], Wait::Never).unwrap();
+        let writer = spawn(move || sender.write(&[3], Wait::Forever).map(|_| mem::forget(sender)));
+        for byte in 1..=3 {
+            assert_eq!(read_byte(&mut receiver, Wait::Forever), Ok(byte));
+        }
+        writer.join().unwrap().unwrap();
+    });
+}
+
+/// The spoiling of a false stamp, for zeroed memory looks like position zero; and the above.
+#[test]
+fn records_stay_in_order_as_the_ring_and_its_positions_wrap() {
+    model(|| {
+        let (mut sender, mut receiver) = one_way();
+        let writer = spawn(move || {
+            (1..=3).for_each(|byte| assert_eq!(sender.write(&[byte], Wait::Forever), Ok(1)));
+            mem::forget(sender);
+        });
+        for byte in 1..=3 {
+            assert_eq!(read_byte(&mut receiver, Wait::Forever), Ok(byte));
+        }
+        writer.join().unwrap();
+    });
+}
+
+/// The release store that says that the writer has closed, and the acquire load of it.
+#[test]
+fn the_end_of_a_stream_does_not_overtake_its_last_record() {
+    model(|| {
+        let (mut sender, mut receiver) = one_way();
+        let writer = spawn(move || sender.write(&[7], Wait::Never));
+        assert_eq!(read_byte(&mut receiver, Wait::Forever), Ok(7));
+        assert_eq!(read_byte(&mut receiver, Wait::Forever), Err(Error::Closed));
+        writer.join().unwrap().unwrap();
+    });
+}
+
+/// The fence of the sleeper, and that of the waker.
+#[test]
+fn a_ring_between_the_last_look_and_the_sleep_wakes_either_side() {
+    model(|| {
+        let Pair { mut client, mut server, bell, .. } = pair();
+        let caller = spawn(move || {
+            assert_eq!(client.call(0, &[7], Wait::Forever), Ok(&[7][..]));
+            client
+        });
+        server.serve(&bell, Wait::Forever).unwrap();
+        caller.join().unwrap();
+    });
+}
+
+/// The same fences.
+#[test]
+fn an_event_loop_that_may_sleep_is_rung() {
+    model(|| {
+        let Pair { mut client, mut server, bell, handled } = pair();
+        let poster = spawn(move || client.post(0, &[7], Wait::Never).map(|()| client));
+        let timeout = server.announce_sleep();
+        if !timeout.is_zero() {
+            jitport_core::platform::Doorbell::wait(&bell, timeout);
+        }
+        assert!(server.poll());
+        assert_eq!(*handled.lock().unwrap(), [7]);
+        poster.join().unwrap().unwrap();
+    });
+}
+
+/// The fences after the gate's store and after the stamp's, and both orderings of the race for it.
+#[test]
+fn a_stop_that_races_with_sends_handles_exactly_those_that_succeed() {
+    model(|| {
+        let Pair { mut client, mut server, handled, .. } = pair();
+        let poster = spawn(move || {
+            let sent = (1..=3).filter(|&byte| client.post(0, &[byte], Wait::Forever).is_ok());
+            (sent.collect::<Vec<u8>>(), client)
+        });
+        server.stop();
+        let (sent, _client) = poster.join().unwrap();
+        assert_eq!(*handled.lock().unwrap(), sent);
+    });
+}

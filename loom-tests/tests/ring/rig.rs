@@ -1,0 +1,73 @@
+//! The smallest port, and a doorbell without a timeout: loom reports a lost ring as a deadlock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitport_core::platform::Doorbell;
+use jitport_core::ports::ring::{Limits, Port, Word};
+use loom::sync::{Condvar, Mutex};
+use loom::thread::{self, JoinHandle};
+
+pub(crate) type Words = Arc<[Word]>;
+
+/// Runs `story` under every schedule with at most three preemptions.
+pub(crate) fn model(story: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(3);
+    builder.max_branches = 10_000;
+    // The model's first thread has too little stack for a server.
+    builder.check(move || spawn(story).join().unwrap());
+}
+
+pub(crate) fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    thread::Builder::new().stack_size(1 << 15).spawn(run).unwrap()
+}
+
+/// Both ends of a port whose rings hold two lines. The second record wraps the position to zero.
+pub(crate) fn port() -> (Port<Words>, Port<Words>) {
+    let limits = Limits::new().ring_len(128);
+    let words: Words = (0..limits.region_len().unwrap() / 4).map(|_| Word::new(0)).collect();
+    (Port::create(words.clone(), limits).unwrap(), Port::open(words).unwrap())
+}
+
+#[derive(Default)]
+struct Latch {
+    is_rung: Mutex<bool>,
+    changed: Condvar,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Bell {
+    own: Arc<Latch>,
+    peer: Arc<Latch>,
+}
+
+impl Bell {
+    pub(crate) fn pair() -> (Self, Self) {
+        let one = Self::default();
+        (Self { own: one.peer.clone(), peer: one.own.clone() }, one)
+    }
+}
+
+impl Doorbell for Bell {
+    fn ring(&self) {
+        *self.peer.is_rung.lock().unwrap() = true;
+        self.peer.changed.notify_one();
+    }
+
+    fn wait(&self, _timeout: Duration) {
+        let mut is_rung = self.own.is_rung.lock().unwrap();
+        while !*is_rung {
+            is_rung = self.own.changed.wait(is_rung).unwrap();
+        }
+        *is_rung = false;
+    }
+
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn spin(&self, _ready: impl FnMut() -> bool) -> bool {
+        false
+    }
+}
