@@ -97,7 +97,7 @@ fn records_stay_in_order_as_the_ring_and_its_positions_wrap() {
     });
 }
 
-/// The release store that says that the writer has closed, and the acquire load of it.
+/// The acquire load of the word that says that the writer has closed.
 #[test]
 fn the_end_of_a_stream_does_not_overtake_its_last_record() {
     model(|| {
@@ -139,7 +139,8 @@ fn an_event_loop_that_may_sleep_is_rung() {
     });
 }
 
-/// The fences after the gate's store and after the stamp's, and both orderings of the race for it.
+/// The fences after the stores of the gate and the stamp, and the acquire when the reader finds a
+/// last call.
 #[test]
 fn a_stop_that_races_with_sends_handles_exactly_those_that_succeed() {
     model(|| {

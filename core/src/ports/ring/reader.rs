@@ -120,9 +120,10 @@ impl<R: Region> Reader<R> {
         wake_sleeper(control.writer_asleep, doorbell);
     }
 
+    /// Only a hint: an acquire load of something else must come before the record is read.
     #[inline(always)]
     fn has_record(&self) -> bool {
-        self.ring.stamp(self.position).load(Acquire) == self.position
+        self.ring.stamp(self.position).load(Relaxed) == self.position
     }
 
     #[inline(always)]
