@@ -7,9 +7,11 @@
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`workshop`] | compiles the sources in `programs/` |
+//! | [`driver`] | times an executor from LLVM's own controller class |
 //! | [`report`] | measures jitport beside a peer, and prints the table |
 
 pub mod binaries;
+pub mod driver;
 pub mod harness;
 pub mod process;
 pub mod report;

@@ -1,16 +1,12 @@
 //! `jitport-executor` against `llvm-jitlink-executor`, both driven by `driver.cpp`.
 
-use std::{
-    path::{Path, PathBuf},
-    process::{Command, ExitCode},
-};
+use std::process::ExitCode;
 
 use jitport_tests::{
     binaries,
-    process::stdout_of,
+    driver::Driver,
     report::{self, Figure, Report, Target},
-    tools::{LLVM_CONFIG, LLVM_EXECUTOR, Missing},
-    workshop::Workshop,
+    tools::{LLVM_EXECUTOR, Missing},
 };
 
 /// The driver's name for the work, the row's name, and the ratio to reach on two cores or more.
@@ -28,16 +24,11 @@ fn main() -> ExitCode {
 
 fn measure(report: &mut Report) -> Result<(), Missing> {
     let (ours, peer) = (binaries::executor(), LLVM_EXECUTOR.find()?);
-    let workshop = Workshop::new();
-    let driver = build_driver(&workshop)?;
+    let driver = Driver::build()?;
 
     report.against("llvm-jitlink-executor 22");
     let mut row = |figure, arguments: &[&str]| {
-        let cost = |executor: &Path| {
-            let printed = stdout_of(Command::new(&driver).arg(executor).args(arguments));
-            printed.trim().parse().expect("the driver prints a number")
-        };
-        report.compare(figure, || cost(ours), || cost(&peer));
+        report.compare(figure, || driver.cost(ours, arguments), || driver.cost(&peer, arguments));
     };
     for (work, name, ratio) in TIMED {
         row(Figure::seconds(name, Target::Ratio(ratio)), &[work]);
@@ -48,15 +39,4 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
         row(Figure::seconds(format!("one core: {name}"), Target::Ratio(1.0)), &[work, "one-core"]);
     }
     Ok(())
-}
-
-fn build_driver(workshop: &Workshop) -> Result<PathBuf, Missing> {
-    let config = |options: &[&str]| Ok(stdout_of(LLVM_CONFIG.command()?.args(options)));
-    let headers = config(&["--includedir"])?;
-    if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {
-        return Err(Missing::new("LLVM's headers", "llvm-22-dev"));
-    }
-    let flags = config(&["--cxxflags", "--ldflags", "--libs"])?;
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/executor/driver.cpp");
-    workshop.compile(source, "", flags.split_whitespace().chain(["-O2", "-pthread"]))
 }

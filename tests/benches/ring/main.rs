@@ -3,6 +3,7 @@
 //! Each round starts its own peer, which is this program again, and pins the two to their cores.
 
 mod bare;
+mod controller;
 mod iceoryx2;
 mod latency;
 mod peer;
@@ -34,6 +35,8 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     let (apart, shared) = (Cores::apart()?, Cores::shared());
     // Built before anything is pinned or timed.
     let iceoryx2 = iceoryx2::build();
+
+    controller::measure(report).unwrap_or_else(|missing| report.skip(&missing));
 
     report.against("a bare cache-line ping-pong");
     let bare = || bare::round_trips(apart);
