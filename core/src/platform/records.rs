@@ -3,6 +3,7 @@
 //! Blocks of a class are reused and their pages kept, so the classes hold as much as their peak
 //! use. Anything larger has pages of its own, which go back when it is freed.
 
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 use super::{Addr, Lock, Platform, PlatformError, Span, map_pages};
@@ -15,9 +16,11 @@ const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 pub(crate) const MAX_ALIGN: usize = 256;
 
 /// The state of the core's allocator. A [`Platform`] keeps one and never looks inside.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Records {
     free: [Link; CLASSES],
+    /// Memory that is used before any pages are asked for.
+    head_start: &'static mut [MaybeUninit<u8>],
     /// Blocks of the classes that are in use.
     pub(super) live_blocks: usize,
     /// Bytes of pages that the classes hold.
@@ -33,14 +36,30 @@ unsafe impl Send for Records {}
 impl Records {
     /// An allocator that holds nothing yet.
     pub const fn new() -> Self {
-        Self { free: [None; CLASSES], live_blocks: 0, class_bytes: 0 }
+        Self::with_head_start(&mut [])
+    }
+
+    /// An allocator that uses up `memory` first, so that a short-lived process makes no system
+    /// call for its records.
+    pub const fn with_head_start(memory: &'static mut [MaybeUninit<u8>]) -> Self {
+        Self { free: [None; CLASSES], head_start: memory, live_blocks: 0, class_bytes: 0 }
+    }
+
+    fn take(&mut self, class: Class) -> Option<NonNull<u8>> {
+        let block = self.pop(class).or_else(|| {
+            let padding = self.head_start.as_ptr().align_offset(class.block_len().min(MAX_ALIGN));
+            let padded =
+                self.head_start.split_off_mut(..padding.checked_add(class.block_len())?)?;
+            Some(NonNull::from(&mut padded[padding..]).cast())
+        })?;
+        self.live_blocks += 1;
+        Some(block)
     }
 
     fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
         let block = self.free[class.0]?;
         // SAFETY: `push` stored a link at the start of the block.
         self.free[class.0] = unsafe { block.cast::<Link>().read() };
-        self.live_blocks += 1;
         Some(block)
     }
 
@@ -80,7 +99,7 @@ pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u
     let Some(class) = Class::of(len) else {
         return map_pages(platform, len).map(first_byte);
     };
-    if let Some(block) = platform.records().with(|records| records.pop(class)) {
+    if let Some(block) = platform.records().with(|records| records.take(class)) {
         return Ok(block);
     }
     let chunk = map_pages(platform, class.block_len())?;
@@ -165,6 +184,22 @@ mod tests {
     use super::*;
     use crate::platform::fake::Fake;
     use crate::testing::seeded;
+
+    #[test]
+    fn a_head_start_gives_aligned_blocks_until_it_is_used_up() {
+        let memory = &mut std::boxed::Box::leak(std::boxed::Box::new_uninit_slice(1024))[1..];
+        let whole = Span::new(Addr::from_ptr(memory.as_ptr()), memory.len()).unwrap();
+        let mut records = Records::with_head_start(memory);
+        let mut end = whole.start();
+        for len in [16, 512, 32] {
+            let block = records.take(Class::of(len).unwrap()).unwrap();
+            let block = Span::new(Addr::from_ptr(block.as_ptr()), len).unwrap();
+            assert!(whole.covers(block) && block.start() >= end);
+            assert_eq!(block.start().get() % len.min(MAX_ALIGN) as u64, 0);
+            end = block.end();
+        }
+        assert_eq!(records.take(Class::of(512).unwrap()), None);
+    }
 
     proptest! {
         #![proptest_config(seeded(64))]

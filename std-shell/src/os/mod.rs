@@ -7,6 +7,7 @@ mod file;
 mod pages;
 mod probe;
 
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
@@ -21,7 +22,13 @@ pub(crate) use pages::protection;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Os;
 
-static RECORDS: OsLock<Records> = OsLock(Mutex::new(Records::new()));
+static RECORDS: OsLock<Records> = {
+    const LEN: usize = 64 * 1024;
+    static mut HEAD_START: [MaybeUninit<u8>; LEN] = [MaybeUninit::uninit(); LEN];
+    // SAFETY: this is the only use of it.
+    let memory = unsafe { std::slice::from_raw_parts_mut((&raw mut HEAD_START).cast(), LEN) };
+    OsLock(Mutex::new(Records::with_head_start(memory)))
+};
 
 // SAFETY: there is one address space and one `RECORDS`, and results come from `malloc`.
 unsafe impl Platform for Os {

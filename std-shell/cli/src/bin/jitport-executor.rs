@@ -1,9 +1,27 @@
 //! Holds and runs the code that a controller links.
+//!
+//! It has C's `main`. Rust's reads `/proc/self/maps` for a stack overflow handler that the executor
+//! replaces, which takes a tenth of its whole start-up.
 
+#![no_main]
+#![allow(unsafe_code, reason = "running a controller's code is this program's purpose")]
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
-#[allow(unsafe_code, reason = "running a controller's code is this program's purpose")]
-fn main() -> ExitCode {
-    // SAFETY: the process is new, and whoever starts it chooses its controller.
-    unsafe { jitport::executor::main(std::env::args_os().skip(1)) }
+#[unsafe(no_mangle)]
+unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
+    // SAFETY: `argv` is as C has it. The process is new, and whoever starts it chooses its
+    // controller.
+    unsafe {
+        // As Rust's `main` would, keep later descriptors from standing in for a closed stream.
+        for stream in 0..3 {
+            if libc::fcntl(stream, libc::F_GETFD) == -1 {
+                libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+            }
+        }
+        let arg = |index| OsStr::from_bytes(CStr::from_ptr(*argv.offset(index)).to_bytes()).into();
+        c_int::from(jitport::executor::main((1..argc as isize).map(arg)) != ExitCode::SUCCESS)
+    }
 }

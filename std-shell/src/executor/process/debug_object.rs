@@ -11,6 +11,7 @@ use object::{
     File, Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, Symbol, SymbolKind,
 };
 
+use super::symbols::demangled;
 use crate::StackFrame;
 use crate::executor::services::debugger::find_in_images;
 
@@ -35,9 +36,7 @@ fn function_at(image: &File<'_>, pc: u64) -> Option<(String, Addr)> {
     image.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text).find_map(|symbol| {
         let start =
             address_of(image, &symbol).filter(|&start| pc.wrapping_sub(start) < symbol.size())?;
-        let name =
-            addr2line::demangle_auto(String::from_utf8_lossy(symbol.name_bytes().ok()?), None);
-        Some((name.into_owned(), Addr::new(start)))
+        Some((demangled(symbol.name_bytes().ok()?), Addr::new(start)))
     })
 }
 
