@@ -5,7 +5,7 @@
 
 use core::slice;
 
-use super::{Launch, names};
+use super::{Function, Launch, names};
 use crate::connection::sps::{self, Decode, DecodeError, Encode, Seq, SeqOf};
 use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
 use crate::platform::{Access, Addr, Platform, Span};
@@ -17,7 +17,7 @@ pub struct MemoryAccess(pub Launch);
 
 impl<P: Platform> Service<P> for MemoryAccess {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        let functions: [(_, fn(Call<'_, P>) -> Reply<P>); 13] = [
+        let functions: [(_, Function<P>); 13] = [
             (names::WRITE_UINT8S, write_words::<u8, P>),
             (names::WRITE_UINT16S, write_words::<u16, P>),
             (names::WRITE_UINT32S, write_words::<u32, P>),

@@ -19,6 +19,9 @@ pub use slabs::WrapperSlabs;
 use super::{Call, PublishError, Publisher, Reply, Service};
 use crate::platform::Platform;
 
+/// A function that needs no state.
+type Function<P> = fn(Call<'_, P>) -> Reply<P>;
+
 /// How the executor was started, which is half of the evidence for the controller's version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,7 +40,7 @@ impl Launch {
         self,
         publisher: &mut Publisher<'_, S, P>,
         name: names::Renamed,
-        function: fn(Call<'_, P>) -> Reply<P>,
+        function: Function<P>,
     ) -> Result<(), PublishError<P>> {
         publisher.function(name.released, move |_, call| function(call))?;
         self.publish_provisional(publisher, name.development, function)
@@ -47,7 +50,7 @@ impl Launch {
         self,
         publisher: &mut Publisher<'_, S, P>,
         name: &str,
-        function: fn(Call<'_, P>) -> Reply<P>,
+        function: Function<P>,
     ) -> Result<(), PublishError<P>> {
         publisher.function(name, move |_, call| {
             if self == Self::Development {
