@@ -14,6 +14,9 @@ impl PlatformError {
     /// The code of a refusal for want of memory where no OS supplies one. It equals `ENOMEM`.
     pub const OUT_OF_MEMORY: i32 = 12;
 
+    /// The code of a call that the host lacks, where no OS supplies one. It equals `ENOSYS`.
+    pub const UNSUPPORTED: i32 = 38;
+
     /// A request that no address space could hold, so the platform was not asked.
     pub(crate) const TOO_LARGE: Self =
         Self::new("allocate", Self::OUT_OF_MEMORY, "larger than the address space");

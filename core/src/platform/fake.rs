@@ -3,6 +3,8 @@
 //! Its pages are heap memory: they can be read and written, but their protections are only
 //! recorded, and nothing in them runs.
 
+mod code;
+
 use std::boxed::Box;
 use std::collections::BTreeMap;
 use std::string::String;
@@ -14,6 +16,8 @@ use super::{
     Access, Addr, Lock, Pages, Platform, PlatformError, RawResult, Records, Span, SpinLock,
     WrapperResult,
 };
+
+pub use code::{FakeFile, Features};
 
 /// What discarded pages hold, so that a test sees their contents go.
 const DISCARDED: u8 = 0xdd;
@@ -30,6 +34,11 @@ pub enum Event {
     Release(Span),
     SyncInstructionCache(Span),
     SyncCores,
+    MapViews(Span),
+    MoveViews(Span),
+    UnmapViews(Span),
+    /// A store under the write switch, at the addresses where it shows.
+    Store(Span),
     CallWrapper(Addr, Vec<u8>),
     /// The call of this name failed by request.
     Failed(&'static str),
@@ -61,6 +70,7 @@ struct State {
     /// How many calls succeed before one fails, and its code.
     failure: Option<(usize, i32)>,
     refusal: Option<i32>,
+    code: code::State,
     script: Option<Arc<Script>>,
 }
 
@@ -235,6 +245,7 @@ unsafe impl Pages for Fake {
     }
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        self.require(Features::PROTECT, "protect")?;
         self.change_pages("protect", span, Event::Protect(span, access), |page, _| {
             assert!(page != Page::Reserved, "protect: {span} is not committed");
             Page::Protected(access)
@@ -255,7 +266,12 @@ unsafe impl Pages for Fake {
         let released = state.reservations.remove(&span.start());
         assert_eq!(released.map(|one| one.span), Some(span), "release: not a whole reservation");
         state.address_space_left += span.len();
+        state.code.forget(span);
         Ok(())
+    }
+
+    fn fetch_is_coherent(&self) -> bool {
+        self.has(Features::COHERENT_FETCH)
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {

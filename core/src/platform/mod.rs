@@ -3,6 +3,8 @@
 //! A port implements [`Pages`] and [`Platform`]. [`FixedRegion`] is a complete platform over one
 //! block of memory, for hosts without an operating system. With the `fake` feature, `fake::Fake`
 //! records every call and fails any of them on request.
+//!
+//! A code heap needs the three further traits of [`HeapPlatform`], whose methods all have defaults.
 
 #![allow(unsafe_code, reason = "pages and foreign calls are unsafe by nature")]
 
@@ -11,10 +13,13 @@ mod doorbell;
 mod error;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
+mod lanes;
 mod lock;
 mod pages;
 pub(crate) mod records;
 mod region;
+mod switch;
+mod views;
 mod wrapper;
 
 use core::ptr::NonNull;
@@ -22,11 +27,15 @@ use core::ptr::NonNull;
 pub use addr::{Addr, Span};
 pub use doorbell::Doorbell;
 pub use error::PlatformError;
+pub use lanes::{Caller, HeapPlatform, Lanes};
 pub use lock::{Lock, SpinLock};
 pub use pages::{Access, Pages};
 pub(crate) use pages::{FETCH_IS_COHERENT, map_pages};
 pub use records::Records;
 pub use region::FixedRegion;
+pub(crate) use switch::NO_SWITCHED_PAGES;
+pub use switch::WriteSwitch;
+pub use views::{SecondView, Views};
 pub use wrapper::{RawResult, WrapperFn, WrapperResult};
 
 /// Everything that the core needs from its host, as a handle that is cheap to clone.

@@ -55,6 +55,17 @@ pub unsafe trait Pages {
     /// Sets aside `len` bytes of address space, a whole, non-zero number of pages.
     fn reserve(&self, len: usize) -> Result<Span, PlatformError>;
 
+    /// Like [`reserve`](Self::reserve), but inside `window`, and as close to its middle as is
+    /// easy. `None` if there is no room.
+    fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
+        let span = self.reserve(len)?;
+        if window.covers(span) {
+            return Ok(Some(span));
+        }
+        // SAFETY: the reservation is new, so nothing uses it.
+        unsafe { self.release(span) }.map(|()| None)
+    }
+
     /// Makes `span` readable, writable, not executable, and zero, whatever it was before.
     ///
     /// Where the host can, a page takes memory only once it is touched.
@@ -85,8 +96,36 @@ pub unsafe trait Pages {
     ///
     /// # Safety
     ///
-    /// `span` is owned, is what [`reserve`](Self::reserve) returned, and is not used again.
+    /// `span` is owned, is a whole reservation, and is not used again.
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError>;
+
+    /// Discards all but the first `len` bytes of `reservation`, and returns what is reserved from
+    /// now on. A host that can end part of a reservation returns just those bytes.
+    ///
+    /// # Safety
+    ///
+    /// `reservation` is a whole one. Both of its parts are whole pages, and the second is owned.
+    unsafe fn truncate(&self, reservation: Span, len: usize) -> Result<Span, PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.discard(reservation.split_at(len).1) }.map(|()| reservation)
+    }
+
+    /// Replaces `reservation` with one of `len` bytes, all committed, that starts with the same
+    /// pages and may lie elsewhere. `None`, and no change, if the host would have to copy.
+    ///
+    /// # Safety
+    ///
+    /// `reservation` is a whole one, owned, and all as [`commit`](Self::commit) left it. `len` is
+    /// more whole pages than it has.
+    unsafe fn enlarge(&self, _reservation: Span, _len: usize) -> Option<Span> {
+        None
+    }
+
+    /// Whether every core fetches what another has stored, with no barrier, from memory that it
+    /// has not executed since the last [`sync_cores`](Self::sync_cores).
+    fn fetch_is_coherent(&self) -> bool {
+        FETCH_IS_COHERENT
+    }
 
     /// Makes instruction fetches from `span` see what was stored there.
     ///

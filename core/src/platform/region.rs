@@ -136,6 +136,17 @@ unsafe impl Platform for FixedRegion {
     }
 }
 
+// SAFETY: the defaults refuse.
+unsafe impl super::SecondView for FixedRegion {
+    type File = core::convert::Infallible;
+}
+
+// SAFETY: the defaults refuse.
+unsafe impl super::WriteSwitch for FixedRegion {}
+
+// SAFETY: nothing forks without an operating system.
+unsafe impl super::Lanes for FixedRegion {}
+
 #[cfg(test)]
 mod tests {
     use std::boxed::Box;

@@ -4,8 +4,12 @@
 
 mod error;
 mod file;
+mod fork;
+mod key;
+mod near;
 mod pages;
 mod probe;
+mod views;
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
@@ -35,6 +39,7 @@ unsafe impl Platform for Os {
     type Lock<T: Send> = OsLock<T>;
 
     fn records(&self) -> &OsLock<Records> {
+        fork::install_handlers();
         &RECORDS
     }
 

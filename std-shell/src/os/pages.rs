@@ -5,15 +5,15 @@ use std::{ptr, slice};
 
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{Os, file, probe, refused};
+use super::{Os, file, near, probe, refused};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
-const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+pub(super) const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 /// `access` in the kernel's terms. Code stays readable, for unwinders, debuggers and the cache
 /// maintenance of some CPUs.
@@ -76,6 +76,10 @@ unsafe impl Pages for Os {
         Ok(Span::new(start, len).expect("a mapping does not wrap around"))
     }
 
+    fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
+        near::reserve_within(len, window)
+    }
+
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
         unsafe { replace(span, Access::READ_WRITE) }
@@ -103,6 +107,23 @@ unsafe impl Pages for Os {
         probe::note(span, Access::empty());
         // SAFETY: the caller's promise.
         unsafe { mm::munmap(span.start().as_ptr(), span.len()) }.map_err(refused("munmap"))
+    }
+
+    unsafe fn truncate(&self, reservation: Span, len: usize) -> Result<Span, PlatformError> {
+        let (kept, rest) = reservation.split_at(len);
+        // SAFETY: the caller's promise. Any whole pages can be unmapped.
+        unsafe { self.release(rest) }.map(|()| kept)
+    }
+
+    unsafe fn enlarge(&self, reservation: Span, len: usize) -> Option<Span> {
+        let (start, old_len) = (reservation.start().as_ptr(), reservation.len());
+        // SAFETY: the caller's promise. A remap that fails changes nothing.
+        let moved = unsafe {
+            // Only one mapping can be remapped, and `will_fill` may have split it in two.
+            let _ = mm::madvise(start, old_len, Advice::LinuxHugepage);
+            mm::mremap(start, old_len, len, MremapFlags::MAYMOVE)
+        };
+        Span::new(Addr::from_ptr(moved.ok()?), len)
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {

@@ -1,0 +1,204 @@
+//! The fake's second view, write switch, lanes and forks.
+//!
+//! Heap memory cannot be mapped twice, so a store under the switch is copied to the main view.
+
+use std::collections::BTreeMap;
+
+use super::{Event, Fake, Page};
+use crate::platform::{
+    Access, Addr, Caller, FETCH_IS_COHERENT, Lanes, Pages, PlatformError, SecondView, Span, Views,
+    WriteSwitch,
+};
+
+bitflags::bitflags! {
+    /// What the fake host can do. It refuses the rest as not permitted.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Features: u8 {
+        /// [`Pages::protect`].
+        const PROTECT = 1;
+        /// [`SecondView`].
+        const SECOND_VIEW = 2;
+        /// [`WriteSwitch::can_guard_views`].
+        const GUARDED_VIEWS = 4;
+        /// [`WriteSwitch::commit_switched`].
+        const SWITCHED_PAGES = 8;
+        /// [`Pages::fetch_is_coherent`].
+        const COHERENT_FETCH = 16;
+    }
+}
+
+const NOT_PERMITTED: i32 = 1;
+
+/// A memory file of the fake's. Any fork since it was made shares it with another process.
+#[derive(Debug)]
+pub struct FakeFile {
+    forks: usize,
+}
+
+pub(super) struct State {
+    features: Features,
+    caller: Caller,
+    /// By the address of each page of an alias: the page that it shows in, and its file.
+    aliases: BTreeMap<Addr, (Addr, FakeFile)>,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        let mut features = Features::all();
+        features.set(Features::COHERENT_FETCH, FETCH_IS_COHERENT);
+        Self { features, caller: Caller::default(), aliases: BTreeMap::new() }
+    }
+}
+
+impl State {
+    pub(super) fn forget(&mut self, span: Span) {
+        self.aliases.extract_if(span.start()..span.end(), |_, _| true).for_each(drop);
+    }
+
+    fn assert_private(&self, file: &FakeFile) {
+        assert_eq!(file.forks, self.caller.forks, "changed a file that another process maps");
+    }
+}
+
+/// # Safety
+///
+/// Both spans are reserved, the caller's, equally long, and apart.
+unsafe fn copy(from: Span, to: Span) {
+    // SAFETY: the caller's promise.
+    unsafe { to.start().as_ptr::<u8>().copy_from_nonoverlapping(from.start().as_ptr(), to.len()) }
+}
+
+impl Fake {
+    /// Changes what the host can do. At first that is everything that this CPU can.
+    pub fn set_features(&self, features: Features) {
+        self.state().code.features = features;
+    }
+
+    /// Puts every caller from now on in `lane`.
+    pub fn use_lane(&self, lane: usize) {
+        self.state().code.caller.lane = lane % Self::LANES;
+    }
+
+    /// Pretends that the process forked: changing any existing memory file now panics.
+    pub fn fork(&self) {
+        self.state().code.caller.forks += 1;
+    }
+
+    pub(super) fn has(&self, feature: Features) -> bool {
+        self.state().code.features.contains(feature)
+    }
+
+    pub(super) fn require(
+        &self,
+        feature: Features,
+        call: &'static str,
+    ) -> Result<(), PlatformError> {
+        let refusal = PlatformError::new(call, NOT_PERMITTED, "not a feature of this fake");
+        self.has(feature).then_some(()).ok_or(refusal)
+    }
+
+    /// Makes the alias show the main view, as a part of `file`.
+    fn link(&self, file: &FakeFile, views: Views) {
+        // SAFETY: both views are reserved, and the caller's.
+        unsafe { copy(views.main, views.alias) };
+        let code = &mut self.state().code;
+        code.assert_private(file);
+        for offset in (0..views.main.len()).step_by(self.page_size()) {
+            let [alias, main] = [views.alias, views.main].map(|view| view.split_at(offset).1);
+            code.aliases.insert(alias.start(), (main.start(), FakeFile { forks: file.forks }));
+        }
+    }
+
+    fn zeroed_page(&self, access: Access) -> impl Fn(Page, *mut u8) -> Page {
+        assert!(!access.contains(Access::WRITE));
+        move |_, bytes| {
+            // SAFETY: `change_pages` passes a reserved page of the caller's.
+            unsafe { bytes.write_bytes(0, self.page_size()) };
+            Page::Protected(access)
+        }
+    }
+}
+
+// SAFETY: `while_writable` carries each store over to the main view.
+unsafe impl SecondView for Fake {
+    type File = FakeFile;
+
+    fn create_file(&self) -> Result<FakeFile, PlatformError> {
+        self.require(Features::SECOND_VIEW, "create_file")?;
+        let mut state = self.state();
+        state.admit("create_file")?;
+        Ok(FakeFile { forks: state.code.caller.forks })
+    }
+
+    unsafe fn map_views(&self, file: &mut FakeFile, views: Views) -> Result<(), PlatformError> {
+        let Views { main, access, .. } = views;
+        self.change_pages("map_views", main, Event::MapViews(main), self.zeroed_page(access))?;
+        self.link(file, views);
+        Ok(())
+    }
+
+    unsafe fn move_views(&self, file: &mut FakeFile, views: Views) -> Result<(), PlatformError> {
+        self.change_pages("move_views", views.main, Event::MoveViews(views.main), |page, _| {
+            assert!(page == Page::Protected(views.access), "move_views: another access");
+            page
+        })?;
+        self.link(file, views);
+        Ok(())
+    }
+
+    unsafe fn unmap_views(
+        &self,
+        file: Option<&mut FakeFile>,
+        views: Views,
+    ) -> Result<(), PlatformError> {
+        let event = Event::UnmapViews(views.main);
+        self.change_pages("unmap_views", views.main, event, |_, _| Page::Reserved)?;
+        let code = &mut self.state().code;
+        file.inspect(|file| code.assert_private(file));
+        code.forget(views.alias);
+        Ok(())
+    }
+}
+
+// SAFETY: the fake's pages can always be written.
+unsafe impl WriteSwitch for Fake {
+    fn can_guard_views(&self) -> Result<(), PlatformError> {
+        self.require(Features::GUARDED_VIEWS, "can_guard_views")
+    }
+
+    unsafe fn commit_switched(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        self.require(Features::SWITCHED_PAGES, "commit_switched")?;
+        self.change_pages("commit_switched", span, Event::Commit(span), self.zeroed_page(access))
+    }
+
+    fn while_writable(&self, span: Span, store: impl FnOnce()) {
+        store();
+        let mut state = self.state();
+        let pages = span.round_out(self.page_size()).unwrap();
+        let mut shown = span;
+        if let Some((main, _)) = state.code.aliases.get(&pages.start()) {
+            let start = main.get() + (span.start().get() - pages.start().get());
+            shown = Span::new(Addr::new(start), span.len()).unwrap();
+            let files = state.code.aliases.range(pages.start()..pages.end());
+            let mapped = files.inspect(|(_, (_, file))| state.code.assert_private(file)).count();
+            assert_eq!(mapped * self.page_size(), pages.len(), "{span} is not all mapped");
+            // SAFETY: both spans are the caller's, and lie in different reservations.
+            unsafe { copy(span, shown) };
+        } else {
+            let switched = |page: &Page| matches!(page, Page::Protected(_));
+            let pages = state.pages(pages, self.page_size());
+            assert!(pages.is_some_and(|all| all.iter().all(switched)), "{span} is not switched");
+        }
+        state.events.push(Event::Store(shown));
+    }
+}
+
+// SAFETY: `fork` only pretends.
+unsafe impl Lanes for Fake {
+    const LANES: usize = 3;
+
+    fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
+        let caller = self.state().code.caller;
+        operation(caller)
+    }
+}

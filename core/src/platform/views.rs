@@ -1,0 +1,81 @@
+//! A second view of pages, so that code is written at one address and runs at another.
+
+use super::{Access, Pages, PlatformError, Span};
+
+const NO_SECOND_VIEW: PlatformError =
+    PlatformError::new("create_file", PlatformError::UNSUPPORTED, "the host has no second view");
+
+/// Two views of one part of a memory file. Both are whole pages, and equally long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Views {
+    /// Where the part starts in the file.
+    pub offset: usize,
+    /// Where it is used. This view is never writable.
+    pub main: Span,
+    /// The access of `main`.
+    pub access: Access,
+    /// Where it is written. This view is never executable.
+    pub alias: Span,
+    /// Whether `alias` is closed outside [`while_writable`](super::WriteSwitch::while_writable).
+    pub guarded: bool,
+}
+
+/// Memory files, and views of them. A host without any sets `File` to
+/// [`Infallible`](core::convert::Infallible) and keeps the defaults.
+///
+/// Views lie in reservations, and [`Pages::release`] ends them.
+///
+/// # Safety
+///
+/// The methods do what they say, and a store to one view shows in the other.
+pub unsafe trait SecondView: Pages {
+    /// A file that grows as it is mapped. Its views outlive it.
+    type File: Send;
+
+    /// How long a file may grow.
+    fn max_file_len(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Makes an empty file.
+    fn create_file(&self) -> Result<Self::File, PlatformError> {
+        Err(NO_SECOND_VIEW)
+    }
+
+    /// Maps both views and backs them with memory, so that no later access can fail.
+    ///
+    /// # Safety
+    ///
+    /// Both spans are owned, in the sense of [`Pages`]. This part of `file` has no other view.
+    unsafe fn map_views(&self, _file: &mut Self::File, _views: Views) -> Result<(), PlatformError> {
+        Err(NO_SECOND_VIEW)
+    }
+
+    /// Copies what the views show into `file`, and makes them show that. Other threads go on using
+    /// `main` meanwhile. After a failure `main` is as it was, and `alias` is unusable.
+    ///
+    /// # Safety
+    ///
+    /// The views are the caller's, show another file, and nothing writes to them.
+    unsafe fn move_views(
+        &self,
+        _file: &mut Self::File,
+        _views: Views,
+    ) -> Result<(), PlatformError> {
+        Err(NO_SECOND_VIEW)
+    }
+
+    /// Leaves both spans reserved. With a `file`, that part of it also gives its memory back.
+    ///
+    /// # Safety
+    ///
+    /// Both spans are owned, in the sense of [`Pages`]. No other process has a view of `file`.
+    unsafe fn unmap_views(
+        &self,
+        _file: Option<&mut Self::File>,
+        _views: Views,
+    ) -> Result<(), PlatformError> {
+        Err(NO_SECOND_VIEW)
+    }
+}
