@@ -4,11 +4,14 @@
 //! - [`controller`] runs your code in another process, without LLVM.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
+//! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
 
+pub mod buffer;
 pub mod controller;
 mod dispatch;
 pub mod executor;
 mod extension;
+pub mod heap;
 mod os;
 mod report;
 pub mod ring;

@@ -29,6 +29,18 @@ impl<T, P: Platform> List<T, P> {
         Self { items: NonNull::dangling(), len: 0, capacity: 0, platform, owns: PhantomData }
     }
 
+    /// A list of what `item` makes of each index below `len`.
+    pub(crate) fn from_fn(
+        platform: &P,
+        len: usize,
+        item: impl FnMut(usize) -> T,
+    ) -> Result<Self, PlatformError> {
+        let mut list = Self::new(platform);
+        list.reserve(len)?;
+        (0..len).map(item).try_for_each(|item| list.push(item))?;
+        Ok(list)
+    }
+
     pub(crate) fn platform(&self) -> &P {
         &self.platform
     }

@@ -1,0 +1,205 @@
+//! The blocks of one section, for the threads of one lane.
+//!
+//! An arena owns chunks, and divides them into blocks and holes without regard to their borders.
+//! Neighbouring holes join, and a chunk that falls wholly inside one goes back to the supply.
+//!
+//! Where fetching is coherent, publishing needs no barrier, provided that no core has run the
+//! address since the last one. So freed code *waits*, and one barrier serves a batch of it.
+
+use super::geometry::{Alignment, Extent, GRANULE};
+use super::holes::{HoleId, Holes};
+use super::ledger::{Owner, Tag, Tags};
+use super::{Heap, HeapError, Section};
+use crate::collections::List;
+use crate::platform::{HeapPlatform, Lock, PlatformError};
+
+/// A batch is this many blocks, or as many as would fill a chunk.
+const BATCH: usize = 128;
+
+pub(super) struct Arena<P: HeapPlatform> {
+    holes: Holes<P>,
+    waiting: List<Extent, P>,
+    waiting_bytes: usize,
+    chunks: usize,
+    /// Drafts and published blocks.
+    pub(super) blocks: usize,
+    /// The sum of their lengths.
+    pub(super) live: usize,
+}
+
+impl<P: HeapPlatform> Arena<P> {
+    pub(super) fn new(platform: &P) -> Self {
+        let (holes, waiting) = (Holes::new(platform), List::new(platform));
+        Self { holes, waiting, waiting_bytes: 0, chunks: 0, blocks: 0, live: 0 }
+    }
+}
+
+/// What an allocation asks for.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub(super) len: usize,
+    /// `len` in whole units, and at least one.
+    pub(super) footprint: usize,
+    pub(super) alignment: Alignment,
+    /// The most that aligning can skip of a hole.
+    pub(super) slack: usize,
+}
+
+/// An arena whose lock is held.
+pub(super) struct Locked<'a, P: HeapPlatform> {
+    heap: &'a Heap<P>,
+    arena: &'a mut Arena<P>,
+    tags: Tags<'a, P>,
+    owner: Owner,
+}
+
+impl<P: HeapPlatform> Heap<P> {
+    pub(super) fn with_arena<R>(&self, owner: Owner, f: impl FnOnce(&mut Locked<'_, P>) -> R) -> R {
+        self.arenas[usize::from(owner)].with(|arena| {
+            // SAFETY: this is the lock of `owner`, and the tags do not outlive it.
+            let tags = unsafe { self.ground.ledger.tags_of(owner) };
+            f(&mut Locked { heap: self, arena, tags, owner })
+        })
+    }
+}
+
+pub(super) fn owner_of(lane: usize, section: Section) -> Owner {
+    (lane * Section::ALL.len() + section as usize) as Owner
+}
+
+pub(super) fn section_of(owner: Owner) -> Section {
+    Section::ALL[usize::from(owner) % Section::ALL.len()]
+}
+
+impl<P: HeapPlatform> Locked<'_, P> {
+    /// Sets a block aside and returns its offset.
+    pub(super) fn allocate(&mut self, request: Request) -> Result<usize, HeapError> {
+        // Freeing cannot fail, so the records that it may need are set aside now. Every hole lies
+        // beside a block, live or waiting.
+        let arena = &mut *self.arena;
+        arena.holes.reserve(2 * (arena.blocks + arena.waiting.len() + 2))?;
+        arena.waiting.reserve(arena.blocks + 1)?;
+
+        let hole = match arena.holes.find(request.footprint.saturating_add(request.slack)) {
+            Some(hole) => self.remove_hole(hole),
+            None => self.grow(request)?,
+        };
+        let start = request.alignment.round_up(hole.start);
+        self.insert_hole(hole.start..start);
+        self.insert_hole(start + request.footprint..hole.end);
+        self.arena.blocks += 1;
+        self.arena.live += request.len;
+        Ok(start)
+    }
+
+    /// Ends the life of the published block at `start`, and returns its length. `None` if this
+    /// arena has none there.
+    pub(super) fn unmark_live(&mut self, start: usize) -> Option<usize> {
+        let Tag::Live(len) = self.tags.get(start) else { return None };
+        start.is_multiple_of(GRANULE).then(|| self.tags.set(start, Tag::Blank))?;
+        Some(len)
+    }
+
+    /// Takes back the end of a draft, whose length falls `by` so many bytes.
+    pub(super) fn shrink(&mut self, tail: Extent, by: usize) {
+        self.arena.live -= by;
+        if !tail.is_empty() {
+            self.reuse(tail);
+        }
+    }
+
+    /// Takes back a block of `len` bytes that no core has run.
+    pub(super) fn free(&mut self, footprint: Extent, len: usize) {
+        self.arena.blocks -= 1;
+        self.shrink(footprint, len);
+    }
+
+    /// Takes back a block of `len` bytes, to be reused after the next barrier.
+    pub(super) fn free_after_barrier(&mut self, footprint: Extent, len: usize) {
+        let arena = &mut *self.arena;
+        arena.blocks -= 1;
+        arena.live -= len;
+        arena.waiting_bytes += footprint.len();
+        arena.waiting.push(footprint).expect("room was reserved");
+        // The last few blocks of a large arena could each hold a chunk back for ever.
+        let is_drained = arena.blocks == 0 && arena.chunks > 2;
+        if arena.waiting.len() >= BATCH
+            || arena.waiting_bytes >= self.heap.ground.geometry.chunk_len()
+            || is_drained
+        {
+            // Without the barrier the blocks wait on. An allocation that needs them reports it.
+            let _ = self.end_waiting();
+        }
+    }
+
+    /// Makes the waiting blocks fit for reuse.
+    pub(super) fn end_waiting(&mut self) -> Result<(), PlatformError> {
+        if !self.arena.waiting.is_empty() {
+            self.heap.platform().sync_cores()?;
+            self.arena.waiting_bytes = 0;
+            while let Some(extent) = self.arena.waiting.pop() {
+                self.reuse(extent);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes chunks for `request`, and returns them joined with their neighbouring holes.
+    #[cold]
+    fn grow(&mut self, request: Request) -> Result<Extent, HeapError> {
+        let (ground, section) = (&self.heap.ground, section_of(self.owner));
+        let Request { footprint, alignment, .. } = request;
+        let run =
+            self.heap.supply.with(|supply| supply.take(ground, section, footprint, alignment))?;
+        // SAFETY: this arena's lock is held, and the supply has committed the tags.
+        unsafe { ground.ledger.set_owner(run.clone(), Some(self.owner)) };
+        self.arena.chunks += run.len();
+        Ok(self.joined(ground.geometry.extent_of(&run)))
+    }
+
+    fn reuse(&mut self, extent: Extent) {
+        let (ground, section) = (&self.heap.ground, section_of(self.owner));
+        let hole = self.joined(extent);
+        let Some(run) = ground.geometry.inside(&hole) else { return self.insert_hole(hole) };
+        let empty = ground.geometry.extent_of(&run);
+        self.insert_hole(hole.start..empty.start);
+        self.insert_hole(empty.end..hole.end);
+        self.arena.chunks -= run.len();
+        // SAFETY: this arena's lock is held.
+        unsafe { ground.ledger.set_owner(run.clone(), None) };
+        self.heap.supply.with(|supply| supply.give(ground, section, run));
+    }
+
+    /// `extent` with the holes on either side, which cease to be holes of their own.
+    #[inline]
+    fn joined(&mut self, mut extent: Extent) -> Extent {
+        if let Tag::Hole(below) = self.tags.get(extent.start.wrapping_sub(GRANULE)) {
+            extent.start = self.remove_hole(below).start;
+        }
+        if let Tag::Hole(above) = self.tags.get(extent.end) {
+            extent.end = self.remove_hole(above).end;
+        }
+        extent
+    }
+
+    #[inline]
+    fn insert_hole(&mut self, extent: Extent) {
+        if !extent.is_empty() {
+            let hole = self.arena.holes.insert(&extent);
+            self.tag_ends(&extent, Tag::Hole(hole));
+        }
+    }
+
+    #[inline]
+    fn remove_hole(&mut self, hole: HoleId) -> Extent {
+        let extent = self.arena.holes.remove(hole);
+        self.tag_ends(&extent, Tag::Blank);
+        extent
+    }
+
+    #[inline]
+    fn tag_ends(&mut self, extent: &Extent, tag: Tag) {
+        self.tags.set(extent.start, tag);
+        self.tags.set(extent.end - GRANULE, tag);
+    }
+}

@@ -1,0 +1,290 @@
+//! The range's memory: everything that depends on the [`Strategy`].
+//!
+//! | Method | A chunk is | A block is written | Publishing it |
+//! |---|---|---|---|
+//! | private | committed | in place | changes nothing |
+//! | views | mapped twice | through the alias | changes nothing |
+//! | switched | committed | in place, with the switch on | changes nothing |
+//! | flipped | only reserved | in place, on pages committed for it | protects its pages |
+
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::geometry::{Extent, GRANULE, Geometry};
+use super::{HeapError, HeapOptions, Section, Strategy};
+use crate::memory::reservation::{Reservation, part};
+use crate::platform::{HeapPlatform, PlatformError, Span, Views};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    Private,
+    Views,
+    Switched,
+    Flipped,
+}
+
+/// Address space in which `span` is aligned.
+struct Aligned<P: HeapPlatform> {
+    span: Span,
+    reservation: Reservation<P>,
+}
+
+impl<P: HeapPlatform> Aligned<P> {
+    fn reserve(platform: &P, geometry: Geometry, options: &HeapOptions) -> Result<Self, HeapError> {
+        let len = geometry.len() + geometry.alignment() - platform.page_size();
+        let reservation = match options.near {
+            None => Reservation::new(platform, len)?,
+            Some(addr) => Reservation::within(platform, len, options.reach.window_around(addr))?
+                .ok_or(HeapError::NoRoomNear(addr))?,
+        };
+        let start = reservation.span().start().get();
+        let slack = (start.next_multiple_of(geometry.alignment() as u64) - start) as usize;
+        Ok(Self { span: part(reservation.span(), slack..slack + geometry.len()), reservation })
+    }
+}
+
+pub(super) struct Backing<P: HeapPlatform> {
+    strategy: Strategy,
+    main: Aligned<P>,
+    /// Where the writable views lie, at the same offsets as in the range and in the file.
+    alias: Option<Aligned<P>>,
+    committed: AtomicUsize,
+}
+
+impl<P: HeapPlatform> Backing<P> {
+    pub(super) fn reserve(
+        platform: &P,
+        geometry: Geometry,
+        options: &HeapOptions,
+        strategy: Strategy,
+    ) -> Result<Self, HeapError> {
+        let main = Aligned::reserve(platform, geometry, options)?;
+        let anywhere = || Aligned::reserve(platform, geometry, &HeapOptions::new());
+        let alias = strategy.has_views().then(anywhere).transpose()?;
+        Ok(Self { strategy, main, alias, committed: AtomicUsize::new(0) })
+    }
+
+    pub(super) fn platform(&self) -> &P {
+        self.main.reservation.platform()
+    }
+
+    pub(super) fn strategy(&self) -> Strategy {
+        self.strategy
+    }
+
+    pub(super) fn range(&self) -> Span {
+        self.main.span
+    }
+
+    pub(super) fn committed(&self) -> usize {
+        self.committed.load(Relaxed)
+    }
+
+    /// What blocks of `section` are rounded to.
+    pub(super) fn unit(&self, section: Section) -> usize {
+        match self.method(section) {
+            Method::Flipped => self.platform().page_size(),
+            _ => GRANULE,
+        }
+    }
+
+    /// Whether `section` lies in the memory file, which a fork shares.
+    pub(super) fn is_in_file(&self, section: Section) -> bool {
+        self.method(section) == Method::Views
+    }
+
+    /// Makes vacant chunks fit to hold blocks of `section`.
+    ///
+    /// # Safety
+    ///
+    /// `chunks` are vacant, and no other process has a view of `file`.
+    pub(super) unsafe fn provide(
+        &self,
+        file: &mut Option<P::File>,
+        section: Section,
+        chunks: Extent,
+    ) -> Result<(), PlatformError> {
+        let (platform, span) = (self.platform(), self.span(&chunks));
+        // SAFETY: nothing uses vacant chunks, or their part of the alias and of the file.
+        let outcome = unsafe {
+            match self.method(section) {
+                Method::Flipped => return Ok(()),
+                Method::Private => platform.commit(span),
+                Method::Switched => platform.commit_switched(span, section.access()),
+                Method::Views => {
+                    platform.map_views(self.opened(file)?, self.views(section, &chunks))
+                }
+            }
+        };
+        self.committed.fetch_add(chunks.len(), Relaxed);
+        // SAFETY: nothing uses the chunks yet.
+        outcome.inspect_err(|_| unsafe { self.withdraw(file.as_mut(), section, chunks) })
+    }
+
+    /// Undoes [`provide`](Self::provide). If the platform refuses, there is no one to tell: the
+    /// chunks keep their memory until they are provided again.
+    ///
+    /// # Safety
+    ///
+    /// `chunks` hold no block, and no other process has a view of `file`.
+    pub(super) unsafe fn withdraw(
+        &self,
+        file: Option<&mut P::File>,
+        section: Section,
+        chunks: Extent,
+    ) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe {
+            match self.method(section) {
+                Method::Flipped => return,
+                Method::Private | Method::Switched => self.platform().discard(self.span(&chunks)),
+                Method::Views => self.platform().unmap_views(file, self.views(section, &chunks)),
+            }
+        };
+        self.committed.fetch_sub(chunks.len(), Relaxed);
+    }
+
+    /// Moves `chunks` out of a file that another process shares, and into `file`.
+    ///
+    /// # Safety
+    ///
+    /// `chunks` are frozen, and hold `section`.
+    pub(super) unsafe fn move_to(
+        &self,
+        file: &mut Option<P::File>,
+        section: Section,
+        chunks: Extent,
+    ) -> Result<(), PlatformError> {
+        // SAFETY: nothing writes to frozen chunks (H4).
+        unsafe { self.platform().move_views(self.opened(file)?, self.views(section, &chunks)) }
+    }
+
+    /// Makes a new block, or one that was published, fit to [`store`](Self::store) to. It may lose
+    /// its contents.
+    ///
+    /// # Safety
+    ///
+    /// `block` is the caller's (H3), and is whole units.
+    pub(super) unsafe fn unseal(
+        &self,
+        section: Section,
+        block: &Extent,
+    ) -> Result<(), PlatformError> {
+        if self.method(section) != Method::Flipped {
+            return Ok(());
+        }
+        // SAFETY: the block has pages of its own.
+        unsafe { self.platform().commit(self.span(block)) }
+    }
+
+    /// Unseals a new block. It must be [closed](Self::close) even if this fails.
+    ///
+    /// # Safety
+    ///
+    /// As for [`unseal`](Self::unseal).
+    pub(super) unsafe fn open(
+        &self,
+        section: Section,
+        block: &Extent,
+    ) -> Result<(), PlatformError> {
+        if self.method(section) == Method::Flipped {
+            self.committed.fetch_add(block.len(), Relaxed);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.unseal(section, block) }
+    }
+
+    /// Lends `store` a pointer through which to write `bytes`.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` lie in an unsealed block of the caller's (H3), in chunks that are not frozen (H4).
+    pub(super) unsafe fn store(
+        &self,
+        section: Section,
+        bytes: &Extent,
+        store: impl FnOnce(*mut u8),
+    ) {
+        let span = match (self.method(section), &self.alias) {
+            (Method::Private | Method::Flipped, _) => {
+                return store(self.span(bytes).start().as_ptr());
+            }
+            (_, Some(alias)) => part(alias.span, bytes.clone()),
+            (_, None) => self.span(bytes),
+        };
+        self.platform().while_writable(span, || store(span.start().as_ptr()));
+    }
+
+    /// Gives a block the access of its section, and makes code fit to run on every core.
+    ///
+    /// # Safety
+    ///
+    /// `block` is the caller's (H3), unsealed, and whole units.
+    pub(super) unsafe fn seal(
+        &self,
+        section: Section,
+        block: &Extent,
+    ) -> Result<(), PlatformError> {
+        let (platform, span) = (self.platform(), self.span(block));
+        if self.method(section) == Method::Flipped {
+            // SAFETY: the block has pages of its own, which are readable.
+            unsafe { platform.protect(span, section.access()) }?;
+        }
+        if section == Section::Code {
+            // SAFETY: the block is executable by now.
+            unsafe { platform.sync_instruction_cache(span) };
+            if !platform.fetch_is_coherent() {
+                platform.sync_cores()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Undoes [`open`](Self::open), for a block or the end of one.
+    ///
+    /// # Safety
+    ///
+    /// `block` is the caller's (H3), is whole units, and is not used again.
+    pub(super) unsafe fn close(&self, section: Section, block: &Extent) {
+        let span = self.span(block);
+        if self.method(section) == Method::Flipped {
+            // SAFETY: the block has pages of its own. If they stay, the next block replaces them.
+            let _ = unsafe { self.platform().discard(span) };
+            self.committed.fetch_sub(block.len(), Relaxed);
+        } else if section == Section::Code {
+            // SAFETY: the chunks are still executable. This makes the traps take effect.
+            unsafe { self.platform().sync_instruction_cache(span) };
+        }
+    }
+
+    pub(super) fn span(&self, extent: &Extent) -> Span {
+        part(self.main.span, extent.clone())
+    }
+
+    fn method(&self, section: Section) -> Method {
+        match (section, self.strategy) {
+            (Section::Writable, _) => Method::Private,
+            (_, Strategy::GuardedViews | Strategy::TwoViews) => Method::Views,
+            (_, Strategy::SwitchedPages) => Method::Switched,
+            (_, Strategy::FlippedPages) => Method::Flipped,
+        }
+    }
+
+    fn views(&self, section: Section, chunks: &Extent) -> Views {
+        let alias = self.alias.as_ref().expect("a strategy with views has an alias");
+        Views {
+            offset: chunks.start,
+            main: self.span(chunks),
+            access: section.access(),
+            alias: part(alias.span, chunks.clone()),
+            guarded: self.strategy == Strategy::GuardedViews,
+        }
+    }
+
+    fn opened<'f>(&self, file: &'f mut Option<P::File>) -> Result<&'f mut P::File, PlatformError> {
+        Ok(match file {
+            Some(file) => file,
+            None => file.insert(self.platform().create_file()?),
+        })
+    }
+}

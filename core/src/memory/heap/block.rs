@@ -1,0 +1,125 @@
+//! A block, before and after it is published.
+
+use core::fmt;
+use core::mem::{self, ManuallyDrop};
+
+use super::slot::{Live, Slot};
+use super::{Heap, HeapError};
+use crate::platform::{Addr, HeapPlatform, Span};
+
+/// A block that has its final address and is being written. Dropping it frees it.
+///
+/// Data starts as zeros. Code starts as zeros or traps.
+///
+/// If the process forks, each side has a draft of its own, with what was written so far.
+#[must_use]
+pub struct Draft<'heap, P: HeapPlatform> {
+    heap: &'heap Heap<P>,
+    slot: Slot,
+}
+
+impl<'heap, P: HeapPlatform> Draft<'heap, P> {
+    pub(super) fn new(heap: &'heap Heap<P>, slot: Slot) -> Self {
+        Self { heap, slot }
+    }
+
+    /// Where the block will be used, for relocating against.
+    pub fn addr(&self) -> Addr {
+        self.span().start()
+    }
+
+    /// The addresses of its bytes.
+    pub fn span(&self) -> Span {
+        self.heap.ground.backing.span(&self.slot.extent())
+    }
+
+    /// Copies `bytes` to `offset`: all of them, or none.
+    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), HeapError> {
+        self.check_end(offset.saturating_add(bytes.len()))?;
+        Ok(self.heap.enter(|_| self.heap.write(&mut self.slot, offset, bytes))?)
+    }
+
+    /// Keeps the first `len` bytes, and gives the rest back to the heap.
+    pub fn shrink(&mut self, len: usize) -> Result<(), HeapError> {
+        self.check_end(len)?;
+        Ok(self.heap.enter(|_| self.heap.shrink(&mut self.slot, len))?)
+    }
+
+    /// Makes the block fit to be used, by any thread that learns its address from this one. A
+    /// failure frees it.
+    pub fn publish(self) -> Result<Block<'heap, P>, HeapError> {
+        let this = ManuallyDrop::new(self);
+        let heap = this.heap;
+        Ok(Block::new(heap, heap.enter(|_| heap.seal(this.slot.clone()))?))
+    }
+
+    fn check_end(&self, end: usize) -> Result<(), HeapError> {
+        let len = self.span().len();
+        if end <= len { Ok(()) } else { Err(HeapError::PastTheEnd { end, len }) }
+    }
+}
+
+impl<P: HeapPlatform> Drop for Draft<'_, P> {
+    fn drop(&mut self) {
+        self.heap.enter(|_| self.heap.abandon(self.slot.clone()));
+    }
+}
+
+impl<P: HeapPlatform> fmt::Debug for Draft<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Draft({})", self.span())
+    }
+}
+
+/// Published code or data. Dropping it frees it, on any thread.
+#[must_use]
+pub struct Block<'heap, P: HeapPlatform> {
+    heap: &'heap Heap<P>,
+    live: Live,
+}
+
+impl<'heap, P: HeapPlatform> Block<'heap, P> {
+    pub(super) fn new(heap: &'heap Heap<P>, live: Live) -> Self {
+        Self { heap, live }
+    }
+
+    /// The address of the first byte.
+    pub fn addr(&self) -> Addr {
+        self.span().start()
+    }
+
+    /// The addresses of its bytes.
+    pub fn span(&self) -> Span {
+        self.heap.ground.backing.span(&self.live.extent())
+    }
+
+    /// The start of the block as a function pointer of type `F`.
+    ///
+    /// # Safety
+    ///
+    /// The block is code that starts with a function of type `F`, which only runs while the block
+    /// lives.
+    pub unsafe fn entry<F: Copy>(&self) -> F {
+        const { assert!(size_of::<F>() == size_of::<*const u8>(), "not a function pointer") };
+        // SAFETY: the sizes agree, and the caller promises the rest.
+        unsafe { mem::transmute_copy(&self.addr().as_ptr::<u8>()) }
+    }
+
+    /// Gives up the handle. The block lives until [`Heap::release`], or until the heap is dropped.
+    pub fn into_addr(self) -> Addr {
+        ManuallyDrop::new(self).addr()
+    }
+}
+
+impl<P: HeapPlatform> Drop for Block<'_, P> {
+    fn drop(&mut self) {
+        // SAFETY: this was the block's one handle, and its code only runs while that lives.
+        self.heap.enter(|_| unsafe { self.heap.free(self.live) });
+    }
+}
+
+impl<P: HeapPlatform> fmt::Debug for Block<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({})", self.span())
+    }
+}

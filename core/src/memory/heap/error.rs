@@ -1,0 +1,60 @@
+//! Why a heap says no.
+
+use crate::platform::{Addr, PlatformError};
+
+/// Why a heap could not do what was asked. The heap and all its blocks are as they were.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum HeapError {
+    /// The heap's range has no gap for the block, and anywhere else would be out of reach.
+    #[error("out of reach: no gap of {len} bytes is left in the heap's range of {range} bytes")]
+    #[non_exhaustive]
+    OutOfReach {
+        /// The length of the block.
+        len: usize,
+        /// The length of the range.
+        range: usize,
+    },
+    /// No free address space is within reach of the address that the heap should lie near.
+    #[error("out of reach: no room for a heap near {0}")]
+    NoRoomNear(Addr),
+    /// The block would take the heap past its budget.
+    #[error("over budget: {len} more bytes would take the heap past its budget of {budget} bytes")]
+    #[non_exhaustive]
+    OverBudget {
+        /// The length of the block.
+        len: usize,
+        /// The most that the heap may commit.
+        budget: usize,
+    },
+    /// The platform has no more memory, address space or mappings.
+    #[error(transparent)]
+    OutOfMemory(PlatformError),
+    /// The platform said no for another reason.
+    #[error(transparent)]
+    Refused(PlatformError),
+    /// An alignment is not a power of two.
+    #[error("the alignment {0} is not a power of two")]
+    BadAlignment(usize),
+    /// A write or a new length goes past the end of a draft.
+    #[error("{end} bytes do not fit a draft of {len}")]
+    #[non_exhaustive]
+    PastTheEnd {
+        /// The offset that would have been reached.
+        end: usize,
+        /// The length of the draft.
+        len: usize,
+    },
+    /// No published block of this heap starts at the address.
+    #[error("{0} is not the start of a live block of this heap")]
+    NotLive(Addr),
+}
+
+impl From<PlatformError> for HeapError {
+    fn from(error: PlatformError) -> Self {
+        match error.code() {
+            PlatformError::OUT_OF_MEMORY => Self::OutOfMemory(error),
+            _ => Self::Refused(error),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Copy-on-write for memory files, which `fork` leaves shared.
+//!
+//! A fork costs a heap nothing until it is next used. Then each side, on its own, *freezes* the
+//! chunks in the file and lets go of it, so that no process ever changes that file again. Before a
+//! side writes to a frozen chunk it *thaws* it, by copying it to a new file of its own.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
+
+use super::geometry::Run;
+use super::supply::Supply;
+use super::{Ground, Section};
+use crate::collections::List;
+use crate::platform::{HeapPlatform, Platform, PlatformError};
+
+/// Which chunks are frozen. It changes under the supply's lock, and is read without.
+pub(super) struct Frozen<P: Platform> {
+    chunks: List<AtomicBool, P>,
+    /// The count of forks that `chunks` takes into account.
+    forks: AtomicUsize,
+}
+
+impl<P: Platform> Frozen<P> {
+    pub(super) fn none(platform: &P, chunks: usize, forks: usize) -> Result<Self, PlatformError> {
+        let chunks = List::from_fn(platform, chunks, |_| AtomicBool::new(false))?;
+        Ok(Self { chunks, forks: AtomicUsize::new(forks) })
+    }
+
+    pub(super) fn knows_of(&self, forks: usize) -> bool {
+        self.forks.load(Acquire) == forks
+    }
+
+    pub(super) fn any_of(&self, run: Run) -> bool {
+        self.chunks[run].iter().any(|frozen| frozen.load(Acquire))
+    }
+}
+
+/// How much of the files from before a fork is still of use, in chunks.
+#[derive(Default)]
+pub(super) struct Inheritance {
+    frozen: usize,
+    /// Thawed or withdrawn. Their old memory is freed only with the last view of its file.
+    left_behind: usize,
+}
+
+impl Inheritance {
+    /// Notes that `run` no longer shows an inherited file.
+    pub(super) fn leave<P: Platform>(&mut self, frozen: &Frozen<P>, run: Run) {
+        let left = frozen.chunks[run].iter().filter(|chunk| chunk.swap(false, Release)).count();
+        self.frozen -= left;
+        self.left_behind = if self.frozen == 0 { 0 } else { self.left_behind + left };
+    }
+}
+
+impl<P: HeapPlatform> Supply<P> {
+    /// Freezes every chunk in the file, unless that was done since the last of `forks`.
+    pub(super) fn freeze(&mut self, ground: &Ground<P>, forks: usize) {
+        if ground.frozen.knows_of(forks) {
+            return;
+        }
+        self.file = None;
+        self.inheritance.frozen = 0;
+        for section in Section::ALL.into_iter().filter(|&one| ground.backing.is_in_file(one)) {
+            let (provided, mut rest) =
+                (&self.provided[section as usize], 0..ground.geometry.chunks);
+            while let Some(run) = provided.first_run(rest.clone()) {
+                rest.start = run.end;
+                ground.frozen.chunks[run].iter().for_each(|chunk| chunk.store(true, Relaxed));
+            }
+            self.inheritance.frozen += provided.len();
+        }
+        ground.frozen.forks.store(forks, Release);
+    }
+
+    /// Makes `run` fit to be written.
+    pub(super) fn thaw(&mut self, ground: &Ground<P>, run: Run) -> Result<(), PlatformError> {
+        self.move_out(ground, run)?;
+        self.move_out_if_wasteful(ground);
+        Ok(())
+    }
+
+    /// Keeps a few frozen chunks from pinning large files: once more has been left behind than is
+    /// still frozen, the rest moves too. That at most doubles the copying.
+    pub(super) fn move_out_if_wasteful(&mut self, ground: &Ground<P>) {
+        if self.inheritance.left_behind > self.inheritance.frozen {
+            // This only saves memory, and the next change tries again.
+            let _ = self.move_out(ground, 0..ground.geometry.chunks);
+        }
+    }
+
+    fn move_out(&mut self, ground: &Ground<P>, run: Run) -> Result<(), PlatformError> {
+        for chunk in run.filter(|&chunk| ground.frozen.chunks[chunk].load(Relaxed)) {
+            let holds = |&section: &Section| self.provided[section as usize].contains(chunk);
+            let section = Section::ALL.into_iter().find(holds).expect("a frozen chunk is provided");
+            let extent = ground.geometry.extent_of(&(chunk..chunk + 1));
+            // SAFETY: the chunk is frozen, and holds `section`.
+            unsafe { ground.backing.move_to(&mut self.file, section, extent) }?;
+            self.inheritance.leave(&ground.frozen, chunk..chunk + 1);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! What lies where, kept outside the range: an owner for each chunk, and a tag for each granule.
+//!
+//! A live block is tagged at its first granule, and a hole at its first and last. Every other tag
+//! is blank, so an address is checked and its neighbours are found by looking, not searching.
+
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU8, AtomicU32};
+
+use super::geometry::{Extent, GRANULE, Geometry, Run};
+use super::holes::HoleId;
+use crate::collections::List;
+use crate::memory::reservation::{Reservation, part};
+use crate::platform::{Platform, PlatformError, Span};
+
+const BYTES_PER_TAG_BYTE: usize = GRANULE / size_of::<u32>();
+const NO_OWNER: u8 = u8::MAX;
+
+/// The number of an arena.
+pub(super) type Owner = u8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tag {
+    Blank,
+    /// A published block of this many bytes starts here.
+    Live(usize),
+    /// This hole starts or ends here.
+    Hole(HoleId),
+}
+
+impl Tag {
+    /// Blocks are shorter than this, and holes are fewer.
+    const LIVE: u32 = 1 << 31;
+
+    #[inline]
+    fn from_bits(bits: u32) -> Self {
+        match bits {
+            0 => Self::Blank,
+            Self::LIVE.. => Self::Live((bits - Self::LIVE) as usize),
+            _ => Self::Hole(HoleId(bits - 1)),
+        }
+    }
+
+    #[inline]
+    fn to_bits(self) -> u32 {
+        match self {
+            Self::Blank => 0,
+            Self::Live(len) => Self::LIVE + len as u32,
+            Self::Hole(HoleId(id)) => id + 1,
+        }
+    }
+}
+
+/// The arenas' locks order every access that matters here (H1, H2), so the atomics are relaxed.
+pub(super) struct Ledger<P: Platform> {
+    geometry: Geometry,
+    owners: List<AtomicU8, P>,
+    tags: Reservation<P>,
+}
+
+impl<P: Platform> Ledger<P> {
+    pub(super) fn new(platform: &P, geometry: Geometry) -> Result<Self, PlatformError> {
+        let tags = Reservation::new(platform, geometry.len() / BYTES_PER_TAG_BYTE)?;
+        let owners = List::from_fn(platform, geometry.chunks, |_| AtomicU8::new(NO_OWNER))?;
+        Ok(Self { geometry, owners, tags })
+    }
+
+    /// A hint that the tag at `offset`, which may be any, is about to be used.
+    pub(super) fn prefetch(&self, offset: usize) {
+        let _tag = self.tags.span().start().as_ptr::<u32>().wrapping_add(offset / GRANULE);
+        #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
+        // SAFETY: prefetching cannot fault.
+        unsafe {
+            core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(_tag.cast());
+        }
+    }
+
+    /// The arena that had the chunk at `offset` a moment ago.
+    pub(super) fn owner_at(&self, offset: usize) -> Option<Owner> {
+        let owner = self.owners.get(self.geometry.chunk_at(offset))?.load(Relaxed);
+        (owner != NO_OWNER).then_some(owner)
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the lock of the arena that gains or loses `run`. If it gains, the tags of
+    /// `run` are committed.
+    pub(super) unsafe fn set_owner(&self, run: Run, owner: Option<Owner>) {
+        self.owners[run].iter().for_each(|slot| slot.store(owner.unwrap_or(NO_OWNER), Relaxed));
+    }
+
+    /// # Safety
+    ///
+    /// The caller holds the lock of `owner` for as long as it uses the result.
+    pub(super) unsafe fn tags_of(&self, owner: Owner) -> Tags<'_, P> {
+        Tags { ledger: self, owner }
+    }
+
+    /// Makes a block one that can be freed by its address. This needs no lock: to its neighbours
+    /// the tag is no hole either way, and only a thread that has learnt of the block may free it.
+    ///
+    /// # Safety
+    ///
+    /// A block of the caller's starts at `offset`.
+    pub(super) unsafe fn mark_live(&self, offset: usize, len: usize) {
+        // SAFETY: a chunk that holds a block is owned.
+        unsafe { self.tag(offset) }.store(Tag::Live(len).to_bits(), Relaxed);
+    }
+
+    /// The pages with tags of `run`, less those shared with a chunk that is not `vacant`.
+    pub(super) fn pages_only_for(&self, run: &Run, vacant: impl Fn(usize) -> bool) -> Option<Span> {
+        let page_size = self.tags.platform().page_size();
+        let group = (page_size * BYTES_PER_TAG_BYTE / self.geometry.chunk_len()).max(1);
+        let is_vacant = |mut chunks: Run| chunks.all(|n| n >= self.geometry.chunks || vacant(n));
+        let (below, above) = (run.start - run.start % group, run.end.next_multiple_of(group));
+        let start = if is_vacant(below..run.start) { below } else { below + group };
+        let end = if is_vacant(run.end..above) { above } else { above - group };
+        let Extent { start, end } = self.geometry.extent_of(&(start..end));
+        let offsets = start / BYTES_PER_TAG_BYTE..end / BYTES_PER_TAG_BYTE;
+        (start < end).then(|| part(self.tags.span(), offsets))
+    }
+
+    /// # Safety
+    ///
+    /// The chunk at `offset` is owned for as long as the result is used.
+    unsafe fn tag(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: the tags of an owned chunk are committed (H2).
+        unsafe { &*self.tags.span().start().as_ptr::<AtomicU32>().add(offset / GRANULE) }
+    }
+}
+
+/// The tags of one arena's chunks. All others read as blank, so holes stop at its borders.
+pub(super) struct Tags<'a, P: Platform> {
+    ledger: &'a Ledger<P>,
+    owner: Owner,
+}
+
+impl<P: Platform> Tags<'_, P> {
+    pub(super) fn get(&self, offset: usize) -> Tag {
+        self.slot(offset).map_or(Tag::Blank, |slot| Tag::from_bits(slot.load(Relaxed)))
+    }
+
+    pub(super) fn set(&self, offset: usize, tag: Tag) {
+        self.slot(offset).expect("an arena tags its own chunks").store(tag.to_bits(), Relaxed);
+    }
+
+    fn slot(&self, offset: usize) -> Option<&AtomicU32> {
+        let is_ours = self.ledger.owner_at(offset) == Some(self.owner);
+        // SAFETY: the chunk stays this arena's while its lock is held (H1).
+        is_ours.then(|| unsafe { self.ledger.tag(offset) })
+    }
+}

@@ -1,0 +1,114 @@
+//! What a user can choose about a heap.
+
+use core::fmt;
+
+use super::Reach;
+use crate::platform::{Addr, PlatformError};
+
+/// How to make a [`Heap`](super::Heap).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct HeapOptions {
+    pub(super) size: usize,
+    pub(super) reach: Reach,
+    pub(super) near: Option<Addr>,
+    pub(super) budget: usize,
+    pub(super) strategy: Option<Strategy>,
+}
+
+impl HeapOptions {
+    /// The defaults.
+    pub const fn new() -> Self {
+        let size = if usize::BITS < 64 { 64 << 20 } else { 1 << 30 };
+        Self { size, reach: Reach::REL32, near: None, budget: usize::MAX, strategy: None }
+    }
+
+    /// The most address space to take for the heap's range, up to 2 GiB. The default is 1 GiB, or
+    /// 64 MiB on a 32-bit host.
+    pub const fn size(self, size: usize) -> Self {
+        Self { size, ..self }
+    }
+
+    /// Keeps every byte of the heap within `reach` of every other. The default is
+    /// [`Reach::REL32`].
+    pub const fn reach(self, reach: Reach) -> Self {
+        Self { reach, ..self }
+    }
+
+    /// Also keeps every byte within reach of `addr`, such as a function of the host program.
+    pub const fn near(self, addr: Addr) -> Self {
+        Self { near: Some(addr), ..self }
+    }
+
+    /// The most bytes of its range that the heap may commit. There is no default.
+    pub const fn budget(self, budget: usize) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// Uses `strategy` or fails, rather than take the best that the host allows.
+    pub const fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy: Some(strategy), ..self }
+    }
+}
+
+impl Default for HeapOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// How a heap writes code without any mapping being writable and executable. Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Two views of one memory file. Only a thread inside the heap can use the writable one.
+    GuardedViews,
+    /// Two views of one memory file. Any thread that finds the writable one can use it.
+    TwoViews,
+    /// One view, which a thread can either write or run, by a switch of its own.
+    SwitchedPages,
+    /// Each block has pages of its own, writable while it is a draft and executable afterwards.
+    FlippedPages,
+}
+
+impl Strategy {
+    pub(super) const BEST_FIRST: [Self; 4] =
+        [Self::GuardedViews, Self::TwoViews, Self::SwitchedPages, Self::FlippedPages];
+
+    pub(super) fn has_views(self) -> bool {
+        matches!(self, Self::GuardedViews | Self::TwoViews)
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::GuardedViews => "two views, the writable one guarded",
+            Self::TwoViews => "two views, the writable one unguarded",
+            Self::SwitchedPages => "one view with a write switch",
+            Self::FlippedPages => "flipping whole pages",
+        })
+    }
+}
+
+/// Why a heap has its [`Strategy`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// There is no better one.
+    Best,
+    /// The options asked for it.
+    Chosen,
+    /// The host refused the next better one, with this error.
+    Fallback(PlatformError),
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Best => f.write_str("the best there is"),
+            Self::Chosen => f.write_str("chosen by the options"),
+            Self::Fallback(error) => write!(f, "a fallback, since {error}"),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Finding the best strategy and the largest range that the host allows.
+
+use super::arena::Arena;
+use super::backing::Backing;
+use super::fork::Frozen;
+use super::geometry::Geometry;
+use super::ledger::Ledger;
+use super::supply::Supply;
+use super::{Apart, Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
+use crate::collections::List;
+use crate::memory::reservation::as_large_as_fits;
+use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES, PlatformError};
+
+/// A host's limits shrink a range down to this many pages.
+const FEWEST_PAGES: usize = 16;
+
+/// The code is `EFBIG`.
+const FILE_TOO_SMALL: PlatformError =
+    PlatformError::new("create_file", 27, "the file-size limit leaves no room for a heap");
+
+pub(super) struct Setup<'a, P> {
+    pub(super) platform: &'a P,
+    pub(super) options: HeapOptions,
+    pub(super) forks: usize,
+}
+
+impl<P: HeapPlatform> Setup<'_, P> {
+    pub(super) fn best_heap(&self) -> Result<Heap<P>, HeapError> {
+        if let Some(strategy) = self.options.strategy {
+            return self.largest_heap(strategy, Reason::Chosen);
+        }
+        let [better @ .., last] = Strategy::BEST_FIRST;
+        let mut reason = Reason::Best;
+        for strategy in better {
+            match self.largest_heap(strategy, reason) {
+                // That most hosts lack these explains nothing.
+                Err(HeapError::Refused(NO_SWITCHED_PAGES)) => {}
+                Err(HeapError::Refused(error) | HeapError::OutOfMemory(error)) => {
+                    reason = Reason::Fallback(error);
+                }
+                outcome => return outcome,
+            }
+        }
+        self.largest_heap(last, reason)
+    }
+
+    fn largest_heap(&self, strategy: Strategy, reason: Reason) -> Result<Heap<P>, HeapError> {
+        let page_size = self.platform.page_size();
+        let mut wanted = self.options.size.min(self.options.reach.range_len());
+        if wanted < page_size {
+            return Err(HeapError::OutOfReach { len: page_size, range: wanted });
+        }
+        let least = wanted.min(FEWEST_PAGES * page_size);
+        if strategy == Strategy::GuardedViews {
+            self.platform.can_guard_views()?;
+        }
+        if strategy.has_views() {
+            wanted = wanted.min(self.platform.max_file_len());
+            if wanted < least {
+                return Err(FILE_TOO_SMALL.into());
+            }
+        }
+
+        let wanted = Geometry::new(wanted, page_size).len();
+        let is_shortage = |error: &HeapError| matches!(error, HeapError::OutOfMemory(_));
+        as_large_as_fits(wanted, least, is_shortage, |mut len| {
+            loop {
+                match self.heap(Geometry::new(len, page_size), strategy, reason) {
+                    Err(HeapError::NoRoomNear(_)) if len / 2 >= least => len /= 2,
+                    outcome => return outcome,
+                }
+            }
+        })
+    }
+
+    fn heap(
+        &self,
+        geometry: Geometry,
+        strategy: Strategy,
+        reason: Reason,
+    ) -> Result<Heap<P>, HeapError> {
+        const { assert!(P::LANES >= 1 && P::LANES <= 64) };
+        let platform = self.platform;
+        let ground = Ground {
+            geometry,
+            backing: Backing::reserve(platform, geometry, &self.options, strategy)?,
+            ledger: Ledger::new(platform, geometry)?,
+            frozen: Frozen::none(platform, geometry.chunks, self.forks)?,
+        };
+        let mut supply = Supply::new(&ground, self.options.budget)?;
+        supply.probe(&ground)?;
+        let arena = |_| Apart(Lock::new(Arena::new(platform)));
+        let arenas = List::from_fn(platform, P::LANES * Section::ALL.len(), arena)?;
+        Ok(Heap { ground, supply: Apart(Lock::new(supply)), arenas, reason })
+    }
+}
