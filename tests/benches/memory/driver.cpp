@@ -1,0 +1,255 @@
+// The peers' side of the memory benchmark: driver PEER WORK prints one figure.
+// work.rs does the same work, with the same random numbers, on jitport.
+
+#include <asmjit/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+constexpr size_t FUNCTIONS = 20'000;
+constexpr size_t CHURNS = 100'000;
+constexpr size_t MIB = 1 << 20;
+
+void require(bool holds, const char *what) {
+  if (!holds) {
+    std::fprintf(stderr, "%s failed\n", what);
+    std::exit(1);
+  }
+}
+
+uint8_t *map(size_t len, int access, int flags = MAP_PRIVATE | MAP_ANONYMOUS, int file = -1) {
+  void *start = mmap(nullptr, len, access, flags, file, 0);
+  require(start != MAP_FAILED, "mmap");
+  return static_cast<uint8_t *>(start);
+}
+
+struct Function {
+  void *entry;
+  size_t len;
+};
+
+class Asmjit {
+  asmjit::JitAllocator allocator;
+
+public:
+  explicit Asmjit(const asmjit::JitAllocator::CreateParams &params) : allocator(&params) {}
+
+  Function publish(const uint8_t *code, size_t len) {
+    void *entry, *writable;
+    require(allocator.alloc(&entry, &writable, len) == asmjit::kErrorOk, "alloc");
+    std::memcpy(writable, code, len);
+    return {entry, len};
+  }
+
+  void release(Function function) {
+    require(allocator.release(function.entry) == asmjit::kErrorOk, "release");
+  }
+};
+
+struct PagePerFunction {
+  Function publish(const uint8_t *code, size_t len) {
+    uint8_t *entry = map(len, PROT_READ | PROT_WRITE);
+    std::memcpy(entry, code, len);
+    require(mprotect(entry, len, PROT_READ | PROT_EXEC) == 0, "mprotect");
+    return {entry, len};
+  }
+
+  void release(Function function) { munmap(function.entry, function.len); }
+};
+
+// The limit: a bump pointer for each thread on two views whose page faults were taken beforehand.
+// It reuses a freed block for the next function of its size, and checks nothing.
+class Prefaulted {
+  static constexpr size_t SHARE = 16 * MIB, LEN = 2 * SHARE;
+  uint8_t *writable, *executable;
+  std::atomic<size_t> shared_out{0};
+  std::array<std::vector<size_t>, 17> freed;
+
+public:
+  Prefaulted() {
+    int file = memfd_create("limit", 0);
+    require(ftruncate(file, LEN) == 0, "ftruncate");
+    writable = map(LEN, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file);
+    executable = map(LEN, PROT_READ | PROT_EXEC, MAP_SHARED | MAP_POPULATE, file);
+    std::memset(writable, 0xcc, LEN);
+  }
+
+  Function publish(const uint8_t *code, size_t len) {
+    thread_local size_t next = shared_out.fetch_add(SHARE);
+    size_t lines = (len + 63) / 64, offset = next;
+    if (freed[lines].empty()) {
+      next += lines * 64;
+    } else {
+      offset = freed[lines].back();
+      freed[lines].pop_back();
+    }
+    std::memcpy(writable + offset, code, len);
+    return {executable + offset, len};
+  }
+
+  void release(Function function) {
+    freed[(function.len + 63) / 64].push_back(static_cast<uint8_t *>(function.entry) - executable);
+  }
+};
+
+// Makes functions of 64 to 1,024 bytes that return a random number, and calls each.
+class Compiler {
+  uint32_t state;
+  std::array<uint8_t, 1024> code;
+
+public:
+  explicit Compiler(uint32_t seed) : state(seed) {
+    code.fill(0x90);
+    code[0] = 0xb8; // mov eax, ...
+    code[5] = 0xc3; // ret
+  }
+
+  uint32_t random() {
+    state ^= state << 13;
+    state ^= state >> 17;
+    return state ^= state << 5;
+  }
+
+  template <class Heap> Function publish(Heap &heap) {
+    uint32_t value = random();
+    std::memcpy(&code[1], &value, 4);
+    Function function = heap.publish(code.data(), 64 + value % 961);
+    require(reinterpret_cast<uint32_t (*)()>(function.entry)() == value, "a call");
+    return function;
+  }
+
+  template <class Heap> std::vector<Function> publish_all(Heap &heap) {
+    std::vector<Function> functions;
+    functions.reserve(FUNCTIONS);
+    while (functions.size() < FUNCTIONS)
+      functions.push_back(publish(heap));
+    return functions;
+  }
+};
+
+template <class Work> double seconds(Work work) {
+  auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double private_and_shared_memory() {
+  std::ifstream rollup("/proc/self/smaps_rollup");
+  double total = 0, kib;
+  for (std::string word; rollup >> word;)
+    if ((word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kib)
+      total += kib * 1024;
+  return total;
+}
+
+double mappings() {
+  std::ifstream maps("/proc/self/maps");
+  double count = 0;
+  for (std::string line; std::getline(maps, line);)
+    count++;
+  return count;
+}
+
+template <class Heap> double measure(Heap &&heap, const std::string &work) {
+  Compiler compiler(1);
+  if (work == "publish")
+    return seconds([&] { compiler.publish_all(heap); }) / FUNCTIONS;
+  if (work == "threads")
+    return seconds([&] {
+             std::thread other([&] { Compiler(2).publish_all(heap); });
+             compiler.publish_all(heap);
+             other.join();
+           }) / (2 * FUNCTIONS);
+
+  double memory_before = private_and_shared_memory(), mappings_before = mappings();
+  if (work == "one") {
+    compiler.publish(heap);
+    return private_and_shared_memory() - memory_before;
+  }
+  std::vector<Function> live = compiler.publish_all(heap);
+  if (work == "memory") {
+    std::vector<Function>().swap(live);
+    return private_and_shared_memory() - memory_before;
+  }
+  if (work == "mappings" || work == "mappings-halved") {
+    for (size_t index = 0; work != "mappings" && index < FUNCTIONS; index += 2)
+      heap.release(live[index]);
+    return mappings() - mappings_before;
+  }
+  require(work == "churn", "finding the work");
+  return seconds([&] {
+           for (size_t turn = 0; turn < CHURNS; turn++) {
+             Function &victim = live[compiler.random() % FUNCTIONS];
+             heap.release(victim);
+             victim = compiler.publish(heap);
+           }
+         }) / CHURNS;
+}
+
+// Grows a buffer to 64 MiB. `grow` makes room for one more MiB and returns the buffer's start.
+template <class Grow> double append_64_times(Grow grow) {
+  std::vector<uint8_t> piece(MIB, 7);
+  uint8_t *buffer = nullptr;
+  double cost = seconds([&] {
+    for (size_t len = 0; len < 64 * MIB; len += MIB) {
+      buffer = grow(buffer, len);
+      piece[0] = len / MIB;
+      std::memcpy(buffer + len, piece.data(), MIB);
+    }
+  });
+  for (size_t index = 0; index < 64; index++)
+    require(buffer[index * MIB] == index && buffer[index * MIB + MIB - 1] == 7, "growth");
+  return cost;
+}
+
+uint8_t *map_copy_unmap(uint8_t *old, size_t len) {
+  uint8_t *grown = map(len + MIB, PROT_READ | PROT_WRITE);
+  if (old) {
+    std::memcpy(grown, old, len);
+    munmap(old, len);
+  }
+  return grown;
+}
+
+double run(const std::string &peer, const std::string &work) {
+  if (work == "grow" && peer == "limit") {
+    uint8_t *whole = map(64 * MIB, PROT_READ | PROT_WRITE);
+    std::memset(whole, 1, 64 * MIB);
+    return append_64_times([&](uint8_t *, size_t) { return whole; });
+  }
+  if (work == "grow")
+    return append_64_times(map_copy_unmap);
+  if (peer == "limit")
+    return measure(Prefaulted(), work);
+  if (peer == "mmap")
+    return measure(PagePerFunction(), work);
+
+  // The other peers are asmjit, with the options whose words are in the name.
+  using Options = asmjit::JitAllocatorOptions;
+  asmjit::JitAllocator::CreateParams params{};
+  for (auto [word, option] : {std::pair{"dual", Options::kUseDualMapping},
+                              {"pools", Options::kUseMultiplePools},
+                              {"fill", Options::kFillUnusedMemory}})
+    if (peer.find(word) != std::string::npos)
+      params.options |= option;
+  return measure(Asmjit(params), work);
+}
+
+} // namespace
+
+int main(int count, char **arguments) {
+  require(count == 3, "reading the arguments");
+  std::printf("%.12g\n", run(arguments[1], arguments[2]));
+}

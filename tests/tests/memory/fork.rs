@@ -1,0 +1,161 @@
+//! Parent and child each go their own way.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use jitport::Os;
+use jitport::heap::{CodeHeap, Section};
+use jitport_core::platform::{Lock, Platform};
+use jitport_tests::harness::Outcome;
+
+use crate::host::*;
+use crate::machine_code::*;
+
+cases![
+    neither_side_changes_the_code_of_the_other,
+    each_side_finishes_its_own_copy_of_a_draft,
+    writable_data_is_private,
+    a_fork_may_come_while_other_threads_use_the_heap,
+    a_fork_waits_for_the_allocator_of_the_core,
+    fork_and_exec_copies_nothing,
+    a_child_may_close_what_it_inherited,
+];
+
+/// Forks. One side runs `first`, and after that the other side runs `second`.
+fn in_turn<T>(child_goes_first: bool, state: T, first: impl FnOnce(T), second: impl FnOnce(T)) {
+    let (mut reader, mut writer) = io::pipe().unwrap();
+    let fork = Fork::now();
+    if fork.is_child() == child_goes_first {
+        first(state);
+        writer.write_all(b"!").unwrap();
+    } else {
+        drop(writer);
+        reader.read_exact(&mut [0]).unwrap();
+        second(state);
+    }
+    assert!(fork.join(0).success());
+}
+
+fn neither_side_changes_the_code_of_the_other() -> Outcome {
+    for child_goes_first in [true, false] {
+        with_each_strategy(|heap| {
+            let function = |value| heap.publish(&returning(value, 1000)).unwrap();
+            let inherited: Vec<_> = (0..600).map(function).collect();
+            let replace_all = |inherited| {
+                drop(inherited);
+                heap.trim().unwrap();
+                let own: Vec<_> = (1000..1700).map(function).collect();
+                assert!(own.iter().map(call).eq(1000..1700));
+            };
+            in_turn(child_goes_first, inherited, replace_all, |inherited| {
+                assert!(inherited.iter().map(call).eq(0..600));
+                assert_eq!(call(&function(7)), 7);
+            });
+        });
+    }
+    Ok(())
+}
+
+fn each_side_finishes_its_own_copy_of_a_draft() -> Outcome {
+    for child_goes_first in [true, false] {
+        with_each_strategy(|heap| {
+            let mut draft = heap.draft(Section::Code, 64).unwrap();
+            draft.write_at(0, &returning(1, 12)).unwrap();
+            let rewrite = |mut draft: jitport::heap::Draft| {
+                draft.write_at(0, &returning(2, 12)).unwrap();
+                assert_eq!(call(&draft.publish().unwrap()), 2);
+            };
+            in_turn(child_goes_first, draft, rewrite, |draft| {
+                assert_eq!(call(&draft.publish().unwrap()), 1);
+            });
+        });
+    }
+    Ok(())
+}
+
+fn writable_data_is_private() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let block = heap.draft(Section::Writable, 1).unwrap().publish().unwrap();
+    let variable = block.addr().as_ptr::<u8>();
+    // SAFETY: the block is writable, and lives on both sides.
+    unsafe {
+        assert!(in_child(|| variable.write_volatile(1)).success());
+        assert_eq!(variable.read_volatile(), 0);
+    }
+    Ok(())
+}
+
+fn a_fork_may_come_while_other_threads_use_the_heap() -> Outcome {
+    let (heap, done) = (CodeHeap::new().unwrap(), AtomicBool::new(false));
+    let steady = publish(&heap, 99);
+    let children_succeed = thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                for value in (0..).take_while(|_| !done.load(Relaxed)) {
+                    assert_eq!((call(&publish(&heap, value)), call(&steady)), (value, 99));
+                }
+            });
+        }
+        let child = || {
+            // These two take the lock of every arena.
+            assert!(heap.trim().is_ok() && heap.stats().blocks >= 1);
+            assert_eq!((call(&publish(&heap, 5)), call(&steady)), (5, 99));
+        };
+        let all = (0..60).all(|_| in_child(child).success());
+        done.store(true, Relaxed);
+        all
+    });
+    assert!(children_succeed);
+    Ok(())
+}
+
+fn a_fork_waits_for_the_allocator_of_the_core() -> Outcome {
+    let (holding, is_held) = mpsc::channel();
+    thread::spawn(move || {
+        Os.records().with(|_| {
+            holding.send(()).unwrap();
+            // Only makes it likely that the fork comes meanwhile. The test passes either way.
+            thread::sleep(Duration::from_millis(100));
+        });
+    });
+    is_held.recv().unwrap();
+    assert!(in_child(|| assert_eq!(call(&publish(&CodeHeap::new().unwrap(), 1)), 1)).success());
+    Ok(())
+}
+
+fn fork_and_exec_copies_nothing() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let large = heap.publish(&returning(1, 8 * MIB)).unwrap();
+    let before = mapping_at(large.addr());
+    let mut command = Command::new("true");
+    // SAFETY: the hook does nothing. Having one makes `Command` use `fork`.
+    assert!(unsafe { command.pre_exec(|| Ok(())) }.status().unwrap().success());
+    assert_eq!(mapping_at(large.addr()), before);
+
+    let _small = publish(&heap, 2);
+    assert!(matches!(memory_files()[..], [(_, bytes)] if bytes <= 2 * MIB));
+    assert_eq!(mapping_at(large.addr()).unwrap().inode, before.unwrap().inode);
+    Ok(())
+}
+
+fn a_child_may_close_what_it_inherited() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let block = publish(&heap, 1);
+    let daemon = || {
+        let (number, (reader, _writer)) = (memory_files()[0].0, io::pipe().unwrap());
+        // SAFETY: this closes the heap's descriptor and reuses its number, as a daemon would.
+        unsafe { libc::dup2(reader.as_raw_fd(), number) };
+        assert_eq!((call(&publish(&heap, 2)), call(&block)), (2, 1));
+        let target = std::fs::read_link(format!("/proc/self/fd/{number}")).unwrap();
+        assert!(target.to_string_lossy().starts_with("pipe:"));
+    };
+    assert!(in_child(daemon).success());
+    Ok(())
+}

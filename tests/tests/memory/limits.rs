@@ -1,0 +1,95 @@
+//! Resource limits end in errors. A signal would end the case's process.
+
+use jitport::buffer::{CodeBuffer, DataBuffer};
+use jitport::heap::{CodeHeap, HeapError, Section, Strategy};
+use jitport_tests::harness::Outcome;
+use jitport_tests::tools::Missing;
+use rustix::param::page_size;
+use rustix::process::Resource;
+
+use crate::host::*;
+use crate::machine_code::*;
+
+cases![
+    a_file_size_limit_shrinks_the_range,
+    a_file_size_limit_of_zero_means_flipping_pages,
+    a_file_size_limit_that_comes_later_is_an_error,
+    an_address_space_limit_shrinks_the_range,
+    running_out_of_mappings_is_out_of_memory,
+];
+
+/// Publishes and calls functions until one does not fit. Returns the bytes that did, and the error.
+fn fill(heap: &CodeHeap) -> (usize, HeapError) {
+    let code = returning(1, 16 * KIB);
+    loop {
+        match heap.publish(&code) {
+            Ok(block) => {
+                assert_eq!(call(&block), 1);
+                block.into_addr();
+            }
+            Err(error) => return (heap.stats().live, error),
+        }
+    }
+}
+
+fn a_file_size_limit_shrinks_the_range() -> Outcome {
+    set_limit(Resource::Fsize, MIB);
+    let heap = CodeHeap::new().unwrap();
+    assert_eq!(heap.range().len(), MIB);
+    drop(heap.draft(Section::ReadOnly, 100).unwrap());
+    heap.trim().unwrap();
+    assert!(matches!(heap.draft(Section::Code, 1 << 30), Err(HeapError::OutOfReach { .. })));
+    assert!(matches!(fill(&heap), (MIB, HeapError::OutOfReach { .. })));
+    Ok(())
+}
+
+fn a_file_size_limit_of_zero_means_flipping_pages() -> Outcome {
+    set_limit(Resource::Fsize, 0);
+    let heap = CodeHeap::new().unwrap();
+    assert_eq!((heap.strategy(), call(&publish(&heap, 1))), (Strategy::FlippedPages, 1));
+    assert!(heap.reason().to_string().contains("file-size limit"), "{}", heap.reason());
+    Ok(())
+}
+
+fn a_file_size_limit_that_comes_later_is_an_error() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    set_limit(Resource::Fsize, 3 * MIB);
+    let (bytes, HeapError::Refused(error)) = fill(&heap) else { panic!("another error") };
+    assert_eq!((bytes, error.code()), (3 * MIB, libc::EFBIG));
+    Ok(())
+}
+
+fn an_address_space_limit_shrinks_the_range() -> Outcome {
+    set_limit(Resource::As, 256 * MIB);
+    let heap = CodeHeap::new().unwrap();
+    let range = heap.range().len();
+    assert!((16 * MIB..=64 * MIB).contains(&range) && heap.strategy() != Strategy::FlippedPages);
+    assert!(matches!(fill(&heap), (bytes, HeapError::OutOfReach { .. }) if bytes == range));
+
+    assert!(CodeBuffer::new().unwrap().reservation() >= 16 * MIB);
+    assert!(DataBuffer::with_reservation(1 << 30).is_err());
+    Ok(())
+}
+
+fn running_out_of_mappings_is_out_of_memory() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let older = publish(&heap, 1);
+    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    let pages = limit.trim().parse::<usize>().unwrap() + 2;
+    if pages > 2 << 20 {
+        return Err(Missing::because("vm.max_map_count is too high to reach"));
+    }
+    let obstacle = DataBuffer::with_reservation(pages * page_size()).unwrap();
+    for page in (0..pages).step_by(2) {
+        let start = obstacle.addr().as_ptr::<u8>().wrapping_add(page * page_size());
+        // SAFETY: the buffer is empty, and stays so. Each call splits its mapping, or fails.
+        unsafe { libc::mprotect(start.cast(), page_size(), libc::PROT_READ) };
+    }
+
+    let outcome = heap.draft(Section::ReadOnly, 1);
+    drop(obstacle);
+    let Err(HeapError::OutOfMemory(error)) = outcome else { panic!("{outcome:?}") };
+    assert!(error.to_string().contains("mappings"), "{error}");
+    assert!(call(&older) == 1 && heap.draft(Section::ReadOnly, 1).is_ok());
+    Ok(())
+}
