@@ -1,0 +1,122 @@
+//! The fake platform with loom's locks. Each store and barrier is also a place to switch threads.
+
+#![allow(unsafe_code, reason = "passes the platform's calls on")]
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use jitport_core::platform::fake::{Fake, FakeFile};
+use jitport_core::platform::{
+    Access, Caller, Lanes, Lock, Pages, Platform, PlatformError, Records, SecondView, Span, Views,
+    WriteSwitch,
+};
+use loom::sync::Mutex;
+
+loom::thread_local! {
+    pub(crate) static LANE: Cell<usize> = Cell::new(0);
+}
+
+pub(crate) struct LoomLock<T>(Mutex<T>);
+
+// SAFETY: the guard is held for the whole of `f`.
+unsafe impl<T: Send> Lock<T> for LoomLock<T> {
+    fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> R {
+        f(&mut self.0.lock().unwrap())
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Modelled {
+    pub(crate) fake: Fake,
+    records: Arc<LoomLock<Records>>,
+    memory: Arc<LoomLock<()>>,
+}
+
+impl Modelled {
+    pub(crate) fn new(fake: Fake) -> Self {
+        Self { fake, records: Arc::new(Lock::new(Records::new())), memory: Arc::new(Lock::new(())) }
+    }
+}
+
+/// Implements methods by calling the fake's.
+macro_rules! pass_on {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $outcome:ty;)*) => {$(
+        unsafe fn $name(&self, $($argument: $type),*) -> $outcome {
+            // SAFETY: the caller's promise.
+            self.memory.with(|()| unsafe { self.fake.$name($($argument),*) })
+        }
+    )*};
+}
+
+type Outcome = Result<(), PlatformError>;
+
+// SAFETY: the fake does the work.
+unsafe impl Pages for Modelled {
+    fn page_size(&self) -> usize {
+        self.fake.page_size()
+    }
+
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
+        self.fake.reserve(len)
+    }
+
+    fn fetch_is_coherent(&self) -> bool {
+        self.fake.fetch_is_coherent()
+    }
+
+    fn sync_cores(&self) -> Outcome {
+        self.memory.with(|()| self.fake.sync_cores())
+    }
+
+    pass_on! {
+        commit(span: Span) -> Outcome;
+        protect(span: Span, access: Access) -> Outcome;
+        discard(span: Span) -> Outcome;
+        release(span: Span) -> Outcome;
+        sync_instruction_cache(span: Span) -> ();
+    }
+}
+
+// SAFETY: the fake does the work.
+unsafe impl SecondView for Modelled {
+    type File = FakeFile;
+
+    fn create_file(&self) -> Result<FakeFile, PlatformError> {
+        self.fake.create_file()
+    }
+
+    pass_on! {
+        map_views(file: &mut FakeFile, views: Views) -> Outcome;
+        move_views(file: &mut FakeFile, views: Views) -> Outcome;
+        unmap_views(file: Option<&mut FakeFile>, views: Views) -> Outcome;
+    }
+}
+
+// SAFETY: the fake does the work.
+unsafe impl WriteSwitch for Modelled {
+    fn while_writable(&self, span: Span, store: impl FnOnce()) {
+        self.memory.with(|()| self.fake.while_writable(span, store));
+    }
+}
+
+// SAFETY: the models fork before they start a thread.
+unsafe impl Lanes for Modelled {
+    const LANES: usize = 2;
+
+    fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
+        operation(Caller::new(LANE.with(Cell::get), self.fake.enter(|caller| caller.forks)))
+    }
+}
+
+// SAFETY: clones share the fake and one `Records`.
+unsafe impl Platform for Modelled {
+    type Lock<T: Send> = LoomLock<T>;
+
+    fn records(&self) -> &LoomLock<Records> {
+        &self.records
+    }
+}
