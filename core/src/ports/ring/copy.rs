@@ -16,7 +16,7 @@ pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
 /// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
 #[inline]
 pub(super) fn load_padded(words: &[AtomicU32], len: usize, bytes: &mut [u8]) {
-    let blocks = (len + (BLOCK - 1)) / BLOCK;
+    let blocks = len.div_ceil(BLOCK);
     let (from, to) = (&words.as_chunks().0[..blocks], &mut bytes.as_chunks_mut().0[..blocks]);
     from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
 }

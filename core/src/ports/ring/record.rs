@@ -93,7 +93,7 @@ impl Record {
 /// The lines of a record with `len` bytes of payload.
 #[inline]
 pub(super) fn lines_for(len: usize) -> usize {
-    (HEADER_LEN + len + (LINE - 1)) / LINE
+    1 + (HEADER_LEN - 1 + len) / LINE
 }
 
 /// The most payload in a record of `lines` lines, of which there is at least one.
