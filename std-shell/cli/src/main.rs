@@ -1,5 +1,6 @@
-//! The front door: `jitport run`, and an executor in the same program.
+//! The front door: `jitport run`, `jitport doctor`, and an executor in the same program.
 
+mod doctor;
 mod llvm;
 mod run;
 
@@ -34,6 +35,8 @@ enum Command {
         #[arg(last = true)]
         args: Vec<OsString>,
     },
+    /// Report what this host allows for code memory, its limits, and the LLVM tools found
+    Doctor,
 }
 
 fn main() -> ExitCode {
@@ -42,6 +45,9 @@ fn main() -> ExitCode {
     } else {
         match Cli::parse().command {
             Command::Run { files, args } => run::run(&files, &args),
+            Command::Doctor => doctor::report(&mut std::io::stdout())
+                .map(|()| ExitCode::SUCCESS)
+                .map_err(Into::into),
         }
     };
     outcome.unwrap_or_else(|error| {

@@ -1,5 +1,6 @@
-//! `jitport run`, from the command line to the exit status.
+//! `jitport run`, from the command line to the exit status, and `jitport doctor`.
 
+mod doctor;
 mod inputs;
 mod mistakes;
 mod program;
@@ -18,7 +19,7 @@ use jitport_tests::{
 
 fn main() -> ExitCode {
     binaries::build();
-    harness::run([inputs::tests(), program::tests(), mistakes::tests()])
+    harness::run([inputs::tests(), program::tests(), mistakes::tests(), doctor::tests()])
 }
 
 /// `jitport run FILES`, on a machine that has what it needs.

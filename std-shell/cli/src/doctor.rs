@@ -1,0 +1,81 @@
+//! `jitport doctor`: what this host allows, and what it has installed.
+
+use std::fmt::Display;
+use std::fs;
+use std::io::{self, Write};
+
+use jitport::heap::{CodeHeap, HeapOptions, Strategy};
+use rustix::process::{Resource, getrlimit};
+
+use crate::llvm::{Toolchain, installed, shown};
+
+pub(crate) fn report(out: &mut impl Write) -> io::Result<()> {
+    let mut section = |title: &str, rows: &[(String, String)]| {
+        writeln!(out, "{title}")?;
+        rows.iter().try_for_each(|(name, value)| writeln!(out, "  {name:<20} {value}"))
+    };
+    section("Code memory (W^X strategies)", &strategies())?;
+    section("Limits", &limits())?;
+    section("LLVM", &llvm())
+}
+
+fn row(name: impl Display, value: impl Display) -> (String, String) {
+    (name.to_string(), value.to_string())
+}
+
+/// Each is tried as far as publishing, since a policy may refuse only that.
+fn strategies() -> Vec<(String, String)> {
+    let verdict = |strategy| {
+        let heap = CodeHeap::with_options(HeapOptions::new().strategy(strategy));
+        match heap.and_then(|heap| heap.publish(&[0]).map(drop)) {
+            Ok(()) => row(format_args!("{strategy:?}"), format_args!("works: {strategy}")),
+            Err(error) => row(format_args!("{strategy:?}"), format_args!("refused: {error}")),
+        }
+    };
+    let default = match CodeHeap::new() {
+        Ok(heap) => format!("{:?} ({})", heap.strategy(), heap.reason()),
+        Err(error) => format!("none: {error}"),
+    };
+    let tried = [Strategy::GuardedViews, Strategy::TwoViews, Strategy::FlippedPages].map(verdict);
+    tried.into_iter().chain([row("default", default)]).collect()
+}
+
+fn limits() -> Vec<(String, String)> {
+    let limit = |name, resource, unit| match getrlimit(resource).current {
+        Some(value) => row(name, format_args!("{value}{unit}")),
+        None => row(name, "unlimited"),
+    };
+    let setting =
+        |name, path| row(name, fs::read_to_string(path).as_deref().map_or("unknown", str::trim));
+    vec![
+        row("page size", format_args!("{} bytes", rustix::param::page_size())),
+        limit("address space", Resource::As, " bytes"),
+        limit("data size", Resource::Data, " bytes"),
+        limit("file size", Resource::Fsize, " bytes"),
+        limit("stack size", Resource::Stack, " bytes"),
+        limit("open files", Resource::Nofile, ""),
+        limit("processes", Resource::Nproc, ""),
+        setting("vm.max_map_count", "/proc/sys/vm/max_map_count"),
+        setting("vm.memfd_noexec", "/proc/sys/vm/memfd_noexec"),
+        setting("huge pages", "/sys/kernel/mm/transparent_hugepage/enabled"),
+    ]
+}
+
+fn llvm() -> Vec<(String, String)> {
+    let copies = |tool| {
+        let paths: Vec<_> = installed(tool).iter().map(|path| shown(path).to_string()).collect();
+        row(tool, if paths.is_empty() { "not found".into() } else { paths.join(", ") })
+    };
+    let mut rows = Vec::from(["llvm-jitlink", "clang", "clang-repl", "lli"].map(copies));
+    match Toolchain::find() {
+        Ok(found) => rows.extend([
+            row(
+                "jitport run uses",
+                format_args!("{}, {}", shown(&found.jitlink), shown(&found.clang)),
+            ),
+            row("ORC runtime", shown(&found.orc_runtime)),
+        ]),
+        Err(lack) => rows.push(row("jitport run", lack)),
+    }
+    rows
+}
