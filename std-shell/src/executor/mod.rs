@@ -3,6 +3,7 @@
 //! [`main`] is the whole of `jitport-executor`: it reads the arguments, reports crashes and
 //! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
 
+mod barrier;
 mod process;
 mod services;
 mod stdio;
@@ -22,6 +23,7 @@ pub use process::{main, main_with};
 
 use crate::Os;
 use crate::dispatch::{Endpoint, Handler, Transport};
+use barrier::stop_cpp_exceptions;
 use process::Monitor;
 
 /// An executor with every service that LLVM's controllers expect.
@@ -118,7 +120,8 @@ impl Executor {
         endpoint.read_first_call();
         let ending = endpoint.supervise();
         monitor.iter().for_each(|monitor| monitor.disconnected());
-        Ok(services.shutdown(ending, endpoint.drain(self.grace), &*endpoint))
+        let still_running = endpoint.drain(self.grace);
+        Ok(stop_cpp_exceptions(|| services.shutdown(ending, still_running, &*endpoint)))
     }
 }
 
@@ -135,7 +138,7 @@ impl Handler for Serving {
         let watched = this.monitor.as_ref().map(|monitor| monitor.watch_call());
         // SAFETY: the promise made to `Executor::serve`.
         let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
-        let reply = catch_unwind(AssertUnwindSafe(run))
+        let reply = catch_unwind(AssertUnwindSafe(|| stop_cpp_exceptions(run)))
             .unwrap_or_else(|_| Err(Failure::Other(Text::new(&Os, "the service panicked"))));
 
         if endpoint.check_process().is_err() {
