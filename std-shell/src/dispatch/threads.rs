@@ -57,7 +57,13 @@ pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<(
         return Ok(());
     }
     let worker = std::thread::Builder::new().name("jitport-worker".into()).stack_size(stack_len());
-    worker.spawn(|| work(Box::new(job))).map(drop)
+    worker.spawn(|| work(Box::new(job))).map(drop).map_err(|error| {
+        // No room for a stack has the same code as too many threads.
+        match crate::os::memory_limit(true) {
+            Some(limit) => io::Error::new(error.kind(), format!("{error}, probably {limit}")),
+            None => error,
+        }
+    })
 }
 
 fn work(mut job: Job) -> ! {

@@ -1,15 +1,22 @@
 //! System errors as the core's.
 
+use std::ffi::CStr;
+
 use jitport_core::platform::PlatformError;
-use rustix::io::Errno;
+use rustix::fs::{Mode, OFlags, open};
+use rustix::io::{Errno, read};
+use rustix::process::{Resource, getrlimit};
 
 /// For `map_err`: the refusal of the system call named `call`.
 pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
     move |errno| {
         let reason = match errno {
-            Errno::NOMEM => "out of memory, address space or mappings",
+            Errno::NOMEM => {
+                memory_limit(!matches!(call, "mprotect" | "munmap" | "madvise" | "membarrier"))
+                    .unwrap_or("out of memory or address space")
+            }
             Errno::ACCESS | Errno::PERM => "not permitted on this host",
-            Errno::FBIG => "over the file-size limit",
+            Errno::FBIG => "over the file-size limit (ulimit -f)",
             Errno::NOSPC => "no space left",
             Errno::MFILE | Errno::NFILE => "too many open files",
             Errno::NOSYS => "not supported by this kernel",
@@ -17,5 +24,44 @@ pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
             _ => "refused by the system",
         };
         PlatformError::new(call, errno.raw_os_error(), reason)
+    }
+}
+
+/// The limit that has just refused memory, as far as that can be told: the kernel has one code for
+/// all of them. `grows` is whether the request was for more address space. This allocates nothing.
+pub(crate) fn memory_limit(grows: bool) -> Option<&'static str> {
+    let is_set = |resource| getrlimit(resource).current.is_some();
+    if mappings_are_used_up() == Some(true) {
+        return Some("over the mapping-count limit (vm.max_map_count)");
+    }
+    match (grows && is_set(Resource::As), is_set(Resource::Data)) {
+        (true, true) => Some("over the address-space or data-size limit (ulimit -v, ulimit -d)"),
+        (true, false) => Some("over the address-space limit (ulimit -v)"),
+        (false, true) => Some("over the data-size limit (ulimit -d)"),
+        (false, false) => None,
+    }
+}
+
+fn mappings_are_used_up() -> Option<bool> {
+    /// One call may need a few, and undo what it had split.
+    const SLACK: usize = 4;
+    let (mut limit, mut count) = (0usize, 0);
+    each_byte(c"/proc/sys/vm/max_map_count", |byte| {
+        if byte.is_ascii_digit() {
+            limit = limit.saturating_mul(10).saturating_add(usize::from(byte - b'0'));
+        }
+    })?;
+    each_byte(c"/proc/self/maps", |byte| count += usize::from(byte == b'\n'))?;
+    Some(count + SLACK >= limit)
+}
+
+fn each_byte(path: &CStr, mut visit: impl FnMut(u8)) -> Option<()> {
+    let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut buffer = [0; 4096];
+    loop {
+        match read(&file, &mut buffer).ok()? {
+            0 => return Some(()),
+            len => buffer[..len].iter().copied().for_each(&mut visit),
+        }
     }
 }

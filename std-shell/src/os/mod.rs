@@ -18,7 +18,7 @@ use std::sync::{Mutex, PoisonError};
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 use rustix::io::Errno;
 
-pub(crate) use error::refused;
+pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
 pub(crate) use pages::protection;
 
