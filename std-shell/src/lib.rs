@@ -15,6 +15,8 @@ pub mod heap;
 mod os;
 mod report;
 pub mod ring;
+#[cfg(test)]
+mod seeded;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

@@ -58,6 +58,10 @@ impl Registers {
         Some(Self { pc: pc?, general })
     }
 
+    pub(super) fn pc(self) -> Addr {
+        Addr::new(self.pc)
+    }
+
     pub(super) fn stack_pointer(self) -> u64 {
         self.general[STACK_POINTER]
     }

@@ -77,7 +77,23 @@ fn parse_address(field: &str) -> Option<(IpAddr, u16)> {
 
 #[cfg(all(test, target_endian = "little"))]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::seeded::seeded;
+
+    fn as_the_kernel_prints(address: SocketAddr) -> String {
+        let bytes = match address.ip() {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let words = bytes.chunks(4).flat_map(|word| word.iter().rev());
+        format!(
+            "{}:{:04X}",
+            words.map(|byte| format!("{byte:02X}")).collect::<String>(),
+            address.port()
+        )
+    }
 
     #[test]
     fn only_a_socket_that_is_still_held_has_an_owner() {
@@ -92,5 +108,20 @@ mod tests {
         assert_eq!(owner_of(table, at(0x1001), at(80)), None);
         assert_eq!(owner_of(table, at(0x1002), at(80)), Some(7));
         assert_eq!(owner_of(table, at(0x1003), at(80)), None);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn a_socket_is_found_among_noise_and_only_in_its_own_direction(
+            (from, to, user) in any::<(SocketAddr, SocketAddr, u32)>(),
+            noise in "(([0-9A-Fé]{0,33}:?[0-9A-F]{0,5} ){0,11}\n){0,4}",
+        ) {
+            let [local, remote] = [from, to].map(as_the_kernel_prints);
+            let table = format!("{noise} 7: {local} {remote} 01 0:0 0:0 0 {user} 0 99 1\n");
+            prop_assert_eq!(owner_of(&table, from, to), Some(user));
+            prop_assert_eq!(owner_of(&table, to, from), None);
+        }
     }
 }

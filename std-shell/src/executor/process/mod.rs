@@ -10,6 +10,7 @@ mod listen;
 mod monitor;
 mod options;
 mod signals;
+mod stacks;
 mod symbols;
 
 use std::error::Error;
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use jitport_core::connection::sps;
 use jitport_core::connection::{PublishError, Services};
+use jitport_core::platform::Addr;
 
 pub(super) use monitor::Monitor;
 
@@ -97,6 +99,12 @@ unsafe fn serve(
         outcome if outcome.is_clean() => Ok(()),
         outcome => Err(outcome.to_string().into()),
     }
+}
+
+/// What JIT'd code gets in place of libc's function of this name, for the sake of crash reports.
+pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+    (name == b"pthread_create" && signals::are_reported())
+        .then(|| Addr::from_ptr(stacks::create_thread as *const ()))
 }
 
 /// glibc sets 64 MiB aside for each thread that allocates, which soon uses up a limit.

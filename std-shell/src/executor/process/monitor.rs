@@ -17,7 +17,9 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::backtrace::Registers;
 use super::signals::{self, NOTICE_LEN, Notice};
+use super::stacks;
 use crate::dispatch::{Endpoint, lock};
+use crate::executor::services::shared_memory;
 use crate::executor::{Serving, stdio};
 use crate::{Cause, Os, Report, extension};
 
@@ -97,6 +99,8 @@ impl Monitor {
     }
 
     pub(in crate::executor) fn disconnected(&self) {
+        // What runs from here on may crash or hang, and no one is left to open the names.
+        shared_memory::unlink_names();
         lock(&self.state).exit_by = Some(Instant::now() + LINGER);
         signals::notify(&(None, None));
     }
@@ -111,7 +115,7 @@ impl Monitor {
             let cannot = |error| stdio::complain(format_args!("cannot watch the process: {error}"));
             self.start().map_err(cannot).is_ok()
         });
-        signals::prepare_thread();
+        stacks::prepare_thread();
         let call = self.times_calls.load(Ordering::Relaxed).then(|| {
             // SAFETY: `pthread_self` has no preconditions.
             let call = (Instant::now(), unsafe { libc::pthread_self() });
@@ -195,6 +199,7 @@ impl Monitor {
                 state.endpoint.upgrade().filter(|_| state.controller_takes_reports),
             )
         };
+        shared_memory::unlink_names();
         stdio::flush_stdout();
         let report =
             Report { cause, backtrace: registers.map(Registers::backtrace).unwrap_or_default() };

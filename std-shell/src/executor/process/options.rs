@@ -208,7 +208,10 @@ Options, each also a variable (--call-timeout is JITPORT_CALL_TIMEOUT):",
 mod tests {
     use std::time::Duration;
 
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::seeded::seeded;
 
     fn parse(line: &str, variables: &[(&str, &str)]) -> Result<Options, String> {
         let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
@@ -253,6 +256,31 @@ mod tests {
         ] {
             let mistake = parse(line, variables).unwrap_err();
             assert!(mistake.starts_with(message), "{mistake}");
+        }
+    }
+
+    /// Numbers of any length with units, and anything else.
+    const VALUE: &str = r"-?[0-9]{0,22}(\.[0-9]{0,22})?(e[0-9]{1,3})? ?(ms|s|y|KiB|EiB)?|on|debug|[=,:\n\x1b é]{0,3}";
+    const CHANNEL: &str = r"(filedescs=|socket:adopt=|listen=|-|--|test-)?[-0-9,=\n\x1b]{0,12}";
+
+    proptest! {
+        #![proptest_config(seeded(1024))]
+
+        #[test]
+        fn a_flag_means_what_its_variable_does(flag in 0..FLAGS.len(), value in VALUE) {
+            let flag = &FLAGS[flag];
+            let args = ["stdio".into(), format!("--{}={value}", flag.name).into()];
+            let by_flag = Request::parse(args, |_| None).ok();
+            let by_variable = parse("stdio", &[(&flag.variable(), &value)]).ok().map(Request::Serve);
+            prop_assert!(value.is_empty() || by_flag == by_variable);
+        }
+
+        #[test]
+        fn a_mistake_is_one_plain_line(args in prop::collection::vec(CHANNEL, 0..3), value in VALUE) {
+            let variable = |name: &str| (name.len() % 8 == args.len()).then(|| (&value).into());
+            if let Err(mistake) = Request::parse(args.iter().map(OsString::from), variable) {
+                prop_assert!(!mistake.contains(char::is_control), "{mistake:?}");
+            }
         }
     }
 }

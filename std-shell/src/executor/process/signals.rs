@@ -3,7 +3,6 @@
 //! The thread may hold any lock, `malloc`'s included, so this code takes none and allocates
 //! nothing. The monitor does the rest on its own thread, and is not waited for if it gets stuck.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -13,24 +12,20 @@ use std::time::Duration;
 use std::{mem, process, ptr};
 
 use jitport_core::connection::sps::Encode;
-use jitport_core::platform::{Addr, Pages};
+use jitport_core::platform::Addr;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 
 use super::backtrace::Registers;
+use super::stacks;
+use crate::Cause;
+use crate::executor::services::code_pages::try_segment_at;
 use crate::report::FATAL_SIGNALS;
-use crate::{Cause, Os};
 
 /// How long a dying thread waits for the monitor.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Sent to a thread that has run past its time, to learn where it is.
 const WHERE_ARE_YOU: c_int = libc::SIGXCPU;
-
-/// Room for the kernel's frame with the largest vector registers, and for the handler.
-const SIGNAL_STACK_LEN: usize = 64 * 1024;
-
-/// How far below its stack a thread may touch when it overflows.
-const GUARD_LEN: u64 = 64 * 1024;
 
 /// A message to the monitor. With neither part, it only wakes the monitor up.
 pub(super) type Notice = (Option<Cause>, Option<Registers>);
@@ -40,11 +35,6 @@ pub(super) const NOTICE_LEN: usize = 512;
 static MONITOR: OnceLock<(OwnedFd, u32)> = OnceLock::new();
 static DYING: AtomicBool = AtomicBool::new(false);
 static EXIT_IS_OURS: AtomicBool = AtomicBool::new(false);
-
-thread_local! {
-    /// The lowest address of this thread's stack, once it is prepared.
-    static STACK_LIMIT: Cell<u64> = const { Cell::new(0) };
-}
 
 /// Sends fatal signals and calls of `exit` to the monitor at the other end of `socket`.
 pub(super) fn install(socket: OwnedFd) -> io::Result<()> {
@@ -79,27 +69,9 @@ pub(super) fn begin_dying() -> bool {
     !DYING.swap(true, Ordering::Relaxed)
 }
 
-/// Lets this thread report a stack overflow. Workers never exit, so nothing is undone.
-pub(super) fn prepare_thread() {
-    if STACK_LIMIT.get() != 0 {
-        return;
-    }
-    // SAFETY: the attributes are initialised before they are read, and the new pages are ours.
-    unsafe {
-        let (mut attributes, mut lowest, mut len) = (mem::zeroed(), ptr::null_mut(), 0);
-        if libc::pthread_getattr_np(libc::pthread_self(), &raw mut attributes) == 0 {
-            libc::pthread_attr_getstack(&raw const attributes, &raw mut lowest, &raw mut len);
-            libc::pthread_attr_destroy(&raw mut attributes);
-        }
-        STACK_LIMIT.set(Addr::from_ptr(lowest).get().max(1));
-        if let Ok(stack) = Os.reserve(SIGNAL_STACK_LEN)
-            && Os.commit(stack).is_ok()
-        {
-            let stack =
-                libc::stack_t { ss_sp: stack.start().as_ptr(), ss_flags: 0, ss_size: stack.len() };
-            libc::sigaltstack(&raw const stack, ptr::null_mut());
-        }
-    }
+/// Whether this process reports its crashes.
+pub(super) fn are_reported() -> bool {
+    MONITOR.get().is_some_and(|(_, owner)| *owner == process::id())
 }
 
 /// Has a worker send its registers and stop for good.
@@ -141,12 +113,8 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
         let from_cpu = info.as_ref().filter(|info| (1..libc::SI_KERNEL).contains(&info.si_code));
         (from_cpu.map(|info| Addr::from_ptr(info.si_addr())), Registers::of(context))
     };
-    let limit = STACK_LIMIT.get();
-    let overflowed = |address: &Addr| {
-        // A frame larger than the guard leaves the stack pointer below the limit.
-        let stack_pointer = registers.map_or(limit, |registers| registers.stack_pointer());
-        (stack_pointer.min(limit).saturating_sub(GUARD_LEN)..limit).contains(&address.get())
-    };
+    let overflowed =
+        |&address: &Addr| stacks::is_overflow(address, registers.map(Registers::stack_pointer));
     let cause = match address.filter(|address| number == libc::SIGSEGV && overflowed(address)) {
         Some(address) => Cause::StackOverflow { address },
         None => Cause::Signal { number, address },
@@ -160,7 +128,7 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
 }
 
 fn last_words(cause: Cause, registers: Option<Registers>) {
-    if MONITOR.get().is_none_or(|(_, owner)| *owner != process::id()) {
+    if !are_reported() {
         return;
     }
     if !begin_dying() {
@@ -171,9 +139,21 @@ fn last_words(cause: Cause, registers: Option<Registers>) {
         rustix::io::retry_on_intr(|| recv(socket, &mut [0], RecvFlags::empty())).is_ok()
     });
     if !heard && !matches!(cause, Cause::Exit(_)) {
-        let mut line = io::Cursor::new([0; 128]);
-        let _ = writeln!(line, "jitport: {cause}");
-        let _ =
-            rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+        report_briefly(cause, registers.map(Registers::pc));
     }
+}
+
+/// What can be said without the monitor, which may be stuck on a lock that this thread holds.
+fn report_briefly(cause: Cause, pc: Option<Addr>) {
+    let mut line = io::Cursor::new([0; 256]);
+    let _ = write!(line, "jitport: {cause}");
+    let _ = match pc.map(|pc| (pc, try_segment_at(pc).map(|segment| segment.start()))) {
+        Some((pc, Some(start))) => {
+            write!(line, " in allocation {start}+{:#x}", pc.get() - start.get())
+        }
+        Some((pc, None)) => write!(line, " in code at {pc}"),
+        None => Ok(()),
+    };
+    let _ = writeln!(line, "\nno backtrace: the process is too damaged");
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
 }

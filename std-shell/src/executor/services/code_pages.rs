@@ -15,7 +15,16 @@ static CODE: Mutex<BTreeMap<Addr, Span>> = Mutex::new(BTreeMap::new());
 
 /// The executable segment that holds `addr`.
 pub(in crate::executor) fn segment_at(addr: Addr) -> Option<Span> {
-    lock(&CODE).range(..=addr).next_back().map(|(_, &span)| span).filter(|span| span.contains(addr))
+    segment_in(&lock(&CODE), addr)
+}
+
+/// Like [`segment_at`], but it never waits, so a signal handler may use it.
+pub(in crate::executor) fn try_segment_at(addr: Addr) -> Option<Span> {
+    segment_in(&*CODE.try_lock().ok()?, addr)
+}
+
+fn segment_in(code: &BTreeMap<Addr, Span>, addr: Addr) -> Option<Span> {
+    code.range(..=addr).next_back().map(|(_, &span)| span).filter(|span| span.contains(addr))
 }
 
 /// Takes the entries whose keys lie in `span` out of a registry.

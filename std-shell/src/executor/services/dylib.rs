@@ -14,6 +14,9 @@ use jitport_core::platform::Addr;
 use super::{EXPORTED, address_of};
 use crate::Os;
 use crate::dispatch::lock;
+use crate::executor::process::stand_in;
+use crate::executor::stdio::complain;
+use crate::os::memory_limit;
 
 /// The flags and target flags that LLVM's executor gives every symbol.
 const EXPORTED_SYMBOL: (u8, u8) = (0x10, 0);
@@ -125,13 +128,27 @@ fn find(handle: Addr, name: &[u8]) -> Option<Addr> {
     }
     let ours = EXPORTED.iter().find(|(exported, _)| exported.as_bytes() == name);
     ours.map(|&(_, function)| address_of(function))
+        .or_else(|| stand_in(name))
         .or_else(dlsym)
         .or_else(|| ASSUMED.iter().inspect(|library| load(library)).find_map(|_| dlsym()))
 }
 
 fn load((name, once): &(&CStr, Once)) {
     // A host without it can still run programs that do not need it.
-    once.call_once(|| drop(dlopen(Some(name))));
+    once.call_once(|| {
+        dlopen(Some(name))
+            .err()
+            .filter(|error| is_want_of_memory(error))
+            .into_iter()
+            .for_each(complain)
+    });
+}
+
+/// `dlerror` has no code.
+fn is_want_of_memory(error: &str) -> bool {
+    ["failed to map segment", "cannot map zero-fill", "annot allocate", "cannot change memory"]
+        .iter()
+        .any(|words| error.contains(words))
 }
 
 fn dlopen(path: Option<&CStr>) -> Result<Addr, String> {
@@ -140,7 +157,13 @@ fn dlopen(path: Option<&CStr>) -> Result<Addr, String> {
     unsafe {
         let flags = libc::RTLD_LAZY | libc::RTLD_GLOBAL;
         match Addr::from_ptr(libc::dlopen(path.map_or(ptr::null(), CStr::as_ptr), flags)) {
-            Addr::NULL => Err(Escaped(CStr::from_ptr(libc::dlerror()).to_bytes()).to_string()),
+            Addr::NULL => {
+                let error = Escaped(CStr::from_ptr(libc::dlerror()).to_bytes()).to_string();
+                match is_want_of_memory(&error).then(|| memory_limit(true)).flatten() {
+                    Some(limit) => Err(format!("{error}: {limit}")),
+                    None => Err(error),
+                }
+            }
             handle => Ok(handle),
         }
     }

@@ -6,7 +6,7 @@ pub(super) mod code_pages;
 pub(super) mod debugger;
 mod dylib;
 mod perf;
-mod shared_memory;
+pub(super) mod shared_memory;
 mod unwind;
 
 use std::fmt::Display;

@@ -1,7 +1,8 @@
 //! Slabs that the controller maps too, so that it links straight into them.
 
-use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,6 +16,7 @@ use rustix::mm::{self, MapFlags};
 use rustix::shm;
 
 use super::code_pages::CodePages;
+use super::perf;
 use crate::Os;
 use crate::dispatch::lock;
 use crate::os::{check_file_size, protection, refused};
@@ -57,10 +59,9 @@ impl Service<Os> for Mapper {
     }
 
     fn shutdown(&self, shutdown: &Shutdown<'_, Os>) -> Result<(), Text<Os>> {
-        let outcome = self.0.shutdown(shutdown);
         // Slabs that running calls keep alive must not keep their names.
-        lock(self.objects()).values_mut().for_each(|object| object.name.unlink());
-        outcome
+        lock(self.objects()).values().for_each(|object| object.name.unlink());
+        self.0.shutdown(shutdown)
     }
 }
 
@@ -75,27 +76,41 @@ struct Object {
     file: OwnedFd,
 }
 
-/// An object's name, or nothing once it is unlinked. The controller unlinks it too, if it lives.
+/// The names that this process has made and not yet unlinked.
+static LINKED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// For a process that is about to end, perhaps without shutting its services down.
+pub(in crate::executor) fn unlink_names() {
+    lock(&LINKED).extract_if(.., |_| true).for_each(|name| _ = shm::unlink(name));
+}
+
+/// An object's name. The controller unlinks it too, if it lives.
 struct Name(String);
 
 impl Name {
     /// Creates an object under the next name that is free. A dead process may have left some.
     fn create() -> Result<(Self, OwnedFd), PlatformError> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
+        let mut linked = lock(&LINKED);
         loop {
             let name =
                 format!("/jitlink_{}_{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
             let flags = shm::OFlags::CREATE | shm::OFlags::EXCL | shm::OFlags::RDWR;
             match shm::open(&name, flags, Mode::RUSR | Mode::WUSR) {
                 Err(Errno::EXIST) => {}
-                file => return file.map(|file| (Self(name), file)).map_err(refused("shm_open")),
+                Err(error) => return Err(refused("shm_open")(error)),
+                Ok(file) => {
+                    linked.insert(name.clone());
+                    return Ok((Self(name), file));
+                }
             }
         }
     }
 
-    fn unlink(&mut self) {
-        if !self.0.is_empty() {
-            let _ = shm::unlink(std::mem::take(&mut self.0));
+    fn unlink(&self) {
+        let mut linked = lock(&LINKED);
+        if linked.remove(&self.0) {
+            let _ = shm::unlink(&self.0);
         }
     }
 }
@@ -121,9 +136,16 @@ impl SharedPages {
             fallocate(&object.file, punch, offset, span.len() as u64)
                 .map_err(refused("fallocate"))?;
         }
+        // The kernel merges neighbours that map one open file, and perf then forgets the names of
+        // the functions in them. A file that is opened again does not merge.
+        let path = || format!("/proc/self/fd/{}", object.file.as_raw_fd());
+        let reopened = (access.contains(Access::EXECUTE) && perf::is_recording())
+            .then(|| File::options().read(true).write(true).open(path()).ok())
+            .flatten();
+        let file = reopened.as_ref().map_or(object.file.as_fd(), AsFd::as_fd);
         let (start, flags) = (span.start().as_ptr(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the caller's promise.
-        unsafe { mm::mmap(start, span.len(), protection(access), flags, &object.file, offset) }
+        unsafe { mm::mmap(start, span.len(), protection(access), flags, file, offset) }
             .map(drop)
             .map_err(refused("mmap"))
     }

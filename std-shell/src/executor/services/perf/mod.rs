@@ -119,12 +119,14 @@ impl Dump {
     fn batch(&mut self, args: &[u8]) -> io::Result<()> {
         let (loads, lines, unwind): (Seq<Load>, Seq<Lines>, Unwind) =
             sps::decode(args).map_err(io::Error::other)?;
-        let ((_, has_unwind), size, header_size, mapped, header_at, header, frames_at) = unwind;
+        let ((_, has_unwind), size, header_size, _, header_at, header, frames_at) = unwind;
         if has_unwind != 0 {
             let header = if header_at.is_null() { header } else { memory(header_at, header_size)? };
             let frames = memory(frames_at, size.saturating_sub(header_size))?;
-            let fields =
-                Fields::default().u64s(&[size, header_size, mapped]).bytes(header).bytes(frames);
+            // perf reads the frames first, whatever its specification says. Were they said to be
+            // mapped, it would take what follows the function for them, and hide the next one.
+            let sizes = [frames.len() + header.len(), header.len(), 0].map(|len| len as u64);
+            let fields = Fields::default().u64s(&sizes).bytes(frames).bytes(header);
             let padding = fields.0.len().next_multiple_of(8) - fields.0.len();
             self.record(Kind::Unwind, fields.bytes(&[0; 8][..padding]))?;
         }
@@ -144,6 +146,10 @@ impl Dump {
         }
         Ok(())
     }
+}
+
+pub(super) fn is_recording() -> bool {
+    lock(&DUMP).is_some()
 }
 
 /// The clock that `perf record -k 1` uses, in nanoseconds.
@@ -207,3 +213,6 @@ pub(super) unsafe extern "C" fn end(args: *const u8, len: usize) -> RawResult {
     // SAFETY: a wrapper function's caller passes `len` bytes.
     unsafe { with_dump(args, len, close) }
 }
+
+#[cfg(test)]
+mod tests;

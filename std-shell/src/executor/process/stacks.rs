@@ -1,0 +1,115 @@
+//! What a thread needs to report that its stack has overflowed: its bounds, and a second stack.
+
+use std::cell::{Cell, OnceCell};
+use std::ffi::{c_int, c_void};
+use std::{mem, ptr};
+
+use jitport_core::platform::{Addr, Pages, Span};
+
+use crate::Os;
+
+/// Room for the kernel's frame with the largest vector registers, and for the handler.
+const SIGNAL_STACK_LEN: usize = 64 * 1024;
+
+/// How far below its stack a thread may touch when it overflows.
+const GUARD_LEN: u64 = 64 * 1024;
+
+thread_local! {
+    /// The lowest address of this thread's stack, once it is prepared.
+    static STACK_LIMIT: Cell<u64> = const { Cell::new(0) };
+    static SIGNAL_STACK: OnceCell<Option<SignalStack>> = const { OnceCell::new() };
+}
+
+/// Lets this thread report a stack overflow.
+pub(super) fn prepare_thread() {
+    if STACK_LIMIT.get() != 0 {
+        return;
+    }
+    // SAFETY: the attributes are initialised before they are read.
+    unsafe {
+        let (mut attributes, mut lowest, mut len) = (mem::zeroed(), ptr::null_mut(), 0);
+        if libc::pthread_getattr_np(libc::pthread_self(), &raw mut attributes) == 0 {
+            libc::pthread_attr_getstack(&raw const attributes, &raw mut lowest, &raw mut len);
+            libc::pthread_attr_destroy(&raw mut attributes);
+        }
+        STACK_LIMIT.set(Addr::from_ptr(lowest).get().max(1));
+    }
+    SIGNAL_STACK.with(|stack| _ = stack.get_or_init(SignalStack::install));
+}
+
+/// Whether a fault at `address` means that this thread is out of stack. Async-signal-safe.
+pub(super) fn is_overflow(address: Addr, stack_pointer: Option<u64>) -> bool {
+    let limit = STACK_LIMIT.get();
+    // A frame larger than the guard leaves the stack pointer below the limit.
+    let lowest = stack_pointer.unwrap_or(limit).min(limit).saturating_sub(GUARD_LEN);
+    (lowest..limit).contains(&address.get())
+}
+
+struct SignalStack(Span);
+
+impl SignalStack {
+    fn install() -> Option<Self> {
+        let stack = Self(Os.reserve(SIGNAL_STACK_LEN).ok()?);
+        // SAFETY: the pages are new, and stay until they are uninstalled.
+        unsafe {
+            Os.commit(stack.0).ok()?;
+            stack.tell_kernel(0);
+        }
+        Some(stack)
+    }
+
+    /// # Safety
+    ///
+    /// The pages are committed, or `flags` disables them.
+    unsafe fn tell_kernel(&self, flags: c_int) -> bool {
+        let (ss_sp, ss_size) = (self.0.start().as_ptr(), self.0.len());
+        // SAFETY: the caller's promise.
+        unsafe {
+            libc::sigaltstack(&libc::stack_t { ss_sp, ss_flags: flags, ss_size }, ptr::null_mut())
+                == 0
+        }
+    }
+}
+
+impl Drop for SignalStack {
+    fn drop(&mut self) {
+        // SAFETY: the kernel refuses while a handler runs on the pages, as when one calls `exit`.
+        // Otherwise nothing uses them any more.
+        unsafe {
+            if self.tell_kernel(libc::SS_DISABLE) {
+                let _ = Os.release(self.0);
+            }
+        }
+    }
+}
+
+/// `pthread_exit` and cancellation unwind through a thread's first function.
+type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+/// What JIT'd code gets for `pthread_create`, so that its own threads are prepared too.
+pub(super) unsafe extern "C" fn create_thread(
+    thread: *mut libc::pthread_t,
+    attributes: *const libc::pthread_attr_t,
+    start: Start,
+    argument: *mut c_void,
+) -> c_int {
+    unsafe extern "C-unwind" fn prepare_and_start(errand: *mut c_void) -> *mut c_void {
+        // SAFETY: this is the box made below, and the thread's alone.
+        let (start, argument) = *unsafe { Box::from_raw(errand.cast::<(Start, *mut c_void)>()) };
+        prepare_thread();
+        // SAFETY: this is the call that the thread's creator asked for.
+        unsafe { start(argument) }
+    }
+    let errand = Box::into_raw(Box::new((start, argument)));
+    // SAFETY: the arguments are the caller's. The two function types differ only in what Rust
+    // assumes of a call, and libc makes it. Without a thread, the box is still ours.
+    unsafe {
+        type Plain = extern "C" fn(*mut c_void) -> *mut c_void;
+        let first = mem::transmute::<Start, Plain>(prepare_and_start);
+        let error = libc::pthread_create(thread, attributes, first, errand.cast());
+        if error != 0 {
+            drop(Box::from_raw(errand));
+        }
+        error
+    }
+}
