@@ -6,6 +6,8 @@
 //! | [`binaries`] | builds jitport's own programs |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`process`] | runs child processes under a watchdog |
+//! | [`transcript`] | reads a child's output while it runs |
+//! | [`perf`] | profiles a child |
 //! | [`workshop`] | compiles the sources in `programs/` |
 //! | [`driver`] | times an executor from LLVM's own controller class |
 //! | [`report`] | measures jitport beside a peer, and prints the table |
@@ -13,7 +15,9 @@
 pub mod binaries;
 pub mod driver;
 pub mod harness;
+pub mod perf;
 pub mod process;
 pub mod report;
 pub mod tools;
+pub mod transcript;
 pub mod workshop;

@@ -45,15 +45,21 @@ impl Tool {
     }
 
     /// Where the program is. LLVM's never match by bare name, which could be any version.
+    ///
+    /// `JITPORT_LLVM_20` and the like name the folder in which a version is installed.
     pub fn find(self) -> Result<PathBuf, Missing> {
         let Self { name, llvm_version, package } = self;
         let Some(version) = llvm_version else {
             return on_path(name).ok_or_else(|| Missing::new(name, package));
         };
         let versioned = format!("{name}-{version}");
-        existing(format!("/usr/lib/llvm-{version}/bin/{name}"))
+        env::var_os(format!("JITPORT_LLVM_{version}"))
+            .and_then(|prefix| existing(Path::new(&prefix).join("bin").join(name)))
+            .or_else(|| existing(format!("/usr/lib/llvm-{version}/bin/{name}")))
             .or_else(|| on_path(&versioned))
-            .ok_or_else(|| Missing::new(versioned, format!("{package}-{version}")))
+            .ok_or_else(|| {
+                Missing::new(versioned, format!("{package}-{version}, or source .ci/install"))
+            })
     }
 
     /// A command that runs the program.
@@ -67,6 +73,20 @@ pub fn orc_runtime() -> Result<PathBuf, Missing> {
     let per_architecture = format!("lib/linux/liborc_rt-{}.a", env::consts::ARCH);
     library("liborc_rt.a", "libclang-rt-22-dev")
         .or_else(|_| library(&per_architecture, "libclang-rt-22-dev"))
+}
+
+/// The archive of an older LLVM's ORC runtime, which `JITPORT_ORC_RUNTIME_20` and the like name.
+pub fn orc_runtime_of(version: u32) -> Result<PathBuf, Missing> {
+    let variable = format!("JITPORT_ORC_RUNTIME_{version}");
+    env::var_os(&variable)
+        .and_then(existing)
+        .ok_or_else(|| Missing::because(format!("{variable} names no file; source .ci/install")))
+}
+
+/// LLVM's unwinder, to preload in place of libgcc's.
+pub fn llvm_libunwind() -> Result<PathBuf, Missing> {
+    existing("/usr/lib/llvm-19/lib/libunwind.so.1")
+        .ok_or_else(|| Missing::new("LLVM's libunwind", "libunwind-19"))
 }
 
 /// A file on [`CLANG`]'s library path, from the Debian package `package`.

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{
     process::stdout_of,
-    tools::{CLANG, CLANGXX, LLVM_AR, Missing},
+    tools::{CLANG, CLANGXX, LLVM_AR, Missing, Tool},
 };
 
 /// The path of `programs/NAME`. An absolute `name` stands for itself.
@@ -63,6 +63,13 @@ impl Workshop {
         let archive = object.with_extension("a");
         stdout_of(LLVM_AR.command()?.arg("rcs").args([&archive, &object]));
         Ok(archive)
+    }
+
+    /// Copies a program without its symbol table.
+    pub fn stripped(&self, program: &Path) -> Result<PathBuf, Missing> {
+        let copy = self.path().join("stripped");
+        stdout_of(Tool::program("strip", "binutils").command()?.arg("-o").arg(&copy).arg(program));
+        Ok(copy)
     }
 
     /// Compiles a C or C++ [`source`] with `flags`, to a file with the same stem and `extension`.

@@ -6,6 +6,7 @@ use jitport_tests::{
     binaries,
     process::run,
     tools::{self, LLVM_JITLINK, Missing},
+    workshop::source,
 };
 
 /// One of llvm-jitlink's ways to place code, as its `--use-memmgr` spells it.
@@ -14,7 +15,8 @@ pub(crate) struct MemoryManager(&'static str);
 
 impl MemoryManager {
     pub(crate) const DEFAULT: Self = Self("default");
-    pub(crate) const ALL: [Self; 3] = [Self("generic"), Self("simple-remote"), Self("shared")];
+    pub(crate) const SHARED: Self = Self("shared");
+    pub(crate) const ALL: [Self; 3] = [Self("generic"), Self("simple-remote"), Self::SHARED];
 
     /// llvm-jitlink, still to be given its files.
     pub(crate) fn jitlink(self) -> Result<Command, Missing> {
@@ -36,6 +38,13 @@ impl fmt::Display for MemoryManager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.0)
     }
+}
+
+/// llvm-jitlink, with a script from `programs/` between it and our executor.
+pub(crate) fn jitlink_through(script: &str) -> Result<Command, Missing> {
+    let mut command = LLVM_JITLINK.command()?;
+    command.arg(option("--oop-executor=", &source(script))).env("EXECUTOR", binaries::executor());
+    Ok(command)
 }
 
 /// One word made of an option's name and a path.

@@ -1,0 +1,4 @@
+#!/bin/sh
+# Stands in for an executor: runs $EXECUTOR, and prints the status that controllers throw away.
+"$EXECUTOR" "$@"
+echo "status $?"
