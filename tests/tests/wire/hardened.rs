@@ -47,11 +47,16 @@ fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
 }
 
 /// The policy behind systemd's `MemoryDenyWriteExecute`.
-fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome {
+pub(crate) fn deny_write_execute(command: &mut Command) -> Result<(), Missing> {
     prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::because("PR_SET_MDWE needs Linux 6.3"))?;
-    let mut command = Command::new(binaries::executor());
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| prctl(libc::PR_SET_MDWE, libc::PR_MDWE_REFUSE_EXEC_GAIN)) };
+    Ok(())
+}
+
+fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome {
+    let mut command = Command::new(binaries::executor());
+    deny_write_execute(&mut command)?;
     let mut executor = Executor::start_from(command, channel);
 
     let code = executor.reserve(2 * PAGE).unwrap();

@@ -7,12 +7,18 @@ mod actions;
 mod bad_requests;
 mod calls;
 mod controller;
+mod dialects;
 mod endings;
+mod endurance;
 mod hardened;
 mod launch;
+mod limits;
 mod memory;
+mod process;
+mod registries;
 mod services;
 mod shared_memory;
+mod transports;
 
 use std::process::ExitCode;
 
@@ -21,6 +27,8 @@ use jitport_tests::{binaries, harness};
 fn main() -> ExitCode {
     binaries::build();
     harness::run([
+        // The longest go first.
+        endurance::tests(),
         launch::tests(),
         endings::tests(),
         bad_requests::tests(),
@@ -30,5 +38,10 @@ fn main() -> ExitCode {
         services::tests(),
         calls::tests(),
         hardened::tests(),
+        dialects::tests(),
+        transports::tests(),
+        limits::tests(),
+        process::tests(),
+        registries::tests(),
     ])
 }

@@ -2,7 +2,18 @@
 
 use std::{fs, path::PathBuf};
 
+use jitport_tests::process::Process;
+
 use super::Executor;
+
+/// What a process holds.
+#[derive(Debug)]
+pub(crate) struct Footprint {
+    pub(crate) resident_kib: usize,
+    pub(crate) mappings: usize,
+    pub(crate) threads: usize,
+    pub(crate) descriptors: usize,
+}
 
 /// Whether a thread is asleep, and how often it has left a CPU.
 #[derive(Debug, PartialEq)]
@@ -14,6 +25,20 @@ pub(crate) struct Activity {
 impl Executor {
     pub(crate) fn id(&self) -> u32 {
         self.process.id()
+    }
+
+    pub(crate) fn process(&self) -> &Process {
+        &self.process
+    }
+
+    pub(crate) fn footprint(&self) -> Footprint {
+        let entries = |name| fs::read_dir(self.in_proc(name)).unwrap().count();
+        Footprint {
+            resident_kib: self.resident_bytes() as usize / 1024,
+            mappings: self.mappings().lines().count(),
+            threads: entries("task"),
+            descriptors: entries("fd"),
+        }
     }
 
     fn in_proc(&self, name: &str) -> PathBuf {

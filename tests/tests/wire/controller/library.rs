@@ -1,4 +1,4 @@
-//! The functions of `programs/wrappers.c`, loaded into an executor.
+//! The functions of `programs/wrappers.c` and `programs/habits.cpp`, loaded into an executor.
 
 use jitport_tests::{tools::Missing, workshop::Workshop};
 
@@ -26,7 +26,39 @@ pub(crate) struct Wrappers {
     pub(crate) place_before_guard: u64,
 }
 
+/// The addresses of more functions, and of the variable that some read.
+pub(crate) struct Habits {
+    pub(crate) print_with_printf: u64,
+    pub(crate) print_with_cout: u64,
+    pub(crate) read_stdin: u64,
+    pub(crate) write_to_broken_pipe: u64,
+    pub(crate) linger_at_exit: u64,
+    pub(crate) argument: u64,
+    pub(crate) start_threads_with_argument: u64,
+    pub(crate) catch_through_argument: u64,
+    pub(crate) use_up_mappings: u64,
+    pub(crate) give_mappings_back: u64,
+}
+
 impl Executor {
+    pub(crate) fn load_habits(&mut self) -> Result<Habits, Missing> {
+        let workshop = Workshop::new();
+        let library = self.open(workshop.shared_library("habits.cpp")?.to_str().unwrap()).unwrap();
+        let mut find = |name| self.address_of(library, name);
+        Ok(Habits {
+            print_with_printf: find("print_with_printf"),
+            print_with_cout: find("print_with_cout"),
+            read_stdin: find("read_stdin"),
+            write_to_broken_pipe: find("write_to_broken_pipe"),
+            linger_at_exit: find("linger_at_exit"),
+            argument: find("argument"),
+            start_threads_with_argument: find("start_threads_with_argument"),
+            catch_through_argument: find("catch_through_argument"),
+            use_up_mappings: find("use_up_mappings"),
+            give_mappings_back: find("give_mappings_back"),
+        })
+    }
+
     pub(crate) fn load_wrappers(&mut self) -> Result<Wrappers, Missing> {
         let workshop = Workshop::new();
         let path = workshop.shared_library("wrappers.c")?;

@@ -6,11 +6,14 @@ mod inspect;
 mod library;
 pub(crate) mod requests;
 pub(crate) mod sps;
+pub(crate) mod unwind;
 
 use std::{
     fs::File,
     io::{BufReader, Write},
-    os::fd::RawFd,
+    iter,
+    net::TcpStream,
+    os::fd::{OwnedFd, RawFd},
     process::{Command, Stdio},
 };
 
@@ -67,20 +70,31 @@ impl Executor {
         let ends = channel.open(&mut command).expect("a new channel");
         let process = Process::spawn(command.args(arguments(ends.inherited)).stdin(Stdio::null()));
         drop(command);
+        Self::attach(process, ends.to_executor, ends.from_executor)
+    }
 
-        let mut output = BufReader::new(ends.from_executor);
+    /// Takes on an executor at the other end of `stream`, and reads its Setup.
+    pub(crate) fn over_tcp(process: Process, stream: TcpStream) -> Self {
+        stream.set_nodelay(true).expect("a TCP socket");
+        let socket = File::from(OwnedFd::from(stream));
+        Self::attach(process, socket.try_clone().expect("a new descriptor"), socket)
+    }
+
+    fn attach(process: Process, input: File, output: File) -> Self {
+        let mut output = BufReader::new(output);
         let first = Frame::read(&mut output).expect("the executor sends Setup");
         assert_eq!((first.opcode, first.sequence, first.tag), (SETUP, 0, 0));
         let (triple, page_size, _bootstrap_map, symbols): (_, _, Vec<(String, Vec<u8>)>, _) =
             decode(&first.payload);
         let setup = Setup { triple, page_size, symbols };
-        Self { setup, process, input: ends.to_executor, output, calls_made: 0 }
+        Self { setup, process, input, output, calls_made: 0 }
     }
 
-    /// The address that Setup gave for `__llvm_orc_NAME`.
+    /// The address that Setup gave for `__llvm_orc_NAME`, or for a whole name of another family.
     #[track_caller]
     pub(crate) fn symbol(&self, name: &str) -> u64 {
-        let name = format!("__llvm_orc_{name}");
+        let is_whole = name.starts_with("orc_rt_") || name.starts_with("llvm_orc_");
+        let name = if is_whole { name.to_owned() } else { format!("__llvm_orc_{name}") };
         let found = self.setup.symbols.iter().find(|(published, _)| *published == name);
         found.unwrap_or_else(|| panic!("Setup lacks {name}")).1
     }
@@ -94,7 +108,7 @@ impl Executor {
     /// Sends all of `frames` in one write.
     #[track_caller]
     pub(crate) fn send<'a>(&mut self, frames: impl IntoIterator<Item = &'a Frame>) {
-        self.send_bytes(&frames.into_iter().flat_map(Frame::to_bytes).collect::<Vec<_>>());
+        self.send_bytes(&frames.into_iter().map(Frame::to_bytes).collect::<Vec<_>>().concat());
     }
 
     #[track_caller]
@@ -110,6 +124,11 @@ impl Executor {
     #[track_caller]
     pub(crate) fn receive(&mut self) -> Frame {
         Frame::read(&mut self.output).expect("the executor sends a frame")
+    }
+
+    /// Receives frames until the executor closes the channel.
+    pub(crate) fn receive_to_end(&mut self) -> Vec<Frame> {
+        iter::from_fn(|| Frame::read(&mut self.output).ok()).collect()
     }
 
     /// Waits until the executor has sent something, and leaves it unread.
@@ -138,6 +157,18 @@ impl Executor {
     #[track_caller]
     pub(crate) fn call<R: Decode>(&mut self, name: &str, arguments: impl Encode) -> R {
         decode(&self.call_with_bytes(self.symbol(name), &encode(arguments)))
+    }
+
+    /// Makes a [`call`](Self::call) with each of `arguments`, all in one write.
+    pub(crate) fn call_all<R: Decode>(
+        &mut self,
+        name: &str,
+        arguments: impl Iterator<Item = Vec<u8>>,
+    ) -> Vec<R> {
+        let function = self.symbol(name);
+        let calls: Vec<_> = arguments.map(|bytes| self.new_call(function, &bytes)).collect();
+        self.send(&calls);
+        self.receive_sorted(calls.len()).iter().map(|result| decode(&result.payload)).collect()
     }
 
     /// Closes the channel without a Hangup, as LLVM 22 does, and waits for the executor to end.

@@ -25,6 +25,9 @@ pub(crate) const RUN_AS_MAIN: &str = "bootstrap_run_as_main_wrapper";
 pub(crate) const RUN_AS_VOID: &str = "bootstrap_run_as_void_function_wrapper";
 pub(crate) const RUN_AS_INT: &str = "bootstrap_run_as_int_function_wrapper";
 
+pub(crate) const REGISTER_TABLE: &str = "llvm_orc_registerEHFrameAllocAction";
+pub(crate) const DEREGISTER_TABLE: &str = "llvm_orc_deregisterEHFrameAllocAction";
+
 /// The name of a memory read or write, such as `read_uint8s`.
 pub(crate) fn access(operation: &str) -> String {
     format!("bootstrap_mem_{operation}_wrapper")
@@ -115,6 +118,13 @@ impl Executor {
             [Some((address, ..))] if address != 0 => address,
             ref answer => panic!("{name} resolves to {answer:?}"),
         }
+    }
+
+    /// The address of a symbol of the process.
+    #[track_caller]
+    pub(crate) fn exported(&mut self, name: &str) -> u64 {
+        let process = self.open("").unwrap();
+        self.address_of(process, name)
     }
 
     /// Runs an `int f(void)`.

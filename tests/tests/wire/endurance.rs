@@ -1,0 +1,123 @@
+//! Many objects, and many lives of objects.
+
+use std::{process::Command, time::Instant};
+
+use jitport_tests::{
+    binaries,
+    harness::{Outcome, Trial},
+    tests,
+    workshop::Workshop,
+};
+
+use crate::controller::{
+    Channel, Executor,
+    requests::*,
+    sps::{Error, Expected, decode, encode},
+    unwind::throwing_page,
+};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut tests = tests![nothing_grows_in_200_000_cycles];
+    tests.extend(tests![for ["newest-first", "oldest-first", "shuffled"] =>
+        each_of_40_000_objects_costs_the_unwinder_one_removal,
+    ]);
+    tests
+}
+
+/// So many calls and results fit a pipe, so they are sent in one write.
+const BATCH: usize = 100;
+
+/// What the function at the start of an object returns.
+fn number_of(base: u64) -> i32 {
+    (base / PAGE) as i32
+}
+
+/// Loads a batch of objects, each with an unwind table and, if asked, a debug object.
+fn load(executor: &mut Executor, debuggable: bool) -> Vec<u64> {
+    let manager = executor.symbol(MEMORY_MANAGER);
+    let reserved: Vec<Expected<u64>> =
+        executor.call_all(RESERVE, (0..BATCH).map(|_| encode((manager, PAGE))));
+    let bases: Vec<_> = reserved.into_iter().map(Result::unwrap).collect();
+
+    let [register, deregister, announce] =
+        [REGISTER_TABLE, DEREGISTER_TABLE, "llvm_orc_registerJITLoaderGDBAllocAction"]
+            .map(|name| executor.symbol(name));
+    let (mut page, table) = throwing_page(8);
+    let requests = bases.iter().map(|&base| {
+        page[..6].copy_from_slice(&returning(number_of(base)));
+        let range = &encode((base + table.start, base + table.end))[..];
+        let actions = [((register, range), (deregister, range)), ((announce, range), NO_ACTION)];
+        let segment = (READ | EXECUTE, base, PAGE, &page[..]);
+        encode((manager, [segment], &actions[..1 + usize::from(debuggable)]))
+    });
+    let keys: Vec<Expected<u64>> = executor.call_all(INITIALIZE, requests);
+    assert!(keys.into_iter().eq(bases.iter().copied().map(Ok)));
+    bases
+}
+
+fn nothing_grows_in_200_000_cycles() -> Outcome {
+    let mut executor = Executor::start(Channel::Pipes);
+    let manager = executor.symbol(MEMORY_MANAGER);
+    let mut cycle = |count: usize| {
+        for round in 0..count / BATCH {
+            let bases = load(&mut executor, round % 2 == 0);
+            let results: Vec<i32> = executor.call_all(RUN_AS_VOID, bases.iter().map(encode));
+            assert!(results.into_iter().eq(bases.iter().copied().map(number_of)));
+            let errors: Vec<Error> =
+                executor.call_all(RELEASE, bases.iter().map(|&base| encode((manager, [base]))));
+            assert!(errors.iter().all(Option::is_none), "{errors:?}");
+        }
+        executor.footprint()
+    };
+    let (early, late) = (cycle(20_000), cycle(180_000));
+    // A busy machine stalls a call now and then, which may start another worker. Each brings a
+    // stack, a signal stack and an arena of malloc's.
+    let workers = late.threads.saturating_sub(early.threads);
+    let grown = format!("from {early:?} to {late:?}");
+    assert!(late.threads <= BATCH + 3, "{grown}");
+    assert!(late.mappings <= early.mappings + 8 * workers + 8, "{grown}");
+    // A leak of the smallest block in each cycle would be 2.7 MiB.
+    assert!(late.resident_kib <= early.resident_kib + 256 * workers + 1024, "{grown}");
+    assert_eq!(late.descriptors, early.descriptors);
+    if !cfg!(debug_assertions) {
+        println!("{grown}");
+    }
+    executor.close_cleanly();
+    Ok(())
+}
+
+/// A release build also prints where the time goes, for a quarter of the objects and for all.
+fn each_of_40_000_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let spy = workshop.shared_library("unwinder_spy.c")?;
+    let counts: &[usize] = if cfg!(debug_assertions) { &[40_000] } else { &[10_000, 40_000] };
+    for &count in counts {
+        let mut command = Command::new(binaries::executor());
+        command.env("LD_PRELOAD", &spy);
+        let mut executor = Executor::start_from(command, Channel::Pipes);
+        let mut bases: Vec<_> =
+            (0..count / BATCH).flat_map(|_| load(&mut executor, false)).collect();
+        // The executor goes through a list from its end.
+        match order {
+            "oldest-first" => bases.reverse(),
+            "shuffled" => fastrand::Rng::with_seed(13).shuffle(&mut bases),
+            _ => {}
+        }
+        let start = Instant::now();
+        executor.release(&bases).unwrap();
+        let in_all = start.elapsed().as_millis();
+
+        let totals = executor.exported("unwinder_totals");
+        let (registered, removed, nanoseconds): (u64, u64, u64) =
+            decode(&executor.read(totals, 24));
+        assert_eq!((registered, removed), (count as u64, count as u64));
+        if !cfg!(debug_assertions) {
+            println!(
+                "{count} {order}: {in_all} ms, {} ms in the unwinder",
+                nanoseconds / 1_000_000
+            );
+        }
+        executor.close_cleanly();
+    }
+    Ok(())
+}
