@@ -35,15 +35,15 @@ impl Library {
     pub fn lookup(&self, name: &str) -> Result<Option<Addr>, Error> {
         let Self { remote, handle } = self;
         let optional = [(name, false)];
-        let answers: Vec<Option<Addr>> = if remote.symbol(names::RESOLVE[1]).is_some() {
+        let (count, answer): (u64, Option<Addr>) = if remote.symbol(names::RESOLVE[1]).is_some() {
             let manager = remote.required(names::DYLIB_INSTANCE[1])?;
             remote.ask(names::RESOLVE[1], (manager, handle, optional))?
         } else {
             // LLVM 22 adds two bytes of flags. With one answer, they are only surplus.
             remote.ask(names::RESOLVE[0], (handle, optional))?
         };
-        match answers[..] {
-            [answer] => Ok(answer.filter(|addr| !addr.is_null())),
+        match count {
+            1 => Ok(answer.filter(|addr| !addr.is_null())),
             _ => Err(DecodeError::Invalid("other symbols than were asked for").into()),
         }
     }

@@ -18,8 +18,9 @@ use super::{Death, Error, PARTING_TIME, Remote};
 use crate::dispatch::{Endpoint, Handler};
 use crate::{Os, Report, extension};
 
-/// A real report has a few dozen frames.
-const MAX_REPORT_LEN: usize = 1 << 20;
+/// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times
+/// as large once it is decoded, and real ones have a few thousand.
+pub(super) const MAX_DESCRIPTION_LEN: usize = 1 << 20;
 
 pub(super) struct Link {
     pub(super) child: Option<Arc<Child>>,
@@ -51,6 +52,9 @@ impl Link {
     }
 
     pub(super) fn learn(&self, setup: &[u8]) -> Result<(), DecodeError> {
+        if setup.len() > MAX_DESCRIPTION_LEN {
+            return Err(DecodeError::Invalid("a Setup of more than 1 MiB"));
+        }
         let setup: Setup = sps::decode(setup)?;
         let count = setup.values.len() + setup.symbols.len();
         let introduction = self.setup.get_or_init(|| Introduction {
@@ -102,7 +106,7 @@ impl Handler for Link {
         if call.function() != extension::REPORT {
             return this.callbacks.run(&Remote(endpoint.shared()), call.function(), call.args());
         }
-        if call.args().len() > MAX_REPORT_LEN {
+        if call.args().len() > MAX_DESCRIPTION_LEN {
             return Err(Failure::Other(Text::new(&Os, "the report is too long")));
         }
         let _ = this.report.set(sps::decode(call.args())?);

@@ -26,7 +26,8 @@ mod memory;
 mod remote;
 
 use std::ops::Deref;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -73,23 +74,33 @@ impl Controller {
     ) -> Result<Self, Error> {
         let limits = Limits::new().concurrent_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
-        let remote = Remote(Arc::clone(&endpoint));
-        let mut this = Self { remote, supervisor: None };
+        let mut this = Self { remote: Remote(endpoint), supervisor: None };
+        link::end_with_child(&this.remote.0)?;
 
-        let (greeted, greeting) = mpsc::channel();
+        let (greeting, greeted) = mpsc::channel::<()>();
+        let remote = this.remote.clone();
+        let timer = thread::Builder::new().spawn(move || {
+            let is_late =
+                greeted.recv_timeout(options.start_timeout) == Err(RecvTimeoutError::Timeout);
+            is_late.then(|| remote.interrupt())
+        })?;
+        let outcome = this.greet(options);
+        drop(greeting);
+        match timer.join() {
+            Ok(None) => outcome.map(|()| this),
+            _ => Err(Error::Silent(options.start_timeout)),
+        }
+    }
+
+    fn greet(&mut self, options: Options) -> Result<(), Error> {
+        let endpoint = Arc::clone(&self.remote.0);
+        self.link().learn(&endpoint.read_setup().map_err(|ending| self.link().fate(&ending))?)?;
         let supervisor = thread::Builder::new().name("jitport-controller".into());
-        this.supervisor = Some(supervisor.spawn(move || {
-            let _ = greeted.send(endpoint.read_setup());
+        self.supervisor = Some(supervisor.spawn(move || {
             endpoint.supervise();
             endpoint.drain(PARTING_TIME);
         })?);
-        link::end_with_child(&this.remote.0)?;
-
-        let silent = Error::Silent(options.start_timeout);
-        let setup = greeting.recv_timeout(options.start_timeout).map_err(|_| silent)?;
-        this.link().learn(&setup.map_err(|ending| this.link().fate(&ending))?)?;
-        this.say_hello(options)?;
-        Ok(this)
+        self.say_hello(options)
     }
 
     fn say_hello(&self, options: Options) -> Result<(), Error> {

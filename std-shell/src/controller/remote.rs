@@ -12,7 +12,7 @@ use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
 use super::Error;
-use super::link::Link;
+use super::link::{Link, MAX_DESCRIPTION_LEN};
 use crate::Os;
 use crate::dispatch::Endpoint;
 
@@ -153,8 +153,8 @@ impl Remote {
     }
 }
 
-fn refusal(text: Escaped<'_>) -> Error {
-    Error::Failed(text.to_string())
+fn refusal(Escaped(text): Escaped<'_>) -> Error {
+    Error::Failed(Escaped(&text[..text.len().min(MAX_DESCRIPTION_LEN)]).to_string())
 }
 
 impl fmt::Debug for Remote {

@@ -1,18 +1,22 @@
 //! A transport over pipes or a socket.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{SendFlags, sockopt};
+use rustix::fs::{FileType, fstat};
+use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
+use rustix::net::{SendFlags, send, sockopt};
 use rustix::pipe::fcntl_setpipe_size;
 
 use super::Transport;
 
 /// About as long as falling asleep and being woken takes. The next message is often nearer.
 const SPIN: Duration = Duration::from_micros(50);
+
+/// How long a write waits for room after an interrupt.
+const LAST_WRITES: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// The most that an unprivileged process may ask for by default.
 const PIPE_LEN: usize = 1 << 20;
@@ -24,7 +28,7 @@ const PIPE_LEN: usize = 1 << 20;
 pub struct Descriptors {
     input: OwnedFd,
     output: OwnedFd,
-    output_is_socket: bool,
+    output_type: FileType,
     interrupted: OwnedFd,
     /// On one CPU the peer cannot run while this side spins.
     spins: bool,
@@ -36,11 +40,11 @@ impl Descriptors {
         let (input, output) = (input.into(), output.into());
         // Both only make it faster, and fail on other kinds of file.
         let _ = fcntl_setpipe_size(&input, PIPE_LEN);
-        let no_delay = sockopt::set_tcp_nodelay(&output, true);
+        let _ = sockopt::set_tcp_nodelay(&output, true);
         Ok(Self {
+            output_type: FileType::from_raw_mode(fstat(&output)?.st_mode),
             input,
             output,
-            output_is_socket: no_delay != Err(Errno::NOTSOCK),
             interrupted: eventfd(0, EventfdFlags::CLOEXEC)?,
             spins: rustix::thread::sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1),
         })
@@ -65,6 +69,36 @@ impl Descriptors {
         retry_on_intr(|| poll(&mut both, None))?;
         Ok(both[1].revents().is_empty())
     }
+
+    fn write_without_waiting(&self, bytes: &[u8]) -> rustix::io::Result<usize> {
+        const CURRENT_OFFSET: u64 = u64::MAX;
+        let (output, slices) = (&self.output, [IoSlice::new(bytes)]);
+        match self.output_type {
+            FileType::Socket => send(output, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT),
+            FileType::Fifo => {
+                match pwritev2(output, &slices, CURRENT_OFFSET, ReadWriteFlags::NOWAIT) {
+                    // Named pipes cannot do it, nor can any before Linux 6.4.
+                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => rustix::io::write(output, bytes),
+                    outcome => outcome,
+                }
+            }
+            _ => rustix::io::write(output, bytes),
+        }
+    }
+
+    fn wait_for_room(&self) -> io::Result<()> {
+        let mut both = [
+            PollFd::new(&self.output, PollFlags::OUT),
+            PollFd::new(&self.interrupted, PollFlags::IN),
+        ];
+        retry_on_intr(|| poll(&mut both, None))?;
+        if both[0].revents().is_empty()
+            && retry_on_intr(|| poll(&mut both[..1], Some(&LAST_WRITES)))? == 0
+        {
+            return Err(Errno::PIPE.into());
+        }
+        Ok(())
+    }
 }
 
 impl Transport for Descriptors {
@@ -82,18 +116,11 @@ impl Transport for Descriptors {
 
     fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let written = if self.output_is_socket {
-                rustix::net::send(&self.output, bytes, SendFlags::NOSIGNAL)
-            } else {
-                rustix::io::write(&self.output, bytes)
-            };
-            match written {
+            match self.write_without_waiting(bytes) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(len) => bytes = &bytes[len..],
                 Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => {
-                    retry_on_intr(|| poll(&mut [PollFd::new(&self.output, PollFlags::OUT)], None))?;
-                }
+                Err(Errno::AGAIN) => self.wait_for_room()?,
                 Err(Errno::CONNRESET) => return Err(Errno::PIPE.into()),
                 Err(error) => return Err(error.into()),
             }

@@ -5,10 +5,11 @@
 
 pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
 
-use std::io;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Once, PoisonError};
 use std::time::Duration;
+use std::{io, mem, ptr};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -46,7 +47,7 @@ pub(super) fn wait<'a, T>(
 pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let idle = {
         let (workers, generation) = &mut *lock(&IDLE);
-        if std::mem::replace(generation, forks()) != forks() {
+        if mem::replace(generation, forks()) != forks() {
             workers.clear();
         }
         workers.pop()
@@ -56,14 +57,46 @@ pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<(
         inbox.filled.notify_one();
         return Ok(());
     }
-    let worker = std::thread::Builder::new().name("jitport-worker".into()).stack_size(stack_len());
-    worker.spawn(|| work(Box::new(job))).map(drop).map_err(|error| {
+    spawn(c"jitport-worker", stack_len(), || work(Box::new(job))).map_err(|error| {
         // No room for a stack has the same code as too many threads.
         match crate::os::memory_limit(true) {
             Some(limit) => io::Error::new(error.kind(), format!("{error}, probably {limit}")),
             None => error,
         }
     })
+}
+
+/// Starts a detached thread. Unlike one of `std`'s, it does not begin by taking the loader's lock,
+/// which a library's constructor may hold for as long as it likes. A panic in it aborts.
+#[allow(unsafe_code, reason = "only libc has bare threads")]
+pub(crate) fn spawn(
+    name: &'static CStr,
+    stack_len: usize,
+    job: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    extern "C" fn start(errand: *mut c_void) -> *mut c_void {
+        // SAFETY: this is the box made below, and the thread's alone.
+        let (name, job) = *unsafe { Box::from_raw(errand.cast::<(&CStr, Job)>()) };
+        let _ = rustix::thread::set_name(name);
+        job();
+        ptr::null_mut()
+    }
+    let errand = Box::into_raw(Box::<(&CStr, Job)>::new((name, Box::new(job))));
+    // SAFETY: the attributes are initialised before use. Without a thread, the box is still ours.
+    unsafe {
+        let (mut attributes, mut thread) = mem::zeroed();
+        libc::pthread_attr_init(&raw mut attributes);
+        libc::pthread_attr_setstacksize(&raw mut attributes, stack_len);
+        libc::pthread_attr_setdetachstate(&raw mut attributes, libc::PTHREAD_CREATE_DETACHED);
+        let error =
+            libc::pthread_create(&raw mut thread, &raw const attributes, start, errand.cast());
+        libc::pthread_attr_destroy(&raw mut attributes);
+        if error != 0 {
+            drop(Box::from_raw(errand));
+            return Err(io::Error::from_raw_os_error(error));
+        }
+    }
+    Ok(())
 }
 
 fn work(mut job: Job) -> ! {

@@ -16,6 +16,8 @@ pub trait Transport: Send + Sync + 'static {
     fn write_all(&self, bytes: &[u8]) -> io::Result<()>;
 
     /// Makes a [`read`](Self::read) that waits, now or later, return with any result.
+    ///
+    /// Writes go on while the peer reads them, but should no longer wait for ever if it does not.
     fn interrupt(&self);
 }
 

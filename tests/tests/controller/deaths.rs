@@ -3,10 +3,12 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use jitport::controller::{Death, Error, Options};
+use jitport::controller::{Controller, Death, Error, Library, Options};
 use jitport::{Addr, Cause};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
+use jitport_tests::tools::Missing;
+use jitport_tests::workshop::Workshop;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{ALL, INCREMENT, OURS, Pair, SPIN, from_libc, is_running};
@@ -30,6 +32,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_stack_overflow_and_an_exit_are_named,
         a_call_timeout_says_where_the_code_was,
         the_memory_limit_ends_a_runaway,
+        a_constructor_that_never_returns_blocks_no_call_and_no_limit,
+        limits_still_hold_after_exit_is_called,
     ]);
     all
 }
@@ -126,6 +130,41 @@ fn a_call_timeout_says_where_the_code_was(pair: Pair) -> Outcome {
     let report = death(executor.run(spin.addr())).report.unwrap();
     assert_eq!(report.cause, Cause::CallTimeout(limit));
     assert_eq!(report.culprit().map(|frame| frame.address), Some(spin.addr()));
+    Ok(())
+}
+
+/// Opens `programs/spins_unasked.c`, compiled so that it spins at this stage.
+fn open_spinning(executor: &Controller, stage: &str) -> Result<Result<Library, Error>, Missing> {
+    let workshop = Workshop::new();
+    let library =
+        workshop.compile("spins_unasked.c", "so", ["-shared", &format!("-DSTAGE={stage}")])?;
+    Ok(executor.open(library))
+}
+
+fn a_constructor_that_never_returns_blocks_no_call_and_no_limit(pair: Pair) -> Outcome {
+    let limit = Duration::from_secs(2);
+    let executor = pair.launcher()?.options(Options::new().call_timeout(limit)).spawn().unwrap();
+    let increment = executor.load(INCREMENT).unwrap();
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while executor.run_int(increment.addr(), 1).is_ok() {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        });
+        open_spinning(&executor, "constructor")
+    })?;
+    assert_eq!(death(outcome).report.unwrap().cause, Cause::CallTimeout(limit));
+    Ok(())
+}
+
+fn limits_still_hold_after_exit_is_called(pair: Pair) -> Outcome {
+    let options = Options::new().call_timeout(Duration::from_secs(2));
+    let executor = pair.launcher()?.options(options).spawn().unwrap();
+    open_spinning(&executor, "destructor")?.unwrap();
+    assert_eq!(
+        death(executor.run_int(from_libc(&executor, "exit"), 0)).status.unwrap().code(),
+        Some(124)
+    );
     Ok(())
 }
 

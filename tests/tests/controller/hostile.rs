@@ -16,6 +16,8 @@ use crate::Pair;
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
         a_bad_setup_is_refused,
+        silence_after_the_setup_is_timed_too,
+        an_interrupt_frees_a_write_that_is_not_read,
         bad_answers_are_errors,
         code_that_scribbles_on_the_ring_is_cut_off
     ]
@@ -53,11 +55,36 @@ fn a_bad_setup_is_refused() -> Outcome {
     for (setup, reason) in [
         (setup(0, &[]), "not a well-formed Setup"),
         (setup(4096, &["twice", "twice"]), "repeats a name"),
+        (setup(4096, &[&"long".repeat(1 << 18)]), "more than 1 MiB"),
         (b"SSH-2.0-OpenSSH_9.2p1 Debian-2+deb12u3\r\n".to_vec(), "frame size limit"),
     ] {
         let error = connect(setup, Vec::new()).unwrap_err().to_string();
         assert!(error.contains(reason), "{error}");
     }
+    Ok(())
+}
+
+fn silence_after_the_setup_is_timed_too() -> Outcome {
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    let extended =
+        ("triple", 4096u64, [("jitport.extension", [1u8, 0, 0, 0])], [("jitport_hello", 1u64)]);
+    theirs.write_all(&frame(0, 0, extended)).unwrap();
+    let options = Options::new().start_timeout(std::time::Duration::from_millis(100));
+    let outcome = Controller::connect(Descriptors::socket(ours).unwrap(), options);
+    assert!(matches!(outcome, Err(Error::Silent(_))), "{outcome:?}");
+    Ok(())
+}
+
+fn an_interrupt_frees_a_write_that_is_not_read() -> Outcome {
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    theirs.write_all(&setup(4096, &[])).unwrap();
+    let executor = Controller::connect(Descriptors::socket(ours).unwrap(), Options::new()).unwrap();
+    thread::scope(|scope| {
+        let call = scope.spawn(|| executor.call::<()>(Addr::new(1), vec![0u8; 8 << 20]));
+        theirs.read_exact(&mut [0]).unwrap();
+        executor.interrupt();
+        assert!(matches!(call.join().unwrap(), Err(Error::Interrupted)));
+    });
     Ok(())
 }
 

@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         an_object_that_is_not_one,
         no_file_at_all,
         no_llvm,
+        a_bad_variable,
     ]
 }
 
@@ -71,6 +72,12 @@ fn an_object_that_is_not_one() -> Outcome {
 
 fn no_file_at_all() -> Outcome {
     assert_refused(Command::new(binaries::jitport()).arg("run"), "FILE");
+    Ok(())
+}
+
+fn a_bad_variable() -> Outcome {
+    let mut command = jitport_run([source("sections.c")])?;
+    assert_refused(command.env("JITPORT_CALL_TIMEOUT", "5"), "JITPORT_CALL_TIMEOUT=5");
     Ok(())
 }
 

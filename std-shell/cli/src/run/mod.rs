@@ -38,7 +38,10 @@ pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Erro
 
     if let Some((input, output)) = handover::receive(&socket)? {
         let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
-        crate::serve([channel.into(), "--quiet-exit".into()]);
+        if crate::serve([channel.into(), "--quiet-exit".into()]) != ExitCode::SUCCESS {
+            // It has said why. The channel may still be open, so the linker ends only after us.
+            return Ok(ExitCode::FAILURE);
+        }
     }
     eprint!("{}", in_users_terms(messages.join().expect("reading does not panic")?, &inputs));
     Err("cannot link the program".into())

@@ -30,6 +30,9 @@ use crate::dispatch::Logged;
 use crate::{Os, extension};
 use options::{Options, Request};
 
+/// The stack of each thread that helps with a report.
+const HELPER_STACK_LEN: usize = 1 << 20;
+
 /// Runs this process as `jitport-executor` with these arguments, which omit the program's name.
 ///
 /// It takes over the fatal signals, and the descriptors that the arguments name. Return what it

@@ -4,6 +4,7 @@
 //! limits to enforce it sleeps until a thread is dying.
 
 use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -17,8 +18,8 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::backtrace::Registers;
 use super::signals::{self, NOTICE_LEN, Notice};
-use super::stacks;
-use crate::dispatch::{Endpoint, lock};
+use super::{HELPER_STACK_LEN, stacks};
+use crate::dispatch::{Endpoint, lock, spawn};
 use crate::executor::services::shared_memory;
 use crate::executor::{Serving, stdio};
 use crate::{Cause, Os, Report, extension};
@@ -29,8 +30,10 @@ const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 /// How long after its controller the process may live, whatever its code and exit handlers do.
 const LINGER: Duration = Duration::from_secs(4);
 
-/// How long a report of a limit may take: the runaway may hold a lock that it needs.
+/// How long a report of a limit may take, and how much the process may grow meanwhile. The runaway
+/// may hold a lock that the report needs, and goes on running.
 const REPORT_TIME: Duration = Duration::from_secs(2);
+const REPORT_MEMORY: u64 = 128 << 20;
 
 /// As `timeout(1)` has it.
 const CALL_TIMEOUT_STATUS: i32 = 124;
@@ -115,7 +118,7 @@ impl Monitor {
             let cannot = |error| stdio::complain(format_args!("cannot watch the process: {error}"));
             self.start().map_err(cannot).is_ok()
         });
-        stacks::prepare_thread();
+        stacks::prepare_worker();
         let call = self.times_calls.load(Ordering::Relaxed).then(|| {
             // SAFETY: `pthread_self` has no preconditions.
             let call = (Instant::now(), unsafe { libc::pthread_self() });
@@ -129,7 +132,9 @@ impl Monitor {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (ours, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         let this = Arc::clone(self);
-        thread::Builder::new().name("jitport-monitor".into()).spawn(move || this.run(&ours))?;
+        // JIT'd code may close it and reuse its number, so it is never closed here.
+        let ours = ManuallyDrop::new(ours);
+        spawn(c"jitport-monitor", HELPER_STACK_LEN, move || this.run(&ours))?;
         signals::install(theirs)
     }
 
@@ -182,8 +187,12 @@ impl Monitor {
     /// Reports and exits, unless a thread is dying already and waits for its own report.
     fn end_runaway(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Option<Registers>) {
         if signals::begin_dying() {
-            let _ = thread::Builder::new().spawn(move || {
-                thread::sleep(REPORT_TIME);
+            let _ = spawn(c"jitport-backstop", HELPER_STACK_LEN, move || {
+                let (start, most) = (Instant::now(), resident_bytes() + REPORT_MEMORY);
+                while start.elapsed() < REPORT_TIME && resident_bytes() < most {
+                    thread::sleep(MEMORY_CHECK_INTERVAL);
+                }
+                signals::report_briefly(cause, None);
                 exit_at_once(status);
             });
             self.report(cause, locate());

@@ -138,13 +138,16 @@ fn last_words(cause: Cause, registers: Option<Registers>) {
     let heard = notify(&(Some(cause), registers)).is_some_and(|socket| {
         rustix::io::retry_on_intr(|| recv(socket, &mut [0], RecvFlags::empty())).is_ok()
     });
-    if !heard && !matches!(cause, Cause::Exit(_)) {
+    if matches!(cause, Cause::Exit(_)) {
+        // The libraries' destructors are still to come, and may crash or run away.
+        DYING.store(false, Ordering::Relaxed);
+    } else if !heard {
         report_briefly(cause, registers.map(Registers::pc));
     }
 }
 
 /// What can be said without the monitor, which may be stuck on a lock that this thread holds.
-fn report_briefly(cause: Cause, pc: Option<Addr>) {
+pub(super) fn report_briefly(cause: Cause, pc: Option<Addr>) {
     let mut line = io::Cursor::new([0; 256]);
     let _ = write!(line, "jitport: {cause}");
     let _ = match pc.map(|pc| (pc, try_segment_at(pc).map(|segment| segment.start()))) {

@@ -14,17 +14,30 @@ const SIGNAL_STACK_LEN: usize = 64 * 1024;
 /// How far below its stack a thread may touch when it overflows.
 const GUARD_LEN: u64 = 64 * 1024;
 
+const LARGEST_FRAME: u64 = 1 << 30;
+
 thread_local! {
     /// The lowest address of this thread's stack, once it is prepared.
     static STACK_LIMIT: Cell<u64> = const { Cell::new(0) };
     static SIGNAL_STACK: OnceCell<Option<SignalStack>> = const { OnceCell::new() };
 }
 
-/// Lets this thread report a stack overflow.
-pub(super) fn prepare_thread() {
-    if STACK_LIMIT.get() != 0 {
-        return;
+/// Lets a worker report a stack overflow. It never exits, and registering a destructor for that
+/// would take the loader's lock.
+pub(super) fn prepare_worker() {
+    if STACK_LIMIT.get() == 0 {
+        note_stack_limit();
+        mem::forget(SignalStack::install());
     }
+}
+
+/// Lets a thread of the code's own report a stack overflow.
+fn prepare_thread() {
+    note_stack_limit();
+    SIGNAL_STACK.with(|stack| _ = stack.get_or_init(SignalStack::install));
+}
+
+fn note_stack_limit() {
     // SAFETY: the attributes are initialised before they are read.
     unsafe {
         let (mut attributes, mut lowest, mut len) = (mem::zeroed(), ptr::null_mut(), 0);
@@ -34,14 +47,16 @@ pub(super) fn prepare_thread() {
         }
         STACK_LIMIT.set(Addr::from_ptr(lowest).get().max(1));
     }
-    SIGNAL_STACK.with(|stack| _ = stack.get_or_init(SignalStack::install));
 }
 
 /// Whether a fault at `address` means that this thread is out of stack. Async-signal-safe.
 pub(super) fn is_overflow(address: Addr, stack_pointer: Option<u64>) -> bool {
     let limit = STACK_LIMIT.get();
-    // A frame larger than the guard leaves the stack pointer below the limit.
-    let lowest = stack_pointer.unwrap_or(limit).min(limit).saturating_sub(GUARD_LEN);
+    // A frame larger than the guard leaves the stack pointer below the limit. One that is far below
+    // is on another stack, such as a coroutine's.
+    let in_large_frame =
+        |pointer: &u64| (limit.saturating_sub(LARGEST_FRAME)..limit).contains(pointer);
+    let lowest = stack_pointer.filter(in_large_frame).unwrap_or(limit).saturating_sub(GUARD_LEN);
     (lowest..limit).contains(&address.get())
 }
 

@@ -161,6 +161,18 @@ fn a_failed_action_undoes_the_earlier_ones_and_reports_every_error() {
 }
 
 #[test]
+fn pages_that_the_platform_would_not_reset_are_reset_before_they_are_written() {
+    let (fake, _, map) = fixture();
+    let slab = map.reserve(PAGE).unwrap();
+    let key = map.initialize(&[code(slab)], &[]).unwrap();
+    fake.fail_after(0, 5);
+    assert!(matches!(listed(map.deinitialize(&[key]))[..], [SlabError::Platform(_)]));
+
+    map.initialize(&[Segment::new(slab, Access::READ_WRITE, b"data")], &[]).unwrap();
+    assert_eq!(fake.access_at(key), Some(Access::READ_WRITE));
+}
+
+#[test]
 fn detach_keeps_everything_and_shutdown_goes_from_newest_to_oldest() {
     let (fake, journal, map) = fixture();
     let (high, low) = (map.reserve(PAGE).unwrap(), map.reserve(2 * PAGE).unwrap());
