@@ -37,6 +37,13 @@ void corrupt_heap(void) {
     block = malloc(100000);
 }
 
+// The same, with no harm to what other threads have allocated.
+void free_twice(void) {
+  void *volatile block = malloc(100000);
+  free(block);
+  free(block);
+}
+
 static sigjmp_buf recovery;
 static void recover(int signal) { siglongjmp(recovery, 1); }
 
@@ -72,7 +79,8 @@ static const struct {
   void (*function)(void);
 } WAYS[] = {WAY(store),    WAY(give_up), WAY(trap),         WAY(call_wildly),
             WAY(leave),    WAY(spin),    WAY(hoard),        WAY(corrupt_heap),
-            WAY(overflow), WAY(survive), WAY(survive_once), WAY(chain)};
+            WAY(overflow), WAY(survive), WAY(survive_once), WAY(chain),
+            WAY(free_twice)};
 
 void *choose(void *name) {
   for (size_t i = 0; i < sizeof WAYS / sizeof *WAYS; i++)

@@ -147,7 +147,7 @@ fn a_corrupt_heap_is_reported() -> Outcome {
 }
 
 fn a_crash_that_holds_mallocs_only_lock_is_reported_briefly() -> Outcome {
-    let finished = run(faults(&Workshop::new(), "corrupt_heap")?.env("MALLOC_ARENA_MAX", "1"));
+    let finished = run(faults(&Workshop::new(), "free_twice")?.env("MALLOC_ARENA_MAX", "1"));
     assert_ended(&finished, "", 128 + libc::SIGABRT);
     finished.assert_complained_of("jitport: SIGABRT in code at 0x");
     Ok(())
