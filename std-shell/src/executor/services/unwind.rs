@@ -1,42 +1,39 @@
 //! Telling the process's unwinder about `.eh_frame` sections.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
+use std::mem::transmute;
 use std::sync::{LazyLock, Mutex};
 
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::code_pages::take_within;
+use super::dylib::{in_process, load_unwinder};
 use super::{readable_range, status_wrapper};
 use crate::dispatch::lock;
 
 type TakesSection = unsafe extern "C" fn(start: *const c_void);
-
-unsafe extern "C" {
-    fn __register_frame(start: *const c_void);
-    fn __deregister_frame(start: *const c_void);
-}
 
 struct Unwinder {
     add: TakesSection,
     remove: TakesSection,
 }
 
+/// The unwinder that C++ code in this process uses, which need not be the one that Rust links.
+///
 /// LLVM's libunwind has `__register_frame` too, but takes one entry where libgcc takes a section.
 /// So the choice is made by what the process has loaded, not by its target.
-static UNWINDER: LazyLock<Unwinder> = LazyLock::new(|| {
-    let find = |name: &CStr| {
-        // SAFETY: both names that are looked up are functions of this type, or absent.
-        unsafe {
-            let function = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-            std::mem::transmute::<*mut c_void, Option<TakesSection>>(function)
-        }
+static UNWINDER: LazyLock<Option<Unwinder>> = LazyLock::new(|| {
+    let pair = |add, remove| {
+        // SAFETY: each name that is looked up is a function of this type, or absent.
+        let find = |name| unsafe {
+            transmute::<*mut (), Option<TakesSection>>(in_process(name)?.as_ptr())
+        };
+        Some(Unwinder { add: find(add)?, remove: find(remove)? })
     };
-    let add = find(c"__unw_add_dynamic_eh_frame_section");
-    match add.zip(find(c"__unw_remove_dynamic_eh_frame_section")) {
-        Some((add, remove)) => Unwinder { add, remove },
-        None => Unwinder { add: __register_frame, remove: __deregister_frame },
-    }
+    load_unwinder();
+    pair(c"__unw_add_dynamic_eh_frame_section", c"__unw_remove_dynamic_eh_frame_section")
+        .or_else(|| pair(c"__register_frame", c"__deregister_frame"))
 });
 
 /// The sections that are registered. libgcc aborts when asked to remove any other.
@@ -47,7 +44,8 @@ const WHAT: &str = "the unwind table";
 /// From a range to an `Error`.
 pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResult {
     let body = |args: &[u8]| {
-        let (section, unwinder) = (readable_range(args, WHAT)?, &*UNWINDER);
+        let section = readable_range(args, WHAT)?;
+        let unwinder = UNWINDER.as_ref().ok_or("no unwinder can be loaded; install libgcc_s")?;
         if section.is_empty() {
             return Ok(());
         }
@@ -78,7 +76,9 @@ pub(super) unsafe extern "C" fn deregister(args: *const u8, len: usize) -> RawRe
 
 /// Deregisters the sections that start in `span`, and counts them.
 pub(super) fn forget(span: Span) -> usize {
-    // SAFETY: each was registered, and is still there.
-    let remove = |(start, ()): &(Addr, ())| unsafe { (UNWINDER.remove)(start.as_ptr()) };
+    let remove = |(start, ()): &(Addr, ())| {
+        // SAFETY: each was registered, and is still there.
+        UNWINDER.iter().for_each(|unwinder| unsafe { (unwinder.remove)(start.as_ptr()) });
+    };
     take_within(&mut lock(&SECTIONS), span).inspect(remove).count()
 }
