@@ -303,7 +303,7 @@ unsafe impl Pages for Fake {
 unsafe impl Platform for Fake {
     type Lock<T: Send> = SpinLock<T>;
 
-    fn records(&self) -> &SpinLock<Records> {
+    unsafe fn records(&self) -> &SpinLock<Records> {
         &self.0.records
     }
 

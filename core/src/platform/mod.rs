@@ -50,7 +50,20 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
     type Lock<T: Send>: Lock<T>;
 
     /// Where the core's allocator keeps its state.
-    fn records(&self) -> &Self::Lock<Records>;
+    ///
+    /// # Safety
+    ///
+    /// The caller leaves the [`Records`] in place. In another platform they would hand out blocks
+    /// of pages that this one may release. So safe code cannot reach them:
+    ///
+    /// ```compile_fail,E0133
+    /// use jitport_core::platform::{Lock, Platform};
+    ///
+    /// fn swap(one: &impl Platform, other: &impl Platform) {
+    ///     one.records().with(|one| other.records().with(|other| core::mem::swap(one, other)));
+    /// }
+    /// ```
+    unsafe fn records(&self) -> &Self::Lock<Records>;
 
     /// Allocates the bytes of a [`RawResult`].
     ///

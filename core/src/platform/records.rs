@@ -86,6 +86,11 @@ impl Class {
     }
 }
 
+fn with_records<R>(platform: &impl Platform, f: impl FnOnce(&mut Records) -> R) -> R {
+    // SAFETY: nothing in this module moves the records.
+    unsafe { platform.records() }.with(f)
+}
+
 fn first_byte(span: Span) -> NonNull<u8> {
     NonNull::new(span.start().as_ptr()).expect("a reservation is never at address zero")
 }
@@ -99,12 +104,12 @@ pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u
     let Some(class) = Class::of(len) else {
         return map_pages(platform, len).map(first_byte);
     };
-    if let Some(block) = platform.records().with(|records| records.take(class)) {
+    if let Some(block) = with_records(platform, |records| records.take(class)) {
         return Ok(block);
     }
     let chunk = map_pages(platform, class.block_len())?;
     let first = first_byte(chunk);
-    platform.records().with(|records| {
+    with_records(platform, |records| {
         for offset in (0..chunk.len()).step_by(class.block_len()).skip(1) {
             // SAFETY: the chunk is new, and a whole number of blocks long.
             unsafe { records.push(class, first.add(offset)) };
@@ -133,7 +138,7 @@ pub(crate) fn allocate_zeroed(
 /// `block` came from [`allocate`] with this platform and `len`, and is not used again.
 pub(crate) unsafe fn free(platform: &impl Platform, block: NonNull<u8>, len: usize) {
     if let Some(class) = Class::of(len) {
-        platform.records().with(|records| {
+        with_records(platform, |records| {
             // SAFETY: the same `len` gives the same class.
             unsafe { records.push(class, block) };
             records.live_blocks -= 1;

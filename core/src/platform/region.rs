@@ -131,7 +131,7 @@ unsafe impl Pages for FixedRegion {
 unsafe impl Platform for FixedRegion {
     type Lock<T: Send> = SpinLock<T>;
 
-    fn records(&self) -> &SpinLock<Records> {
+    unsafe fn records(&self) -> &SpinLock<Records> {
         &self.0.records
     }
 }

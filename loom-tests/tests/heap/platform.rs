@@ -116,7 +116,7 @@ unsafe impl Lanes for Modelled {
 unsafe impl Platform for Modelled {
     type Lock<T: Send> = LoomLock<T>;
 
-    fn records(&self) -> &LoomLock<Records> {
+    unsafe fn records(&self) -> &LoomLock<Records> {
         &self.records
     }
 }

@@ -38,7 +38,7 @@ static RECORDS: OsLock<Records> = {
 unsafe impl Platform for Os {
     type Lock<T: Send> = OsLock<T>;
 
-    fn records(&self) -> &OsLock<Records> {
+    unsafe fn records(&self) -> &OsLock<Records> {
         fork::install_handlers();
         &RECORDS
     }

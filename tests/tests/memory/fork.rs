@@ -119,7 +119,8 @@ fn a_fork_may_come_while_other_threads_use_the_heap() -> Outcome {
 fn a_fork_waits_for_the_allocator_of_the_core() -> Outcome {
     let (holding, is_held) = mpsc::channel();
     thread::spawn(move || {
-        Os.records().with(|_| {
+        // SAFETY: the records stay in place.
+        unsafe { Os.records() }.with(|_| {
             holding.send(()).unwrap();
             // Only makes it likely that the fork comes meanwhile. The test passes either way.
             thread::sleep(Duration::from_millis(100));
