@@ -6,12 +6,13 @@
 pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Once, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
 use rustix::process::{Resource, getrlimit};
+
+pub(super) use crate::os::generation as forks;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -121,17 +122,4 @@ fn stack_len() -> usize {
     const OUR_SHARE: u64 = 128 << 10;
     let main = getrlimit(Resource::Stack).current.unwrap_or(FOR_UNLIMITED);
     usize::try_from(main.max(USUAL).saturating_add(OUR_SHARE)).unwrap_or(usize::MAX)
-}
-
-/// A number that changes in the child of a `fork`, which has none of its parent's other threads.
-#[allow(unsafe_code, reason = "only libc knows of forks")]
-pub(super) fn forks() -> u32 {
-    static FORKS: AtomicU32 = AtomicU32::new(0);
-    static WATCH: Once = Once::new();
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, Ordering::Relaxed);
-    }
-    // SAFETY: the handler is async-signal-safe.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-    FORKS.load(Ordering::Relaxed)
 }

@@ -8,7 +8,7 @@ use std::array;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jitport_core::platform::{Caller, Lanes, Records};
@@ -26,6 +26,8 @@ static GATES: [Gate; LANES] = [const { Gate(Mutex::new(0)) }; LANES];
 /// Held by a fork while it gathers the gates. Threads that wait here cannot starve it.
 static TURNSTILE: Mutex<()> = Mutex::new(());
 static FORK_IS_WAITING: AtomicBool = AtomicBool::new(false);
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// What a thread holds while it forks.
 struct Held {
@@ -52,7 +54,7 @@ pub(super) fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(Acquire) {
         // SAFETY: the handlers are sound to call at any fork.
-        let status = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+        let status = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) };
         assert_eq!(status, 0, "no memory for the fork handlers");
         INSTALLED.store(true, Release);
     }
@@ -72,6 +74,18 @@ extern "C" fn after() {
         held.gates.iter_mut().for_each(|forks| **forks = forks.wrapping_add(1));
         FORK_IS_WAITING.store(false, Relaxed);
     }
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    after();
+}
+
+/// A number that changes in the child of a `fork`, which has none of its parent's other threads.
+/// Unlike the count that heaps see, it stays the same in the parent.
+pub(crate) fn generation() -> u32 {
+    install_handlers();
+    GENERATION.load(Relaxed)
 }
 
 /// Threads take the lanes in turn.

@@ -20,6 +20,7 @@ use rustix::io::Errno;
 
 pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
+pub(crate) use fork::generation;
 pub(crate) use pages::protection;
 
 /// This process, as the core's platform.
