@@ -1,7 +1,8 @@
 //! A test harness in which a missing tool is neither a pass nor a failure.
 //!
 //! A test fails by panicking, as usual, and finds its tools with `?`. If one is absent the test
-//! shows as ignored, with the reason. Under `JITPORT_REQUIRE_TOOLS=1` it fails instead.
+//! shows as ignored, with the reason. Under `JITPORT_REQUIRE_TOOLS=1` it fails instead, unless
+//! what it lacks [cannot be installed](Missing::from_host).
 //!
 //! ```no_run
 //! use jitport_tests::{harness::{self, Outcome}, process::stdout_of, tests, tools};
@@ -70,7 +71,7 @@ pub fn test(name: impl Into<String>, body: impl FnOnce() -> Outcome + Send + 'st
     let name = name.into();
     Trial::ignorable_test(name.clone(), move || match watched(name, body)? {
         Ok(()) => Ok(Completion::Completed),
-        Err(missing) if tools_are_required() => Err(missing.into()),
+        Err(missing) if missing.is_installable() && tools_are_required() => Err(missing.into()),
         Err(missing) => Ok(Completion::ignored_with(missing)),
     })
 }

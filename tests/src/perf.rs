@@ -18,7 +18,7 @@ impl Profiler {
     pub fn new() -> Result<Self, Missing> {
         let this = Self(Workshop::new());
         let trial = run(&mut this.record(&Command::new("true"))?);
-        let refusal = || Missing::because(format!("perf cannot sample: {}", trial.stderr.trim()));
+        let refusal = || Missing::from_host(format!("perf cannot sample: {}", trial.stderr.trim()));
         trial.status.success().then_some(this).ok_or_else(refusal)
     }
 

@@ -112,6 +112,7 @@ fn existing(path: impl AsRef<Path>) -> Option<PathBuf> {
 #[derive(Clone, Debug)]
 pub struct Missing {
     reason: String,
+    is_installable: bool,
 }
 
 impl Missing {
@@ -120,9 +121,18 @@ impl Missing {
         Self::because(format!("{what} not found; apt install {package}"))
     }
 
-    /// Something that no package brings is absent, such as a kernel feature.
+    /// Something is absent that can be installed or built.
     pub fn because(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into() }
+        Self { reason: reason.into(), is_installable: true }
+    }
+
+    /// The host lacks something that cannot be installed, such as a feature of its CPU or kernel.
+    pub fn from_host(reason: impl Into<String>) -> Self {
+        Self { reason: reason.into(), is_installable: false }
+    }
+
+    pub(crate) fn is_installable(&self) -> bool {
+        self.is_installable
     }
 }
 

@@ -132,6 +132,7 @@ fn a_fork_waits_for_the_allocator_of_the_core() -> Outcome {
 }
 
 fn fork_and_exec_copies_nothing() -> Outcome {
+    require_small_file_pages()?;
     let heap = CodeHeap::new().unwrap();
     let large = heap.publish(&returning(1, 8 * MIB)).unwrap();
     let before = mapping_at(large.addr());

@@ -148,6 +148,7 @@ fn freed_code_traps() -> Outcome {
 }
 
 fn one_function_takes_little_memory() -> Outcome {
+    require_small_file_pages()?;
     let before = resident_bytes();
     let heap = CodeHeap::new().unwrap();
     let block = publish(&heap, 1);
@@ -157,6 +158,7 @@ fn one_function_takes_little_memory() -> Outcome {
 }
 
 fn counters_agree_with_the_kernel() -> Outcome {
+    require_small_file_pages()?;
     with_each_strategy(|heap| {
         let check = |blocks: usize, private: usize| {
             let stats = heap.stats();

@@ -72,7 +72,16 @@ pub(crate) fn set_limit(resource: Resource, limit: usize) {
 pub(crate) fn deny_write_execute() -> Result<(), Missing> {
     // SAFETY: this only narrows what the process may do.
     let status = unsafe { libc::prctl(libc::PR_SET_MDWE, 1usize, 0usize, 0usize, 0usize) };
-    (status == 0).then_some(()).ok_or_else(|| Missing::because("PR_SET_MDWE needs Linux 6.3"))
+    (status == 0).then_some(()).ok_or_else(|| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))
+}
+
+/// Memory files take only the pages that they are asked for, unless the host is set otherwise.
+pub(crate) fn require_small_file_pages() -> Result<(), Missing> {
+    let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    match setting.is_ok_and(|modes| modes.contains("[always]") || modes.contains("[force]")) {
+        true => Err(Missing::from_host("shmem_enabled gives every memory file huge pages")),
+        false => Ok(()),
+    }
 }
 
 /// One side's view of a fork.

@@ -77,7 +77,7 @@ fn running_out_of_mappings_is_out_of_memory() -> Outcome {
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let pages = limit.trim().parse::<usize>().unwrap() + 2;
     if pages > 2 << 20 {
-        return Err(Missing::because("vm.max_map_count is too high to reach"));
+        return Err(Missing::from_host("vm.max_map_count is too high to reach"));
     }
     let obstacle = DataBuffer::with_reservation(pages * page_size()).unwrap();
     for page in (0..pages).step_by(2) {

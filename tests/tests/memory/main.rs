@@ -31,7 +31,7 @@ use jitport_tests::tools::Missing;
 
 type Case = (String, fn() -> Outcome);
 
-/// The status of a case that printed what it is missing.
+/// The status of a case that printed what the host lacks. No case needs a tool.
 const MISSING: u8 = 77;
 
 fn main() -> ExitCode {
@@ -52,7 +52,7 @@ fn alone(name: &str) -> Outcome {
     let mut this = Command::new(env::current_exe().expect("a program"));
     let finished = process::run(this.args(["--in-this-process", name]));
     if finished.status.code() == Some(MISSING.into()) {
-        return Err(Missing::because(finished.stdout));
+        return Err(Missing::from_host(finished.stdout));
     }
     finished.assert_status(0);
     Ok(())

@@ -31,7 +31,7 @@ fn assert_never_writable_and_executable() {
 fn guarded_heap() -> Result<CodeHeap, Missing> {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     if !flags.contains(" ospke") {
-        return Err(Missing::because("this CPU has no protection keys"));
+        return Err(Missing::from_host("this CPU has no protection keys"));
     }
     let heap = CodeHeap::new().unwrap();
     assert_eq!((heap.strategy(), heap.reason()), (Strategy::GuardedViews, Reason::Best));

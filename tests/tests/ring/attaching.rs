@@ -59,7 +59,7 @@ fn assert_visited(server: &Running, caller: Process) {
 }
 
 fn need_root() -> Outcome {
-    geteuid().is_root().then_some(()).ok_or_else(|| Missing::because("only root can change user"))
+    geteuid().is_root().then_some(()).ok_or_else(|| Missing::from_host("only root can change user"))
 }
 
 fn threads_call_at_once() -> Outcome {

@@ -48,7 +48,7 @@ fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
 
 /// The policy behind systemd's `MemoryDenyWriteExecute`.
 pub(crate) fn deny_write_execute(command: &mut Command) -> Result<(), Missing> {
-    prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::because("PR_SET_MDWE needs Linux 6.3"))?;
+    prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))?;
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| prctl(libc::PR_SET_MDWE, libc::PR_MDWE_REFUSE_EXEC_GAIN)) };
     Ok(())

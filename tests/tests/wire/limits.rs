@@ -164,7 +164,7 @@ fn the_mapping_count_limit_is_named() -> Outcome {
     // Starting up may add mappings of its own.
     wait_until("it rests", || executor.activity().iter().all(|thread| thread.asleep));
     if executor.run(habits.use_up_mappings) == 0 {
-        return Err(Missing::because("vm.max_map_count is too high to reach"));
+        return Err(Missing::from_host("vm.max_map_count is too high to reach"));
     }
     let stripe = |page| {
         (if page % 2 == 0 { READ } else { READ | WRITE }, base + page * PAGE, PAGE, &b""[..])

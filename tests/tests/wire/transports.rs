@@ -50,7 +50,7 @@ fn executor(arguments: &[&str]) -> Command {
 
 fn bind(host: &str) -> Result<TcpListener, Missing> {
     TcpListener::bind(format!("{host}:0"))
-        .map_err(|error| Missing::because(format!("cannot bind {host}: {error}")))
+        .map_err(|error| Missing::from_host(format!("cannot bind {host}: {error}")))
 }
 
 /// Starts an executor that listens on port 0, and returns the address that it prints.
@@ -117,7 +117,7 @@ fn bytes_for_nobody(address: SocketAddr) -> String {
 
 fn be_root() -> Result<(), Missing> {
     let is_root = rustix::process::geteuid().is_root();
-    is_root.then_some(()).ok_or_else(|| Missing::because("only root can act as another user"))
+    is_root.then_some(()).ok_or_else(|| Missing::from_host("only root can act as another user"))
 }
 
 fn another_user_is_turned_away(host: &str) -> Outcome {
@@ -155,7 +155,7 @@ fn cut_off(mut command: Command) -> Command {
 fn a_listener_beyond_loopback_needs_permission() -> Outcome {
     cut_off(Command::new("true"))
         .status()
-        .map_err(|error| Missing::because(format!("no network namespace: {error}")))?;
+        .map_err(|error| Missing::from_host(format!("no network namespace: {error}")))?;
     for channel in ["listen=0.0.0.0:0", "listen=[::]:0", "tcp:listen=0.0.0.0:0"] {
         run(&mut cut_off(executor(&[channel])))
             .assert_status(1)
