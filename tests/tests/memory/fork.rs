@@ -26,6 +26,8 @@ cases![
     a_fork_waits_for_the_allocator_of_the_core,
     fork_and_exec_copies_nothing,
     a_child_may_close_what_it_inherited,
+    a_child_without_standard_streams_cannot_print_over_its_code,
+    three_generations_keep_their_own_code,
 ];
 
 /// Forks. One side runs `first`, and after that the other side runs `second`.
@@ -159,5 +161,40 @@ fn a_child_may_close_what_it_inherited() -> Outcome {
         assert!(target.to_string_lossy().starts_with("pipe:"));
     };
     assert!(in_child(daemon).success());
+    Ok(())
+}
+
+fn a_child_without_standard_streams_cannot_print_over_its_code() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let daemon = || {
+        // SAFETY: nothing in the child owns these descriptors.
+        (0..3).for_each(|stream| _ = unsafe { libc::close(stream) });
+        let block = publish(&heap, 1);
+        let text = returning(2, 12);
+        for stream in 0..3 {
+            // SAFETY: the text is readable, and this long.
+            unsafe { libc::write(stream, text.as_ptr().cast(), text.len()) };
+        }
+        assert_eq!(call(&block), 1);
+    };
+    assert!(in_child(daemon).success());
+    Ok(())
+}
+
+fn three_generations_keep_their_own_code() -> Outcome {
+    with_each_strategy(|heap| {
+        let replace = |old, value| {
+            drop(old);
+            heap.trim().unwrap();
+            publish(&heap, value)
+        };
+        let keep = |value| move |block| assert_eq!(call(&block), value);
+        let neighbour = publish(&heap, 0);
+        let child = |inherited| {
+            in_turn(true, replace(inherited, 2), |old| keep(3)(replace(old, 3)), keep(2));
+        };
+        in_turn(true, publish(&heap, 1), child, keep(1));
+        assert_eq!(call(&neighbour), 0);
+    });
     Ok(())
 }
