@@ -154,7 +154,12 @@ unsafe impl SecondView for Os {
         unsafe {
             file.map_alias(views)?;
             let (from, to) = (main.start().as_ptr::<u8>(), alias.start().as_ptr::<u8>());
-            with_switch_on(|| to.copy_from_nonoverlapping(from, main.len()));
+            with_switch_on(|| {
+                to.copy_from_nonoverlapping(from, main.len());
+                // Before the mapping, since other threads run the copy from then on. The kernel
+                // does this only for a page that it has never mapped executable, large or small.
+                self.sync_instruction_cache(alias);
+            });
             file.map(offset, main, access)
         }
     }
