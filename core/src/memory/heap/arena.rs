@@ -20,6 +20,8 @@ pub(super) struct Arena<P: HeapPlatform> {
     holes: Holes<P>,
     waiting: List<Extent, P>,
     waiting_bytes: usize,
+    /// How many of the waiting blocks have lost their tags. The later ones still read as live.
+    untagged: usize,
     chunks: usize,
     /// Drafts and published blocks.
     pub(super) blocks: usize,
@@ -30,7 +32,7 @@ pub(super) struct Arena<P: HeapPlatform> {
 impl<P: HeapPlatform> Arena<P> {
     pub(super) fn new(platform: &P) -> Self {
         let (holes, waiting) = (Holes::new(platform), List::new(platform));
-        Self { holes, waiting, waiting_bytes: 0, chunks: 0, blocks: 0, live: 0 }
+        Self { holes, waiting, waiting_bytes: 0, untagged: 0, chunks: 0, blocks: 0, live: 0 }
     }
 }
 
@@ -94,7 +96,8 @@ impl<P: HeapPlatform> Locked<'_, P> {
 
     /// Ends the life of the published block at `start`, and returns its length. `None` if this
     /// arena has none there.
-    pub(super) fn unmark_live(&mut self, start: usize) -> Option<usize> {
+    pub(super) fn claim(&mut self, start: usize) -> Option<usize> {
+        self.untag_waiting();
         let Tag::Live(len) = self.tags.get(start) else { return None };
         start.is_multiple_of(GRANULE).then(|| self.tags.set(start, Tag::Blank))?;
         Some(len)
@@ -111,6 +114,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Takes back a block of `len` bytes that no core has run.
     pub(super) fn free(&mut self, footprint: Extent, len: usize) {
         self.arena.blocks -= 1;
+        self.tags.set(footprint.start, Tag::Blank);
         self.shrink(footprint, len);
     }
 
@@ -135,13 +139,24 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Makes the waiting blocks fit for reuse.
     pub(super) fn end_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
+            self.untag_waiting();
             self.heap.platform().sync_cores()?;
-            self.arena.waiting_bytes = 0;
+            (self.arena.waiting_bytes, self.arena.untagged) = (0, 0);
             while let Some(extent) = self.arena.waiting.pop() {
                 self.reuse(extent);
             }
         }
         Ok(())
+    }
+
+    /// The tags of a freed block are seldom in the cache. Those of a batch can be fetched at once.
+    fn untag_waiting(&mut self) {
+        for block in &self.arena.waiting[self.arena.untagged..] {
+            self.heap.ground.ledger.prefetch(block.start.wrapping_sub(GRANULE));
+            self.heap.ground.ledger.prefetch(block.end);
+            self.tags.set(block.start, Tag::Blank);
+        }
+        self.arena.untagged = self.arena.waiting.len();
     }
 
     /// Takes chunks for `request`, and returns them joined with their neighbouring holes.

@@ -1,7 +1,8 @@
 //! What lies where, kept outside the range: an owner for each chunk, and a tag for each granule.
 //!
 //! A live block is tagged at its first granule, and a hole at its first and last. Every other tag
-//! is blank, so an address is checked and its neighbours are found by looking, not searching.
+//! is blank, so an address is checked and its neighbours are found by looking, not searching. The
+//! one exception is freed code that waits for a barrier, which its arena untags a batch at a time.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU32};

@@ -133,7 +133,7 @@ impl<P: HeapPlatform> Heap<P> {
     /// Takes the right to free the published block at `start`. Of several callers, one gets it.
     pub(super) fn claim(&self, start: usize) -> Option<Live> {
         let owner = self.ground.ledger.owner_at(start)?;
-        let len = self.with_arena(owner, |arena| arena.unmark_live(start))?;
+        let len = self.with_arena(owner, |arena| arena.claim(start))?;
         Some(Live { start: start as u32, len: len as u32 })
     }
 
@@ -142,10 +142,6 @@ impl<P: HeapPlatform> Heap<P> {
     /// The caller has the right to free `block` (H3), and nothing uses it any more.
     pub(super) unsafe fn free(&self, block: Live) {
         let Extent { start, end } = block.extent();
-        // These are seldom in the cache, and can be on their way while the traps are written.
-        self.ground.ledger.prefetch(start);
-        self.ground.ledger.prefetch(end + GRANULE);
-
         let owner = self.ground.ledger.owner_at(start).expect("a chunk with a block is owned");
         let slot = Slot { owner, start, len: end - start, written: end - start };
         let footprint = self.footprint(&slot);
@@ -153,7 +149,6 @@ impl<P: HeapPlatform> Heap<P> {
         // SAFETY: the caller's promise.
         unsafe { self.ground.backing.close(slot.section(), &footprint) };
         self.with_arena(owner, |arena| {
-            arena.unmark_live(start);
             if slot.section() == Section::Code && self.platform().fetch_is_coherent() {
                 arena.free_after_barrier(footprint, slot.len);
             } else {

@@ -64,6 +64,16 @@ fn functions_lie_side_by_side_and_freed_neighbours_join() {
 }
 
 #[test]
+fn a_dropped_block_cannot_be_released_while_it_waits_for_a_barrier() {
+    let (_fake, heap) = fake_and_heap();
+    for _ in 0..300 {
+        let addr = heap.publish(&[1]).unwrap().addr();
+        // SAFETY: no block starts there any more.
+        assert_eq!(unsafe { heap.release(addr) }, Err(HeapError::NotLive(addr)));
+    }
+}
+
+#[test]
 fn a_shrunk_draft_leaves_its_end_to_the_next_block() {
     let (fake, heap) = fake_and_heap();
     let mut draft = heap.draft(Section::Code, 200 * KIB).unwrap();
