@@ -89,7 +89,7 @@ fn running_out_of_mappings_is_out_of_memory() -> Outcome {
     let outcome = heap.draft(Section::ReadOnly, 1);
     drop(obstacle);
     let Err(HeapError::OutOfMemory(error)) = outcome else { panic!("{outcome:?}") };
-    assert!(error.to_string().contains("mappings"), "{error}");
+    assert!(error.to_string().contains("vm.max_map_count"), "{error}");
     assert!(call(&older) == 1 && heap.draft(Section::ReadOnly, 1).is_ok());
     Ok(())
 }
