@@ -69,11 +69,15 @@ pub fn run(lists: impl IntoIterator<Item = Vec<Trial>>) -> ExitCode {
 /// Makes one test. [`tests!`](crate::tests) is shorter, where the test is a function.
 pub fn test(name: impl Into<String>, body: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
     let name = name.into();
-    Trial::ignorable_test(name.clone(), move || match watched(name, body)? {
+    Trial::ignorable_test(name.clone(), move || verdict(watched(name, body)?, tools_are_required()))
+}
+
+fn verdict(outcome: Outcome, tools_are_required: bool) -> Result<Completion, Failed> {
+    match outcome {
         Ok(()) => Ok(Completion::Completed),
-        Err(missing) if missing.is_installable() && tools_are_required() => Err(missing.into()),
+        Err(missing) if tools_are_required && missing.is_installable() => Err(missing.into()),
         Err(missing) => Ok(Completion::ignored_with(missing)),
-    })
+    }
 }
 
 /// The name that Rust's own harness would give `function`: its path without the crate.
@@ -102,4 +106,19 @@ fn watched(
         return Err(format!("still running after {PATIENCE:?}").into());
     }
     Ok(thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_can_be_installed_is_ever_required() {
+        let is_ignored = |missing, required| {
+            matches!(verdict(Err(missing), required), Ok(Completion::Ignored { .. }))
+        };
+        assert!(is_ignored(Missing::new("gdb", "gdb"), false));
+        assert!(!is_ignored(Missing::new("gdb", "gdb"), true));
+        assert!(is_ignored(Missing::from_host("no protection keys"), true));
+    }
 }
