@@ -20,6 +20,7 @@ use rustix::io::Errno;
 
 pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
+pub(crate) use fork::generation;
 pub(crate) use pages::protection;
 
 /// This process, as the core's platform.
@@ -38,7 +39,7 @@ static RECORDS: OsLock<Records> = {
 unsafe impl Platform for Os {
     type Lock<T: Send> = OsLock<T>;
 
-    fn records(&self) -> &OsLock<Records> {
+    unsafe fn records(&self) -> &OsLock<Records> {
         fork::install_handlers();
         &RECORDS
     }
