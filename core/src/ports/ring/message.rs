@@ -15,6 +15,9 @@ use crate::ports::sync::AtomicU32;
 const ENVELOPE_WORDS: usize = 2;
 pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
 
+/// A buffer that has grown past this is freed when the long messages are over.
+pub(super) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
+
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Envelope {
@@ -131,6 +134,9 @@ impl<P: Platform> Inbox<P> {
     #[inline(always)]
     fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
         let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
+        if self.capacity > LARGEST_IDLE_BUFFER && !first.has_more() {
+            self.shrink();
+        }
         if len > self.capacity {
             self.grow(0, len)?;
         }
@@ -153,6 +159,11 @@ impl<P: Platform> Inbox<P> {
         Ok(message)
     }
 
+    #[cold]
+    fn shrink(&mut self) {
+        (self.buffer, self.capacity) = (List::new(self.buffer.platform()), 0);
+    }
+
     /// Makes room for `more` bytes after the first `kept`.
     #[cold]
     fn grow(&mut self, kept: usize, more: usize) -> Result<(), Error> {
@@ -165,5 +176,32 @@ impl<P: Platform> Inbox<P> {
         buffer[..kept].copy_from_slice(&self.buffer[..kept]);
         (self.buffer, self.capacity) = (buffer, capacity);
         Ok(())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::vec::Vec;
+
+    use super::*;
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn a_large_buffer_serves_long_messages_and_goes_with_the_next_short_one() {
+        const PART: usize = 1 << 20;
+        let payload: Vec<_> = (0..PART / WORD + 4).map(|_| AtomicU32::new(0x0707_0707)).collect();
+        let mut inbox = Inbox::new(&Fake::with_page_size(4096), usize::MAX);
+        let mut take = |kind, len, more| {
+            inbox.take(Record::new(kind, len, more), &payload).unwrap();
+            inbox.buffer.len()
+        };
+        take(Kind::Post, PART, true);
+        let peak = (1..=5).map(|part| take(Kind::Bytes, PART, part < 5)).max().unwrap();
+        assert!(peak > LARGEST_IDLE_BUFFER);
+
+        assert_eq!(take(Kind::Post, PART, true), peak);
+        assert_eq!(take(Kind::Bytes, 1, false), peak);
+        assert!(take(Kind::Post, ENVELOPE_LEN + 3, false) < 100);
+        assert_eq!(inbox.bytes(), [7; 3]);
     }
 }

@@ -2,15 +2,12 @@
 
 use super::handler::Answers;
 use super::layout::Region;
-use super::message::{ENVELOPE_LEN, Envelope, Unsent};
+use super::message::{ENVELOPE_LEN, Envelope, LARGEST_IDLE_BUFFER, Unsent};
 use super::record::Kind;
 use super::writer::Writer;
 use super::{Error, Refusal};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
-
-/// A buffer that has grown past this is freed once it is empty.
-const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 
 /// What the ring could not take of a reply. Its bytes lie in [`Outbox::bytes`].
 #[derive(Clone, Copy)]
