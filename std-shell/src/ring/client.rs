@@ -38,8 +38,8 @@ impl Client {
     ///
     /// This waits until the server offers a port, or for the socket's read timeout.
     pub fn over(socket: UnixStream) -> io::Result<Self> {
-        let End { port, socket, own_futex, .. } = End::accept(socket)?;
-        Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, socket))))
+        let End { port, peer, own_futex, .. } = End::accept(socket)?;
+        Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, peer))))
     }
 
     /// Sends a request and waits for its reply. Other replies are kept for

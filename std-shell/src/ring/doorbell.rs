@@ -1,28 +1,23 @@
 //! Doorbells between processes.
 //!
 //! A port has two kinds of bell. A futex in the shared memory is the cheaper. The socket that
-//! carried the port can be polled beside other descriptors, and reports the peer's death at once.
-//! It stands in for an eventfd, on which a peer that shared it could make a ring block.
+//! carried the port can be polled beside other descriptors. It stands in for an eventfd, on which a
+//! peer that shared it could make a ring block.
 //!
 //! Clients and stream writers sleep on a futex; servers and stream readers on the socket.
 
 use std::cell::Cell;
-use std::net::Shutdown;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use jitport_core::platform::Doorbell;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::event::PollFlags;
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::memory::Memory;
+use super::peer::Peer;
 use super::spin::Spinner;
 
 pub(super) fn now() -> Duration {
@@ -78,63 +73,25 @@ impl Futex {
     }
 }
 
-/// The socket to the peer, on which any byte is a ring.
-#[derive(Clone, Debug)]
-pub(super) struct Socket(Arc<UnixStream>);
-
-impl Socket {
-    pub(super) fn new(socket: UnixStream) -> Self {
-        Self(Arc::new(socket))
-    }
-
-    fn ring(&self) {
-        // If the socket is full the peer has rings enough, and if it is broken there is no peer.
-        let _ = send(self, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-    }
-
-    /// Takes the rings that have come. Returns whether more can.
-    pub(super) fn silence(&self) -> bool {
-        let outcome = recv(self, &mut [0; 256], RecvFlags::DONTWAIT);
-        matches!(outcome, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
-    }
-
-    /// Makes every wait for a ring end at once, as if the peer had gone.
-    pub(super) fn stop_listening(&self) {
-        let _ = self.0.shutdown(Shutdown::Read);
-    }
-
-    /// Waits for `events`, or for the hang-up that is always reported.
-    fn poll(&self, events: PollFlags, timeout: Duration) -> bool {
-        poll(&mut [PollFd::new(self, events)], Some(&timespec(timeout))) == Ok(1)
-    }
-}
-
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
 /// Sleeps on a futex, and rings a peer that polls the socket.
 #[derive(Debug)]
 pub(super) struct FutexDoorbell {
     own: Futex,
-    peer: Socket,
+    peer: Peer,
     spinner: Spinner,
     ticker: Ticker,
     is_gone: Cell<bool>,
 }
 
 impl FutexDoorbell {
-    pub(super) fn new(own: Futex, peer: Socket) -> Self {
+    pub(super) fn new(own: Futex, peer: Peer) -> Self {
         let (spinner, ticker, is_gone) = Default::default();
         Self { own, peer, spinner, ticker, is_gone }
     }
 
     #[cold]
     fn take_pulse(&self) {
-        self.is_gone
-            .update(|is_gone| is_gone || self.peer.poll(PollFlags::empty(), Duration::ZERO));
+        self.is_gone.update(|is_gone| is_gone || self.peer.is_gone());
     }
 }
 
@@ -168,14 +125,14 @@ impl Doorbell for FutexDoorbell {
 /// Sleeps by polling the socket, and rings a peer that sleeps on a futex.
 #[derive(Debug)]
 pub(super) struct SocketDoorbell {
-    own: Socket,
+    own: Peer,
     peer: Futex,
     spinner: Spinner,
     is_gone: Cell<bool>,
 }
 
 impl SocketDoorbell {
-    pub(super) fn new(own: Socket, peer: Futex) -> Self {
+    pub(super) fn new(own: Peer, peer: Futex) -> Self {
         Self { own, peer, spinner: Spinner::default(), is_gone: Cell::new(false) }
     }
 }

@@ -7,13 +7,15 @@ use std::os::unix::net::UnixStream;
 
 use jitport_core::ports::ring::{Limits, Port};
 use rustix::io::retry_on_intr;
+use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::doorbell::{Futex, Socket};
+use super::doorbell::Futex;
 use super::memory::Memory;
+use super::peer::Peer;
 
 const WELCOME: u8 = b'R';
 
@@ -58,7 +60,7 @@ impl From<Rebuff> for io::Error {
 /// One end of a port, and what its doorbells are made of.
 pub(super) struct End {
     pub(super) port: Port<Memory>,
-    pub(super) socket: Socket,
+    pub(super) peer: Peer,
     pub(super) own_futex: Futex,
     pub(super) peer_futex: Futex,
 }
@@ -70,8 +72,9 @@ impl End {
         let (memory, file) = Memory::create(limits.region_len().map_err(invalid)?)
             .inspect_err(|_| drop(Rebuff::NoResources.send(&socket)))?;
         let port = Port::create(memory.clone(), limits).map_err(invalid)?;
-        welcome(&socket, &file)?;
-        Ok(Self::new(port, &memory, socket))
+        let peer = Peer::new(socket)?;
+        welcome(peer.socket(), &file)?;
+        Ok(Self::new(port, &memory, peer))
     }
 
     /// Waits for the peer's offer, for no longer than the socket's read timeout, and checks it.
@@ -80,9 +83,13 @@ impl End {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         socket.set_nonblocking(false)?;
+        let peer = Peer::new(socket)?;
+        peer.identify(RecvFlags::empty())?;
+        // Credentials would take the file's place.
+        set_socket_passcred(peer.socket(), false)?;
         let received = retry_on_intr(|| {
             let bytes = &mut [IoSliceMut::new(&mut greeting)];
-            recvmsg(&socket, bytes, &mut attached, RecvFlags::CMSG_CLOEXEC)
+            recvmsg(peer.socket(), bytes, &mut attached, RecvFlags::CMSG_CLOEXEC)
         })?;
         let file = attached.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
@@ -94,12 +101,14 @@ impl End {
         };
         let port = Port::open(memory.clone())
             .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
-        Ok(Self::new(port, &memory, socket))
+        // This tells the peer which process has taken the port.
+        peer.ring();
+        Ok(Self::new(port, &memory, peer))
     }
 
-    fn new(port: Port<Memory>, memory: &Memory, socket: UnixStream) -> Self {
+    fn new(port: Port<Memory>, memory: &Memory, peer: Peer) -> Self {
         let [own_futex, peer_futex] = port.doorbell_words().map(|word| Futex::new(memory, word));
-        Self { port, socket: Socket::new(socket), own_futex, peer_futex }
+        Self { port, peer, own_futex, peer_futex }
     }
 }
 

@@ -38,6 +38,7 @@ mod handle;
 mod handshake;
 mod memory;
 mod options;
+mod peer;
 mod poller;
 mod server;
 mod spin;

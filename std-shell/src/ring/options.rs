@@ -34,7 +34,7 @@ impl Options {
         Self { limits: self.limits.max_message(max_message), ..self }
     }
 
-    /// Sets the most clients at one time. Each takes a descriptor. The default is 4,096.
+    /// Sets the most clients at one time. Each takes up to two descriptors. The default is 4,096.
     pub fn max_clients(self, max_clients: usize) -> Self {
         Self { max_clients, ..self }
     }

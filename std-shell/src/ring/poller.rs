@@ -11,7 +11,8 @@ use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring::ClientId;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::doorbell::{self, Futex, Socket};
+use super::doorbell::{self, Futex};
+use super::peer::Peer;
 use super::spin::Spinner;
 
 /// Events taken at once. Any others are still there the next time.
@@ -66,8 +67,8 @@ impl Poller {
     }
 
     /// The server's doorbell on one client's port.
-    pub(super) fn doorbell(&self, socket: Socket, client: Futex) -> SeatDoorbell {
-        SeatDoorbell { socket, client, epoll: Arc::clone(&self.epoll) }
+    pub(super) fn doorbell(&self, peer: Peer, client: Futex) -> SeatDoorbell {
+        SeatDoorbell { peer, client, epoll: Arc::clone(&self.epoll) }
     }
 
     #[inline]
@@ -111,7 +112,7 @@ impl AsFd for Poller {
 
 /// Rings one client, and holds the socket on which that client rings the [`Poller`].
 pub(super) struct SeatDoorbell {
-    pub(super) socket: Socket,
+    pub(super) peer: Peer,
     client: Futex,
     epoll: Arc<OwnedFd>,
 }
@@ -131,7 +132,9 @@ impl Doorbell for SeatDoorbell {
 
 impl Drop for SeatDoorbell {
     fn drop(&mut self) {
-        // Closing would not end the watch while a forked child holds a copy of the socket.
-        let _ = epoll::delete(&self.epoll, &self.socket);
+        // Closing would not end the watch while a forked child holds a copy of the descriptor.
+        for descriptor in self.peer.process().into_iter().chain([self.peer.socket().as_fd()]) {
+            let _ = epoll::delete(&self.epoll, descriptor);
+        }
     }
 }

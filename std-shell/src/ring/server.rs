@@ -89,11 +89,11 @@ impl<'h> Server<'h> {
         } else if self.ports.clients() >= self.options.max_clients {
             return Err(Rebuff::Full.send(&socket));
         }
-        let End { port, socket, peer_futex, .. } = End::offer(socket, self.options.limits)?;
-        let doorbell = self.poller.doorbell(socket.clone(), peer_futex);
+        let End { port, peer, peer_futex, .. } = End::offer(socket, self.options.limits)?;
+        let doorbell = self.poller.doorbell(peer.clone(), peer_futex);
         let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
         self.ask_for_poll();
-        let watched = self.poller.watch(socket, Source::Client(client));
+        let watched = self.poller.watch(peer.socket(), Source::Client(client));
         watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
     }
 
@@ -201,11 +201,18 @@ impl<'h> Server<'h> {
                 self.commands.take().into_iter().for_each(|command| self.obey(command))
             }
             Source::Listener(index) => self.accept(index),
-            Source::Client(client) => {
-                if self.ports.doorbell(client).is_some_and(|bell| !bell.socket.silence()) {
-                    self.ports.hang_up(client);
-                }
-            }
+            Source::Client(client) => self.hear(client),
+        }
+    }
+
+    fn hear(&mut self, client: ClientId) {
+        let Some(SeatDoorbell { peer, .. }) = self.ports.doorbell(client) else { return };
+        let was_watched = peer.process().is_some();
+        if !peer.silence() {
+            self.ports.hang_up(client);
+        } else if !was_watched && let Some(process) = peer.process() {
+            // If this fails, the socket still tells of most deaths.
+            let _ = self.poller.watch(process, Source::Client(client));
         }
     }
 

@@ -5,21 +5,27 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use jitport_core::ports::Wait;
 use jitport_core::ports::ring::{Error, Limits, Receiver, Sender};
 
-use super::doorbell::{FutexDoorbell, Socket, SocketDoorbell};
+use super::doorbell::{FutexDoorbell, SocketDoorbell};
 use super::handshake::End;
 use super::memory::Memory;
+use super::peer::Peer;
+
+/// How long a write waits for room at a time. After an interrupt, one such wait in vain ends it.
+const LINGER: Wait = Wait::For(Duration::from_millis(500));
 
 /// Like a connected socket, with no system call while both sides are awake. Dropping it closes it.
 ///
 /// One thread may read while another writes. A second reader or writer waits for the first.
 pub(crate) struct RingStream {
-    sender: Half<Sender<Memory, FutexDoorbell>>,
+    /// `None` once a write has been given up half way.
+    sender: Half<Option<Sender<Memory, FutexDoorbell>>>,
     receiver: Half<Receiver<Memory, SocketDoorbell>>,
-    socket: Socket,
+    peer: Peer,
     is_interrupted: AtomicBool,
 }
 
@@ -44,13 +50,13 @@ impl RingStream {
         End::accept(socket).map(Self::new)
     }
 
-    fn new(End { port, socket, own_futex, peer_futex }: End) -> Self {
+    fn new(End { port, peer, own_futex, peer_futex }: End) -> Self {
         let (sender, receiver) = port.into_stream(
-            FutexDoorbell::new(own_futex, socket.clone()),
-            SocketDoorbell::new(socket.clone(), peer_futex),
+            FutexDoorbell::new(own_futex, peer.clone()),
+            SocketDoorbell::new(peer.clone(), peer_futex),
         );
-        let (sender, receiver) = (Half(Mutex::new(sender)), Half(Mutex::new(receiver)));
-        Self { sender, receiver, socket, is_interrupted: AtomicBool::new(false) }
+        let (sender, receiver) = (Half(Mutex::new(Some(sender))), Half(Mutex::new(receiver)));
+        Self { sender, receiver, peer, is_interrupted: AtomicBool::new(false) }
     }
 
     /// Waits for bytes, and returns what is there.
@@ -70,28 +76,36 @@ impl RingStream {
 
     /// Writes `bytes` with no other writer's between them, and waits while the ring is full.
     ///
-    /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, or died over a clock tick ago.
+    /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, has died over a clock tick ago,
+    /// or makes no room for half a second after an [`interrupt`](Self::interrupt).
     pub(crate) fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
-        let mut sender = self.sender.lock();
+        let mut half = self.sender.lock();
         while !bytes.is_empty() {
-            let written = sender.write(bytes, Wait::Forever).map_err(|error| match error {
-                Error::Closed | Error::PeerGone => io::Error::new(ErrorKind::BrokenPipe, error),
-                _ => io::Error::new(ErrorKind::InvalidData, error),
-            })?;
-            bytes = &bytes[written..];
+            let is_last_try = self.is_interrupted.load(Relaxed);
+            match half.as_mut().map_or(Err(Error::Closed), |sender| sender.write(bytes, LINGER)) {
+                Ok(written) => bytes = &bytes[written..],
+                Err(Error::TimedOut) if is_last_try => *half = None,
+                Err(Error::TimedOut) => {}
+                Err(error @ (Error::Closed | Error::PeerGone)) => {
+                    return Err(io::Error::new(ErrorKind::BrokenPipe, error));
+                }
+                Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),
+            }
         }
         Ok(())
     }
 
-    /// Makes a blocked read, and every later one, return 0. Writing goes on working.
+    /// Makes a blocked read, and every later one, return 0. Writing goes on working for as long as
+    /// the peer reads.
     pub(crate) fn interrupt(&self) {
         self.is_interrupted.store(true, Relaxed);
-        self.socket.stop_listening();
+        self.peer.stop_listening();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{Arc, mpsc};
     use std::{mem, thread};
 
     use super::*;
@@ -111,7 +125,7 @@ mod tests {
 
     /// What the peer sees of a killed process: the socket closes, and the ring does not.
     fn die(stream: RingStream) {
-        rustix::net::shutdown(&stream.socket, rustix::net::Shutdown::Both).unwrap();
+        rustix::net::shutdown(stream.peer.socket(), rustix::net::Shutdown::Both).unwrap();
         mem::forget(stream);
     }
 
@@ -155,7 +169,7 @@ mod tests {
         thread::scope(|scope| {
             let reader = scope.spawn(|| read_to_end(&near));
             // Time to fall asleep. The outcome is the same if it has not.
-            thread::sleep(std::time::Duration::from_millis(20));
+            thread::sleep(Duration::from_millis(20));
             near.interrupt();
             assert_eq!(reader.join().unwrap(), b"");
         });
@@ -164,6 +178,21 @@ mod tests {
         near.write_all(b"heard").unwrap();
         drop(near);
         assert_eq!(read_to_end(&far), b"heard");
+    }
+
+    #[test]
+    fn an_interrupt_ends_a_write_that_nobody_reads() {
+        let (near, far) = pair();
+        let (near, (done, outcome)) = (Arc::new(near), mpsc::channel());
+        let writer = Arc::clone(&near);
+        thread::spawn(move || done.send(writer.write_all(&vec![0; 8 << 20])));
+        far.read(&mut [0]).unwrap();
+        near.interrupt();
+        let outcome = outcome.recv_timeout(Duration::from_secs(60)).expect("the write ends");
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::BrokenPipe);
+        // Half a message has gone, so nothing may follow it, even if there is room again.
+        far.read(&mut vec![0; 8 << 20]).unwrap();
+        assert_eq!(near.write_all(b"more").unwrap_err().kind(), ErrorKind::BrokenPipe);
     }
 
     #[test]

@@ -153,17 +153,23 @@ fn a_server_without_descriptors_serves_on_and_recovers() -> Outcome {
     };
     limit_to(3);
     let waiting = UnixStream::connect_addr(&address).unwrap();
-    let watched = || {
-        let files = fs::read_dir(format!("/proc/{}/fdinfo", server.id())).unwrap();
-        let texts = files.filter_map(|file| fs::read_to_string(file.unwrap().path()).ok());
-        texts.map(|text| text.matches("tfd:").count()).sum::<usize>()
-    };
-    wait_until("the listener is left alone", || watched() == 1 + clients.len());
+    wait_until("the listener is left alone", || watched_sockets(&server) == clients.len());
     clients.drain(..).for_each(|mut client| assert_served(&mut client));
-    wait_until("the clients are gone", || watched() <= 2);
+    wait_until("the clients are gone", || watched_sockets(&server) <= 1);
     limit_to(16);
     assert_served(&mut Client::over(waiting).unwrap());
     Ok(())
+}
+
+/// How many sockets are in the epoll sets of `process`.
+fn watched_sockets(process: &Process) -> usize {
+    let files = fs::read_dir(format!("/proc/{}/fdinfo", process.id())).unwrap();
+    let text: String = files.flat_map(|file| fs::read_to_string(file.unwrap().path())).collect();
+    text.lines()
+        .filter_map(|line| line.strip_prefix("tfd:")?.split_whitespace().next())
+        .flat_map(|number| fs::read_link(format!("/proc/{}/fd/{number}", process.id())))
+        .filter(|file| file.to_string_lossy().starts_with("socket:"))
+        .count()
 }
 
 fn a_bad_ring_length_is_refused_at_once() -> Outcome {

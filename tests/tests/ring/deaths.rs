@@ -8,7 +8,7 @@ use std::{fs, ptr, slice, thread};
 
 use jitport::ring::{Client, Error, Options, Wait};
 use jitport_tests::harness::{self, Outcome, Trial};
-use jitport_tests::process::{Process, wait_until};
+use jitport_tests::process::{PATIENCE, Process, wait_until};
 use jitport_tests::tests;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
@@ -40,6 +40,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_server_killed_half_way_through_a_reply_fails_the_call,
         a_server_killed_asleep_fails_each_kind_of_operation,
         a_server_killed_while_the_ring_is_full_fails_the_send,
+        a_dead_clients_child_does_not_hide_its_death,
+        a_dead_servers_child_does_not_hide_its_death,
         a_stopped_client_is_not_taken_for_dead,
         a_stopped_server_is_not_taken_for_dead,
     ];
@@ -223,6 +225,46 @@ fn a_server_killed_while_the_ring_is_full_fails_the_send() -> Outcome {
     drop(server);
     assert_eq!(sender.join().unwrap(), Err(Error::PeerGone));
     Ok(())
+}
+
+/// The test holds a copy of the client's socket, as a forked child would.
+fn a_dead_clients_child_does_not_hide_its_death() -> Outcome {
+    for is_reaped_before_it_is_known in [false, true] {
+        let (mut server, events) = rig::new_server(Options::new());
+        let (near, far) = UnixStream::pair().unwrap();
+        server.attach(near).unwrap();
+        let client = rig::spawn("doomed-client asleep_in_a_call", far.try_clone().unwrap());
+        if is_reaped_before_it_is_known {
+            wait_until("the client has rung", || {
+                poll(&mut [PollFd::new(&server, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+            });
+        } else {
+            wait_until("the client has called", || {
+                server.poll();
+                events.try_iter().any(|event| matches!(event, Event::Deferred(_)))
+            });
+            server.poll();
+        }
+        drop(client);
+        wait_until("the port is free", || server.poll().is_some() && server.clients() == 0);
+        assert!(matches!(events.try_iter().last(), Some(Event::Detached(Error::PeerGone))));
+    }
+    Ok(())
+}
+
+/// The test holds a copy of the server's socket, as a forked child would.
+fn a_dead_servers_child_does_not_hide_its_death() -> Outcome {
+    let (near, far) = UnixStream::pair().unwrap();
+    let _server = rig::spawn("server-of-one", far.try_clone().unwrap());
+    let mut client = Client::over(near).unwrap();
+    assert_eq!(client.call(DIE, b"", Wait::For(PATIENCE)), Err(Error::PeerGone));
+    Ok(())
+}
+
+pub(crate) fn server_of_one() {
+    let (mut server, _) = rig::new_server(Options::new());
+    server.attach(rig::input()).unwrap();
+    server.run();
 }
 
 /// Longer than it takes to report a death.

@@ -29,6 +29,7 @@ fn main() -> ExitCode {
         "doomed-client" => deaths::doomed_client(detail),
         "sender" => volume::sender(),
         "server" => rig::serve_input(),
+        "server-of-one" => deaths::server_of_one(),
         _ => panic!("there is no role {role:?}"),
     }
     ExitCode::SUCCESS
