@@ -5,20 +5,25 @@
 
 #![allow(unsafe_code, reason = "Rust has no wide atomic access but in assembly")]
 
+use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::layout::WORD;
+use super::layout::{LINE, WORD};
 use crate::ports::sync::AtomicU32;
 
 const BLOCK_WORDS: usize = 4;
 pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
+
+/// Lines ahead of itself that a long copy prefetches. The CPU would stop at the end of each page.
+const LEAD: usize = 16;
+const LINE_BLOCKS: usize = LINE / BLOCK;
 
 /// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
 #[inline]
 pub(super) fn load_padded(words: &[AtomicU32], len: usize, bytes: &mut [u8]) {
     let blocks = len.div_ceil(BLOCK);
     let (from, to) = (&words.as_chunks().0[..blocks], &mut bytes.as_chunks_mut().0[..blocks]);
-    from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
+    load_blocks(from, to);
 }
 
 /// Fills `bytes` from `words`, starting `offset` bytes in.
@@ -31,7 +36,7 @@ pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
     }
     let (blocks, rest) = bytes.as_chunks_mut::<BLOCK>();
     let (wide, narrow) = words[offset.div_ceil(WORD)..].split_at(blocks.len() * BLOCK_WORDS);
-    wide.as_chunks().0.iter().zip(blocks).for_each(|(from, to)| load_block(from, to));
+    load_blocks(wide.as_chunks().0, blocks);
     let (whole, tail) = rest.as_chunks_mut::<WORD>();
     for (bytes, word) in whole.iter_mut().zip(narrow) {
         *bytes = load_word(word).to_ne_bytes();
@@ -47,7 +52,7 @@ pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
 pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
     let (blocks, rest) = bytes.as_chunks::<BLOCK>();
     let (wide, narrow) = words.split_at(blocks.len() * BLOCK_WORDS);
-    wide.as_chunks().0.iter().zip(blocks).for_each(|(to, from)| store_block(to, from));
+    store_blocks(wide.as_chunks().0, blocks);
     let (whole, tail) = rest.as_chunks::<WORD>();
     for (bytes, word) in whole.iter().zip(narrow) {
         word.store(u32::from_ne_bytes(*bytes), Relaxed);
@@ -56,6 +61,48 @@ pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
         let padded = core::array::from_fn(|index| tail.get(index).copied().unwrap_or(0));
         narrow[whole.len()].store(u32::from_ne_bytes(padded), Relaxed);
     }
+}
+
+#[inline(always)]
+fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
+    if to.len() > LEAD * LINE_BLOCKS {
+        return load_lines(from, to);
+    }
+    from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
+}
+
+#[inline(always)]
+fn store_blocks(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
+    if to.len() > LEAD * LINE_BLOCKS {
+        return store_lines(to, from);
+    }
+    to.iter().zip(from).for_each(|(to, from)| store_block(to, from));
+}
+
+#[inline(never)]
+fn load_lines(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
+    let ((from, from_rest), (to, to_rest)) = (from.as_chunks(), to.as_chunks_mut());
+    for (from, to) in from.iter().zip(to) {
+        look_ahead(from, to);
+        from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
+    }
+    from_rest.iter().zip(to_rest).for_each(|(from, to)| load_block(from, to));
+}
+
+#[inline(never)]
+fn store_lines(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
+    let ((to, to_rest), (from, from_rest)) = (to.as_chunks(), from.as_chunks());
+    for (to, from) in to.iter().zip(from) {
+        look_ahead(from, to);
+        to.iter().zip(from).for_each(|(to, from)| store_block(to, from));
+    }
+    to_rest.iter().zip(from_rest).for_each(|(to, from)| store_block(to, from));
+}
+
+#[inline(always)]
+fn look_ahead<F, T>(from: &[F; LINE_BLOCKS], to: &[T; LINE_BLOCKS]) {
+    will_load(ptr::from_ref(from).wrapping_add(LEAD).cast());
+    will_store(ptr::from_ref(to).wrapping_add(LEAD).cast());
 }
 
 /// Loads a word of a record that the ring's rules have handed to the reader.
@@ -144,6 +191,19 @@ mod tests {
     use std::vec::Vec;
 
     use super::*;
+
+    #[test]
+    fn long_copies_are_whole_wherever_they_end_in_a_line() {
+        let bytes: Vec<u8> = (0..(LEAD + 3) * LINE).map(|index| (index % 251) as u8).collect();
+        for len in LEAD * LINE..=bytes.len() {
+            let words: Vec<_> = (0..bytes.len() / WORD).map(|_| AtomicU32::new(!0)).collect();
+            store(&words, &bytes[..len]);
+            let (mut exact, mut padded) = (vec![0; len - 1], vec![0; bytes.len()]);
+            load(&words, 1, &mut exact);
+            load_padded(&words, len, &mut padded);
+            assert_eq!((&exact[..], &padded[..len]), (&bytes[1..len], &bytes[..len]));
+        }
+    }
 
     #[test]
     fn every_length_reads_back_from_every_offset() {
