@@ -2,14 +2,14 @@
 
 use super::flights::{Flights, Kept, Ticket};
 use super::layout::{Port, Region};
-use super::message::{ENVELOPE_LEN, Envelope, Inbox, Unsent};
+use super::message::{ENVELOPE_LEN, Envelope, Inbox, Received, Unsent};
 use super::reader::Reader;
 use super::record::Kind;
 use super::writer::{ShutOut, Writer};
 use super::{Error, Refusal, Violation};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::Wait;
-use crate::ports::wait::Patience;
+use crate::ports::wait::{Awaited, Patience};
 
 /// The answer to a request, in the client's own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,7 +72,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, Error> {
         self.check_pulse()?;
-        self.send_request(opcode, bytes, &mut Patience::new(wait))
+        let ticket = self.flights.issue()?;
+        self.send_request(ticket, opcode, bytes, &mut Patience::new(wait))
+            .inspect_err(|_| self.flights.retire(ticket))?;
+        Ok(ticket)
     }
 
     /// The next reply, in the order in which the server answered.
@@ -97,12 +100,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], Error> {
         let mut patience = Patience::new(wait);
-        let ticket = self.send_request(opcode, bytes, &mut patience)?;
-        let verdict = self
-            .wait_for_verdict(ticket, &mut patience)
-            .inspect_err(|_| self.flights.abandon(ticket))?;
-        self.flights.retire(ticket);
-        verdict?;
+        let ticket = self.flights.reserved()?;
+        self.send_request(ticket, opcode, bytes, &mut patience)?;
+        let verdict = self.wait_for_verdict(ticket, &mut patience);
+        verdict.map_err(|error| self.abandon_call(error))??;
         Ok(self.inbox.bytes())
     }
 
@@ -115,18 +116,16 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     #[inline(always)]
     fn send_request(
         &mut self,
+        ticket: Ticket,
         opcode: u32,
         bytes: &[u8],
         patience: &mut Patience,
-    ) -> Result<Ticket, Error> {
-        let ticket = self.flights.issue()?;
+    ) -> Result<(), Error> {
         let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
         match self.send_quickly(envelope, bytes) {
-            Some(outcome) => outcome.map_err(Error::from),
+            Some(outcome) => Ok(outcome?),
             None => self.send_slowly(envelope, bytes, patience),
         }
-        .inspect_err(|_| self.flights.retire(ticket))?;
-        Ok(ticket)
     }
 
     /// Sends the message if it is known to fit in one record, as nearly all do.
@@ -188,10 +187,18 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         ticket: Ticket,
         patience: &mut Patience,
     ) -> Result<Result<(), Refusal>, Error> {
+        let mut records = 0;
         loop {
-            match self.wait_for_arrival(patience)? {
-                (answered, verdict) if answered == ticket => return Ok(verdict),
-                other => self.keep(other).map_err(|error| self.fail(error))?,
+            // A server that writes without end must not outlast a timeout.
+            if records == self.reader.most_records() || !self.reader.is_ready() {
+                patience.wait_for(&mut self.reader, &self.doorbell)?;
+                records = 0;
+            }
+            records += 1;
+            match self.inbox.read(&mut self.reader, &self.doorbell)? {
+                Some(reply) if reply.ticket == ticket.0 => return Ok(reply.verdict()?),
+                Some(other) => self.put_aside(other)?,
+                None => {}
             }
         }
     }
@@ -211,17 +218,34 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     #[inline(always)]
     fn next_arrival(&mut self) -> Result<Option<Arrival>, Error> {
         for _ in 0..self.reader.most_records() {
-            let Some((record, payload)) = self.reader.peek()? else { break };
-            let whole = self.inbox.take(record, payload)?;
-            self.reader.consume(record, &self.doorbell);
-            if let Some(reply) = whole {
-                let verdict = reply.verdict()?;
-                if let Some(ticket) = self.flights.answered(reply.ticket)? {
-                    return Ok(Some((ticket, verdict)));
-                }
+            if !self.reader.is_ready() {
+                break;
+            }
+            if let Some(reply) = self.inbox.read(&mut self.reader, &self.doorbell)?
+                && let Some(arrival) = self.check(reply)?
+            {
+                return Ok(Some(arrival));
             }
         }
         Ok(None)
+    }
+
+    /// Returns `None` for the reply to a call that has been given up.
+    #[inline(always)]
+    fn check(&mut self, reply: Received) -> Result<Option<Arrival>, Violation> {
+        let verdict = reply.verdict()?;
+        Ok(self.flights.answered(reply.ticket)?.map(|ticket| (ticket, verdict)))
+    }
+
+    #[cold]
+    fn put_aside(&mut self, reply: Received) -> Result<(), Error> {
+        self.check(reply)?.map_or(Ok(()), |arrival| self.keep(arrival))
+    }
+
+    #[cold]
+    fn abandon_call(&mut self, error: Error) -> Error {
+        self.flights.abandon_call();
+        self.fail(error)
     }
 
     #[cold]

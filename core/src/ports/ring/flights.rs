@@ -18,6 +18,8 @@ enum Flight<P: Platform> {
         next: Option<Ticket>,
     },
     Awaited,
+    /// Kept for the next call. That call knows its own reply, so any that is checked here is false.
+    Reserved,
     /// Its caller has given up, so the reply is dropped.
     Abandoned,
     Landed {
@@ -33,11 +35,12 @@ pub(super) struct Flights<P: Platform> {
     /// The oldest and the newest.
     landed: Option<(Ticket, Ticket)>,
     awaited: usize,
+    reserved: Option<Ticket>,
 }
 
 impl<P: Platform> Flights<P> {
     pub(super) fn new(platform: &P) -> Self {
-        Self { table: List::new(platform), free: None, landed: None, awaited: 0 }
+        Self { table: List::new(platform), free: None, landed: None, awaited: 0, reserved: None }
     }
 
     pub(super) fn any_awaited(&self) -> bool {
@@ -65,10 +68,18 @@ impl<P: Platform> Flights<P> {
         self.free(ticket);
     }
 
-    /// Stops awaiting `ticket`. It is free again once the server has answered.
-    pub(super) fn abandon(&mut self, ticket: Ticket) {
-        self.awaited -= 1;
-        self.replace(ticket, Flight::Abandoned);
+    /// The ticket for a call. One serves call after call, which spares them the table.
+    #[inline]
+    pub(super) fn reserved(&mut self) -> Result<Ticket, PlatformError> {
+        self.reserved.map_or_else(|| self.reserve(), Ok)
+    }
+
+    /// Gives up on the call that was sent last. Its ticket is free once the server has answered.
+    #[cold]
+    pub(super) fn abandon_call(&mut self) {
+        if let Some(ticket) = self.reserved.take() {
+            self.replace(ticket, Flight::Abandoned);
+        }
     }
 
     /// Checks the ticket on a reply. Returns it if it is awaited, and frees it if it is abandoned.
@@ -115,6 +126,14 @@ impl<P: Platform> Flights<P> {
         };
         self.landed = next.map(|next| (next, newest));
         Some((oldest, reply))
+    }
+
+    #[cold]
+    fn reserve(&mut self) -> Result<Ticket, PlatformError> {
+        let ticket = self.issue()?;
+        self.awaited -= 1;
+        self.replace(ticket, Flight::Reserved);
+        Ok(*self.reserved.insert(ticket))
     }
 
     #[cold]

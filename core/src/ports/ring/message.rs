@@ -5,6 +5,7 @@
 //! gives up half way just begins its next message, and the receiver drops the part.
 
 use super::layout::{Region, WORD};
+use super::reader::Reader;
 use super::record::{Kind, Record};
 use super::writer::Writer;
 use super::{Error, Refusal, Violation, copy};
@@ -56,11 +57,15 @@ impl Received {
     /// How the request fared, if this is a reply.
     #[inline]
     pub(super) fn verdict(self) -> Result<Result<(), Refusal>, Violation> {
+        if self.first.is(Kind::Reply) { Ok(Ok(())) } else { self.refusal().map(Err) }
+    }
+
+    #[cold]
+    fn refusal(self) -> Result<Refusal, Violation> {
         match self.first {
-            first if first.is(Kind::Reply) => Ok(Ok(())),
-            first if first.is(Kind::Unhandled) => Ok(Err(Refusal::Unhandled(self.code))),
-            first if first.is(Kind::Failed) => Ok(Err(Refusal::Failed(self.code))),
-            first if first.is(Kind::ReplyTooLarge) => Ok(Err(Refusal::ReplyTooLarge)),
+            first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
+            first if first.is(Kind::Failed) => Ok(Refusal::Failed(self.code)),
+            first if first.is(Kind::ReplyTooLarge) => Ok(Refusal::ReplyTooLarge),
             _ => Err(Violation::RecordKind),
         }
     }
@@ -109,9 +114,45 @@ impl<P: Platform> Inbox<P> {
         Self { buffer: List::new(platform), filled: 0, capacity: 0, begun: None, max_message }
     }
 
+    /// Takes the next record, if it has come. Returns the message that this completes, if any.
+    #[inline(always)]
+    pub(super) fn read(
+        &mut self,
+        reader: &mut Reader<impl Region>,
+        doorbell: &impl Doorbell,
+    ) -> Result<Option<Received>, Error> {
+        let Some((record, payload)) = reader.peek()? else { return Ok(None) };
+        let whole = self.take(record, payload)?;
+        reader.consume(record, doorbell);
+        Ok(whole)
+    }
+
     /// Copies `record` from its `payload`. Returns the message that this completes, if any.
     #[inline(always)]
     pub(super) fn take(
+        &mut self,
+        record: Record,
+        payload: &[AtomicU32],
+    ) -> Result<Option<Received>, Error> {
+        if record.is(Kind::Bytes) || record.has_more() {
+            return self.take_part(record, payload);
+        }
+        if self.capacity > LARGEST_IDLE_BUFFER {
+            self.shrink();
+        }
+        self.begun = None;
+        self.begin(record, payload).map(Some)
+    }
+
+    /// The bytes of the message that [`take`](Self::take) has just completed.
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.filled]
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_part(
         &mut self,
         record: Record,
         payload: &[AtomicU32],
@@ -125,18 +166,9 @@ impl<P: Platform> Inbox<P> {
         Ok((!record.has_more()).then_some(message))
     }
 
-    /// The bytes of the message that [`take`](Self::take) has just completed.
-    #[inline]
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.buffer[..self.filled]
-    }
-
     #[inline(always)]
     fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
         let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
-        if self.capacity > LARGEST_IDLE_BUFFER && !first.has_more() {
-            self.shrink();
-        }
         if len > self.capacity {
             self.grow(0, len)?;
         }
@@ -148,7 +180,6 @@ impl<P: Platform> Inbox<P> {
         Ok(Received { first, code, ticket })
     }
 
-    #[inline(never)]
     fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
         let message = self.begun.ok_or(Violation::RecordKind)?;
         if record.len() > self.capacity - self.filled {

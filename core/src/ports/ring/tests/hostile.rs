@@ -132,6 +132,18 @@ fn a_client_closes_its_port_for_good_on_a_false_reply() {
 }
 
 #[test]
+fn a_second_reply_to_a_call_is_false() {
+    let rig = Rig::new();
+    let Guest { mut client, words, .. } = rig.ignored_guest(SMALL);
+    for _ in 0..5 {
+        client.request(DEFER, b"", Wait::Never).unwrap();
+    }
+    forge(&words, TO_CLIENT, &[(4, 8), (4, 8)]);
+    assert_eq!(client.call(ECHO, b"", Wait::Never), Ok(&[][..]));
+    assert_eq!(client.receive(Wait::Never), Err(Violation::Ticket.into()));
+}
+
+#[test]
 fn a_client_that_writes_without_end_cannot_keep_a_server_from_stopping() {
     let (words, handled) = (words_for(SMALL), Cell::new(0u32));
     let post_at = |position: u32| {
