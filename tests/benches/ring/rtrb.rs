@@ -12,14 +12,21 @@ const CAPACITY: usize = (512 << 10) / 64;
 
 pub(crate) fn stream(cores: Cores) -> f64 {
     let (mut producer, mut consumer) = RingBuffer::<[u8; 64]>::new(CAPACITY);
-    let receive = move || (0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum();
+    let (mut report, mut sums) = RingBuffer::new(1);
+    let receive = move || {
+        for _ in 0..2 {
+            report.push((0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum()).unwrap();
+        }
+    };
     let receiver = cores.start(|| thread::spawn(receive));
-    work::time_stream(|| {
+    let seconds = work::time_stream(|| {
         for number in 0..STREAMED {
             retry(|| producer.push(streamed(number)));
         }
-        receiver.join().unwrap()
-    })
+        retry(|| sums.pop())
+    });
+    receiver.join().unwrap();
+    seconds
 }
 
 fn retry<T, E>(mut attempt: impl FnMut() -> Result<T, E>) -> T {

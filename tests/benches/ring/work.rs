@@ -26,8 +26,10 @@ pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     bytes.as_chunks().0.iter().fold(0, |sum, word| sum.wrapping_add(u64::from_ne_bytes(*word)))
 }
 
-/// The seconds per message of `stream`, which returns the receiver's sum.
-pub(crate) fn time_stream(stream: impl FnOnce() -> u64) -> f64 {
+/// The seconds per message of `stream`, which returns the receiver's sum. It runs twice, so that
+/// neither first touches of pages nor the receiver's start are timed.
+pub(crate) fn time_stream(mut stream: impl FnMut() -> u64) -> f64 {
+    assert_eq!(stream(), STREAM_SUM);
     let start = Instant::now();
     assert_eq!(stream(), STREAM_SUM);
     start.elapsed().as_secs_f64() / STREAMED as f64
