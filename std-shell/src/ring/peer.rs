@@ -99,7 +99,8 @@ impl Peer {
             // It is dead already, so hang up for it.
             let _ = self.socket().shutdown(Shutdown::Both);
         }
-        process.ok()
+        // A server needs its last descriptor to accept newcomers, and tell them that it is full.
+        process.ok().filter(|process| process.try_clone().is_ok())
     }
 }
 

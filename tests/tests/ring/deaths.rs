@@ -145,6 +145,8 @@ fn a_hundred_dead_clients_leave_nothing_behind() -> Outcome {
         assert!(!maps.contains("/dev/shm"), "{maps}");
         (files, maps.matches("/memfd:jitport-ring (deleted)").count())
     };
+    // By then it has learned which process the bystander is.
+    await_state(&server, 'S');
     let before = holdings();
     assert_eq!(before.1, 1);
 
