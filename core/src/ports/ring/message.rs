@@ -5,6 +5,7 @@
 //! gives up half way just begins its next message, and the receiver drops the part.
 
 use super::layout::{Region, WORD};
+use super::reader::Reader;
 use super::record::{Kind, Record};
 use super::writer::Writer;
 use super::{Error, Refusal, Violation, copy};
@@ -14,6 +15,9 @@ use crate::ports::sync::AtomicU32;
 
 const ENVELOPE_WORDS: usize = 2;
 pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
+
+/// A buffer that has grown past this is freed when the long messages are over.
+pub(super) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug)]
@@ -53,11 +57,15 @@ impl Received {
     /// How the request fared, if this is a reply.
     #[inline]
     pub(super) fn verdict(self) -> Result<Result<(), Refusal>, Violation> {
+        if self.first.is(Kind::Reply) { Ok(Ok(())) } else { self.refusal().map(Err) }
+    }
+
+    #[cold]
+    fn refusal(self) -> Result<Refusal, Violation> {
         match self.first {
-            first if first.is(Kind::Reply) => Ok(Ok(())),
-            first if first.is(Kind::Unhandled) => Ok(Err(Refusal::Unhandled(self.code))),
-            first if first.is(Kind::Failed) => Ok(Err(Refusal::Failed(self.code))),
-            first if first.is(Kind::ReplyTooLarge) => Ok(Err(Refusal::ReplyTooLarge)),
+            first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
+            first if first.is(Kind::Failed) => Ok(Refusal::Failed(self.code)),
+            first if first.is(Kind::ReplyTooLarge) => Ok(Refusal::ReplyTooLarge),
             _ => Err(Violation::RecordKind),
         }
     }
@@ -106,9 +114,45 @@ impl<P: Platform> Inbox<P> {
         Self { buffer: List::new(platform), filled: 0, capacity: 0, begun: None, max_message }
     }
 
+    /// Takes the next record, if it has come. Returns the message that this completes, if any.
+    #[inline(always)]
+    pub(super) fn read(
+        &mut self,
+        reader: &mut Reader<impl Region>,
+        doorbell: &impl Doorbell,
+    ) -> Result<Option<Received>, Error> {
+        let Some((record, payload)) = reader.peek()? else { return Ok(None) };
+        let whole = self.take(record, payload)?;
+        reader.consume(record, doorbell);
+        Ok(whole)
+    }
+
     /// Copies `record` from its `payload`. Returns the message that this completes, if any.
     #[inline(always)]
     pub(super) fn take(
+        &mut self,
+        record: Record,
+        payload: &[AtomicU32],
+    ) -> Result<Option<Received>, Error> {
+        if record.is(Kind::Bytes) || record.has_more() {
+            return self.take_part(record, payload);
+        }
+        if self.capacity > LARGEST_IDLE_BUFFER {
+            self.shrink();
+        }
+        self.begun = None;
+        self.begin(record, payload).map(Some)
+    }
+
+    /// The bytes of the message that [`take`](Self::take) has just completed.
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.filled]
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_part(
         &mut self,
         record: Record,
         payload: &[AtomicU32],
@@ -120,12 +164,6 @@ impl<P: Platform> Inbox<P> {
         };
         self.begun = record.has_more().then_some(message);
         Ok((!record.has_more()).then_some(message))
-    }
-
-    /// The bytes of the message that [`take`](Self::take) has just completed.
-    #[inline]
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.buffer[..self.filled]
     }
 
     #[inline(always)]
@@ -142,7 +180,6 @@ impl<P: Platform> Inbox<P> {
         Ok(Received { first, code, ticket })
     }
 
-    #[inline(never)]
     fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
         let message = self.begun.ok_or(Violation::RecordKind)?;
         if record.len() > self.capacity - self.filled {
@@ -151,6 +188,11 @@ impl<P: Platform> Inbox<P> {
         copy::load(payload, 0, &mut self.buffer[self.filled..][..record.len()]);
         self.filled += record.len();
         Ok(message)
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        (self.buffer, self.capacity) = (List::new(self.buffer.platform()), 0);
     }
 
     /// Makes room for `more` bytes after the first `kept`.
@@ -165,5 +207,32 @@ impl<P: Platform> Inbox<P> {
         buffer[..kept].copy_from_slice(&self.buffer[..kept]);
         (self.buffer, self.capacity) = (buffer, capacity);
         Ok(())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::vec::Vec;
+
+    use super::*;
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn a_large_buffer_serves_long_messages_and_goes_with_the_next_short_one() {
+        const PART: usize = 1 << 20;
+        let payload: Vec<_> = (0..PART / WORD + 4).map(|_| AtomicU32::new(0x0707_0707)).collect();
+        let mut inbox = Inbox::new(&Fake::with_page_size(4096), usize::MAX);
+        let mut take = |kind, len, more| {
+            inbox.take(Record::new(kind, len, more), &payload).unwrap();
+            inbox.buffer.len()
+        };
+        take(Kind::Post, PART, true);
+        let peak = (1..=5).map(|part| take(Kind::Bytes, PART, part < 5)).max().unwrap();
+        assert!(peak > LARGEST_IDLE_BUFFER);
+
+        assert_eq!(take(Kind::Post, PART, true), peak);
+        assert_eq!(take(Kind::Bytes, 1, false), peak);
+        assert!(take(Kind::Post, ENVELOPE_LEN + 3, false) < 100);
+        assert_eq!(inbox.bytes(), [7; 3]);
     }
 }
