@@ -7,6 +7,7 @@
 //! - [`memory`] keeps code and its data.
 //! - [`connection`] speaks LLVM's out-of-process JIT protocol, as executor or controller.
 //! - [`ports`] carry calls over shared memory.
+//! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 
 #![no_std]
 
@@ -18,6 +19,7 @@ pub mod connection;
 pub mod memory;
 pub mod platform;
 pub mod ports;
+pub mod runtime;
 
 pub use collections::{Bytes, Errors, Escaped, Text};
 

@@ -1,0 +1,46 @@
+//! Making functions known to unwinders, debuggers and profilers.
+
+use crate::platform::{PlatformError, Span};
+
+/// What tools are told about a function.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Listing<'a> {
+    /// Any text.
+    pub name: &'a str,
+    /// Its code, which is readable and stays so until the registration is dropped.
+    pub code: Span,
+    /// An `.eh_frame` section with absolute addresses, or nothing.
+    pub unwind_table: &'a [u8],
+}
+
+impl<'a> Listing<'a> {
+    /// The listing of `code`.
+    pub const fn new(name: &'a str, code: Span, unwind_table: &'a [u8]) -> Self {
+        Self { name, code, unwind_table }
+    }
+}
+
+/// Hears of each function before it can run. The runtime holds no lock meanwhile.
+pub trait Observer: Send + Sync + 'static {
+    /// Undoes a registration when it is dropped, which is before the code is freed.
+    type Registration: Send;
+
+    /// Makes a function known. A failure stops it from being published.
+    ///
+    /// # Safety
+    ///
+    /// The listing is as its fields say, and its unwind table truly describes its code.
+    #[allow(unsafe_code, reason = "an unwinder believes the table")]
+    unsafe fn register(&self, listing: &Listing<'_>) -> Result<Self::Registration, PlatformError>;
+}
+
+/// Tells no one.
+#[allow(unsafe_code, reason = "as the trait has it")]
+impl Observer for () {
+    type Registration = ();
+
+    unsafe fn register(&self, _: &Listing<'_>) -> Result<(), PlatformError> {
+        Ok(())
+    }
+}
