@@ -5,6 +5,7 @@
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
+//! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 
 pub mod buffer;
 pub mod controller;
@@ -15,6 +16,7 @@ pub mod heap;
 mod os;
 mod report;
 pub mod ring;
+pub mod runtime;
 #[cfg(test)]
 mod seeded;
 
@@ -25,5 +27,5 @@ pub use jitport_core::memory::{
 };
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
-pub use os::{Os, OsLock};
+pub use os::{Os, OsLock, OsThread};
 pub use report::{Cause, Report, StackFrame};

@@ -34,6 +34,21 @@ impl<T, P: Platform> Boxed<T, P> {
         &self.platform
     }
 
+    /// Gives up the box, and leaves the value in place.
+    pub(crate) fn into_raw(self) -> NonNull<T> {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is not dropped, so the platform is moved out once.
+        drop(unsafe { ptr::read(&this.platform) });
+        this.value
+    }
+
+    /// # Safety
+    ///
+    /// `value` came from [`into_raw`](Self::into_raw) of a box on `platform`, and has no other user.
+    pub(crate) unsafe fn from_raw(value: NonNull<T>, platform: P) -> Self {
+        Self { value, platform, owns: PhantomData }
+    }
+
     /// Turns the box into one of a trait object.
     ///
     /// # Safety

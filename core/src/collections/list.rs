@@ -77,6 +77,17 @@ impl<T, P: Platform> List<T, P> {
         Some(unsafe { self.items.add(self.len).read() })
     }
 
+    /// Keeps the items that `keep` approves of, in any order.
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        for index in (0..self.len).rev() {
+            if !keep(&self[index]) {
+                let last = self.len - 1;
+                self.swap(index, last);
+                self.truncate(last);
+            }
+        }
+    }
+
     pub(crate) fn truncate(&mut self, len: usize) {
         if let Some(rest) = self.get_mut(len..).map(ptr::from_mut) {
             self.len = len;

@@ -4,6 +4,8 @@ mod boxed;
 mod bytes;
 mod errors;
 mod list;
+mod queue;
+mod shared;
 mod text;
 mod tree;
 
@@ -11,5 +13,7 @@ pub(crate) use boxed::Boxed;
 pub use bytes::Bytes;
 pub use errors::Errors;
 pub(crate) use list::List;
+pub(crate) use queue::{Links, Queue};
+pub(crate) use shared::Shared;
 pub use text::{Escaped, Text};
 pub(crate) use tree::{Node, Tree};

@@ -35,6 +35,17 @@ impl Addr {
     pub fn as_ptr<T>(self) -> *mut T {
         ptr::with_exposed_provenance_mut(usize::try_from(self.0).unwrap_or(0))
     }
+
+    /// The address as a function pointer of type `F`.
+    ///
+    /// # Safety
+    ///
+    /// A function of type `F` starts there, and stays for as long as it is called.
+    pub unsafe fn as_function<F: Copy>(self) -> F {
+        const { assert!(size_of::<F>() == size_of::<*const u8>(), "not a function pointer") };
+        // SAFETY: the sizes agree, and the caller promises the rest.
+        unsafe { core::mem::transmute_copy(&self.as_ptr::<u8>()) }
+    }
 }
 
 impl fmt::Display for Addr {

@@ -5,6 +5,7 @@
 //! records every call and fails any of them on request.
 //!
 //! A code heap needs the three further traits of [`HeapPlatform`], whose methods all have defaults.
+//! A JIT runtime needs [`RuntimePlatform`] too.
 
 #![allow(unsafe_code, reason = "pages and foreign calls are unsafe by nature")]
 
@@ -19,6 +20,7 @@ mod pages;
 pub(crate) mod records;
 mod region;
 mod switch;
+mod threads;
 mod views;
 mod wrapper;
 
@@ -35,6 +37,7 @@ pub use records::Records;
 pub use region::FixedRegion;
 pub(crate) use switch::NO_SWITCHED_PAGES;
 pub use switch::WriteSwitch;
+pub use threads::RuntimePlatform;
 pub use views::{SecondView, Views};
 pub use wrapper::{RawResult, WrapperFn, WrapperResult};
 

@@ -147,6 +147,13 @@ unsafe impl super::WriteSwitch for FixedRegion {}
 // SAFETY: nothing forks without an operating system.
 unsafe impl super::Lanes for FixedRegion {}
 
+// SAFETY: the same.
+unsafe impl super::RuntimePlatform for FixedRegion {
+    type ThreadId = ();
+
+    fn current_thread(&self) {}
+}
+
 #[cfg(test)]
 mod tests {
     use std::boxed::Box;

@@ -39,6 +39,11 @@ impl FrameState {
     /// The frame of the function itself.
     pub const OUTERMOST: Self = Self(0);
 
+    /// The state whose number is `index`.
+    pub const fn new(index: u16) -> Self {
+        Self(index)
+    }
+
     /// Its number: 0 for the outermost, and then in the order in which callees were inlined.
     pub const fn index(self) -> usize {
         self.0 as usize

@@ -1,6 +1,7 @@
 //! Making functions known to unwinders, debuggers and profilers.
 
-use crate::platform::{PlatformError, Span};
+use crate::collections::Boxed;
+use crate::platform::{Platform, PlatformError, Span};
 
 /// What tools are told about a function.
 #[derive(Clone, Copy, Debug)]
@@ -24,23 +25,47 @@ impl<'a> Listing<'a> {
 /// Hears of each function before it can run. The runtime holds no lock meanwhile.
 pub trait Observer: Send + Sync + 'static {
     /// Undoes a registration when it is dropped, which is before the code is freed.
-    type Registration: Send;
+    type Registration: Send + 'static;
 
     /// Makes a function known. A failure stops it from being published.
     ///
     /// # Safety
     ///
     /// The listing is as its fields say, and its unwind table truly describes its code.
-    #[allow(unsafe_code, reason = "an unwinder believes the table")]
     unsafe fn register(&self, listing: &Listing<'_>) -> Result<Self::Registration, PlatformError>;
 }
 
 /// Tells no one.
-#[allow(unsafe_code, reason = "as the trait has it")]
 impl Observer for () {
     type Registration = ();
 
     unsafe fn register(&self, _: &Listing<'_>) -> Result<(), PlatformError> {
         Ok(())
+    }
+}
+
+/// Any observer's registration.
+pub(super) type Registration<P> = Boxed<dyn Send, P>;
+
+/// An [`Observer`] whose type need not be known.
+pub(super) trait Registrar<P: Platform>: Send + Sync {
+    /// # Safety
+    ///
+    /// As for [`Observer::register`].
+    unsafe fn list(
+        &self,
+        platform: &P,
+        one: &Listing<'_>,
+    ) -> Result<Registration<P>, PlatformError>;
+}
+
+impl<P: Platform, O: Observer> Registrar<P> for O {
+    unsafe fn list(
+        &self,
+        platform: &P,
+        one: &Listing<'_>,
+    ) -> Result<Registration<P>, PlatformError> {
+        // SAFETY: the caller's promise, and the closure only coerces.
+        unsafe { Ok(Boxed::new(platform, self.register(one)?)?.unsize::<dyn Send>(|done| done)) }
     }
 }

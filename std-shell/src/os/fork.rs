@@ -78,11 +78,13 @@ extern "C" fn after() {
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
+    super::threads::note_survivor();
     after();
 }
 
 /// A number that changes in the child of a `fork`, which has none of its parent's other threads.
 /// Unlike the count that heaps see, it stays the same in the parent.
+#[inline]
 pub(crate) fn generation() -> u32 {
     install_handlers();
     GENERATION.load(Relaxed)

@@ -9,6 +9,7 @@ mod key;
 mod near;
 mod pages;
 mod probe;
+mod threads;
 mod views;
 
 use std::mem::MaybeUninit;
@@ -22,6 +23,7 @@ pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
 pub(crate) use fork::generation;
 pub(crate) use pages::protection;
+pub use threads::OsThread;
 
 /// This process, as the core's platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,10 +1,11 @@
 //! A block, before and after it is published.
 
 use core::fmt;
-use core::mem::{self, ManuallyDrop};
+use core::mem::ManuallyDrop;
 
+use super::arena::section_of;
 use super::slot::{Live, Slot};
-use super::{Heap, HeapError};
+use super::{Heap, HeapError, Section};
 use crate::platform::{Addr, HeapPlatform, Span};
 
 /// A block that has its final address and is being written. Dropping it frees it.
@@ -100,14 +101,22 @@ impl<'heap, P: HeapPlatform> Block<'heap, P> {
     /// The block is code that starts with a function of type `F`, which only runs while the block
     /// lives.
     pub unsafe fn entry<F: Copy>(&self) -> F {
-        const { assert!(size_of::<F>() == size_of::<*const u8>(), "not a function pointer") };
-        // SAFETY: the sizes agree, and the caller promises the rest.
-        unsafe { mem::transmute_copy(&self.addr().as_ptr::<u8>()) }
+        // SAFETY: the caller's promise.
+        unsafe { self.addr().as_function() }
     }
 
     /// Gives up the handle. The block lives until [`Heap::release`], or until the heap is dropped.
     pub fn into_addr(self) -> Addr {
         ManuallyDrop::new(self).addr()
+    }
+
+    pub(crate) fn is_of(&self, heap: &Heap<P>) -> bool {
+        core::ptr::eq(self.heap, heap)
+    }
+
+    pub(crate) fn is_code(&self) -> bool {
+        let owner = self.heap.ground.ledger.owner_at(self.live.extent().start);
+        owner.map(section_of) == Some(Section::Code)
     }
 }
 

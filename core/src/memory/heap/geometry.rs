@@ -6,7 +6,7 @@ use crate::platform::Access;
 
 /// Blocks start and end on granules. One is a cache line, so writing a block never disturbs a core
 /// that runs its neighbour.
-pub(super) const GRANULE: usize = 64;
+pub(crate) const GRANULE: usize = 64;
 
 /// Once a section is this large it grows by aligned pieces of this size, which a host can back
 /// with one large page.

@@ -12,7 +12,8 @@
 //     ends that. An arena's lock is taken before the supply's, and never with another arena's.
 // H2. The tags of a chunk are committed while it is provided, and its owner's lock guards them.
 // H3. A block is written only by the holder of its `Slot`: its draft, or the one call that frees
-//     it. That right is its handle's, or else goes to the first `claim`.
+//     it. That right is its handle's, or else goes to the first `claim`. The exception is a
+//     `patch`, which is one atomic store.
 // H4. Every operation runs inside `enter`, where the process cannot fork and every chunk in a file
 //     that another process may map is frozen. Nothing writes to a frozen chunk.
 
@@ -28,6 +29,7 @@ mod geometry;
 mod holes;
 mod ledger;
 mod options;
+mod patch;
 mod reach;
 mod setup;
 mod slot;
@@ -40,6 +42,7 @@ use core::ops::Deref;
 
 pub use block::{Block, Draft};
 pub use error::HeapError;
+pub(crate) use geometry::GRANULE;
 pub use geometry::Section;
 pub use options::{HeapOptions, Reason, Strategy};
 pub use reach::Reach;
@@ -194,7 +197,7 @@ impl<P: HeapPlatform> Heap<P> {
         stats
     }
 
-    fn platform(&self) -> &P {
+    pub(crate) fn platform(&self) -> &P {
         self.ground.backing.platform()
     }
 

@@ -230,13 +230,20 @@ impl<P: HeapPlatform> Heap<P> {
             return Ok(());
         }
         assert!(offsets.end <= round_up(slot.len, GRANULE));
-        let (ground, bytes) = (&self.ground, slot.start + offsets.start..slot.start + offsets.end);
-        let run = ground.geometry.touched_by(&bytes);
-        if ground.frozen.any_of(run.clone()) {
-            self.supply.with(|supply| supply.thaw(ground, run))?;
-        }
+        let bytes = slot.start + offsets.start..slot.start + offsets.end;
+        self.thaw(&bytes)?;
         // SAFETY: the slot is the right to the block (H3), and nothing freezes inside `enter` (H4).
-        unsafe { ground.backing.store(slot.section(), &bytes, store) };
+        unsafe { self.ground.backing.store(slot.section(), &bytes, store) };
+        Ok(())
+    }
+
+    /// Makes sure that no other process shares `bytes`.
+    #[inline]
+    pub(super) fn thaw(&self, bytes: &Extent) -> Result<(), PlatformError> {
+        let run = self.ground.geometry.touched_by(bytes);
+        if self.ground.frozen.any_of(run.clone()) {
+            self.supply.with(|supply| supply.thaw(&self.ground, run))?;
+        }
         Ok(())
     }
 }

@@ -3,11 +3,12 @@
 //! Heap memory cannot be mapped twice, so a store under the switch is copied to the main view.
 
 use std::collections::BTreeMap;
+use std::thread::{self, ThreadId};
 
 use super::{Event, Fake, Page};
 use crate::platform::{
-    Access, Addr, Caller, FETCH_IS_COHERENT, Lanes, Pages, PlatformError, SecondView, Span, Views,
-    WriteSwitch,
+    Access, Addr, Caller, FETCH_IS_COHERENT, Lanes, Pages, PlatformError, RuntimePlatform,
+    SecondView, Span, Views, WriteSwitch,
 };
 
 bitflags::bitflags! {
@@ -38,6 +39,9 @@ pub struct FakeFile {
 pub(super) struct State {
     features: Features,
     caller: Caller,
+    /// Who last pretended to be the child of a fork, and how often that happened.
+    survivor: Option<ThreadId>,
+    generation: u32,
     /// By the address of each page of an alias: the page that it shows in, and its file.
     aliases: BTreeMap<Addr, (Addr, FakeFile)>,
 }
@@ -46,7 +50,8 @@ impl Default for State {
     fn default() -> Self {
         let mut features = Features::all();
         features.set(Features::COHERENT_FETCH, FETCH_IS_COHERENT);
-        Self { features, caller: Caller::default(), aliases: BTreeMap::new() }
+        let (caller, aliases) = (Caller::default(), BTreeMap::new());
+        Self { features, caller, survivor: None, generation: 0, aliases }
     }
 }
 
@@ -82,6 +87,13 @@ impl Fake {
     /// Pretends that the process forked: changing any existing memory file now panics.
     pub fn fork(&self) {
         self.state().code.caller.forks += 1;
+    }
+
+    /// Like [`fork`](Self::fork), and pretends that this is the child, with no thread but this.
+    pub fn fork_into_child(&self) {
+        self.fork();
+        let code = &mut self.state().code;
+        (code.survivor, code.generation) = (Some(thread::current().id()), code.generation + 1);
     }
 
     pub(super) fn has(&self, feature: Features) -> bool {
@@ -200,5 +212,22 @@ unsafe impl Lanes for Fake {
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
         let caller = self.state().code.caller;
         operation(caller)
+    }
+}
+
+// SAFETY: a test that pretends to be a child lets no other thread use what is then freed.
+unsafe impl RuntimePlatform for Fake {
+    type ThreadId = ThreadId;
+
+    fn current_thread(&self) -> ThreadId {
+        thread::current().id()
+    }
+
+    fn was_left_behind(&self, thread: ThreadId) -> bool {
+        self.state().code.survivor.is_some_and(|survivor| survivor != thread)
+    }
+
+    fn generation(&self) -> u32 {
+        self.state().code.generation
     }
 }

@@ -1,0 +1,94 @@
+//! A queue that is threaded through its items, so that joining and leaving it cannot fail.
+
+#![allow(unsafe_code, reason = "links records by address")]
+
+use core::cell::Cell;
+use core::ptr::NonNull;
+
+type Link<T> = Option<NonNull<T>>;
+
+/// An item's place in one queue. Only the owner of that queue touches it.
+pub(crate) struct Links<T> {
+    previous: Cell<Link<T>>,
+    next: Cell<Link<T>>,
+}
+
+impl<T> Links<T> {
+    pub(crate) const fn new() -> Self {
+        Self { previous: Cell::new(None), next: Cell::new(None) }
+    }
+}
+
+/// Items that it does not own, oldest first.
+pub(crate) struct Queue<T> {
+    first: Link<T>,
+    last: Link<T>,
+    links: fn(&T) -> &Links<T>,
+}
+
+// SAFETY: the queue hands out only addresses, and the links go wherever it goes.
+unsafe impl<T> Send for Queue<T> {}
+
+impl<T> Queue<T> {
+    /// An empty queue that uses these `links` of its items.
+    pub(crate) const fn new(links: fn(&T) -> &Links<T>) -> Self {
+        Self { first: None, last: None, links }
+    }
+
+    pub(crate) fn first(&self) -> Link<T> {
+        self.first
+    }
+
+    /// # Safety
+    ///
+    /// `item` is in this queue.
+    pub(crate) unsafe fn after(&self, item: &T) -> Link<T> {
+        (self.links)(item).next.get()
+    }
+
+    /// # Safety
+    ///
+    /// No queue uses these links of `item`, which stays in place until it leaves this one.
+    pub(crate) unsafe fn push(&mut self, item: NonNull<T>) {
+        // SAFETY: the caller's promise, for this item and for the last.
+        unsafe {
+            self.join(self.last, Some(item));
+            self.join(Some(item), None);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `item` is in this queue.
+    pub(crate) unsafe fn remove(&mut self, item: &T) {
+        let links = (self.links)(item);
+        // SAFETY: its neighbours are in the queue too.
+        unsafe { self.join(links.previous.get(), links.next.get()) }
+    }
+
+    /// Takes the first item, if it is `due`.
+    pub(crate) fn pop_if(&mut self, due: impl FnOnce(&T) -> bool) -> Link<T> {
+        let first = self.first?;
+        // SAFETY: it is in the queue, and so still in place.
+        unsafe { due(first.as_ref()).then(|| self.remove(first.as_ref())) }?;
+        Some(first)
+    }
+
+    pub(crate) fn pop(&mut self) -> Link<T> {
+        self.pop_if(|_| true)
+    }
+
+    /// Makes `next` follow `previous`. `None` stands for an end of the queue.
+    unsafe fn join(&mut self, previous: Link<T>, next: Link<T>) {
+        // SAFETY: each caller passes items that are in place.
+        let links = |item: NonNull<T>| (self.links)(unsafe { item.as_ref() });
+        match previous.map(links) {
+            Some(links) => links.next.set(next),
+            None => self.first = next,
+        }
+        match next.map(links) {
+            Some(links) => links.previous.set(previous),
+            None => self.last = previous,
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! One value with several owners.
+
+#![allow(unsafe_code, reason = "owns raw memory")]
+
+use core::marker::PhantomData;
+use core::ops::Deref;
+use core::ptr::NonNull;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::{AcqRel, Relaxed};
+
+use super::Boxed;
+use crate::platform::{Platform, PlatformError};
+
+/// `Arc`, on the core's allocator.
+pub(crate) struct Shared<T, P: Platform>(NonNull<Counted<T, P>>, PhantomData<Counted<T, P>>);
+
+struct Counted<T, P> {
+    value: T,
+    owners: AtomicUsize,
+    platform: P,
+}
+
+// SAFETY: owners on any thread share the value, and the last of them drops it.
+unsafe impl<T: Send + Sync, P: Platform> Send for Shared<T, P> {}
+// SAFETY: the same, as a shared owner can be cloned.
+unsafe impl<T: Send + Sync, P: Platform> Sync for Shared<T, P> {}
+
+impl<T, P: Platform> Shared<T, P> {
+    pub(crate) fn new(platform: &P, value: T) -> Result<Self, PlatformError> {
+        let counted = Counted { value, owners: AtomicUsize::new(1), platform: platform.clone() };
+        Ok(Self(Boxed::new(platform, counted)?.into_raw(), PhantomData))
+    }
+
+    /// Whether both own the same value.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
+    fn counted(&self) -> &Counted<T, P> {
+        // SAFETY: this owner is counted.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T, P: Platform> Clone for Shared<T, P> {
+    fn clone(&self) -> Self {
+        let owners = self.counted().owners.fetch_add(1, Relaxed);
+        assert!(owners < usize::MAX / 2, "too many handles were leaked");
+        Self(self.0, PhantomData)
+    }
+}
+
+impl<T, P: Platform> Deref for Shared<T, P> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.counted().value
+    }
+}
+
+impl<T, P: Platform> Drop for Shared<T, P> {
+    fn drop(&mut self) {
+        if self.counted().owners.fetch_sub(1, AcqRel) == 1 {
+            // SAFETY: this was the last owner of what `new` boxed.
+            drop(unsafe { Boxed::from_raw(self.0, self.counted().platform.clone()) });
+        }
+    }
+}

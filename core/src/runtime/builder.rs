@@ -1,0 +1,128 @@
+//! A function while it is being compiled.
+
+use core::fmt;
+
+use super::function::{Extras, Use};
+use super::table::Rows;
+use super::{EntryCell, Function, GlobalCell, Hold, Key, Runtime, RuntimeError};
+use crate::collections::{Boxed, List};
+use crate::memory::heap::Block;
+use crate::platform::{Addr, RuntimePlatform};
+
+/// A function that is being compiled, on any thread. Every address that it gives is final, so code
+/// can embed it. Dropping it undoes everything.
+#[must_use]
+pub struct Builder<'runtime, P: RuntimePlatform> {
+    pub(super) runtime: &'runtime Runtime<P>,
+    pub(super) function: Boxed<Function<P>, P>,
+    pub(super) locations: Rows<P>,
+    pub(super) traps: Rows<P>,
+    pub(super) safepoints: Rows<P>,
+    pub(super) unwind_table: List<u8, P>,
+}
+
+impl<P: RuntimePlatform> Runtime<P> {
+    /// Starts a function that tools will call `name`. It [reclaims](Self::reclaim) first.
+    pub fn builder(&self, name: &str) -> Result<Builder<'_, P>, RuntimeError> {
+        self.hub.sweep();
+        let platform = self.hub.platform();
+        let mut function = Boxed::new(platform, Function::blank(&self.hub))?;
+        function.name.extend_from_slice(name.as_bytes())?;
+        Ok(Builder {
+            runtime: self,
+            function,
+            locations: Rows::new(platform, "location"),
+            traps: Rows::new(platform, "trap"),
+            safepoints: Rows::new(platform, "safepoint"),
+            unwind_table: List::new(platform),
+        })
+    }
+}
+
+impl<P: RuntimePlatform> Builder<'_, P> {
+    /// Where the function's record is, for [`Function::from_addr`].
+    pub fn addr(&self) -> Addr {
+        self.function.addr()
+    }
+
+    /// Where its guard word is: 32 bits that are zero until it is invalidated.
+    pub fn guard_word(&self) -> Addr {
+        Addr::from_ptr(&self.function.guard_word)
+    }
+
+    /// Names the language's object for it. Only [`reference`](Self::reference) keeps one alive.
+    pub fn key(&mut self, key: Key) {
+        self.function.key = Some(key);
+    }
+
+    /// Gives the bytes of its stack frame, and the kind of frame as the language numbers them.
+    pub fn frame(&mut self, size: u32, mode: u32) {
+        (self.function.frame_size, self.function.frame_mode) = (size, mode);
+    }
+
+    /// Adds the types of further arguments.
+    pub fn argument_types(&mut self, types: &[Key]) -> Result<(), RuntimeError> {
+        Ok(self.extras()?.arguments.extend_from_slice(types)?)
+    }
+
+    /// Makes publishing store its entry in `cell`, and retire the function that was there.
+    pub fn install_in(&mut self, cell: &EntryCell<P>) -> Result<(), RuntimeError> {
+        self.function.cell = Some(cell.of(self.runtime)?.clone());
+        Ok(())
+    }
+
+    /// Says that its code calls through `cell`, and gives the address of the cell's word.
+    pub fn calls_through(&mut self, cell: &EntryCell<P>) -> Result<Addr, RuntimeError> {
+        self.keep(Use::Entry(cell.of(self.runtime)?.clone())).map(|()| cell.addr())
+    }
+
+    /// Says that its code calls `callee` directly, and gives the address to call. Functions that call
+    /// each other are [published together](Runtime::publish_together) instead.
+    pub fn calls(&mut self, callee: &Hold<P>) -> Result<Addr, RuntimeError> {
+        if !callee.hub.is(&self.runtime.hub) {
+            return Err(RuntimeError::Foreign("callee"));
+        }
+        self.keep(Use::Callee(callee.clone())).map(|()| callee.code.start())
+    }
+
+    /// Says that its code reads `cell`, and gives the address of the cell's word.
+    pub fn reads(&mut self, cell: &GlobalCell<P>) -> Result<Addr, RuntimeError> {
+        self.keep(Use::Global(cell.clone())).map(|()| cell.addr())
+    }
+
+    /// Gives it a block of data or of further code, which is freed with it.
+    pub fn owns(&mut self, block: Block<'_, P>) -> Result<Addr, RuntimeError> {
+        if !block.is_of(self.runtime.heap()) {
+            return Err(RuntimeError::Foreign("block"));
+        }
+        self.keep(Use::Block(block.span())).map(|()| block.into_addr())
+    }
+
+    /// Gives the `.eh_frame` section that the runtime's observer is told of.
+    ///
+    /// # Safety
+    ///
+    /// `table` is well formed, has absolute addresses, and truly describes the function's code.
+    pub unsafe fn unwind_table(&mut self, table: &[u8]) -> Result<(), RuntimeError> {
+        self.unwind_table.truncate(0);
+        Ok(self.unwind_table.extend_from_slice(table)?)
+    }
+
+    pub(super) fn extras(&mut self) -> Result<&mut Extras<P>, RuntimeError> {
+        let platform = self.runtime.hub.platform();
+        Ok(match &mut self.function.extras {
+            Some(extras) => extras,
+            none => none.insert(Boxed::new(platform, Extras::new(platform))?),
+        })
+    }
+
+    fn keep(&mut self, used: Use<P>) -> Result<(), RuntimeError> {
+        Ok(self.extras()?.uses.push(used)?)
+    }
+}
+
+impl<P: RuntimePlatform> fmt::Debug for Builder<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Builder({:?})", self.function.name())
+    }
+}

@@ -1,0 +1,315 @@
+//! Frames that live on the heap, so that they can be suspended.
+//!
+//! ```text
+//!  Generator::spill           Generator::addr
+//!  v                          v
+//!  | spill area ............. | Footer |
+//! ```
+
+mod blueprint;
+
+use core::fmt;
+use core::marker::PhantomData;
+use core::mem::{ManuallyDrop, offset_of};
+use core::ptr::NonNull;
+
+pub(super) use blueprint::Blueprint;
+
+use self::blueprint::YieldPoint;
+use super::{Function, Guard, Hold, Key, RuntimeError};
+use crate::platform::{Addr, RuntimePlatform, records};
+
+/// Where a generator is in its life. Machine code reads and writes these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum GeneratorState {
+    /// Its slots hold nothing yet.
+    Fresh = 0,
+    /// Its slots belong to the code that is running.
+    Running = 1,
+    /// Its slots are as its yield point says.
+    Suspended = 2,
+    /// Its slots hold nothing any more.
+    Finished = 3,
+}
+
+/// The end of a generator's frame. It starts as a frame record does on x86-64 and AArch64, so code
+/// that aims its frame pointer here can be walked through.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Footer {
+    link: usize,
+    return_addr: usize,
+    resume_entry: usize,
+    owner: Option<Key>,
+    state: u32,
+    yield_point: u32,
+    /// The frame has a hold on it.
+    function: NonNull<()>,
+}
+
+impl Footer {
+    /// Where the word for the frame pointer of whoever resumed it is. It starts as zero.
+    pub const LINK_OFFSET: usize = offset_of!(Self, link);
+    /// Where the word for the address to return to is. It starts as zero.
+    pub const RETURN_ADDR_OFFSET: usize = offset_of!(Self, return_addr);
+    /// Where the word with the address that resumes it is.
+    pub const RESUME_ENTRY_OFFSET: usize = offset_of!(Self, resume_entry);
+    /// Where the word with its owner is.
+    pub const OWNER_OFFSET: usize = offset_of!(Self, owner);
+    /// Where its [`GeneratorState`] is, in 32 bits.
+    pub const STATE_OFFSET: usize = offset_of!(Self, state);
+    /// Where the number of its yield point is, in 32 bits.
+    pub const YIELD_POINT_OFFSET: usize = offset_of!(Self, yield_point);
+}
+
+/// The frame of one generator. It keeps its function from being reclaimed.
+///
+/// Dropping it [finishes](Self::finish) it, on any thread. [`Guard::recycle`] does so faster.
+pub struct Generator<P: RuntimePlatform>(NonNull<Footer>, PhantomData<Hold<P>>);
+
+// SAFETY: the handle owns the frame, and a hold.
+unsafe impl<P: RuntimePlatform> Send for Generator<P> {}
+// SAFETY: a shared handle only reads the frame.
+unsafe impl<P: RuntimePlatform> Sync for Generator<P> {}
+
+impl<P: RuntimePlatform> Function<P> {
+    #[inline]
+    fn blueprint(&self) -> Option<&Blueprint<P>> {
+        self.extras.as_deref()?.generator.as_ref()
+    }
+
+    fn addr_at(&self, offset: u32) -> Addr {
+        Addr::new(self.code.start().get() + u64::from(offset))
+    }
+}
+
+impl<P: RuntimePlatform> Guard<'_, P> {
+    /// A fresh frame of `function` from this thread's pool, with anything in its spill area. The
+    /// `owner` is the language's object for it, and is not retained.
+    #[inline]
+    pub fn generator(
+        &self,
+        function: &Function<P>,
+        owner: Option<Key>,
+    ) -> Result<Generator<P>, RuntimeError> {
+        if !self.is_in(&function.hub) {
+            return Err(RuntimeError::Foreign("function"));
+        }
+        let (pool, blueprint) = (&self.local().pool, function.blueprint());
+        let blueprint = blueprint.ok_or(RuntimeError::NotAGenerator)?;
+        let hold = pool.take_hold(function).ok_or(RuntimeError::Reclaimed)?;
+        let block = pool.take(blueprint.block_len)?;
+        let footer = Footer {
+            link: 0,
+            return_addr: 0,
+            resume_entry: function.addr_at(blueprint.resume_entry).get() as usize,
+            owner,
+            state: GeneratorState::Fresh as u32,
+            yield_point: 0,
+            function: hold.into_raw().cast(),
+        };
+        // SAFETY: the block is ours, and has room for an aligned footer after the spill area.
+        unsafe {
+            let at = block.add(blueprint.spill_len).cast();
+            at.write(footer);
+            Ok(Generator(at, PhantomData))
+        }
+    }
+
+    /// Drops `generator`, and keeps its memory in this thread's pool.
+    #[inline]
+    pub fn recycle(&self, mut generator: Generator<P>) {
+        if !self.is_in(&generator.function().hub) {
+            return;
+        }
+        generator.finish();
+        let local = self.local();
+        // SAFETY: the handle ends here, and the block is from a pool of the same runtime.
+        unsafe {
+            let (block, len, hold) = ManuallyDrop::new(generator).dismantle();
+            local.pool.keep(block, len);
+            local.pool.keep_hold(hold);
+        }
+        local.has_chores.set(true);
+    }
+}
+
+impl<P: RuntimePlatform> Generator<P> {
+    /// Where its [`Footer`] is. While code uses the frame, nothing else may.
+    #[inline]
+    pub fn addr(&self) -> Addr {
+        Addr::from_ptr(self.0.as_ptr())
+    }
+
+    /// Gives up the handle, as to machine code, and gives [`addr`](Self::addr).
+    #[inline]
+    pub fn into_addr(self) -> Addr {
+        ManuallyDrop::new(self).addr()
+    }
+
+    /// Takes the handle back.
+    ///
+    /// # Safety
+    ///
+    /// `addr` came from [`into_addr`](Self::into_addr), and is taken back once. Code has changed only
+    /// the spill area and the fields whose offsets are exported.
+    #[inline]
+    pub unsafe fn from_addr(addr: Addr) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { NonNull::new_unchecked(addr.as_ptr()) }, PhantomData)
+    }
+
+    /// Its function.
+    #[inline]
+    pub fn function(&self) -> &Function<P> {
+        // SAFETY: the frame has a hold on it.
+        unsafe { self.footer().function.cast().as_ref() }
+    }
+
+    /// The language's object for it.
+    pub fn owner(&self) -> Option<Key> {
+        self.footer().owner
+    }
+
+    /// Where it is in its life. A number that is no state counts as finished.
+    #[inline]
+    pub fn state(&self) -> GeneratorState {
+        use GeneratorState::{Finished, Fresh, Running, Suspended};
+        *[Fresh, Running, Suspended].get(self.footer().state as usize).unwrap_or(&Finished)
+    }
+
+    /// The words of its spill area.
+    pub fn spill(&self) -> &[usize] {
+        // SAFETY: the handle owns them, and a pool's blocks are initialised.
+        unsafe { self.spill_words().as_ref() }
+    }
+
+    /// The words of its spill area.
+    #[inline]
+    pub fn spill_mut(&mut self) -> &mut [usize] {
+        // SAFETY: the same, and the handle is borrowed exclusively.
+        unsafe { self.spill_words().as_mut() }
+    }
+
+    /// Marks it as suspended at `yield_point`, as its code does when it yields.
+    pub fn suspend(&mut self, yield_point: u32) -> Result<(), RuntimeError> {
+        self.blueprint().point(yield_point).ok_or(RuntimeError::NoSuchYieldPoint(yield_point))?;
+        let footer = self.footer_mut();
+        (footer.state, footer.yield_point) = (GeneratorState::Suspended as u32, yield_point);
+        Ok(())
+    }
+
+    /// Marks it as running, and gives its resume entry. Unless it is fresh or suspended, it does not.
+    pub fn resume(&mut self) -> Option<Addr> {
+        matches!(self.state(), GeneratorState::Fresh | GeneratorState::Suspended).then(|| {
+            self.footer_mut().state = GeneratorState::Running as u32;
+            Addr::new(self.footer().resume_entry as u64)
+        })
+    }
+
+    /// The number of the yield point at which it is suspended.
+    pub fn yield_point(&self) -> Option<u32> {
+        self.point().map(|_| self.footer().yield_point)
+    }
+
+    /// Where the code goes on from that yield point.
+    pub fn resume_addr(&self) -> Option<Addr> {
+        Some(self.function().addr_at(self.point()?.resume))
+    }
+
+    /// What it yields from, if it is suspended while doing so.
+    pub fn delegate(&self) -> Option<Key> {
+        self.slot(self.point()?.delegate?)
+    }
+
+    /// Calls `visit` for each reference that it owns, if it is suspended.
+    pub fn visit_references(&self, visit: impl FnMut(Key)) {
+        self.point().into_iter().flat_map(|point| self.references_at(point)).for_each(visit);
+    }
+
+    /// Marks it as finished. If it was suspended, its references are released.
+    #[inline]
+    pub fn finish(&mut self) {
+        let was_suspended = self.state() == GeneratorState::Suspended;
+        // First, so that a hook which panics cannot make a second release.
+        self.footer_mut().state = GeneratorState::Finished as u32;
+        if was_suspended {
+            self.release_references();
+        }
+    }
+
+    fn release_references(&self) {
+        let point = self.blueprint().point(self.footer().yield_point);
+        for object in point.into_iter().flat_map(|point| self.references_at(point)) {
+            self.function().hub.language.release(object);
+        }
+    }
+
+    fn references_at(&self, point: &YieldPoint) -> impl Iterator<Item = Key> {
+        self.blueprint().slots_of(point).iter().filter_map(|&slot| self.slot(slot))
+    }
+
+    fn slot(&self, offset: u32) -> Option<Key> {
+        Key::new(self.spill()[offset as usize / size_of::<usize>()])
+    }
+
+    fn point(&self) -> Option<&YieldPoint> {
+        let is_suspended = self.state() == GeneratorState::Suspended;
+        self.blueprint().point(self.footer().yield_point).filter(|_| is_suspended)
+    }
+
+    #[inline]
+    fn blueprint(&self) -> &Blueprint<P> {
+        self.function().blueprint().expect("only a generator has frames")
+    }
+
+    #[inline]
+    fn spill_words(&self) -> NonNull<[usize]> {
+        let words = self.blueprint().spill_len / size_of::<usize>();
+        // SAFETY: the spill area starts the block that the footer is in.
+        NonNull::slice_from_raw_parts(unsafe { self.0.cast::<usize>().sub(words) }, words)
+    }
+
+    #[inline]
+    fn footer(&self) -> &Footer {
+        // SAFETY: the handle owns it.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    fn footer_mut(&mut self) -> &mut Footer {
+        // SAFETY: the same, and the handle is borrowed exclusively.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// Its block, the length of that, and its hold.
+    ///
+    /// # Safety
+    ///
+    /// The handle is not used again.
+    #[inline]
+    unsafe fn dismantle(&self) -> (NonNull<u8>, usize, Hold<P>) {
+        // SAFETY: the frame's hold is taken once.
+        let hold = unsafe { Hold::from_raw(self.footer().function.cast()) };
+        (self.spill_words().cast(), self.blueprint().block_len, hold)
+    }
+}
+
+impl<P: RuntimePlatform> Drop for Generator<P> {
+    fn drop(&mut self) {
+        self.finish();
+        // SAFETY: the handle ends here, and a pool's blocks come from its platform's records.
+        unsafe {
+            let (block, len, hold) = self.dismantle();
+            records::free(hold.hub.platform(), block, len);
+        }
+    }
+}
+
+impl<P: RuntimePlatform> fmt::Debug for Generator<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Generator({:?}, {:?})", self.function().name(), self.state())
+    }
+}

@@ -1,0 +1,207 @@
+//! From an address to its function, in two loads.
+//!
+//! Each granule of the heap has a word: the address of the record of the function that is there,
+//! and in the low bits the last byte of the granule that is its code. Words come in leaves, which
+//! are made when they are first needed and then kept.
+//!
+//! A look-up counts itself in one of two counters, by the parity of a phase. The phase advances when
+//! the other counter is seen to be zero, so two advances outlast every look-up from before them.
+
+use core::fmt;
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::sync::{AtomicPtr, AtomicU32, AtomicUsize};
+use super::{Function, Position, Runtime};
+use crate::collections::List;
+use crate::memory::heap::GRANULE;
+use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
+
+const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
+
+/// A fork strands the counts of the threads that it leaves behind. So a child uses other counters
+/// than its nearest ancestors, and clears theirs.
+const GENERATIONS: usize = 4;
+
+type Leaf<P> = [AtomicPtr<Function<P>>; LEAF_WORDS];
+
+pub(super) struct Index<P: RuntimePlatform> {
+    range: Span,
+    leaves: List<AtomicPtr<Leaf<P>>, P>,
+    readers: Readers,
+}
+
+#[repr(align(64))]
+struct Readers {
+    counts: [[AtomicUsize; 2]; GENERATIONS],
+    /// These two change under the runtime's lock.
+    phase: AtomicUsize,
+    generation: AtomicU32,
+}
+
+impl<P: RuntimePlatform> Index<P> {
+    pub(super) fn new(platform: &P, range: Span) -> Result<Self, PlatformError> {
+        const { assert!(align_of::<Function<P>>() >= GRANULE) };
+        let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
+        let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
+        let readers = Readers {
+            counts: core::array::from_fn(|_| [AtomicUsize::new(0), AtomicUsize::new(0)]),
+            phase: AtomicUsize::new(0),
+            generation: AtomicU32::new(platform.generation()),
+        };
+        Ok(Self { range, leaves, readers })
+    }
+
+    /// Makes the leaves for `code`, which is in the heap and not empty.
+    pub(super) fn prepare(&self, code: Span) -> Result<(), PlatformError> {
+        let first = self.offset_of(code.start());
+        let [first, last] = [first, first + code.len() - 1].map(|at| at / (LEAF_WORDS * GRANULE));
+        for slot in self.leaves[first..=last].iter().filter(|slot| slot.load(Acquire).is_null()) {
+            let leaf = records::allocate(self.leaves.platform(), size_of::<Leaf<P>>())?;
+            let words = leaf.cast::<AtomicPtr<Function<P>>>();
+            // SAFETY: the block is new and fits a leaf. If another thread was first, it stays unseen.
+            unsafe {
+                (0..LEAF_WORDS).for_each(|at| words.add(at).write(AtomicPtr::new(ptr::null_mut())));
+                let (none, leaf) = (ptr::null_mut(), leaf.cast());
+                if slot.compare_exchange(none, leaf.as_ptr(), AcqRel, Acquire).is_err() {
+                    self.free(leaf);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists a function that was [prepared](Self::prepare) for. It must be removed before it goes.
+    pub(super) fn insert(&self, function: &Function<P>) {
+        let record = ptr::from_ref(function).cast_mut();
+        self.fill(function.code, |last| record.map_addr(|addr| addr | last));
+    }
+
+    pub(super) fn remove(&self, function: &Function<P>) {
+        self.fill(function.code, |_| ptr::null_mut());
+    }
+
+    pub(super) fn phase(&self) -> usize {
+        self.readers.phase.load(Relaxed)
+    }
+
+    /// Whether every look-up that began by `phase` has ended.
+    pub(super) fn is_past(&self, phase: usize) -> bool {
+        self.phase().wrapping_sub(phase) >= 2
+    }
+
+    /// Advances the phase as far as look-ups allow and is of use. The caller holds the lock.
+    pub(super) fn wait_out_lookups(&self) {
+        let (readers, generation) = (&self.readers, self.leaves.platform().generation());
+        let ours = &readers.counts[generation as usize % GENERATIONS];
+        if readers.generation.load(Relaxed) != generation {
+            readers.generation.store(generation, Relaxed);
+            let inherited = readers.counts.iter().filter(|counts| !ptr::eq(*counts, ours));
+            inherited.flatten().for_each(|count| count.store(0, Relaxed));
+        }
+        for _ in 0..2 {
+            let next = self.phase().wrapping_add(1);
+            // An update, so that a look-up which it misses is ordered after it, and sees the removals.
+            if ours[next % 2].fetch_add(0, AcqRel) == 0 {
+                readers.phase.store(next, Relaxed);
+            }
+        }
+    }
+
+    /// Gives each granule of `code` the word for the last byte that is used of it.
+    fn fill(&self, code: Span, word: impl Fn(usize) -> *mut Function<P>) {
+        let start = self.offset_of(code.start());
+        for offset in (0..code.len()).step_by(GRANULE) {
+            let last = (code.len() - offset).min(GRANULE) - 1;
+            self.word(start + offset).expect("the leaf was prepared").store(word(last), Release);
+        }
+    }
+
+    /// Past the end of the range for any address outside it.
+    #[inline]
+    fn offset_of(&self, addr: Addr) -> usize {
+        usize::try_from(addr.get().wrapping_sub(self.range.start().get())).unwrap_or(usize::MAX)
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> Option<&AtomicPtr<Function<P>>> {
+        let granule = offset / GRANULE;
+        // SAFETY: a leaf lives as long as the index.
+        let leaf = unsafe { self.leaves.get(granule / LEAF_WORDS)?.load(Acquire).as_ref() }?;
+        Some(&leaf[granule % LEAF_WORDS])
+    }
+
+    /// # Safety
+    ///
+    /// `prepare` made `leaf`, and nothing uses it.
+    unsafe fn free(&self, leaf: NonNull<Leaf<P>>) {
+        // SAFETY: the caller's promise.
+        unsafe { records::free(self.leaves.platform(), leaf.cast(), size_of::<Leaf<P>>()) }
+    }
+}
+
+impl<P: RuntimePlatform> Drop for Index<P> {
+    fn drop(&mut self) {
+        for leaf in self.leaves.iter().filter_map(|slot| NonNull::new(slot.load(Acquire))) {
+            // SAFETY: nothing uses an index that is dropped.
+            unsafe { self.free(leaf) };
+        }
+    }
+}
+
+impl<P: RuntimePlatform> Runtime<P> {
+    /// Starts looking addresses up, on any thread, inside or not.
+    ///
+    /// This, all that a [`Lookup`] does and all that a [`Position`] does are safe in a signal handler,
+    /// whatever it interrupts: no lock, no allocation and no retry.
+    #[inline]
+    pub fn lookup(&self) -> Lookup<'_, P> {
+        let index = &self.hub.index;
+        let counts = &index.readers.counts[self.hub.platform().generation() as usize % GENERATIONS];
+        let count = &counts[index.phase() % 2];
+        count.fetch_add(1, Acquire);
+        Lookup { index, count }
+    }
+}
+
+/// Finds functions by address, retired ones too. What it finds is not freed until it is dropped, so
+/// keep it briefly, and not across a `fork`.
+#[must_use]
+pub struct Lookup<'runtime, P: RuntimePlatform> {
+    index: &'runtime Index<P>,
+    count: &'runtime AtomicUsize,
+}
+
+impl<P: RuntimePlatform> Lookup<'_, P> {
+    /// The instruction that `addr` is part of, such as one that was sampled or that faulted.
+    #[inline]
+    pub fn at(&self, addr: Addr) -> Option<Position<'_, P>> {
+        let offset = self.index.offset_of(addr);
+        let word = self.index.word(offset)?.load(Acquire);
+        if offset % GRANULE > word.addr() % GRANULE {
+            return None;
+        }
+        // SAFETY: a function that is in the index outlives every look-up that can find it (R4).
+        let function = unsafe { word.map_addr(|word| word - word % GRANULE).as_ref() }?;
+        Some(Position::new(function, addr))
+    }
+
+    /// The call that returns to `addr`, which may lie just past its function.
+    #[inline]
+    pub fn returning_to(&self, addr: Addr) -> Option<Position<'_, P>> {
+        self.at(Addr::new(addr.get().checked_sub(1)?))
+    }
+}
+
+impl<P: RuntimePlatform> Drop for Lookup<'_, P> {
+    #[inline]
+    fn drop(&mut self) {
+        self.count.fetch_sub(1, Release);
+    }
+}
+
+impl<P: RuntimePlatform> fmt::Debug for Lookup<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lookup({})", self.index.range)
+    }
+}

@@ -1,0 +1,183 @@
+//! What the language and the compiler know about one address.
+
+use core::{fmt, iter};
+
+use super::table::{Rows, Table, bit_width};
+use super::{Builder, FrameState, Function, Key, RuntimeError};
+use crate::platform::{Addr, RuntimePlatform};
+
+/// A call that was inlined.
+#[derive(Clone, Copy)]
+pub(super) struct Inlined {
+    callee: Key,
+    caller: FrameState,
+    call_offset: u32,
+}
+
+/// One frame that the language would show in a backtrace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SourceFrame {
+    /// Which of the function's frame states it is.
+    pub state: FrameState,
+    /// The key of the function, or of the inlined callee.
+    pub function: Option<Key>,
+    /// Where it is in that function's bytecode.
+    pub bytecode_offset: u32,
+}
+
+/// While it is built, a location is a frame state in this many bits, under a bytecode offset plus
+/// one. Zero is no location.
+const STATE_BITS: u32 = u16::BITS;
+
+impl<P: RuntimePlatform> Builder<'_, P> {
+    /// Adds the frame state of `callee`, whose call at `call_offset` in the bytecode of `caller` was
+    /// inlined. A function can have 65,535 of them.
+    pub fn inline(
+        &mut self,
+        caller: FrameState,
+        call_offset: u32,
+        callee: Key,
+    ) -> Result<FrameState, RuntimeError> {
+        self.function.check_state(caller)?;
+        let inlined = &mut self.extras()?.inlined;
+        let state = u16::try_from(inlined.len() + 1)
+            .map_err(|_| RuntimeError::TooLarge("a function has over 65,535 inlined calls"))?;
+        inlined.push(Inlined { callee, caller, call_offset })?;
+        Ok(FrameState(state))
+    }
+
+    /// Says that the code from `offset` on is for `bytecode_offset` of `state`. Offsets ascend.
+    pub fn location(
+        &mut self,
+        offset: u32,
+        state: FrameState,
+        bytecode_offset: u32,
+    ) -> Result<(), RuntimeError> {
+        self.function.check_state(state)?;
+        let location = (u64::from(bytecode_offset) + 1) << STATE_BITS | u64::from(state.0);
+        self.locations.push(offset, location)
+    }
+
+    /// Says that the code from `offset` on has no location.
+    pub fn no_location(&mut self, offset: u32) -> Result<(), RuntimeError> {
+        self.locations.push(offset, 0)
+    }
+
+    /// Says that a fault of the instruction at `offset` means `code`. Offsets ascend.
+    pub fn trap(&mut self, offset: u32, code: u32) -> Result<(), RuntimeError> {
+        self.traps.push(offset, code.into())
+    }
+
+    /// Says which stack `slots` hold references during the call that returns to `offset`. What a
+    /// slot's number means is up to the compiler. Offsets ascend.
+    pub fn safepoint(&mut self, offset: u32, slots: &[u32]) -> Result<(), RuntimeError> {
+        let count = u32::try_from(slots.len())
+            .map_err(|_| RuntimeError::TooLarge("a safepoint has over 4 billion slots"))?;
+        let all = &mut self.extras()?.slots;
+        let start = all.len() as u64;
+        all.push(count)?;
+        all.extend_from_slice(slots)?;
+        self.safepoints.push(offset, start)
+    }
+}
+
+impl<P: RuntimePlatform> Function<P> {
+    /// The frames of `state` at `bytecode_offset`, from that one to the function's own. There are
+    /// none if the function has no such state.
+    pub fn frames(
+        &self,
+        state: FrameState,
+        bytecode_offset: u32,
+    ) -> impl Iterator<Item = SourceFrame> {
+        let inlined = self.part(|extras| &extras.inlined);
+        let call_of = |state: FrameState| inlined.get(state.index().checked_sub(1)?);
+        let innermost = self.check_state(state).ok().map(|()| (state, bytecode_offset));
+        // A caller's state is older than its callee's, so this ends.
+        iter::successors(innermost, move |&(state, _)| {
+            call_of(state).map(|call| (call.caller, call.call_offset))
+        })
+        .map(move |(state, bytecode_offset)| {
+            let function = call_of(state).map(|call| call.callee).or(self.key);
+            SourceFrame { state, function, bytecode_offset }
+        })
+    }
+
+    pub(super) fn check_state(&self, state: FrameState) -> Result<(), RuntimeError> {
+        let exists = state.index() <= self.part(|extras| &extras.inlined).len();
+        exists.then_some(()).ok_or(RuntimeError::NoSuchFrameState(state.index()))
+    }
+
+    /// Packs `rows`, with no more bits for a frame state than this function needs.
+    pub(super) fn pack_locations(&mut self, rows: &Rows<P>) -> Result<Table<P>, RuntimeError> {
+        let bits = bit_width(self.part(|extras| &extras.inlined).len() as u64);
+        self.state_bits = bits as u8;
+        rows.pack(self.code.len(), |wide| wide >> STATE_BITS << bits | u64::from(wide as u16))
+    }
+}
+
+/// A byte of a function's code.
+pub struct Position<'lookup, P: RuntimePlatform> {
+    function: &'lookup Function<P>,
+    addr: Addr,
+}
+
+impl<'lookup, P: RuntimePlatform> Position<'lookup, P> {
+    #[inline]
+    pub(super) fn new(function: &'lookup Function<P>, addr: Addr) -> Self {
+        Self { function, addr }
+    }
+
+    /// The function.
+    #[inline]
+    pub fn function(&self) -> &'lookup Function<P> {
+        self.function
+    }
+
+    /// How far it is from the function's start. For a return address that is the call's last byte.
+    #[inline]
+    pub fn offset(&self) -> u32 {
+        (self.addr.get() - self.function.code.start().get()) as u32
+    }
+
+    /// The bytecode offset in the innermost frame, if the compiler gave one.
+    #[inline]
+    pub fn bytecode_offset(&self) -> Option<u32> {
+        self.location().map(|(_, bytecode_offset)| bytecode_offset)
+    }
+
+    /// The inline chain, from the innermost frame to the function's own. It is empty where the
+    /// compiler gave no location.
+    pub fn frames(&self) -> impl Iterator<Item = SourceFrame> + use<'lookup, P> {
+        let function = self.function;
+        self.location().into_iter().flat_map(move |(state, offset)| function.frames(state, offset))
+    }
+
+    /// The code of the trap whose instruction starts here.
+    pub fn trap(&self) -> Option<u32> {
+        self.function.traps.at(self.offset()).map(|code| code as u32)
+    }
+
+    /// The slots of the safepoint whose call ends here, as one that
+    /// [`returning_to`](super::Lookup::returning_to) found does.
+    pub fn safepoint(&self) -> Option<&'lookup [u32]> {
+        let extras = self.function.extras.as_deref()?;
+        let start = extras.safepoints.at(self.offset() + 1)? as usize;
+        let (&count, slots) = extras.slots[start..].split_first()?;
+        Some(&slots[..count as usize])
+    }
+
+    #[inline]
+    fn location(&self) -> Option<(FrameState, u32)> {
+        let (_, location) = self.function.locations.at_or_before(self.offset())?;
+        let bits = self.function.state_bits;
+        let state = FrameState((location & ((1 << bits) - 1)) as u16);
+        Some((state, (location >> bits).checked_sub(1)? as u32))
+    }
+}
+
+impl<P: RuntimePlatform> fmt::Debug for Position<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Position({:?} + {:#x})", self.function.name(), self.offset())
+    }
+}

@@ -1,0 +1,86 @@
+//! The language's objects that code keeps alive.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::{Builder, Function, Hold, Key, Runtime, RuntimeError};
+use crate::collections::Node;
+use crate::platform::RuntimePlatform;
+
+impl<P: RuntimePlatform> Builder<'_, P> {
+    /// Retains `object` now, and releases it when the function goes.
+    pub fn reference(&mut self, object: Key) -> Result<(), RuntimeError> {
+        self.extras()?.references.push(object)?;
+        self.runtime.hub.language.retain(object);
+        Ok(())
+    }
+}
+
+impl<P: RuntimePlatform> Function<P> {
+    /// Calls `visit` for each reference that the function has, those in its inline caches too.
+    pub fn visit_references(&self, mut visit: impl FnMut(Key)) {
+        let Some(extras) = &self.extras else { return };
+        if !extras.has_released.load(Relaxed) {
+            extras.references.iter().copied().for_each(&mut visit);
+        }
+        self.caches().flat_map(|cache| cache.objects()).for_each(visit);
+    }
+
+    /// Releases what the builder [referenced](Builder::reference), ahead of reclamation, so that a
+    /// collector can break a cycle. They are released only once.
+    pub fn release_references(&self) {
+        if let Some(extras) = &self.extras
+            && !extras.has_released.swap(true, Relaxed)
+        {
+            extras.references.iter().for_each(|&object| self.hub.language.release(object));
+        }
+    }
+}
+
+impl<P: RuntimePlatform> Runtime<P> {
+    /// Retains `object` for the runtime as a whole, unless it already has.
+    pub fn reference(&self, object: Key) -> Result<(), RuntimeError> {
+        let node = Node::new(self.hub.platform(), object, ())?;
+        // First, since another thread may release it as soon as it is in the books.
+        self.hub.language.retain(object);
+        let is_new = self.hub.locked(|books| {
+            books.references.get(object).is_none().then(|| books.references.insert(node)).is_some()
+        });
+        if !is_new {
+            self.hub.language.release(object);
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` for each reference that the runtime as a whole has.
+    pub fn visit_references(&self, mut visit: impl FnMut(Key)) {
+        let mut from = Key::new(1);
+        while let Some(object) = from.and_then(|from| {
+            self.hub.locked(|books| books.references.at_or_above(from).map(|(object, ())| object))
+        }) {
+            visit(object);
+            from = Key::new(object.get().wrapping_add(1));
+        }
+    }
+
+    /// Releases each reference that the runtime as a whole has. Dropping it does so too.
+    pub fn release_references(&self) {
+        while let Some(node) = self.hub.locked(|books| books.references.pop_last()) {
+            self.hub.language.release(node.key());
+        }
+    }
+
+    /// Calls `visit` for each function that a thread could be running, retired or not. One that is
+    /// published meanwhile may be among them.
+    pub fn visit_functions(&self, mut visit: impl FnMut(&Function<P>)) {
+        let mut group: Option<Hold<P>> = None;
+        loop {
+            // SAFETY: a group with a hold is among the living, and so is the one after it.
+            let next = self.hub.locked(|books| unsafe {
+                let living = &books.lifetimes.living;
+                group.as_deref().map_or(living.first(), |last| living.after(last))?.as_ref().hold()
+            });
+            let Some(next) = next else { return };
+            group.insert(next).members().for_each(&mut visit);
+        }
+    }
+}

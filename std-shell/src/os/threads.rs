@@ -1,0 +1,68 @@
+//! Naming threads, and knowing which of them a fork has left behind.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use jitport_core::platform::RuntimePlatform;
+
+use super::{Os, fork};
+
+/// A thread of this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OsThread {
+    tid: i32,
+    /// Unlike the kernel's id, this is never reused and is the same in the child of a fork.
+    serial: u64,
+}
+
+impl OsThread {
+    /// The kernel's id for it, as `gettid` gave when it first entered. Debuggers and `/proc` use that.
+    pub fn tid(self) -> i32 {
+        self.tid
+    }
+}
+
+impl fmt::Display for OsThread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "thread {}", self.tid)
+    }
+}
+
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+/// The threads from before the last fork have serials below this, and only the survivor is here.
+static FIRST_NATIVE: AtomicU64 = AtomicU64::new(0);
+static SURVIVOR: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static SERIAL: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Called in the child of a fork, while it has one thread.
+pub(super) fn note_survivor() {
+    FIRST_NATIVE.store(NEXT_SERIAL.load(Relaxed), Relaxed);
+    SURVIVOR.store(SERIAL.get(), Relaxed);
+}
+
+// SAFETY: `note_survivor` and the count of generations run only in the child of a fork.
+unsafe impl RuntimePlatform for Os {
+    type ThreadId = OsThread;
+
+    fn current_thread(&self) -> OsThread {
+        fork::install_handlers();
+        if SERIAL.get() == 0 {
+            SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
+        }
+        OsThread { tid: rustix::thread::gettid().as_raw_nonzero().get(), serial: SERIAL.get() }
+    }
+
+    fn was_left_behind(&self, thread: OsThread) -> bool {
+        thread.serial < FIRST_NATIVE.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
+    }
+
+    #[inline]
+    fn generation(&self) -> u32 {
+        fork::generation()
+    }
+}

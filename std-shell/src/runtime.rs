@@ -1,0 +1,137 @@
+//! One lifetime for a compiled function's code, caches and deoptimization data.
+//!
+//! ```
+//! use jitport::Addr;
+//! use jitport::runtime::Runtime;
+//!
+//! # #[cfg(target_arch = "x86_64")] {
+//! extern "C" fn interpret() -> u32 { 1 }
+//!
+//! let runtime = Runtime::new(())?;
+//! let cell = runtime.entry_cell(Addr::from_ptr(interpret as *const ()))?;
+//! let call = || {
+//!     let guard = runtime.enter().unwrap();
+//!     // SAFETY: whatever the cell holds is a function of this type, and runs under the guard.
+//!     unsafe { cell.load(&guard).as_function::<extern "C" fn() -> u32>()() }
+//! };
+//!
+//! let is_constant = runtime.assumption()?;
+//! let mut builder = runtime.builder("answer")?;
+//! builder.assume(&is_constant)?;
+//! builder.install_in(&cell)?;
+//! builder.publish(runtime.heap().publish(&[0xb8, 42, 0, 0, 0, 0xc3])?)?; // mov eax, 42; ret
+//! assert_eq!(call(), 42);
+//!
+//! is_constant.invalidate();
+//! assert_eq!(call(), 1);
+//! assert_eq!(runtime.reclaim().bytes, 0);
+//! # }
+//! # Ok::<(), jitport::runtime::RuntimeError>(())
+//! ```
+//!
+//! The methods of each alias are those of the type in [`jitport_core::runtime`] that it names.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+
+use jitport_core::runtime::{self, Thread};
+pub use jitport_core::runtime::{
+    CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Key, Language, Listing,
+    Observer, RuntimeError, SourceFrame,
+};
+
+use crate::heap::CodeHeap;
+use crate::{Os, OsThread};
+
+/// A fact that code relies on without checking it.
+pub type Assumption = runtime::Assumption<Os>;
+/// What has been retired and not yet reclaimed.
+pub type Backlog = runtime::Backlog<OsThread>;
+/// A function that is being compiled.
+pub type Builder<'runtime> = runtime::Builder<'runtime, Os>;
+/// The word through which a function is called.
+pub type EntryCell = runtime::EntryCell<Os>;
+/// A published function.
+pub type Function = runtime::Function<Os>;
+/// The frame of one generator.
+pub type Generator = runtime::Generator<Os>;
+/// A word that caches a global's value.
+pub type GlobalCell = runtime::GlobalCell<Os>;
+/// The cells that cache global names.
+pub type Globals = runtime::Globals<Os>;
+/// Says that this thread may be running a runtime's code.
+pub type Guard<'runtime> = runtime::Guard<'runtime, Os>;
+/// Keeps a function from being reclaimed.
+pub type Hold = runtime::Hold<Os>;
+/// The cache of one site.
+pub type InlineCache = runtime::InlineCache<Os>;
+/// Finds functions by address, even in a signal handler.
+pub type Lookup<'runtime> = runtime::Lookup<'runtime, Os>;
+/// A byte of a function's code.
+pub type Position<'lookup> = runtime::Position<'lookup, Os>;
+
+/// A code heap in this process, and all that is known about the functions in it. It has the methods
+/// of [`runtime::Runtime`] too.
+#[derive(Debug)]
+pub struct Runtime(runtime::Runtime<Os>);
+
+thread_local! {
+    /// This thread's ticket into each runtime that it has entered.
+    static TICKETS: RefCell<Vec<Thread<Os>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Runtime {
+    /// A runtime for `language`, with a heap of the default options.
+    pub fn new(language: impl Language<Os>) -> Result<Self, RuntimeError> {
+        Self::with_heap(CodeHeap::new()?, language)
+    }
+
+    /// A runtime for `language` that keeps its code in `heap`.
+    pub fn with_heap(heap: CodeHeap, language: impl Language<Os>) -> Result<Self, RuntimeError> {
+        runtime::Runtime::new(heap, language).map(Self)
+    }
+
+    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function.
+    pub fn observed(
+        heap: CodeHeap,
+        language: impl Language<Os>,
+        observer: impl Observer,
+    ) -> Result<Self, RuntimeError> {
+        runtime::Runtime::observed(heap, language, observer).map(Self)
+    }
+
+    /// Enters the runtime's code. Guards nest. Only a thread's first call can fail, for want of
+    /// memory. It is not for signal handlers.
+    #[inline]
+    pub fn enter(&self) -> Result<Guard<'_>, RuntimeError> {
+        let known =
+            TICKETS.try_with(|all| all.borrow().iter().find_map(|one| self.0.enter_as(one)));
+        match known {
+            Ok(Some(guard)) => Ok(guard),
+            _ => self.enter_first(),
+        }
+    }
+
+    #[cold]
+    fn enter_first(&self) -> Result<Guard<'_>, RuntimeError> {
+        let ticket = self.0.register_thread()?;
+        let guard = self.0.enter_as(&ticket).expect("the ticket is this runtime's");
+        // A thread that is ending has no list any more, and its ticket goes with the guard.
+        let _ = TICKETS.try_with(|all| {
+            let mut tickets = all.take();
+            tickets.retain(|one| !one.is_stale());
+            tickets.push(ticket);
+            all.borrow_mut().append(&mut tickets);
+        });
+        Ok(guard)
+    }
+}
+
+impl Deref for Runtime {
+    type Target = runtime::Runtime<Os>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
