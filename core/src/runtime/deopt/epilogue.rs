@@ -63,7 +63,14 @@ impl Epilogue {
     ) -> Result<Self, ExitError> {
         let refusal = |error: gimli::Error| match error {
             gimli::Error::NoUnwindInfoForAddress => ExitError::NoUnwindInfo(return_address),
-            other => ExitError::UnwindTable(other.description()),
+            gimli::Error::UnexpectedEof(_) => ExitError::UnwindTable("it is cut short"),
+            gimli::Error::TooManyRegisterRules => {
+                ExitError::UnwindTable("it saves over 32 registers")
+            }
+            gimli::Error::StackFull => {
+                ExitError::UnwindTable("its remembered states nest too deep")
+            }
+            _ => ExitError::UnwindTable("it is malformed"),
         };
         let mut section = gimli::EhFrame::from(EndianSlice::new(section, LittleEndian));
         section.set_address_size(8);

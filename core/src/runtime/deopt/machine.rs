@@ -119,7 +119,7 @@ impl Machine for Stopped<'_> {
     fn read(&self, address: Addr, into: &mut [u8]) -> bool {
         let Some((start, stack)) = self.copy else {
             // SAFETY: whoever called `in_this_process` promised that this is readable.
-            unsafe { address.as_ptr().copy_to(into.as_mut_ptr(), into.len()) };
+            unsafe { address.as_ptr::<u8>().copy_to(into.as_mut_ptr(), into.len()) };
             return true;
         };
         let offset = address.get().checked_sub(start.get()).and_then(|by| usize::try_from(by).ok());

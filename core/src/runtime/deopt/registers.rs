@@ -34,9 +34,9 @@ impl Architecture {
     /// | AArch64 | 0 to 30: `x0` to `x30`; 31: `sp` | 64 to 95: `v0` to `v31` |
     pub const fn register(self, dwarf: u16) -> Option<Register> {
         match (self, dwarf) {
-            (Self::X86_64, 0..16) | (Self::Aarch64, 0..32) => Some(Register(dwarf as u8)),
-            (Self::X86_64, 17..33) => Some(Register(PER_KIND + (dwarf - 17) as u8)),
-            (Self::Aarch64, 64..96) => Some(Register(PER_KIND + (dwarf - 64) as u8)),
+            (Self::X86_64, 0..=15) | (Self::Aarch64, 0..=31) => Some(Register(dwarf as u8)),
+            (Self::X86_64, 17..=32) => Some(Register(PER_KIND + (dwarf - 17) as u8)),
+            (Self::Aarch64, 64..=95) => Some(Register(PER_KIND + (dwarf - 64) as u8)),
             _ => None,
         }
     }

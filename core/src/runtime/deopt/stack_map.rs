@@ -60,7 +60,8 @@ struct Context<'a> {
 
 impl Context<'_> {
     fn operand(self, raw: &RawLocation) -> Result<Operand, StackMapError> {
-        let (dwarf, offset) = (u16::from_le_bytes(field(raw, 4)), i32::from_le_bytes(field(raw, 8)));
+        let (dwarf, offset) =
+            (u16::from_le_bytes(field(raw, 4)), i32::from_le_bytes(field(raw, 8)));
         let register = self.architecture.register(dwarf).ok_or(ExitError::NotCaptured(dwarf));
         let location = match raw[0] {
             1 if offset != 0 => Err(ExitError::PartOfRegister { register: dwarf, bit: offset }),

@@ -5,9 +5,9 @@ use core::ops::Range;
 use super::{Epilogue, ExitError, LiveValue, Location, Ownership, Register, Representation};
 use crate::collections::List;
 use crate::platform::Platform;
+use crate::runtime::FrameState;
 use crate::runtime::profile::sync::{AtomicU32, AtomicUsize};
 use crate::runtime::profile::tally::{Counters, ROWS, Tally};
-use crate::runtime::FrameState;
 
 /// In place of a value's index: an empty slot, or no guilty value.
 pub(super) const NO_VALUE: u16 = u16::MAX;

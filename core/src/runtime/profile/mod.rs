@@ -84,14 +84,13 @@ impl<P: Platform> Profiles<P> {
         if !(1..=MAX_ARITY).contains(&arity) {
             return Err(ProfileError::Arity(arity));
         }
-        let find_or_add = |ledger: &mut Ledger<P>| match self.get(function, offset) {
-            Some(profile) => Ok(profile),
-            None => ledger.add(&self.directory, (function, offset), arity).map(|site| Profile {
-                profiles: self,
-                site,
-                generation: site.generation(),
-            }),
-        };
+        let find_or_add =
+            |ledger: &mut Ledger<P>| match self.get(function, offset) {
+                Some(profile) => Ok(profile),
+                None => ledger
+                    .add(&self.directory, (function, offset), arity)
+                    .map(|site| Profile { profiles: self, site, generation: site.generation() }),
+            };
         let found = self.get(function, offset);
         let profile = found.map_or_else(|| self.ledger.with(find_or_add), Ok)?;
         match profile.arity() {
