@@ -12,6 +12,8 @@ pub const CLANG: Tool = Tool::llvm("clang", 22, "clang");
 pub const CLANGXX: Tool = Tool::llvm("clang++", 22, "clang");
 /// The C++ interpreter, a controller.
 pub const CLANG_REPL: Tool = Tool::llvm("clang-repl", 22, "clang-tools");
+/// The IR compiler.
+pub const LLC: Tool = Tool::llvm("llc", 22, "llvm");
 /// The IR interpreter, a controller.
 pub const LLI: Tool = Tool::llvm("lli", 22, "llvm");
 /// The archiver.
@@ -20,6 +22,8 @@ pub const LLVM_AR: Tool = Tool::llvm("llvm-ar", 22, "llvm");
 pub const LLVM_CONFIG: Tool = Tool::llvm("llvm-config", 22, "llvm");
 /// The JIT linker, a controller.
 pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
+/// Prints what is in an object file.
+pub const LLVM_READOBJ: Tool = Tool::llvm("llvm-readobj", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
 pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm");
 /// The debugger.

@@ -77,7 +77,7 @@ impl<P: Platform> fmt::Debug for Exits<P> {
 /// One of a function's [`Exits`].
 pub struct Exit<'exits, P: Platform> {
     tables: &'exits Tables<P>,
-    packed: &'exits PackedExit,
+    pub(super) packed: &'exits PackedExit,
     index: u32,
 }
 

@@ -1,0 +1,3 @@
+pub(crate) fn tests() -> Vec<jitport_tests::harness::Trial> {
+    vec![]
+}
