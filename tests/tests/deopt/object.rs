@@ -96,14 +96,14 @@ impl Object {
 }
 
 impl Linked {
-    /// Overwrites the code at `offset` with a call, and returns the offset after it.
+    /// Overwrites eight bytes at `offset` with no-ops and a call, and returns the offset after it.
     pub(crate) fn put_call(&mut self, offset: u32, target: Addr) -> u32 {
         let distance = target.get().wrapping_sub(self.addr.get() + u64::from(offset)) as i64;
         let distance = i32::try_from(distance).unwrap();
         let call = if cfg!(target_arch = "aarch64") {
-            branch_and_link(distance).to_vec()
+            [0xd503_201f_u32.to_le_bytes(), branch_and_link(distance - 4)].concat()
         } else {
-            [&[0xe8], &(distance - 5).to_le_bytes()[..]].concat()
+            [&[0x0f, 0x1f, 0x00, 0xe8], &(distance - 8).to_le_bytes()[..]].concat()
         };
         self.code[offset as usize..][..call.len()].copy_from_slice(&call);
         offset + call.len() as u32
