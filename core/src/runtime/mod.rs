@@ -36,6 +36,7 @@ mod hold;
 mod hub;
 mod index;
 mod inline_cache;
+pub mod deopt;
 mod key;
 mod language;
 mod observer;
@@ -50,6 +51,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod thread;
+mod profile;
 
 use core::fmt;
 
@@ -127,3 +129,4 @@ impl<P: RuntimePlatform> fmt::Debug for Runtime<P> {
         f.debug_struct("Runtime").field("heap", self.heap()).finish_non_exhaustive()
     }
 }
+pub use profile::{Keep, Profile, ProfileError, Profiles, TypeCounts};
