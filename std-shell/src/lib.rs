@@ -5,6 +5,7 @@
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
+//! - [`tools`] makes that code known to the unwinder, gdb and perf.
 
 pub mod buffer;
 pub mod controller;
@@ -17,6 +18,7 @@ mod report;
 pub mod ring;
 #[cfg(test)]
 mod seeded;
+pub mod tools;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

@@ -1,39 +1,19 @@
-//! Telling the process's unwinder about `.eh_frame` sections.
+//! The `.eh_frame` sections that a controller registers.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
-use std::mem::transmute;
 use std::sync::{LazyLock, Mutex};
 
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::code_pages::take_within;
-use super::dylib::{in_process, load_unwinder};
+use super::dylib::load_unwinder;
 use super::{readable_range, status_wrapper};
 use crate::dispatch::lock;
+use crate::tools::unwinder::Unwinder;
 
-type TakesSection = unsafe extern "C" fn(start: *const c_void);
-
-struct Unwinder {
-    add: TakesSection,
-    remove: TakesSection,
-}
-
-/// The unwinder that C++ code in this process uses, which need not be the one that Rust links.
-///
-/// LLVM's libunwind has `__register_frame` too, but takes one entry where libgcc takes a section.
-/// So the choice is made by what the process has loaded, not by its target.
 static UNWINDER: LazyLock<Option<Unwinder>> = LazyLock::new(|| {
-    let pair = |add, remove| {
-        // SAFETY: each name that is looked up is a function of this type, or absent.
-        let find = |name| unsafe {
-            transmute::<*mut (), Option<TakesSection>>(in_process(name)?.as_ptr())
-        };
-        Some(Unwinder { add: find(add)?, remove: find(remove)? })
-    };
     load_unwinder();
-    pair(c"__unw_add_dynamic_eh_frame_section", c"__unw_remove_dynamic_eh_frame_section")
-        .or_else(|| pair(c"__register_frame", c"__deregister_frame"))
+    Unwinder::loaded()
 });
 
 /// The sections that are registered. libgcc aborts when asked to remove any other.
@@ -54,7 +34,7 @@ pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResu
             return Err(format!("{WHAT} at {section} is already registered"));
         }
         // SAFETY: the controller answers for the contents, and `forget` runs before they go.
-        unsafe { (unwinder.add)(section.start().as_ptr()) };
+        unsafe { unwinder.add(section.start()) };
         Ok(())
     };
     // SAFETY: a wrapper function's caller passes `len` bytes.
@@ -78,7 +58,7 @@ pub(super) unsafe extern "C" fn deregister(args: *const u8, len: usize) -> RawRe
 pub(super) fn forget(span: Span) -> usize {
     let remove = |(start, ()): &(Addr, ())| {
         // SAFETY: each was registered, and is still there.
-        UNWINDER.iter().for_each(|unwinder| unsafe { (unwinder.remove)(start.as_ptr()) });
+        UNWINDER.iter().for_each(|unwinder| unsafe { unwinder.remove(*start) });
     };
     take_within(&mut lock(&SECTIONS), span).inspect(remove).count()
 }

@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::io::{Read, Seek};
 
 use proptest::prelude::*;
@@ -5,14 +6,15 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::*;
 use crate::seeded::{plausible_sps, seeded};
+use crate::tools::jitdump::RECORD_HEADER_LEN;
 
 /// The kind and body of each record that `batch` writes, whose sizes must add up.
 fn records_of(batch: &[u8]) -> (bool, Vec<(u32, Vec<u8>)>) {
-    let file = memfd_create(c"dump", MemfdFlags::CLOEXEC).unwrap().into();
-    let mut dump = Dump { file, len: 0, functions: 0 };
-    let is_accepted = dump.batch(batch).is_ok();
+    let mut file: File = memfd_create(c"dump", MemfdFlags::CLOEXEC).unwrap().into();
+    let mut dump = Dump::writing_to(file.try_clone().unwrap()).unwrap();
+    let is_accepted = write_batch(&mut dump, batch).is_ok();
     let (mut bytes, mut records) = (Vec::new(), Vec::new());
-    dump.file.rewind().and_then(|()| dump.file.read_to_end(&mut bytes)).unwrap();
+    file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
     let mut rest = &bytes[..];
     while let [k0, k1, k2, k3, l0, l1, l2, l3, ..] = *rest {
         let record = rest.split_off(..u32::from_ne_bytes([l0, l1, l2, l3]) as usize).unwrap();
@@ -48,8 +50,8 @@ proptest! {
         let [(4, unwind), (2, lines), (0, load)] = &records[..] else { panic!("{records:?}") };
         prop_assert!(is_accepted);
         let data = [frames, header.clone()].concat();
-        let sizes = Fields::default().u64s(&[data.len() as u64, header.len() as u64, 0]);
-        prop_assert!(unwind.starts_with(&sizes.bytes(data.as_bytes()).0));
+        let sizes = [data.len() as u64, header.len() as u64, 0].map(u64::to_ne_bytes);
+        prop_assert!(unwind.starts_with(&[sizes.as_flattened(), data.as_bytes()].concat()));
         prop_assert!(lines.ends_with(b"a.c\0"));
         let name = name.split('\0').next().unwrap();
         let tail = format!("{name}\0{code}");

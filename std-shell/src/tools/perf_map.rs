@@ -1,0 +1,54 @@
+//! `/tmp/perf-PID.map`: a line for each function, with its address, size and name.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::process;
+use std::sync::Mutex;
+
+use jitport_core::platform::{PlatformError, Span};
+use rustix::process::geteuid;
+
+use super::locked;
+use super::log::{Log, failed};
+
+static MAP: Mutex<Option<Log>> = Mutex::new(None);
+
+/// `name` holds no control characters.
+pub(super) fn add(name: &str, code: Span) -> Result<(), PlatformError> {
+    let line = format!("{:x} {:x} {name}\n", code.start().get(), code.len());
+    let append = |map: &mut Option<Log>| match map {
+        Some(map) if !map.is_inherited() => map.append(line.as_bytes()),
+        _ => {
+            let own = start(map.as_ref())?;
+            map.insert(own).append(line.as_bytes())
+        }
+    };
+    locked(&MAP, append).map_err(failed("writing /tmp/perf-PID.map"))
+}
+
+/// A child's map starts with the functions that it inherited, if the parent's is still there.
+fn start(parents: Option<&Log>) -> io::Result<Log> {
+    let mut map = Log::new(open(process::id(), true)?)?;
+    if let Some(parents) = parents
+        && let Ok(file) = open(parents.writer(), false)
+    {
+        let mut lines = Vec::new();
+        file.take(parents.len() as u64).read_to_end(&mut lines)?;
+        map.append(&lines)?;
+    }
+    Ok(map)
+}
+
+/// Anyone can guess the path, so what is already there must be a plain file of our own.
+fn open(pid: u32, create: bool) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).append(true).create(create).mode(0o600);
+    options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    let file = options.open(format!("/tmp/perf-{pid}.map"))?;
+    let status = file.metadata()?;
+    if !status.is_file() || status.nlink() != 1 || status.uid() != geteuid().as_raw() {
+        return Err(io::Error::from_raw_os_error(libc::EPERM));
+    }
+    Ok(file)
+}

@@ -1,0 +1,78 @@
+//! The files that are written for profilers.
+
+use std::os::unix::fs::symlink;
+use std::{fs, process};
+
+use jitport::heap::CodeHeap;
+use jitport::tools::{Listing, Observer, Tools};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::process::run;
+use jitport_tests::tests;
+use jitport_tests::workshop::Workshop;
+
+use crate::code::{Known, SPIN, caller, unwind_table};
+use crate::unwinding::unwinder_knows;
+use crate::{in_child, subject};
+
+subjects![writes_maps, fails_to_write];
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut tests = tests![each_process_has_its_own_map_with_a_line_for_each_function];
+    tests.extend(tests![for ["map", "jitdump"] => a_failure_to_write_undoes_the_registration]);
+    tests
+}
+
+const MAP: Tools = Tools::new().perf_map(true);
+
+fn path_of_map(pid: u32) -> String {
+    format!("/tmp/perf-{pid}.map")
+}
+
+fn take_map(pid: u32) -> String {
+    let lines = fs::read_to_string(path_of_map(pid)).unwrap();
+    fs::remove_file(path_of_map(pid)).unwrap();
+    lines
+}
+
+fn writes_maps(_: &str) {
+    let heap = CodeHeap::new().unwrap();
+    let forger = Known::leaf(&heap, MAP, "é f\n1000 10 forged\x1b[2J", SPIN);
+    let start = forger.block.addr().get();
+    let first = format!("{start:x} a é f\\n1000 10 forged\\u{{1b}}[2J\n");
+    let child = in_child(|| drop(Known::leaf(&heap, MAP, "child", SPIN)));
+    let start = Known::leaf(&heap, MAP, "", SPIN).block.addr().get();
+
+    let (parents, childs) = (take_map(process::id()), take_map(child));
+    assert_eq!(parents, format!("{first}{start:x} a function_{start:#x}\n"));
+    let own = childs.strip_prefix(&first).expect("the inherited line");
+    assert_eq!(own.split_once(' ').unwrap().1, "a child\n");
+}
+
+fn each_process_has_its_own_map_with_a_line_for_each_function() -> Outcome {
+    run(&mut subject("writes_maps", "")).assert_status(0);
+    Ok(())
+}
+
+/// `$JITDUMPDIR` is a file, and so is what the map's path leads to.
+fn fails_to_write(file: &str) {
+    let heap = CodeHeap::new().unwrap();
+    let block = heap.publish(&caller(1)).unwrap();
+    let table = unwind_table(block.span(), 1);
+    let tools = MAP.unwinder(true).gdb(true).jitdump(file == "jitdump");
+    symlink(std::env::var_os("JITDUMPDIR").unwrap(), path_of_map(process::id())).unwrap();
+    // SAFETY: the table is true, and is dropped before the block.
+    let outcome = unsafe { tools.register(&Listing::new("f", block.span(), &table)) };
+    assert_eq!(take_map(process::id()), "untouched");
+    assert!(!unwinder_knows(block.addr()));
+    print!("{}", outcome.unwrap_err());
+}
+
+fn a_failure_to_write_undoes_the_registration(file: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let obstacle = workshop.write("obstacle", "untouched");
+    let finished = run(subject("fails_to_write", file).env("JITDUMPDIR", obstacle));
+    let code = if file == "map" { libc::ELOOP } else { libc::ENOTDIR };
+    let error = &finished.assert_status(0).stdout;
+    assert!(error.contains(file) && error.contains(&format!("error {code}")), "{error}");
+    Ok(())
+}

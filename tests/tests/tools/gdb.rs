@@ -1,0 +1,72 @@
+//! What gdb makes of registered code.
+
+use std::process::Command;
+
+use jitport::tools::Tools;
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::process::{Finished, run};
+use jitport_tests::tests;
+use jitport_tests::tools::{GDB, Missing};
+
+use crate::code::{Known, heap_of};
+use crate::subject;
+
+subjects![stops_inside_and_after];
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        gdb_names_and_unwinds_a_function_until_it_goes,
+        gdb_breaks_in_a_function_on_flipped_pages
+    ]
+}
+
+/// Stops in the debugger.
+pub(crate) extern "C-unwind" fn stop() {
+    // SAFETY: gdb takes the signal.
+    unsafe { libc::raise(libc::SIGTRAP) };
+}
+
+fn stops_inside_and_after(memory: &str) {
+    let (heap, tools) = (heap_of(memory), Tools::new().gdb(true));
+    let _others = ["", "odd\nname\0"].map(|name| Known::caller(&heap, tools, name, 1));
+    let function = Known::caller(&heap, tools, "jitted", 7);
+    function.entry()(stop);
+    drop(function);
+    stop();
+}
+
+pub(crate) fn debug(subject: Command, commands: &[&str]) -> Result<Finished, Missing> {
+    let mut gdb = GDB.command()?;
+    gdb.args(["--batch", "--nx", "-iex", "set debuginfod enabled off"]);
+    gdb.args(["-iex", "set auto-load off"]).args(commands.iter().flat_map(|line| ["-ex", line]));
+    Ok(run(gdb.arg("--args").arg(subject.get_program()).args(subject.get_args())))
+}
+
+/// Asserts that a backtrace has `function` directly inside `caller`.
+pub(crate) fn assert_called_by(gdb: &Finished, function: &str, caller: &str) {
+    let frames = gdb.stdout.lines().filter(|line| line.starts_with('#'));
+    let mut outwards = frames.skip_while(|frame| !frame.contains(&format!(" {function} (")));
+    assert!(outwards.nth(1).is_some_and(|frame| frame.contains(caller)), "{gdb}");
+}
+
+fn gdb_names_and_unwinds_a_function_until_it_goes() -> Outcome {
+    let (find, list) = ("info address jitted", "info functions ^odd");
+    let commands = ["run", "backtrace", find, list, "continue", find];
+    let gdb = debug(subject("stops_inside_and_after", "views"), &commands)?;
+    assert_called_by(&gdb, "jitted", "stops_inside_and_after");
+    for line in ["Symbol \"jitted\" is at", r"odd\nname\u{0}"] {
+        assert_eq!(gdb.stdout.matches(line).count(), 1, "{line:?} from {gdb}");
+    }
+    gdb.assert_complained_of("No symbol");
+    assert!(!gdb.stderr.contains("JIT"), "{gdb}");
+    Ok(())
+}
+
+/// The kernel does not let a debugger write to a shared view.
+fn gdb_breaks_in_a_function_on_flipped_pages() -> Outcome {
+    let commands = ["set breakpoint pending on", "break jitted", "run", "backtrace"];
+    let gdb = debug(subject("stops_inside_and_after", "flipped"), &commands)?;
+    assert!(gdb.stdout.contains("Breakpoint 1, "), "{gdb}");
+    assert_called_by(&gdb, "jitted", "stops_inside_and_after");
+    Ok(())
+}

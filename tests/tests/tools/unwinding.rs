@@ -1,0 +1,154 @@
+//! Panics and C++ exceptions through registered code.
+
+use std::ffi::{CString, c_void};
+use std::panic::{catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{mem, thread};
+
+use jitport::heap::CodeHeap;
+use jitport::tools::{Listing, Observer, Tools};
+use jitport::{Addr, Span};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::process::run;
+use jitport_tests::workshop::Workshop;
+use jitport_tests::{tests, tools};
+use rustix::process::Signal;
+
+use crate::code::{Caller, Known, caller, unwind_table};
+use crate::{in_child, subject};
+
+subjects![panics, throws, forks_while_others_register];
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut tests = tests![
+        a_panic_passes_only_registered_code,
+        dropping_a_registration_removes_the_table,
+        a_bad_table_is_refused_with_its_fault,
+        a_forked_child_finds_no_lock_held,
+    ];
+    tests.extend(tests![for ["libgcc", "libunwind"] => exceptions_pass_code_that_comes_and_goes]);
+    tests
+}
+
+const UNWINDER: Tools = Tools::new().unwinder(true);
+
+pub(crate) fn assert_a_panic_passes(function: Caller) {
+    extern "C-unwind" fn fail() {
+        resume_unwind(Box::new(42u8));
+    }
+    assert_eq!(catch_unwind(|| function(fail)).unwrap_err().downcast_ref(), Some(&42u8));
+}
+
+pub(crate) fn unwinder_knows(addr: Addr) -> bool {
+    unsafe extern "C" {
+        fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const c_void;
+    }
+    // SAFETY: any address may be asked about.
+    !unsafe { _Unwind_Find_FDE(addr.as_ptr(), &mut [0; 3]) }.is_null()
+}
+
+fn panics(is_registered: &str) {
+    let tools = Tools::new().gdb(true).unwinder(is_registered == "yes");
+    assert_a_panic_passes(Known::caller(&CodeHeap::new().unwrap(), tools, "f", 3).entry());
+}
+
+fn a_panic_passes_only_registered_code() -> Outcome {
+    run(&mut subject("panics", "yes")).assert_status(0);
+    run(&mut subject("panics", "no")).assert_killed_by(Signal::ABORT);
+    Ok(())
+}
+
+fn throws(library: &str) {
+    let library = CString::new(library).unwrap();
+    // SAFETY: the library is `catches.cpp`.
+    let catch_through: extern "C" fn(Caller) -> i32 = unsafe {
+        let library = libc::dlopen(library.as_ptr(), libc::RTLD_NOW);
+        mem::transmute(libc::dlsym(library, c"catch_through".as_ptr()))
+    };
+    let heap = CodeHeap::new().unwrap();
+    for round in 0..1000 {
+        // A table that outlived its code would describe another frame once the place is reused.
+        let function = Known::caller(&heap, UNWINDER, "f", 1 + (round % 7) as u8 * 2);
+        assert_eq!(catch_through(function.entry()), 42);
+    }
+}
+
+fn exceptions_pass_code_that_comes_and_goes(unwinder: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let mut subject = subject("throws", workshop.shared_library("catches.cpp")?.to_str().unwrap());
+    if unwinder == "libunwind" {
+        subject.env("LD_PRELOAD", tools::llvm_libunwind()?);
+    }
+    run(&mut subject).assert_status(0).assert_quiet();
+    Ok(())
+}
+
+fn dropping_a_registration_removes_the_table() -> Outcome {
+    let (heap, mut random) = (CodeHeap::new().unwrap(), fastrand::Rng::with_seed(6));
+    let mut live: Vec<_> = (0..500).map(|_| Known::caller(&heap, UNWINDER, "f", 1)).collect();
+    random.shuffle(&mut live);
+    while let Some(Known { registration, block }) = live.pop() {
+        assert!(unwinder_knows(block.addr()));
+        drop(registration);
+        assert!(!unwinder_knows(block.addr()));
+        live.first().inspect(|other| assert_a_panic_passes(other.entry()));
+    }
+    Ok(())
+}
+
+fn a_bad_table_is_refused_with_its_fault() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let block = heap.publish(&caller(1)).unwrap();
+    let (code, good) = (block.span(), unwind_table(block.span(), 1));
+    // SAFETY: each table is refused or true, and is dropped before the block.
+    let register = |table: &[u8]| unsafe { UNWINDER.register(&Listing::new("f", code, table)) };
+    let mut relative = good.clone();
+    relative[9..22].copy_from_slice(b"zR\0\x01\x78\x10\x01\x1b\x0c\x07\x08\x90\x01");
+    let too_long = unwind_table(Span::new(code.start(), code.len() + 1).unwrap(), 1);
+    for (table, fault) in [
+        (&good[..40], "not an .eh_frame"),
+        (b"text", "not an .eh_frame"),
+        (&relative, "relative"),
+        (&too_long, "outside the function"),
+        (&unwind_table(Span::of(&good), 1), "outside the function"),
+    ] {
+        let error = register(table).unwrap_err().to_string();
+        assert!(error.contains(fault), "{error}");
+        assert!(!unwinder_knows(code.start()));
+    }
+    for describes_nothing in [&[][..], &[0; 4], &good[..24]] {
+        let _registration = register(describes_nothing).unwrap();
+        assert!(!unwinder_knows(code.start()));
+    }
+    let _terminated = register(&[&good[..], &[0; 4]].concat()).unwrap();
+    assert!(unwinder_knows(code.start()));
+    Ok(())
+}
+
+fn forks_while_others_register(_: &str) {
+    let (heap, done) = (CodeHeap::new().unwrap(), AtomicBool::new(false));
+    let tools = UNWINDER.gdb(true);
+    let inherited = Known::caller(&heap, tools, "inherited", 5);
+    let spare = heap.publish(&caller(1)).unwrap();
+    let table = unwind_table(spare.span(), 1);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                // SAFETY: the table is true, and is dropped at once.
+                drop(unsafe { tools.register(&Listing::new("spare", spare.span(), &table)) });
+            }
+        });
+        for _ in 0..100 {
+            in_child(|| {
+                assert_a_panic_passes(inherited.entry());
+                assert_a_panic_passes(Known::caller(&heap, tools, "own", 3).entry());
+            });
+        }
+        done.store(true, Relaxed);
+    });
+}
+
+fn a_forked_child_finds_no_lock_held() -> Outcome {
+    run(&mut subject("forks_while_others_register", "")).assert_status(0);
+    Ok(())
+}
