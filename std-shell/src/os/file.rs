@@ -2,11 +2,9 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use jitport_core::platform::{Access, PlatformError};
+use jitport_core::platform::PlatformError;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
@@ -40,19 +38,4 @@ pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, PlatformE
         return Ok(file);
     }
     fcntl_dupfd_cloexec(&file, libc::STDERR_FILENO + 1).map_err(refused("fcntl"))
-}
-
-static PERF_HAS_NAMES: AtomicBool = AtomicBool::new(false);
-
-/// Turns [`reopened_for_perf`] on.
-pub(crate) fn keep_code_mappings_apart() {
-    PERF_HAS_NAMES.store(true, Relaxed);
-}
-
-/// The kernel merges neighbours that map one open file, and perf then forgets the names of the
-/// functions in them. A file that is opened again does not merge.
-pub(crate) fn reopened_for_perf(file: BorrowedFd<'_>, access: Access) -> Option<File> {
-    let path = || format!("/proc/self/fd/{}", file.as_raw_fd());
-    (access.contains(Access::EXECUTE) && PERF_HAS_NAMES.load(Relaxed))
-        .then(|| File::options().read(true).write(true).open(path()).ok())?
 }

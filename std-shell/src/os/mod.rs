@@ -19,9 +19,7 @@ use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 use rustix::io::Errno;
 
 pub(crate) use error::{memory_limit, refused};
-pub(crate) use file::{
-    above_standard_streams, check_file_size, keep_code_mappings_apart, reopened_for_perf,
-};
+pub(crate) use file::{above_standard_streams, check_file_size};
 pub(crate) use fork::generation;
 pub(crate) use pages::protection;
 

@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::fs::File;
 use std::mem::ManuallyDrop;
-use std::os::fd::AsFd;
 
 use jitport_core::platform::{Access, Pages, PlatformError, SecondView, Span, Views};
 use rustix::fs::{FallocateFlags, fallocate, fstat, ftruncate};
@@ -46,12 +45,12 @@ impl MemoryFile {
     /// `span` is the caller's, and whatever uses it can bear the change.
     unsafe fn map(&self, offset: usize, span: Span, access: Access) -> Result<(), PlatformError> {
         let (start, flags) = (span.start().as_ptr(), MapFlags::SHARED | MapFlags::FIXED);
-        let reopened = file::reopened_for_perf(self.file.as_fd(), access);
-        let file = reopened.as_ref().unwrap_or(&self.file);
         // SAFETY: the caller's promise.
-        unsafe { mm::mmap(start, span.len(), protection(access), flags, file, offset as u64) }
-            .map(drop)
-            .map_err(refused("mmap"))
+        unsafe {
+            mm::mmap(start, span.len(), protection(access), flags, &*self.file, offset as u64)
+        }
+        .map(drop)
+        .map_err(refused("mmap"))
     }
 
     /// Maps the alias, and backs it with memory.

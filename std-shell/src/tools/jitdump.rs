@@ -17,7 +17,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::fields::{Fields, MACHINE};
 use super::locked;
 use super::log::{Log, failed};
-use crate::{Os, os};
+use crate::Os;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;
@@ -82,7 +82,6 @@ impl Dump {
         // SAFETY: the kernel picks the address, and the mapping is never used. It stays, so that
         // a perf that attaches later sees it too.
         unsafe { mm::mmap(ptr::null_mut(), len, code, MapFlags::PRIVATE, dump.log.file(), 0)? };
-        os::keep_code_mappings_apart();
         Ok(dump)
     }
 

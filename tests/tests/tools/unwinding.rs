@@ -127,7 +127,7 @@ fn a_bad_table_is_refused_with_its_fault() -> Outcome {
 
 fn forks_while_others_register(_: &str) {
     let (heap, done) = (CodeHeap::new().unwrap(), AtomicBool::new(false));
-    let tools = UNWINDER.gdb(true);
+    let tools = UNWINDER.gdb(true).jitdump(true);
     let inherited = Known::caller(&heap, tools, "inherited", 5);
     let spare = heap.publish(&caller(1)).unwrap();
     let table = unwind_table(spare.span(), 1);
@@ -149,6 +149,8 @@ fn forks_while_others_register(_: &str) {
 }
 
 fn a_forked_child_finds_no_lock_held() -> Outcome {
-    run(&mut subject("forks_while_others_register", "")).assert_status(0);
+    let workshop = Workshop::new();
+    run(subject("forks_while_others_register", "").env("JITDUMPDIR", workshop.path()))
+        .assert_status(0);
     Ok(())
 }

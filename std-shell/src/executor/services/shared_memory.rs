@@ -1,7 +1,8 @@
 //! Slabs that the controller maps too, so that it links straight into them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -15,9 +16,10 @@ use rustix::mm::{self, MapFlags};
 use rustix::shm;
 
 use super::code_pages::CodePages;
+use super::perf;
 use crate::Os;
 use crate::dispatch::lock;
-use crate::os::{check_file_size, protection, refused, reopened_for_perf};
+use crate::os::{check_file_size, protection, refused};
 
 macro_rules! name {
     ($suffix:literal) => {
@@ -134,7 +136,12 @@ impl SharedPages {
             fallocate(&object.file, punch, offset, span.len() as u64)
                 .map_err(refused("fallocate"))?;
         }
-        let reopened = reopened_for_perf(object.file.as_fd(), access);
+        // The kernel merges neighbours that map one open file, and perf then forgets the names of
+        // the functions in them. A file that is opened again does not merge.
+        let path = || format!("/proc/self/fd/{}", object.file.as_raw_fd());
+        let reopened = (access.contains(Access::EXECUTE) && perf::is_recording())
+            .then(|| File::options().read(true).write(true).open(path()).ok())
+            .flatten();
         let file = reopened.as_ref().map_or(object.file.as_fd(), AsFd::as_fd);
         let (start, flags) = (span.start().as_ptr(), MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the caller's promise.
