@@ -6,6 +6,7 @@
 //! - [`ring`] carries calls between threads and processes over shared memory.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
+//! - [`tools`] makes that code known to the unwinder, gdb and perf.
 
 pub mod buffer;
 pub mod controller;
@@ -19,6 +20,7 @@ pub mod ring;
 pub mod runtime;
 #[cfg(test)]
 mod seeded;
+pub mod tools;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

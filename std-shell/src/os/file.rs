@@ -33,7 +33,7 @@ pub(super) fn memory_file(contents: &[u8]) -> Result<File, PlatformError> {
 }
 
 /// Where a standard stream is closed, a new file takes its number, and with it all that is printed.
-fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, PlatformError> {
+pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, PlatformError> {
     if file.as_raw_fd() > libc::STDERR_FILENO {
         return Ok(file);
     }
