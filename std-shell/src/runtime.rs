@@ -36,11 +36,12 @@ use std::ops::Deref;
 
 use jitport_core::runtime::{self, Thread};
 pub use jitport_core::runtime::{
-    CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Key, Language, Listing,
-    Observer, RuntimeError, SourceFrame,
+    CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Keep, Key, Language,
+    ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
 };
 
 use crate::heap::CodeHeap;
+use crate::tools::Observer;
 use crate::{Os, OsThread};
 
 /// A fact that code relies on without checking it.
@@ -69,6 +70,13 @@ pub type InlineCache = runtime::InlineCache<Os>;
 pub type Lookup<'runtime> = runtime::Lookup<'runtime, Os>;
 /// A byte of a function's code.
 pub type Position<'lookup> = runtime::Position<'lookup, Os>;
+/// The types that one site has seen.
+pub type Profile<'profiles> = runtime::Profile<'profiles, Os>;
+/// Type profiles, by function and bytecode offset.
+pub type Profiles = runtime::Profiles<Os>;
+
+// Users keep millions, and the next class of records is twice as large.
+const _: () = assert!(size_of::<Function>() <= 256);
 
 /// A code heap in this process, and all that is known about the functions in it. It has the methods
 /// of [`runtime::Runtime`] too.
@@ -91,7 +99,8 @@ impl Runtime {
         runtime::Runtime::new(heap, language).map(Self)
     }
 
-    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function.
+    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function. That is usually
+    /// [`Tools`](crate::tools::Tools).
     pub fn observed(
         heap: CodeHeap,
         language: impl Language<Os>,

@@ -46,6 +46,17 @@ impl<T> Queue<T> {
         (self.links)(item).next.get()
     }
 
+    pub(crate) fn last(&self) -> Link<T> {
+        self.last
+    }
+
+    /// # Safety
+    ///
+    /// `item` is in this queue.
+    pub(crate) unsafe fn before(&self, item: &T) -> Link<T> {
+        (self.links)(item).previous.get()
+    }
+
     /// # Safety
     ///
     /// No queue uses these links of `item`, which stays in place until it leaves this one.

@@ -1,5 +1,6 @@
 //! Why a runtime says no.
 
+use super::deopt::ExitError;
 use crate::memory::heap::HeapError;
 use crate::platform::PlatformError;
 
@@ -44,6 +45,12 @@ pub enum RuntimeError {
     /// The function has no frame state of this number.
     #[error("the function has no frame state {0}")]
     NoSuchFrameState(usize),
+    /// An exit record was refused.
+    #[error(transparent)]
+    Exit(#[from] ExitError),
+    /// The frames of this exit are not a chain of inlined calls that starts at the function's own.
+    #[error("a frame of exit {0} was not inlined into the one before it")]
+    NotAnInlineChain(u32),
     /// A limit of the format was passed.
     #[error("too large: {0}")]
     TooLarge(&'static str),

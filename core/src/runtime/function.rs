@@ -5,6 +5,7 @@ use core::mem::offset_of;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::assumption::Subscription;
+use super::deopt::Exits;
 use super::generator::Blueprint;
 use super::group::Tenure;
 use super::hub::Hub;
@@ -35,6 +36,7 @@ pub struct Function<P: RuntimePlatform> {
     pub(super) state_bits: u8,
     pub(super) is_retired: AtomicBool,
     pub(super) traps: Table<P>,
+    pub(super) exits: Exits<P>,
     pub(super) name: List<u8, P>,
     /// Where it is installed.
     pub(super) cell: Option<EntryCell<P>>,
@@ -109,6 +111,7 @@ impl<P: RuntimePlatform> Function<P> {
             state_bits: 0,
             is_retired: AtomicBool::new(false),
             traps: Table::empty(platform),
+            exits: Exits::new(platform),
             name: List::new(platform),
             cell: None,
             registration: None,

@@ -15,7 +15,7 @@ pub trait Language<P: RuntimePlatform>: Send + Sync + 'static {
     fn invalidated(&self, _function: &Function<P>) {}
 
     /// A guard of `function` has failed. Its `exit` has now been taken `count` times.
-    fn guard_failed(&self, _function: &Function<P>, _exit: usize, _count: u32) {}
+    fn guard_failed(&self, _function: &Function<P>, _exit: u32, _count: u32) {}
 }
 
 /// A language with no objects to keep alive.

@@ -25,9 +25,11 @@
 
 mod assumption;
 mod builder;
+pub mod deopt;
 mod entry;
 mod epoch;
 mod error;
+mod exits;
 mod function;
 mod generator;
 mod globals;
@@ -36,13 +38,13 @@ mod hold;
 mod hub;
 mod index;
 mod inline_cache;
-pub mod deopt;
 mod key;
 mod language;
 mod observer;
 mod patch;
 mod pool;
 mod position;
+mod profile;
 mod publish;
 mod reclaim;
 mod references;
@@ -51,7 +53,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod thread;
-mod profile;
 
 use core::fmt;
 
@@ -107,8 +108,8 @@ impl<P: RuntimePlatform> Runtime<P> {
     }
 
     /// Whether anything reads unwind tables. If not, a compiler need not make them.
-    pub fn is_observed(&self) -> bool {
-        self.hub.observer.is_some()
+    pub fn wants_unwind_tables(&self) -> bool {
+        self.hub.observer.as_ref().is_some_and(|observer| observer.reads_unwind_tables())
     }
 
     /// The cells that cache global names.

@@ -33,6 +33,11 @@ pub trait Observer: Send + Sync + 'static {
     ///
     /// The listing is as its fields say, and its unwind table truly describes its code.
     unsafe fn register(&self, listing: &Listing<'_>) -> Result<Self::Registration, PlatformError>;
+
+    /// Whether it has any use for unwind tables.
+    fn wants_unwind_tables(&self) -> bool {
+        true
+    }
 }
 
 /// Tells no one.
@@ -42,6 +47,10 @@ impl Observer for () {
     unsafe fn register(&self, _: &Listing<'_>) -> Result<(), PlatformError> {
         Ok(())
     }
+
+    fn wants_unwind_tables(&self) -> bool {
+        false
+    }
 }
 
 /// Any observer's registration.
@@ -49,6 +58,8 @@ pub(super) type Registration<P> = Boxed<dyn Send, P>;
 
 /// An [`Observer`] whose type need not be known.
 pub(super) trait Registrar<P: Platform>: Send + Sync {
+    fn reads_unwind_tables(&self) -> bool;
+
     /// # Safety
     ///
     /// As for [`Observer::register`].
@@ -60,6 +71,10 @@ pub(super) trait Registrar<P: Platform>: Send + Sync {
 }
 
 impl<P: Platform, O: Observer> Registrar<P> for O {
+    fn reads_unwind_tables(&self) -> bool {
+        self.wants_unwind_tables()
+    }
+
     unsafe fn list(
         &self,
         platform: &P,

@@ -40,6 +40,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
             extras.generator.iter().try_for_each(|generator| generator.check(span.len()))?;
             function.check_patch_sites()?;
         }
+        function.check_exits()?;
         hub.index.prepare(span)?;
         if let Some(observer) = &hub.observer {
             let listing = Listing::new(function.name(), span, &self.unwind_table);

@@ -231,12 +231,13 @@ impl<P: RuntimePlatform> Hub<P> {
         self.locked(|Books { lifetimes, presences, .. }| {
             presences.part_with_all();
             lifetimes.closure = Closure::Sweeping;
-            let mut next = lifetimes.living.first();
+            // Newest first, which is the order in which libgcc 12 forgets unwind tables quickly.
+            let mut next = lifetimes.living.last();
             // SAFETY: retiring leaves a group among the living.
             while let Some(leader) = next.map(|leader| unsafe { leader.as_ref() }) {
                 leader.members().for_each(|member| lifetimes.retire(member));
                 // SAFETY: the same.
-                next = unsafe { lifetimes.living.after(leader) };
+                next = unsafe { lifetimes.living.before(leader) };
             }
         });
         self.sweep();

@@ -110,6 +110,10 @@ impl Observer for Tools {
         }
         Ok(Registration((self.unwinder || self.gdb).then(|| Box::new(known))))
     }
+
+    fn wants_unwind_tables(&self) -> bool {
+        self.unwinder || self.gdb
+    }
 }
 
 /// Keeps a function known to the unwinder and gdb until it is dropped.
