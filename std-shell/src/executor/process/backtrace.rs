@@ -4,7 +4,6 @@
 //! unwinds the calling thread. So its entries are interpreted here, with every load checked.
 
 use std::ffi::c_void;
-use std::mem::transmute;
 use std::slice;
 
 use gimli::{
@@ -125,17 +124,13 @@ impl Registers {
 /// The bytes from the common entry of the unwind entry for `pc` to the end of that entry, and
 /// where in them it starts.
 fn unwind_entry(pc: u64) -> Option<(&'static [u8], EhFrameOffset)> {
-    type Find = unsafe extern "C" fn(*const c_void, *mut [usize; 3]) -> *const u8;
     unsafe extern "C" {
         fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const u8;
     }
     // SAFETY: any address may be asked about, and the answer is null or an entry. That starts with
     // its length and its distance from its common entry, which lies in the same section.
     unsafe {
-        // The one that is linked in may be a copy that knows the libraries, but no JIT'd code.
-        let find = symbols::loaded(c"_Unwind_Find_FDE")
-            .map_or(_Unwind_Find_FDE as Find, |shared| transmute::<*mut (), Find>(shared.as_ptr()));
-        let entry = find(Addr::new(pc).as_ptr(), &mut [0; 3]);
+        let entry = _Unwind_Find_FDE(Addr::new(pc).as_ptr(), &mut [0; 3]);
         let [len, back] =
             std::ptr::NonNull::new(entry.cast_mut())?.cast::<[u32; 2]>().read_unaligned();
         let offset = (back as usize).checked_sub(4)?;

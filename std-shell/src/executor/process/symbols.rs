@@ -1,6 +1,6 @@
 //! From an address to its function, file and line.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +13,6 @@ use super::HELPER_STACK_LEN;
 use crate::StackFrame;
 use crate::dispatch::spawn;
 use crate::executor::services::code_pages::segment_at;
-use crate::executor::services::dylib::in_process;
 
 /// Asking the loader takes its lock, which a thread that stopped in a constructor holds for good.
 static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
@@ -30,11 +29,6 @@ static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
     };
     spawn(c"jitport-loader", HELPER_STACK_LEN, ask).is_err() || answers_soon()
 });
-
-/// A symbol of the libraries that are loaded, if the loader can be asked.
-pub(super) fn loaded(name: &CStr) -> Option<Addr> {
-    LOADER_IS_FREE.then(|| in_process(name))?
-}
 
 /// What is known of the instruction at `inside`, as the frame at `address`.
 pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
@@ -71,10 +65,12 @@ pub(super) fn demangled(symbol: &[u8]) -> String {
     type Demangle =
         unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
     // Any other name would be read as a type: `f` as `float`.
-    let mangled = CString::new(symbol).ok().filter(|_| symbol.starts_with(b"_Z"));
+    let mangled =
+        CString::new(symbol).ok().filter(|_| symbol.starts_with(b"_Z") && *LOADER_IS_FREE);
     // SAFETY: the C++ ABI gives the function this type. It returns null, or a string to free.
     let readable = mangled.and_then(|mangled| unsafe {
-        let demangle = mem::transmute::<*mut (), Demangle>(loaded(c"__cxa_demangle")?.as_ptr());
+        let demangle = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
+        let demangle = mem::transmute::<*mut c_void, Option<Demangle>>(demangle)?;
         let text = NonNull::new(demangle(mangled.as_ptr(), null_mut(), null_mut(), null_mut()))?;
         let readable = CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned();
         libc::free(text.as_ptr().cast());

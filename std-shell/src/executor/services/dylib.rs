@@ -23,11 +23,8 @@ const EXPORTED_SYMBOL: (u8, u8) = (0x10, 0);
 
 /// LLVM's executor links these, so programs assume them. Loading them takes longer than all the
 /// rest of starting up, so each waits until a look-up misses.
-static ASSUMED: [(&CStr, Once); 3] = [
-    (c"libgcc_s.so.1", Once::new()),
-    (c"libm.so.6", Once::new()),
-    (c"libstdc++.so.6", Once::new()),
-];
+static ASSUMED: [(&CStr, Once); 2] =
+    [(c"libm.so.6", Once::new()), (c"libstdc++.so.6", Once::new())];
 
 /// The handle of the process itself.
 static PROCESS: LazyLock<Result<Addr, String>> = LazyLock::new(|| dlopen(None));
@@ -134,17 +131,6 @@ fn find(handle: Addr, name: &[u8]) -> Option<Addr> {
         .or_else(|| stand_in(name))
         .or_else(dlsym)
         .or_else(|| ASSUMED.iter().inspect(|library| load(library)).find_map(|_| dlsym()))
-}
-
-pub(super) fn load_unwinder() {
-    load(&ASSUMED[0]);
-}
-
-/// A symbol of the libraries that are loaded now.
-pub(in crate::executor) fn in_process(name: &CStr) -> Option<Addr> {
-    // SAFETY: any name may be asked for.
-    let addr = Addr::from_ptr(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
-    (!addr.is_null()).then_some(addr)
 }
 
 fn load((name, once): &(&CStr, Once)) {

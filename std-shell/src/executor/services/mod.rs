@@ -4,7 +4,7 @@
 
 pub(super) mod code_pages;
 pub(super) mod debugger;
-pub(super) mod dylib;
+mod dylib;
 mod perf;
 pub(super) mod shared_memory;
 mod unwind;

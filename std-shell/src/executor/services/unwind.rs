@@ -6,15 +6,11 @@ use std::sync::{LazyLock, Mutex};
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::code_pages::take_within;
-use super::dylib::load_unwinder;
 use super::{readable_range, status_wrapper};
 use crate::dispatch::lock;
 use crate::tools::unwinder::Unwinder;
 
-static UNWINDER: LazyLock<Option<Unwinder>> = LazyLock::new(|| {
-    load_unwinder();
-    Unwinder::loaded()
-});
+static UNWINDER: LazyLock<Option<Unwinder>> = LazyLock::new(Unwinder::loaded);
 
 /// The sections that are registered. libgcc aborts when asked to remove any other.
 static SECTIONS: Mutex<BTreeMap<Addr, ()>> = Mutex::new(BTreeMap::new());
@@ -25,7 +21,7 @@ const WHAT: &str = "the unwind table";
 pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResult {
     let body = |args: &[u8]| {
         let section = readable_range(args, WHAT)?;
-        let unwinder = UNWINDER.as_ref().ok_or("no unwinder can be loaded; install libgcc_s")?;
+        let unwinder = UNWINDER.as_ref().ok_or("the process has no unwinder")?;
         if section.is_empty() {
             return Ok(());
         }
