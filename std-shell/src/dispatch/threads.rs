@@ -10,8 +10,10 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
+use jitport_core::platform::Pages;
 use rustix::process::{Resource, getrlimit};
 
+use crate::Os;
 pub(super) use crate::os::generation as forks;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -58,13 +60,28 @@ pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<(
         inbox.filled.notify_one();
         return Ok(());
     }
-    spawn(c"jitport-worker", stack_len(), || work(Box::new(job))).map_err(|error| {
+    let start = || spawn(c"jitport-worker", stack_len(), || work(Box::new(job)));
+    check_room(stack_len()).and_then(|()| start()).map_err(|error| {
         // No room for a stack has the same code as too many threads.
         match crate::os::memory_limit(true) {
             Some(limit) => io::Error::new(error.kind(), format!("{error}, probably {limit}")),
             None => error,
         }
     })
+}
+
+/// A stack that only just fits the address space would make the next `malloc` abort the process.
+fn check_room(stack_len: usize) -> io::Result<()> {
+    const ROOM: usize = 1 << 20;
+    if getrlimit(Resource::As).current.is_none() {
+        return Ok(());
+    }
+    let len = stack_len.saturating_add(ROOM) & !(Os.page_size() - 1);
+    let span = Os.reserve(len).map_err(|error| io::Error::from_raw_os_error(error.code()))?;
+    #[allow(unsafe_code, reason = "gives the probe back")]
+    // SAFETY: the reservation is new, so nothing uses it.
+    let _ = unsafe { Os.release(span) };
+    Ok(())
 }
 
 /// Starts a detached thread. Unlike one of `std`'s, it does not begin by taking the loader's lock,
