@@ -160,6 +160,11 @@ impl Fake {
         unsafe { core::slice::from_raw_parts(span.start().as_ptr(), span.len()) }.to_vec()
     }
 
+    /// How many small records of the core's are allocated.
+    pub fn live_records(&self) -> usize {
+        self.0.records.with(|all| all.live_blocks)
+    }
+
     /// Panics if a reservation or a record of the core's is still held.
     #[track_caller]
     pub fn assert_nothing_held(&self) {

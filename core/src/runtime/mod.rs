@@ -50,7 +50,7 @@ mod reclaim;
 mod references;
 mod sync;
 mod table;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 mod thread;
 

@@ -2,6 +2,7 @@
 
 use jitport::Addr;
 use jitport::heap::{Block, CodeHeap, HeapOptions, Reach, Strategy};
+use jitport::runtime::{EntryCell, Runtime};
 
 /// A function of `len` bytes, at least 12, that returns `value`.
 pub(crate) fn returning(value: u32, len: usize) -> Vec<u8> {
@@ -46,4 +47,31 @@ pub(crate) fn with_each_strategy(test: impl Fn(CodeHeap)) {
     {
         test(CodeHeap::with_options(options).unwrap());
     }
+}
+
+/// Publishes the x86-64 code of these `dynasm!` lines in `heap`.
+macro_rules! assemble {
+    ($heap:expr $(; $($lines:tt)*)?) => {{
+        #[allow(unused_imports, reason = "not all code has labels")]
+        use dynasmrt::{DynasmApi, DynasmLabelApi};
+        let mut ops = dynasmrt::VecAssembler::<dynasmrt::x64::X64Relocation>::new(0);
+        dynasmrt::dynasm!(ops; .arch x64 $(; $($lines)*)?);
+        $heap.publish(&ops.finalize().unwrap()).unwrap()
+    }};
+}
+pub(crate) use assemble;
+
+/// Runs what `cell` holds, which takes and returns a word.
+pub(crate) fn call_through(runtime: &Runtime, cell: &EntryCell, argument: usize) -> usize {
+    let guard = runtime.enter().unwrap();
+    // SAFETY: the tests only install such functions, and this one runs under the guard.
+    (unsafe { cell.load(&guard).as_function::<extern "C" fn(usize) -> usize>() })(argument)
+}
+
+/// A cell that falls back on returning 0.
+pub(crate) fn new_cell(runtime: &Runtime) -> EntryCell {
+    extern "C" fn zero(_: usize) -> usize {
+        0
+    }
+    runtime.entry_cell(Addr::from_ptr(zero as *const ())).unwrap()
 }

@@ -1,4 +1,4 @@
-//! Buffers and the code heap on the real kernel.
+//! Buffers, the code heap and the runtime on the real kernel.
 //!
 //! These tests fork, set limits and count mappings, so each has a process to itself.
 
@@ -21,6 +21,8 @@ mod host;
 mod limits;
 mod machine_code;
 mod protection;
+mod runtime;
+mod runtime_threads;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -35,7 +37,15 @@ type Case = (String, fn() -> Outcome);
 const MISSING: u8 = 77;
 
 fn main() -> ExitCode {
-    let lists = [buffer::cases, fork::cases, heap::cases, limits::cases, protection::cases];
+    let lists = [
+        buffer::cases,
+        fork::cases,
+        heap::cases,
+        limits::cases,
+        protection::cases,
+        runtime::cases,
+        runtime_threads::cases,
+    ];
     let mut cases = lists.into_iter().flat_map(|list| list());
     if let [_, flag, wanted] = &env::args().collect::<Vec<_>>()[..]
         && flag == "--in-this-process"

@@ -1,0 +1,213 @@
+//! The runtime among threads, signals and forks.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, mpsc};
+use std::{mem, ptr, thread};
+
+use jitport::Addr;
+use jitport::runtime::{CacheKind, EntryCell, FrameState, Guard, Key, Runtime};
+use jitport_tests::harness::Outcome;
+
+use crate::host::*;
+use crate::machine_code::*;
+
+cases![
+    two_threads_run_a_site_while_a_third_patches_it_a_million_times,
+    a_profiling_timer_looks_addresses_up_while_threads_publish_and_retire,
+    a_cache_never_mixes_entries_while_keys_come_and_go,
+    a_child_reclaims_whatever_its_parents_threads_were_doing,
+    a_thread_can_enter_and_leave_as_it_ends,
+];
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(()).unwrap());
+
+/// Runs each of `chores` over and over, on a thread of its own, while `main` runs.
+fn meanwhile(chores: &[&(dyn Fn() + Sync)], main: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let is_over = &AtomicBool::new(false);
+    thread::scope(|scope| {
+        for chore in chores {
+            scope.spawn(move || {
+                while !is_over.load(Relaxed) {
+                    chore();
+                }
+            });
+        }
+        let _stop = Stop(is_over);
+        main();
+    });
+}
+
+fn two_threads_run_a_site_while_a_third_patches_it_a_million_times() -> Outcome {
+    const NOP: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
+    const JUMP: [u8; 5] = [0xe9, 6, 0, 0, 0];
+    // Any mixture of the two jumps into the traps, or is no instruction.
+    let mut code = [&[0x90; 3][..], &NOP, &returning(1, 12)[..6], &returning(2, 12)[..6]].concat();
+    code.resize(0x5000, 0xcc);
+    let (cell, mut builder) = (new_cell(&RUNTIME), RUNTIME.builder("site").unwrap());
+    builder.patch_site(3, 5).and_then(|()| builder.install_in(&cell)).unwrap();
+    let function = builder.publish(RUNTIME.heap().publish(&code).unwrap()).unwrap();
+    // SAFETY: both are whole instructions, and lead to a return.
+    let patch = |instruction| unsafe { function.patch(3, instruction) }.unwrap();
+
+    let seen = [const { AtomicBool::new(false) }; 2];
+    let run = || seen[call_through(&RUNTIME, &cell, 0) - 1].store(true, Relaxed);
+    meanwhile(&[&run, &run], || {
+        let mut patches = 0;
+        while patches < 1_000_000 || !seen.iter().all(|one| one.load(Relaxed)) {
+            patch(if patches % 2 == 0 { &JUMP } else { &NOP });
+            patches += 1;
+        }
+    });
+    patch(&JUMP);
+    RUNTIME.sync_cores().unwrap();
+    assert_eq!(
+        thread::scope(|scope| scope.spawn(|| call_through(&RUNTIME, &cell, 0)).join().unwrap()),
+        2
+    );
+    Ok(())
+}
+
+/// Publishes a function that spins for a while and returns `number`. So do its key and its location,
+/// and it is in the code at offset 1.
+fn publish_spinner(cell: &EntryCell, number: u32) -> Addr {
+    let mut builder = RUNTIME.builder("spinner").unwrap();
+    builder.key(Key::new(number as usize).unwrap());
+    builder.location(0, FrameState::OUTERMOST, number).unwrap();
+    builder.install_in(cell).unwrap();
+    let spin = [0x48, 0xff, 0xcf, 0x75, 0xfb, 0xc3]; // dec rdi; jnz back; ret
+    let mut code = [&returning(number, 12)[..5], &spin].concat();
+    code.resize(12 + number as usize % 300, 0xcc);
+    builder.publish(RUNTIME.heap().publish(&code).unwrap()).unwrap().code().start()
+}
+
+fn a_profiling_timer_looks_addresses_up_while_threads_publish_and_retire() -> Outcome {
+    static SAMPLES_IN_CODE: AtomicUsize = AtomicUsize::new(0);
+    static SAMPLES_ELSEWHERE: AtomicUsize = AtomicUsize::new(0);
+    static RECENT: [AtomicU64; 8] = [const { AtomicU64::new(0) }; 8];
+
+    extern "C" fn sample(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+        // SAFETY: the kernel passes the interrupted context.
+        let pc = unsafe {
+            (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs[libc::REG_RIP as usize]
+        };
+        let (pc, lookup) = (Addr::new(pc as u64), RUNTIME.lookup());
+        let is_in_code = RUNTIME.heap().range().contains(pc);
+        assert_eq!(lookup.at(pc).is_some(), is_in_code);
+        // These may be on their way out, or gone.
+        let recent = RECENT.iter().map(|addr| Addr::new(addr.load(Relaxed)));
+        for position in recent.chain([pc]).filter_map(|addr| lookup.at(addr)) {
+            let function = position.function();
+            // SAFETY: the code is readable while the look-up lasts.
+            let number = unsafe {
+                function.code().start().as_ptr::<u8>().add(1).cast::<u32>().read_unaligned()
+            };
+            assert_eq!(function.key().map(Key::get), Some(number as usize));
+            assert_eq!(position.frames().next().map(|frame| frame.bytecode_offset), Some(number));
+        }
+        [&SAMPLES_ELSEWHERE, &SAMPLES_IN_CODE][usize::from(is_in_code)].fetch_add(1, Relaxed);
+    }
+
+    let (cell, numbers) = (new_cell(&RUNTIME), AtomicUsize::new(1));
+    let every = libc::timeval { tv_sec: 0, tv_usec: 100 };
+    // SAFETY: the handler has the type that the flag asks for, and only looks addresses up.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) =
+            (sample as *const () as usize, libc::SA_SIGINFO | libc::SA_RESTART);
+        assert_eq!(libc::sigaction(libc::SIGPROF, &action, ptr::null_mut()), 0);
+        let timer = libc::itimerval { it_interval: every, it_value: every };
+        assert_eq!(libc::setitimer(libc::ITIMER_PROF, &timer, ptr::null_mut()), 0);
+    }
+    let replace_and_run = || {
+        let number = numbers.fetch_add(1, Relaxed);
+        RECENT[number % 8].store(publish_spinner(&cell, number as u32).get(), Relaxed);
+        assert!(call_through(&RUNTIME, &cell, 30_000) > 0);
+    };
+    meanwhile(&[&replace_and_run, &replace_and_run], || {
+        while SAMPLES_IN_CODE.load(Relaxed).min(SAMPLES_ELSEWHERE.load(Relaxed)) < 150 {
+            replace_and_run();
+        }
+    });
+    assert_eq!((RUNTIME.reclaim().functions, RUNTIME.heap().stats().blocks), (0, 2));
+    Ok(())
+}
+
+fn a_cache_never_mixes_entries_while_keys_come_and_go() -> Outcome {
+    let (kind, mut builder) = (CacheKind::new(0, 2), RUNTIME.builder("cached").unwrap());
+    builder.cache_pool(kind, 1).and_then(|()| builder.cache(kind)).unwrap();
+    let function = builder.publish(RUNTIME.heap().publish(&returning(0, 12)).unwrap()).unwrap();
+    let (cache, keys) =
+        (function.caches().next().unwrap(), [1, 2, 3].map(|word| Key::new(word).unwrap()));
+    let probe = || {
+        for key in keys {
+            let guard = RUNTIME.enter().unwrap();
+            let payload = cache.get(&guard, key).or_else(|| cache.fill(key, || Some(!key.get())));
+            assert_eq!(payload, Some(!key.get()));
+        }
+    };
+    meanwhile(&[&probe, &probe], || {
+        for key in keys.into_iter().cycle().take(100_000) {
+            RUNTIME.invalidate_key(key);
+            RUNTIME.reclaim();
+        }
+    });
+    Ok(())
+}
+
+fn a_child_reclaims_whatever_its_parents_threads_were_doing() -> Outcome {
+    let cell = new_cell(&RUNTIME);
+    let churn = || {
+        let _inside = (RUNTIME.enter().unwrap(), RUNTIME.lookup());
+        publish_spinner(&cell, 1);
+    };
+    meanwhile(&[&churn, &churn], || {
+        for _ in 0..40 {
+            let own = RUNTIME.enter().unwrap();
+            let child = in_child(|| {
+                (2..4).for_each(|number| _ = publish_spinner(&cell, number));
+                assert_eq!(call_through(&RUNTIME, &cell, 1), 3);
+                assert!(RUNTIME.reclaim().held_up_by.is_some());
+                drop(own);
+                // Each of the parent's threads may have had a hold, which stays.
+                let backlog = RUNTIME.reclaim();
+                assert!(backlog.held_up_by.is_none() && backlog.functions <= 2, "{backlog:?}");
+                cell.function().unwrap().retire();
+                assert_eq!(RUNTIME.reclaim(), backlog);
+            });
+            assert!(child.success());
+        }
+    });
+    Ok(())
+}
+
+fn a_thread_can_enter_and_leave_as_it_ends() -> Outcome {
+    struct Farewell(mpsc::Sender<usize>, Option<Guard<'static>>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            let cell = new_cell(&RUNTIME);
+            (1..3).for_each(|number| _ = publish_spinner(&cell, number));
+            self.0.send(RUNTIME.reclaim().functions).unwrap();
+            self.1 = None;
+            self.0.send(call_through(&RUNTIME, &cell, 1)).unwrap();
+        }
+    }
+    thread_local!(static FAREWELL: Cell<Option<Farewell>> = const { Cell::new(None) });
+    let (sender, receiver) = mpsc::channel();
+    let thread = thread::spawn(|| {
+        // Used first, so that it is dropped after the runtime's own thread-local.
+        FAREWELL.set(None);
+        FAREWELL.set(Some(Farewell(sender, RUNTIME.enter().ok())));
+    });
+    assert!(receiver.iter().eq([1, 2]) && thread.join().is_ok());
+    assert_eq!(RUNTIME.reclaim().functions, 0);
+    Ok(())
+}
