@@ -10,6 +10,8 @@
 
 #![no_std]
 
+#[cfg(feature = "alloc")]
+extern crate alloc;
 #[cfg(any(test, feature = "fake"))]
 extern crate std;
 

@@ -4,10 +4,12 @@
 //! - [`controller`] runs your code in another process, without LLVM.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
+//! - [`device`] serves GPU code that was built with LLVM's libc or sanitizers.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
 
 pub mod buffer;
 pub mod controller;
+pub mod device;
 mod dispatch;
 pub mod executor;
 mod extension;
@@ -17,6 +19,7 @@ mod report;
 pub mod ring;
 #[cfg(test)]
 mod seeded;
+mod spin;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;

@@ -25,7 +25,10 @@ pub trait Doorbell {
     fn now(&self) -> Duration;
 
     /// Polls `ready` for as long as that is cheaper than a sleep. Returns whether it came true.
-    fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
+    fn spin(&self, mut ready: impl FnMut() -> bool) -> bool
+    where
+        Self: Sized,
+    {
         (0..LOOKS).any(|_| {
             core::hint::spin_loop();
             ready()

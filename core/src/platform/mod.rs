@@ -5,10 +5,12 @@
 //! records every call and fails any of them on request.
 //!
 //! A code heap needs the three further traits of [`HeapPlatform`], whose methods all have defaults.
+//! A GPU's back end implements [`Device`] and [`Image`].
 
 #![allow(unsafe_code, reason = "pages and foreign calls are unsafe by nature")]
 
 mod addr;
+mod device;
 mod doorbell;
 mod error;
 #[cfg(any(test, feature = "fake"))]
@@ -25,6 +27,7 @@ mod wrapper;
 use core::ptr::NonNull;
 
 pub use addr::{Addr, Span};
+pub use device::{Device, Image, SharedMemory, Signal, Wiring};
 pub use doorbell::Doorbell;
 pub use error::PlatformError;
 pub use lanes::{Caller, HeapPlatform, Lanes};

@@ -49,9 +49,9 @@ impl<H> Chain<H> {
 }
 
 impl<H: PartialEq> Chain<H> {
-    /// Adds `handler` at the end, unless an equal one is in the chain.
-    pub fn push_once(&mut self, handler: H) -> Result<(), ChainFull> {
-        if self.0.contains(&handler) { Ok(()) } else { self.push(handler) }
+    /// Adds `handler` at the end, unless an equal one is in the chain. Returns whether it did.
+    pub fn push_once(&mut self, handler: H) -> Result<bool, ChainFull> {
+        if self.0.contains(&handler) { Ok(false) } else { self.push(handler).map(|()| true) }
     }
 }
 
@@ -89,7 +89,7 @@ mod tests {
     fn a_full_chain_refuses_only_a_new_handler() {
         let mut chain = Chain::new();
         (0..CAPACITY).try_for_each(|handler| chain.push(handler)).unwrap();
-        assert_eq!(chain.push_once(0), Ok(()));
+        assert_eq!(chain.push_once(0), Ok(false));
         assert_eq!(chain.push_once(CAPACITY), Err(ChainFull));
     }
 }

@@ -1,9 +1,11 @@
 //! Calls over shared memory, at the speed of a cache line, asleep when idle.
 //!
-//! [`ring`] is jitport's own protocol. Every kind of port picks its handler from a [`Chain`], and
-//! sleeps on a [`Doorbell`](crate::platform::Doorbell) for as long as a [`Wait`] allows.
+//! [`ring`] is jitport's own protocol, and [`mailbox`] is that of LLVM's GPU libc. Both pick their
+//! handler from a [`Chain`], and sleep on a [`Doorbell`](crate::platform::Doorbell).
 
 mod chain;
+mod copy;
+pub mod mailbox;
 pub mod ring;
 mod sync;
 mod wait;

@@ -18,7 +18,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::memory::Memory;
 use super::peer::Peer;
-use super::spin::Spinner;
+use crate::spin::Spinner;
 
 pub(super) fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()

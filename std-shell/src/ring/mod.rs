@@ -41,7 +41,6 @@ mod options;
 mod peer;
 mod poller;
 mod server;
-mod spin;
 mod stream;
 
 pub use client::Client;

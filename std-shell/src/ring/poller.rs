@@ -13,7 +13,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::doorbell::{self, Futex};
 use super::peer::Peer;
-use super::spin::Spinner;
+use crate::spin::Spinner;
 
 /// Events taken at once. Any others are still there the next time.
 const BATCH: usize = 256;

@@ -1,7 +1,5 @@
 //! `Vec` and `String`, for hosts that have a heap.
 
-extern crate alloc;
-
 use alloc::string::String;
 use alloc::vec::Vec;
 

@@ -16,13 +16,12 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::LayoutError;
 use super::record::HEADER_WORDS;
+pub(super) use crate::ports::copy::{LINE, WORD};
 use crate::ports::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
 pub(super) const VERSION: u32 = 1;
 
-pub(super) const WORD: usize = size_of::<u32>();
-pub(super) const LINE: usize = 64;
 pub(super) const LINE_WORDS: usize = LINE / WORD;
 
 const CONTROL_LINE: usize = 1;

@@ -8,7 +8,6 @@
 //! what breaks the protocol ends that port and no other.
 
 mod client;
-mod copy;
 mod error;
 mod flights;
 mod handler;
@@ -24,6 +23,8 @@ mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod writer;
+
+use super::copy;
 
 pub use client::{Client, Reply};
 pub use error::{Error, LayoutError, Refusal, Violation};

@@ -23,7 +23,7 @@ const LONGEST_ABSTINENCE: Duration = Duration::from_millis(250);
 
 /// One waiter's experience of spinning.
 #[derive(Debug, Default)]
-pub(super) struct Spinner {
+pub(crate) struct Spinner {
     /// Waits to go before pausing is tried again.
     skips: Cell<u32>,
     /// What `skips` was last set to. It doubles with each failure.
@@ -34,7 +34,7 @@ pub(super) struct Spinner {
 impl Spinner {
     /// Polls `ready` briefly. Returns whether it came true.
     #[inline(always)]
-    pub(super) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
+    pub(crate) fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
         self.pause_until(&mut ready) || self.yield_until(&mut ready)
     }
 

@@ -8,8 +8,10 @@
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::layout::{LINE, WORD};
-use crate::ports::sync::AtomicU32;
+use super::sync::AtomicU32;
+
+pub(super) const WORD: usize = size_of::<u32>();
+pub(super) const LINE: usize = 64;
 
 const BLOCK_WORDS: usize = 4;
 pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
@@ -105,7 +107,7 @@ fn look_ahead<F, T>(from: &[F; LINE_BLOCKS], to: &[T; LINE_BLOCKS]) {
     will_store(ptr::from_ref(to).wrapping_add(LEAD).cast());
 }
 
-/// Loads a word of a record that the ring's rules have handed to the reader.
+/// Loads a word that a port's rules have handed to the reader.
 #[inline]
 pub(super) fn load_word(word: &AtomicU32) -> u32 {
     cfg_select! {

@@ -1,0 +1,45 @@
+//! Running an exchange on a thread that has nothing else to do.
+
+use core::pin::pin;
+use core::task::{Context, Poll, Waker};
+
+use super::rest::SHORTEST_NAP;
+use super::{Exchange, Stalled};
+use crate::platform::Doorbell;
+
+impl Exchange<'_> {
+    /// Runs `work` to its end, spinning and then napping on `doorbell` whenever it is pending.
+    ///
+    /// It gives up if the peer is gone, or on a server, if the wave does not take its turn within
+    /// the [patience](super::Limits::patience). The two sides are then out of step.
+    pub fn block_on<T>(
+        &mut self,
+        doorbell: &impl Doorbell,
+        work: impl AsyncFnOnce(&mut Self) -> T,
+    ) -> Result<T, Stalled> {
+        let (link, turn, port) = (self.link, self.turn, self.port);
+        let mut work = pin!(work(self));
+        loop {
+            if let Poll::Ready(value) = work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            {
+                return Ok(value);
+            }
+            let state = turn.get();
+            if !state.waits {
+                doorbell.wait(SHORTEST_NAP);
+            } else if !doorbell.spin(|| link.owns(port, state.flag)) {
+                let deadline = doorbell.now().saturating_add(link.limits.patience);
+                loop {
+                    // In this order, since the peer may have answered just before it went.
+                    let is_last_look = doorbell.peer_is_gone() || doorbell.now() >= deadline;
+                    if link.owns(port, state.flag) {
+                        break;
+                    } else if is_last_look {
+                        return Err(Stalled);
+                    }
+                    doorbell.wait(SHORTEST_NAP);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The device's side of the ports.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::time::Duration;
+
+use super::exchange::{Link, State, Turn};
+use super::layout::{Buffer, Side};
+use super::{Error, Exchange, Geometry, Limits, Mask};
+use crate::platform::Signal;
+use crate::ports::sync::AtomicU32;
+
+/// Opens ports as LLVM's `rpc::Client` does. Any number of threads, each a wave, can share one.
+pub struct Client<'a> {
+    link: Link<'a>,
+    locks: &'a [AtomicU32],
+    signal: Option<&'a dyn Signal>,
+}
+
+impl<'a> Client<'a> {
+    /// A client of the ports in `buffer`.
+    ///
+    /// `locks` has a bit for each port, at first zero. All the clients of a buffer share it.
+    pub fn new(
+        buffer: &'a [AtomicU32],
+        geometry: Geometry,
+        locks: &'a [AtomicU32],
+    ) -> Result<Self, Error> {
+        let buffer = Buffer::new(buffer, geometry)?;
+        let locks = locks.get(..geometry.ports.div_ceil(32)).ok_or(Error::Memory)?;
+        let limits = Limits::new().max_stream(u32::MAX).patience(Duration::MAX);
+        let link = Link { buffer, side: Side::Client, limits, log: &|_| (), image: None };
+        Ok(Self { link, locks, signal: None })
+    }
+
+    /// Rings `signal` whenever a port is opened, as a client of layout 2 does.
+    pub fn ringing(self, signal: &'a dyn Signal) -> Self {
+        Self { signal: Some(signal), ..self }
+    }
+
+    /// Opens the first free port, if there is one. Lanes beyond the wave's width are left out.
+    pub fn try_open(&self, opcode: u32, lanes: Mask) -> Option<Call<'_>> {
+        let buffer = &self.link.buffer;
+        let lanes = buffer.within_width(lanes.bits());
+        let (lock, flag) = (0..buffer.geometry.ports).find_map(|port| {
+            let lock = PortLock::try_take(self.locks, port)?;
+            let flag = buffer.flags(Side::Client)[port].load(Relaxed) != 0;
+            self.link.owns(port, flag).then_some((lock, flag))
+        })?;
+        buffer.set_header(lock.port, opcode, lanes);
+        if let Some(signal) = self.signal {
+            signal.ring();
+        }
+        Some(Call { link: &self.link, turn: Turn::new(State::opened(flag)), lock, opcode, lanes })
+    }
+}
+
+/// A port that a [`Client`] has opened. Dropping it closes the port, and sends nothing.
+pub struct Call<'a> {
+    link: &'a Link<'a>,
+    turn: Turn,
+    lock: PortLock<'a>,
+    opcode: u32,
+    lanes: Mask,
+}
+
+impl Call<'_> {
+    /// The exchange, as far as it has come.
+    pub fn exchange(&mut self) -> Exchange<'_> {
+        let Self { link, ref turn, ref lock, opcode, lanes } = *self;
+        Exchange { link, turn, port: lock.port, opcode, lanes }
+    }
+}
+
+/// Keeps the other waves off a port.
+struct PortLock<'a> {
+    word: &'a AtomicU32,
+    port: usize,
+}
+
+impl<'a> PortLock<'a> {
+    fn try_take(locks: &'a [AtomicU32], port: usize) -> Option<Self> {
+        let (word, bit) = (&locks[port / 32], 1 << (port % 32));
+        (word.fetch_or(bit, Acquire) & bit == 0).then(|| Self { word, port })
+    }
+}
+
+impl Drop for PortLock<'_> {
+    fn drop(&mut self) {
+        self.word.fetch_and(!(1 << (self.port % 32)), Release);
+    }
+}

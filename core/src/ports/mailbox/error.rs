@@ -1,0 +1,58 @@
+//! What can go wrong.
+
+use super::Layout;
+use crate::platform::PlatformError;
+use crate::ports::ChainFull;
+
+/// Why a device's server could not do as it was asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The image was built with an LLVM whose layout is not known.
+    #[error(
+        "__llvm_rpc_client is {0} bytes long; only 552 (LLVM 20 to 22) and 2096 (LLVM 23) are known"
+    )]
+    ClientSize(usize),
+    /// The device's waves have a width that LLVM does not build for.
+    #[error("a wave has 1, 32 or 64 lanes, not {0}")]
+    Width(u32),
+    /// There would be no ports, or more than the layout allows.
+    #[error("a buffer has 1 to {most} ports, not {0}", most = .1.max_ports())]
+    Ports(u32, Layout),
+    /// The memory for the ports cannot hold them.
+    #[error("the memory for the ports is too small, or not aligned to 64 bytes")]
+    Memory,
+    /// The image is being served already.
+    #[error("the image is attached already")]
+    AlreadyAttached,
+    /// The image has been detached, or belongs to another server.
+    #[error("the image is not attached to this server")]
+    NotAttached,
+    /// A handler asked its own server for something that waits for handlers.
+    #[error("a handler cannot wait for its own server")]
+    InsideHandler,
+    /// A drain gave up on an exchange. Everything else was done.
+    #[error(transparent)]
+    Stalled(#[from] Stalled),
+    /// There is no room for another handler.
+    #[error(transparent)]
+    ChainFull(#[from] ChainFull),
+    /// The host or the device's driver refused.
+    #[error(transparent)]
+    Platform(#[from] PlatformError),
+}
+
+/// An exchange did not go on within the [patience](super::Limits::patience).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
+#[error("gave up waiting for the other side of a port")]
+#[non_exhaustive]
+pub struct Stalled;
+
+/// A lane's byte stream was longer than the [limit](super::Limits::max_stream), and was skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a lane sent more than the limit of {limit} bytes")]
+#[non_exhaustive]
+pub struct TooLong {
+    /// The most bytes that a lane may send at once.
+    pub limit: usize,
+}

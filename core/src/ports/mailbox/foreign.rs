@@ -1,0 +1,147 @@
+//! The callbacks of LLVM's liboffload, in both directions.
+//!
+//! A callback is given a C++ `rpc::Server::Port` that is open, and leaves it for its caller to close.
+
+#![allow(unsafe_code, reason = "shares C++ objects with foreign code")]
+
+use core::ffi::c_void;
+use core::slice;
+
+use super::exchange::{Link, State, Turn};
+use super::layout::{Buffer, Side};
+use super::{Exchange, Geometry, Handler, Layout, Limits, Log};
+use crate::platform::Addr;
+use crate::ports::Handled;
+use crate::ports::copy::WORD;
+
+const SUCCESS: u32 = 0;
+
+/// The status with which a [`CallbackFn`] leaves a request to the next.
+pub const UNHANDLED: u32 = 0x1001;
+
+/// What `__tgt_register_rpc_callback` takes. It is given a port and the lanes in a wave.
+pub type CallbackFn = unsafe extern "C" fn(port: *mut c_void, width: u32) -> u32;
+
+#[repr(C)]
+struct Port {
+    server: u64,
+    /// The server's own lanes. The wave's are in the header.
+    lanes: u64,
+    width: u32,
+    index: u32,
+    flag: u32,
+    has_read: u8,
+    owns: u8,
+}
+
+const _: () = assert!(size_of::<Port>() == 32 && core::mem::offset_of!(Port, owns) == 29);
+
+impl Port {
+    fn state(&self) -> State {
+        let (flag, owns, has_read) = (self.flag != 0, self.owns != 0, self.has_read != 0);
+        State { flag, owns, has_read, waits: false }
+    }
+
+    fn set_state(&mut self, state: State) {
+        (self.flag, self.owns) = (state.flag.into(), state.owns.into());
+        self.has_read = state.has_read.into();
+    }
+
+    /// The buffer, if the server object has one of the known layouts.
+    ///
+    /// # Safety
+    ///
+    /// `server` is the address of a live `rpc::Server`, whose buffer outlives `'a`.
+    unsafe fn buffer<'a>(&self) -> Option<Buffer<'a>> {
+        let server = Addr::new(self.server).as_ptr::<u64>();
+        // SAFETY: in either layout the object is longer, and its fields are never written.
+        let field = |index: usize| unsafe { server.add(index).read() };
+        Layout::ALL.into_iter().find_map(|layout| {
+            let geometry = Geometry::new(layout, field(0) as u32, self.width).ok()?;
+            // The outbox is the third field from the end, and the first array in the buffer.
+            let outbox = field(layout.fields() - 3);
+            let base = Addr::new(outbox.checked_sub((layout.doorbell_words() * WORD) as u64)?);
+            let expected = geometry.object(Side::Server, base);
+            let mut pointers =
+                expected.bytes().as_chunks().0[..layout.fields()].iter().enumerate().skip(1);
+            pointers
+                .all(|(index, &bytes)| u64::from_le_bytes(bytes) == field(index))
+                .then_some(())?;
+            // SAFETY: the object's own pointers span this buffer.
+            let words =
+                unsafe { slice::from_raw_parts(base.as_ptr(), geometry.buffer_len() / WORD) };
+            Buffer::new(words, geometry).ok()
+        })
+    }
+}
+
+/// The body of a [`CallbackFn`]: gives the port to `serve`, and returns the status for liboffload.
+///
+/// `serve` must run its handler to the end. A port of an unknown layout is left unhandled.
+///
+/// # Safety
+///
+/// `port` is what liboffload has just given to the callback.
+pub unsafe fn answer_callback(
+    port: *mut c_void,
+    limits: Limits,
+    log: &Log<'_>,
+    serve: impl FnOnce(&mut Exchange<'_>) -> Handled,
+) -> u32 {
+    // SAFETY: the caller's promise. liboffload does not touch the port until the callback returns.
+    let port = unsafe { &mut *port.cast::<Port>() };
+    let index = port.index as usize;
+    // SAFETY: an open port's server and buffer are live.
+    let Some(buffer) = unsafe { port.buffer() }.filter(|buffer| index < buffer.geometry.ports)
+    else {
+        return UNHANDLED;
+    };
+    let link = &Link { buffer, side: Side::Server, limits, log, image: None };
+    let (turn, (opcode, lanes)) = (&Turn::new(port.state()), buffer.header(index));
+    let handled = serve(&mut Exchange { link, turn, port: index, opcode, lanes });
+    let is_untouched = turn.get() == port.state();
+    port.set_state(turn.get());
+    if handled == Handled::No && is_untouched { UNHANDLED } else { SUCCESS }
+}
+
+/// A callback that was written for liboffload, as a [`Handler`].
+///
+/// It blocks: while it waits for its wave, no other port is served.
+#[derive(Clone, Copy, Debug)]
+pub struct Callback(CallbackFn);
+
+impl Callback {
+    /// Wraps `callback`.
+    ///
+    /// # Safety
+    ///
+    /// It is sound to call, on any thread, with any port of the images that will be attached. So it
+    /// was built for their layout, and it either checks what devices send or they can be trusted.
+    pub const unsafe fn new(callback: CallbackFn) -> Self {
+        Self(callback)
+    }
+
+    fn call(&self, exchange: &Exchange<'_>) -> u32 {
+        let Buffer { geometry, words, .. } = exchange.link.buffer;
+        let mut server = geometry.object(Side::Server, Addr::from_ptr(words));
+        let (width, index) = (geometry.width as u32, exchange.port as u32);
+        let server = Addr::from_ptr(&raw mut server).get();
+        let mut port = Port { server, lanes: 1, width, index, flag: 0, has_read: 0, owns: 0 };
+        port.set_state(exchange.turn.get());
+        // SAFETY: this is such a port as `new` was promised, and it outlives the call.
+        let status = unsafe { self.0((&raw mut port).cast(), width) };
+        exchange.turn.set(port.state());
+        status
+    }
+}
+
+impl Handler for Callback {
+    async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
+        match self.call(exchange) {
+            UNHANDLED => return Handled::No,
+            SUCCESS => {}
+            status => exchange.complain(format_args!("the callback failed with {status:#x}")),
+        }
+        Handled::Yes
+    }
+}

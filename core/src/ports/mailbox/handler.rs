@@ -1,0 +1,28 @@
+//! What a server's user writes.
+
+use super::{Exchange, ImageId};
+use crate::platform::Device;
+use crate::ports::Handled;
+
+/// Serves some opcodes. Any `async |exchange: &mut Exchange<'_>| -> Handled` is one.
+///
+/// The server's thread runs all handlers, and turns to other ports whenever one is pending. One that
+/// waits for its wave is polled when the wave has answered. One that waits for anything else is
+/// polled on every round, so it needs no waker. An exchange that is still open when its image is
+/// detached is dropped.
+pub trait Handler {
+    /// Carries out the server's half of `exchange`, if its opcode is one of this handler's.
+    ///
+    /// For any other opcode it returns [`Handled::No`] at once. The server closes the port.
+    fn handle(&self, exchange: &mut Exchange<'_>) -> impl Future<Output = Handled>;
+
+    /// An image has gone, after its last exchange. Its device can still free memory.
+    fn detached(&self, _image: ImageId, _device: &dyn Device) {}
+}
+
+impl<F: AsyncFn(&mut Exchange<'_>) -> Handled> Handler for F {
+    #[inline]
+    async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
+        self(exchange).await
+    }
+}

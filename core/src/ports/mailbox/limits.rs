@@ -1,0 +1,40 @@
+//! How much a device may ask of the host.
+
+use core::time::Duration;
+
+/// The limits of a server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub(super) max_ports: u32,
+    pub(super) max_stream: u32,
+    pub(super) patience: Duration,
+}
+
+impl Limits {
+    /// As many ports as the layout allows, streams of 64 MiB, and a patience of 10 seconds.
+    pub const fn new() -> Self {
+        Self { max_ports: u32::MAX, max_stream: 64 << 20, patience: Duration::from_secs(10) }
+    }
+
+    /// Sets the most ports for one image. With fewer than the device has resident waves, a wave can
+    /// wait for ever for a port whose holder cannot run.
+    pub const fn max_ports(self, max_ports: u32) -> Self {
+        Self { max_ports, ..self }
+    }
+
+    /// Sets the most bytes that are taken from one lane in one stream.
+    pub const fn max_stream(self, max_stream: u32) -> Self {
+        Self { max_stream, ..self }
+    }
+
+    /// Sets how long a drain, or a handler that blocks, waits for a wave.
+    pub const fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self::new()
+    }
+}

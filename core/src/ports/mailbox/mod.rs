@@ -1,0 +1,40 @@
+//! The mailbox ports through which LLVM's GPU libc and sanitizers call the host.
+//!
+//! A *wave* of up to 64 *lanes* opens a *port* with an opcode. It and the server then take turns to
+//! own the port's *packets*, one for each lane, until both close it. That is an [`Exchange`].
+//!
+//! A [`Mailbox`] is the buffer of ports that has been planted in one image. A [`Server`] serves any
+//! number of them from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
+//! only its own port. [`Client`] is the device's side.
+//!
+//! Nothing that a device writes is believed. Each word is copied out before it is looked at.
+
+mod block;
+mod client;
+mod error;
+mod event;
+mod exchange;
+mod foreign;
+mod handler;
+mod layout;
+mod limits;
+mod mask;
+mod plant;
+mod rest;
+mod scan;
+mod served;
+mod server;
+mod stream;
+mod task;
+
+pub use client::{Call, Client};
+pub use error::{Error, Stalled, TooLong};
+pub use event::{Event, EventKind, Log};
+pub use exchange::{Exchange, Packet};
+pub use foreign::{Callback, CallbackFn, UNHANDLED, answer_callback};
+pub use handler::Handler;
+pub use layout::{CLIENT_SYMBOL, Geometry, Layout};
+pub use limits::Limits;
+pub use mask::{Mask, MaskIter};
+pub use plant::{ImageId, Mailbox};
+pub use server::Server;

@@ -1,0 +1,126 @@
+//! Giving an image its ports.
+
+#![allow(unsafe_code, reason = "owns memory that a device shares")]
+
+use core::sync::atomic::{self, Ordering::Relaxed};
+use core::{fmt, slice};
+
+use super::layout::{Buffer, Side};
+use super::{CLIENT_SYMBOL, Error, Geometry, Layout, Limits};
+use crate::collections::Boxed;
+use crate::platform::{Addr, Image, Platform, SharedMemory, Signal};
+use crate::ports::copy::{LINE, WORD};
+
+/// Names one attachment of an image. No two in a process share a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ImageId(usize);
+
+impl fmt::Display for ImageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "image {}", self.0)
+    }
+}
+
+/// An image, and the buffer of ports that its client points to.
+///
+/// Each image has a buffer of its own: its layout may differ from another's, and its locks are
+/// private, so that two images would both take the same port.
+///
+/// Making and dropping one call the device's driver, which may wait for kernels. Do neither on a
+/// thread that serves. Dropping it frees the buffer, so the image's kernels must have ended.
+pub struct Mailbox<P: Platform, I: Image> {
+    id: ImageId,
+    client: Addr,
+    geometry: Geometry,
+    memory: SharedMemory,
+    image: Boxed<I, P>,
+}
+
+impl<P: Platform, I: Image> Mailbox<P, I> {
+    /// Allocates a port for each resident wave, up to the limits, and points the image's client at
+    /// them. Returns `None` if the image has no client.
+    ///
+    /// `is_taken` is asked first, with the client's address, whether it has been planted already.
+    pub fn plant(
+        platform: &P,
+        image: I,
+        limits: Limits,
+        is_taken: impl FnOnce(Addr) -> bool,
+    ) -> Result<Option<Self>, Error> {
+        static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
+
+        let Some(client) = image.find(CLIENT_SYMBOL)? else { return Ok(None) };
+        if is_taken(client.start()) {
+            return Err(Error::AlreadyAttached);
+        }
+        let layout = Layout::of_client(client.len())?;
+        let image = Boxed::new(platform, image)?;
+        let device = image.device();
+        let ports = device.resident_waves().min(limits.max_ports).min(layout.max_ports());
+        let geometry = Geometry::new(layout, ports, device.width())?;
+        let memory = device.allocate_shared(geometry.buffer_len())?;
+        let id = ImageId(PLANTED.fetch_add(1, Relaxed));
+        let mailbox = Self { id, client: client.start(), geometry, memory, image };
+
+        let alignment = if cfg!(loom) { 1 } else { LINE };
+        let is_aligned = (memory.host().addr().get() | memory.address().get() as usize)
+            .is_multiple_of(alignment);
+        if !is_aligned || memory.len() < geometry.buffer_len() {
+            return Err(Error::Memory);
+        }
+        // SAFETY: the memory is that long, and no one else knows of it yet.
+        #[cfg(not(loom))]
+        unsafe {
+            memory.host().write_bytes(0, geometry.buffer_len());
+        }
+        if let Some(signal) = mailbox.signal() {
+            mailbox.buffer()?.wire(signal.wiring(), memory.address());
+        }
+        let object = geometry.object(Side::Client, memory.address());
+        // SAFETY: the layout was chosen for the object to be as long as the symbol.
+        unsafe { mailbox.image.write(client.start(), object.bytes()) }?;
+        Ok(Some(mailbox))
+    }
+
+    /// The name under which handlers know the image.
+    pub fn id(&self) -> ImageId {
+        self.id
+    }
+
+    /// Where the image's client is.
+    pub fn client(&self) -> Addr {
+        self.client
+    }
+
+    /// The image. It stays in place when the mailbox moves.
+    pub(super) fn image(&self) -> &I {
+        &self.image
+    }
+
+    /// The signal that the image's waves ring.
+    pub(super) fn signal(&self) -> Option<&dyn Signal> {
+        self.image.device().signal().filter(|_| self.geometry.layout != Layout::V1)
+    }
+
+    pub(super) fn buffer(&self) -> Result<Buffer<'_>, Error> {
+        let (first, len) = (self.memory.host().cast().as_ptr(), self.geometry.buffer_len() / WORD);
+        // SAFETY: `plant` checked and zeroed the memory, and the host uses it only atomically.
+        Buffer::new(unsafe { slice::from_raw_parts(first, len) }, self.geometry)
+    }
+}
+
+impl<P: Platform, I: Image> Drop for Mailbox<P, I> {
+    fn drop(&mut self) {
+        // SAFETY: the memory came from this device, and every borrow of it has ended.
+        unsafe { self.image.device().free_shared(self.memory) };
+    }
+}
+
+impl<P: Platform, I: Image> fmt::Debug for Mailbox<P, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mailbox")
+            .field("id", &self.id)
+            .field("geometry", &self.geometry)
+            .finish_non_exhaustive()
+    }
+}

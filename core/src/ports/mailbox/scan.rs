@@ -1,0 +1,191 @@
+//! Finding the ports that the server owns.
+//!
+//! A lap compares the client's flags with a private bitmap of the server's, 64 ports at a time, and
+//! visits each port that differs. So every port gets a turn on every lap. The port that was busy
+//! last, which a lone wave will take again, is also looked at after each block.
+//!
+//! All loads here are hints. The visitor confirms one with an acquire load.
+
+#![allow(unsafe_code, reason = "Rust has no wide atomic load but in assembly")]
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::Mask;
+use crate::collections::List;
+use crate::platform::{Platform, PlatformError};
+use crate::ports::sync::AtomicU32;
+
+const BLOCK: usize = 64;
+
+/// A bit for each port.
+pub(super) struct Bitmap<P: Platform>(List<u64, P>);
+
+impl<P: Platform> Bitmap<P> {
+    pub(super) fn new(platform: &P, ports: usize) -> Result<Self, PlatformError> {
+        List::from_fn(platform, ports.div_ceil(BLOCK), |_| 0).map(Self)
+    }
+
+    #[inline]
+    pub(super) fn get(&self, port: usize) -> bool {
+        Mask::from_bits(self.0[port / BLOCK]).contains(port % BLOCK)
+    }
+
+    #[inline]
+    pub(super) fn set(&mut self, port: usize, value: bool) {
+        let word = &mut self.0[port / BLOCK];
+        *word = *word & !(1 << (port % BLOCK)) | u64::from(value) << (port % BLOCK);
+    }
+
+    /// The first port from `start` on whose bit is set.
+    pub(super) fn next(&self, start: usize) -> Option<usize> {
+        self.0.iter().enumerate().skip(start / BLOCK).find_map(|(block, &bits)| {
+            let passed = Mask::first(start.saturating_sub(block * BLOCK)).bits();
+            Some(block * BLOCK + Mask::from_bits(bits & !passed).into_iter().next()?)
+        })
+    }
+}
+
+/// Where a lap has got to.
+pub(super) struct Scan<P: Platform> {
+    /// The server's flags.
+    pub(super) flags: Bitmap<P>,
+    /// The port that was busy last.
+    pub(super) recent: usize,
+    /// The next block to compare.
+    cursor: usize,
+    vectors: Option<vector::Vectors>,
+}
+
+impl<P: Platform> Scan<P> {
+    pub(super) fn new(platform: &P, ports: usize) -> Result<Self, PlatformError> {
+        let vectors = vector::Vectors::detect().filter(|_| ports >= BLOCK);
+        Ok(Self { flags: Bitmap::new(platform, ports)?, recent: 0, cursor: 0, vectors })
+    }
+
+    /// The next ports of this lap that seem to be the server's. `None` ends the lap.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        theirs: &[AtomicU32],
+    ) -> Option<impl Iterator<Item = usize> + use<P>> {
+        let found = match self.vectors {
+            Some(vectors) => vectors.search(self, theirs),
+            None => self.search(theirs, |block| raised(block)),
+        };
+        found.map(|(first, ports)| ports.into_iter().map(move |port| first + port))
+    }
+
+    #[inline(always)]
+    fn search(
+        &mut self,
+        theirs: &[AtomicU32],
+        raised_in: impl Fn(&[AtomicU32; BLOCK]) -> u64,
+    ) -> Option<(usize, Mask)> {
+        let (blocks, rest) = theirs.as_chunks();
+        let (recent, recent_flag) = (&theirs[self.recent], self.flags.get(self.recent));
+        for (index, ours) in self.flags.0.iter().enumerate().skip(self.cursor) {
+            let differing = ours ^ blocks.get(index).map_or_else(|| raised(rest), &raised_in);
+            if differing != 0 {
+                self.cursor = index + 1;
+                return Some((index * BLOCK, Mask::from_bits(differing)));
+            }
+            if (recent.load(Relaxed) != 0) != recent_flag {
+                self.cursor = index + 1;
+                return Some((self.recent, Mask::first(1)));
+            }
+        }
+        self.cursor = 0;
+        None
+    }
+}
+
+/// A bit for each of up to 64 flags that is not zero.
+#[inline]
+fn raised(flags: &[AtomicU32]) -> u64 {
+    flags.iter().rev().fold(0, |bits, flag| bits << 1 | u64::from(flag.load(Relaxed) != 0))
+}
+
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri)))]
+mod vector {
+    use core::arch::asm;
+    use core::arch::x86_64::*;
+
+    use super::*;
+
+    cpufeatures::new!(avx2, "avx2");
+
+    /// Proof that the CPU has AVX2.
+    #[derive(Clone, Copy)]
+    pub(super) struct Vectors(());
+
+    impl Vectors {
+        pub(super) fn detect() -> Option<Self> {
+            avx2::get().then_some(Self(()))
+        }
+
+        #[inline]
+        pub(super) fn search<P: Platform>(
+            self,
+            scan: &mut Scan<P>,
+            theirs: &[AtomicU32],
+        ) -> Option<(usize, Mask)> {
+            #[target_feature(enable = "avx2")]
+            fn search<P: Platform>(
+                scan: &mut Scan<P>,
+                theirs: &[AtomicU32],
+            ) -> Option<(usize, Mask)> {
+                scan.search(theirs, |block| {
+                    let (low, high) = block.split_at(32);
+                    u64::from(raised_of_32(low)) | u64::from(raised_of_32(high)) << 32
+                })
+            }
+            // SAFETY: `self` exists, so the CPU has AVX2.
+            unsafe { search(scan, theirs) }
+        }
+    }
+
+    /// Narrows each flag to a byte, saturating, so that only zero becomes zero.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn raised_of_32(flags: &[AtomicU32]) -> u32 {
+        let flags = &flags[..32];
+        let (low, high);
+        // SAFETY: this reads the 32 flags. To the compiler, it is relaxed atomic loads.
+        unsafe {
+            asm!(
+                "vmovdqu {low}, [{flags}]",
+                "vpackssdw {low}, {low}, [{flags} + 32]",
+                "vmovdqu {high}, [{flags} + 64]",
+                "vpackssdw {high}, {high}, [{flags} + 96]",
+                flags = in(reg) flags.as_ptr(), low = out(ymm_reg) low, high = out(ymm_reg) high,
+                options(nostack, preserves_flags, readonly),
+            );
+        }
+        // Packing works within each half of a vector, which interleaves the groups of four.
+        let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+        let bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order);
+        !(_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256())) as u32)
+    }
+}
+
+#[cfg(not(all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri))))]
+mod vector {
+    use super::*;
+
+    #[derive(Clone, Copy)]
+    pub(super) enum Vectors {}
+
+    impl Vectors {
+        pub(super) fn detect() -> Option<Self> {
+            None
+        }
+
+        pub(super) fn search<P: Platform>(
+            self,
+            _: &mut Scan<P>,
+            _: &[AtomicU32],
+        ) -> Option<(usize, Mask)> {
+            match self {}
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One server for any number of images and handlers.
+
+#![allow(unsafe_code, reason = "keeps rule T3 of `served`")]
+
+use core::fmt;
+use core::time::Duration;
+
+use super::rest::{Rest, SHORTEST_NAP};
+use super::served::{Crew, Ports, Served};
+use super::task::{AnyHandler, room_for};
+use super::{Error, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
+use crate::collections::{Boxed, List};
+use crate::platform::{Doorbell, Image, Platform};
+use crate::ports::Chain;
+
+/// Serves the ports of many images from one thread, which calls [`poll`](Self::poll) until that
+/// finds nothing, and then [`rest`](Self::rest).
+pub struct Server<P: Platform, I: Image> {
+    /// First, so that it is dropped first.
+    pub(super) images: List<Served<P, I>, P>,
+    pub(super) crew: Crew<P>,
+    pub(super) rest: Rest,
+    limits: Limits,
+    log: Boxed<Log<'static>, P>,
+}
+
+impl<P: Platform, I: Image> Server<P, I> {
+    /// A server without images or handlers, which tells `log` what goes wrong.
+    pub fn new(
+        platform: &P,
+        limits: Limits,
+        log: impl Fn(Event<'_>) + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let crew = Crew {
+            platform: platform.clone(),
+            handlers: Chain::new(),
+            room: 0,
+            spare: None,
+            is_starved: false,
+            has_doubts: false,
+        };
+        // SAFETY: the closure only coerces.
+        let log = unsafe { Boxed::new(platform, log)?.unsize::<Log>(|log| log) };
+        Ok(Self { images: List::new(platform), crew, rest: Rest::default(), limits, log })
+    }
+
+    /// Adds a handler, which is asked after those before it.
+    pub fn register<H: Handler + 'static>(&mut self, handler: H) -> Result<(), Error> {
+        let handler = Boxed::new(&self.crew.platform, handler)?;
+        self.crew.room = self.crew.room.max(room_for::<H>());
+        // SAFETY: the closure only coerces.
+        Ok(self.crew.handlers.push(unsafe { handler.unsize::<dyn AnyHandler>(|any| any) })?)
+    }
+
+    /// Serves `mailbox` from now on. On failure it comes back, to be dropped elsewhere.
+    pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (Error, Mailbox<P, I>)> {
+        let ports = self.images.reserve(1).map_err(Error::from).and_then(|()| {
+            // SAFETY: the fields of `Served` and of the server are dropped in that order, and
+            // `detach` keeps to it.
+            unsafe { Ports::new(&self.crew.platform, &mailbox, self.limits, &*self.log) }
+        });
+        match ports {
+            Ok(ports) => self.images.push(Served { ports, mailbox }).expect("there is room"),
+            Err(error) => return Err((error, mailbox)),
+        }
+        self.rest.has_worked = true;
+        Ok(())
+    }
+
+    /// Stops serving an image, and drops the exchanges that it has open. [`drain`](Self::drain) it
+    /// first.
+    pub fn detach(&mut self, image: ImageId) -> Result<Mailbox<P, I>, Error> {
+        let position = self.images.iter().position(|served| served.mailbox.id() == image);
+        self.images[position.ok_or(Error::NotAttached)?..].rotate_left(1);
+        let Served { mailbox, ports } = self.images.pop().ok_or(Error::NotAttached)?;
+        self.forget_rings(&mailbox, ports.abandon());
+        let device = mailbox.image().device();
+        self.crew.handlers.iter_mut().for_each(|handler| (**handler).detached(image, device));
+        Ok(mailbox)
+    }
+
+    /// Gives every port of every image a turn, and never waits. Returns whether any exchange moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let mut has_moved = false;
+        for served in self.images.iter_mut() {
+            has_moved |= served.ports.lap(&mut self.crew);
+        }
+        self.rest.has_worked |= has_moved;
+        has_moved
+    }
+
+    /// Serves until every request that `image`, or else any image, had begun to send is finished.
+    ///
+    /// Meanwhile it serves all the others too. It naps on `doorbell`, and gives up after the
+    /// [patience](Limits::patience).
+    pub fn drain(
+        &mut self,
+        image: Option<ImageId>,
+        doorbell: &impl Doorbell,
+    ) -> Result<(), Stalled> {
+        let deadline = doorbell.now().saturating_add(self.limits.patience);
+        let mut outcome = Ok(());
+        // A port can hold one more request, behind an exchange that the wave has finished.
+        for _ in 0..2 {
+            while !self.poll_all_requests() && outcome.is_ok() {
+                outcome = nap_until(deadline, doorbell);
+            }
+            self.chosen(image).for_each(Ports::await_open);
+            if !self.chosen(image).any(Ports::is_awaited) {
+                break;
+            }
+            while self.chosen(image).any(Ports::is_awaited) && outcome.is_ok() {
+                if doorbell.spin(|| self.poll()) || self.poll() {
+                    outcome = if doorbell.now() < deadline { Ok(()) } else { Err(Stalled) };
+                } else {
+                    outcome = nap_until(deadline, doorbell);
+                }
+            }
+        }
+        self.settle();
+        outcome
+    }
+
+    /// Polls, and returns whether there was memory for every request that it found.
+    fn poll_all_requests(&mut self) -> bool {
+        self.crew.is_starved = false;
+        self.poll();
+        !self.crew.is_starved
+    }
+
+    fn chosen(&self, image: Option<ImageId>) -> impl Iterator<Item = &Ports<P>> {
+        let is_chosen =
+            move |served: &&Served<P, I>| image.is_none_or(|id| id == served.mailbox.id());
+        self.images.iter().filter(is_chosen).map(|served| &served.ports)
+    }
+}
+
+fn nap_until(deadline: Duration, doorbell: &impl Doorbell) -> Result<(), Stalled> {
+    (doorbell.now() < deadline).then(|| doorbell.wait(SHORTEST_NAP)).ok_or(Stalled)
+}
+
+impl<P: Platform, I: Image> fmt::Debug for Server<P, I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("limits", &self.limits).finish_non_exhaustive()
+    }
+}

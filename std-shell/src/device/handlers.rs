@@ -1,0 +1,117 @@
+//! A server's handlers and log, which outlast its thread and may be lent to liboffload's.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::{future, ptr};
+
+use jitport_core::ports::{Chain, mailbox};
+
+use super::blocking::Napper;
+use super::threads::lock;
+use super::{Device, Error, Event, EventKind, Exchange, Handled, Handler, Image, ImageId, Options};
+use crate::Os;
+
+/// The core's server, as the shell runs it.
+pub(super) type Core = mailbox::Server<Os, Arc<dyn Image>>;
+
+pub(super) struct Shared {
+    pub(super) options: Options,
+    pub(super) handlers: Mutex<Chain<Registered>>,
+    pub(super) unhandled: AtomicU64,
+}
+
+impl Shared {
+    /// A server with all the handlers so far.
+    pub(super) fn build(self: Arc<Self>) -> Result<Core, Error> {
+        let mut handlers = lock(&self.handlers).clone();
+        let mut core = Core::new(&Os, self.options.limits, move |event| self.log(event))?;
+        handlers.iter_mut().try_for_each(|handler| handler.install(&mut core))?;
+        Ok(core)
+    }
+
+    /// Runs the handlers on this thread, until one has carried out the whole exchange.
+    pub(super) fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
+        let mut handlers = lock(&self.handlers).clone();
+        handlers.offer(|handler| handler.0.handle_blocking(exchange))
+    }
+
+    pub(super) fn log(&self, event: Event<'_>) {
+        if matches!(event.kind, EventKind::Unhandled) {
+            self.unhandled.fetch_add(1, Relaxed);
+        }
+        let _ = catch_unwind(AssertUnwindSafe(|| (self.options.log)(event)));
+    }
+}
+
+/// A handler of any type. Two are equal if they came from clones of one `Arc`.
+#[derive(Clone)]
+pub(super) struct Registered(Arc<dyn AnyHandler>);
+
+impl Registered {
+    pub(super) fn new(handler: Arc<impl Handler + Send + Sync + 'static>) -> Self {
+        Self(handler)
+    }
+
+    pub(super) fn install(&self, core: &mut Core) -> Result<(), Error> {
+        self.0.clone().install(core)
+    }
+}
+
+impl PartialEq for Registered {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::addr_eq(Arc::as_ptr(&self.0), Arc::as_ptr(&other.0))
+    }
+}
+
+trait AnyHandler: Send + Sync {
+    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), Error>;
+    fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled;
+}
+
+impl<H: Handler + Send + Sync + 'static> AnyHandler for H {
+    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), Error> {
+        core.register(Guarded(self))
+    }
+
+    fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
+        let outcome = exchange.block_on(&Napper::default(), async |it| guard(self, it).await);
+        outcome.unwrap_or_else(|stalled| {
+            exchange.complain(stalled);
+            Handled::Yes
+        })
+    }
+}
+
+/// A handler whose panic ends one exchange, and not the service of every device.
+struct Guarded<H>(Arc<H>);
+
+impl<H: Handler> Handler for Guarded<H> {
+    #[inline]
+    fn handle(&self, exchange: &mut Exchange<'_>) -> impl Future<Output = Handled> {
+        guard(&*self.0, exchange)
+    }
+
+    fn detached(&self, image: ImageId, device: &dyn Device) {
+        let _ = catch_unwind(AssertUnwindSafe(|| self.0.detached(image, device)));
+    }
+}
+
+#[inline]
+async fn guard(handler: &impl Handler, exchange: &mut Exchange<'_>) -> Handled {
+    let outcome = {
+        let mut work = pin!(async { handler.handle(exchange).await });
+        let caught = future::poll_fn(|context| {
+            let polled = catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(context)));
+            polled.map_or(Poll::Ready(None), |polled| polled.map(Some))
+        });
+        caught.await
+    };
+    outcome.unwrap_or_else(|| {
+        exchange.complain("its handler panicked");
+        Handled::Yes
+    })
+}

@@ -1,0 +1,115 @@
+//! An image whose kernels are closures.
+
+use std::ffi::CStr;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, mem, slice};
+
+use jitport_core::ports::mailbox::{Client, Geometry};
+
+use super::{Buffer, HostDevice};
+use crate::device::blocking::Napper;
+use crate::device::threads::lock;
+use crate::device::{
+    Blocking, CLIENT_SYMBOL, Device, Doorbell, Error, Image, Layout, Mask, Stalled,
+};
+use crate::{Addr, PlatformError, Span};
+
+/// Between two searches for a free port.
+const NAP: Duration = Duration::from_micros(50);
+
+/// An [`Image`] on a [`HostDevice`]. Clones are the same image.
+#[derive(Clone)]
+pub struct HostImage {
+    device: HostDevice,
+    client: Arc<Mutex<Option<Arc<Planted>>>>,
+}
+
+/// What a server has written to the image's client.
+struct Planted {
+    buffer: Arc<Buffer>,
+    geometry: Geometry,
+    locks: Vec<AtomicU32>,
+}
+
+impl HostImage {
+    pub(super) fn new(device: HostDevice) -> Self {
+        Self { device, client: Arc::default() }
+    }
+
+    /// Acts as a wave: opens a port for `lanes`, has `wave` carry out the device's half of the
+    /// exchange, which begins with a send, and closes the port.
+    ///
+    /// Any number of threads may call at once. As on a GPU, each waits for as long as it takes,
+    /// unless the image is detached meanwhile.
+    pub fn call<T>(
+        &self,
+        opcode: u32,
+        lanes: Mask,
+        wave: impl FnOnce(&mut Blocking<'_, '_>) -> Result<T, Stalled>,
+    ) -> Result<T, Error> {
+        let planted = lock(&self.client).clone().ok_or(Error::NotAttached)?;
+        let Planted { buffer, geometry, locks } = &*planted;
+        let (first, len) = (buffer.block.start().cast().as_ptr(), buffer.block.len() / 4);
+        // SAFETY: the server zeroed the block before it planted it, and uses it only atomically.
+        let mut client =
+            Client::new(unsafe { slice::from_raw_parts(first, len) }, *geometry, locks)?;
+        if self.device.0.options.layout != Layout::V1 {
+            client = client.ringing(&self.device.0.signal);
+        }
+
+        let napper = Napper::until(&buffer.is_freed);
+        let mut call = loop {
+            if napper.peer_is_gone() {
+                return Err(Error::NotAttached);
+            }
+            match client.try_open(opcode, lanes) {
+                Some(call) => break call,
+                None => napper.wait(NAP),
+            }
+        };
+        let outcome = wave(&mut Blocking::new(&mut call.exchange(), napper));
+        if outcome.is_err() {
+            // The server may be in the middle of this exchange, so no other wave can have the port.
+            mem::forget(call);
+        }
+        Ok(outcome?)
+    }
+
+    /// Reads a client: in either layout, a count of ports and then the address of the buffer.
+    fn parse(&self, client: &[u8]) -> Option<Planted> {
+        let &[ports, base, ..] = client.as_chunks().0 else { return None };
+        let (ports, base) = (u64::from_le_bytes(ports) as u32, u64::from_le_bytes(base));
+        let options = self.device.0.options;
+        Some(Planted {
+            buffer: lock(&self.device.0.shared).get(&Addr::new(base))?.clone(),
+            geometry: Geometry::new(options.layout, ports, options.width).ok()?,
+            locks: (0..ports.div_ceil(32)).map(|_| AtomicU32::new(0)).collect(),
+        })
+    }
+}
+
+// SAFETY: the device is a field, and `write` touches no memory at the address that it is given.
+unsafe impl Image for HostImage {
+    fn device(&self) -> &dyn Device {
+        &self.device
+    }
+
+    fn find(&self, name: &CStr) -> Result<Option<Span>, PlatformError> {
+        let len = self.device.0.options.layout.client_len();
+        Ok(Span::new(Addr::from_ptr(&*self.client), len).filter(|_| name == CLIENT_SYMBOL))
+    }
+
+    unsafe fn write(&self, _at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {
+        let invalid = PlatformError::new("write", libc::EINVAL, "not a client for this device");
+        *lock(&self.client) = Some(Arc::new(self.parse(bytes).ok_or(invalid)?));
+        Ok(())
+    }
+}
+
+impl fmt::Debug for HostImage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostImage").field("device", &self.device).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,62 @@
+//! The default log, which a million waves that make one mistake cannot flood.
+
+use std::io::{Write, stderr};
+use std::mem;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use jitport_core::ports::mailbox::Event;
+
+use super::threads::{lock, now};
+
+const LINES_PER_PERIOD: u32 = 10;
+const PERIOD: Duration = Duration::from_secs(1);
+
+pub(super) fn to_stderr() -> impl Fn(Event<'_>) + Send + Sync {
+    let throttle = Mutex::new(Throttle::default());
+    move |event| {
+        let line = match lock(&throttle).admit(now()) {
+            None => return,
+            Some(0) => format!("jitport: {event}\n"),
+            Some(skipped) => {
+                format!("jitport: {event} ({skipped} earlier events were not shown)\n")
+            }
+        };
+        let _ = stderr().write_all(line.as_bytes());
+    }
+}
+
+#[derive(Default)]
+struct Throttle {
+    period_end: Duration,
+    lines_left: u32,
+    skipped: u64,
+}
+
+impl Throttle {
+    /// If a line may be written, how many were skipped since the last.
+    fn admit(&mut self, now: Duration) -> Option<u64> {
+        if now >= self.period_end {
+            (self.period_end, self.lines_left) = (now + PERIOD, LINES_PER_PERIOD);
+        }
+        let Some(lines_left) = self.lines_left.checked_sub(1) else {
+            self.skipped += 1;
+            return None;
+        };
+        self.lines_left = lines_left;
+        Some(mem::take(&mut self.skipped))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_to_ten_lines_and_the_next_line_counts_the_rest() {
+        let mut throttle = Throttle::default();
+        let admitted = (0..1000).filter_map(|millis| throttle.admit(Duration::from_millis(millis)));
+        assert_eq!(admitted.collect::<Vec<_>>(), [0; 10]);
+        assert_eq!([throttle.admit(PERIOD), throttle.admit(PERIOD)], [Some(990), Some(0)]);
+    }
+}

@@ -1,0 +1,54 @@
+//! Serves GPU code that calls the host through LLVM's libc or sanitizers, unmodified.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use jitport::device::{Exchange, Handled, HostDevice, HostOptions, Mask, Options, Server};
+//!
+//! const DOUBLE: u32 = 1;
+//!
+//! let server = Server::new(Options::new());
+//! server.register(Arc::new(async |exchange: &mut Exchange<'_>| match exchange.opcode() {
+//!     DOUBLE => {
+//!         exchange.recv_and_send(|_lane, packet| packet[0] = packet[0].wrapping_mul(2)).await;
+//!         Handled::Yes
+//!     }
+//!     _ => Handled::No,
+//! }))?;
+//!
+//! // Threads stand in for the waves of a GPU.
+//! let image = HostDevice::new(HostOptions::new()).image();
+//! server.attach(image.clone())?;
+//! image.call(DOUBLE, Mask::from_bits(0b1010), |wave| {
+//!     wave.send(|lane| [lane as u64; 8])?;
+//!     wave.recv(|lane, packet| assert_eq!(packet[0], 2 * lane as u64))
+//! })?;
+//! server.stop()?;
+//! # Ok::<(), jitport::device::Error>(())
+//! ```
+//!
+//! A *wave* of up to 64 *lanes* opens a *port* with an opcode, and then takes turns with the server
+//! to own one [`Packet`] for each lane. That is an [`Exchange`]. A [`Handler`] carries out the
+//! server's half. It is `async`, so a wave that stalls holds up only its own port.
+//!
+//! A back end implements [`Device`] and [`Image`].
+
+mod blocking;
+mod handlers;
+mod host;
+mod liboffload;
+mod log;
+mod options;
+mod server;
+mod threads;
+mod worker;
+
+pub use blocking::{Blocking, blocking};
+pub use host::{HostDevice, HostImage, HostOptions};
+pub use jitport_core::platform::{Device, Doorbell, Image, SharedMemory, Signal, Wiring};
+pub use jitport_core::ports::mailbox::{
+    CLIENT_SYMBOL, Callback, CallbackFn, Error, Event, EventKind, Exchange, Handler, ImageId,
+    Layout, Mask, MaskIter, Packet, Stalled, TooLong,
+};
+pub use jitport_core::ports::{ChainFull, Handled};
+pub use options::Options;
+pub use server::{Attached, Server};
