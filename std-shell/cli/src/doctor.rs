@@ -4,9 +4,12 @@ use std::fmt::Display;
 use std::fs;
 use std::io::{self, Write};
 
+use jitport::Escaped;
+use jitport::device::{Device, cuda, hsa};
 use jitport::heap::{CodeHeap, HeapOptions, Strategy};
 use rustix::process::{Resource, getrlimit};
 
+use crate::gpu::describe;
 use crate::llvm::{Toolchain, installed, shown};
 
 pub(crate) fn report(out: &mut impl Write) -> io::Result<()> {
@@ -16,7 +19,8 @@ pub(crate) fn report(out: &mut impl Write) -> io::Result<()> {
     };
     section("Code memory (W^X strategies)", &strategies())?;
     section("Limits", &limits())?;
-    section("LLVM", &llvm())
+    section("LLVM", &llvm())?;
+    section("GPUs", &[amd(), nvidia()].concat())
 }
 
 fn row(name: impl Display, value: impl Display) -> (String, String) {
@@ -78,4 +82,29 @@ fn llvm() -> Vec<(String, String)> {
         Err(lack) => rows.push(row("jitport run", lack)),
     }
     rows
+}
+
+fn amd() -> Vec<(String, String)> {
+    let runtime = match hsa::Runtime::load() {
+        Ok(runtime) => runtime,
+        Err(error) => return vec![row("HSA", error)],
+    };
+    let gpus = runtime.gpus().iter().enumerate().map(|(index, gpu)| {
+        let (name, waves, lanes) = (Escaped(gpu.name().as_bytes()), gpu.resident_waves(), gpu.width());
+        let about = format_args!("{name}, {waves} resident waves of {lanes} lanes");
+        row(format_args!("AMD GPU {index}"), about)
+    });
+    let verdict = if runtime.gpus().is_empty() { "works, and has no GPU" } else { "works" };
+    [row("HSA", verdict)].into_iter().chain(gpus).collect()
+}
+
+fn nvidia() -> Vec<(String, String)> {
+    let driver = match cuda::Driver::load() {
+        Ok(driver) => driver,
+        Err(error) => return vec![row("CUDA", error)],
+    };
+    let gpus = driver.gpus().iter().enumerate();
+    let gpus = gpus.map(|(ordinal, gpu)| row(format_args!("NVIDIA GPU {ordinal}"), describe(gpu)));
+    let (major, minor) = driver.version();
+    [row("CUDA", format_args!("works, up to version {major}.{minor}"))].into_iter().chain(gpus).collect()
 }

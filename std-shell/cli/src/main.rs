@@ -1,6 +1,7 @@
-//! The front door: `jitport run`, `jitport doctor`, and an executor in the same program.
+//! The front door: `jitport run`, `doctor` and `check-gpu`, and an executor in the same program.
 
 mod doctor;
+mod gpu;
 mod llvm;
 mod run;
 
@@ -35,8 +36,10 @@ enum Command {
         #[arg(last = true)]
         args: Vec<OsString>,
     },
-    /// Report what this host allows for code memory, its limits, and the LLVM tools found
+    /// Report what this host allows for code memory, its limits, its LLVM tools and its GPUs
     Doctor,
+    /// Serve thousands of warps on an NVIDIA GPU, check every answer, and time a round trip
+    CheckGpu(gpu::Check),
 }
 
 fn main() -> ExitCode {
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
             Command::Doctor => doctor::report(&mut std::io::stdout())
                 .map(|()| ExitCode::SUCCESS)
                 .map_err(Into::into),
+            Command::CheckGpu(check) => check.run(&mut std::io::stdout()),
         }
     };
     outcome.unwrap_or_else(|error| {

@@ -30,16 +30,19 @@
 //! to own one [`Packet`] for each lane. That is an [`Exchange`]. A [`Handler`] carries out the
 //! server's half. It is `async`, so a wave that stalls holds up only its own port.
 //!
-//! A back end implements [`Device`] and [`Image`].
+//! A back end implements [`Device`] and [`Image`]. [`hsa`] is AMD's, and [`cuda`] NVIDIA's.
 
 mod blocking;
+pub mod cuda;
 mod handlers;
 mod host;
+pub mod hsa;
 mod liboffload;
 mod log;
 mod options;
 mod server;
 mod threads;
+mod vendor;
 mod worker;
 
 pub use blocking::{Blocking, blocking};
@@ -52,3 +55,4 @@ pub use jitport_core::ports::mailbox::{
 pub use jitport_core::ports::{ChainFull, Handled};
 pub use options::Options;
 pub use server::{Attached, Server};
+pub use vendor::LoadError;
