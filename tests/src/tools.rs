@@ -68,6 +68,21 @@ impl Tool {
     }
 }
 
+/// AMD's HSA runtime, whose headers and those of its driver library are installed too.
+pub fn rocr() -> Result<PathBuf, Missing> {
+    library("libhsakmt.so", "libhsakmt-dev")?;
+    library("libhsa-runtime64.so", "libhsa-runtime-dev")
+}
+
+/// A part of the CUDA toolkit in the folder that `JITPORT_CUDA` names, such as `bin/ptxas`.
+pub fn cuda(part: &str) -> Result<PathBuf, Missing> {
+    let target = format!("targets/{}-linux", env::consts::ARCH);
+    let toolkit = env::var_os("JITPORT_CUDA").map(PathBuf::from);
+    toolkit
+        .and_then(|root| existing(root.join(part)).or_else(|| existing(root.join(target).join(part))))
+        .ok_or_else(|| Missing::because(format!("JITPORT_CUDA has no {part}; source .ci/install")))
+}
+
 /// The archive of the ORC runtime that goes with [`CLANG`].
 pub fn orc_runtime() -> Result<PathBuf, Missing> {
     let per_architecture = format!("lib/linux/liborc_rt-{}.a", env::consts::ARCH);

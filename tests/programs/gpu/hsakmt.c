@@ -24,7 +24,6 @@ static struct event {
   HsaEvent public;
   uint64_t mailbox;
   bool is_in_use, is_set;
-  int sleepers;
 } events[MOST_EVENTS];
 
 static struct block {
@@ -44,12 +43,9 @@ void stand_in_interrupt(uint32_t event_id) {
   pthread_mutex_unlock(&lock);
 }
 
-int stand_in_sleepers(uint32_t event_id) {
-  pthread_mutex_lock(&lock);
-  int sleepers = events[event_id % MOST_EVENTS].sleepers;
-  pthread_mutex_unlock(&lock);
-  return sleepers;
-}
+// Threads that wait for one event. ROCr's own thread waits for several.
+static atomic_int sleepers;
+int stand_in_sleepers(void) { return sleepers; }
 
 static atomic_int opened;
 int stand_in_is_open(void) { return opened; }
@@ -240,17 +236,17 @@ HSAKMT_STATUS hsaKmtWaitOnMultipleEvents(HsaEvent *awaited[], HSAuint32 count, b
 
   pthread_mutex_lock(&lock);
   bool timed_out = false;
-  int *sleepers = &events[count ? awaited[0]->EventId : 0].sleepers;
-  ++*sleepers;
   while (!timed_out && !take_any(awaited, count))
     timed_out = pthread_cond_timedwait(&any_event, &lock, &deadline) == ETIMEDOUT;
-  --*sleepers;
   pthread_mutex_unlock(&lock);
   return timed_out ? HSAKMT_STATUS_WAIT_TIMEOUT : HSAKMT_STATUS_SUCCESS;
 }
 
 HSAKMT_STATUS hsaKmtWaitOnEvent(HsaEvent *event, HSAuint32 milliseconds) {
-  return hsaKmtWaitOnMultipleEvents(&event, event != nullptr, true, milliseconds);
+  sleepers++;
+  HSAKMT_STATUS status = hsaKmtWaitOnMultipleEvents(&event, event != nullptr, true, milliseconds);
+  sleepers--;
+  return status;
 }
 
 // What ROCr imports, and can do without.

@@ -156,7 +156,7 @@ macro_rules! functions {
             /// `driver` is NVIDIA's, and is never closed.
             pub(super) unsafe fn bind(driver: &libloading::Library) -> Result<Self, crate::Error> {
                 // SAFETY: the caller vouches that each function has the type of its field.
-                unsafe { Ok(Self { $($name: *driver.get(stringify!($name).as_bytes())?,)* }) }
+                unsafe { Ok(Self { $($name: *driver.get(stringify!($name))?,)* }) }
             }
         }
     };

@@ -7,6 +7,7 @@
 #include <assert.h>
 #include <setjmp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -135,4 +136,13 @@ void waves_run(const struct grid *wanted) {
   }
   free(lanes);
   free(waves);
+}
+
+// Runs `check_calls` as the image whose planted client is at `client`, and returns its tally.
+const void *waves_check(const void *client, uint32_t width, uint32_t resident_waves, uint32_t count,
+                        void (*interrupt)(uint32_t)) {
+  memcpy(&__llvm_rpc_client, client, sizeof __llvm_rpc_client);
+  check_tally = (typeof(check_tally)){};
+  waves_run(&(struct grid){check_calls, count, width, resident_waves, count, width, interrupt});
+  return &check_tally;
 }
