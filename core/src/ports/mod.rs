@@ -4,7 +4,9 @@
 //! sleeps on a [`Doorbell`](crate::platform::Doorbell) for as long as a [`Wait`] allows.
 
 mod chain;
+pub mod printf;
 pub mod ring;
+pub mod sanitizer;
 mod sync;
 mod wait;
 
