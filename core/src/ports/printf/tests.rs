@@ -62,6 +62,12 @@ fn what_is_not_a_conversion_is_printed_as_written() {
 }
 
 #[test]
+fn the_alternate_form_keeps_its_zeros_when_rounding_changes_the_notation() {
+    let block = [999_999.5, 99.99].map(f64::to_le_bytes).concat();
+    assert_eq!(print("%#g %#.2G", &block, &[]).unwrap(), "1.00000e+06 1.0E+02");
+}
+
+#[test]
 fn exact_widths_cut_their_values() {
     let ones = [0xff; 20];
     let text = print("%w8u %w16x %w32d %w64x", &ones, &[]).unwrap();
