@@ -35,9 +35,11 @@
 mod blocking;
 mod handlers;
 mod host;
+mod libc;
 mod liboffload;
 mod log;
 mod options;
+mod sanitizers;
 mod server;
 mod threads;
 mod worker;
@@ -49,6 +51,11 @@ pub use jitport_core::ports::mailbox::{
     CLIENT_SYMBOL, Callback, CallbackFn, Error, Event, EventKind, Exchange, Handler, ImageId,
     Layout, Mask, MaskIter, Packet, Stalled, TooLong,
 };
+pub use jitport_core::ports::sanitizer::{
+    Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
+};
 pub use jitport_core::ports::{ChainFull, Handled};
+pub use libc::{Exit, Libc, Paths};
 pub use options::Options;
+pub use sanitizers::Sanitizers;
 pub use server::{Attached, Server};

@@ -6,7 +6,7 @@
 mod barrier;
 mod process;
 mod services;
-mod stdio;
+pub(crate) mod stdio;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;

@@ -15,7 +15,7 @@ unsafe extern "C" {
 }
 
 /// Writes what `printf` and `std::cout` have buffered, unless another thread is using the stream.
-pub(super) fn flush_stdout() {
+pub(crate) fn flush_stdout() {
     // SAFETY: libc's `stdout` lives as long as the process, and is locked while it is used.
     unsafe {
         let stream = stdout;
@@ -29,7 +29,7 @@ pub(super) fn flush_stdout() {
 }
 
 /// Prints `message` on standard error, in one write so that other threads cannot cut into it.
-pub(super) fn complain(message: impl Display) {
+pub(crate) fn complain(message: impl Display) {
     // With standard error gone, there is no one left to tell.
     let _ = std::io::stderr().write_all(format!("jitport: {message}\n").as_bytes());
 }

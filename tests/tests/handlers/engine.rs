@@ -80,7 +80,8 @@ fn arguments_are_read_from_where_clang_puts_them(target: &str) -> Outcome {
     let flags = ["-target", target, "-nogpulib", "-Werror=format", "-O1", "-S", "-emit-llvm", "-o"];
     stdout_of(CLANG.command()?.args(flags).args([&ir, &source]));
     let mut opt = Tool::llvm("opt", 22, "llvm").command()?;
-    let lowered = stdout_of(opt.args(["-S", "-passes=expand-variadics"]).arg(&ir));
+    opt.args(["-S", "-passes=expand-variadics", "-expand-variadics-override=lowering"]);
+    let lowered = stdout_of(opt.arg(&ir));
 
     for (index, text) in formats.iter().enumerate() {
         let (_, rest) = lowered.split_once(&format!("%call{index}.vararg = type <{{ ")).unwrap();

@@ -1,0 +1,67 @@
+//! Why a lane's call failed.
+
+use std::io;
+
+use jitport_core::Escaped;
+use jitport_core::platform::PlatformError;
+use jitport_core::ports::printf::PrintfError;
+use rustix::io::Errno;
+
+/// The device sees only its function's failure value, so the cause goes to the host's log.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Fault {
+    /// What any C program expects, such as a missing file. It is not logged.
+    #[error("the operation failed")]
+    Ordinary,
+    #[error("more than {0} bytes at once, the limit that Options::max_stream sets")]
+    TooLong(usize),
+    #[error("{0:#x} is not an open file")]
+    NotOpen(u64),
+    #[error("{0} files are open, the limit that Libc::max_open_files sets")]
+    TooManyFiles(usize),
+    #[error("{0} is not a mode")]
+    BadMode(Quoted),
+    #[error("{0} is refused, since Libc::allow has allowed no paths")]
+    PathsAreOff(Quoted),
+    #[error("{0} is refused, since paths are allowed for reading only")]
+    ReadOnly(Quoted),
+    #[error("{0} is absolute or leads out of the allowed directory")]
+    Outside(Quoted),
+    #[error("{0} is not run, since Libc::on_system has set no handler")]
+    NoShell(Quoted),
+    #[error("{0:#x} is not called, since Libc::on_host_call has set no handler")]
+    NoHostCalls(u64),
+    #[error("{0}, in {1}")]
+    Format(PrintfError, Quoted),
+    #[error("{0:#x} is not a live allocation of this image")]
+    NotAllocated(u64),
+    #[error(transparent)]
+    Device(#[from] PlatformError),
+}
+
+impl From<io::Error> for Fault {
+    fn from(_: io::Error) -> Self {
+        Self::Ordinary
+    }
+}
+
+impl From<Errno> for Fault {
+    fn from(_: Errno) -> Self {
+        Self::Ordinary
+    }
+}
+
+/// The start of some text from the device, safe to log.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("\"{}\"{}", Escaped(.start), if *.is_cut { "..." } else { "" })]
+pub(super) struct Quoted {
+    start: Box<[u8]>,
+    is_cut: bool,
+}
+
+impl From<&[u8]> for Quoted {
+    fn from(text: &[u8]) -> Self {
+        const LONGEST: usize = 200;
+        Self { start: text[..text.len().min(LONGEST)].into(), is_cut: text.len() > LONGEST }
+    }
+}

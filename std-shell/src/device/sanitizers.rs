@@ -1,0 +1,105 @@
+//! The handler for sanitizers' reports.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Mutex;
+
+use jitport_core::platform::Device;
+use jitport_core::ports::sanitizer::{Check, Finding, Peer};
+
+use super::threads::lock;
+use super::{Exchange, Handled, Handler, ImageId};
+use crate::executor::stdio::complain;
+
+/// The most places that are remembered. Findings at further ones are printed each time.
+const REMEMBERED: usize = 1 << 16;
+
+type OnFinding = dyn Fn(Option<ImageId>, &Finding) + Send + Sync;
+
+/// The handler for device code that is built with UndefinedBehaviorSanitizer or
+/// ConcurrencySanitizer.
+///
+/// It prints each [`Finding`] on standard error, once for each place in an image's code. It never
+/// ends the process: after a fatal finding the device traps, and its runtime reports that.
+#[must_use]
+pub struct Sanitizers {
+    on_finding: Option<Box<OnFinding>>,
+    printed: Mutex<HashSet<(Option<ImageId>, Place)>>,
+}
+
+/// What makes findings the same bug, whatever their values and threads.
+#[derive(PartialEq, Eq, Hash)]
+enum Place {
+    Check(u64, Check),
+    Race(u64, u64),
+}
+
+impl Sanitizers {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self { on_finding: None, printed: Mutex::default() }
+    }
+
+    /// Prints nothing, and calls `handler` on the server's thread with every lane's finding,
+    /// repeats included. liboffload's server names no image.
+    pub fn on_finding(
+        self,
+        handler: impl Fn(Option<ImageId>, &Finding) + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_finding: Some(Box::new(handler)), ..self }
+    }
+
+    fn report(&self, image: Option<ImageId>, finding: &Finding) {
+        match &self.on_finding {
+            Some(handler) => handler(image, finding),
+            None if self.is_news(image, finding) => complain(finding),
+            None => {}
+        }
+    }
+
+    fn is_news(&self, image: Option<ImageId>, finding: &Finding) -> bool {
+        let place = match finding {
+            Finding::UndefinedBehavior(found) => Place::Check(found.pc, found.check),
+            Finding::DataRace(race) => {
+                let peer = if let Peer::Access(peer) = race.peer { peer.pc } else { 0 };
+                // Either side may be the one that notices.
+                Place::Race(race.access.pc.min(peer), race.access.pc.max(peer))
+            }
+            _ => return true,
+        };
+        let (key, mut printed) = ((image, place), lock(&self.printed));
+        if printed.len() < REMEMBERED { printed.insert(key) } else { !printed.contains(&key) }
+    }
+}
+
+impl Handler for Sanitizers {
+    async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
+        let (opcode, image) = (exchange.opcode(), exchange.image());
+        if !matches!(opcode, Finding::UNDEFINED_BEHAVIOR | Finding::DATA_RACE) {
+            return Handled::No;
+        }
+        let report = |_, packet| {
+            if let Some(finding) = Finding::decode(opcode, &packet) {
+                self.report(image, &finding);
+            }
+        };
+        exchange.recv(report).await;
+        Handled::Yes
+    }
+
+    fn detached(&self, image: ImageId, _: &dyn Device) {
+        lock(&self.printed).retain(|(of, _)| *of != Some(image));
+    }
+}
+
+impl Default for Sanitizers {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Sanitizers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sanitizers").finish_non_exhaustive()
+    }
+}
