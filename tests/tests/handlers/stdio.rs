@@ -72,7 +72,7 @@ fn text(rng: &mut Rng, most: usize) -> Vec<u8> {
     (0..rng.usize(..=most)).map(|_| if rng.u8(..30) == 0 { b'\n' } else { rng.u8(1..) }).collect()
 }
 
-/// Only what C defines: a seek parts a read from a write, and nothing is pushed back at offset 0.
+/// Only what C defines: a seek or a flush parts reads from writes, and nothing is pushed back at offset 0.
 fn draw(rng: &mut Rng, mode: &str, twin: &Twin) -> Vec<Step> {
     let is_readable = mode.starts_with('r') || mode.contains('+');
     match rng.u8(..12) {
@@ -81,9 +81,9 @@ fn draw(rng: &mut Rng, mode: &str, twin: &Twin) -> Vec<Step> {
         6 if is_readable && twin.take(&Step::Tell).0 > 0 => {
             let character = pick(rng, &[-1, 10, 65, 255, 0x141, -2]);
             let next = rng.choice([Step::Tell, Step::Read(2), Step::ReadLine(50)]).unwrap();
-            // If a pushed byte outlives a failed seek or a flush, glibc 2.36 loses its place, and
-            // may corrupt its heap.
-            vec![Step::Unread(character), next, Step::Seek(0, 1)]
+            // glibc 2.36 corrupts its heap if a byte is pushed back straight after a flush, and
+            // loses its place if the byte is still there when a seek fails.
+            vec![Step::Read(1), Step::Unread(character), next, Step::Seek(0, 1)]
         }
         6..8 => vec![Step::Seek(0, 1), Step::Write(text(rng, 150)), Step::Flush],
         8 | 9 => vec![Step::Seek(rng.i64(-150..150), pick(rng, &[0, 1, 2, 2, 7]))],
