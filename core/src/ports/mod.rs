@@ -6,7 +6,9 @@
 mod chain;
 mod copy;
 pub mod mailbox;
+pub mod printf;
 pub mod ring;
+pub mod sanitizer;
 mod sync;
 mod wait;
 

@@ -37,9 +37,11 @@ pub mod cuda;
 mod handlers;
 mod host;
 pub mod hsa;
+mod libc;
 mod liboffload;
 mod log;
 mod options;
+mod sanitizers;
 mod server;
 mod threads;
 mod vendor;
@@ -52,7 +54,12 @@ pub use jitport_core::ports::mailbox::{
     CLIENT_SYMBOL, Callback, CallbackFn, Error, Event, EventKind, Exchange, Handler, ImageId,
     Layout, Mask, MaskIter, Packet, Stalled, TooLong,
 };
+pub use jitport_core::ports::sanitizer::{
+    Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
+};
 pub use jitport_core::ports::{ChainFull, Handled};
+pub use libc::{Exit, Libc, Paths};
 pub use options::Options;
+pub use sanitizers::Sanitizers;
 pub use server::{Attached, Server};
 pub use vendor::LoadError;
