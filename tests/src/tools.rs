@@ -79,7 +79,9 @@ pub fn cuda(part: &str) -> Result<PathBuf, Missing> {
     let target = format!("targets/{}-linux", env::consts::ARCH);
     let toolkit = env::var_os("JITPORT_CUDA").map(PathBuf::from);
     toolkit
-        .and_then(|root| existing(root.join(part)).or_else(|| existing(root.join(target).join(part))))
+        .and_then(|root| {
+            existing(root.join(part)).or_else(|| existing(root.join(target).join(part)))
+        })
         .ok_or_else(|| Missing::because(format!("JITPORT_CUDA has no {part}; source .ci/install")))
 }
 

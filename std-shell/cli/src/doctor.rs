@@ -90,7 +90,8 @@ fn amd() -> Vec<(String, String)> {
         Err(error) => return vec![row("HSA", error)],
     };
     let gpus = runtime.gpus().iter().enumerate().map(|(index, gpu)| {
-        let (name, waves, lanes) = (Escaped(gpu.name().as_bytes()), gpu.resident_waves(), gpu.width());
+        let (name, waves, lanes) =
+            (Escaped(gpu.name().as_bytes()), gpu.resident_waves(), gpu.width());
         let about = format_args!("{name}, {waves} resident waves of {lanes} lanes");
         row(format_args!("AMD GPU {index}"), about)
     });
@@ -106,5 +107,8 @@ fn nvidia() -> Vec<(String, String)> {
     let gpus = driver.gpus().iter().enumerate();
     let gpus = gpus.map(|(ordinal, gpu)| row(format_args!("NVIDIA GPU {ordinal}"), describe(gpu)));
     let (major, minor) = driver.version();
-    [row("CUDA", format_args!("works, up to version {major}.{minor}"))].into_iter().chain(gpus).collect()
+    [row("CUDA", format_args!("works, up to version {major}.{minor}"))]
+        .into_iter()
+        .chain(gpus)
+        .collect()
 }

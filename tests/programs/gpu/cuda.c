@@ -94,9 +94,14 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+static void forget_all_blocks(void);
+
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   assert(gpus[device].users > 0);
   gpus[device].users--, held--;
+  // A context takes its memory with it. That counts as a leak unless it could not be entered.
+  if (!gpus[device].users && failed_call && strstr(failed_call, "cuCtxPushCurrent"))
+    forget_all_blocks();
   MAY_FAIL();
   return CUDA_SUCCESS;
 }
@@ -159,6 +164,12 @@ static void forget(struct block *block) {
   *block = (struct block){};
   pthread_mutex_unlock(&lock);
   held--;
+}
+
+static void forget_all_blocks(void) {
+  for (struct block *block = blocks; block < blocks + MOST_BLOCKS; block++)
+    if (block->size)
+      forget(block);
 }
 
 CUresult cuMemHostAlloc(void **start, size_t size, unsigned flags) {

@@ -21,7 +21,11 @@
 #define BEHIND(type, of) ((type *)(of).handle)
 
 enum { TICKS_PER_SECOND = 25'000'000, MOST_BLOCKS = 64 };
-enum { KERNARG = 1, FINE = 2, COARSE = 4 };
+enum {
+  KERNARG = HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_KERNARG_INIT,
+  FINE = HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED,
+  COARSE = HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED,
+};
 
 struct pool {
   hsa_amd_segment_t segment;
@@ -64,7 +68,9 @@ hsa_status_t hsa_shut_down(void) {
 
 hsa_status_t hsa_system_get_info(hsa_system_info_t attribute, void *value) {
   ENTER();
-  switch ((int)attribute) { ANSWER(HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY, uint64_t, TICKS_PER_SECOND); }
+  switch ((int)attribute) {
+    ANSWER(HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY, uint64_t, TICKS_PER_SECOND);
+  }
   abort();
 }
 

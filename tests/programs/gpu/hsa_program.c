@@ -28,6 +28,7 @@ const void *program_client(hsa_agent_t gpu, hsa_executable_t executable) {
   hsa_executable_symbol_t symbol;
   const void *client;
   MUST(hsa_executable_get_symbol_by_name(executable, "__llvm_rpc_client", &gpu, &symbol));
-  MUST(hsa_executable_symbol_get_info(symbol, HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS, &client));
+  hsa_executable_symbol_info_t address = HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS;
+  MUST(hsa_executable_symbol_get_info(symbol, address, &client));
   return client;
 }

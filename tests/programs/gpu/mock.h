@@ -35,7 +35,7 @@ static bool is_turn_to_fail(const char *function) {
   return true;
 }
 
-// Whether MOCK_QUIRK is `name`, or the test has asked for it.
+// One way to misbehave, which a test names here or in MOCK_QUIRK.
 static const char *_Atomic quirk;
 void mock_quirk(const char *name) { quirk = name; }
 static bool has_quirk(const char *name) { return quirk && !strcmp(quirk, name); }

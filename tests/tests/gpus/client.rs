@@ -109,9 +109,11 @@ fn each_atomic_for_amdgpu_has_its_scope() -> Outcome {
     let found: BTreeSet<_> = instructions(&assembly)
         .filter_map(|words| {
             let name = words[0].trim_start_matches("flat_").trim_start_matches("global_");
-            let is_system = words.contains(&"sc1") && (name.starts_with("atomic") || words.contains(&"sc0"));
+            let is_system =
+                words.contains(&"sc1") && (name.starts_with("atomic") || words.contains(&"sc0"));
             let scope = if is_system { "system" } else { "device" };
-            let matters = name.starts_with("atomic") || words.contains(&"sc1") || name == "s_sendmsg";
+            let matters =
+                name.starts_with("atomic") || words.contains(&"sc1") || name == "s_sendmsg";
             matters.then(|| format!("{name} {scope}"))
         })
         .collect();

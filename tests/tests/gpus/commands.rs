@@ -59,8 +59,8 @@ fn the_check_passes_from_one_copied_file() -> Outcome {
     let lines: Vec<_> = finished.assert_status(0).assert_quiet().stdout.lines().collect();
     let expected = [
         "GPU 0: Mock GPU, sm_90, 64 resident warps, with CUDA 12.4",
-        "  words incremented            98418  ok",
-        "  byte strings echoed          32782  ok",
+        "  words incremented            98395  ok",
+        "  byte strings echoed          32805  ok",
         "  printf results                4100  ok",
         "  lines printed                 4100  ok",
         "  wrong or repeated lines          0  ok",
@@ -77,7 +77,10 @@ fn the_check_passes_from_one_copied_file() -> Outcome {
 fn the_check_fails_when_warps_are_lost() -> Outcome {
     let finished = check(("MOCK_QUIRK", "lose a block"), &["--warps=12"])?;
     finished.assert_status(1).assert_complained_of("the check has failed");
-    assert!(finished.stdout.contains("lines printed                   16  WRONG, not 24"), "{finished}");
+    assert!(
+        finished.stdout.contains("lines printed                   16  WRONG, not 24"),
+        "{finished}"
+    );
     assert_eq!(finished.stdout.matches("WRONG").count(), 5, "{finished}");
     Ok(())
 }
@@ -106,12 +109,15 @@ fn the_check_reports_each_failing_call_and_leaks_nothing() -> Outcome {
             break;
         }
         // Only a failure while cleaning up may pass in silence.
-        let cleaners = ["Pop", "Free", "Unload", "Release"];
-        if !cleaners.iter().any(|cleaner| finished.stderr.contains(cleaner)) {
+        let cleaners = ["Push", "Pop", "Free", "Unload", "Release"];
+        let may_pass = cleaners.iter().any(|cleaner| finished.stderr.contains(cleaner));
+        if !(may_pass && finished.status.success()) {
             complaints += &finished.assert_status(1).stderr;
         }
     }
-    for call in ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel", "cuMemAlloc", "cuMemcpyDtoH"] {
+    for call in
+        ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel", "cuMemAlloc", "cuMemcpyDtoH"]
+    {
         assert!(complaints.contains(&format!("{call} failed")), "{call} is not in {complaints}");
     }
     Ok(())
@@ -145,8 +151,8 @@ fn the_doctor_sees_through_the_real_runtime() -> Outcome {
 
 fn a_machine_without_drivers_is_told_so() -> Outcome {
     tools::rocr()?;
-    // SAFETY: it is NVIDIA's driver, if anything.
-    if Path::new("/dev/kfd").exists() || unsafe { libloading::Library::new(CUDA) }.is_ok() {
+    let libraries = stdout_of(Command::new("/sbin/ldconfig").arg("--print-cache"));
+    if Path::new("/dev/kfd").exists() || libraries.contains(CUDA) {
         return Err(Missing::from_host("this machine has a GPU's driver"));
     }
     let no_amd = "HSA hsa_init failed: AMD's kernel driver is absent, or this user may not open \

@@ -63,7 +63,9 @@ impl Rig {
 
     fn module(&self, context: &Context, ptx: &str) -> Handle {
         let (mut module, ptx) = (null_mut(), CString::new(ptx).unwrap());
-        self.within(context, || [c!(self.mock, cuModuleLoadData(&mut module, ptx.as_ptr()) -> u32)]);
+        self.within(context, || {
+            [c!(self.mock, cuModuleLoadData(&mut module, ptx.as_ptr()) -> u32)]
+        });
         module
     }
 
@@ -81,7 +83,9 @@ impl Rig {
         // SAFETY: the tests unload no module.
         let span = unsafe { context.module(module) }.find(c"check_tally").unwrap().unwrap();
         let (mut tally, from) = ([0; 5], span.start().get());
-        self.within(context, || [c!(self.mock, cuMemcpyDtoH_v2(&mut tally, from, span.len()) -> u32)]);
+        self.within(context, || {
+            [c!(self.mock, cuMemcpyDtoH_v2(&mut tally, from, span.len()) -> u32)]
+        });
         *tally.first_chunk().unwrap()
     }
 }
@@ -105,7 +109,10 @@ fn the_gpus_are_described_without_a_context() -> Outcome {
     let rig = Rig::new()?;
     let driver = rig.load().unwrap();
     let [gpu, _] = driver.gpus() else { panic!("{driver:?}") };
-    assert_eq!((gpu.name(), gpu.compute_capability(), gpu.resident_waves()), ("Mock GPU", (9, 0), 64));
+    assert_eq!(
+        (gpu.name(), gpu.compute_capability(), gpu.resident_waves()),
+        ("Mock GPU", (9, 0), 64)
+    );
     assert_eq!((driver.version(), rig.mock.held()), ((12, 4), 0));
     Ok(())
 }
@@ -175,9 +182,14 @@ fn a_context_of_the_programs_is_neither_retained_nor_left_current() -> Outcome {
 
 fn each_call_may_fail_and_nothing_leaks() -> Outcome {
     let (rig, server) = (Rig::new()?, libc_server());
-    let programs = rig.context(0);
-    let module = rig.module(&programs, &ptx());
-    let cleaners = ["cuCtxPopCurrent", "cuDevicePrimaryCtxRelease", "cuMemFree", "cuMemFreeHost"];
+    let (programs, module) = (rig.context(1), rig.module(&rig.context(0), &ptx()));
+    let cleaners = [
+        "cuCtxPushCurrent",
+        "cuCtxPopCurrent",
+        "cuDevicePrimaryCtxRelease",
+        "cuMemFree",
+        "cuMemFreeHost",
+    ];
     let failed = rig.mock.fail_each_call(&cleaners, || {
         let driver = rig.load()?;
         // SAFETY: `programs` outlives it.

@@ -3,6 +3,14 @@
 //! Each `abi.rs` is compiled here with other definitions of its two macros, which write a C
 //! assertion for each of its lines. So nothing can be added there without being checked.
 
+#[path = "../../../std-shell/cli/src/gpu/abi.rs"]
+mod check_abi;
+#[path = "../../../std-shell/src/device/cuda/abi.rs"]
+mod cuda_abi;
+#[allow(dead_code, reason = "only the layouts of its records are looked at")]
+#[path = "../../../std-shell/src/device/hsa/abi.rs"]
+mod hsa_abi;
+
 use std::ffi::c_void;
 use std::mem::offset_of;
 
@@ -37,7 +45,7 @@ macro_rules! functions {
             use super::InC;
             vec![$((stringify!($name), format!(
                 "{} ({})",
-                [$(<$result>::in_c(),)? "void".into()][0],
+                [$(<$result>::in_c(),)? String::from("void")][0],
                 <[String]>::join(&[$(<$type>::in_c()),*], ", "),
             ))),*]
         }
@@ -45,14 +53,6 @@ macro_rules! functions {
 }
 
 use {constants, functions};
-
-#[path = "../../../std-shell/cli/src/gpu/abi.rs"]
-mod check_abi;
-#[path = "../../../std-shell/src/device/cuda/abi.rs"]
-mod cuda_abi;
-#[allow(dead_code, reason = "only the layouts of its records are looked at")]
-#[path = "../../../std-shell/src/device/hsa/abi.rs"]
-mod hsa_abi;
 
 /// A type's name in C.
 trait InC {
@@ -141,15 +141,18 @@ macro_rules! layout {
 }
 
 fn compile(prelude: &str, flags: &[&str], claims: &[String]) -> Result<Finished, Missing> {
-    let assertions: String = claims.iter().map(|claim| format!("static_assert({claim});\n")).collect();
+    let assertions: String =
+        claims.iter().map(|claim| format!("static_assert({claim});\n")).collect();
     let workshop = Workshop::new();
-    let source = workshop.write("claims.c", format!("#include <stddef.h>\n{prelude}\n{assertions}"));
+    let source =
+        workshop.write("claims.c", format!("#include <stddef.h>\n{prelude}\n{assertions}"));
     Ok(run(CLANG.command()?.args(["-std=c23", "-fsyntax-only"]).args(flags).arg(source)))
 }
 
 fn compile_with_hsa(claims: &[String]) -> Result<Finished, Missing> {
     tools::rocr()?;
-    let headers = ["hsa", "hsa_ext_amd", "amd_hsa_signal"].map(|it| format!("#include <hsa/{it}.h>\n"));
+    let headers =
+        ["hsa", "hsa_ext_amd", "amd_hsa_signal"].map(|it| format!("#include <hsa/{it}.h>\n"));
     compile(&(headers.concat() + "typedef uint64_t u64;"), &[], claims)
 }
 
@@ -163,7 +166,12 @@ fn the_hsa_bindings_agree_with_the_headers() -> Outcome {
         layout!(hsa_executable_t { handle: u64 }),
         layout!(hsa_executable_symbol_t { handle: u64 }),
         layout!(hsa_signal_t { handle: u64 }),
-        layout!(amd_signal_t { kind: i64, value: AtomicI64, event_mailbox_ptr: u64, event_id: u32 }),
+        layout!(amd_signal_t {
+            kind: i64,
+            value: AtomicI64,
+            event_mailbox_ptr: u64,
+            event_id: u32
+        }),
     ];
     compile_with_hsa(&claims.concat())?.assert_status(0);
     Ok(())
@@ -190,7 +198,9 @@ fn the_cuda_bindings_agree_with_the_header() -> Outcome {
 fn a_binding_that_is_wrong_is_refused() -> Outcome {
     let narrow_value = has_type(("hsa_signal_add_screlease", "void (hsa_signal_t, int)".into()));
     for wrong in [narrow_value, "HSA_AGENT_INFO_DEVICE == 16".into()] {
-        compile_with_hsa(&[wrong])?.assert_failure().assert_complained_of("static assertion failed");
+        compile_with_hsa(&[wrong])?
+            .assert_failure()
+            .assert_complained_of("static assertion failed");
     }
     Ok(())
 }

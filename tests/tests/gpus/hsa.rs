@@ -130,7 +130,8 @@ fn each_call_may_fail_and_nothing_leaks() -> Outcome {
     let failed = rig.mock.fail_each_call(&cleaners, || {
         let gpu = rig.load()?.gpus()[0].clone();
         let image = server.attach(rig.executable(&gpu, 2096).1)?.id().ok_or("skipped")?;
-        let slabs = gpu.allocate(SLAB).and_then(|slab| gpu.free(slab)).and_then(|()| gpu.allocate(1));
+        let slabs =
+            gpu.allocate(SLAB).and_then(|slab| gpu.free(slab)).and_then(|()| gpu.allocate(1));
         server.detach(image)?;
         Ok(slabs.map(drop)?)
     });

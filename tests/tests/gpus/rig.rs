@@ -25,22 +25,32 @@ pub(crate) fn cuda_include() -> Result<String, Missing> {
     Ok(format!("-isystem{}", tools::cuda("include/cuda.h")?.with_file_name("").display()))
 }
 
-/// Puts the library made from `programs/gpu/NAME` in `workshop`, as `file`. Each is compiled once.
+/// Puts what `build` makes in `workshop`, as `file`. It is built only once for each `key`.
+pub(crate) fn place(
+    workshop: &Workshop,
+    file: &str,
+    key: &'static str,
+    build: impl FnOnce() -> Result<PathBuf, Missing>,
+) -> Result<PathBuf, Missing> {
+    static BUILT: Mutex<BTreeMap<&str, Vec<u8>>> = Mutex::new(BTreeMap::new());
+    let mut built = BUILT.lock().unwrap();
+    if !built.contains_key(key) {
+        built.insert(key, fs::read(build()?).unwrap());
+    }
+    Ok(workshop.write(file, &built[key]))
+}
+
+/// Puts the library made from `programs/gpu/NAME` in `workshop`, as `file`.
 pub(crate) fn install(
     workshop: &Workshop,
     name: &'static str,
     file: &str,
     flags: &[&str],
 ) -> Result<PathBuf, Missing> {
-    static COMPILED: Mutex<BTreeMap<&str, Vec<u8>>> = Mutex::new(BTreeMap::new());
-    let mut compiled = COMPILED.lock().unwrap();
-    if !compiled.contains_key(name) {
-        let includes = [source("gpu/simt"), device_code()].map(|it| format!("-I{}", it.display()));
-        let common = ["-std=gnu23", "-O1", "-shared", "-Wl,-Bsymbolic", &includes[0], &includes[1]];
-        let library = workshop.compile(format!("gpu/{name}"), "so", [&common, flags].concat())?;
-        compiled.insert(name, fs::read(library).unwrap());
-    }
-    Ok(workshop.write(file, &compiled[name]))
+    let includes = [source("gpu/simt"), device_code()].map(|it| format!("-I{}", it.display()));
+    let common = ["-std=gnu23", "-O1", "-shared", "-Wl,-Bsymbolic", &includes[0], &includes[1]];
+    let flags = [&common, flags].concat();
+    place(workshop, file, name, || workshop.compile(format!("gpu/{name}"), "so", flags))
 }
 
 pub(crate) fn install_hsa_mock(workshop: &Workshop) -> Result<PathBuf, Missing> {
@@ -110,8 +120,12 @@ impl Library {
             let name = function.trim_end_matches("_v2");
             assert_eq!(self.held(), held, "after call {nth}, of {name}");
             match outcome {
-                Err(error) => assert!(error.starts_with(&format!("{name} failed")), "{name}: {error}"),
-                Ok(()) => assert!(cleaners.contains(&name), "call {nth}, of {name}, went unnoticed"),
+                Err(error) => {
+                    assert!(error.starts_with(&format!("{name} failed")), "{name}: {error}")
+                }
+                Ok(()) => {
+                    assert!(cleaners.contains(&name), "call {nth}, of {name}, went unnoticed")
+                }
             }
             failed.insert(function.into());
         }
@@ -140,7 +154,8 @@ impl Waves {
         interrupt: extern "C" fn(u32),
     ) -> Tally {
         let (width, resident) = (device.width(), device.resident_waves());
-        let tally = c!(self.0, waves_check(client, width, resident, count, interrupt) -> *const Tally);
+        let tally =
+            c!(self.0, waves_check(client, width, resident, count, interrupt) -> *const Tally);
         // SAFETY: it points to `check_tally`.
         unsafe { tally.read() }
     }

@@ -17,7 +17,7 @@ use jitport_tests::tools;
 use jitport_tests::workshop::{Workshop, source};
 
 use crate::client::for_amdgpu;
-use crate::rig::{HSA, Library, SLAB, Waves, assert_all_right, c, install, libc_server};
+use crate::rig::{HSA, Library, SLAB, Waves, assert_all_right, c, install, libc_server, place};
 
 const STAND_IN: &str = "libhsakmt.so.1";
 const CHILD: &str = "--over-the-stand-in";
@@ -26,7 +26,9 @@ const CHILD: &str = "--over-the-stand-in";
 type Case = (&'static str, &'static [&'static str], fn());
 
 macro_rules! cases {
-    ($($function:ident: $variables:expr,)*) => { &[$((stringify!($function), &$variables, $function)),*] };
+    ($($function:ident: $variables:expr,)*) => {
+        &[$((stringify!($function), &$variables, $function)),*]
+    };
 }
 
 const CASES: &[Case] = cases![
@@ -56,10 +58,10 @@ fn in_a_child((name, variables, _): Case) -> Outcome {
     install_stand_in(&workshop)?;
     install(&workshop, "hsa_program.c", "program.so", &["-lhsa-runtime64"])?;
     Waves::install(&workshop)?;
-    if name.contains("waves") || name.contains("executable") {
-        // Debian's ROCr is older than clang's default.
-        for_amdgpu(&workshop, "gfx801", "-mcode-object-version=4")?;
-    }
+    // Debian's ROCr is older than clang's default version.
+    place(&workshop, "check.hsaco", "check.hsaco", || {
+        for_amdgpu(&workshop, "gfx801", "-mcode-object-version=4")
+    })?;
     let mut child = Command::new(env::current_exe().unwrap());
     child.args([CHILD, name]).current_dir(workshop.path()).env("LD_LIBRARY_PATH", workshop.path());
     run(child.envs(variables.iter().filter_map(|it| it.split_once('=')))).assert_status(0);

@@ -66,19 +66,37 @@ impl Kernels {
     /// Runs a kernel on at least `warps` warps, and returns how long that took.
     ///
     /// If it hangs this ends the process, since cleaning up would wait for it.
-    pub(super) fn run(&self, name: &CStr, warps: u32, mut argument: u32) -> Result<Duration, Error> {
+    pub(super) fn run(
+        &self,
+        name: &CStr,
+        warps: u32,
+        mut argument: u32,
+    ) -> Result<Duration, Error> {
         let Self { api, module, timeout, .. } = self;
         let mut kernel = null_mut();
         // SAFETY: the module is loaded.
         let status = unsafe { (api.cuModuleGetFunction)(&raw mut kernel, *module, name.as_ptr()) };
         api.check("cuModuleGetFunction", status)?;
 
-        let (blocks, threads) = (warps.div_ceil(WARPS_PER_BLOCK), WARP * warps.min(WARPS_PER_BLOCK));
+        let (blocks, threads) =
+            (warps.div_ceil(WARPS_PER_BLOCK), WARP * warps.min(WARPS_PER_BLOCK));
         let mut pointer: *mut c_void = (&raw mut argument).cast();
         let (arguments, stream, start) = (&raw mut pointer, null_mut(), Instant::now());
         // SAFETY: each of our kernels takes one `uint32_t`.
         let status = unsafe {
-            (api.cuLaunchKernel)(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, null_mut())
+            (api.cuLaunchKernel)(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                arguments,
+                null_mut(),
+            )
         };
         api.check("cuLaunchKernel", status)?;
 

@@ -81,7 +81,8 @@ impl Check {
             ("round trips", tally.round_trips, round_trips),
         ] {
             is_right &= found == expected;
-            let verdict = if found == expected { "ok".into() } else { format!("WRONG, not {expected}") };
+            let verdict =
+                if found == expected { "ok".into() } else { format!("WRONG, not {expected}") };
             writeln!(out, "  {what:<24} {found:>9}  {verdict}")?;
         }
         if !is_right {

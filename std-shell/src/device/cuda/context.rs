@@ -85,8 +85,8 @@ unsafe impl Device for Context {
             call!(api, cuMemHostGetDevicePointer_v2(&raw mut address, start, 0))
                 .inspect_err(|_| _ = (api.cuMemFreeHost)(start))
         })?;
-        let host =
-            NonNull::new(start.cast()).ok_or(unusable("cuMemHostAlloc", "it gave a null pointer"))?;
+        let host = NonNull::new(start.cast())
+            .ok_or(unusable("cuMemHostAlloc", "it gave a null pointer"))?;
         Ok(SharedMemory::new(host, Addr::new(address), len))
     }
 

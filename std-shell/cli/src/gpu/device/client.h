@@ -163,26 +163,28 @@ static inline const union rpc_packet *rpc_receive(struct rpc_port *port) {
 // Sends a byte string from each lane: its length, and then its bytes, 64 to a packet.
 [[gnu::noinline]] static void rpc_send_bytes(struct rpc_port *port, const void *from,
                                              uint64_t length) {
-  rpc_packet(port)->words[0] = length;
+  // Filled here, so that the bus carries words and not single bytes.
+  union rpc_packet packet = {.words = {length}};
   uint64_t sent = 0;
-  uint32_t at = sizeof length;
-  do {
-    for (union rpc_packet *packet = rpc_packet(port); at < sizeof *packet && sent < length;)
-      packet->bytes[at++] = ((const char *)from)[sent++];
+  for (uint32_t at = sizeof length;; at = 0) {
+    while (at < sizeof packet && sent < length)
+      packet.bytes[at++] = ((const char *)from)[sent++];
+    *rpc_packet(port) = packet;
     rpc_send(port);
-    at = 0;
-  } while (__gpu_ballot(port->lanes, sent < length));
+    if (!__gpu_ballot(port->lanes, sent < length))
+      return;
+  }
 }
 
 // Receives a byte string in each lane, and returns its length. What does not fit is dropped.
 [[gnu::noinline]] static uint64_t rpc_receive_bytes(struct rpc_port *port, void *into,
                                                     uint64_t capacity) {
-  const union rpc_packet *packet = rpc_receive(port);
-  uint64_t length = packet->words[0], received = 0;
-  for (uint32_t at = sizeof length;; at = 0, packet = rpc_receive(port)) {
-    for (; at < sizeof *packet && received < length; at++, received++)
+  union rpc_packet packet = *rpc_receive(port);
+  uint64_t length = packet.words[0], received = 0;
+  for (uint32_t at = sizeof length;; at = 0, packet = *rpc_receive(port)) {
+    for (; at < sizeof packet && received < length; at++, received++)
       if (received < capacity)
-        ((char *)into)[received] = packet->bytes[at];
+        ((char *)into)[received] = packet.bytes[at];
     if (!__gpu_ballot(port->lanes, received < length))
       return length;
   }
