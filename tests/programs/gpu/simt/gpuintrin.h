@@ -15,6 +15,11 @@ void __gpu_thread_suspend(void);
 // Waits for all of `lanes`, and returns the bitwise or of their values.
 uint64_t waves_meet(uint64_t lanes, uint64_t value);
 
+// Called before each atomic store.
+void waves_will_store(const void *address);
+#define __scoped_atomic_store_n(address, value, order, scope)                                      \
+  (waves_will_store(address), __atomic_store_n(address, value, order))
+
 static inline bool __gpu_is_first_in_lane(uint64_t lanes) {
   return __gpu_lane_id() == __builtin_ctzll(lanes);
 }

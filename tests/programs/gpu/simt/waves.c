@@ -1,8 +1,7 @@
 // Runs the device client and the kernels of `jitport check-gpu` on one host thread.
 //
 // Each lane is a coroutine that runs by itself until it meets others, as on NVIDIA's GPUs. In
-// every other wave the first lane runs last, so a client that leaves out a meeting fails here.
-// This says nothing of a GPU's memory ordering.
+// every other wave the first lane runs last. This says nothing of a GPU's memory ordering.
 #undef _FORTIFY_SOURCE // It refuses a jump to another stack.
 #include <assert.h>
 #include <setjmp.h>
@@ -39,7 +38,7 @@ static struct grid grid;
 static struct wave *wave;
 static uint32_t lane_id;
 static jmp_buf scheduler;
-static uint64_t meetings;
+static uint64_t steps; // Stands still while every wave waits for the server.
 
 static uint32_t thread_in_grid(void) { return wave->id * grid.width + lane_id; }
 uint32_t __gpu_num_lanes(void) { return grid.width; }
@@ -96,10 +95,22 @@ uint64_t waves_meet(uint64_t lanes, uint64_t value) {
     for (uint64_t rest = lanes; rest; rest &= rest - 1)
       wave->lanes[__builtin_ctzll(rest)].value = value;
     wave->waiting &= ~lanes;
-    meetings++;
+    steps++;
   }
   leave_lane();
   return self->value;
+}
+
+// A lane that has yet to write its packet when the port is handed over does so now, and is caught.
+void waves_will_store(const void *address) {
+  size_t port = ((uintptr_t)address - (uintptr_t)__llvm_rpc_client.outbox) / sizeof(uint32_t);
+  if (port >= __llvm_rpc_client.port_count)
+    return;
+  union rpc_packet *packets = &__llvm_rpc_client.packets[port * grid.width], before[grid.width];
+  memcpy(before, packets, sizeof before);
+  __gpu_thread_suspend();
+  assert(!memcmp(before, packets, sizeof before));
+  steps++;
 }
 
 // Runs the current wave until all that is left of it waits for the server or another wave.
@@ -119,7 +130,7 @@ void waves_run(const struct grid *wanted) {
   struct wave *waves = calloc(resident, sizeof *waves);
   struct lane *lanes = calloc(resident * grid.width, sizeof *lanes);
   for (bool is_busy = true; is_busy;) {
-    uint64_t meetings_before = meetings;
+    uint64_t steps_before = steps;
     is_busy = false;
     for (wave = waves; wave < waves + resident; wave++) {
       if (!wave->running && started < count)
@@ -131,7 +142,7 @@ void waves_run(const struct grid *wanted) {
     const struct rpc_doorbell *doorbell = __llvm_rpc_client.doorbell;
     if (doorbell->mailbox && grid.interrupt && rpc_load(doorbell->mailbox) == doorbell->event_id)
       grid.interrupt(doorbell->event_id);
-    if (meetings == meetings_before)
+    if (steps == steps_before)
       usleep(20);
   }
   free(lanes);
