@@ -10,9 +10,11 @@
 //! | [`perf`] | profiles a child |
 //! | [`workshop`] | compiles the sources in `programs/` |
 //! | [`driver`] | times an executor from LLVM's own controller class |
+//! | [`c_device`] | passes a C program off as a GPU |
 //! | [`report`] | measures jitport beside a peer, and prints the table |
 
 pub mod binaries;
+pub mod c_device;
 pub mod driver;
 pub mod harness;
 pub mod perf;

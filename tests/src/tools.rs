@@ -22,6 +22,8 @@ pub const LLVM_CONFIG: Tool = Tool::llvm("llvm-config", 22, "llvm");
 pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
 pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm");
+/// The other C compiler.
+pub const GCC: Tool = Tool::program("gcc", "gcc");
 /// The debugger.
 pub const GDB: Tool = Tool::program("gdb", "gdb");
 

@@ -137,8 +137,8 @@ impl SharedMemory {
 
 /// A doorbell with a 64-bit count, which any number of devices may share.
 ///
-/// To [`ring`](Doorbell::ring) is to add one and, if the count was zero, to wake the sleeper. A
-/// wave does so whenever it opens a port. [`wait`](Doorbell::wait) sleeps while the count is zero.
+/// [`wait`](Doorbell::wait) sleeps while the count is zero. [`ring`](Doorbell::ring) adds one and
+/// wakes the sleeper. A wave that opens a port does the same, but wakes it only if the count was zero.
 pub trait Signal: Doorbell + Send + Sync {
     /// The count.
     fn count(&self) -> i64;
