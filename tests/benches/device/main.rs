@@ -13,7 +13,7 @@ use std::time::Duration;
 use jitport::Addr;
 use jitport::device::{Device, Exchange, Handled, Layout, Options, Server};
 use jitport_tests::c_device::{self, Bell, CDevice, CImage};
-use jitport_tests::process::{Process, stdout_of};
+use jitport_tests::process::Process;
 use jitport_tests::report::{self, Figure, Report, Target, Unit};
 use jitport_tests::tools::Missing;
 use jitport_tests::transcript::Transcript;
@@ -106,7 +106,8 @@ impl Bench {
 
     /// The kernel checks every answer.
     fn round_trip(&self, (_server, image): (impl Sized, CImage), act: &str) -> f64 {
-        stdout_of(&mut image.launch(&self.kernel, act, CALLS)).trim().parse().unwrap()
+        let kernel = Process::spawn(&mut image.launch(&self.kernel, act, CALLS));
+        kernel.finish().assert_status(0).stdout.trim().parse().unwrap()
     }
 }
 

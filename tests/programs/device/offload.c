@@ -45,7 +45,8 @@ unsigned launch(uint32_t ports, uint32_t width, uint32_t calls) {
   char *buffer = memset(aligned_alloc(64, size), 0, size);
   process client = process_at(CLIENT, buffer, ports);
   server = process_at(SERVER, buffer, ports);
-  wave_width = width, halt = false, left_to_offload = 0, spins_before_yield = 64;
+  wave_width = width, left_to_offload = 0, spins_before_yield = 64;
+  halt = false;
   pthread_t thread;
   CHECK(pthread_create(&thread, NULL, serve, NULL) == 0);
 

@@ -62,7 +62,7 @@ typedef enum { CLIENT, SERVER } side;
 
 // A GPU only spins. Tests, which have more waves than cores, lower this.
 static unsigned spins_before_yield = UINT_MAX;
-static bool drops_interrupts;
+[[maybe_unused]] static bool drops_interrupts;
 
 static inline size_t buffer_size(uint32_t ports, uint32_t width) {
   return (LAYOUT == 2 ? 64 : 0) + 24 * (size_t)ports + 64 * (size_t)ports * width;

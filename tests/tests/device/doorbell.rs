@@ -3,7 +3,7 @@
 use jitport::device::{Layout, Signal};
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
-use jitport_tests::process::{self, wait_until};
+use jitport_tests::process::wait_until;
 use jitport_tests::tests;
 
 use crate::rig::{Kernel, Rig, options, wait_for_sleep};
@@ -65,8 +65,7 @@ fn requests_are_served_when_every_interrupt_is_dropped() -> Outcome {
     let device = CDevice::new(32, 8, Bell::Interrupt);
     let (image, _) = rig.load(&device, Layout::V2);
     wait_for_sleep(&device);
-    let mut launch = image.launch(&kernel.program, "calls", 6);
-    process::run(launch.env("DROP_INTERRUPTS", "1")).assert_status(0);
+    kernel.run_without_interrupts(&image, "calls", 6);
     Ok(())
 }
 

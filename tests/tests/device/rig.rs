@@ -12,7 +12,7 @@ use jitport::device::{
     Server,
 };
 use jitport_tests::c_device::{self, CDevice, CImage};
-use jitport_tests::process::{self, PATIENCE, wait_until};
+use jitport_tests::process::{PATIENCE, Process, wait_until};
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 
@@ -131,7 +131,7 @@ impl Rig {
 
 /// `kernel.c`, compiled for one layout.
 pub(crate) struct Kernel {
-    pub(crate) program: PathBuf,
+    program: PathBuf,
     _workshop: Workshop,
 }
 
@@ -144,7 +144,13 @@ impl Kernel {
 
     #[track_caller]
     pub(crate) fn run(&self, image: &CImage, act: &str, number: u64) {
-        process::run(&mut image.launch(&self.program, act, number)).assert_status(0);
+        Process::spawn(&mut image.launch(&self.program, act, number)).finish().assert_status(0);
+    }
+
+    #[track_caller]
+    pub(crate) fn run_without_interrupts(&self, image: &CImage, act: &str, number: u64) {
+        let mut launch = image.launch(&self.program, act, number);
+        Process::spawn(launch.env("DROP_INTERRUPTS", "1")).finish().assert_status(0);
     }
 }
 

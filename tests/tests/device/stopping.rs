@@ -41,8 +41,7 @@ fn the_last_messages_of_a_kernel_are_handled_once(ending: &str) -> Outcome {
     let device = CDevice::new(32, 130, Bell::InterruptOnly);
     let (image, id) = rig.load(&device, Layout::V2);
     wait_for_sleep(&device);
-    let mut launch = image.launch(&kernel.program, "post", 130);
-    process::run(launch.env("DROP_INTERRUPTS", "1")).assert_status(0);
+    kernel.run_without_interrupts(&image, "post", 130);
 
     match ending {
         "flush" => rig.server.flush().unwrap(),

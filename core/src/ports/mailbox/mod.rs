@@ -14,6 +14,8 @@ mod client;
 mod error;
 mod event;
 mod exchange;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
 mod foreign;
 mod handler;
 mod layout;
@@ -26,6 +28,8 @@ mod served;
 mod server;
 mod stream;
 mod task;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 pub use client::{Call, Client};
 pub use error::{Error, Stalled, TooLong};

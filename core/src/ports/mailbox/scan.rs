@@ -53,7 +53,7 @@ pub(super) struct Scan<P: Platform> {
     pub(super) recent: usize,
     /// The next block to compare.
     cursor: usize,
-    vectors: Option<vector::Vectors>,
+    pub(super) vectors: Option<vector::Vectors>,
 }
 
 impl<P: Platform> Scan<P> {
@@ -116,7 +116,7 @@ mod vector {
 
     /// Proof that the CPU has AVX2.
     #[derive(Clone, Copy)]
-    pub(super) struct Vectors(());
+    pub(in super::super) struct Vectors(());
 
     impl Vectors {
         pub(super) fn detect() -> Option<Self> {
@@ -173,7 +173,7 @@ mod vector {
     use super::*;
 
     #[derive(Clone, Copy)]
-    pub(super) enum Vectors {}
+    pub(in super::super) enum Vectors {}
 
     impl Vectors {
         pub(super) fn detect() -> Option<Self> {

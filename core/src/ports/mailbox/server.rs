@@ -107,9 +107,6 @@ impl<P: Platform, I: Image> Server<P, I> {
                 outcome = nap_until(deadline, doorbell);
             }
             self.chosen(image).for_each(Ports::await_open);
-            if !self.chosen(image).any(Ports::is_awaited) {
-                break;
-            }
             while self.chosen(image).any(Ports::is_awaited) && outcome.is_ok() {
                 if doorbell.spin(|| self.poll()) || self.poll() {
                     outcome = if doorbell.now() < deadline { Ok(()) } else { Err(Stalled) };
