@@ -15,10 +15,10 @@ pub enum Packing {
 }
 
 impl Packing {
-    /// Where an item of `size` bytes ends, if the one before it ends at `offset`.
+    /// Where an item of 0, 4 or 8 bytes ends, if the one before it ends at `offset`.
     pub(super) fn end_of(self, size: usize, offset: usize) -> usize {
         let gap = match self {
-            Self::Aligned if size > 0 => offset.wrapping_neg() % size,
+            Self::Aligned if size > 0 => offset.wrapping_neg() & (size - 1),
             _ => 0,
         };
         offset.saturating_add(gap + size)
@@ -63,8 +63,7 @@ impl<'a> Arguments<'a> {
     fn item(&mut self, size: usize) -> Result<u64, PrintfError> {
         self.offset = self.packing.end_of(size, self.offset);
         let item = self.block.get(self.offset - size..self.offset);
-        let mut bytes = [0; 8];
-        bytes[..size].copy_from_slice(item.ok_or(PrintfError::TooFewArguments)?);
-        Ok(u64::from_le_bytes(bytes))
+        let bytes = item.ok_or(PrintfError::TooFewArguments)?.iter().rev();
+        Ok(bytes.fold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 }

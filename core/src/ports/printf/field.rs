@@ -96,15 +96,20 @@ impl<'a> Output<'a> {
             () => (padding, 0, 0),
         };
         self.repeat(&[b' '; 64], before);
-        for part in prefixes.iter().chain(&[Part::Zeros(zeros)]).chain(body) {
-            match *part {
-                Part::Text([]) => {}
-                Part::Text(text) => (self.emit)(text),
-                Part::Zeros(count) => self.repeat(&[b'0'; 64], count),
-            }
-        }
+        prefixes.into_iter().for_each(|prefix| self.part(prefix));
+        self.part(Part::Zeros(zeros));
+        body.iter().for_each(|&part| self.part(part));
         self.repeat(&[b' '; 64], after);
         Ok(())
+    }
+
+    #[inline]
+    fn part(&mut self, part: Part) {
+        match part {
+            Part::Text([]) => {}
+            Part::Text(text) => (self.emit)(text),
+            Part::Zeros(count) => self.repeat(&[b'0'; 64], count),
+        }
     }
 
     fn claim(&mut self, len: usize) -> Result<(), PrintfError> {

@@ -13,8 +13,8 @@ pub(super) struct Digits {
 impl Digits {
     /// Inlined so that the division is by a constant.
     #[inline(always)]
-    pub(super) fn new(mut value: u64, radix: Radix, style: Style) -> Self {
-        let alphabet = style.cased(b"0123456789abcdef", b"0123456789ABCDEF");
+    pub(super) fn new(mut value: u64, radix: Radix, is_upper: bool) -> Self {
+        let alphabet = if is_upper { b"0123456789ABCDEF" } else { b"0123456789abcdef" };
         let mut digits = Self { buffer: [b'0'; 64], start: 64 };
         while value > 0 {
             digits.start -= 1;
@@ -69,9 +69,9 @@ fn number(
     radix: Radix,
 ) -> Result<(), PrintfError> {
     let digits = match radix {
-        Radix::Decimal => Digits::new(magnitude, Radix::Decimal, style),
-        Radix::Hex => Digits::new(magnitude, Radix::Hex, style),
-        _ => Digits::new(magnitude, radix, style),
+        Radix::Decimal => Digits::new(magnitude, Radix::Decimal, false),
+        Radix::Hex => Digits::new(magnitude, Radix::Hex, style.has(Flags::UPPER)),
+        _ => Digits::new(magnitude, radix, false),
     };
     let digits = digits.at_least(0);
     let mut zeros = style.precision.unwrap_or(1).saturating_sub(digits.len());

@@ -23,6 +23,7 @@ mod directive;
 mod field;
 mod float;
 mod integer;
+mod rounding;
 #[cfg(test)]
 mod tests;
 
@@ -73,9 +74,10 @@ impl<'a> Format<'a> {
     /// The bytes of arguments that the format consumes.
     pub fn block_len(self) -> usize {
         let star = |amount| if amount == Amount::Passed { 4 } else { 0 };
-        self.directives()
-            .flat_map(|it| [star(it.width), star(it.precision), it.conversion.size()])
-            .fold(0, |offset, size| self.packing.end_of(size, offset))
+        self.directives().fold(0, |offset, it| {
+            let sizes = [star(it.width), star(it.precision), it.conversion.size()];
+            sizes.into_iter().fold(offset, |offset, size| self.packing.end_of(size, offset))
+        })
     }
 
     /// The device's addresses of the strings to fetch: each `%s` in `block` that is not null.
