@@ -129,7 +129,8 @@ macro_rules! layout {
         use hsa_abi::$record;
         let name = stringify!($record);
         let (size, alignment) = (size_of::<$record>(), align_of::<$record>());
-        let mut claims = vec![format!("sizeof({name}) == {size} && alignof({name}) == {alignment}")];
+        let whole = format!("sizeof({name}) == {size} && alignof({name}) == {alignment}");
+        let mut claims = vec![whole];
         $(
             let _: fn($record) -> $type = |record| record.$field;
             let (field, size) = (stringify!($field), size_of::<$type>());
