@@ -48,10 +48,18 @@ static double seconds_per_call(wave *w, uint64_t calls, bool at_random) {
   return (seconds() - start) / calls;
 }
 
+static int ascending(const void *a, const void *b) {
+  return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
+
+// Prints the median of 101 batches, which a preemption of either side does not move.
 static void time_calls(wave *w, uint64_t calls, bool at_random) {
+  double batches[101];
   spins_before_yield = UINT_MAX;
-  seconds_per_call(w, calls / 4, at_random);
-  printf("%g\n", seconds_per_call(w, calls, at_random));
+  for (int batch = 0; batch < 101; batch++)
+    batches[batch] = seconds_per_call(w, calls / 100, at_random);
+  qsort(batches, 101, sizeof *batches, ascending);
+  printf("%g\n", batches[50]);
 }
 
 int main(int argc, char **argv) {

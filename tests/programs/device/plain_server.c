@@ -12,7 +12,10 @@ int main(int argc, char **argv) {
 #if LAYOUT == 2
   _Atomic uint64_t *count = (void *)strtoull(argv[4], NULL, 0);
   // A server that never sleeps needs no interrupt. The count is kept off zero to spare it them.
-  if (count) *count = 1, *(doorbell *)buffer = (doorbell){count, count + 8, 1};
+  if (count) {
+    *count = 1;
+    *(doorbell *)buffer = (doorbell){count, count + 8, 1};
+  }
 #endif
   *(process *)strtoull(argv[1], NULL, 0) = process_at(CLIENT, buffer, ports);
   puts("planted"), fflush(stdout);
