@@ -18,6 +18,9 @@ use crate::object::Object;
 use crate::program::{CELLS, EXITS, Intrinsic, Program, module};
 use crate::rig::{HOST, Trampoline};
 
+const EVERY_PLACE: [&str; 5] =
+    ["address", "constant", "general register", "stack", "vector register"];
+
 pub(crate) fn tests() -> Vec<Trial> {
     jitport_tests::tests![
         deoptimize_calls_give_up_every_value_and_return_to_the_caller,
@@ -47,17 +50,17 @@ fn so_do_those_that_leave_values_in_registers() -> Outcome {
 }
 
 fn a_call_written_over_a_stackmap_does_the_same() -> Outcome {
-    assert_eq!(take_every_exit(Intrinsic::StackMap, &["-O2"])?.len(), 5);
+    assert_eq!(take_every_exit(Intrinsic::StackMap, &["-O2"])?, EVERY_PLACE.into());
     Ok(())
 }
 
 fn a_patchpoint_gives_up_every_value_and_goes_on() -> Outcome {
-    assert_eq!(take_every_exit(Intrinsic::Patchpoint, &["-O2"])?.len(), 5);
+    assert_eq!(take_every_exit(Intrinsic::Patchpoint, &["-O2"])?, EVERY_PLACE.into());
     Ok(())
 }
 
 fn programs(random: &mut Rng) -> Vec<Program> {
-    (0..24).map(|_| Program::random(random)).collect()
+    (0..16).map(|_| Program::random(random)).collect()
 }
 
 /// Runs each exit of each program, and returns the kinds of place that values were in.

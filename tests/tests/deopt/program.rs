@@ -87,9 +87,10 @@ impl Operand {
 
 impl Program {
     pub(crate) fn random(random: &mut Rng) -> Self {
-        let types: Vec<_> = (0..random.usize(1..48)).map(|_| TYPES[random.usize(..10)]).collect();
+        let types: Vec<_> =
+            (0..random.usize(1..CELLS)).map(|_| TYPES[random.usize(..10)]).collect();
         let exits = [(); EXITS].map(|()| {
-            let operands = (0..random.usize(..40)).map(|_| match random.u8(..12) {
+            let operands = (0..random.usize(..120)).map(|_| match random.u8(..12) {
                 0 => Operand::Local,
                 1 => Operand::Constant(random.i64(..) >> random.u8(..64)),
                 _ => {
