@@ -4,7 +4,7 @@ use std::arch::naked_asm;
 use std::backtrace::Backtrace;
 
 use jitport::heap::CodeHeap;
-use jitport_core::runtime::deopt::{Register, Registers};
+use jitport::runtime::deopt::{Register, Registers};
 use jitport_tests::harness::{Outcome, Trial};
 
 use crate::rig::{HOST, Trampoline};

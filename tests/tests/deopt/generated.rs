@@ -7,7 +7,7 @@ use std::hint::black_box;
 use fastrand::Rng;
 use jitport::heap::{Block, CodeHeap, Section};
 use jitport::{Addr, Os};
-use jitport_core::runtime::deopt::{
+use jitport::runtime::deopt::{
     Architecture, Epilogue, ExitError, Exits, Location, Ownership, Register, StackMap, Stopped,
 };
 use jitport_tests::harness::{Outcome, Trial};

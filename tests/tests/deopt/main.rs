@@ -6,9 +6,10 @@ mod capture;
 mod generated;
 mod guard;
 mod object;
+mod profiles;
 mod program;
 mod rig;
 
 fn main() -> std::process::ExitCode {
-    jitport_tests::harness::run([capture::tests(), generated::tests(), guard::tests()])
+    jitport_tests::harness::run([capture::tests(), generated::tests(), guard::tests(), profiles::tests()])
 }

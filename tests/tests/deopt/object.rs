@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use jitport::Addr;
-use jitport_core::runtime::deopt::Architecture;
+use jitport::runtime::deopt::Architecture;
 use jitport_tests::process::stdout_of;
 use jitport_tests::tools::{LLC, Missing};
 use jitport_tests::workshop::Workshop;

@@ -7,8 +7,8 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
-use jitport_core::runtime::Key;
-use jitport_core::runtime::deopt::{Representation, Value};
+use jitport::runtime::Key;
+use jitport::runtime::deopt::{Representation, Value};
 
 pub(crate) const CELLS: usize = 64;
 pub(crate) const EXITS: usize = 3;

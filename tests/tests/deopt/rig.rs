@@ -6,7 +6,7 @@ use std::ptr;
 
 use jitport::Addr;
 use jitport::heap::{Block, CodeHeap};
-use jitport_core::runtime::deopt::{self, Architecture, Registers};
+use jitport::runtime::deopt::{self, Architecture, Registers};
 
 pub(crate) const HOST: Architecture = Architecture::HOST.unwrap();
 

@@ -1,12 +1,12 @@
 //! A function's exits, as a handler reads them.
 
+use core::sync::atomic::Ordering::Relaxed;
 use core::fmt;
 
 use super::tables::{NO_VALUE, PackedExit, Tables};
 use super::{Epilogue, ExitDraft, ExitError, LiveValue, Machine, Ownership, ReadError, Value};
 use crate::collections::Boxed;
 use crate::platform::Platform;
-use crate::runtime::profile::sync::Ordering::Relaxed;
 use crate::runtime::{FrameState, Key, TypeCounts};
 
 /// The places at which one function's code can give up, and what is live at each.

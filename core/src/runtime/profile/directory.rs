@@ -6,11 +6,11 @@
 
 #![allow(unsafe_code, reason = "readers reach the newest table through a pointer")]
 
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::ptr;
 
 use super::site::{Header, Place, Site};
-use super::sync::Ordering::{Acquire, Relaxed, Release};
-use super::sync::{AtomicPtr, AtomicU32};
+use crate::runtime::sync::{AtomicPtr, AtomicU32};
 use crate::collections::{Boxed, List};
 use crate::platform::{Platform, PlatformError};
 

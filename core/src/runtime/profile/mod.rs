@@ -3,7 +3,6 @@
 mod directory;
 mod ledger;
 mod site;
-pub(super) mod sync;
 pub(super) mod tally;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -17,7 +16,7 @@ use tally::MAX_ARITY;
 pub use tally::TypeCounts;
 
 use super::Key;
-use crate::platform::{Addr, Lock, Platform, PlatformError};
+use crate::platform::{Addr, Lanes, Lock, Platform, PlatformError};
 
 /// Which types a full profile names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,13 +58,15 @@ pub struct Profiles<P: Platform> {
     directory: Directory<P>,
     ledger: P::Lock<Ledger<P>>,
     keep: Keep,
+    platform: P,
 }
 
-impl<P: Platform> Profiles<P> {
+impl<P: Platform + Lanes> Profiles<P> {
     /// No profiles yet. This allocates nothing.
     pub fn new(platform: &P, keep: Keep) -> Self {
         let (directory, tables) = Directory::new(platform);
-        Self { directory, ledger: Lock::new(Ledger::new(platform, tables)), keep }
+        let ledger = Lock::new(Ledger::new(platform, tables));
+        Self { directory, ledger, keep, platform: platform.clone() }
     }
 
     /// The profile at `offset` in `function`, if it has been made.
@@ -92,7 +93,7 @@ impl<P: Platform> Profiles<P> {
                     .map(|site| Profile { profiles: self, site, generation: site.generation() }),
             };
         let found = self.get(function, offset);
-        let profile = found.map_or_else(|| self.ledger.with(find_or_add), Ok)?;
+        let profile = found.map_or_else(|| self.locked(find_or_add), Ok)?;
         match profile.arity() {
             existing if existing == arity => Ok(profile),
             existing => Err(ProfileError::OtherArity { existing, wanted: arity }),
@@ -102,17 +103,22 @@ impl<P: Platform> Profiles<P> {
     /// Drops the profiles of the function `key`, and turns the hits of every tuple that has the
     /// type `key` into overflow. It allocates nothing, and visits only those profiles.
     pub fn forget(&self, key: Key) {
-        self.ledger.with(|ledger| ledger.forget(key));
+        self.locked(|ledger| ledger.forget(key));
     }
 
     /// How many profiles there are.
     pub fn len(&self) -> usize {
-        self.ledger.with(|ledger| ledger.len())
+        self.locked(|ledger| ledger.len())
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// A child of `fork` never finds the lock held, since no fork happens inside `enter`.
+    fn locked<R>(&self, change: impl FnOnce(&mut Ledger<P>) -> R) -> R {
+        self.platform.enter(|_| self.ledger.with(change))
     }
 }
 
@@ -131,7 +137,7 @@ pub struct Profile<'profiles, P: Platform> {
     generation: u32,
 }
 
-impl<P: Platform> Profile<'_, P> {
+impl<P: Platform + Lanes> Profile<'_, P> {
     /// How many tuples a profile names.
     pub const ROWS: usize = tally::ROWS;
     /// Where the rows' tuples are, from [`addr`](Self::addr): one after another, a word to a type.
@@ -210,7 +216,7 @@ impl<P: Platform> Profile<'_, P> {
     }
 
     fn change(self, change: impl FnOnce(&mut Ledger<P>)) {
-        self.profiles.ledger.with(|ledger| self.is_current().then(|| change(ledger)));
+        self.profiles.locked(|ledger| self.is_current().then(|| change(ledger)));
     }
 
     #[inline]
@@ -227,7 +233,7 @@ impl<P: Platform> Clone for Profile<'_, P> {
 
 impl<P: Platform> Copy for Profile<'_, P> {}
 
-impl<P: Platform> fmt::Debug for Profile<'_, P> {
+impl<P: Platform + Lanes> fmt::Debug for Profile<'_, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Profile").field(&self.read()).finish()
     }

@@ -7,12 +7,12 @@
 
 #![allow(unsafe_code, reason = "a site's types follow it in memory")]
 
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::mem::offset_of;
 use core::ptr::NonNull;
 
-use super::sync::Ordering::{Acquire, Relaxed, Release};
-use super::sync::{AtomicPtr, AtomicU32, AtomicUsize, fence};
 use super::tally::{Counters, ROWS, Tally};
+use crate::runtime::sync::{AtomicPtr, AtomicU32, AtomicUsize, fence};
 use crate::platform::{Platform, PlatformError, records};
 use crate::runtime::Key;
 

@@ -1,12 +1,12 @@
+use core::sync::atomic::Ordering::Relaxed;
 use std::collections::BTreeMap;
 use std::thread;
 use std::vec::Vec;
 
 use proptest::prelude::*;
 
-use super::sync::Ordering::Relaxed;
-use super::sync::{AtomicU32, AtomicUsize};
 use super::*;
+use crate::runtime::sync::{AtomicU32, AtomicUsize};
 use crate::platform::fake::Fake;
 use crate::testing::seeded;
 

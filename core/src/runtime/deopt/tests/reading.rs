@@ -1,10 +1,10 @@
+use core::sync::atomic::Ordering::Relaxed;
 use core::cell::RefCell;
 use std::thread;
 use std::vec::Vec;
 
 use super::*;
 use crate::platform::Addr;
-use crate::runtime::profile::sync::Ordering::Relaxed;
 
 const STACK: Addr = Addr::new(0x7000);
 
