@@ -6,10 +6,10 @@ use std::hint::black_box;
 
 use fastrand::Rng;
 use jitport::heap::{Block, CodeHeap, Section};
-use jitport::{Addr, Os};
 use jitport::runtime::deopt::{
     Architecture, Epilogue, ExitError, Exits, Location, Ownership, Register, StackMap, Stopped,
 };
+use jitport::{Addr, Os};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::stdout_of;
 use jitport_tests::tools::{LLVM_READOBJ, Missing};

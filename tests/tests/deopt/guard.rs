@@ -86,7 +86,8 @@ unsafe extern "C" fn deoptimize(vm: *mut c_void, registers: &mut Registers) {
     let fill = |slot: Option<u16>| slot.map(|number| values[usize::from(number)]);
     for frame in exit.frames() {
         let (state, offset) = (frame.state().index(), frame.bytecode_offset());
-        let (locals, stack) = (frame.locals().map(fill).collect(), frame.stack().map(fill).collect());
+        let (locals, stack) =
+            (frame.locals().map(fill).collect(), frame.stack().map(fill).collect());
         diary.note(Event::Frame { state, offset, locals, stack });
     }
 
@@ -122,7 +123,9 @@ fn compile(vm: &Vm) -> Result<Hold, Missing> {
     exit.frame(unbox, 4, [Some(0)], [Some(5), Some(7)]).unwrap();
     exit.guilty(5).unwrap();
     exit.return_offset(record.offset()).unwrap();
-    exit.epilogue(Epilogue::from_eh_frame(HOST, &linked.eh_frame, linked.addr, after_call).unwrap());
+    exit.epilogue(
+        Epilogue::from_eh_frame(HOST, &linked.eh_frame, linked.addr, after_call).unwrap(),
+    );
     exit.finish().unwrap();
     Ok(builder.publish(code.publish().unwrap()).unwrap())
 }

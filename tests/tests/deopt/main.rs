@@ -11,5 +11,10 @@ mod program;
 mod rig;
 
 fn main() -> std::process::ExitCode {
-    jitport_tests::harness::run([capture::tests(), generated::tests(), guard::tests(), profiles::tests()])
+    jitport_tests::harness::run([
+        capture::tests(),
+        generated::tests(),
+        guard::tests(),
+        profiles::tests(),
+    ])
 }

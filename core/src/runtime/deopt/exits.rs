@@ -1,7 +1,7 @@
 //! A function's exits, as a handler reads them.
 
-use core::sync::atomic::Ordering::Relaxed;
 use core::fmt;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::tables::{NO_VALUE, PackedExit, Tables};
 use super::{Epilogue, ExitDraft, ExitError, LiveValue, Machine, Ownership, ReadError, Value};

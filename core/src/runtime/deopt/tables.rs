@@ -3,11 +3,11 @@
 use core::ops::Range;
 
 use super::{Epilogue, ExitError, LiveValue, Location, Ownership, Register, Representation};
-use crate::runtime::sync::{AtomicU32, AtomicUsize};
 use crate::collections::List;
 use crate::platform::Platform;
 use crate::runtime::FrameState;
 use crate::runtime::profile::tally::{Counters, ROWS, Tally};
+use crate::runtime::sync::{AtomicU32, AtomicUsize};
 
 /// In place of a value's index: an empty slot, or no guilty value.
 pub(super) const NO_VALUE: u16 = u16::MAX;

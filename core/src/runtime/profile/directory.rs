@@ -6,13 +6,13 @@
 
 #![allow(unsafe_code, reason = "readers reach the newest table through a pointer")]
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::ptr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::site::{Header, Place, Site};
-use crate::runtime::sync::{AtomicPtr, AtomicU32};
 use crate::collections::{Boxed, List};
 use crate::platform::{Platform, PlatformError};
+use crate::runtime::sync::{AtomicPtr, AtomicU32};
 
 const FIRST_LEN: usize = if cfg!(loom) { 2 } else { 16 };
 

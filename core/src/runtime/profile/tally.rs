@@ -6,11 +6,11 @@
 //! T3. A row's types are believed only if its version was even, and the same, before and after
 //!     they were read. Counting does without that, so a race may lose or misplace a hit.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::cmp::Reverse;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::runtime::sync::{AtomicU32, AtomicUsize, fence};
 use crate::runtime::Key;
+use crate::runtime::sync::{AtomicU32, AtomicUsize, fence};
 
 /// How many distinct tuples are named.
 pub(in crate::runtime) const ROWS: usize = 4;

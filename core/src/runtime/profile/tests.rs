@@ -6,8 +6,8 @@ use std::vec::Vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::runtime::sync::{AtomicU32, AtomicUsize};
 use crate::platform::fake::Fake;
+use crate::runtime::sync::{AtomicU32, AtomicUsize};
 use crate::testing::seeded;
 
 fn key(word: usize) -> Key {

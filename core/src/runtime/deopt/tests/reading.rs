@@ -1,5 +1,5 @@
-use core::sync::atomic::Ordering::Relaxed;
 use core::cell::RefCell;
+use core::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::vec::Vec;
 
