@@ -7,10 +7,10 @@
 //!     they were read. Counting does without that, so a race may lose or misplace a hit.
 
 use core::cmp::Reverse;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::sync::Ordering::{Acquire, Relaxed, Release};
-use super::sync::{AtomicU32, AtomicUsize, fence};
 use crate::runtime::Key;
+use crate::runtime::sync::{AtomicU32, AtomicUsize, fence};
 
 /// How many distinct tuples are named.
 pub(in crate::runtime) const ROWS: usize = 4;
