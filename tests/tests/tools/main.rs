@@ -15,6 +15,7 @@ mod code;
 mod files;
 mod gdb;
 mod perf;
+mod runtime;
 mod unwinding;
 
 use std::env;
@@ -26,11 +27,24 @@ fn main() -> ExitCode {
     if let [_, flag, wanted, argument] = &env::args().collect::<Vec<_>>()[..]
         && flag == "--subject"
     {
-        let all = [files::SUBJECTS, gdb::SUBJECTS, perf::SUBJECTS, unwinding::SUBJECTS].concat();
+        let all = [
+            files::SUBJECTS,
+            gdb::SUBJECTS,
+            perf::SUBJECTS,
+            runtime::SUBJECTS,
+            unwinding::SUBJECTS,
+        ]
+        .concat();
         all.iter().find(|(name, _)| name == wanted).expect("a subject of that name").1(argument);
         return ExitCode::SUCCESS;
     }
-    harness::run([files::tests(), gdb::tests(), perf::tests(), unwinding::tests()])
+    harness::run([
+        files::tests(),
+        gdb::tests(),
+        perf::tests(),
+        runtime::tests(),
+        unwinding::tests(),
+    ])
 }
 
 fn subject(name: &str, argument: &str) -> Command {
