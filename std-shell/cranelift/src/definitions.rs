@@ -1,0 +1,260 @@
+//! What both modules know: the declarations, and which definition each one has now.
+
+use std::borrow::Cow;
+
+use cranelift_codegen::entity::SecondaryMap;
+use cranelift_codegen::ir::LibCall;
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_codegen::packed_option::PackedOption;
+use cranelift_module::{
+    DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
+};
+
+use crate::Error;
+use crate::error::shown;
+use crate::graph::{Graph, NodeId};
+use crate::object::{Maker, Target};
+
+/// Names the functions that Cranelift calls for what the CPU cannot do.
+pub(crate) type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
+
+pub(crate) struct Definitions<T> {
+    pub(crate) isa: OwnedTargetIsa,
+    pub(crate) declarations: ModuleDeclarations,
+    pub(crate) graph: Graph<T>,
+    libcall_names: LibCallNames,
+    /// The node that references to each get. It is held.
+    functions: SecondaryMap<FuncId, PackedOption<NodeId>>,
+    data: SecondaryMap<DataId, PackedOption<NodeId>>,
+}
+
+/// Where a reference leads.
+pub(crate) enum Binding<S> {
+    Itself,
+    Node(NodeId),
+    /// Out of the module.
+    Symbol(S),
+}
+
+impl<S> Binding<S> {
+    pub(crate) fn node(&self) -> Option<NodeId> {
+        if let Self::Node(node) = self { Some(*node) } else { None }
+    }
+}
+
+/// A name that the module has no definition for.
+pub(crate) struct Import<'a> {
+    pub(crate) name: &'a str,
+    /// Whether it is null if no one defines it.
+    pub(crate) is_weak: bool,
+    /// Its declaration, if it is a function that has one.
+    pub(crate) function: Option<FuncId>,
+}
+
+impl<T> Definitions<T> {
+    pub(crate) fn new(isa: OwnedTargetIsa, libcall_names: LibCallNames) -> Self {
+        Self {
+            isa,
+            declarations: ModuleDeclarations::default(),
+            graph: Graph::new(),
+            libcall_names,
+            functions: SecondaryMap::new(),
+            data: SecondaryMap::new(),
+        }
+    }
+
+    pub(crate) fn node(&self, item: FuncOrDataId) -> Option<NodeId> {
+        match item {
+            FuncOrDataId::Func(id) => self.functions[id].expand(),
+            FuncOrDataId::Data(id) => self.data[id].expand(),
+        }
+    }
+
+    /// Makes `node` the definition of `item`, and returns the one that it had.
+    pub(crate) fn replace(&mut self, item: FuncOrDataId, node: Option<NodeId>) -> Option<NodeId> {
+        let slot = match item {
+            FuncOrDataId::Func(id) => &mut self.functions[id],
+            FuncOrDataId::Data(id) => &mut self.data[id],
+        };
+        std::mem::replace(slot, node.into()).expand()
+    }
+
+    /// Takes the definition of `item` away from its name.
+    pub(crate) fn take(&mut self, item: FuncOrDataId) -> Result<NodeId, Error> {
+        self.node(item).and_then(|_| self.replace(item, None)).ok_or_else(|| self.undefined(item))
+    }
+
+    pub(crate) fn undefined(&self, item: FuncOrDataId) -> Error {
+        Error::Undefined(self.name(item).into())
+    }
+
+    /// What to call `item`, which may be anonymous or from another module.
+    pub(crate) fn name(&self, item: FuncOrDataId) -> Cow<'_, str> {
+        match (self.declaration(item), item) {
+            (Some((Some(name), _)), _) => name.into(),
+            (_, FuncOrDataId::Func(id)) => id.to_string().into(),
+            (_, FuncOrDataId::Data(id)) => id.to_string().into(),
+        }
+    }
+
+    /// The maker of a definition for `item`, if it may get one.
+    pub(crate) fn admit(&self, item: FuncOrDataId, may_replace: bool) -> ModuleResult<Maker<'_>> {
+        let name = self.name(item);
+        match self.declaration(item) {
+            None => Err(ModuleError::Undeclared(name.into())),
+            Some((_, Linkage::Import)) => Err(ModuleError::InvalidImportDefinition(name.into())),
+            _ if !may_replace && self.node(item).is_some() => {
+                Err(ModuleError::DuplicateDefinition(name.into()))
+            }
+            _ => Ok(Maker { isa: &*self.isa, name }),
+        }
+    }
+
+    /// Where a reference of `user` leads now. `resolve` is asked about all that is not defined here.
+    pub(crate) fn bind<S>(
+        &self,
+        user: &str,
+        target: Target,
+        resolve: impl FnOnce(Import<'_>) -> Result<Option<S>, Error>,
+    ) -> Result<Binding<S>, Error> {
+        let unresolved = |name: &str| Error::Unresolved { user: user.into(), symbol: name.into() };
+        let import = |import: Import<'_>| {
+            let name = import.name;
+            resolve(import)?.map(Binding::Symbol).ok_or_else(|| unresolved(name))
+        };
+        let item = match target {
+            Target::Itself => return Ok(Binding::Itself),
+            Target::LibCall(call) => {
+                let name = &(self.libcall_names)(call);
+                return import(Import { name, is_weak: false, function: None });
+            }
+            Target::CodeOf(id) => FuncOrDataId::Func(id),
+            Target::Declared(item) => item,
+        };
+        match (self.node(item), self.declaration(item), target) {
+            (Some(node), ..) => Ok(Binding::Node(node)),
+            (None, Some((Some(name), linkage)), Target::Declared(_)) => {
+                let function = if let FuncOrDataId::Func(id) = item { Some(id) } else { None };
+                import(Import { name, is_weak: linkage == Linkage::Preemptible, function })
+            }
+            _ => Err(unresolved(&self.name(item))),
+        }
+    }
+
+    fn declaration(&self, item: FuncOrDataId) -> Option<(Option<&str>, Linkage)> {
+        // Cranelift's look-ups panic at an id of another module. Its iterators know their length.
+        let declarations = &self.declarations;
+        match item {
+            FuncOrDataId::Func(id) => ((id.as_u32() as usize)
+                < declarations.get_functions().size_hint().0)
+                .then(|| declarations.get_function_decl(id))
+                .map(|it| (it.name.as_deref(), it.linkage)),
+            FuncOrDataId::Data(id) => ((id.as_u32() as usize)
+                < declarations.get_data_objects().size_hint().0)
+                .then(|| declarations.get_data_decl(id))
+                .map(|it| (it.name.as_deref(), it.linkage)),
+        }
+    }
+}
+
+pub(crate) fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(), Error> {
+    let refusal = || format!("{} is thread-local data, which is not supported", shown(name));
+    if is_thread_local { Err(Error::Invalid(refusal())) } else { Ok(()) }
+}
+
+/// Implements Cranelift's `Module` for a type with a field `definitions`, and the methods
+/// `is_replaceable`, `wants_unwind_tables` and `add`.
+macro_rules! implement_module {
+    ($module:ty) => {
+        const _: () = {
+            use cranelift_codegen::control::ControlPlane;
+            use cranelift_codegen::ir::Signature;
+            use cranelift_codegen::{Context, isa::TargetIsa};
+            use cranelift_module::{
+                DataDescription, DataId, FuncId, FuncOrDataId, Linkage, Module, ModuleDeclarations,
+                ModuleReloc, ModuleResult,
+            };
+            use $crate::definitions::refuse_thread_local;
+
+            impl Module for $module {
+                fn isa(&self) -> &dyn TargetIsa {
+                    &*self.definitions.isa
+                }
+
+                fn declarations(&self) -> &ModuleDeclarations {
+                    &self.definitions.declarations
+                }
+
+                fn declare_function(
+                    &mut self,
+                    name: &str,
+                    linkage: Linkage,
+                    signature: &Signature,
+                ) -> ModuleResult<FuncId> {
+                    Ok(self.definitions.declarations.declare_function(name, linkage, signature)?.0)
+                }
+
+                fn declare_anonymous_function(
+                    &mut self,
+                    signature: &Signature,
+                ) -> ModuleResult<FuncId> {
+                    self.definitions.declarations.declare_anonymous_function(signature)
+                }
+
+                fn declare_data(
+                    &mut self,
+                    name: &str,
+                    linkage: Linkage,
+                    writable: bool,
+                    tls: bool,
+                ) -> ModuleResult<DataId> {
+                    refuse_thread_local(name, tls)?;
+                    Ok(self.definitions.declarations.declare_data(name, linkage, writable, tls)?.0)
+                }
+
+                fn declare_anonymous_data(
+                    &mut self,
+                    writable: bool,
+                    tls: bool,
+                ) -> ModuleResult<DataId> {
+                    refuse_thread_local("the anonymous object", tls)?;
+                    self.definitions.declarations.declare_anonymous_data(writable, tls)
+                }
+
+                fn define_function_with_control_plane(
+                    &mut self,
+                    id: FuncId,
+                    context: &mut Context,
+                    control: &mut ControlPlane,
+                ) -> ModuleResult<()> {
+                    let item = FuncOrDataId::Func(id);
+                    let maker = self.definitions.admit(item, self.is_replaceable(id))?;
+                    let object = maker.compile(context, control, self.wants_unwind_tables())?;
+                    Ok(self.add(item, object)?)
+                }
+
+                fn define_function_bytes(
+                    &mut self,
+                    id: FuncId,
+                    alignment: u64,
+                    bytes: &[u8],
+                    relocs: &[ModuleReloc],
+                ) -> ModuleResult<()> {
+                    let item = FuncOrDataId::Func(id);
+                    let maker = self.definitions.admit(item, self.is_replaceable(id))?;
+                    let object = maker.function(id, alignment, bytes, relocs)?;
+                    Ok(self.add(item, object)?)
+                }
+
+                fn define_data(&mut self, id: DataId, data: &DataDescription) -> ModuleResult<()> {
+                    let item = FuncOrDataId::Data(id);
+                    let maker = self.definitions.admit(item, false)?;
+                    let object =
+                        maker.data(data, self.declarations().get_data_decl(id).writable)?;
+                    Ok(self.add(item, object)?)
+                }
+            }
+        };
+    };
+}
+pub(crate) use implement_module;

@@ -1,0 +1,65 @@
+//! What can go wrong beyond Cranelift's own errors.
+
+use cranelift_codegen::binemit::Reloc;
+use cranelift_module::ModuleError;
+use jitport::heap::HeapError;
+use jitport::{Escaped, controller};
+
+use crate::Crash;
+
+/// An error of either module.
+///
+/// Where Cranelift's interface asks for a [`ModuleError`], this is inside
+/// [`Backend`](ModuleError::Backend), and `downcast_ref` finds it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A definition refers to a name that neither the module nor the host defines.
+    #[error("{} refers to {}, which is not defined", shown(user), shown(symbol))]
+    #[non_exhaustive]
+    Unresolved {
+        /// The function or data that has the reference.
+        user: String,
+        /// The name that is missing.
+        symbol: String,
+    },
+    /// A relocation is malformed or of an unknown kind, or no veneer can make it reach.
+    #[error("cannot apply the {kind:?} relocation at {}+{offset:#x}: {reason}", shown(user))]
+    #[non_exhaustive]
+    Relocation {
+        /// The function or data that has it.
+        user: String,
+        /// Where it applies.
+        offset: u32,
+        /// Its kind.
+        kind: Reloc,
+        /// What is wrong.
+        reason: &'static str,
+    },
+    /// The function or data has no finalized definition, or was freed.
+    #[error("{} is not defined and finalized", shown(.0))]
+    Undefined(String),
+    /// The request itself is wrong, as with arguments that do not fit a signature.
+    #[error("{0}")]
+    Invalid(String),
+    /// The heap has no room, or the system refused memory.
+    #[error(transparent)]
+    Heap(#[from] HeapError),
+    /// A call ended its executor. The module's next use starts a fresh one.
+    #[error(transparent)]
+    Crashed(Box<Crash>),
+    /// The executor could not be started, or failed at something other than a call.
+    #[error(transparent)]
+    Executor(#[from] controller::Error),
+}
+
+impl From<Error> for ModuleError {
+    fn from(error: Error) -> Self {
+        Self::Backend(error.into())
+    }
+}
+
+/// Names are the user's text, and may hold anything.
+pub(crate) fn shown(name: &str) -> Escaped<'_> {
+    Escaped(name.as_bytes())
+}

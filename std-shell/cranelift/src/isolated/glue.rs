@@ -1,0 +1,134 @@
+//! The functions between a signature and a message of [`Slots`].
+//!
+//! Both use the protocol's wrapper convention: a pointer and a length in, and the same out, in
+//! memory from `malloc`. They have their executor's addresses built in.
+
+use cranelift_codegen::cursor::{Cursor, FuncCursor};
+use cranelift_codegen::ir::{
+    AbiParam, Function, InstBuilder, MemFlagsData, Signature, StackSlotData, StackSlotKind,
+    TrapCode, Type, UserFuncName, Value, condcodes::IntCC,
+};
+use cranelift_codegen::isa::TargetIsa;
+use jitport::Addr;
+
+use super::values::{SLOT_LEN, Slots};
+
+/// The trap for a message that cannot be had.
+const NO_MESSAGE: TrapCode = TrapCode::unwrap_user(1);
+
+/// A wrapper function that calls a function of `signature`. Its arguments are that function's
+/// address, and then the slots.
+pub(super) fn trampoline(isa: &dyn TargetIsa, signature: &Signature, malloc: Addr) -> Function {
+    build(isa, c_signature(isa, 2, 2), |code, params| {
+        // The executor expects this register to be kept, and such code may leave it changed.
+        let pinned = isa.flags().enable_pinned_reg();
+        let pinned = pinned.then(|| code.cursor.ins().get_pinned_reg(code.pointer));
+
+        let callee = code.cursor.ins().load(code.pointer, unaligned(), params[0], 0);
+        let args = code.load(&signature.params, params[0], size_of::<Addr>());
+        let results = code.call(signature.clone(), callee, &args);
+        pinned.map(|value| code.cursor.ins().set_pinned_reg(value));
+
+        let len = code.constant(Slots::len(&signature.returns) as u64);
+        let message = code.call_c(malloc, &[len], 1)[0];
+        code.cursor.ins().trapz(message, NO_MESSAGE);
+        code.store(&results, message);
+        vec![message, len]
+    })
+}
+
+/// How code reaches a callback.
+pub(super) struct Route {
+    pub(super) dispatch: Addr,
+    pub(super) context: Addr,
+    pub(super) tag: Addr,
+    pub(super) free: Addr,
+}
+
+/// A function of `signature` that the host carries out. It traps if the host has no results.
+pub(super) fn thunk(isa: &dyn TargetIsa, signature: &Signature, route: &Route) -> Function {
+    build(isa, signature.clone(), |code, params| {
+        let len = Slots::len(&signature.params);
+        let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, len as u32, 4);
+        let slot = code.cursor.func.create_sized_stack_slot(slot);
+        let message = code.cursor.ins().stack_addr(code.pointer, slot, 0);
+        code.store(params, message);
+
+        let [context, tag, len] =
+            [route.context.get(), route.tag.get(), len as u64].map(|value| code.constant(value));
+        let answer = code.call_c(route.dispatch, &[context, tag, message, len], 2);
+        let expected = code.constant(Slots::len(&signature.returns) as u64);
+        let is_whole = code.cursor.ins().icmp(IntCC::Equal, answer[1], expected);
+        code.cursor.ins().trapz(is_whole, NO_MESSAGE);
+
+        let results = code.load(&signature.returns, answer[0], 0);
+        code.call_c(route.free, &[answer[0]], 0);
+        results
+    })
+}
+
+/// A function of one block. `body` takes the parameters, and gives the results.
+fn build(
+    isa: &dyn TargetIsa,
+    signature: Signature,
+    body: impl FnOnce(&mut Code<'_>, &[Value]) -> Vec<Value>,
+) -> Function {
+    let mut function = Function::with_name_signature(UserFuncName::default(), signature.clone());
+    let block = function.dfg.make_block();
+    let params = signature.params.iter();
+    let params: Vec<_> =
+        params.map(|param| function.dfg.append_block_param(block, param.value_type)).collect();
+    let mut code =
+        Code { cursor: FuncCursor::new(&mut function), isa, pointer: isa.pointer_type() };
+    code.cursor.insert_block(block);
+    let results = body(&mut code, &params);
+    code.cursor.ins().return_(&results);
+    function
+}
+
+struct Code<'a> {
+    cursor: FuncCursor<'a>,
+    isa: &'a dyn TargetIsa,
+    pointer: Type,
+}
+
+impl Code<'_> {
+    fn constant(&mut self, value: u64) -> Value {
+        self.cursor.ins().iconst(self.pointer, value as i64)
+    }
+
+    fn load(&mut self, types: &[AbiParam], message: Value, start: usize) -> Vec<Value> {
+        let offsets = (start as i32..).step_by(SLOT_LEN);
+        let load = |(param, offset): (&AbiParam, i32)| {
+            self.cursor.ins().load(param.value_type, unaligned(), message, offset)
+        };
+        types.iter().zip(offsets).map(load).collect()
+    }
+
+    fn store(&mut self, values: &[Value], message: Value) {
+        for (&value, offset) in values.iter().zip((0i32..).step_by(SLOT_LEN)) {
+            self.cursor.ins().store(unaligned(), value, message, offset);
+        }
+    }
+
+    fn call(&mut self, signature: Signature, callee: Value, args: &[Value]) -> Vec<Value> {
+        let signature = self.cursor.func.import_signature(signature);
+        let call = self.cursor.ins().call_indirect(signature, callee, args);
+        self.cursor.func.dfg.inst_results(call).to_vec()
+    }
+
+    fn call_c(&mut self, function: Addr, args: &[Value], results: usize) -> Vec<Value> {
+        let callee = self.constant(function.get());
+        self.call(c_signature(self.isa, args.len(), results), callee, args)
+    }
+}
+
+/// A C function of words. A structure of two comes back as two results do.
+fn c_signature(isa: &dyn TargetIsa, params: usize, results: usize) -> Signature {
+    let words = |count| vec![AbiParam::new(isa.pointer_type()); count];
+    Signature { params: words(params), returns: words(results), call_conv: isa.default_call_conv() }
+}
+
+fn unaligned() -> MemFlagsData {
+    MemFlagsData::new().with_notrap()
+}

@@ -1,0 +1,263 @@
+//! The module whose code runs in another process.
+
+mod crash;
+mod executor;
+mod glue;
+mod image;
+mod values;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cranelift_codegen::data_value::DataValue;
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
+use jitport::Span;
+use jitport::controller::{Launcher, Remote};
+
+pub use crash::Crash;
+
+use crate::definitions::{Binding, Definitions, Import, implement_module};
+use crate::graph::NodeId;
+use crate::object::Object;
+use crate::{Error, isa};
+use executor::Executor;
+
+/// Without probes, a large frame can leap over the end of the stack and corrupt what lies there.
+/// The rest lets Cranelift compile every signature.
+const FLAGS: [(&str, &str); 5] = [
+    ("enable_probestack", "true"),
+    ("probestack_strategy", "inline"),
+    ("enable_llvm_abi_extensions", "true"),
+    ("enable_multi_ret_implicit_sret", "true"),
+    ("preserve_frame_pointers", "true"),
+];
+
+type HostFunction =
+    dyn Fn(&Remote, &[DataValue]) -> Result<Vec<DataValue>, HostError> + Send + Sync;
+type HostError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A Cranelift [`Module`](cranelift_module::Module) whose code runs in an executor of its own.
+///
+/// Nothing that the code does can corrupt this process, so calling it is safe. When a call ends the
+/// executor, it returns [`Error::Crashed`]. The next use starts a fresh executor, which has every
+/// finalized function again, and all data as it was first defined.
+///
+/// Any number of threads may call at once. A crash fails all the calls that are in flight.
+pub struct IsolatedModule {
+    definitions: Definitions<Definition>,
+    pending: Vec<NodeId>,
+    launcher: Launcher,
+    host_functions: HashMap<String, Arc<HostFunction>>,
+    libraries: Vec<PathBuf>,
+    /// Absent between a crash and the next use.
+    executor: Mutex<Option<Arc<Executor>>>,
+}
+
+/// All that it takes to load a function or data again.
+struct Definition {
+    name: Arc<str>,
+    object: Object,
+    /// Where each fixup leads, once it is finalized.
+    bindings: Option<Box<[Binding<Symbol>]>>,
+}
+
+/// What is found anew in each executor.
+#[derive(Clone)]
+enum Symbol {
+    Host(FuncId, Arc<HostFunction>),
+    InExecutor(Box<str>),
+    Null,
+}
+
+impl IsolatedModule {
+    /// Starts an executor, and compiles for this CPU with `opt_level` at `speed`.
+    ///
+    /// The launcher's [options](jitport::controller::Options) set the time and memory limits.
+    pub fn new(launcher: Launcher) -> ModuleResult<Self> {
+        Self::with_isa(launcher, isa::native(&[("opt_level", "speed")])?)
+    }
+
+    /// Starts an executor, and compiles for `isa`.
+    ///
+    /// Either way, inline stack probes and frame pointers are turned on, and so are the flags that
+    /// allow 128-bit arguments and any number of results.
+    pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> ModuleResult<Self> {
+        let this = Self {
+            definitions: Definitions::new(isa::with_flags(&*isa, &FLAGS)?, default_libcall_names()),
+            pending: Vec::new(),
+            launcher,
+            host_functions: HashMap::new(),
+            libraries: Vec::new(),
+            executor: Mutex::new(None),
+        };
+        this.running()?;
+        Ok(this)
+    }
+
+    /// Makes `function` of this process the meaning of the import `name`, for code that is
+    /// finalized from now on. It takes and returns what the import's signature says.
+    ///
+    /// It runs on a thread of jitport's, and can reach the executor's memory through the
+    /// [`Remote`]. Machine code has no way to receive an error, so one crashes the call.
+    pub fn host_function(
+        &mut self,
+        name: impl Into<String>,
+        function: impl Fn(
+            &Remote,
+            &[DataValue],
+        ) -> Result<Vec<DataValue>, Box<dyn std::error::Error + Send + Sync>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> &mut Self {
+        self.host_functions.insert(name.into(), Arc::new(function));
+        self
+    }
+
+    /// Opens a shared library in this executor and every later one, so that imports find its
+    /// symbols. The C library and libm are there without asking.
+    pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), Error> {
+        let path = path.into();
+        self.with_executor(|executor| Ok(executor.open(&path)?))?;
+        self.libraries.push(path);
+        Ok(())
+    }
+
+    /// Links and loads all that was defined since the last time. After an error, all of that is
+    /// still waiting, and can be completed or freed.
+    pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
+        let bindings = self.with_executor(|executor| {
+            let bind = |&node: &NodeId| self.bind(executor, &self.definitions.graph[node]);
+            let bindings: Vec<_> = self.pending.iter().map(bind).collect::<Result<_, _>>()?;
+            let batch = self.pending.iter().zip(&bindings).map(|(&node, it)| (node, &it[..]));
+            executor.load(&self.definitions, &Vec::from_iter(batch))?;
+            Ok(bindings)
+        })?;
+        for (node, bindings) in self.pending.drain(..).zip(bindings) {
+            self.definitions.graph.refer(node, bindings.iter().filter_map(Binding::node));
+            self.definitions.graph[node].bindings = Some(bindings);
+        }
+        Ok(())
+    }
+
+    /// Calls a finalized function, and returns its results.
+    ///
+    /// Every scalar type will do, and vectors of up to 128 bits. A pointer is an integer.
+    pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, Error> {
+        let node = self.finalized(FuncOrDataId::Func(function))?;
+        let signature = &self.definitions.declarations.get_function_decl(function).signature;
+        self.with_executor(|executor| executor.call(&self.definitions, node, signature, args))
+    }
+
+    /// Frees a function, which may then be defined anew. Code and data that were finalized against
+    /// it keep the old one until they are freed too.
+    pub fn free_function(&mut self, function: FuncId) -> Result<(), Error> {
+        self.free(FuncOrDataId::Func(function))
+    }
+
+    /// Frees data, as [`free_function`](Self::free_function) does a function.
+    pub fn free_data(&mut self, data: DataId) -> Result<(), Error> {
+        self.free(FuncOrDataId::Data(data))
+    }
+
+    /// Where finalized data lies in the present executor, for its [`Remote`] to read and write.
+    pub fn data_span(&self, data: DataId) -> Result<Span, Error> {
+        let node = self.finalized(FuncOrDataId::Data(data))?;
+        Ok(self.running()?.span(node))
+    }
+
+    /// The present executor, for its memory, its process id, or to interrupt a call.
+    pub fn executor(&self) -> Result<Remote, Error> {
+        Ok(self.running()?.remote().clone())
+    }
+
+    fn is_replaceable(&self, _: FuncId) -> bool {
+        false
+    }
+
+    /// They give a crash its backtrace.
+    fn wants_unwind_tables(&self) -> bool {
+        true
+    }
+
+    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), Error> {
+        let name = self.definitions.name(item).into();
+        let node = self.definitions.graph.add(Definition { name, object, bindings: None });
+        self.definitions.replace(item, Some(node));
+        self.pending.push(node);
+        Ok(())
+    }
+
+    fn free(&mut self, item: FuncOrDataId) -> Result<(), Error> {
+        let node = self.definitions.take(item)?;
+        self.pending.retain(|&pending| pending != node);
+        let executor = lock(&self.executor);
+        self.definitions.graph.release(node, |dead, _| {
+            executor.iter().for_each(|executor| executor.unload(dead));
+        });
+        Ok(())
+    }
+
+    fn finalized(&self, item: FuncOrDataId) -> Result<NodeId, Error> {
+        let node = self.definitions.node(item);
+        node.filter(|&node| self.definitions.graph[node].bindings.is_some())
+            .ok_or_else(|| self.definitions.undefined(item))
+    }
+
+    fn bind(
+        &self,
+        executor: &Executor,
+        Definition { name: user, object, .. }: &Definition,
+    ) -> Result<Box<[Binding<Symbol>]>, Error> {
+        let resolve = |Import { name, is_weak, function }: Import<'_>| {
+            Ok(match function.zip(self.host_functions.get(name)) {
+                Some((id, function)) => Some(Symbol::Host(id, Arc::clone(function))),
+                None if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
+                None => is_weak.then_some(Symbol::Null),
+            })
+        };
+        object.targets.iter().map(|&target| self.definitions.bind(user, target, resolve)).collect()
+    }
+
+    /// Runs `operation`, and forgets the executor if that was the end of it.
+    fn with_executor<R>(
+        &self,
+        operation: impl FnOnce(&Executor) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        let executor = self.running()?;
+        operation(&executor).inspect_err(|error| {
+            if crash::is_fatal(error) {
+                lock(&self.executor).take_if(|present| Arc::ptr_eq(present, &executor));
+            }
+        })
+    }
+
+    fn running(&self) -> Result<Arc<Executor>, Error> {
+        let mut present = lock(&self.executor);
+        if let Some(executor) = &*present {
+            return Ok(Arc::clone(executor));
+        }
+        let executor = Executor::start(&self.launcher, &*self.definitions.isa)?;
+        self.libraries.iter().try_for_each(|path| executor.open(path))?;
+        let all = self.definitions.graph.iter();
+        let finalized = all.filter_map(|(node, it)| Some((node, it.bindings.as_deref()?)));
+        executor.load(&self.definitions, &Vec::from_iter(finalized))?;
+        Ok(Arc::clone(present.insert(Arc::new(executor))))
+    }
+}
+
+implement_module!(IsolatedModule);
+
+impl fmt::Debug for IsolatedModule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("IsolatedModule").field("launcher", &self.launcher).finish_non_exhaustive()
+    }
+}
+
+/// What these locks guard is whole between any two statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,46 @@
+//! x86-64's 32-bit displacements. Each counts from its own end, which the addend allows for.
+
+use super::{Image, OUT_OF_REACH, Outcome, displacement};
+
+pub(super) const REACH: u64 = 1 << 31;
+
+/// `jmp [rip + 2]`, and two traps. It changes no register, so it suits every calling convention.
+const JUMP: [u8; 8] = [0xff, 0x25, 2, 0, 0, 0, 0xcc, 0xcc];
+
+const FIELD_LEN: u64 = 4;
+const CALL: u8 = 0xe8;
+const JMP: u8 = 0xe9;
+const LEA: u8 = 0x8d;
+const MOV: u8 = 0x8b;
+
+/// A call or a jump. Cranelift marks the `lea` of a near symbol the same way.
+pub(super) fn branch(image: &mut Image, at: usize, value: u64) -> Outcome {
+    if !matches!(image.bytes[..at], [.., CALL | JMP] | [.., 0x0f, 0x80..=0x8f]) {
+        return address(image, at, value);
+    }
+    point(image, at, value).or_else(|_| {
+        let veneer = image.veneer(JUMP, value.wrapping_add(FIELD_LEN));
+        point(image, at, veneer - FIELD_LEN)
+    })
+}
+
+pub(super) fn address(image: &mut Image, at: usize, value: u64) -> Outcome {
+    point(image, at, value).or_else(|_| {
+        match &mut image.bytes[..at] {
+            // A 64-bit `lea` that counts from the instruction pointer.
+            [.., 0x48..=0x4f, opcode @ LEA, operands] if *operands & 0xc7 == 0x05 => *opcode = MOV,
+            _ => return Err(OUT_OF_REACH),
+        }
+        table_entry(image, at, value.wrapping_add(FIELD_LEN), -(FIELD_LEN as i64))
+    })
+}
+
+pub(super) fn table_entry(image: &mut Image, at: usize, target: u64, addend: i64) -> Outcome {
+    let entry = image.table_entry(JUMP, target);
+    point(image, at, entry.wrapping_add_signed(addend))
+}
+
+fn point(image: &mut Image, at: usize, value: u64) -> Outcome {
+    image.set_word(at, displacement(image.addr(at), value, REACH)? as u32);
+    Ok(())
+}

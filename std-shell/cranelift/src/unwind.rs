@@ -1,0 +1,47 @@
+//! Unwind tables.
+
+use cranelift_codegen::CompiledCode;
+use cranelift_codegen::gimli::NativeEndian;
+use cranelift_codegen::gimli::write::{Address, EhFrame, EndianVec, FrameTable};
+use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::isa::unwind::UnwindInfo;
+pub(crate) use cranelift_codegen::isa::unwind::systemv::UnwindInfo as FrameInfo;
+use cranelift_module::ModuleResult;
+use jitport::Addr;
+
+use crate::Error;
+
+/// How to unwind `code`, unless the target's `unwind_info` flag is off.
+pub(crate) fn describe(
+    code: &CompiledCode,
+    isa: &dyn TargetIsa,
+) -> ModuleResult<Option<FrameInfo>> {
+    Ok(match code.create_unwind_info(isa)? {
+        Some(UnwindInfo::SystemV(info)) if isa.flags().unwind_info() => Some(info),
+        _ => None,
+    })
+}
+
+/// An `.eh_frame` section for the functions at these addresses, or nothing if there are none. Its
+/// length does not depend on the addresses, and it may lie anywhere.
+pub(crate) fn table<'a>(
+    isa: &dyn TargetIsa,
+    functions: impl IntoIterator<Item = (Addr, &'a FrameInfo)>,
+) -> Result<Vec<u8>, Error> {
+    let mut functions = functions.into_iter().peekable();
+    let Some(common) = functions.peek().and_then(|_| isa.create_systemv_cie()) else {
+        return Ok(Vec::new());
+    };
+    let mut table = FrameTable::default();
+    let common = table.add_cie(common);
+    for (addr, info) in functions {
+        table.add_fde(common, info.to_fde(Address::Constant(addr.get())));
+    }
+    let mut section = EhFrame(EndianVec::new(NativeEndian::default()));
+    let unwritable = |error| Error::Invalid(format!("cannot write an unwind table: {error}"));
+    table.write_eh_frame(&mut section).map_err(unwritable)?;
+    let mut bytes = section.0.into_vec();
+    // Unwinders read entries until one has no length.
+    bytes.extend([0; 4]);
+    Ok(bytes)
+}
