@@ -2,9 +2,11 @@
 //!
 //! Cargo builds a package's binaries only for that package's tests, so the first use here runs
 //! Cargo again. Tests get a debug build; benchmarks and `cargo test --release` get a release build.
+//! They are built without Cranelift, which takes longer to compile than all the rest.
 
 use std::{
     collections::HashMap,
+    env,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
@@ -29,9 +31,15 @@ pub fn build() {
 
 static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    let this = env::current_exe().expect("a program");
+    let target = this.ancestors().nth(3).expect("it lies in TARGET/PROFILE/deps");
     let cargo = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .args(["build", "--package", "jitport-cli", "--bins", "--profile", profile])
+        .arg("--no-default-features")
+        // They share what is compiled with the full programs, and do not take their place.
+        .env("CARGO_BUILD_BUILD_DIR", target)
+        .env("CARGO_TARGET_DIR", target.join("without-cranelift"))
         .arg("--message-format=json-render-diagnostics")
         .output()
         .expect("cargo starts");

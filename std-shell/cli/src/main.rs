@@ -1,12 +1,14 @@
 //! The front door: `jitport run`, `jitport doctor`, and an executor in the same program.
 
+#[cfg(feature = "cranelift")]
+mod clif;
 mod doctor;
 mod llvm;
 mod run;
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -26,9 +28,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Link C, C++, LLVM IR, objects and archives with LLVM, and run them in this process
+    /// Run Cranelift IR in an isolated executor, or link a program with LLVM and run it here
     Run {
-        /// .c, .cpp, .ll, .o and .a files; the first is the program's argv[0]
+        /// .clif files; or .c, .cpp, .ll, .o and .a files, the first being the program's argv[0]
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         /// The program's arguments
@@ -40,10 +42,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    jitport::controller::serve_if_spawned();
     let outcome = if env::args_os().nth(1).is_some_and(|first| names_a_channel(&first)) {
         run::hand_over_channel().unwrap_or_else(|| Ok(serve(env::args_os().skip(1))))
     } else {
         match Cli::parse().command {
+            Command::Run { files, args } if files.iter().any(is_clif) => run_clif(&files, &args),
             Command::Run { files, args } => run::run(&files, &args),
             Command::Doctor => doctor::report(&mut std::io::stdout())
                 .map(|()| ExitCode::SUCCESS)
@@ -54,6 +58,24 @@ fn main() -> ExitCode {
         eprintln!("jitport: {error}");
         ExitCode::FAILURE
     })
+}
+
+fn is_clif(file: impl AsRef<Path>) -> bool {
+    file.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("clif"))
+}
+
+fn run_clif(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Error> {
+    if let Some(other) = files.iter().find(|file| !is_clif(file)) {
+        return Err(
+            format!("{} cannot be run together with .clif files", llvm::shown(other)).into()
+        );
+    } else if !args.is_empty() {
+        return Err("a .clif file takes no arguments; its `; run:` lines have them".into());
+    }
+    cfg_select! {
+        feature = "cranelift" => clif::run(files),
+        _ => Err("this jitport was built without its `cranelift` feature".into()),
+    }
 }
 
 /// Whether `word` is how one of an executor's channels starts. No subcommand looks like one.

@@ -53,7 +53,11 @@ impl<'a> Source<'a> {
             "ll" | "bc" => Some("ir"),
             "o" | "a" => None,
             _ => {
-                return Err(format!("{} is not a .c, .cpp, .ll, .o or .a file", shown(path)).into());
+                return Err(format!(
+                    "{} is not a .clif, .c, .cpp, .ll, .o or .a file",
+                    shown(path)
+                )
+                .into());
             }
         };
         let cannot_read = |error| format!("cannot read {}: {error}", shown(path));
