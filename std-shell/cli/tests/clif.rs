@@ -117,7 +117,8 @@ fn every_type_goes_in_and_comes_out() {
 
 #[test]
 fn a_wrong_result_shows_both_values_and_the_rest_still_runs() {
-    let lines = "; run: %double(2) == 5\n; run: %double(2) != 4\n; run: %double(2) != 5\n";
+    let lines =
+        "; run: %double(2) == 5\n; run: %double(2) != 4\n; run: %double(2) != 5 ; not five, no\n";
     run_text(format!("{DOUBLE}{lines}")).assert_status(1).assert_stdout(
         "t.clif:6: FAILED: %double(2) gave 4, expected 5
 t.clif:7: FAILED: %double(2) gave 4, expected anything else
@@ -273,6 +274,10 @@ fn each_mistake_gives_its_file_and_line() {
         "t.clif:6: the file has no function %triple",
     );
     assert_refused(&format!("\ntarget x86_46\n{DOUBLE}"), "t.clif:2: ");
+    assert_refused(&DOUBLE.replace("v0, v0", "v0,\u{a0}v0"), "t.clif:3: unexpected character");
+    assert_refused(&format!("{DOUBLE}; run: %double(1) == \u{2212}2"), "t.clif:6: unexpected");
+    assert_refused(&format!("{DOUBLE}; run: %double(1) == 2,000"), "t.clif:6: the command ends");
+    assert_refused(&format!("{DOUBLE}; print: %double(1) == 3"), "t.clif:6: the command ends");
     assert_refused("; nothing\n", "t.clif: it has no function");
 
     let caller = "function %f() {\n    fn0 = %double()\nblock0:\n    call fn0()\n    return\n}\n";

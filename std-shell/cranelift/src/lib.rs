@@ -12,4 +12,4 @@ mod unwind;
 
 pub use error::Error;
 pub use isolated::{Crash, IsolatedModule};
-pub use {cranelift_codegen, cranelift_module};
+pub use {cranelift_codegen, cranelift_frontend, cranelift_module};

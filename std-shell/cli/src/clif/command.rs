@@ -5,7 +5,7 @@ use jitport_cranelift::cranelift_codegen::data_value::DataValue;
 use jitport_cranelift::cranelift_codegen::ir::Function;
 
 use super::program::Program;
-use super::source::Source;
+use super::source::{Source, check_characters};
 use super::{Mistake, guarded, values};
 
 pub(super) struct Command<'a> {
@@ -55,7 +55,8 @@ impl<'a> Command<'a> {
         verb: &str,
         rest: &str,
     ) -> Result<Self, String> {
-        let call = rest.trim_start_matches(':').trim_start();
+        check_characters(rest)?;
+        let call = rest.trim_start_matches(':').split(';').next().unwrap_or_default().trim();
         let name =
             call.split(|it: char| it == '(' || it.is_whitespace()).next().unwrap_or_default();
         let index = match file.functions.iter().position(|it| it.0.name.to_string() == name) {
@@ -70,7 +71,14 @@ impl<'a> Command<'a> {
         };
         let function = &file.functions[index].0;
         let text = if rest.is_empty() { verb.into() } else { format!("{verb}: {call}") };
-        let parsed = guarded(|| parse_run_command(&text, &function.signature))?;
+        let parse = |text| guarded(|| parse_run_command(text, &function.signature));
+        // The reader stops at the end of a command, whatever follows.
+        if let Some((front, last)) = text.rsplit_once([' ', '\t', ','])
+            && parse(front)?.is_ok()
+        {
+            return Err(format!("the command ends before `{last}`"));
+        }
+        let parsed = parse(&text)?;
         let misfit = |error: cranelift_reader::ParseError| {
             format!("{}, in a command for `{}{}`", error.message, function.name, function.signature)
         };

@@ -31,6 +31,10 @@ impl Source {
     }
 
     pub(super) fn parse(&self) -> Result<TestFile<'_>, Mistake> {
+        // The reader skips such a character, and blames a later line.
+        for (line, text) in (1..).zip(self.text.lines()) {
+            check_characters(text).map_err(|stray| Mistake::at(line, stray))?;
+        }
         let parsed = parse(&self.text).map_err(|panic| Mistake::at(self.line_of_panic(), panic))?;
         let file = parsed
             .map_err(|error| Mistake::at(error.location.line_number.max(1), error.message))?;
@@ -46,6 +50,17 @@ impl Source {
     /// A panic has no location, but the text before its line does not cause it.
     fn line_of_panic(&self) -> usize {
         self.line_starts.partition_point(|&start| parse(&self.text[..start]).is_ok())
+    }
+}
+
+/// Outside comments and strings, the language has only ASCII.
+pub(super) fn check_characters(line: &str) -> Result<(), String> {
+    let code = line.split([';', '"']).next().unwrap_or_default();
+    let is_known =
+        |it: char| it.is_ascii_graphic() && !"$&'/?\\^`|~".contains(it) || it.is_ascii_whitespace();
+    match code.chars().find(|&it| !is_known(it)) {
+        Some(stray) => Err(format!("unexpected character {stray:?}")),
+        None => Ok(()),
     }
 }
 

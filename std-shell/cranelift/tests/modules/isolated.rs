@@ -1,0 +1,341 @@
+//! The module whose code runs in an executor.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread;
+use std::time::Duration;
+
+use cranelift_codegen::data_value::DataValue;
+use cranelift_codegen::ir::{SourceLoc, TrapCode};
+use cranelift_module::{DataDescription, FuncId, Linkage, Module};
+use jitport::controller::{self, Launcher, Options};
+use jitport::{Addr, Cause, Span};
+use jitport_cranelift::{Crash, Error, IsolatedModule};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::tests;
+use jitport_tests::tools;
+use jitport_tests::workshop::Workshop;
+
+use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        after_a_trap_functions_are_back_and_data_is_as_first_defined,
+        a_fault_in_the_c_library_names_the_function_that_called_it,
+        a_timeout_and_an_endless_recursion_name_their_function,
+        an_interrupt_ends_a_call_and_not_the_module,
+        a_host_function_takes_and_returns_values_and_reads_memory,
+        a_host_function_that_fails_crashes_the_call,
+        a_host_function_may_call_the_module,
+        threads_call_at_once_and_all_recover,
+        freed_code_stays_for_its_callers_also_after_a_crash,
+        freeing_gives_the_memory_back,
+        data_is_aligned_protected_and_relocated,
+        an_unresolved_name_loses_nothing,
+        wrong_calls_are_errors_that_leave_the_executor_alone,
+        a_library_is_opened_again_after_a_crash,
+        llvms_executor_serves_too,
+    ]
+}
+
+const DIVIDES: &str = "(i64) -> i64 { block0(v0: i64):
+    v1 = iconst.i64 100
+    @002a v2 = udiv v1, v0
+    return v2 }";
+
+const SPINS: &str = "(i64) -> i64 { block0(v0: i64): jump block1  block1: jump block1 }";
+
+fn module() -> IsolatedModule {
+    IsolatedModule::new(Launcher::this_program()).unwrap()
+}
+
+fn finalized(module: &mut IsolatedModule, name: &str, text: &str) -> FuncId {
+    let id = define(module, name, text);
+    module.finalize_definitions().unwrap();
+    id
+}
+
+fn try_call(module: &IsolatedModule, function: FuncId, argument: i64) -> Result<i64, Error> {
+    Ok(module.call(function, &[argument.into()])?.remove(0).try_into().unwrap())
+}
+
+#[track_caller]
+fn call(module: &IsolatedModule, function: FuncId, argument: i64) -> i64 {
+    try_call(module, function, argument).unwrap()
+}
+
+#[track_caller]
+fn crash(module: &IsolatedModule, function: FuncId, argument: i64) -> Crash {
+    match try_call(module, function, argument) {
+        Err(Error::Crashed(crash)) => *crash,
+        other => panic!("no crash, but {other:?}"),
+    }
+}
+
+fn process_id(module: &IsolatedModule) -> u32 {
+    module.executor().unwrap().process_id().unwrap()
+}
+
+fn after_a_trap_functions_are_back_and_data_is_as_first_defined() -> Outcome {
+    let mut module = module();
+    define_bytes(&mut module, "total", true, &5i64.to_ne_bytes());
+    let add = finalized(&mut module, "add", &accumulates("total"));
+    finalized(&mut module, "divide", DIVIDES);
+    finalized(&mut module, "middle", &calls("divide"));
+    let outer = finalized(&mut module, "outer", &calls("middle"));
+    for _ in 0..3 {
+        assert_eq!([call(&module, add, 1), call(&module, add, 1)], [6, 7]);
+        assert_eq!(call(&module, outer, 4), 25);
+
+        let (before, crash) = (process_id(&module), crash(&module, outer, 0));
+        assert_eq!(crash.to_string(), "trap int_divz in divide at @002a, called from middle");
+        assert_eq!(crash.callers, ["middle", "outer"]);
+        assert_eq!(crash.trap, Some(TrapCode::INTEGER_DIVISION_BY_ZERO));
+        assert_eq!(crash.source, Some(SourceLoc::new(0x2a)));
+        assert_ne!(process_id(&module), before);
+    }
+    Ok(())
+}
+
+fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
+    let mut module = module();
+    declare(&mut module, "strlen", Linkage::Import, "(i64) -> i64");
+    finalized(&mut module, "measure", &calls("strlen"));
+    let outer = finalized(&mut module, "outer", &calls("measure"));
+    let crash = crash(&module, outer, 64);
+    assert_eq!(crash.to_string(), "SIGSEGV at address 0x40 in measure, called from outer");
+    Ok(())
+}
+
+fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
+    let limit = Duration::from_secs(1);
+    let launcher = Launcher::this_program().options(Options::new().call_timeout(limit));
+    let mut module = IsolatedModule::new(launcher).unwrap();
+    define(&mut module, "spin", SPINS);
+    let (waits, recurses) = (
+        finalized(&mut module, "waits", &calls("spin")),
+        finalized(&mut module, "recurses", &calls("recurses")),
+    );
+    let timeout = crash(&module, waits, 0);
+    assert_eq!((timeout.cause(), &*timeout.function), (Some(Cause::CallTimeout(limit)), "spin"));
+    let overflow = crash(&module, recurses, 0);
+    assert!(matches!(overflow.cause(), Some(Cause::StackOverflow { .. })), "{overflow}");
+    assert_eq!((overflow.trap, &*overflow.function), (None, "recurses"));
+    Ok(())
+}
+
+fn an_interrupt_ends_a_call_and_not_the_module() -> Outcome {
+    let mut module = module();
+    declare(&mut module, "stop", Linkage::Import, "(i64) -> i64");
+    module.host_function("stop", |executor, args| {
+        executor.interrupt();
+        Ok(args.to_vec())
+    });
+    let (stops, increment) =
+        (finalized(&mut module, "stops", &calls("stop")), finalized(&mut module, "inc", &adds(1)));
+    assert_eq!(crash(&module, stops, 0).to_string(), "the executor was interrupted, in stops");
+    assert_eq!(call(&module, increment, 1), 2);
+    Ok(())
+}
+
+fn a_host_function_takes_and_returns_values_and_reads_memory() -> Outcome {
+    let mut module = module();
+    define_bytes(&mut module, "text", false, b"hello");
+    declare(&mut module, "inspect", Linkage::Import, "(i64, f64, i32x4) -> i32x4, i8, f64");
+    module.host_function("inspect", |executor, args| {
+        let [DataValue::I64(addr), float, vector] = args else { panic!("{args:?}") };
+        let bytes = executor.read(Span::new(Addr::new(*addr as u64), 5).unwrap())?;
+        Ok(vec![vector.clone(), i8::from(bytes == b"hello").into(), float.clone()])
+    });
+    let text = "(f64, i32x4) -> i32x4, i8, f64 {
+        gv0 = symbol @text
+        fn0 = @inspect(i64, f64, i32x4) -> i32x4, i8, f64
+        block0(v0: f64, v1: i32x4):
+            v2 = symbol_value.i64 gv0  v3, v4, v5 = call fn0(v2, v0, v1)  return v3, v4, v5 }";
+    let ask = finalized(&mut module, "ask", text);
+    let divide = finalized(&mut module, "divide", DIVIDES);
+    let (float, vector) = (DataValue::F64(1.5.into()), DataValue::V128(*b"0123456789abcdef"));
+    for _ in 0..2 {
+        let results = module.call(ask, &[float.clone(), vector.clone()]).unwrap();
+        assert_eq!(results, [vector.clone(), 1i8.into(), float.clone()]);
+        crash(&module, divide, 0);
+    }
+    Ok(())
+}
+
+fn a_host_function_that_fails_crashes_the_call() -> Outcome {
+    let mut module = module();
+    declare(&mut module, "moody", Linkage::Import, "(i64) -> i64");
+    module.host_function("moody", |_, args| match args {
+        [DataValue::I64(0)] => Err("no\nway".into()),
+        [DataValue::I64(1)] => Ok(vec![1i32.into()]),
+        [DataValue::I64(2)] => std::panic::resume_unwind(Box::new(())),
+        _ => Ok(args.to_vec()),
+    });
+    let user = finalized(&mut module, "user", &calls("moody"));
+    let faults = ["failed: no\\nway", "returned (i32) where the signature has (i64)", "panicked"];
+    for (argument, fault) in (0..).zip(faults) {
+        let crash = crash(&module, user, argument);
+        assert_eq!(crash.to_string(), format!("the host function moody {fault}, in user"));
+        assert_eq!(call(&module, user, 9), 9);
+    }
+    Ok(())
+}
+
+fn a_host_function_may_call_the_module() -> Outcome {
+    let (mut module, way_back) = (module(), Arc::new(OnceLock::<(Weak<IsolatedModule>, _)>::new()));
+    declare(&mut module, "count", Linkage::Import, "(i64) -> i64");
+    module.host_function("count", {
+        let way_back = Arc::clone(&way_back);
+        move |_, args| {
+            let ((module, function), &[DataValue::I64(left @ 1..)]) = (way_back.wait(), args)
+            else {
+                return Ok(vec![0i64.into()]);
+            };
+            Ok(vec![(left + try_call(&module.upgrade().unwrap(), *function, left - 1)?).into()])
+        }
+    });
+    let sum = finalized(&mut module, "sum", &calls("count"));
+    let module = Arc::new(module);
+    way_back.set((Arc::downgrade(&module), sum)).unwrap();
+    assert_eq!(call(&module, sum, 10), 55);
+    Ok(())
+}
+
+fn threads_call_at_once_and_all_recover() -> Outcome {
+    let mut module = module();
+    let divide = finalized(&mut module, "divide", DIVIDES);
+    let work = |divisor, calls| {
+        for _ in 0..calls {
+            match try_call(&module, divide, divisor) {
+                Ok(quotient) => assert_eq!(quotient, 100 / divisor),
+                Err(Error::Crashed(crash)) => assert_eq!(crash.function, "divide"),
+                Err(other) => panic!("{other}"),
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for (divisor, calls) in [(0, 10), (2, 300), (5, 300)] {
+            scope.spawn(move || work(divisor, calls));
+        }
+    });
+    assert_eq!(call(&module, divide, 10), 10);
+    Ok(())
+}
+
+fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
+    let mut module = module();
+    let step = finalized(&mut module, "step", &adds(1));
+    let old_user = finalized(&mut module, "old_user", &calls("step"));
+    let divide = finalized(&mut module, "divide", DIVIDES);
+    module.free_function(step).unwrap();
+    assert!(matches!(try_call(&module, step, 0), Err(Error::Undefined(name)) if name == "step"));
+
+    assert_eq!(finalized(&mut module, "step", &adds(2)), step);
+    let new_user = finalized(&mut module, "new_user", &calls("step"));
+    for _ in 0..2 {
+        assert_eq!([step, old_user, new_user].map(|it| call(&module, it, 0)), [2, 1, 2]);
+        crash(&module, divide, 0);
+    }
+    Ok(())
+}
+
+fn freeing_gives_the_memory_back() -> Outcome {
+    let mut module = module();
+    // Loading is what makes memory executable, and freeing ends that.
+    let executable = |module: &IsolatedModule| -> u64 {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", process_id(module))).unwrap();
+        let hex = |text| u64::from_str_radix(text, 16).unwrap();
+        let ranges = maps.lines().filter_map(|line| line.split_once(" r-x")?.0.split_once('-'));
+        ranges.map(|(start, end)| hex(end) - hex(start)).sum()
+    };
+    let first = finalized(&mut module, "first", &adds(1));
+    assert_eq!(call(&module, first, 0), 1);
+    let before = executable(&module);
+    for _ in 0..20 {
+        let [even, odd] = define_parity(&mut module);
+        module.finalize_definitions().unwrap();
+        module.free_function(odd).unwrap();
+        assert_eq!([call(&module, even, 10), call(&module, even, 7)], [1, 0]);
+        assert!(executable(&module) > before);
+        module.free_function(even).unwrap();
+        assert_eq!(executable(&module), before);
+    }
+    Ok(())
+}
+
+fn data_is_aligned_protected_and_relocated() -> Outcome {
+    let mut module = module();
+    let constant = define_bytes(&mut module, "constant", false, &[7; 8]);
+    let empty = define_bytes(&mut module, "empty", true, &[]);
+    let table = module.declare_data("table", Linkage::Local, true, false).unwrap();
+    let mut data = DataDescription::new();
+    data.define_zeroinit(1 << 28);
+    data.set_align(1 << 20);
+    let reference = module.declare_data_in_data(constant, &mut data);
+    data.write_data_addr(8, reference, 3);
+    module.define_data(table, &data).unwrap();
+    let scribble = finalized(&mut module, "scribble", &accumulates("constant"));
+
+    let [constant, empty, table] = [constant, empty, table].map(|it| module.data_span(it).unwrap());
+    assert_eq!((table.start().get() % (1 << 20), table.len(), empty.len()), (0, 1 << 28, 0));
+    let words = module.executor().unwrap().read(table.split_at(24).0).unwrap();
+    assert_eq!(words, [0, constant.start().get() + 3, 0].map(u64::to_ne_bytes).concat());
+
+    let crash = crash(&module, scribble, 1);
+    let fault = format!("trap heap_oob (SIGSEGV at address {}) in scribble", constant.start());
+    assert_eq!(crash.to_string(), fault);
+    Ok(())
+}
+
+fn an_unresolved_name_loses_nothing() -> Outcome {
+    let mut module = module();
+    declare(&mut module, "later", Linkage::Import, "(i64) -> i64");
+    let user = define(&mut module, "user", &calls("later"));
+    let error = module.finalize_definitions().unwrap_err().to_string();
+    assert!(error.ends_with("user refers to later, which is not defined"), "{error}");
+    assert!(matches!(try_call(&module, user, 0), Err(Error::Undefined(_))));
+
+    finalized(&mut module, "later", &adds(3));
+    assert_eq!(call(&module, user, 1), 4);
+    Ok(())
+}
+
+fn wrong_calls_are_errors_that_leave_the_executor_alone() -> Outcome {
+    let mut module = module();
+    let (increment, before) = (finalized(&mut module, "inc", &adds(1)), process_id(&module));
+    let complaint = |args: &[DataValue]| module.call(increment, args).unwrap_err().to_string();
+    assert_eq!(complaint(&[]), "inc is given () where the signature has (i64)");
+    assert_eq!(complaint(&[1i32.into()]), "inc is given (i32) where the signature has (i64)");
+    assert!(matches!(try_call(&module, FuncId::from_u32(9), 0), Err(Error::Undefined(_))));
+    assert!(matches!(module.free_function(FuncId::from_u32(9)), Err(Error::Undefined(_))));
+    assert_eq!(process_id(&module), before);
+    Ok(())
+}
+
+fn a_library_is_opened_again_after_a_crash() -> Outcome {
+    let (workshop, mut module) = (Workshop::new(), module());
+    let source = workshop.write("triple.c", "long triple(long x) { return 3 * x; }");
+    let library = workshop.compile(source, "so", ["-shared", "-fPIC"])?;
+    assert!(matches!(module.open_library("absent.so"), Err(Error::Executor(_))));
+    module.open_library(library).unwrap();
+
+    declare(&mut module, "triple", Linkage::Import, "(i64) -> i64");
+    let user = finalized(&mut module, "user", &calls("triple"));
+    let divide = finalized(&mut module, "divide", DIVIDES);
+    crash(&module, divide, 0);
+    assert_eq!(call(&module, user, 5), 15);
+    Ok(())
+}
+
+fn llvms_executor_serves_too() -> Outcome {
+    let program = tools::LLVM_EXECUTOR.find()?;
+    let quiet =
+        |command: &mut std::process::Command| _ = command.stderr(std::process::Stdio::null());
+    let mut module = IsolatedModule::new(Launcher::new(program).configure(quiet)).unwrap();
+    finalized(&mut module, "divide", DIVIDES);
+    let outer = finalized(&mut module, "outer", &calls("divide"));
+    let crash = crash(&module, outer, 0);
+    assert!(matches!(&crash.ending, controller::Error::Died(death) if death.report.is_none()));
+    assert_eq!((&*crash.function, call(&module, outer, 5)), ("outer", 20));
+    Ok(())
+}
