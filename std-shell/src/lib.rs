@@ -5,6 +5,8 @@
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
+//! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
+//! - [`tools`] makes that code known to the unwinder, gdb and perf.
 
 pub mod buffer;
 pub mod controller;
@@ -15,8 +17,10 @@ pub mod heap;
 mod os;
 mod report;
 pub mod ring;
+pub mod runtime;
 #[cfg(test)]
 mod seeded;
+pub mod tools;
 
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;
@@ -25,5 +29,5 @@ pub use jitport_core::memory::{
 };
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
-pub use os::{Os, OsLock};
+pub use os::{Os, OsLock, OsThread};
 pub use report::{Cause, Report, StackFrame};

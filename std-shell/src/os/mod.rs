@@ -9,6 +9,7 @@ mod key;
 mod near;
 mod pages;
 mod probe;
+mod threads;
 mod views;
 
 use std::mem::MaybeUninit;
@@ -19,9 +20,10 @@ use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 use rustix::io::Errno;
 
 pub(crate) use error::{memory_limit, refused};
-pub(crate) use file::check_file_size;
+pub(crate) use file::{above_standard_streams, check_file_size};
 pub(crate) use fork::generation;
 pub(crate) use pages::protection;
+pub use threads::OsThread;
 
 /// This process, as the core's platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
