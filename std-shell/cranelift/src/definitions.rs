@@ -47,8 +47,7 @@ pub(crate) struct Import<'a> {
     pub(crate) name: &'a str,
     /// Whether it is null if no one defines it.
     pub(crate) is_weak: bool,
-    /// Its declaration, if it is a function that has one.
-    pub(crate) function: Option<FuncId>,
+    pub(crate) target: Target,
 }
 
 impl<T> Definitions<T> {
@@ -126,7 +125,7 @@ impl<T> Definitions<T> {
             Target::Itself => return Ok(Binding::Itself),
             Target::LibCall(call) => {
                 let name = &(self.libcall_names)(call);
-                return import(Import { name, is_weak: false, function: None });
+                return import(Import { name, is_weak: false, target });
             }
             Target::CodeOf(id) => FuncOrDataId::Func(id),
             Target::Declared(item) => item,
@@ -134,8 +133,7 @@ impl<T> Definitions<T> {
         match (self.node(item), self.declaration(item), target) {
             (Some(node), ..) => Ok(Binding::Node(node)),
             (None, Some((Some(name), linkage)), Target::Declared(_)) => {
-                let function = if let FuncOrDataId::Func(id) = item { Some(id) } else { None };
-                import(Import { name, is_weak: linkage == Linkage::Preemptible, function })
+                import(Import { name, is_weak: linkage == Linkage::Preemptible, target })
             }
             _ => Err(unresolved(&self.name(item))),
         }

@@ -1,13 +1,15 @@
 //! What can go wrong beyond Cranelift's own errors.
 
+use cranelift_codegen::CodegenError;
 use cranelift_codegen::binemit::Reloc;
 use cranelift_module::ModuleError;
 use jitport::heap::HeapError;
+use jitport::runtime::RuntimeError;
 use jitport::{Escaped, controller};
 
 use crate::Crash;
 
-/// An error of either module.
+/// An error of this crate.
 ///
 /// Where Cranelift's interface asks for a [`ModuleError`], this is inside
 /// [`Backend`](ModuleError::Backend), and `downcast_ref` finds it.
@@ -42,9 +44,12 @@ pub enum Error {
     /// The request itself is wrong, as with arguments that do not fit a signature.
     #[error("{0}")]
     Invalid(String),
-    /// The heap has no room, or the system refused memory.
+    /// Cranelift cannot compile the function. As a [`ModuleError`], this is its `Compilation`.
     #[error(transparent)]
-    Heap(#[from] HeapError),
+    Compilation(#[from] CodegenError),
+    /// The runtime refused, as when its heap is full or an assumption has been broken.
+    #[error(transparent)]
+    Runtime(#[from] RuntimeError),
     /// A call ended its executor. The module's next use starts a fresh one.
     #[error(transparent)]
     Crashed(Box<Crash>),
@@ -53,9 +58,18 @@ pub enum Error {
     Executor(#[from] controller::Error),
 }
 
+impl From<HeapError> for Error {
+    fn from(error: HeapError) -> Self {
+        Self::Runtime(error.into())
+    }
+}
+
 impl From<Error> for ModuleError {
     fn from(error: Error) -> Self {
-        Self::Backend(error.into())
+        match error {
+            Error::Compilation(error) => Self::Compilation(error),
+            other => Self::Backend(other.into()),
+        }
     }
 }
 

@@ -96,8 +96,9 @@ impl<T> Graph<T> {
         self.nodes.iter().filter_map(|(id, node)| Some((id, &node.as_ref()?.value)))
     }
 
-    pub(crate) fn into_values(self) -> impl Iterator<Item = T> {
-        self.nodes.into_iter().filter_map(|(_, node)| Some(node?.value))
+    /// Takes every node out, held or not.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
+        std::mem::replace(self, Self::new()).nodes.into_iter().filter_map(|(_, it)| Some(it?.value))
     }
 
     fn node(&self, id: NodeId) -> &Node<T> {

@@ -6,8 +6,8 @@ use cranelift_module::ModuleResult;
 
 use crate::Error;
 
-/// This CPU, with all that it supports.
-pub(crate) fn native(flags: &[(&str, &str)]) -> ModuleResult<OwnedTargetIsa> {
+/// This CPU with all that it supports, and Cranelift's default flags except for `flags`.
+pub fn host_isa(flags: &[(&str, &str)]) -> ModuleResult<OwnedTargetIsa> {
     let unsupported =
         |reason| Error::Invalid(format!("Cranelift cannot target this host: {reason}"));
     finish(&cranelift_native::builder().map_err(unsupported)?, settings::builder(), flags)

@@ -5,19 +5,18 @@ use std::ops::Range;
 
 use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::control::ControlPlane;
-use cranelift_codegen::ir::{ExternalName, LibCall, SourceLoc};
+use cranelift_codegen::ir::{ExternalName, LibCall, SourceLoc, TrapCode};
 use cranelift_codegen::isa::TargetIsa;
-use cranelift_codegen::{Context, FinalizedRelocTarget};
+use cranelift_codegen::{CompiledCode, Context, FinalizedMachReloc, FinalizedRelocTarget};
 use cranelift_module::{
     DataDescription, DataId, FuncId, FuncOrDataId, Init, ModuleReloc, ModuleRelocTarget,
-    ModuleResult,
 };
 use jitport::heap::Section;
 
+use crate::Error;
 use crate::error::shown;
 use crate::link::{self, Fixup};
 use crate::unwind::{self, FrameInfo};
-use crate::{Error, sites};
 
 pub(crate) struct Object {
     pub(crate) section: Section,
@@ -41,15 +40,54 @@ pub(crate) enum Target {
     LibCall(LibCall),
 }
 
-/// What the compiler knows of a function besides its code.
+impl Target {
+    /// What `name` stands for, and how far into that.
+    pub(crate) fn of(name: &ModuleRelocTarget) -> Option<(Self, u32)> {
+        let declared = |item| Some((Self::Declared(item), 0));
+        match *name {
+            // No id has this number.
+            ModuleRelocTarget::User { index: u32::MAX, .. } => None,
+            ModuleRelocTarget::User { namespace: 0, index } => {
+                declared(FuncOrDataId::Func(FuncId::from_u32(index)))
+            }
+            ModuleRelocTarget::User { namespace: 1, index } => {
+                declared(FuncOrDataId::Data(DataId::from_u32(index)))
+            }
+            ModuleRelocTarget::LibCall(call) => Some((Self::LibCall(call), 0)),
+            ModuleRelocTarget::FunctionOffset(id, offset) => Some((Self::CodeOf(id), offset)),
+            ModuleRelocTarget::User { .. } | ModuleRelocTarget::KnownSymbol(_) => None,
+        }
+    }
+}
+
+/// What the compiler knows of a function besides its code. Offsets ascend.
 #[derive(Default)]
 pub(crate) struct Notes {
-    /// As [`sites`] has them.
-    pub(crate) sites: Box<[u8]>,
-    /// In order, with gaps.
+    pub(crate) traps: Box<[(u32, TrapCode)]>,
+    /// For each return address, the offsets of the live references from the stack pointer.
+    pub(crate) stack_maps: Box<[(u32, Box<[u32]>)]>,
     pub(crate) sources: Box<[(Range<u32>, SourceLoc)]>,
     pub(crate) frame_size: u32,
     pub(crate) unwind: Option<FrameInfo>,
+}
+
+impl Notes {
+    fn of(code: &CompiledCode, unwind: Option<FrameInfo>) -> Self {
+        let buffer = &code.buffer;
+        let mut traps: Box<[_]> = buffer.traps().iter().map(|it| (it.offset, it.code)).collect();
+        traps.sort_by_key(|&(offset, _)| offset);
+        let stack_maps = buffer.user_stack_maps().iter();
+        let sources = buffer.get_srclocs_sorted().iter().filter(|it| !it.loc.is_default());
+        Self {
+            traps,
+            stack_maps: stack_maps
+                .map(|(offset, _, map)| (*offset, map.entries().map(|(_, slot)| slot).collect()))
+                .collect(),
+            sources: sources.map(|it| (it.start..it.end, it.loc)).collect(),
+            frame_size: buffer.frame_layout().map_or(0, |layout| layout.frame_to_fp_offset),
+            unwind,
+        }
+    }
 }
 
 /// Makes the objects of one name, which is for errors.
@@ -69,26 +107,20 @@ impl Maker<'_> {
         context: &mut Context,
         control: &mut ControlPlane,
         with_unwind: bool,
-    ) -> ModuleResult<Object> {
-        context.compile(self.isa, control)?;
+    ) -> Result<Object, Error> {
+        context.compile(self.isa, control).map_err(|error| error.inner)?;
         let code = context.compiled_code().expect("it has just been compiled");
         let buffer = &code.buffer;
         let convert =
-            |reloc: &cranelift_codegen::FinalizedMachReloc| match &reloc.target {
+            |reloc: &FinalizedMachReloc| match &reloc.target {
                 FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)) => Err(self
                     .invalid(format_args!("refers to {name}, which the module did not declare"))),
                 _ => Ok(ModuleReloc::from_mach_reloc(reloc, &context.func, anonymous())),
             };
         let relocs: Vec<_> = buffer.relocs().iter().map(convert).collect::<Result<_, _>>()?;
-        let sources = buffer.get_srclocs_sorted().iter().filter(|range| !range.loc.is_default());
-        let notes = Notes {
-            sites: sites::encode(code),
-            sources: sources.map(|range| (range.start..range.end, range.loc)).collect(),
-            frame_size: buffer.frame_layout().map_or(0, |layout| layout.frame_to_fp_offset),
-            unwind: if with_unwind { unwind::describe(code, self.isa)? } else { None },
-        };
+        let unwind = if with_unwind { unwind::describe(code, self.isa)? } else { None };
         let object = self.function(anonymous(), buffer.alignment.into(), buffer.data(), &relocs)?;
-        Ok(Object { notes, ..object })
+        Ok(Object { notes: Notes::of(code, unwind), ..object })
     }
 
     pub(crate) fn function(
@@ -143,24 +175,14 @@ impl Maker<'_> {
         let reference = |reloc: &ModuleReloc| {
             let mut fixup = Fixup { offset: reloc.offset, kind: reloc.kind, addend: reloc.addend };
             fixup.check(len).map_err(|reason| fixup.error(&self.name, reason))?;
-            let target = match reloc.name {
-                ModuleRelocTarget::User { namespace: 0, index } if index != u32::MAX => {
-                    Target::Declared(FuncOrDataId::Func(FuncId::from_u32(index)))
-                }
-                ModuleRelocTarget::User { namespace: 1, index } if index != u32::MAX => {
-                    Target::Declared(FuncOrDataId::Data(DataId::from_u32(index)))
-                }
-                ModuleRelocTarget::LibCall(call) => Target::LibCall(call),
-                ModuleRelocTarget::FunctionOffset(id, offset) => {
-                    fixup.addend = fixup.addend.wrapping_add(offset.into());
-                    if own == Some(id) { Target::Itself } else { Target::CodeOf(id) }
-                }
-                _ => return Err(fixup.error(&self.name, "its target is no function or data")),
-            };
-            Ok((fixup, target))
+            let unknown = || fixup.error(&self.name, "its target is no function or data");
+            let (target, offset) = Target::of(&reloc.name).ok_or_else(unknown)?;
+            fixup.addend = fixup.addend.wrapping_add(offset.into());
+            let is_own = matches!(target, Target::CodeOf(id) if own == Some(id));
+            Ok((fixup, if is_own { Target::Itself } else { target }))
         };
         let (fixups, targets): (Vec<_>, Vec<_>) =
-            relocs.iter().map(reference).collect::<Result<_, _>>()?;
+            relocs.iter().map(reference).collect::<Result<_, Error>>()?;
         Ok((fixups.into(), targets.into()))
     }
 

@@ -6,7 +6,6 @@ use cranelift_codegen::gimli::write::{Address, EhFrame, EndianVec, FrameTable};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_codegen::isa::unwind::UnwindInfo;
 pub(crate) use cranelift_codegen::isa::unwind::systemv::UnwindInfo as FrameInfo;
-use cranelift_module::ModuleResult;
 use jitport::Addr;
 
 use crate::Error;
@@ -15,7 +14,7 @@ use crate::Error;
 pub(crate) fn describe(
     code: &CompiledCode,
     isa: &dyn TargetIsa,
-) -> ModuleResult<Option<FrameInfo>> {
+) -> Result<Option<FrameInfo>, Error> {
     Ok(match code.create_unwind_info(isa)? {
         Some(UnwindInfo::SystemV(info)) if isa.flags().unwind_info() => Some(info),
         _ => None,

@@ -48,7 +48,7 @@ impl Side for JitModule {
     }
 
     fn entered<R>(&self, call: impl FnOnce() -> R) -> R {
-        let _inside = self.runtime().enter();
+        let _inside = self.runtime().enter().unwrap();
         call()
     }
 }

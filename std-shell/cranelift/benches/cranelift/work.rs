@@ -26,7 +26,9 @@ pub(crate) fn measure<S: Side>(work: &str) -> f64 {
             resident_bytes() - before
         }
         "run-all" => run_all(&mut module, &shapes),
-        "run-recursive" | "run-replaceable" => run_recursive(&mut module, work == "run-replaceable"),
+        "run-recursive" | "run-replaceable" => {
+            run_recursive(&mut module, work == "run-replaceable")
+        }
         "redefine" => seconds_each(FUNCTIONS, || redefine(&mut module, &shapes, 0..FUNCTIONS)),
         "growth" => {
             redefine(&mut module, &shapes, 0..FUNCTIONS);

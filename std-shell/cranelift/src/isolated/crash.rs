@@ -7,8 +7,8 @@ use jitport::controller::Error as Ending;
 use jitport::{Addr, Cause, Report};
 
 use super::Definition;
+use crate::Error;
 use crate::error::shown;
-use crate::{Error, sites};
 
 /// Why a call of an [`IsolatedModule`](super::IsolatedModule) did not return.
 ///
@@ -53,7 +53,8 @@ impl Crash {
             let has_trapped = depth == 0 && report.is_some_and(by_cpu);
             function = name;
             source = object.notes.sources.iter().find(|it| it.0.contains(&offset)).map(|it| it.1);
-            trap = sites::trap_code(&object.notes.sites, offset).filter(|_| has_trapped);
+            trap =
+                object.notes.traps.iter().find(|it| has_trapped && it.0 == offset).map(|it| it.1);
         }
         let callers = frames.map(|(_, definition, _)| definition.name.to_string()).collect();
         Self { function: function.into(), callers, source, trap, host_failure, ending }

@@ -21,7 +21,7 @@ pub use crash::Crash;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::graph::NodeId;
-use crate::object::Object;
+use crate::object::{Object, Target};
 use crate::{Error, isa};
 use executor::Executor;
 
@@ -77,7 +77,7 @@ impl IsolatedModule {
     ///
     /// The launcher's [options](jitport::controller::Options) set the time and memory limits.
     pub fn new(launcher: Launcher) -> ModuleResult<Self> {
-        Self::with_isa(launcher, isa::native(&[("opt_level", "speed")])?)
+        Self::with_isa(launcher, isa::host_isa(&[("opt_level", "speed")])?)
     }
 
     /// Starts an executor, and compiles for `isa`.
@@ -212,11 +212,13 @@ impl IsolatedModule {
         executor: &Executor,
         Definition { name: user, object, .. }: &Definition,
     ) -> Result<Box<[Binding<Symbol>]>, Error> {
-        let resolve = |Import { name, is_weak, function }: Import<'_>| {
-            Ok(match function.zip(self.host_functions.get(name)) {
-                Some((id, function)) => Some(Symbol::Host(id, Arc::clone(function))),
-                None if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
-                None => is_weak.then_some(Symbol::Null),
+        let resolve = |Import { name, is_weak, target }: Import<'_>| {
+            Ok(match (target, self.host_functions.get(name)) {
+                (Target::Declared(FuncOrDataId::Func(id)), Some(function)) => {
+                    Some(Symbol::Host(id, Arc::clone(function)))
+                }
+                _ if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
+                _ => is_weak.then_some(Symbol::Null),
             })
         };
         object.targets.iter().map(|&target| self.definitions.bind(user, target, resolve)).collect()

@@ -95,6 +95,15 @@ pub(crate) fn link<'a>(
     Ok(image.bytes.into())
 }
 
+/// Code for this CPU that jumps to the address in a word, which is the target of all its fixups.
+pub(crate) fn jump_through_word() -> Option<(&'static [u8], &'static [Fixup])> {
+    match std::env::consts::ARCH {
+        "x86_64" => Some(x86_64::JUMP_THROUGH),
+        "aarch64" => Some(aarch64::JUMP_THROUGH),
+        _ => None,
+    }
+}
+
 struct Image {
     bytes: Vec<u8>,
     base: u64,

@@ -1,6 +1,8 @@
 //! x86-64's 32-bit displacements. Each counts from its own end, which the addend allows for.
 
-use super::{Image, OUT_OF_REACH, Outcome, displacement};
+use cranelift_codegen::binemit::Reloc;
+
+use super::{Fixup, Image, OUT_OF_REACH, Outcome, displacement};
 
 pub(super) const REACH: u64 = 1 << 31;
 
@@ -44,3 +46,7 @@ fn point(image: &mut Image, at: usize, value: u64) -> Outcome {
     image.set_word(at, displacement(image.addr(at), value, REACH)? as u32);
     Ok(())
 }
+
+/// `jmp [rip + cell]`.
+pub(super) const JUMP_THROUGH: (&[u8], &[Fixup]) =
+    (&[0xff, 0x25, 0, 0, 0, 0], &[Fixup { offset: 2, kind: Reloc::X86PCRel4, addend: -4 }]);

@@ -1,7 +1,14 @@
 //! Both modules, running real code.
 
+#![allow(unsafe_code, reason = "runs the code that it compiles")]
+
+mod hosts;
 mod ir;
 mod isolated;
+mod jit;
+mod lifetimes;
+mod linking;
+mod positions;
 
 use std::process::ExitCode;
 
@@ -9,5 +16,12 @@ use jitport_tests::harness;
 
 fn main() -> ExitCode {
     jitport::controller::serve_if_spawned();
-    harness::run([isolated::tests()])
+    hosts::be_subject_if_asked();
+    harness::run([
+        linking::tests(),
+        lifetimes::tests(),
+        positions::tests(),
+        hosts::tests(),
+        isolated::tests(),
+    ])
 }

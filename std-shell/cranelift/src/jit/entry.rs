@@ -1,0 +1,37 @@
+//! The one address of a replaceable function: a jump through an entry cell.
+
+use std::iter;
+
+use jitport::Addr;
+use jitport::heap::Section;
+use jitport::runtime::{EntryCell, Hold, Runtime};
+
+use crate::graph::NodeId;
+use crate::{Error, link};
+
+/// A replaceable function that is defined.
+///
+/// Versions go into the cell as its fallback. That cannot fail, so it can wait until all that they
+/// call is published. And it outlasts their retirement, for the threads that are still inside.
+pub(super) struct Entry {
+    pub(super) cell: EntryCell,
+    /// What the cell leads to. It is held.
+    pub(super) current: Option<NodeId>,
+    /// What is waiting to be finalized. It is held.
+    pub(super) next: Option<NodeId>,
+}
+
+impl Entry {
+    /// An empty entry, and the code that jumps through it.
+    pub(super) fn new(runtime: &Runtime, name: &str) -> Result<(Self, Hold), Error> {
+        let unsupported = || Error::Invalid("functions cannot be replaced on this CPU".into());
+        let (code, fixups) = link::jump_through_word().ok_or_else(unsupported)?;
+        let cell = runtime.entry_cell(Addr::NULL)?;
+        let mut builder = runtime.builder(&format!("{name} (entry)"))?;
+        let word = builder.calls_through(&cell)?;
+
+        let mut draft = runtime.heap().draft(Section::Code, code.len())?;
+        draft.write_at(0, &link::link(name, code, draft.addr(), fixups, iter::repeat(word))?)?;
+        Ok((Self { cell, current: None, next: None }, builder.publish(draft.publish()?)?))
+    }
+}

@@ -1,0 +1,71 @@
+//! The addresses of this process's functions and data.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::CString;
+
+use cranelift_codegen::ir::LibCall;
+use jitport::Addr;
+
+use crate::definitions::Import;
+use crate::object::Target;
+
+type Lookup = Box<dyn Fn(&str) -> Option<*const u8> + Send>;
+
+#[derive(Default)]
+pub(super) struct Symbols {
+    /// What was given, and what has been found since.
+    pub(super) known: RefCell<HashMap<String, Addr>>,
+    pub(super) lookups: Vec<Lookup>,
+}
+
+impl Symbols {
+    pub(super) fn resolve(&self, Import { name, is_weak, target }: Import<'_>) -> Option<Addr> {
+        if let Some(&addr) = self.known.borrow().get(name) {
+            return Some(addr);
+        }
+        let found = self.lookups.iter().rev().find_map(|lookup| lookup(name)).map(Addr::from_ptr);
+        let found = found.or_else(|| in_process(name)).or_else(|| match target {
+            Target::LibCall(call) => library_call(call),
+            _ => None,
+        });
+        self.known.borrow_mut().extend(found.map(|addr| (name.into(), addr)));
+        found.or(is_weak.then_some(Addr::NULL))
+    }
+}
+
+fn in_process(name: &str) -> Option<Addr> {
+    let name = CString::new(name).ok()?;
+    // SAFETY: any name may be asked for.
+    let addr = Addr::from_ptr(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
+    (!addr.is_null()).then_some(addr)
+}
+
+/// These need no loader, and no libm in the process.
+pub(super) fn library_call(call: LibCall) -> Option<Addr> {
+    macro_rules! method {
+        ($float:ident::$method:ident($($arg:ident),+)) => {{
+            extern "C" fn function($($arg: $float),+) -> $float {
+                $float::$method($($arg),+)
+            }
+            function as *const ()
+        }};
+    }
+    Some(Addr::from_ptr(match call {
+        LibCall::CeilF32 => method!(f32::ceil(x)),
+        LibCall::CeilF64 => method!(f64::ceil(x)),
+        LibCall::FloorF32 => method!(f32::floor(x)),
+        LibCall::FloorF64 => method!(f64::floor(x)),
+        LibCall::TruncF32 => method!(f32::trunc(x)),
+        LibCall::TruncF64 => method!(f64::trunc(x)),
+        LibCall::NearestF32 => method!(f32::round_ties_even(x)),
+        LibCall::NearestF64 => method!(f64::round_ties_even(x)),
+        LibCall::FmaF32 => method!(f32::mul_add(x, y, z)),
+        LibCall::FmaF64 => method!(f64::mul_add(x, y, z)),
+        LibCall::Memcpy => libc::memcpy as *const (),
+        LibCall::Memset => libc::memset as *const (),
+        LibCall::Memmove => libc::memmove as *const (),
+        LibCall::Memcmp => libc::memcmp as *const (),
+        _ => return None,
+    }))
+}

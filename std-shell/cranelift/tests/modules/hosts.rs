@@ -1,0 +1,235 @@
+//! Hardened hosts, forks, signals and tools. Each of these needs a process to itself.
+
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use std::{env, fs, panic, ptr};
+
+use cranelift_codegen::ir::TrapCode;
+use cranelift_module::{Linkage, default_libcall_names};
+use jitport::Addr;
+use jitport::controller::Launcher;
+use jitport::heap::{CodeHeap, HeapOptions, Strategy};
+use jitport::runtime::Runtime;
+use jitport::tools::Tools;
+use jitport_cranelift::{IsolatedModule, JitBuilder, JitModule, trap_code};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::perf::Profiler;
+use jitport_tests::process::{run, stdout_of};
+use jitport_tests::tests;
+use jitport_tests::tools::{GDB, Missing};
+
+use crate::ir::{accumulates, adds, calls, declare, define, define_bytes};
+use crate::jit::{builder, call, finalized, free, module};
+
+const AS_SUBJECT: &str = "--subject";
+
+/// The status of a subject whose kernel is too old.
+const UNSUPPORTED: i32 = 77;
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        both_modules_work_where_memory_may_not_become_executable,
+        each_side_of_a_fork_redefines_by_itself,
+        a_signal_handler_learns_the_function_trap_and_source,
+        a_panic_unwinds_through_the_code,
+        gdb_shows_the_functions_in_a_backtrace,
+        perf_names_the_hot_function,
+    ]
+}
+
+/// If this process was started as a subject, is that and exits.
+pub(crate) fn be_subject_if_asked() {
+    let [_, flag, name] = &env::args().collect::<Vec<_>>()[..] else { return };
+    if flag == AS_SUBJECT {
+        match name.as_str() {
+            "hardened" => hardened(),
+            "forks" => forks(),
+            "traps" => traps(),
+            "panics" => panics(),
+            "crashes" => crashes(),
+            "spins" => spins(),
+            _ => panic!("no subject is called {name}"),
+        }
+        std::process::exit(0);
+    }
+}
+
+fn subject(name: &str) -> Command {
+    let mut this = Command::new(env::current_exe().unwrap());
+    this.args([AS_SUBJECT, name]);
+    this
+}
+
+fn in_runtime(runtime: Runtime) -> JitBuilder {
+    let mut builder = builder(&[]);
+    builder.runtime(Arc::new(runtime));
+    builder
+}
+
+fn observed_by(tools: Tools) -> JitBuilder {
+    in_runtime(Runtime::observed(CodeHeap::new().unwrap(), (), tools).unwrap())
+}
+
+fn default_module() -> JitModule {
+    JitModule::new(JitBuilder::new(default_libcall_names()).unwrap()).unwrap()
+}
+
+fn both_modules_work_where_memory_may_not_become_executable() -> Outcome {
+    let finished = run(&mut subject("hardened"));
+    if finished.status.code() == Some(UNSUPPORTED) {
+        return Err(Missing::from_host("PR_SET_MDWE needs Linux 6.3"));
+    }
+    finished.assert_status(0);
+    Ok(())
+}
+
+fn hardened() {
+    // SAFETY: this only narrows what the process may do.
+    if unsafe { libc::prctl(libc::PR_SET_MDWE, 1usize, 0usize, 0usize, 0usize) } != 0 {
+        std::process::exit(UNSUPPORTED);
+    }
+    let flipping = CodeHeap::with_options(HeapOptions::new().strategy(Strategy::FlippedPages));
+    let flipping = JitModule::new(in_runtime(Runtime::with_heap(flipping.unwrap(), ()).unwrap()));
+    for mut module in [default_module(), flipping.unwrap()] {
+        define_bytes(&mut module, "total", true, &[0; 8]);
+        let step = declare(&mut module, "step", Linkage::Local, "(i64) -> i64");
+        module.make_replaceable(step).unwrap();
+        for (text, expected) in
+            [(adds(1), 6), (accumulates("total"), 5), (accumulates("total"), 10)]
+        {
+            finalized(&mut module, "step", &text);
+            assert_eq!(call(&module, step, 5), expected);
+        }
+        free(&mut module, step);
+    }
+    assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains(" rwx"));
+
+    let mut isolated = IsolatedModule::new(Launcher::this_program()).unwrap();
+    let increment = define(&mut isolated, "increment", &adds(1));
+    isolated.finalize_definitions().unwrap();
+    assert_eq!(isolated.call(increment, &[1i64.into()]).unwrap(), [2i64.into()]);
+}
+
+fn each_side_of_a_fork_redefines_by_itself() -> Outcome {
+    run(&mut subject("forks")).assert_status(0).assert_stdout("child\nparent\n");
+    Ok(())
+}
+
+/// The child goes first, and frees and overwrites all that it can of what the parent then runs.
+fn forks() {
+    let mut module = default_module();
+    define_bytes(&mut module, "total", true, &[0; 8]);
+    let add = define(&mut module, "add", &accumulates("total"));
+    let step = declare(&mut module, "step", Linkage::Local, "(i64) -> i64");
+    module.make_replaceable(step).unwrap();
+    finalized(&mut module, "step", &calls("add"));
+
+    let mut status = 0;
+    // SAFETY: the process has one thread, and waits for its own child.
+    let is_child = unsafe { libc::fork() == 0 || libc::wait(&raw mut status) < 0 };
+    assert_eq!((status, call(&module, step, 5)), (0, 5));
+    free(&mut module, add);
+    for version in 0..300 {
+        finalized(&mut module, "step", &adds(version));
+        assert_eq!(call(&module, step, 0), version);
+    }
+    println!("{}", if is_child { "child" } else { "parent" });
+}
+
+fn a_signal_handler_learns_the_function_trap_and_source() -> Outcome {
+    run(&mut subject("traps")).assert_status(42);
+    Ok(())
+}
+
+const TRAPS: &str = "(i64) -> i64 { block0(v0: i64):
+    @0010 trapz v0, user6
+    @0020 trapnz v0, user7
+    return v0 }";
+
+fn traps() {
+    static RUNTIME: OnceLock<Arc<Runtime>> = OnceLock::new();
+    extern "C" fn handle(_: i32, info: &libc::siginfo_t, _: *mut ()) {
+        let lookup = RUNTIME.get().unwrap().lookup();
+        // SAFETY: an illegal instruction comes with its address.
+        let position = lookup.at(Addr::from_ptr(unsafe { info.si_addr() })).unwrap();
+        let found = (position.function().name(), trap_code(&position), position.bytecode_offset());
+        assert_eq!(found, ("picky", TrapCode::user(7), Some(0x20)));
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(42) }
+    }
+    let mut module = module();
+    RUNTIME.set(Arc::clone(module.runtime())).unwrap();
+    // SAFETY: the handler has the type that the flag asks for.
+    unsafe {
+        let (sa_sigaction, sa_flags) = (handle as *const () as usize, libc::SA_SIGINFO);
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) = (sa_sigaction, sa_flags);
+        libc::sigaction(libc::SIGILL, &raw const action, ptr::null_mut());
+    }
+    let picky = finalized(&mut module, "picky", TRAPS);
+    call(&module, picky, 1);
+}
+
+fn a_panic_unwinds_through_the_code() -> Outcome {
+    run(&mut subject("panics")).assert_status(0);
+    Ok(())
+}
+
+fn panics() {
+    extern "C-unwind" fn throw(value: i64) -> i64 {
+        panic::resume_unwind(Box::new(value))
+    }
+    let mut builder = observed_by(Tools::new().unwinder(true));
+    builder.symbol("throw", throw as *const u8);
+    let mut module = JitModule::new(builder).unwrap();
+    declare(&mut module, "throw", Linkage::Import, "(i64) -> i64");
+    let inner = declare(&mut module, "inner", Linkage::Local, "(i64) -> i64");
+    module.make_replaceable(inner).unwrap();
+    let outer = define(&mut module, "outer", &calls("inner"));
+    for version in 0..200 {
+        finalized(&mut module, "inner", &calls("throw"));
+        let thrown = panic::catch_unwind(panic::AssertUnwindSafe(|| call(&module, outer, version)));
+        assert_eq!(thrown.unwrap_err().downcast_ref(), Some(&version));
+    }
+}
+
+fn gdb_shows_the_functions_in_a_backtrace() -> Outcome {
+    let mut gdb = GDB.command()?;
+    gdb.args(["-nx", "-batch", "--readnever", "-ex", "run", "-ex", "bt 3", "--args"]);
+    let subject = subject("crashes");
+    let said = run(gdb.arg(subject.get_program()).args(subject.get_args())).stdout;
+    let frames = Vec::from_iter(said.lines().filter(|line| line.starts_with('#')));
+    let names = ["in picky ()", "in outer ()", "modules::jit::run"];
+    assert!(
+        frames.len() == 3 && frames.iter().zip(names).all(|(it, name)| it.contains(name)),
+        "{said}"
+    );
+    Ok(())
+}
+
+fn crashes() {
+    let mut module = JitModule::new(observed_by(Tools::new().gdb(true))).unwrap();
+    define(&mut module, "picky", TRAPS);
+    let outer = finalized(&mut module, "outer", &calls("picky"));
+    call(&module, outer, 1);
+}
+
+fn perf_names_the_hot_function() -> Outcome {
+    let profiler = Profiler::new()?;
+    stdout_of(&mut profiler.record(&subject("spins"))?);
+    let report = profiler.report()?;
+    assert!(report.contains("count_down"), "{report}");
+    Ok(())
+}
+
+fn spins() {
+    let mut module = JitModule::new(observed_by(Tools::new().jitdump(true))).unwrap();
+    let text = "(i64) -> i64 { block0(v0: i64): v1 = iconst.i64 1  jump block1(v0)
+        block1(v2: i64): v3 = isub v2, v1  brif v3, block1(v3), block2
+        block2: return v3 }";
+    let (count_down, start) = (finalized(&mut module, "count_down", text), Instant::now());
+    while start.elapsed() < Duration::from_millis(200) {
+        assert_eq!(call(&module, count_down, 100_000_000), 0);
+    }
+}

@@ -1,0 +1,213 @@
+//! Freeing and replacing, in this process.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier};
+use std::thread;
+
+use cranelift_module::{DataDescription, FuncId, Linkage, Module};
+use jitport::Addr;
+use jitport_cranelift::{Error, JitModule};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::tests;
+
+use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity};
+use crate::jit::{blocks, builder, call, finalized, free, module, run, unary};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        one_function_of_a_batch_goes_by_itself,
+        freed_code_and_data_stay_for_what_refers_to_them,
+        functions_that_call_each_other_go_together,
+        a_new_version_reaches_old_callers_and_pointers,
+        a_freed_replaceable_function_keeps_its_last_version_for_its_callers,
+        a_thread_finishes_in_what_was_replaced_and_freed_under_it,
+        threads_run_on_while_versions_come_and_go,
+        free_memory_takes_everything_of_one_module,
+    ]
+}
+
+fn replaceable(module: &mut JitModule, name: &str) -> FuncId {
+    let id = declare(module, name, Linkage::Local, "(i64) -> i64");
+    module.make_replaceable(id).unwrap();
+    id
+}
+
+fn one_function_of_a_batch_goes_by_itself() -> Outcome {
+    let mut module = module();
+    let [first, second, third] =
+        [1, 2, 3].map(|it| define(&mut module, &it.to_string(), &adds(it)));
+    module.finalize_definitions().unwrap();
+    let address = Addr::from_ptr(module.get_finalized_function(second));
+
+    free(&mut module, second);
+    assert_eq!(blocks(&module), 2);
+    assert!(module.runtime().lookup().at(address).is_none());
+    assert_eq!([first, third].map(|id| call(&module, id, 0)), [1, 3]);
+    // SAFETY: there is nothing to free.
+    assert!(matches!(unsafe { module.free_function(second) }, Err(Error::Undefined(_))));
+
+    finalized(&mut module, "2", &adds(20));
+    assert_eq!(call(&module, second, 0), 20);
+    Ok(())
+}
+
+fn freed_code_and_data_stay_for_what_refers_to_them() -> Outcome {
+    let mut module = module();
+    let total = define_bytes(&mut module, "total", true, &[0; 8]);
+    let add = define(&mut module, "add", &accumulates("total"));
+    let user = finalized(&mut module, "user", &calls("add"));
+    let (table, mut data) =
+        (module.declare_anonymous_data(false, false).unwrap(), DataDescription::new());
+    data.define_zeroinit(8);
+    let reference = module.declare_func_in_data(user, &mut data);
+    data.write_function_addr(0, reference);
+    module.define_data(table, &data).unwrap();
+    module.finalize_definitions().unwrap();
+
+    // SAFETY: only the table is used from here on, and not after it is freed.
+    unsafe {
+        module.free_data(total).unwrap();
+        [add, user].into_iter().for_each(|id| free(&mut module, id));
+        assert_eq!(blocks(&module), 4);
+        let user = unary(module.get_finalized_data(table).0.cast::<*const u8>().read());
+        assert_eq!([run(user, 2), run(user, 3)], [2, 5]);
+        module.free_data(table).unwrap();
+    }
+    assert_eq!(blocks(&module), 0);
+    Ok(())
+}
+
+fn functions_that_call_each_other_go_together() -> Outcome {
+    let mut module = module();
+    let [even, odd] = define_parity(&mut module);
+    module.finalize_definitions().unwrap();
+    free(&mut module, odd);
+    assert_eq!((blocks(&module), call(&module, even, 10), call(&module, even, 7)), (2, 1, 0));
+    free(&mut module, even);
+    assert_eq!(blocks(&module), 0);
+    Ok(())
+}
+
+fn a_new_version_reaches_old_callers_and_pointers() -> Outcome {
+    let mut module = module();
+    let step = replaceable(&mut module, "step");
+    define(&mut module, "step", &adds(0));
+    let user = finalized(&mut module, "user", &calls("step"));
+    let (pointer, before) = (module.get_finalized_function(step), blocks(&module));
+    for version in 1..50 {
+        define(&mut module, "step", &adds(-1));
+        define(&mut module, "step", &adds(version));
+        assert_eq!(call(&module, user, 0), version - 1);
+        module.finalize_definitions().unwrap();
+        assert_eq!([call(&module, user, 0), run(unary(pointer), 0)], [version; 2]);
+        assert_eq!((module.get_finalized_function(step), blocks(&module)), (pointer, before));
+    }
+    Ok(())
+}
+
+fn a_freed_replaceable_function_keeps_its_last_version_for_its_callers() -> Outcome {
+    let mut module = module();
+    let [even, odd] = ["even", "odd"].map(|name| replaceable(&mut module, name));
+    define_parity(&mut module);
+    let user = finalized(&mut module, "user", &calls("odd"));
+    define(&mut module, "odd", &adds(-1));
+    [even, odd].into_iter().for_each(|id| free(&mut module, id));
+
+    finalized(&mut module, "odd", &adds(5));
+    blocks(&module);
+    assert_eq!([call(&module, user, 7), call(&module, odd, 7)], [1, 12]);
+    [user, odd].into_iter().for_each(|id| free(&mut module, id));
+    assert_eq!(blocks(&module), 0);
+    Ok(())
+}
+
+fn a_thread_finishes_in_what_was_replaced_and_freed_under_it() -> Outcome {
+    static MEETING: Barrier = Barrier::new(2);
+    extern "C" fn pause(value: i64) -> i64 {
+        MEETING.wait();
+        MEETING.wait();
+        value
+    }
+    let mut builder = builder(&[]);
+    builder.symbol("pause", pause as *const u8);
+    let mut module = JitModule::new(builder).unwrap();
+    declare(&mut module, "pause", Linkage::Import, "(i64) -> i64");
+    let total = define_bytes(&mut module, "total", true, &40i64.to_ne_bytes());
+    let [add, slow] = ["add", "slow"].map(|name| replaceable(&mut module, name));
+    define(&mut module, "add", &accumulates("total"));
+    let text = "(i64) -> i64 { fn0 = @pause(i64) -> i64  fn1 = colocated @add(i64) -> i64
+        block0(v0: i64): v1 = call fn0(v0)  v2 = call fn1(v1)  return v2 }";
+    finalized(&mut module, "slow", text);
+
+    let (runtime, code) =
+        (Arc::clone(module.runtime()), unary(module.get_finalized_function(slow)));
+    let inside = thread::spawn(move || {
+        let _guard = runtime.enter().unwrap();
+        run(code, 2)
+    });
+    MEETING.wait();
+    finalized(&mut module, "slow", &adds(1));
+    assert_eq!(call(&module, slow, 2), 3);
+    [add, slow].into_iter().for_each(|id| free(&mut module, id));
+    // SAFETY: the thread has a guard.
+    unsafe { module.free_data(total) }.unwrap();
+    assert!(module.runtime().reclaim().held_up_by.is_some());
+
+    MEETING.wait();
+    assert_eq!(inside.join().unwrap(), 42);
+    assert_eq!(blocks(&module), 0);
+    Ok(())
+}
+
+/// Each version of `outer` brings a callee that is new, and that is freed with it.
+fn threads_run_on_while_versions_come_and_go() -> Outcome {
+    const VERSIONS: i64 = 300;
+    let mut module = module();
+    let outer = replaceable(&mut module, "outer");
+    finalized(&mut module, "outer", &adds(0));
+    let (runtime, code) =
+        (Arc::clone(module.runtime()), unary(module.get_finalized_function(outer)));
+    let (before, is_done) = (blocks(&module), AtomicBool::new(false));
+    let keep_calling = || {
+        let mut last = 0;
+        while !is_done.load(Ordering::Relaxed) {
+            let _guard = runtime.enter().unwrap();
+            let version = run(code, 0);
+            assert!((last..=VERSIONS).contains(&version), "{version} after {last}");
+            last = version;
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(keep_calling);
+        scope.spawn(keep_calling);
+        for version in 1..=VERSIONS {
+            let inner = replaceable(&mut module, "inner");
+            define(&mut module, "outer", &calls("inner"));
+            finalized(&mut module, "inner", &adds(version));
+            free(&mut module, inner);
+        }
+        finalized(&mut module, "outer", &adds(VERSIONS));
+        is_done.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(blocks(&module), before);
+    Ok(())
+}
+
+fn free_memory_takes_everything_of_one_module() -> Outcome {
+    let mut other = module();
+    let survivor = finalized(&mut other, "survivor", &adds(1));
+    let mut builder = builder(&[]);
+    builder.runtime(Arc::clone(other.runtime()));
+    let mut module = JitModule::new(builder).unwrap();
+    replaceable(&mut module, "even");
+    define_parity(&mut module);
+    define_bytes(&mut module, "total", true, &[0; 8]);
+    finalized(&mut module, "add", &accumulates("total"));
+    define(&mut module, "unfinished", &adds(1));
+
+    // SAFETY: none of it runs.
+    unsafe { module.free_memory() };
+    assert_eq!((other.runtime().heap().stats().blocks, Arc::strong_count(other.runtime())), (1, 1));
+    assert_eq!(call(&other, survivor, 1), 2);
+    Ok(())
+}
