@@ -1,0 +1,198 @@
+//! A function or data object that is defined, and has no address yet.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use cranelift_codegen::binemit::Reloc;
+use cranelift_codegen::control::ControlPlane;
+use cranelift_codegen::ir::{ExternalName, LibCall, SourceLoc, TrapCode};
+use cranelift_codegen::isa::TargetIsa;
+use cranelift_codegen::{CompiledCode, Context, FinalizedMachReloc, FinalizedRelocTarget};
+use cranelift_module::{
+    DataDescription, DataId, FuncId, FuncOrDataId, Init, ModuleReloc, ModuleRelocTarget,
+};
+use jitport::heap::Section;
+
+use crate::Error;
+use crate::error::shown;
+use crate::link::{self, Fixup};
+use crate::unwind::{self, FrameInfo};
+
+pub(crate) struct Object {
+    pub(crate) section: Section,
+    pub(crate) align: usize,
+    pub(crate) len: usize,
+    /// Zeros follow, up to `len`. Every fixup lies inside.
+    pub(crate) bytes: Box<[u8]>,
+    pub(crate) fixups: Box<[Fixup]>,
+    /// What each fixup refers to.
+    pub(crate) targets: Box<[Target]>,
+    pub(crate) notes: Notes,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Target {
+    /// The object's own first byte, even where calls to it go through an entry cell.
+    Itself,
+    /// The first byte of another function's code.
+    CodeOf(FuncId),
+    Declared(FuncOrDataId),
+    LibCall(LibCall),
+}
+
+impl Target {
+    /// What `name` stands for, and how far into that.
+    pub(crate) fn of(name: &ModuleRelocTarget) -> Option<(Self, u32)> {
+        let declared = |item| Some((Self::Declared(item), 0));
+        match *name {
+            // No id has this number.
+            ModuleRelocTarget::User { index: u32::MAX, .. } => None,
+            ModuleRelocTarget::User { namespace: 0, index } => {
+                declared(FuncOrDataId::Func(FuncId::from_u32(index)))
+            }
+            ModuleRelocTarget::User { namespace: 1, index } => {
+                declared(FuncOrDataId::Data(DataId::from_u32(index)))
+            }
+            ModuleRelocTarget::LibCall(call) => Some((Self::LibCall(call), 0)),
+            ModuleRelocTarget::FunctionOffset(id, offset) => Some((Self::CodeOf(id), offset)),
+            ModuleRelocTarget::User { .. } | ModuleRelocTarget::KnownSymbol(_) => None,
+        }
+    }
+}
+
+/// What the compiler knows of a function besides its code. Offsets ascend.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub(crate) traps: Box<[(u32, TrapCode)]>,
+    /// For each return address, the offsets of the live references from the stack pointer.
+    pub(crate) stack_maps: Box<[(u32, Box<[u32]>)]>,
+    pub(crate) sources: Box<[(Range<u32>, SourceLoc)]>,
+    pub(crate) frame_size: u32,
+    pub(crate) unwind: Option<FrameInfo>,
+}
+
+impl Notes {
+    fn of(code: &CompiledCode, unwind: Option<FrameInfo>) -> Self {
+        let buffer = &code.buffer;
+        let mut traps: Box<[_]> = buffer.traps().iter().map(|it| (it.offset, it.code)).collect();
+        traps.sort_by_key(|&(offset, _)| offset);
+        let stack_maps = buffer.user_stack_maps().iter();
+        let sources = buffer.get_srclocs_sorted().iter().filter(|it| !it.loc.is_default());
+        Self {
+            traps,
+            stack_maps: stack_maps
+                .map(|(offset, _, map)| (*offset, map.entries().map(|(_, slot)| slot).collect()))
+                .collect(),
+            sources: sources.map(|it| (it.start..it.end, it.loc)).collect(),
+            frame_size: buffer.frame_layout().map_or(0, |layout| layout.frame_to_fp_offset),
+            unwind,
+        }
+    }
+}
+
+/// Makes the objects of one name, which is for errors.
+pub(crate) struct Maker<'a> {
+    pub(crate) isa: &'a dyn TargetIsa,
+    pub(crate) name: Cow<'a, str>,
+}
+
+/// No declaration has it, so it can stand for the function that is being compiled.
+fn anonymous() -> FuncId {
+    FuncId::from_u32(u32::MAX - 1)
+}
+
+impl Maker<'_> {
+    pub(crate) fn compile(
+        &self,
+        context: &mut Context,
+        control: &mut ControlPlane,
+        with_unwind: bool,
+    ) -> Result<Object, Error> {
+        context.compile(self.isa, control).map_err(|error| error.inner)?;
+        let code = context.compiled_code().expect("it has just been compiled");
+        let buffer = &code.buffer;
+        let convert =
+            |reloc: &FinalizedMachReloc| match &reloc.target {
+                FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)) => Err(self
+                    .invalid(format_args!("refers to {name}, which the module did not declare"))),
+                _ => Ok(ModuleReloc::from_mach_reloc(reloc, &context.func, anonymous())),
+            };
+        let relocs: Vec<_> = buffer.relocs().iter().map(convert).collect::<Result<_, _>>()?;
+        let unwind = if with_unwind { unwind::describe(code, self.isa)? } else { None };
+        let object = self.function(anonymous(), buffer.alignment.into(), buffer.data(), &relocs)?;
+        Ok(Object { notes: Notes::of(code, unwind), ..object })
+    }
+
+    pub(crate) fn function(
+        &self,
+        id: FuncId,
+        align: u64,
+        bytes: &[u8],
+        relocs: &[ModuleReloc],
+    ) -> Result<Object, Error> {
+        let least = u64::from(self.isa.function_alignment().minimum).max(link::VENEER_LEN as u64);
+        let (fixups, targets) = self.references(Some(id), bytes.len(), relocs)?;
+        Ok(Object {
+            section: Section::Code,
+            align: self.alignment(align.max(1))?.max(least as usize),
+            len: bytes.len(),
+            bytes: bytes.into(),
+            fixups,
+            targets,
+            notes: Notes::default(),
+        })
+    }
+
+    pub(crate) fn data(&self, data: &DataDescription, writable: bool) -> Result<Object, Error> {
+        let pointer = if self.isa.pointer_bytes() == 8 { Reloc::Abs8 } else { Reloc::Abs4 };
+        let (len, contents) = match &data.init {
+            Init::Uninitialized => return Err(self.invalid("is given neither bytes nor a size")),
+            Init::Zeros { size } => (*size, &[][..]),
+            Init::Bytes { contents } => (contents.len(), &contents[..]),
+        };
+        let relocs: Vec<_> = data.all_relocs(pointer).collect();
+        let (fixups, targets) = self.references(None, len, &relocs)?;
+        let mut bytes = contents.to_vec();
+        bytes.resize(fixups.iter().map(Fixup::end).fold(contents.len(), usize::max), 0);
+        Ok(Object {
+            section: if writable { Section::Writable } else { Section::ReadOnly },
+            align: self.alignment(data.align.unwrap_or(8))?,
+            len,
+            bytes: bytes.into(),
+            fixups,
+            targets,
+            notes: Notes::default(),
+        })
+    }
+
+    #[expect(clippy::type_complexity, reason = "two columns of one table")]
+    fn references(
+        &self,
+        own: Option<FuncId>,
+        len: usize,
+        relocs: &[ModuleReloc],
+    ) -> Result<(Box<[Fixup]>, Box<[Target]>), Error> {
+        let reference = |reloc: &ModuleReloc| {
+            let mut fixup = Fixup { offset: reloc.offset, kind: reloc.kind, addend: reloc.addend };
+            fixup.check(len).map_err(|reason| fixup.error(&self.name, reason))?;
+            let unknown = || fixup.error(&self.name, "its target is no function or data");
+            let (target, offset) = Target::of(&reloc.name).ok_or_else(unknown)?;
+            fixup.addend = fixup.addend.wrapping_add(offset.into());
+            let is_own = matches!(target, Target::CodeOf(id) if own == Some(id));
+            Ok((fixup, if is_own { Target::Itself } else { target }))
+        };
+        let (fixups, targets): (Vec<_>, Vec<_>) =
+            relocs.iter().map(reference).collect::<Result<_, Error>>()?;
+        Ok((fixups.into(), targets.into()))
+    }
+
+    fn alignment(&self, align: u64) -> Result<usize, Error> {
+        let valid = usize::try_from(align).ok().filter(|align| align.is_power_of_two());
+        valid
+            .ok_or_else(|| self.invalid(format_args!("has the alignment {align}, no power of two")))
+    }
+
+    fn invalid(&self, fault: impl std::fmt::Display) -> Error {
+        Error::Invalid(format!("{} {fault}", shown(&self.name)))
+    }
+}
