@@ -76,6 +76,7 @@ pub type Profile<'profiles> = runtime::Profile<'profiles, Os>;
 pub type Profiles = runtime::Profiles<Os>;
 
 // Users keep millions, and the next class of records is twice as large.
+#[cfg(not(loom))]
 const _: () = assert!(size_of::<Function>() <= 256);
 
 /// A code heap in this process, and all that is known about the functions in it. It has the methods

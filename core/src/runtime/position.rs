@@ -97,10 +97,19 @@ impl<P: RuntimePlatform> Function<P> {
         iter::successors(innermost, move |&(state, _)| {
             call_of(state).map(|call| (call.caller, call.call_offset))
         })
-        .map(move |(state, bytecode_offset)| {
-            let function = call_of(state).map(|call| call.callee).or(self.key);
-            SourceFrame { state, function, bytecode_offset }
+        .map(|(state, bytecode_offset)| SourceFrame {
+            state,
+            function: self.key_of(state),
+            bytecode_offset,
         })
+    }
+
+    /// The key of the inlined callee that `state` is a frame of, or of the function itself.
+    pub fn key_of(&self, state: FrameState) -> Option<Key> {
+        match state.index().checked_sub(1) {
+            Some(call) => Some(self.part(|extras| &extras.inlined).get(call)?.callee),
+            None => self.key,
+        }
     }
 
     pub(super) fn check_state(&self, state: FrameState) -> Result<(), RuntimeError> {

@@ -48,9 +48,9 @@ impl<P: RuntimePlatform> Blueprint<P> {
 impl<P: RuntimePlatform> Builder<'_, P> {
     /// Makes it a generator, with no yield point yet, whose code is resumed at `resume_entry`.
     ///
-    /// Each frame has a spill area of `spill_len` bytes, rounded up to 16 and at most 1 GiB, and then
-    /// a [`Footer`].
-    pub fn generator(&mut self, spill_len: u32, resume_entry: u32) -> Result<(), RuntimeError> {
+    /// Each frame has a spill area of at least `spill_len` bytes, at most 1 GiB, and then a
+    /// [`Footer`]. This gives how far before the footer the spill area starts.
+    pub fn generator(&mut self, spill_len: u32, resume_entry: u32) -> Result<u32, RuntimeError> {
         if spill_len > LARGEST_SPILL {
             return Err(RuntimeError::TooLarge("a generator's spill area is over 1 GiB"));
         }
@@ -63,7 +63,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
             points: List::new(platform),
             slots: List::new(platform),
         });
-        Ok(())
+        Ok(spill_len)
     }
 
     /// Adds a yield point, and gives its number: they count from 0.

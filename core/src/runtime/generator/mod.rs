@@ -88,6 +88,9 @@ impl<P: RuntimePlatform> Function<P> {
 impl<P: RuntimePlatform> Guard<'_, P> {
     /// A fresh frame of `function` from this thread's pool, with anything in its spill area. The
     /// `owner` is the language's object for it, and is not retained.
+    ///
+    /// A frame that starts with references, such as its arguments, should have a yield point for
+    /// its start, and be [suspended](Generator::suspend) there at once.
     #[inline]
     pub fn generator(
         &self,

@@ -20,9 +20,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         Ok(self.extras()?.pools.push(CachePool { kind, caches, taken: 0 })?)
     }
 
-    /// Takes the next cache of `kind` from the function's pools, and gives its address.
+    /// Takes the next cache from the newest pool of `kind` that has one, and gives its address.
     pub fn cache(&mut self, kind: CacheKind) -> Result<Addr, RuntimeError> {
-        let mut pools = self.function.extras.iter_mut().flat_map(|extras| extras.pools.iter_mut());
+        let mut pools =
+            self.function.extras.iter_mut().flat_map(|extras| extras.pools.iter_mut()).rev();
         let pool = pools.find(|pool| pool.kind == kind && pool.taken < pool.caches.len());
         let pool = pool.ok_or(RuntimeError::PoolExhausted(kind.id))?;
         pool.taken += 1;

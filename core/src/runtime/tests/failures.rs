@@ -13,7 +13,7 @@ fn busy_story(rig: &Rig, cell: &EntryCell<Fake>) -> Result<(), RuntimeError> {
         builder.owns(rig.runtime.heap().draft(Section::ReadOnly, 10)?.publish()?)?;
         builder.cache_pool(KIND, 200).and_then(|()| builder.cache(KIND))?;
         (0..3000).try_for_each(|at| builder.location(at, FrameState::OUTERMOST, at))?;
-        builder.safepoint(1, &[0; 300]).and_then(|()| builder.generator(2000, 0))
+        builder.safepoint(1, &[0; 300]).and_then(|()| builder.generator(2000, 0)).map(drop)
     })?;
     function.caches().for_each(|cache| assert_eq!(cache.fill(key(5), || Some(6)), Some(6)));
     function.retire();
@@ -72,7 +72,7 @@ fn nothing_of_one_runtime_is_taken_by_another() {
     let (ours, theirs) = (Rig::new(), Rig::new());
     let block = || theirs.runtime.heap().publish(&[7]).unwrap();
     let cell = theirs.runtime.entry_cell(FALLBACK).unwrap();
-    let function = theirs.publish("g", |builder| builder.generator(0, 0));
+    let function = theirs.publish("g", |builder| builder.generator(0, 0).map(drop));
 
     let mut builder = ours.runtime.builder("f").unwrap();
     assert_eq!(builder.install_in(&cell), Err(Foreign("entry cell")));

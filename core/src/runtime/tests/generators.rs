@@ -87,7 +87,7 @@ fn slots_outside_the_spill_area_and_plain_functions_are_refused() {
     });
     assert_eq!(rig.enter().generator(&function, None).unwrap_err(), RuntimeError::NotAGenerator);
     rig.publish("g", |builder| {
-        builder.generator(16, 0)?;
+        assert_eq!(builder.generator(9, 0), Ok(16));
         assert_eq!(builder.yield_point(0, &[0, 16], None), Err(RuntimeError::BadSlot(16)));
         assert_eq!(builder.yield_point(0, &[], Some(1)), Err(RuntimeError::BadSlot(1)));
         Ok(())

@@ -104,7 +104,7 @@ fn what_does_not_fit_the_function_is_refused_by_name() {
     assert_eq!(refusal(|one| one.location(11, OUTERMOST, 0)), outside("location"));
     assert_eq!(refusal(|one| one.safepoint(11, &[])), outside("safepoint"));
     assert_eq!(refusal(|one| exit_in(one, &[0], 11)), outside("exit"));
-    assert_eq!(refusal(|one| one.generator(0, 11)), outside("resume entry"));
+    assert_eq!(refusal(|one| one.generator(0, 11).map(drop)), outside("resume entry"));
     assert_eq!(
         refusal(|one| one.trap(5, 0).and_then(|()| one.trap(4, 0))),
         "the trap at offset 4 comes after one at 5"
