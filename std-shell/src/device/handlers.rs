@@ -1,7 +1,7 @@
 //! A server's handlers and log, which outlast its thread and may be lent to liboffload's.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -100,18 +100,25 @@ impl<H: Handler> Handler for Guarded<H> {
     }
 }
 
+/// This is no `async fn`, whose second state machine would delay every request.
 #[inline]
-async fn guard(handler: &impl Handler, exchange: &mut Exchange<'_>) -> Handled {
-    let outcome = {
-        let mut work = pin!(async { handler.handle(exchange).await });
-        let caught = future::poll_fn(|context| {
-            let polled = catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(context)));
-            polled.map_or(Poll::Ready(None), |polled| polled.map(Some))
+#[allow(unsafe_code, reason = "pins a future within a closure")]
+fn guard(handler: &impl Handler, exchange: &mut Exchange<'_>) -> impl Future<Output = Handled> {
+    let complain = exchange.complainer();
+    let mut work = catch_unwind(AssertUnwindSafe(move || {
+        let exchange = exchange;
+        handler.handle(exchange)
+    }))
+    .ok();
+    future::poll_fn(move |context| {
+        let polled = work.as_mut().and_then(|work| {
+            // SAFETY: `poll_fn` pins its closure, and this never moves `work` out.
+            let work = unsafe { Pin::new_unchecked(work) };
+            catch_unwind(AssertUnwindSafe(|| work.poll(context))).ok()
         });
-        caught.await
-    };
-    outcome.unwrap_or_else(|| {
-        exchange.complain("its handler panicked");
-        Handled::Yes
+        polled.unwrap_or_else(|| {
+            complain(format_args!("its handler panicked"));
+            Poll::Ready(Handled::Yes)
+        })
     })
 }

@@ -15,6 +15,9 @@ use jitport_core::ports::mailbox::{Error, ImageId, Mailbox, Server};
 
 use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Spinner, lock, mpsc};
 
+/// A pause takes longer than a look at a few ports, and would delay most requests.
+const POLLS_PER_PAUSE: usize = 8;
+
 type Job<P, I> = Box<dyn FnOnce(&mut Server<P, I>, &Bell<P, I>) -> ControlFlow<()> + Send>;
 
 /// The mailboxes that a server has let go, for the caller to drop, and how their drain went.
@@ -33,9 +36,19 @@ struct Inbox<P: Platform, I: Image> {
     has_jobs: AtomicBool,
 }
 
+impl<P: Platform, I: Image> Inbox<P, I> {
+    fn wake(&self, mail: &mut Mail<P, I>) {
+        self.has_jobs.store(true, Relaxed);
+        self.filled.notify_one();
+        if let Some(signal) = mail.sleeping_on.take().as_ref().and_then(signal_of) {
+            signal.ring();
+        }
+    }
+}
+
 /// A server's thread.
 pub(super) struct Worker<P: Platform, I: Image> {
-    bell: Bell<P, I>,
+    inbox: Arc<Inbox<P, I>>,
     thread: JoinHandle<()>,
 }
 
@@ -46,18 +59,18 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
     ) -> Result<Self, Error> {
         let mail = Mutex::new(Mail { jobs: VecDeque::new(), sleeping_on: None });
         let inbox = Inbox { mail, filled: Condvar::new(), has_jobs: AtomicBool::new(false) };
-        let bell = Bell { inbox: Arc::new(inbox), spinner: Spinner::default() };
-        let own = Bell { inbox: bell.inbox.clone(), spinner: Spinner::default() };
+        let inbox = Arc::new(inbox);
+        let bell = Bell { inbox: inbox.clone(), spinner: Spinner::default() };
         let (built, outcome) = mpsc::channel();
         let thread = threads::spawn(move || {
             let server = build();
             let _ = built.send(server.as_ref().map(drop).map_err(Clone::clone));
             if let Ok(server) = server {
-                serve(server, &own);
+                serve(server, &bell);
             }
         })?;
         match outcome.recv().expect("the thread reports") {
-            Ok(()) => Ok(Self { bell, thread }),
+            Ok(()) => Ok(Self { inbox, thread }),
             Err(error) => {
                 let _ = thread.join();
                 Err(error)
@@ -96,11 +109,12 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
         job: impl FnOnce(&mut Server<P, I>, &Bell<P, I>) -> T + Send + 'static,
     ) -> mpsc::Receiver<T> {
         let (done, outcome) = mpsc::channel();
-        lock(&self.bell.inbox.mail).jobs.push_back(Box::new(move |server, bell| {
+        let mut mail = lock(&self.inbox.mail);
+        mail.jobs.push_back(Box::new(move |server, bell| {
             let _ = done.send(job(server, bell));
             then
         }));
-        self.bell.ring();
+        self.inbox.wake(&mut mail);
         outcome
     }
 }
@@ -119,7 +133,7 @@ fn serve<P: Platform, I: Image + Clone>(mut server: Server<P, I>, bell: &Bell<P,
     let has_jobs = || bell.inbox.has_jobs.load(Relaxed);
     loop {
         if server.poll() {
-            while !has_jobs() && bell.spin(|| server.poll()) {}
+            while !has_jobs() && bell.spin(|| (0..POLLS_PER_PAUSE).any(|_| server.poll())) {}
         } else {
             server.rest(bell, |image, timeout| bell.sleep_on(image, timeout));
         }
@@ -131,7 +145,7 @@ fn serve<P: Platform, I: Image + Clone>(mut server: Server<P, I>, bell: &Bell<P,
     }
 }
 
-/// One thread's handle on the inbox. A ring tells the server's thread of a job.
+/// What the thread naps on. A job ends the nap.
 pub(super) struct Bell<P: Platform, I: Image> {
     inbox: Arc<Inbox<P, I>>,
     spinner: Spinner,
@@ -166,12 +180,7 @@ fn signal_of(image: &impl Image) -> Option<&dyn Signal> {
 
 impl<P: Platform, I: Image> Doorbell for Bell<P, I> {
     fn ring(&self) {
-        let mut mail = lock(&self.inbox.mail);
-        self.inbox.has_jobs.store(true, Relaxed);
-        self.inbox.filled.notify_one();
-        if let Some(signal) = mail.sleeping_on.take().as_ref().and_then(signal_of) {
-            signal.ring();
-        }
+        self.inbox.wake(&mut lock(&self.inbox.mail));
     }
 
     fn wait(&self, timeout: Duration) {

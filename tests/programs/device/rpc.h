@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -13,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -83,8 +85,10 @@ static inline process process_at(side side, char *base, uint32_t ports) {
   };
 }
 
-// Maps the file that is standard input where a device sees it.
+// Maps the file that is standard input where a device sees it. A process that spins must not
+// outlive its host.
 static inline void map_device_memory(void) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
   void *wanted = (void *)0x200000000000;
   struct stat file;
   CHECK(fstat(0, &file) == 0);

@@ -12,6 +12,7 @@ use core::{array, fmt, future, mem};
 use super::layout::{Buffer, Side, load_long, store_long};
 use super::{Event, EventKind, ImageId, Limits, Log, Mask};
 use crate::platform::Device;
+use crate::ports::sync::AtomicU32;
 
 /// What one lane sends or receives in one turn.
 pub type Packet = [u64; 8];
@@ -124,7 +125,14 @@ impl<'a> Exchange<'a> {
 
     /// Logs something that is wrong with this exchange.
     pub fn complain(&self, message: impl fmt::Display) {
-        self.link.report(self.opcode, EventKind::Complaint(format_args!("{message}")));
+        self.complainer()(format_args!("{message}"));
+    }
+
+    /// A function that [complains](Self::complain), for use while the exchange is borrowed.
+    #[inline]
+    pub fn complainer(&self) -> impl Fn(fmt::Arguments<'_>) + use<'a> {
+        let (link, opcode) = (self.link, self.opcode);
+        move |message| link.report(opcode, EventKind::Complaint(message))
     }
 
     /// Receives a packet from each lane.
@@ -147,9 +155,14 @@ impl<'a> Exchange<'a> {
     pub async fn recv_and_send(&mut self, mut edit: impl FnMut(usize, &mut Packet)) {
         self.receive_turn().await;
         for lane in self.lanes {
-            let mut packet = self.load(lane);
-            edit(lane, &mut packet);
-            self.store(lane, packet);
+            let words = self.words(lane);
+            let request = words.map(load_long);
+            let mut reply = request;
+            edit(lane, &mut reply);
+            // The compiler drops the stores that it can see are not needed.
+            for index in (0..words.len()).filter(|&index| reply[index] != request[index]) {
+                store_long(words[index], reply[index]);
+            }
         }
         self.hand_over();
     }
@@ -188,14 +201,18 @@ impl<'a> Exchange<'a> {
 
     #[inline]
     pub(super) fn load(&self, lane: usize) -> Packet {
-        let words = self.link.buffer.packet(self.port, lane).as_chunks().0;
-        array::from_fn(|index| load_long(words[index].each_ref()))
+        self.words(lane).map(load_long)
     }
 
     #[inline]
     pub(super) fn store(&self, lane: usize, packet: Packet) {
+        self.words(lane).into_iter().zip(packet).for_each(|(to, value)| store_long(to, value));
+    }
+
+    #[inline]
+    fn words(&self, lane: usize) -> [[&'a AtomicU32; 2]; 8] {
         let words = self.link.buffer.packet(self.port, lane).as_chunks().0;
-        words.iter().zip(packet).for_each(|(words, value)| store_long(words.each_ref(), value));
+        array::from_fn(|index| words[index].each_ref())
     }
 }
 

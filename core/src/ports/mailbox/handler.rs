@@ -22,7 +22,7 @@ pub trait Handler {
 
 impl<F: AsyncFn(&mut Exchange<'_>) -> Handled> Handler for F {
     #[inline]
-    async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
-        self(exchange).await
+    fn handle(&self, exchange: &mut Exchange<'_>) -> impl Future<Output = Handled> {
+        self(exchange)
     }
 }

@@ -15,7 +15,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Error, Mask};
 use crate::platform::{Addr, Wiring};
-use crate::ports::copy::{WORD, load_word};
+use crate::ports::copy::{WORD, load_word, will_load};
 use crate::ports::sync::AtomicU32;
 
 /// The variable through which an image finds its ports.
@@ -190,6 +190,13 @@ impl<'a> Buffer<'a> {
     #[inline]
     pub(super) fn packet(&self, port: usize, lane: usize) -> &'a [AtomicU32; PACKET_WORDS] {
         &self.packets[port * self.geometry.width + lane]
+    }
+
+    /// A hint that a port's header and first packet will be read.
+    #[inline]
+    pub(super) fn prefetch(&self, port: usize) {
+        will_load(self.headers.as_ptr().wrapping_add(port).cast());
+        will_load(self.packets.as_ptr().wrapping_add(port * self.geometry.width).cast());
     }
 
     /// A port's opcode and active lanes.

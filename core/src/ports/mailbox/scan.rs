@@ -16,6 +16,12 @@ use crate::platform::{Platform, PlatformError};
 use crate::ports::sync::AtomicU32;
 
 const BLOCK: usize = 64;
+/// Looks at the recent port that end a lap. With few ports, most requests arrive during them.
+const LAST_LOOKS: usize = 48;
+
+type Block = [AtomicU32; BLOCK];
+/// A port, and which of the 64 from it on seem to be the server's.
+type Found = (usize, Mask);
 
 /// A bit for each port.
 pub(super) struct Bitmap<P: Platform>(List<u64, P>);
@@ -58,7 +64,7 @@ pub(super) struct Scan<P: Platform> {
 
 impl<P: Platform> Scan<P> {
     pub(super) fn new(platform: &P, ports: usize) -> Result<Self, PlatformError> {
-        let vectors = vector::Vectors::detect().filter(|_| ports >= BLOCK);
+        let vectors = vector::Vectors::detect();
         Ok(Self { flags: Bitmap::new(platform, ports)?, recent: 0, cursor: 0, vectors })
     }
 
@@ -68,34 +74,67 @@ impl<P: Platform> Scan<P> {
         &mut self,
         theirs: &[AtomicU32],
     ) -> Option<impl Iterator<Item = usize> + use<P>> {
-        let found = match self.vectors {
-            Some(vectors) => vectors.search(self, theirs),
-            None => self.search(theirs, |block| raised(block)),
+        let (blocks, rest) = theirs.as_chunks();
+        let recent = Recent {
+            port: self.recent,
+            theirs: &theirs[self.recent],
+            ours: self.flags.get(self.recent),
         };
+        let mut found = None;
+        if self.cursor < blocks.len() {
+            found = match self.vectors {
+                Some(vectors) => vectors.search(self, blocks, &recent),
+                None => self.search(blocks, &recent, |block| raised(block)),
+            };
+        }
+        if found.is_none() && self.cursor == blocks.len() {
+            self.cursor += 1;
+            found = match self.flags.0.get(blocks.len()).map_or(0, |ours| ours ^ raised(rest)) {
+                0 => (0..if cfg!(loom) { 0 } else { LAST_LOOKS }).find_map(|_| recent.look()),
+                differing => Some((blocks.len() * BLOCK, Mask::from_bits(differing))),
+            };
+        }
+        if found.is_none() {
+            self.cursor = 0;
+        }
         found.map(|(first, ports)| ports.into_iter().map(move |port| first + port))
     }
 
+    /// Goes through the whole blocks.
     #[inline(always)]
     fn search(
         &mut self,
-        theirs: &[AtomicU32],
-        raised_in: impl Fn(&[AtomicU32; BLOCK]) -> u64,
-    ) -> Option<(usize, Mask)> {
-        let (blocks, rest) = theirs.as_chunks();
-        let (recent, recent_flag) = (&theirs[self.recent], self.flags.get(self.recent));
-        for (index, ours) in self.flags.0.iter().enumerate().skip(self.cursor) {
-            let differing = ours ^ blocks.get(index).map_or_else(|| raised(rest), &raised_in);
-            if differing != 0 {
+        blocks: &[Block],
+        recent: &Recent<'_>,
+        raised_in: impl Fn(&Block) -> u64,
+    ) -> Option<Found> {
+        let ours = &self.flags.0[..blocks.len()];
+        for index in self.cursor..blocks.len() {
+            let found = match ours[index] ^ raised_in(&blocks[index]) {
+                0 => recent.look(),
+                differing => Some((index * BLOCK, Mask::from_bits(differing))),
+            };
+            if found.is_some() {
                 self.cursor = index + 1;
-                return Some((index * BLOCK, Mask::from_bits(differing)));
-            }
-            if (recent.load(Relaxed) != 0) != recent_flag {
-                self.cursor = index + 1;
-                return Some((self.recent, Mask::first(1)));
+                return found;
             }
         }
-        self.cursor = 0;
+        self.cursor = blocks.len();
         None
+    }
+}
+
+/// The port that was busy last, and its flags.
+struct Recent<'a> {
+    port: usize,
+    theirs: &'a AtomicU32,
+    ours: bool,
+}
+
+impl Recent<'_> {
+    #[inline(always)]
+    fn look(&self) -> Option<Found> {
+        ((self.theirs.load(Relaxed) != 0) != self.ours).then_some((self.port, Mask::first(1)))
     }
 }
 
@@ -127,20 +166,22 @@ mod vector {
         pub(super) fn search<P: Platform>(
             self,
             scan: &mut Scan<P>,
-            theirs: &[AtomicU32],
-        ) -> Option<(usize, Mask)> {
+            blocks: &[Block],
+            recent: &Recent<'_>,
+        ) -> Option<Found> {
             #[target_feature(enable = "avx2")]
             fn search<P: Platform>(
                 scan: &mut Scan<P>,
-                theirs: &[AtomicU32],
-            ) -> Option<(usize, Mask)> {
-                scan.search(theirs, |block| {
+                blocks: &[Block],
+                recent: &Recent<'_>,
+            ) -> Option<Found> {
+                scan.search(blocks, recent, |block| {
                     let (low, high) = block.split_at(32);
                     u64::from(raised_of_32(low)) | u64::from(raised_of_32(high)) << 32
                 })
             }
             // SAFETY: `self` exists, so the CPU has AVX2.
-            unsafe { search(scan, theirs) }
+            unsafe { search(scan, blocks, recent) }
         }
     }
 
@@ -183,8 +224,9 @@ mod vector {
         pub(super) fn search<P: Platform>(
             self,
             _: &mut Scan<P>,
-            _: &[AtomicU32],
-        ) -> Option<(usize, Mask)> {
+            _: &[Block],
+            _: &Recent<'_>,
+        ) -> Option<Found> {
             match self {}
         }
     }

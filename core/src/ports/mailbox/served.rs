@@ -18,7 +18,6 @@ use super::task::{AnyHandler, Task};
 use super::{Error, EventKind, Exchange, Limits, Log, Mailbox};
 use crate::collections::{Boxed, List};
 use crate::platform::{Image, Platform};
-use crate::ports::copy::will_store;
 use crate::ports::{Chain, Handled};
 
 /// The handlers, and what they need in order to run.
@@ -106,12 +105,12 @@ impl<P: Platform> Ports<P> {
 
     #[inline]
     fn visit(&mut self, port: usize, crew: &mut Crew<P>) -> bool {
+        // The header and the packet are two cache misses, which can overlap.
+        self.link.buffer.prefetch(port);
         let flag = self.scan.flags.get(port);
         if !self.link.owns(port, flag) {
             return false;
         }
-        // The header, the packet and the flag are three cache misses, which can overlap.
-        will_store(self.link.buffer.packet(port, 0).as_ptr());
         let has_moved = if self.open > 0 && self.parked[port].is_some() {
             !self.restless.get(port) && self.resume(port, crew)
         } else {
@@ -134,8 +133,8 @@ impl<P: Platform> Ports<P> {
         let mut outcome = Poll::Ready(Handled::No);
         let _ = crew.handlers.offer(|handler| {
             // SAFETY: the last handler's future has ended, the task has room for any, and T1 to T3.
-            unsafe { task.start(&**handler, Exchange { link, turn, port, opcode, lanes }) };
-            outcome = task.poll();
+            outcome =
+                unsafe { task.start(&**handler, Exchange { link, turn, port, opcode, lanes }) };
             // One that declines after it has used the port has spoilt the request for the others.
             let declined = outcome == Poll::Ready(Handled::No) && turn.get() == State::opened(flag);
             if declined { Handled::No } else { Handled::Yes }
@@ -148,7 +147,7 @@ impl<P: Platform> Ports<P> {
         let Some(task) = self.parked[port].take() else { return false };
         self.open -= 1;
         self.restless.set(port, false);
-        let (before, outcome) = (task.turn.get(), task.poll());
+        let (before, outcome) = (task.turn.get(), task.resume());
         let has_moved = outcome.is_ready() || task.turn.get() != before;
         self.park_or_close(port, task, outcome, crew);
         has_moved

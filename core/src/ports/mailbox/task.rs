@@ -14,29 +14,51 @@ use crate::collections::{Boxed, List};
 use crate::platform::{Device, Platform, PlatformError};
 use crate::ports::Handled;
 
-type AnyFuture<'a> = NonNull<dyn Future<Output = Handled> + 'a>;
-
 #[repr(align(64))]
 struct Line(#[allow(dead_code, reason = "only takes up room")] UnsafeCell<MaybeUninit<[u8; 64]>>);
 
-/// A [`Handler`] of any type.
+/// A [`Handler`] of any type. A `room` is aligned to a line, and as long as [`room_for`] says.
 pub(super) trait AnyHandler {
-    /// Writes the future that handles `exchange` to `room`.
+    /// Polls the future in `room`, and drops it unless it is pending. If there is a `new` exchange, it
+    /// first makes that future.
+    ///
+    /// One function does both, so that the first poll is compiled knowing the future's state.
     ///
     /// # Safety
     ///
-    /// `room` is free, aligned to a line, and as long as [`room_for`] says.
-    unsafe fn start<'a>(&'a self, exchange: Exchange<'a>, room: NonNull<u8>) -> AnyFuture<'a>;
+    /// `room` holds a future of this handler's unless there is a `new` exchange. That and the
+    /// handler stay in place until the future is dropped.
+    unsafe fn advance(&self, room: NonNull<u8>, new: Option<&mut Exchange<'_>>) -> Poll<Handled>;
+
+    /// Drops the future in `room`.
+    ///
+    /// # Safety
+    ///
+    /// It is this handler's, and is not used again.
+    unsafe fn abandon(&self, room: NonNull<u8>);
 
     fn detached(&self, image: ImageId, device: &dyn Device);
 }
 
 impl<H: Handler> AnyHandler for H {
-    unsafe fn start<'a>(&'a self, exchange: Exchange<'a>, room: NonNull<u8>) -> AnyFuture<'a> {
-        let future = room.cast();
-        // SAFETY: by the caller's promise, this future fits there.
-        unsafe { future.write(handle(self, exchange)) };
-        future
+    unsafe fn advance(&self, room: NonNull<u8>, new: Option<&mut Exchange<'_>>) -> Poll<Handled> {
+        let place = as_result_of(H::handle, room);
+        if let Some(exchange) = new {
+            // SAFETY: the room is free, and the future fits it.
+            unsafe { place.write(self.handle(exchange)) };
+        }
+        let mut future = InPlace(place);
+        // SAFETY: the future is live, and does not move until it is dropped.
+        let pinned = unsafe { Pin::new_unchecked(future.0.as_mut()) };
+        let outcome = pinned.poll(&mut Context::from_waker(Waker::noop()));
+        if outcome.is_pending() {
+            mem::forget(future);
+        }
+        outcome
+    }
+
+    unsafe fn abandon(&self, room: NonNull<u8>) {
+        drop(InPlace(as_result_of(H::handle, room)));
     }
 
     fn detached(&self, image: ImageId, device: &dyn Device) {
@@ -44,37 +66,50 @@ impl<H: Handler> AnyHandler for H {
     }
 }
 
-async fn handle<H: Handler>(handler: &H, mut exchange: Exchange<'_>) -> Handled {
-    handler.handle(&mut exchange).await
+/// Drops a future where it lies, also if it panics.
+struct InPlace<F>(NonNull<F>);
+
+impl<F> Drop for InPlace<F> {
+    fn drop(&mut self) {
+        // SAFETY: one is only made of a live future, and is forgotten if that is used again.
+        unsafe { self.0.drop_in_place() };
+    }
+}
+
+/// Gives `room` a type that has no name.
+fn as_result_of<A, B, R>(_: impl FnOnce(A, B) -> R, room: NonNull<u8>) -> NonNull<R> {
+    const { assert!(align_of::<R>() <= align_of::<Line>(), "a handler's future is overaligned") };
+    room.cast()
 }
 
 /// The bytes in the future of an `H`.
-pub(super) fn room_for<H: Handler + 'static>() -> usize {
+pub(super) fn room_for<H: Handler>() -> usize {
     fn size_of_result<A, B, R>(_: impl FnOnce(A, B) -> R) -> usize {
-        const { assert!(align_of::<R>() <= align_of::<Line>(), "a handler's future is overaligned") };
         size_of::<R>()
     }
-    size_of_result(handle::<H>)
+    size_of_result(H::handle)
 }
 
 /// The server's half of one exchange, or when that is over, the room for another.
 ///
-/// Its future borrows its `turn`, so it is boxed and never borrowed exclusively.
+/// Its future borrows its `turn` and its `exchange`, so it is boxed and never borrowed exclusively.
 pub(super) struct Task<P: Platform> {
     pub(super) turn: Turn,
     pub(super) opcode: Cell<u32>,
     /// A drain waits for it to end.
     pub(super) is_awaited: Cell<bool>,
-    future: Cell<Option<AnyFuture<'static>>>,
+    exchange: UnsafeCell<Option<Exchange<'static>>>,
+    /// The handler whose future is in the room.
+    handler: Cell<Option<&'static dyn AnyHandler>>,
     room: List<Line, P>,
 }
 
 impl<P: Platform> Task<P> {
     pub(super) fn new(platform: &P, room: usize) -> Result<Boxed<Self, P>, PlatformError> {
         let line = |_| Line(UnsafeCell::new(MaybeUninit::uninit()));
-        let room = List::from_fn(platform, room.div_ceil(size_of::<Line>()), line)?;
-        let (turn, opcode, is_awaited, future) = Default::default();
-        Boxed::new(platform, Self { turn, opcode, is_awaited, future, room })
+        let room = List::from_fn(platform, room.div_ceil(size_of::<Line>()).max(1), line)?;
+        let (turn, opcode, is_awaited, exchange, handler) = Default::default();
+        Boxed::new(platform, Self { turn, opcode, is_awaited, exchange, handler, room })
     }
 
     #[inline]
@@ -82,41 +117,54 @@ impl<P: Platform> Task<P> {
         size_of_val(&*self.room)
     }
 
-    /// Begins to handle `exchange`.
+    /// Lets `handler` begin on `exchange`.
     ///
     /// # Safety
     ///
-    /// The task has no future, and has room for the handler's. The handler and whatever `exchange`
-    /// borrows stay in place until [`poll`](Self::poll) is ready or the task is dropped.
+    /// The task is not pending, and has room for the handler's future. The handler and whatever
+    /// `exchange` borrows stay in place until the task is ready or is dropped.
     #[inline]
-    pub(super) unsafe fn start(&self, handler: &dyn AnyHandler, exchange: Exchange<'_>) {
-        // SAFETY: the caller's promise, both of the room and of the lifetime.
-        self.future.set(Some(unsafe {
-            let future = handler.start(exchange, NonNull::from(&*self.room).cast());
-            mem::transmute::<AnyFuture<'_>, AnyFuture<'static>>(future)
-        }));
+    pub(super) unsafe fn start(
+        &self,
+        handler: &dyn AnyHandler,
+        exchange: Exchange<'_>,
+    ) -> Poll<Handled> {
+        // SAFETY: the caller's promise. With no future, nothing borrows the last exchange.
+        unsafe {
+            let exchange = mem::transmute::<Exchange<'_>, Exchange<'static>>(exchange);
+            let handler = mem::transmute::<&dyn AnyHandler, &'static dyn AnyHandler>(handler);
+            self.advance(handler, Some((*self.exchange.get()).insert(exchange)))
+        }
     }
 
-    /// Lets the handler go on. A task without a future has handled nothing.
+    /// Lets a pending handler go on.
+    pub(super) fn resume(&self) -> Poll<Handled> {
+        // SAFETY: the room holds that handler's future.
+        let advance = |handler| unsafe { self.advance(handler, None) };
+        self.handler.take().map_or(Poll::Ready(Handled::No), advance)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`AnyHandler::advance`].
     #[inline]
-    pub(super) fn poll(&self) -> Poll<Handled> {
-        let Some(mut future) = self.future.get() else { return Poll::Ready(Handled::No) };
-        // SAFETY: the future is live and never moves, and a handler cannot reach its own task.
-        let future = unsafe { Pin::new_unchecked(future.as_mut()) };
-        let outcome = future.poll(&mut Context::from_waker(Waker::noop()));
-        if outcome.is_ready() {
-            // An `async fn` that has returned holds nothing that needs to be dropped.
-            self.future.set(None);
-        }
+    unsafe fn advance(
+        &self,
+        handler: &'static dyn AnyHandler,
+        new: Option<&mut Exchange<'_>>,
+    ) -> Poll<Handled> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { handler.advance(NonNull::from(&*self.room).cast(), new) };
+        self.handler.set(outcome.is_pending().then_some(handler));
         outcome
     }
 }
 
 impl<P: Platform> Drop for Task<P> {
     fn drop(&mut self) {
-        if let Some(future) = self.future.take() {
-            // SAFETY: the future is live, and is not used again.
-            unsafe { future.drop_in_place() };
+        if let Some(handler) = self.handler.take() {
+            // SAFETY: the room holds that handler's future.
+            unsafe { handler.abandon(NonNull::from(&*self.room).cast()) };
         }
     }
 }

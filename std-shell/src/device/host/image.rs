@@ -1,12 +1,12 @@
 //! An image whose kernels are closures.
 
 use std::ffi::CStr;
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, mem, slice};
 
 use jitport_core::ports::mailbox::{Client, Geometry};
+use jitport_core::ports::ring::Word;
 
 use super::{Buffer, HostDevice};
 use crate::device::blocking::Napper;
@@ -30,7 +30,7 @@ pub struct HostImage {
 struct Planted {
     buffer: Arc<Buffer>,
     geometry: Geometry,
-    locks: Vec<AtomicU32>,
+    locks: Vec<Word>,
 }
 
 impl HostImage {
@@ -85,7 +85,7 @@ impl HostImage {
         Some(Planted {
             buffer: lock(&self.device.0.shared).get(&Addr::new(base))?.clone(),
             geometry: Geometry::new(options.layout, ports, options.width).ok()?,
-            locks: (0..ports.div_ceil(32)).map(|_| AtomicU32::new(0)).collect(),
+            locks: (0..ports.div_ceil(32)).map(|_| Word::new(0)).collect(),
         })
     }
 }

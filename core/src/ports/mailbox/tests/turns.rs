@@ -93,11 +93,11 @@ fn a_port_that_is_always_refilled_starves_no_other() {
 
     rig.server.poll();
     assert_eq!(rig.take_seen(), Vec::from_iter((1..PORTS).map(|port| (port, vec![port as u8]))));
-    // With nothing else to do, it gets a turn after each block of 64.
+    // With nothing else to do, it gets a turn after each block of 64, and at the end.
     rig.server.poll();
     hogs_turns.set(0);
     rig.server.poll();
-    assert_eq!(hogs_turns.get(), PORTS.div_ceil(64));
+    assert_eq!(hogs_turns.get(), PORTS / 64 + 1);
 }
 
 proptest! {
