@@ -26,21 +26,38 @@ struct Input<'a> {
 enum Section<'a> {
     Any(&'a [u8]),
     /// Records after a sound header, which chance alone seldom gets past.
-    Records { count: u8, bytes: &'a [u8] },
+    Records {
+        count: u8,
+        bytes: &'a [u8],
+    },
 }
 
 #[derive(Arbitrary, Debug)]
 enum Step<'a> {
-    Value { kind: u8, register: u8, number: i32, meaning: u8 },
+    Value {
+        kind: u8,
+        register: u8,
+        number: i32,
+        meaning: u8,
+    },
     Constant(u64, u8),
     Stored(u8),
-    Import { record: u8, is_deoptimize: bool, meaning: u8 },
-    Frame { state: u8, offset: u32, locals: Vec<Option<u8>>, stack: Vec<Option<u8>> },
+    Import {
+        record: u8,
+        is_deoptimize: bool,
+        meaning: u8,
+    },
+    Frame {
+        state: u8,
+        offset: u32,
+        locals: Vec<Option<u8>>,
+        stack: Vec<Option<u8>>,
+    },
     Guilty(u8),
     ReturnOffset(u8),
     AnyUnwindTable(&'a [u8], u16),
-    /// Instructions in a sound entry.
-    UnwindInstructions(&'a [u8], u8),
+    /// Instructions in an entry that is sound, but for one byte.
+    UnwindInstructions(&'a [u8], u8, (u8, u8)),
     FailAllocation(u8),
     Finish,
     Abandon,
@@ -129,13 +146,16 @@ impl Said {
                 };
                 self.value(draft, location, meaning)?;
             }
-            Step::Constant(bits, meaning) => self.value(draft, Location::Constant(bits), meaning)?,
+            Step::Constant(bits, meaning) => {
+                self.value(draft, Location::Constant(bits), meaning)?
+            }
             Step::Stored(byte) => {
                 let (_, offset) = draft.stored(meaning(byte).0, meaning(byte).1).ok()?;
                 self.values.push((Location::Stored(offset), meaning(byte)));
             }
             Step::Import { record, is_deoptimize, meaning } => {
-                let record = scene.map?.functions().flat_map(|it| it.records()).nth(record.into())?;
+                let record =
+                    scene.map?.functions().flat_map(|it| it.records()).nth(record.into())?;
                 let operands =
                     if is_deoptimize { record.deopt_operands().ok()? } else { record.operands() };
                 self.import(draft, operands, meaning)?;
@@ -157,8 +177,10 @@ impl Said {
             Step::AnyUnwindTable(bytes, at) => {
                 draft.epilogue(self.epilogue.insert(scene.epilogue(bytes, at)?).clone());
             }
-            Step::UnwindInstructions(bytes, at) => {
-                let epilogue = scene.epilogue(&eh_frame(bytes), at.into())?;
+            Step::UnwindInstructions(bytes, at, (index, byte)) => {
+                let mut section = eh_frame(bytes);
+                section.iter_mut().skip(index.into()).take(1).for_each(|old| *old = byte);
+                let epilogue = scene.epilogue(&section, at.into())?;
                 draft.epilogue(self.epilogue.insert(epilogue).clone());
             }
             Step::FailAllocation(successes) => scene.platform.fail_after(successes.into(), 12),

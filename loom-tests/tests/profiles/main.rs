@@ -22,22 +22,25 @@ fn named(counts: &TypeCounts) -> Vec<Vec<usize>> {
     counts.iter().map(|(tuple, _)| tuple.iter().map(|key| key.get()).collect()).collect()
 }
 
-/// Runs `here` and `there` at once on what `make` makes, and then `check`.
+/// Runs `one` and `other` at once on what `make` makes, and then `check`. Each has a turn at going
+/// first, since loom overlooks a reader's race with a writer that loads before it stores.
 fn race<T: Send + Sync + 'static>(
     make: fn(&Modelled) -> T,
-    [here, there]: [fn(&T); 2],
+    [one, other]: [fn(&T); 2],
     check: fn(&T),
 ) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound.get_or_insert(3);
-    model.check(move || {
-        let shared = Arc::new(make(&Modelled::new(Fake::with_page_size(256))));
-        let theirs = Arc::clone(&shared);
-        let other = thread::spawn(move || there(&theirs));
-        here(&shared);
-        other.join().unwrap();
-        check(&shared);
-    });
+    model.preemption_bound.get_or_insert(2);
+    for (here, there) in [(one, other), (other, one)] {
+        model.check(move || {
+            let shared = Arc::new(make(&Modelled::new(Fake::with_page_size(256))));
+            let theirs = Arc::clone(&shared);
+            let thread = thread::spawn(move || there(&theirs));
+            here(&shared);
+            thread.join().unwrap();
+            check(&shared);
+        });
+    }
 }
 
 /// Profiles in which function 100 has seen the tuple (1, 2).
