@@ -1,8 +1,8 @@
 //! The one door to the host.
 //!
 //! A port implements [`Pages`] and [`Platform`]. [`FixedRegion`] is a complete platform over one
-//! block of memory, for hosts without an operating system. With the `fake` feature, `fake::Fake`
-//! records every call and fails any of them on request.
+//! block of memory, for hosts without an operating system, and a board gives it its [`Mmu`]. With
+//! the `fake` feature, `fake::Fake` records every call and fails any of them on request.
 //!
 //! A code heap needs the three further traits of [`HeapPlatform`], whose methods all have defaults.
 //! A JIT runtime needs [`RuntimePlatform`] too.
@@ -18,6 +18,7 @@ mod error;
 pub mod fake;
 mod lanes;
 mod lock;
+mod mmu;
 mod pages;
 pub(crate) mod records;
 mod region;
@@ -34,6 +35,7 @@ pub use doorbell::Doorbell;
 pub use error::PlatformError;
 pub use lanes::{Caller, HeapPlatform, Lanes};
 pub use lock::{Lock, SpinLock};
+pub use mmu::Mmu;
 pub use pages::{Access, Pages};
 pub(crate) use pages::{FETCH_IS_COHERENT, map_pages};
 pub use records::Records;

@@ -146,8 +146,13 @@ pub unsafe trait Pages {
 
     /// `false` if `access` to some byte of `span` would surely fault. Any span may be asked about.
     fn permits(&self, span: Span, _access: Access) -> bool {
-        span.is_empty() || !span.start().as_ptr::<u8>().is_null()
+        may_exist(span)
     }
+}
+
+/// All that is known without asking the host: nothing lies at zero, or beyond a pointer's reach.
+pub(super) fn may_exist(span: Span) -> bool {
+    span.is_empty() || !span.start().is_null() && usize::try_from(span.end().get() - 1).is_ok()
 }
 
 /// Reserves and commits at least `len` bytes, which is not zero.

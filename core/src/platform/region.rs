@@ -2,12 +2,12 @@
 
 use core::mem::MaybeUninit;
 
-use super::{Access, Addr, Lock, Pages, Platform, PlatformError, Records, Span, SpinLock};
+use super::{Access, Addr, Lock, Mmu, Pages, Platform, PlatformError, Records, Span, SpinLock};
 
 /// A platform that hands out the pages of one block of memory.
 ///
-/// It enforces no protections and assumes that one core runs the code. A board with an MMU or
-/// more cores wraps it, and supplies its own [`Pages::protect`] and [`Pages::sync_cores`].
+/// Made with [`new`](Self::new), it enforces no protections and assumes that one core runs the
+/// code. A board that has more to offer makes it [`with_mmu`](Self::with_mmu).
 #[derive(Clone, Copy)]
 pub struct FixedRegion(&'static Header);
 
@@ -21,9 +21,15 @@ impl core::fmt::Debug for FixedRegion {
 struct Header {
     pages: Span,
     page_size: usize,
-    sync_instruction_cache: fn(Span),
+    hardware: Hardware,
     taken: SpinLock<Bitmap>,
     records: SpinLock<Records>,
+}
+
+#[derive(Clone, Copy)]
+enum Hardware {
+    Plain { sync_instruction_cache: fn(Span) },
+    Guarded(&'static dyn Mmu),
 }
 
 struct Bitmap(&'static mut [u8]);
@@ -61,6 +67,27 @@ impl FixedRegion {
         page_size: usize,
         sync_instruction_cache: fn(Span),
     ) -> Option<Self> {
+        Self::lay_out(memory, page_size, Hardware::Plain { sync_instruction_cache })
+    }
+
+    /// Like [`new`](Self::new), but `mmu` enforces each page's access. A page that was discarded
+    /// or released has none, so a stale pointer faults until the page is used again.
+    pub fn with_mmu(memory: &'static mut [MaybeUninit<u8>], mmu: &'static dyn Mmu) -> Option<Self> {
+        Self::lay_out(memory, mmu.page_size(), Hardware::Guarded(mmu))
+    }
+
+    fn mmu(&self) -> Option<&dyn Mmu> {
+        match self.0.hardware {
+            Hardware::Plain { .. } => None,
+            Hardware::Guarded(mmu) => Some(mmu),
+        }
+    }
+
+    fn lay_out(
+        memory: &'static mut [MaybeUninit<u8>],
+        page_size: usize,
+        hardware: Hardware,
+    ) -> Option<Self> {
         if !page_size.is_power_of_two() || page_size < super::records::MAX_ALIGN {
             return None;
         }
@@ -71,7 +98,7 @@ impl FixedRegion {
         let value = Header {
             pages: Span::new(Addr::from_ptr(rest.as_mut_ptr()), rest.len())?.round_in(page_size)?,
             page_size,
-            sync_instruction_cache,
+            hardware,
             // SAFETY: filled just above.
             taken: SpinLock::new(Bitmap(unsafe { bitmap.assume_init_mut() })),
             records: SpinLock::new(Records::new()),
@@ -98,20 +125,27 @@ unsafe impl Pages for FixedRegion {
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
-        // SAFETY: the span is the caller's, and the whole block is always writable.
-        unsafe { span.start().as_ptr::<u8>().write_bytes(0, span.len()) };
+        // SAFETY: the span is the caller's, and is made writable first.
+        unsafe {
+            self.protect(span, Access::READ_WRITE)?;
+            span.start().as_ptr::<u8>().write_bytes(0, span.len());
+        }
         Ok(())
     }
 
-    unsafe fn protect(&self, _span: Span, _access: Access) -> Result<(), PlatformError> {
-        Ok(())
+    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        self.mmu().map_or(Ok(()), |mmu| unsafe { mmu.protect(span, access) })
     }
 
-    unsafe fn discard(&self, _span: Span) -> Result<(), PlatformError> {
-        Ok(())
+    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.protect(span, Access::empty()) }
     }
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.discard(span)? };
         let Header { pages, page_size, taken, .. } = self.0;
         let offset = (span.start().get() - pages.start().get()) as usize;
         taken.with(|taken| taken.flip(offset / page_size, span.len() / page_size));
@@ -119,11 +153,19 @@ unsafe impl Pages for FixedRegion {
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {
-        (self.0.sync_instruction_cache)(span);
+        match self.0.hardware {
+            Hardware::Plain { sync_instruction_cache } => sync_instruction_cache(span),
+            // SAFETY: the caller's promise.
+            Hardware::Guarded(mmu) => unsafe { mmu.sync_instruction_cache(span) },
+        }
     }
 
     fn sync_cores(&self) -> Result<(), PlatformError> {
-        Ok(())
+        self.mmu().map_or(Ok(()), Mmu::sync_cores)
+    }
+
+    fn permits(&self, span: Span, access: Access) -> bool {
+        super::pages::may_exist(span) && self.mmu().is_none_or(|mmu| mmu.permits(span, access))
     }
 }
 
@@ -157,9 +199,36 @@ unsafe impl super::RuntimePlatform for FixedRegion {
 #[cfg(test)]
 mod tests {
     use std::boxed::Box;
+    use std::sync::Mutex;
     use std::vec::Vec;
 
     use super::*;
+
+    const LOCKED: PlatformError = PlatformError::new("protect", 1, "locked");
+
+    /// An MMU that notes the access it was last asked for. It refuses when it has none noted.
+    struct Noting(Mutex<Option<Access>>);
+
+    // SAFETY: the tests run no code, and rely on no fault.
+    unsafe impl Mmu for Noting {
+        fn page_size(&self) -> usize {
+            1024
+        }
+
+        unsafe fn protect(&self, _: Span, access: Access) -> Result<(), PlatformError> {
+            self.0.lock().unwrap().as_mut().map(|noted| *noted = access).ok_or(LOCKED)
+        }
+
+        fn permits(&self, _: Span, access: Access) -> bool {
+            self.0.lock().unwrap().is_some_and(|noted| noted.contains(access))
+        }
+
+        unsafe fn sync_instruction_cache(&self, _: Span) {}
+
+        fn sync_cores(&self) -> Result<(), PlatformError> {
+            Err(LOCKED)
+        }
+    }
 
     fn block(len: usize) -> &'static mut [MaybeUninit<u8>] {
         Box::leak(Box::new_uninit_slice(len))
@@ -170,6 +239,42 @@ mod tests {
         assert!(FixedRegion::new(block(8), 256, |_| ()).is_none());
         assert!(FixedRegion::new(block(300), 256, |_| ()).is_none());
         assert!(FixedRegion::new(block(8192), 300, |_| ()).is_none());
+    }
+
+    #[test]
+    fn an_mmu_follows_a_page_through_its_life() {
+        static MMU: Noting = Noting(Mutex::new(Some(Access::empty())));
+        let region = FixedRegion::with_mmu(block(8192), &MMU).unwrap();
+        let page = region.reserve(1).unwrap();
+        let access = || Access::all().iter().filter(|&it| region.permits(page, it)).collect();
+        assert_eq!(page.len(), 1024);
+        // SAFETY: reserved above, and unused.
+        unsafe {
+            for end in [Pages::discard, Pages::release] {
+                region.commit(page).unwrap();
+                assert_eq!(Access::READ_WRITE, access());
+                region.protect(page, Access::READ_EXECUTE).unwrap();
+                assert_eq!(Access::READ_EXECUTE, access());
+                end(&region, page).unwrap();
+                assert_eq!(Access::empty(), access());
+            }
+        }
+        assert_eq!(region.sync_cores(), Err(LOCKED));
+    }
+
+    #[test]
+    fn a_page_that_the_mmu_will_not_change_is_neither_written_nor_given_away() {
+        static MMU: Noting = Noting(Mutex::new(None));
+        let memory = block(8192);
+        memory.fill(MaybeUninit::new(7));
+        let region = FixedRegion::with_mmu(memory, &MMU).unwrap();
+        let page = region.reserve(1024).unwrap();
+        // SAFETY: reserved above, and filled.
+        unsafe {
+            assert_eq!((region.commit(page), region.release(page)), (Err(LOCKED), Err(LOCKED)));
+            assert_eq!(page.start().as_ptr::<u8>().read(), 7);
+        }
+        assert_ne!(region.reserve(1024), Ok(page));
     }
 
     #[test]

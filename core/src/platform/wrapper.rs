@@ -39,6 +39,9 @@ impl RawResult {
     /// No bytes. Any caller that expects some takes this for a failure.
     pub const EMPTY: Self = Self { data: Data { allocated: ptr::null_mut() }, len: 0 };
 
+    /// An `Error` that holds none.
+    pub(crate) const SUCCESS: Self = Self { data: Data { inline: [0; INLINE_LEN] }, len: 1 };
+
     fn allocation(&self) -> Option<NonNull<u8>> {
         if (1..=INLINE_LEN).contains(&self.len) {
             return None;

@@ -1,10 +1,13 @@
 //! The services that LLVM's controllers expect and that need no operating system.
 //!
 //! Each is published under its names in every LLVM from 19 on. [`names`] lists them.
+//! [`bare_services`] puts them together for a board.
 
 #![allow(unsafe_code, reason = "acts on the addresses that a trusted controller names")]
 
 mod access;
+mod bare;
+mod dylib;
 mod memory;
 pub mod names;
 mod request;
@@ -12,6 +15,8 @@ mod run;
 mod slabs;
 
 pub use access::MemoryAccess;
+pub use bare::bare_services;
+pub use dylib::{DylibManager, Loader};
 pub use memory::MemoryManager;
 pub use run::FunctionRunner;
 pub use slabs::WrapperSlabs;

@@ -1,6 +1,6 @@
 //! Bootstrap names, shared by the executor that publishes them and the controller that calls them.
 //!
-//! Where a name is an array, the first is LLVM 22's and the second was added by LLVM 23.
+//! Where a name is a pair, the first is LLVM 22's and the second was added by LLVM 23.
 
 #![allow(missing_docs, reason = "each constant is named for its function")]
 
@@ -46,6 +46,26 @@ pub const RESOLVE: [&str; 2] = [
 ];
 /// LLVM 19 to 21.
 pub const LOOKUP: &str = "__llvm_orc_SimpleExecutorDylibManager_lookup_wrapper";
+
+/// LLVM 21's name, that of 19 and 20, and the development line's, which is provisional.
+pub const REGISTER_UNWIND_TABLE: &[&str] = &[
+    "llvm_orc_registerEHFrameAllocAction",
+    "llvm_orc_registerEHFrameSectionWrapper",
+    "orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_registerSection",
+];
+pub const DEREGISTER_UNWIND_TABLE: &[&str] = &[
+    "llvm_orc_deregisterEHFrameAllocAction",
+    "llvm_orc_deregisterEHFrameSectionWrapper",
+    "orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_deregisterSection",
+];
+
+/// LLVM 22's name, and the development line's, which is provisional.
+pub const REGISTER_DEBUG_OBJECT: &[&str] =
+    &["llvm_orc_registerJITLoaderGDBAllocAction", "orc_rt_ci_aa_sps_GDBJITRegistrar_register"];
+/// The development line only, so provisional.
+pub const DEREGISTER_DEBUG_OBJECT: &[&str] = &["orc_rt_ci_aa_sps_GDBJITRegistrar_deregister"];
+/// LLVM 19 to 21 look this up among the executor's exports, and not in its Setup.
+pub const EXPORTED_DEBUG_REGISTRAR: &str = "llvm_orc_registerJITLoaderGDBWrapper";
 
 macro_rules! renamed {
     ($old:literal) => {

@@ -11,7 +11,9 @@ mod unwind;
 
 use std::fmt::Display;
 
-use jitport_core::connection::llvm::{FunctionRunner, Launch, MemoryAccess, MemoryManager};
+use jitport_core::connection::llvm::{
+    DylibManager, FunctionRunner, Launch, MemoryAccess, MemoryManager, names,
+};
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
 use jitport_core::memory::DEFAULT_RANGE;
@@ -21,23 +23,16 @@ use crate::Os;
 use code_pages::CodePages;
 
 /// Wrapper functions that controllers find in the Setup, to call or to run as actions.
-const PUBLISHED: [(&str, WrapperFn); 9] = [
-    ("llvm_orc_registerEHFrameAllocAction", unwind::register),
-    ("llvm_orc_deregisterEHFrameAllocAction", unwind::deregister),
-    ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
-    // LLVM 19 and 20.
-    ("llvm_orc_registerEHFrameSectionWrapper", unwind::register),
-    ("llvm_orc_deregisterEHFrameSectionWrapper", unwind::deregister),
-    // The development line, so provisional.
-    ("orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_registerSection", unwind::register),
-    ("orc_rt_ci_aa_sps_DWARFEHFrameRegistrar_deregisterSection", unwind::deregister),
-    ("orc_rt_ci_aa_sps_GDBJITRegistrar_register", debugger::register),
-    ("orc_rt_ci_aa_sps_GDBJITRegistrar_deregister", debugger::deregister),
+const PUBLISHED: [(&[&str], WrapperFn); 4] = [
+    (names::REGISTER_UNWIND_TABLE, unwind::register),
+    (names::DEREGISTER_UNWIND_TABLE, unwind::deregister),
+    (names::REGISTER_DEBUG_OBJECT, debugger::register),
+    (names::DEREGISTER_DEBUG_OBJECT, debugger::deregister),
 ];
 
 /// Wrapper functions that controllers look up as if the process exported them.
 pub(super) const EXPORTED: [(&str, WrapperFn); 7] = [
-    ("llvm_orc_registerJITLoaderGDBWrapper", debugger::register),
+    (names::EXPORTED_DEBUG_REGISTRAR, debugger::register),
     ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
     ("llvm_orc_registerEHFrameSectionAllocAction", unwind::register),
     ("llvm_orc_deregisterEHFrameSectionAllocAction", unwind::deregister),
@@ -48,13 +43,13 @@ pub(super) const EXPORTED: [(&str, WrapperFn); 7] = [
 
 pub(super) fn llvm_services(launch: Launch) -> Result<Services<Os>, PublishError<Os>> {
     let mut services = Services::new(&Os);
-    services.add_service(dylib::Libraries::default())?;
+    services.add_service(DylibManager::new(dylib::Libraries::default()))?;
     services.add_service(MemoryAccess(launch))?;
     services.add_service(FunctionRunner(launch))?;
     services.add_service(MemoryManager::new(&Os, CodePages(Os), DEFAULT_RANGE))?;
     services.add_service(shared_memory::Mapper::new())?;
-    for (name, function) in PUBLISHED {
-        services.add_symbol(name, address_of(function))?;
+    for (aliases, function) in PUBLISHED {
+        aliases.iter().try_for_each(|name| services.add_symbol(name, address_of(function)))?;
     }
     Ok(services)
 }
