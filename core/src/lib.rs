@@ -22,6 +22,7 @@ pub mod memory;
 pub mod platform;
 pub mod ports;
 pub mod runtime;
+mod sync;
 
 pub use collections::{Bytes, Errors, Escaped, Text};
 

@@ -8,7 +8,7 @@
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 pub(super) const WORD: usize = size_of::<u32>();
 pub(super) const LINE: usize = 64;

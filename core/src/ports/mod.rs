@@ -9,7 +9,6 @@ pub mod mailbox;
 pub mod printf;
 pub mod ring;
 pub mod sanitizer;
-mod sync;
 mod wait;
 
 pub use chain::{Chain, ChainFull, Handled};

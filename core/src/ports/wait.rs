@@ -14,8 +14,8 @@ use core::mem;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::time::Duration;
 
-use super::sync::{AtomicU32, fence};
 use crate::platform::Doorbell;
+use crate::sync::{AtomicU32, fence};
 
 /// The longest sleep, and so the longest delay that a lost ring can cause.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(250);

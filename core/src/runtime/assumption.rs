@@ -7,10 +7,10 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::hub::Hub;
 use super::reclaim::Lifetimes;
-use super::sync::{AtomicUsize, fence};
 use super::{Builder, Function, Hold, Runtime, RuntimeError};
 use crate::collections::{Links, Queue, Shared};
 use crate::platform::RuntimePlatform;
+use crate::sync::{AtomicUsize, fence};
 
 /// Stands for a fact of the language, such as "this global is constant".
 ///

@@ -6,11 +6,11 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::hub::Hub;
-use super::sync::AtomicUsize;
 use super::{Function, Guard, Hold, Runtime, RuntimeError};
 use crate::collections::Shared;
 use crate::memory::heap::Section;
 use crate::platform::{Addr, RuntimePlatform};
+use crate::sync::AtomicUsize;
 
 /// A word that holds the entry of whichever function was last [installed](super::Builder::install_in)
 /// there, or else a fallback: the interpreter, or a stub that compiles.

@@ -6,9 +6,9 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::sync::{AtomicUsize, fence};
 use crate::collections::{List, Shared};
 use crate::platform::{PlatformError, RuntimePlatform};
+use crate::sync::{AtomicUsize, fence};
 
 /// Epochs are odd, so that none is mistaken for this.
 const OUTSIDE: usize = 0;

@@ -12,11 +12,11 @@ use super::hub::Hub;
 use super::inline_cache::CachePool;
 use super::observer::Registration;
 use super::position::Inlined;
-use super::sync::{AtomicBool, AtomicU32};
 use super::table::Table;
 use super::{EntryCell, GlobalCell, Hold, Key};
 use crate::collections::{Boxed, List, Shared, Tree};
 use crate::platform::{Addr, RuntimePlatform, Span};
+use crate::sync::{AtomicBool, AtomicU32};
 
 /// A published function: its code, and all that is known about it.
 ///

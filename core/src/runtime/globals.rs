@@ -3,10 +3,10 @@
 use core::fmt;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::sync::{AtomicBool, AtomicUsize};
 use super::{Key, RuntimeError};
 use crate::collections::{Node, Shared, Tree};
 use crate::platform::{Addr, Lock, RuntimePlatform};
+use crate::sync::{AtomicBool, AtomicUsize};
 
 /// The cells that cache global names, one for each namespace, name and fallback.
 ///

@@ -7,9 +7,9 @@ use core::ptr::NonNull;
 
 use super::Function;
 use super::epoch::Stamp;
-use super::sync::AtomicUsize;
 use crate::collections::{Boxed, Links};
 use crate::platform::RuntimePlatform;
+use crate::sync::AtomicUsize;
 
 /// The part of a function's record that concerns its lifetime.
 pub(super) struct Tenure<P: RuntimePlatform> {

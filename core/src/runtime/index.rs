@@ -11,11 +11,11 @@ use core::fmt;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::sync::{AtomicPtr, AtomicU32, AtomicUsize};
 use super::{Function, Position, Runtime};
 use crate::collections::List;
 use crate::memory::heap::GRANULE;
 use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
+use crate::sync::{AtomicPtr, AtomicU32, AtomicUsize};
 
 const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
 

@@ -48,7 +48,6 @@ mod profile;
 mod publish;
 mod reclaim;
 mod references;
-mod sync;
 mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -7,7 +7,7 @@ use super::exchange::{Link, State, Turn};
 use super::layout::{Buffer, Side};
 use super::{Error, Exchange, Geometry, Limits, Mask};
 use crate::platform::Signal;
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 /// Opens ports as LLVM's `rpc::Client` does. Any number of threads, each a wave, can share one.
 pub struct Client<'a> {

@@ -12,7 +12,7 @@ use core::{array, fmt, future, mem};
 use super::layout::{Buffer, Side, load_long, store_long};
 use super::{Event, EventKind, ImageId, Limits, Log, Mask};
 use crate::platform::Device;
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 /// What one lane sends or receives in one turn.
 pub type Packet = [u64; 8];

@@ -14,7 +14,7 @@ use super::{Client, Geometry};
 use crate::platform::{Addr, Device, Doorbell, Image, PlatformError, SharedMemory, Signal};
 use crate::platform::{Span, Wiring};
 use crate::ports::copy::{LINE, WORD};
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 /// An image that is its own device. Clones are the same image.
 #[derive(Clone)]

@@ -16,7 +16,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::{Error, Mask};
 use crate::platform::{Addr, Wiring};
 use crate::ports::copy::{WORD, load_word, will_load};
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 /// The variable through which an image finds its ports.
 pub const CLIENT_SYMBOL: &CStr = c"__llvm_rpc_client";

@@ -13,7 +13,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::Mask;
 use crate::collections::List;
 use crate::platform::{Platform, PlatformError};
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 const BLOCK: usize = 64;
 /// Looks at the recent port that end a lap. With few ports, most requests arrive during them.

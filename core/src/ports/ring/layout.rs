@@ -17,7 +17,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::LayoutError;
 use super::record::HEADER_WORDS;
 pub(super) use crate::ports::copy::{LINE, WORD};
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
 pub(super) const VERSION: u32 = 1;

@@ -11,7 +11,7 @@ use super::writer::Writer;
 use super::{Error, Refusal, Violation, copy};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 
 const ENVELOPE_WORDS: usize = 2;
 pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;

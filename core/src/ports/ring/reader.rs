@@ -7,8 +7,8 @@ use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
 use super::record::{Gate, Record};
 use super::{Error, Violation, copy};
 use crate::platform::Doorbell;
-use crate::ports::sync::AtomicU32;
 use crate::ports::wait::{Awaited, wake_sleeper};
+use crate::sync::AtomicU32;
 
 pub(super) struct Reader<R> {
     ring: Ring<R>,

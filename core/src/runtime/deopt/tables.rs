@@ -7,7 +7,7 @@ use crate::collections::List;
 use crate::platform::Platform;
 use crate::runtime::FrameState;
 use crate::runtime::profile::tally::{Counters, ROWS, Tally};
-use crate::runtime::sync::{AtomicU32, AtomicUsize};
+use crate::sync::{AtomicU32, AtomicUsize};
 
 /// In place of a value's index: an empty slot, or no guilty value.
 pub(super) const NO_VALUE: u16 = u16::MAX;

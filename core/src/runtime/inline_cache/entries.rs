@@ -9,8 +9,8 @@ use crate::collections::{Boxed, Links, Node, Queue, Tree};
 use crate::platform::RuntimePlatform;
 use crate::runtime::epoch::{Stamp, Survey};
 use crate::runtime::hub::Hub;
-use crate::runtime::sync::{AtomicPtr, AtomicUsize};
 use crate::runtime::{Function, Key, Runtime};
+use crate::sync::{AtomicPtr, AtomicUsize};
 
 #[repr(C)]
 struct Entry {

@@ -16,9 +16,9 @@ pub(super) use entries::{Cached, Dropped, Versions};
 pub(super) use pool::CachePool;
 
 use super::hub::Hub;
-use super::sync::{AtomicBool, AtomicPtr};
 use super::{Guard, Key};
 use crate::platform::{Addr, RuntimePlatform};
+use crate::sync::{AtomicBool, AtomicPtr};
 
 const MOST_WAYS: usize = 4;
 

@@ -12,7 +12,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::site::{Header, Place, Site};
 use crate::collections::{Boxed, List};
 use crate::platform::{Platform, PlatformError};
-use crate::runtime::sync::{AtomicPtr, AtomicU32};
+use crate::sync::{AtomicPtr, AtomicU32};
 
 const FIRST_LEN: usize = if cfg!(loom) { 2 } else { 16 };
 

@@ -14,7 +14,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::tally::{Counters, ROWS, Tally};
 use crate::platform::{Platform, PlatformError, records};
 use crate::runtime::Key;
-use crate::runtime::sync::{AtomicPtr, AtomicU32, AtomicUsize, fence};
+use crate::sync::{AtomicPtr, AtomicU32, AtomicUsize, fence};
 
 /// A function of the language, and a bytecode offset in it.
 pub(super) type Place = (Key, u32);

@@ -10,7 +10,7 @@ use core::cmp::Reverse;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::runtime::Key;
-use crate::runtime::sync::{AtomicU32, AtomicUsize, fence};
+use crate::sync::{AtomicU32, AtomicUsize, fence};
 
 /// How many distinct tuples are named.
 pub(in crate::runtime) const ROWS: usize = 4;

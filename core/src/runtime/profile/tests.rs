@@ -7,7 +7,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::platform::fake::Fake;
-use crate::runtime::sync::{AtomicU32, AtomicUsize};
+use crate::sync::{AtomicU32, AtomicUsize};
 use crate::testing::seeded;
 
 fn key(word: usize) -> Key {

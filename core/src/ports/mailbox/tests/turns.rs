@@ -12,7 +12,7 @@ use super::super::layout::Side;
 use super::super::scan::Scan;
 use super::*;
 use crate::platform::Signal;
-use crate::ports::sync::AtomicU32;
+use crate::sync::AtomicU32;
 use crate::testing::seeded;
 
 #[test]

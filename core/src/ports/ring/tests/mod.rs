@@ -15,8 +15,8 @@ use std::vec::Vec;
 use super::*;
 use crate::platform::Doorbell;
 use crate::platform::fake::Fake;
-use crate::ports::sync::AtomicU32;
 use crate::ports::{Handled, Wait};
+use crate::sync::AtomicU32;
 
 const ECHO: u32 = 1;
 const DEFER: u32 = 2;
