@@ -120,7 +120,7 @@ fn spawn(body: impl FnOnce() + 'static) -> thread::JoinHandle<()> {
     thread::Builder::new().stack_size(1 << 16).spawn(move || { body }.0()).unwrap()
 }
 
-/// Without the check of versions under the lock, or the acquiring load of one.
+/// Without the check of versions under the lock.
 #[test]
 fn no_valid_function_is_left_with_a_fact_that_was_invalidated() {
     model(|scene| {
