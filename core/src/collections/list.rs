@@ -50,16 +50,11 @@ impl<T, P: Platform> List<T, P> {
         if additional <= self.capacity - self.len {
             return Ok(());
         }
-        let needed = self.len.checked_add(additional).ok_or(PlatformError::TOO_LARGE)?;
-        let capacity = needed.max(self.capacity * 2);
-        let bytes = capacity.checked_mul(size_of::<T>()).ok_or(PlatformError::TOO_LARGE)?;
-        let items = records::allocate(&self.platform, bytes)?.cast::<T>();
-        // SAFETY: the new block has room for the items, which move there before the old is freed.
-        unsafe {
-            items.copy_from_nonoverlapping(self.items, self.len);
-            self.free_block();
-        }
-        (self.items, self.capacity) = (items, capacity);
+        let (block, capacity) = (self.items.cast(), &mut self.capacity);
+        // SAFETY: the block is the list's, and this is its shape.
+        let block =
+            unsafe { grow(&self.platform, block, size_of::<T>(), self.len, capacity, additional) };
+        self.items = block?.cast();
         Ok(())
     }
 
@@ -95,17 +90,36 @@ impl<T, P: Platform> List<T, P> {
             unsafe { rest.drop_in_place() };
         }
     }
+}
 
-    /// # Safety
-    ///
-    /// The block holds no live item, and is not used again.
-    unsafe fn free_block(&mut self) {
-        if self.capacity > 0 {
-            let len = self.capacity * size_of::<T>();
-            // SAFETY: the block was allocated with this length.
-            unsafe { records::free(&self.platform, self.items.cast(), len) };
+/// Moves `len` items from `block` to one with room for `additional` more, and updates `capacity`.
+/// The item's type is left out, so that all lists share this code.
+///
+/// # Safety
+///
+/// Unless `capacity` is zero, `block` was allocated for that many items. It is not used again after
+/// a success.
+unsafe fn grow(
+    platform: &impl Platform,
+    block: NonNull<u8>,
+    item_len: usize,
+    len: usize,
+    capacity: &mut usize,
+    additional: usize,
+) -> Result<NonNull<u8>, PlatformError> {
+    let needed = len.checked_add(additional).ok_or(PlatformError::TOO_LARGE)?;
+    let larger = needed.max(*capacity * 2);
+    let bytes = larger.checked_mul(item_len).ok_or(PlatformError::TOO_LARGE)?;
+    let items = records::allocate(platform, bytes)?;
+    if *capacity > 0 {
+        // SAFETY: the new block has room for the items, which move there before the old is freed.
+        unsafe {
+            items.copy_from_nonoverlapping(block, len * item_len);
+            records::free(platform, block, *capacity * item_len);
         }
     }
+    *capacity = larger;
+    Ok(items)
 }
 
 impl<T: Copy, P: Platform> List<T, P> {
@@ -163,8 +177,11 @@ impl<T, P: Platform> DerefMut for List<T, P> {
 impl<T, P: Platform> Drop for List<T, P> {
     fn drop(&mut self) {
         self.truncate(0);
-        // SAFETY: the items are gone, and so is the list.
-        unsafe { self.free_block() };
+        if self.capacity > 0 {
+            let len = self.capacity * size_of::<T>();
+            // SAFETY: the block was allocated with this length, and its items are gone.
+            unsafe { records::free(&self.platform, self.items.cast(), len) };
+        }
     }
 }
 

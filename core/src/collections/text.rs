@@ -16,6 +16,10 @@ pub struct Text<P: Platform>(Option<Boxed<heapless::String<CAPACITY>, P>>);
 impl<P: Platform> Text<P> {
     /// What `message` displays.
     pub fn new(platform: &P, message: impl fmt::Display) -> Self {
+        Self::of(platform, &message)
+    }
+
+    fn of(platform: &P, message: &dyn fmt::Display) -> Self {
         Self(Boxed::new(platform, heapless::String::new()).ok().map(|mut text| {
             if write!(Cut(&mut text), "{message}").is_err() {
                 let _ = text.push_str(ELLIPSIS);
@@ -69,13 +73,16 @@ impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {
             for character in chunk.valid().chars() {
-                if character.is_control() {
-                    write!(f, "{}", character.escape_default())?;
-                } else {
-                    f.write_char(character)?;
-                }
+                match character {
+                    '\t' => f.write_str(r"\t"),
+                    '\n' => f.write_str(r"\n"),
+                    '\r' => f.write_str(r"\r"),
+                    _ if character.is_control() => write!(f, r"\u{{{:x}}}", u64::from(character)),
+                    _ => f.write_char(character),
+                }?;
             }
-            write!(f, "{}", chunk.invalid().escape_ascii())?;
+            // None of these is ASCII, so each has two digits.
+            chunk.invalid().iter().try_for_each(|&byte| write!(f, r"\x{:x}", u64::from(byte)))?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@
 //! ```
 
 use super::Violation;
-use super::sps::{self, Encode};
+use super::sps::{self, AnyEncode, Encode};
 use crate::Bytes;
 use crate::platform::{Platform, PlatformError};
 
@@ -50,11 +50,22 @@ impl Header {
     /// Appends a whole frame to `output`, or nothing.
     pub(super) fn emit<P: Platform>(
         self,
-        payload: &impl Encode,
+        payload: &dyn AnyEncode,
         output: &mut Bytes<P>,
     ) -> Result<(), PlatformError> {
         let size = (sps::encoded_len(payload) as u64).saturating_add(HEADER_LEN as u64);
-        sps::append(output, &(size, self.opcode as u64, self.sequence, self.tag, payload))
+        let words = [size, self.opcode as u64, self.sequence, self.tag].map(u64::to_le_bytes);
+        sps::append(output, &Framed(words.as_flattened(), payload))
+    }
+}
+
+/// The bytes of a header, and its payload.
+struct Framed<'a>(&'a [u8], &'a dyn AnyEncode);
+
+impl Encode for Framed<'_> {
+    fn encode(&self, put: &mut impl FnMut(&[u8])) {
+        put(self.0);
+        self.1.encode_to(put);
     }
 }
 

@@ -5,7 +5,7 @@ use core::task::{Poll, Waker};
 
 use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
 use super::pending::{Answer, PendingCalls};
-use super::sps::{self, Displayed, Encode, Status};
+use super::sps::{self, AnyEncode, Displayed, Encode, Status};
 use super::{CallError, Ending, Failure, Frame, Limits, Reply, Setup, Ticket, Violation};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
@@ -272,7 +272,7 @@ impl<P: Platform> Connection<P> {
         let _ = header.emit(&Status(status), &mut self.output);
     }
 
-    fn send(&mut self, header: Header, payload: &impl Encode) {
+    fn send(&mut self, header: Header, payload: &dyn AnyEncode) {
         if self.output.len() > MAX_BACKLOG {
             self.end(Violation::NotReading { limit: MAX_BACKLOG }.into());
         } else if let Err(error) = header.emit(payload, &mut self.output) {

@@ -55,6 +55,12 @@ pub unsafe trait Pages {
     /// Sets aside `len` bytes of address space, a whole, non-zero number of pages.
     fn reserve(&self, len: usize) -> Result<Span, PlatformError>;
 
+    /// Whether a reservation takes only addresses. If it takes memory too, as on a board, a slab
+    /// map sets aside no range ahead of need.
+    fn reserving_is_free(&self) -> bool {
+        true
+    }
+
     /// Like [`reserve`](Self::reserve), but inside `window`, and as close to its middle as is
     /// easy. `None` if there is no room.
     fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {

@@ -124,6 +124,10 @@ unsafe impl Pages for FixedRegion {
         Ok(pages.split_at(first * page_size).1.split_at(count * page_size).0)
     }
 
+    fn reserving_is_free(&self) -> bool {
+        false
+    }
+
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the span is the caller's, and is made writable first.
         unsafe {

@@ -3,7 +3,7 @@
 //! The platform is asked about every address first, so that a wrong one is an error where LLVM's
 //! executor would crash, and a batch of writes happens whole or not at all.
 
-use core::slice;
+use core::{iter, slice};
 
 use super::{Function, Launch, names};
 use crate::connection::sps::{self, Decode, DecodeError, Encode, Seq, SeqOf};
@@ -32,7 +32,7 @@ impl<P: Platform> Service<P> for MemoryAccess {
             (names::READ_BUFFERS, read_buffers),
             (names::READ_STRINGS, read_strings),
         ];
-        functions.into_iter().try_for_each(|(name, function)| self.0.publish(to, name, function))
+        self.0.publish(to, &functions)
     }
 }
 
@@ -67,12 +67,12 @@ impl Decode<'_> for Pointer {
 fn check<P: Platform>(
     call: &Call<'_, P>,
     access: Access,
-    places: impl IntoIterator<Item = (Addr, usize)>,
+    places: &mut dyn Iterator<Item = (Addr, usize)>,
 ) -> Result<(), Failure<P>> {
     let platform = call.platform();
     // Batches tend to stay on one page, which need not be asked about again.
     let mut permitted = Span::default();
-    for (start, len) in places.into_iter().filter(|&(_, len)| len > 0) {
+    for (start, len) in places.filter(|&(_, len)| len > 0) {
         match Span::new(start, len).and_then(|span| span.round_out(platform.page_size())) {
             Some(pages) if permitted.covers(pages) => {}
             Some(pages) if platform.permits(pages, access) => permitted = pages,
@@ -90,7 +90,7 @@ fn check<P: Platform>(
 
 fn write_words<W: Word, P: Platform>(call: Call<'_, P>) -> Reply<P> {
     let writes: Seq<(Addr, W)> = call.args()?;
-    check(&call, Access::WRITE, writes.clone().map(|(addr, _)| (addr, size_of::<W>())))?;
+    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, _)| (addr, size_of::<W>())))?;
     for (addr, word) in writes {
         let place = addr.as_ptr::<W>();
         // SAFETY: the place is writable, and the controller answers for what is there. An aligned
@@ -108,7 +108,7 @@ fn write_words<W: Word, P: Platform>(call: Call<'_, P>) -> Reply<P> {
 
 fn write_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     let writes: Seq<(Addr, &[u8])> = call.args()?;
-    check(&call, Access::WRITE, writes.clone().map(|(addr, bytes)| (addr, bytes.len())))?;
+    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, bytes)| (addr, bytes.len())))?;
     for (addr, bytes) in writes {
         // SAFETY: the place is writable, and the controller answers for what is there.
         unsafe { addr.as_ptr::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
@@ -118,7 +118,7 @@ fn write_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
 
 fn read_words<W: Word, P: Platform>(call: Call<'_, P>) -> Reply<P> {
     let places: Seq<Addr> = call.args()?;
-    check(&call, Access::READ, places.clone().map(|addr| (addr, size_of::<W>())))?;
+    check(&call, Access::READ, &mut places.clone().map(|addr| (addr, size_of::<W>())))?;
     // SAFETY: each place is readable, and any bits are a `W`.
     call.reply(SeqOf(places.map(|addr| unsafe { addr.as_ptr::<W>().read_unaligned() })))
 }
@@ -136,7 +136,7 @@ unsafe fn bytes_at<'a>(span: Span) -> &'a [u8] {
 
 fn read_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     let spans: Seq<Span> = call.args()?;
-    check(&call, Access::READ, spans.clone().map(|span| (span.start(), span.len())))?;
+    check(&call, Access::READ, &mut spans.clone().map(|span| (span.start(), span.len())))?;
     // SAFETY: each span is readable, and the controller answers for keeping it so.
     call.reply(SeqOf(spans.map(|span| unsafe { bytes_at(span) })))
 }
@@ -145,7 +145,7 @@ fn read_strings<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     let starts: Seq<Addr> = call.args()?;
     let mut reply: Bytes<P> = call.reply(starts.len() as u64)?;
     for start in starts {
-        sps::append(&mut reply, c_string_at(&call, start)?)?;
+        sps::append(&mut reply, &c_string_at(&call, start)?)?;
     }
     Ok(reply)
 }
@@ -156,7 +156,7 @@ fn c_string_at<'a, P: Platform>(call: &Call<'a, P>, start: Addr) -> Result<&'a [
     let mut end = start;
     loop {
         if end == start || end.get().is_multiple_of(page_size) {
-            check(call, Access::READ, [(end, 1)])?;
+            check(call, Access::READ, &mut iter::once((end, 1)))?;
         }
         // SAFETY: every page from `start` to `end` was found readable.
         unsafe {

@@ -5,6 +5,7 @@ use core::fmt::Display;
 use super::{DylibManager, FunctionRunner, Loader, MemoryAccess, MemoryManager, names};
 use crate::Escaped;
 use crate::connection::{PublishError, Services};
+use crate::memory::DEFAULT_RANGE;
 use crate::platform::{Addr, Platform, RawResult, WrapperFn};
 
 /// The handle of the executor's own image, which is its only library.
@@ -14,7 +15,7 @@ const IMAGE: Addr = Addr::new(1);
 ///
 /// `exports` gives the address of each function or variable of the host that JIT'd code may name.
 /// No other library can be opened. Unwind tables and debug objects are loaded, and since nothing
-/// would read them they are registered nowhere. Each slab is a reservation of its own.
+/// would read them they are registered nowhere.
 pub fn bare_services<P: Platform>(
     platform: &P,
     exports: impl Fn(&[u8]) -> Option<Addr> + Send + Sync + 'static,
@@ -23,7 +24,7 @@ pub fn bare_services<P: Platform>(
     services.add_service(DylibManager::new(Image(exports)))?;
     services.add_service(MemoryAccess::default())?;
     services.add_service(FunctionRunner::default())?;
-    services.add_service(MemoryManager::new(platform, platform.clone(), 0))?;
+    services.add_service(MemoryManager::new(platform, platform.clone(), DEFAULT_RANGE))?;
     let registrars = [
         names::REGISTER_UNWIND_TABLE,
         names::DEREGISTER_UNWIND_TABLE,

@@ -2,10 +2,9 @@
 
 use core::fmt::Display;
 
-use super::names;
+use super::{Method, names, publish_methods};
 use crate::Escaped;
-use crate::collections::List;
-use crate::connection::sps::{Encode, Expected, Seq};
+use crate::connection::sps::{self, Encode, Expected, Seq};
 use crate::connection::{Call, PublishError, Publisher, Reply, Service};
 use crate::platform::{Addr, Platform};
 
@@ -28,30 +27,41 @@ pub trait Loader: Send + Sync + 'static {
 #[derive(Debug)]
 pub struct DylibManager<L>(L);
 
-/// Why a whole look-up failed.
-#[derive(Debug, thiserror::Error)]
-enum LookupError<'a> {
-    #[error("{0} is not the handle of an open library")]
-    NotOpen(Addr),
-    #[error("a required symbol has no name")]
-    Nameless,
-    #[error("the required symbol {0} is missing")]
-    Missing(Escaped<'a>),
+/// The forms of a look-up, by the first LLVM that has each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Version {
+    Llvm19,
+    Llvm22,
+    Llvm23,
+}
+
+/// What was found for one name.
+struct Answer(Option<Addr>, Version);
+
+impl Encode for Answer {
+    fn encode(&self, put: &mut impl FnMut(&[u8])) {
+        let symbol = self.0.map(|addr| (addr, EXPORTED_SYMBOL));
+        match self.1 {
+            Version::Llvm19 => symbol.unwrap_or_default().encode(put),
+            Version::Llvm22 => symbol.encode(put),
+            Version::Llvm23 => self.0.encode(put),
+        }
+    }
 }
 
 impl<P: Platform, L: Loader> Service<P> for DylibManager<L> {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        for (instance, open) in names::DYLIB_INSTANCE.into_iter().zip(names::OPEN) {
-            to.instance(instance)?;
-            to.function(open, Self::open)?;
-        }
-        to.function(names::LOOKUP, Self::lookup_19)?;
-        to.function(names::RESOLVE[1], Self::resolve_23)?;
-        // LLVM 23 kept this name and put the instance first. No handle has the instance's address.
-        to.function(names::RESOLVE[0], |this, call| match call.args::<Addr>()? {
-            first if first == call.instance() => this.resolve_23(call),
-            _ => this.resolve_22(call),
-        })
+        let methods: [(&[&str], Method<Self, P>); _] = [
+            (&names::OPEN, Self::open),
+            (&[names::LOOKUP], |this, call| this.look_up(call, Version::Llvm19)),
+            (&names::RESOLVE[1..], |this, call| this.look_up(call, Version::Llvm23)),
+            // LLVM 23 kept this name and put the instance first. No handle has that address.
+            (&names::RESOLVE[..1], |this, call| {
+                let has_instance = call.args::<Addr>()? == call.instance();
+                this.look_up(call, if has_instance { Version::Llvm23 } else { Version::Llvm22 })
+            }),
+        ];
+        publish_methods(to, &names::DYLIB_INSTANCE, &methods)
     }
 }
 
@@ -65,56 +75,39 @@ impl<L: Loader> DylibManager<L> {
         match call.args_after_instance::<(&[u8], u64)>()? {
             (path, 0) => call.reply(Expected(self.0.open(path))),
             (_, mode) => {
-                refuse(&call, format_args!("the mode {mode} of opening a library is not known"))
+                refuse(&call, &format_args!("the mode {mode} of opening a library is not known"))
             }
         }
     }
 
-    fn lookup_19<P: Platform>(&self, call: Call<'_, P>) -> Reply<P> {
-        self.answer(&call, call.args_after_instance()?, |name, answer| match answer {
-            Some(addr) => Ok((addr, EXPORTED_SYMBOL)),
-            None if name.is_empty() => Ok((Addr::NULL, (0, 0))),
-            None => Err(LookupError::Missing(Escaped(name))),
-        })
-    }
-
-    fn resolve_22<P: Platform>(&self, call: Call<'_, P>) -> Reply<P> {
-        self.answer(&call, call.args()?, |_, answer| Ok(answer.map(|addr| (addr, EXPORTED_SYMBOL))))
-    }
-
-    fn resolve_23<P: Platform>(&self, call: Call<'_, P>) -> Reply<P> {
-        self.answer(&call, call.args_after_instance()?, |_, answer| Ok(answer))
-    }
-
-    /// Looks each name up and lets `shape` put it in one version's form. A missing symbol has the
-    /// address zero, or none at all if it is required or has no name.
-    fn answer<'a, T: Encode, P: Platform>(
-        &self,
-        call: &Call<'a, P>,
-        (handle, set): (Addr, LookupSet<'a>),
-        shape: impl Fn(&'a [u8], Option<Addr>) -> Result<T, LookupError<'a>>,
-    ) -> Reply<P> {
+    /// A missing symbol has the address zero, or none at all if it is required or has no name.
+    fn look_up<P: Platform>(&self, call: Call<'_, P>, version: Version) -> Reply<P> {
+        let (handle, set): (Addr, LookupSet) = match version {
+            Version::Llvm22 => call.args(),
+            Version::Llvm19 | Version::Llvm23 => call.args_after_instance(),
+        }?;
         let Some(find) = self.0.library(handle) else {
-            return refuse(call, LookupError::NotOpen(handle));
+            return refuse(&call, &format_args!("{handle} is not the handle of an open library"));
         };
-        let mut answers = List::new(call.platform());
-        answers.reserve(set.len())?;
+        // An `Expected` that holds a sequence, whose items follow.
+        let mut reply = call.reply((true, set.len() as u64))?;
         for (name, required) in set {
-            let answer = match name {
-                [] if required => Err(LookupError::Nameless),
-                [] => shape(name, None),
-                _ => shape(name, find(name).or((!required).then_some(Addr::NULL))),
+            let addr = match name {
+                [] if required => return refuse(&call, &"a required symbol has no name"),
+                [] => None,
+                _ => find(name).or((!required).then_some(Addr::NULL)),
             };
-            match answer {
-                Ok(answer) => answers.push(answer)?,
-                Err(error) => return refuse(call, error),
+            if version == Version::Llvm19 && required && addr.is_none() {
+                let name = Escaped(name);
+                return refuse(&call, &format_args!("the required symbol {name} is missing"));
             }
+            sps::append(&mut reply, &Answer(addr, version))?;
         }
-        call.reply(Expected::<_, &str>(Ok(&answers[..])))
+        Ok(reply)
     }
 }
 
 /// An `Expected` that holds `error`.
-fn refuse<P: Platform>(call: &Call<'_, P>, error: impl Display) -> Reply<P> {
+fn refuse<P: Platform>(call: &Call<'_, P>, error: &dyn Display) -> Reply<P> {
     call.reply(Expected::<(), _>(Err(error)))
 }

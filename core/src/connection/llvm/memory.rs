@@ -1,6 +1,6 @@
 //! LLVM's memory manager.
 
-use super::{WrapperSlabs, names};
+use super::{Method, WrapperSlabs, names, publish_methods};
 use crate::Text;
 use crate::connection::{PublishError, Publisher, Service, Shutdown};
 use crate::platform::{Pages, Platform, Span};
@@ -17,15 +17,16 @@ impl<P: Platform, M: Pages> MemoryManager<P, M> {
 
 impl<P: Platform, M: Pages + Send + Sync + 'static> Service<P> for MemoryManager<P, M> {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        for era in 0..names::MEMORY_INSTANCE.len() {
-            to.instance(names::MEMORY_INSTANCE[era])?;
-            to.function(names::RESERVE[era], |this, call| this.0.reserve(call, Span::start))?;
-            to.function(names::INITIALIZE[era], |this, call| this.0.initialize(call))?;
-            to.function(names::DEINITIALIZE[era], |this, call| this.0.deinitialize(call))?;
-            to.function(names::RELEASE[era], |this, call| this.0.release(call))?;
-        }
-        to.function(names::FINALIZE, |this, call| this.0.finalize(call))?;
-        to.function(names::DEALLOCATE, |this, call| this.0.release(call))
+        let release: Method<Self, P> = |this, call| this.0.release(call);
+        let methods: [(&[&str], Method<Self, P>); _] = [
+            (&names::RESERVE, |this, call| this.0.reserve(call, Span::start)),
+            (&names::INITIALIZE, |this, call| this.0.initialize(call)),
+            (&names::DEINITIALIZE, |this, call| this.0.deinitialize(call)),
+            (&names::RELEASE, release),
+            (&[names::FINALIZE], |this, call| this.0.finalize(call)),
+            (&[names::DEALLOCATE], release),
+        ];
+        publish_methods(to, &names::MEMORY_INSTANCE, &methods)
     }
 
     fn shutdown(&self, shutdown: &Shutdown<'_, P>) -> Result<(), Text<P>> {

@@ -27,6 +27,21 @@ use crate::platform::Platform;
 /// A function that needs no state.
 type Function<P> = fn(Call<'_, P>) -> Reply<P>;
 
+/// A function of the service `S`.
+type Method<S, P> = fn(&S, Call<'_, P>) -> Reply<P>;
+
+/// Publishes a service's instance and each of its methods, under all of their names.
+fn publish_methods<S: Service<P>, P: Platform>(
+    publisher: &mut Publisher<'_, S, P>,
+    instance: &[&str],
+    methods: &[(&[&str], Method<S, P>)],
+) -> Result<(), PublishError<P>> {
+    instance.iter().try_for_each(|name| publisher.instance(name))?;
+    methods.iter().try_for_each(|&(names, method)| {
+        names.iter().try_for_each(|name| publisher.function(name, method))
+    })
+}
+
 /// How the executor was started, which is half of the evidence for the controller's version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,18 +55,19 @@ pub enum Launch {
 }
 
 impl Launch {
-    /// Publishes `function` under its released name and under that of the development line.
+    /// Publishes each function under its released name and under that of the development line.
     fn publish<S: Service<P>, P: Platform>(
         self,
         publisher: &mut Publisher<'_, S, P>,
-        name: names::Renamed,
-        function: Function<P>,
+        functions: &[(names::Renamed, Function<P>)],
     ) -> Result<(), PublishError<P>> {
-        publisher.function(name.released, move |_, call| function(call))?;
-        self.publish_provisional(publisher, name.development, function)
+        functions.iter().try_for_each(|&(name, function)| {
+            Self::Released.publish_one(publisher, name.released, function)?;
+            self.publish_one(publisher, name.development, function)
+        })
     }
 
-    fn publish_provisional<S: Service<P>, P: Platform>(
+    fn publish_one<S: Service<P>, P: Platform>(
         self,
         publisher: &mut Publisher<'_, S, P>,
         name: &str,

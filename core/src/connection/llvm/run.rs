@@ -3,7 +3,7 @@
 use core::ffi::{c_char, c_int};
 use core::{mem, ptr};
 
-use super::{Launch, names};
+use super::{Function, Launch, names};
 use crate::collections::List;
 use crate::connection::sps::Seq;
 use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
@@ -16,10 +16,13 @@ pub struct FunctionRunner(pub Launch);
 
 impl<P: Platform> Service<P> for FunctionRunner {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        self.0.publish(to, names::RUN_AS_MAIN, run_main)?;
-        self.0.publish(to, names::RUN_AS_VOID_FUNCTION, run_int_of_void)?;
-        self.0.publish(to, names::RUN_AS_INT_FUNCTION, run_int_of_int)?;
-        self.0.publish_provisional(to, names::CALL_VOID_VOID, run_void_of_void)
+        let functions: [(_, Function<P>); _] = [
+            (names::RUN_AS_MAIN, run_main),
+            (names::RUN_AS_VOID_FUNCTION, run_int_of_void),
+            (names::RUN_AS_INT_FUNCTION, run_int_of_int),
+        ];
+        self.0.publish(to, &functions)?;
+        self.0.publish_one(to, names::CALL_VOID_VOID, run_void_of_void)
     }
 }
 

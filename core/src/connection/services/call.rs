@@ -4,7 +4,7 @@ use core::fmt::Display;
 
 use super::Router;
 use crate::connection::CallError;
-use crate::connection::sps::{self, Decode, DecodeError, Encode};
+use crate::connection::sps::{self, AnyEncode, Decode, DecodeError, Encode};
 use crate::platform::{Addr, Platform, PlatformError};
 use crate::{Bytes, Text};
 
@@ -62,8 +62,12 @@ impl<'a, P: Platform> Call<'a, P> {
     pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, Failure<P>> {
         match self.args::<(Addr, T)>()? {
             (instance, args) if instance == self.instance => Ok(args),
-            (other, _) => Err(self.failure(format_args!("{other} is not the service's instance"))),
+            (other, _) => Err(self.wrong_instance(other)),
         }
+    }
+
+    fn wrong_instance(&self, addr: Addr) -> Failure<P> {
+        self.failure(format_args!("{addr} is not the service's instance"))
     }
 
     /// The service's instance address.
@@ -73,7 +77,13 @@ impl<'a, P: Platform> Call<'a, P> {
 
     /// The reply that holds `value`.
     pub fn reply(&self, value: impl Encode) -> Reply<P> {
-        Ok(sps::encode(self.platform(), &value)?)
+        self.reply_with(&value)
+    }
+
+    fn reply_with(&self, value: &dyn AnyEncode) -> Reply<P> {
+        let mut bytes = Bytes::new(self.platform());
+        sps::append(&mut bytes, value)?;
+        Ok(bytes)
     }
 
     /// An out-of-band error with this message.

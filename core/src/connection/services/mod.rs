@@ -56,7 +56,7 @@ impl<P: Platform> Services<P> {
         // SAFETY: the closure only coerces.
         self.services.push(unsafe { service.unsize(|service| service as _) })?;
         let service = (&raw const *self.services[self.services.len() - 1]).cast::<S>();
-        let published = self.table.all_or_nothing(|table| {
+        let published = self.table.all_or_nothing(&|table| {
             // SAFETY: the box holds an `S`. It is dropped only with `self`, or below once its
             // functions are gone.
             unsafe { (*service).publish(&mut Publisher::new(table, &*service)) }

@@ -60,9 +60,17 @@ impl<P: Platform> Table<P> {
         function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
     ) -> Result<(), PublishError<P>> {
         let function = Boxed::new(self.platform(), function)?;
-        let addr = Addr::from_ptr(&raw const *function);
         // SAFETY: the closure only coerces.
-        let function = unsafe { function.unsize::<Function<P>>(|function| function) };
+        self.add_route(name, instance, unsafe { function.unsize(|function| function as _) })
+    }
+
+    fn add_route(
+        &mut self,
+        name: &str,
+        instance: Addr,
+        function: Boxed<Function<P>, P>,
+    ) -> Result<(), PublishError<P>> {
+        let addr = Addr::from_ptr(&raw const *function);
         let route = Route { function, instance, symbol: self.symbols.len() };
         let route = Node::new(self.platform(), addr, route)?;
         self.add_symbol(name, addr)?;
@@ -71,10 +79,10 @@ impl<P: Platform> Table<P> {
     }
 
     /// Runs `add`, and takes its symbols back unless it returns `Ok`.
-    pub(super) fn all_or_nothing<E>(
+    pub(super) fn all_or_nothing(
         &mut self,
-        add: impl FnOnce(&mut Self) -> Result<(), E>,
-    ) -> Result<(), E> {
+        add: &dyn Fn(&mut Self) -> Result<(), PublishError<P>>,
+    ) -> Result<(), PublishError<P>> {
         let count = self.symbols.len();
         add(self).inspect_err(|_| {
             for (index, (_, addr)) in self.symbols.iter().enumerate().skip(count) {

@@ -86,23 +86,39 @@ pub fn encode<P: Platform>(
     value: &(impl Encode + ?Sized),
 ) -> Result<Bytes<P>, PlatformError> {
     let mut bytes = Bytes::new(platform);
-    append(&mut bytes, value)?;
+    append(&mut bytes, &value)?;
     Ok(bytes)
+}
+
+/// [`Encode`] as a trait object. The code around an encoding is then not repeated for every type,
+/// which a board has no room for.
+pub(crate) trait AnyEncode {
+    fn encode_to(&self, put: &mut dyn FnMut(&[u8]));
+}
+
+impl<T: Encode> AnyEncode for T {
+    fn encode_to(&self, mut put: &mut dyn FnMut(&[u8])) {
+        self.encode(&mut put);
+    }
 }
 
 /// Appends all of `value`, or nothing.
 pub(crate) fn append<P: Platform>(
     bytes: &mut Bytes<P>,
-    value: &(impl Encode + ?Sized),
+    value: &dyn AnyEncode,
 ) -> Result<(), PlatformError> {
-    let start = bytes.len();
-    let mut outcome = bytes.0.reserve_to_fill(encoded_len(value));
-    value.encode(&mut |part| outcome = outcome.and_then(|()| bytes.extend_from_slice(part)));
+    bytes.0.reserve_to_fill(encoded_len(value))?;
+    let (start, mut outcome) = (bytes.len(), Ok(()));
+    value.encode_to(&mut |part| {
+        if let Err(error) = bytes.extend_from_slice(part) {
+            outcome = Err(error);
+        }
+    });
     outcome.inspect_err(|_| bytes.0.truncate(start))
 }
 
-pub(crate) fn encoded_len(value: &(impl Encode + ?Sized)) -> usize {
+pub(crate) fn encoded_len(value: &dyn AnyEncode) -> usize {
     let mut len = 0usize;
-    value.encode(&mut |part| len = len.saturating_add(part.len()));
+    value.encode_to(&mut |part| len = len.saturating_add(part.len()));
     len
 }

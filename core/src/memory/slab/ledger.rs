@@ -7,7 +7,7 @@
 //! L2. In that time the slab is busy, and a busy slab cannot be removed.
 //! L3. A removed slab, with its regions, belongs to the thread that removed it.
 
-use core::mem;
+use core::{iter, mem};
 
 use super::range::{self, Lease, Range};
 use super::region::{Extents, Plan, Region, RegionNode};
@@ -92,6 +92,9 @@ impl<P: Platform> Ledger<P> {
         len: usize,
     ) -> Result<Option<Lease<P>>, SlabError<E>> {
         self.check_attached()?;
+        if !pages.reserving_is_free() {
+            return Ok(None);
+        }
         if self.range.is_none() && range::is_small(len, self.range_len) {
             self.range = Some(Range::reserve(platform, pages, self.range_len)?);
         }
@@ -108,6 +111,13 @@ impl<P: Platform> Ledger<P> {
     /// Gives up the range, unless a part of it is leased.
     pub(super) fn take_unused_range(&mut self) -> Option<Span> {
         self.range.take_if(|range| range.is_unused()).map(|range| range.span())
+    }
+
+    /// For the end of the map: gives up a reservation, whatever it holds. The range is the last.
+    pub(super) fn take_reservation(&mut self) -> Option<Span> {
+        let mut slabs = iter::from_fn(|| self.slabs.pop_last());
+        let own = slabs.find(|slab| slab.value().lease.is_none());
+        own.map(|slab| slab.value().span).or_else(|| self.range.take().map(|range| range.span()))
     }
 
     pub(super) fn add_slab(&mut self, slab: SlabNode<P>) {

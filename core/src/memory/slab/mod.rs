@@ -53,7 +53,8 @@ impl<P: Platform, R: ActionRunner, M: Pages> SlabMap<P, R, M> {
     ///
     /// Slabs of up to an eighth of the range share it. It is reserved on first use: `range_len`
     /// bytes, or under an address-space limit at most half of what is left. Zero gives every slab
-    /// a reservation of its own, which suits a board whose memory is all within reach.
+    /// a reservation of its own, and so do pages that [cost memory](Pages::reserving_is_free) to
+    /// reserve.
     pub fn with_pages(platform: &P, runner: R, pages: M, range_len: usize) -> Self {
         Self { slabs: Slabs::new(platform, pages, range_len), runner }
     }

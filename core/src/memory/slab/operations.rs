@@ -179,7 +179,9 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             self.run_deallocs(runner, region.value(), errors);
         }
         while let Some(mut slab) = removed.slabs.pop_last() {
-            if let Some(lease) = slab.value_mut().lease.take() {
+            if self.pages.reserving_is_free()
+                && let Some(lease) = slab.value_mut().lease.take()
+            {
                 // SAFETY: by L3 the slab is ours. If this fails, its next user commits it afresh.
                 errors.note(unsafe { self.pages.discard(lease.span()) });
                 self.ledger.with(|ledger| ledger.end_lease(lease));
@@ -193,14 +195,10 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
 
 impl<P: Platform, M: Pages> Drop for Slabs<P, M> {
     fn drop(&mut self) {
-        struct Skip;
-        impl ActionRunner for Skip {
-            type Error = ();
-            fn run(&self, _: Action<'_>) -> Result<(), ()> {
-                Ok(())
-            }
+        while let Some(reservation) = self.ledger.with(Ledger::take_reservation) {
+            // SAFETY: it is a whole one, and its users end with the map. There is no one to tell.
+            let _ = unsafe { self.pages.release(reservation) };
         }
-        let _ = self.shutdown(&Skip);
     }
 }
 

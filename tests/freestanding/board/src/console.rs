@@ -55,5 +55,7 @@ pub fn or_fail<T>(result: Result<T, impl Display>) -> T {
 
 #[panic_handler]
 fn panic(panic: &core::panic::PanicInfo) -> ! {
-    fail(panic)
+    // The messages of all panics would take too much code.
+    panic.location().inspect(|place| say(&format_args!("a panic at {place}")));
+    power_off(false)
 }
