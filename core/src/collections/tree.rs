@@ -5,6 +5,7 @@
 //! the recursion here to about 30 levels for a million entries.
 
 use core::cmp::Ordering;
+use core::mem;
 
 use super::Boxed;
 use crate::platform::{Platform, PlatformError};
@@ -17,11 +18,13 @@ const HIGHER: usize = 1;
 /// An entry that is in no tree.
 pub(crate) struct Node<K, V, P: Platform>(Boxed<Entry<K, V, P>, P>);
 
+/// With the value last, and no code below that drops one, trees of all values share their code.
+#[repr(C)]
 struct Entry<K, V, P: Platform> {
+    children: [Link<K, V, P>; 2],
+    height: u8,
     key: K,
     value: V,
-    height: u8,
-    children: [Link<K, V, P>; 2],
 }
 
 impl<K: Copy, V, P: Platform> Node<K, V, P> {
@@ -50,30 +53,38 @@ impl<K: Copy, V, P: Platform> Node<K, V, P> {
         self.0.children[side].as_ref().map_or(0, |child| child.0.height)
     }
 
-    fn measured(mut self) -> Self {
+    fn measure(&mut self) {
         self.0.height = 1 + self.height_of(LOWER).max(self.height_of(HIGHER));
-        self
     }
 
     /// Lifts the child on `side` into this node's place.
-    fn rotated(mut self, side: usize) -> Self {
-        let Some(mut child) = self.0.children[side].take() else { return self };
-        self.0.children[side] = child.0.children[1 - side].take();
-        child.0.children[1 - side] = Some(self.measured());
-        child.measured()
+    fn rotate(&mut self, side: usize) {
+        let Some(mut other) = self.0.children[side].take() else { return };
+        mem::swap(&mut self.0.children[side], &mut other.0.children[1 - side]);
+        self.measure();
+        mem::swap(self, &mut other);
+        fill(&mut self.0.children[1 - side], Some(other));
+        self.measure();
     }
 
-    fn balanced(mut self) -> Self {
+    fn balance(&mut self) {
         let tall = usize::from(self.height_of(HIGHER) > self.height_of(LOWER));
         if self.height_of(tall) - self.height_of(1 - tall) < 2 {
-            return self.measured();
+            return self.measure();
         }
-        self.0.children[tall] = self.0.children[tall].take().map(|child| {
-            let leans_inward = child.height_of(1 - tall) > child.height_of(tall);
-            if leans_inward { child.rotated(1 - tall) } else { child }
-        });
-        self.rotated(tall)
+        if let Some(child) = &mut self.0.children[tall]
+            && child.height_of(1 - tall) > child.height_of(tall)
+        {
+            child.rotate(1 - tall);
+        }
+        self.rotate(tall);
     }
+}
+
+/// Assigns to a link that is empty.
+fn fill<K, V, P: Platform>(link: &mut Link<K, V, P>, with: Link<K, V, P>) {
+    debug_assert!(link.is_none());
+    mem::forget(mem::replace(link, with));
 }
 
 pub(crate) struct Tree<K, V, P: Platform>(Link<K, V, P>);
@@ -137,43 +148,45 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
     }
 
     fn insert_below(link: &mut Link<K, V, P>, node: Node<K, V, P>) {
-        *link = Some(match link.take() {
-            None => node,
-            Some(mut top) => {
-                let side = usize::from(node.key() > top.key());
-                Self::insert_below(&mut top.0.children[side], node);
-                top.balanced()
-            }
-        });
+        let Some(top) = link else { return fill(link, Some(node)) };
+        let side = usize::from(node.key() > top.key());
+        Self::insert_below(&mut top.0.children[side], node);
+        top.balance();
     }
 
     fn remove_below(link: &mut Link<K, V, P>, key: K) -> Option<Node<K, V, P>> {
-        let mut top = link.take()?;
+        let top = link.as_mut()?;
         if key != top.key() {
             let side = usize::from(key > top.key());
             let removed = Self::remove_below(&mut top.0.children[side], key);
-            *link = Some(top.balanced());
+            top.balance();
             return removed;
         }
-        let [mut lower, higher] = core::mem::take(&mut top.0.children);
-        *link = match Self::remove_highest(&mut lower) {
-            None => higher,
-            Some(mut heir) => {
-                heir.0.children = [lower, higher];
-                Some(heir.balanced())
-            }
+        let Some(mut other) = Self::remove_highest(&mut top.0.children[LOWER]) else {
+            return Self::replace_with_child(link, HIGHER);
         };
-        Some(top.measured())
+        mem::swap(&mut top.0.children, &mut other.0.children);
+        mem::swap(top, &mut other);
+        top.balance();
+        other.measure();
+        Some(other)
     }
 
     fn remove_highest(link: &mut Link<K, V, P>) -> Option<Node<K, V, P>> {
-        let mut top = link.take()?;
+        let top = link.as_mut()?;
         let Some(highest) = Self::remove_highest(&mut top.0.children[HIGHER]) else {
-            *link = top.0.children[LOWER].take();
-            return Some(top.measured());
+            return Self::replace_with_child(link, LOWER);
         };
-        *link = Some(top.balanced());
+        top.balance();
         Some(highest)
+    }
+
+    /// Removes a node that has no child but on `side`.
+    fn replace_with_child(link: &mut Link<K, V, P>, side: usize) -> Option<Node<K, V, P>> {
+        let mut top = link.take()?;
+        fill(link, top.0.children[side].take());
+        top.measure();
+        Some(top)
     }
 }
 

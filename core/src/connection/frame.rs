@@ -13,6 +13,7 @@ use crate::platform::{Platform, PlatformError};
 pub(super) const HEADER_LEN: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub(super) enum Opcode {
     Setup = 0,
     Hangup = 1,

@@ -50,7 +50,7 @@ pub(super) fn load(words: &[AtomicU32], offset: usize, bytes: &mut [u8]) {
 }
 
 /// Copies `bytes` to the start of `words`, and pads the last word with zeros.
-#[inline(always)]
+#[cfg_attr(not(target_os = "none"), inline(always))]
 pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
     let (blocks, rest) = bytes.as_chunks::<BLOCK>();
     let (wide, narrow) = words.split_at(blocks.len() * BLOCK_WORDS);
@@ -65,7 +65,7 @@ pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_os = "none"), inline(always))]
 fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
     if to.len() > LEAD * LINE_BLOCKS {
         return load_lines(from, to);

@@ -3,6 +3,9 @@
 //! [`ring`] is jitport's own protocol, and [`mailbox`] is that of LLVM's GPU libc. Both pick their
 //! handler from a [`Chain`], and sleep on a [`Doorbell`](crate::platform::Doorbell).
 
+// Larger functions of the quick paths are forced inline only under an operating system. A board's
+// build may be for size.
+
 mod chain;
 mod copy;
 pub mod mailbox;

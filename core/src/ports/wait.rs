@@ -116,7 +116,7 @@ impl Patience {
     }
 
     /// Spins and then sleeps, until `awaited` is ready.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn wait_for(
         &mut self,
         awaited: &mut impl Awaited,

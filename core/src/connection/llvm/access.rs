@@ -3,10 +3,10 @@
 //! The platform is asked about every address first, so that a wrong one is an error where LLVM's
 //! executor would crash, and a batch of writes happens whole or not at all.
 
-use core::{iter, slice};
+use core::{iter, mem, slice};
 
 use super::{Function, Launch, names};
-use crate::connection::sps::{self, Decode, DecodeError, Encode, Seq, SeqOf};
+use crate::connection::sps::{self, Decode, DecodeError, Seq, SeqOf};
 use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
 use crate::platform::{Access, Addr, Platform, Span};
 use crate::{Bytes, Text};
@@ -17,49 +17,109 @@ pub struct MemoryAccess(pub Launch);
 
 impl<P: Platform> Service<P> for MemoryAccess {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        let functions: [(_, Function<P>); 13] = [
-            (names::WRITE_UINT8S, write_words::<u8, P>),
-            (names::WRITE_UINT16S, write_words::<u16, P>),
-            (names::WRITE_UINT32S, write_words::<u32, P>),
-            (names::WRITE_UINT64S, write_words::<u64, P>),
-            (names::WRITE_POINTERS, write_words::<Pointer, P>),
-            (names::WRITE_BUFFERS, write_buffers),
-            (names::READ_UINT8S, read_words::<u8, P>),
-            (names::READ_UINT16S, read_words::<u16, P>),
-            (names::READ_UINT32S, read_words::<u32, P>),
-            (names::READ_UINT64S, read_words::<u64, P>),
-            (names::READ_POINTERS, read_words::<Pointer, P>),
-            (names::READ_BUFFERS, read_buffers),
-            (names::READ_STRINGS, read_strings),
-        ];
-        self.0.publish(to, &functions)
+        let functions: &[(_, Function<P>)] = const {
+            &[
+                (names::WRITE_UINT8S, |call| write_words(call, Word::U8)),
+                (names::WRITE_UINT16S, |call| write_words(call, Word::U16)),
+                (names::WRITE_UINT32S, |call| write_words(call, Word::U32)),
+                (names::WRITE_UINT64S, |call| write_words(call, Word::U64)),
+                (names::WRITE_POINTERS, |call| write_words(call, Word::POINTER)),
+                (names::WRITE_BUFFERS, write_buffers),
+                (names::READ_UINT8S, |call| read_words(call, Word::U8)),
+                (names::READ_UINT16S, |call| read_words(call, Word::U16)),
+                (names::READ_UINT32S, |call| read_words(call, Word::U32)),
+                (names::READ_UINT64S, |call| read_words(call, Word::U64)),
+                (names::READ_POINTERS, |call| read_words(call, Word::POINTER)),
+                (names::READ_BUFFERS, read_buffers),
+                (names::READ_STRINGS, read_strings),
+            ]
+        };
+        self.0.publish(to, functions)
     }
 }
 
-/// An integer: every pattern of bits is one.
-trait Word: Copy + Encode + for<'a> Decode<'a> {}
-
-impl Word for u8 {}
-impl Word for u16 {}
-impl Word for u32 {}
-impl Word for u64 {}
-impl Word for Pointer {}
-
-/// As wide as a pointer in memory, and 64 bits on the wire.
+/// The lengths of an integer. They are not a type's, so that one copy of the code serves all.
 #[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Pointer(usize);
+struct Word {
+    in_memory: usize,
+    on_wire: usize,
+}
 
-impl Encode for Pointer {
-    fn encode(&self, put: &mut impl FnMut(&[u8])) {
-        (self.0 as u64).encode(put);
+impl Word {
+    const U8: Self = Self { in_memory: 1, on_wire: 1 };
+    const U16: Self = Self { in_memory: 2, on_wire: 2 };
+    const U32: Self = Self { in_memory: 4, on_wire: 4 };
+    const U64: Self = Self { in_memory: 8, on_wire: 8 };
+    const POINTER: Self = Self { in_memory: size_of::<usize>(), on_wire: 8 };
+
+    /// The addresses and values of a `Seq<(Addr, word)>`.
+    fn writes(
+        self,
+        (count, Rest(items)): (u64, Rest<'_>),
+    ) -> Result<impl Iterator<Item = (Addr, u64)> + Clone, DecodeError> {
+        let number =
+            |bytes: &[u8]| bytes.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
+        let items = items.chunks_exact(size_of::<Addr>() + self.on_wire);
+        let count = usize::try_from(count).ok().filter(|&count| count <= items.len());
+        let writes = items.take(count.ok_or(DecodeError::Truncated)?).map(move |item| {
+            let (addr, value) = item.split_at(size_of::<Addr>());
+            (Addr::new(number(addr)), number(value))
+        });
+        let is_too_wide = |(_, value)| usize::try_from(value).is_err();
+        if self.in_memory < self.on_wire && writes.clone().any(is_too_wide) {
+            return Err(DecodeError::Invalid("a pointer too wide for this executor"));
+        }
+        Ok(writes)
+    }
+
+    /// # Safety
+    ///
+    /// The word at `addr` is readable.
+    unsafe fn load(self, addr: Addr) -> u64 {
+        // SAFETY: the caller's promise, and any bits are an integer.
+        unsafe {
+            match self.in_memory {
+                1 => addr.as_ptr::<u8>().read().into(),
+                2 => addr.as_ptr::<u16>().read_unaligned().into(),
+                4 => addr.as_ptr::<u32>().read_unaligned().into(),
+                _ => addr.as_ptr::<u64>().read_unaligned(),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The word at `addr` is the caller's to write.
+    unsafe fn store(self, addr: Addr, value: u64) {
+        /// An aligned word takes one store, since other threads may be jumping through it.
+        unsafe fn store<W>(place: *mut W, word: W) {
+            // SAFETY: the promise made to the method.
+            unsafe {
+                if place.is_aligned() {
+                    place.write_volatile(word)
+                } else {
+                    place.write_unaligned(word)
+                }
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.in_memory {
+                1 => store(addr.as_ptr(), value as u8),
+                2 => store(addr.as_ptr(), value as u16),
+                4 => store(addr.as_ptr(), value as u32),
+                _ => store(addr.as_ptr(), value),
+            }
+        }
     }
 }
 
-impl Decode<'_> for Pointer {
-    fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
-        let wide = DecodeError::Invalid("a pointer too wide for this executor");
-        u64::decode(input)?.try_into().map(Self).map_err(|_| wide)
+/// All the arguments that are left.
+struct Rest<'a>(&'a [u8]);
+
+impl<'a> Decode<'a> for Rest<'a> {
+    fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
+        Ok(Self(mem::take(input)))
     }
 }
 
@@ -88,21 +148,11 @@ fn check<P: Platform>(
     Ok(())
 }
 
-fn write_words<W: Word, P: Platform>(call: Call<'_, P>) -> Reply<P> {
-    let writes: Seq<(Addr, W)> = call.args()?;
-    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, _)| (addr, size_of::<W>())))?;
-    for (addr, word) in writes {
-        let place = addr.as_ptr::<W>();
-        // SAFETY: the place is writable, and the controller answers for what is there. An aligned
-        // word takes one store, since other threads may be jumping through it.
-        unsafe {
-            if place.is_aligned() {
-                place.write_volatile(word)
-            } else {
-                place.write_unaligned(word)
-            }
-        }
-    }
+fn write_words<P: Platform>(call: Call<'_, P>, word: Word) -> Reply<P> {
+    let writes = word.writes(call.args()?)?;
+    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, _)| (addr, word.in_memory)))?;
+    // SAFETY: each place is writable, and the controller answers for what is there.
+    writes.for_each(|(addr, value)| unsafe { word.store(addr, value) });
     call.reply(())
 }
 
@@ -116,11 +166,15 @@ fn write_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     call.reply(())
 }
 
-fn read_words<W: Word, P: Platform>(call: Call<'_, P>) -> Reply<P> {
+fn read_words<P: Platform>(call: Call<'_, P>, word: Word) -> Reply<P> {
     let places: Seq<Addr> = call.args()?;
-    check(&call, Access::READ, &mut places.clone().map(|addr| (addr, size_of::<W>())))?;
-    // SAFETY: each place is readable, and any bits are a `W`.
-    call.reply(SeqOf(places.map(|addr| unsafe { addr.as_ptr::<W>().read_unaligned() })))
+    check(&call, Access::READ, &mut places.clone().map(|addr| (addr, word.in_memory)))?;
+    let mut reply = call.reply(places.len() as u64)?;
+    for addr in places {
+        // SAFETY: each place is readable.
+        reply.extend_from_slice(&unsafe { word.load(addr) }.to_le_bytes()[..word.on_wire])?;
+    }
+    Ok(reply)
 }
 
 /// # Safety

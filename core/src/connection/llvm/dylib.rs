@@ -51,17 +51,19 @@ impl Encode for Answer {
 
 impl<P: Platform, L: Loader> Service<P> for DylibManager<L> {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        let methods: [(&[&str], Method<Self, P>); _] = [
-            (&names::OPEN, Self::open),
-            (&[names::LOOKUP], |this, call| this.look_up(call, Version::Llvm19)),
-            (&names::RESOLVE[1..], |this, call| this.look_up(call, Version::Llvm23)),
-            // LLVM 23 kept this name and put the instance first. No handle has that address.
-            (&names::RESOLVE[..1], |this, call| {
-                let has_instance = call.args::<Addr>()? == call.instance();
-                this.look_up(call, if has_instance { Version::Llvm23 } else { Version::Llvm22 })
-            }),
-        ];
-        publish_methods(to, &names::DYLIB_INSTANCE, &methods)
+        let methods: &[(&[&str], Method<Self, P>)] = const {
+            &[
+                (&names::OPEN, Self::open),
+                (&[names::LOOKUP], |this, call| this.look_up(call, Version::Llvm19)),
+                (&[names::RESOLVE[1]], |this, call| this.look_up(call, Version::Llvm23)),
+                // LLVM 23 kept this name and put the instance first. No handle has that address.
+                (&[names::RESOLVE[0]], |this, call| {
+                    let has_instance = call.args::<Addr>()? == call.instance();
+                    this.look_up(call, if has_instance { Version::Llvm23 } else { Version::Llvm22 })
+                }),
+            ]
+        };
+        publish_methods(to, &names::DYLIB_INSTANCE, methods)
     }
 }
 

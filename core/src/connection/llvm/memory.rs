@@ -17,16 +17,17 @@ impl<P: Platform, M: Pages> MemoryManager<P, M> {
 
 impl<P: Platform, M: Pages + Send + Sync + 'static> Service<P> for MemoryManager<P, M> {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        let release: Method<Self, P> = |this, call| this.0.release(call);
-        let methods: [(&[&str], Method<Self, P>); _] = [
-            (&names::RESERVE, |this, call| this.0.reserve(call, Span::start)),
-            (&names::INITIALIZE, |this, call| this.0.initialize(call)),
-            (&names::DEINITIALIZE, |this, call| this.0.deinitialize(call)),
-            (&names::RELEASE, release),
-            (&[names::FINALIZE], |this, call| this.0.finalize(call)),
-            (&[names::DEALLOCATE], release),
-        ];
-        publish_methods(to, &names::MEMORY_INSTANCE, &methods)
+        let methods: &[(&[&str], Method<Self, P>)] = const {
+            &[
+                (&names::RESERVE, |this, call| this.0.reserve(call, Span::start)),
+                (&names::INITIALIZE, |this, call| this.0.initialize(call)),
+                (&names::DEINITIALIZE, |this, call| this.0.deinitialize(call)),
+                (&names::RELEASE, |this, call| this.0.release(call)),
+                (&[names::FINALIZE], |this, call| this.0.finalize(call)),
+                (&[names::DEALLOCATE], |this, call| this.0.release(call)),
+            ]
+        };
+        publish_methods(to, &names::MEMORY_INSTANCE, methods)
     }
 
     fn shutdown(&self, shutdown: &Shutdown<'_, P>) -> Result<(), Text<P>> {

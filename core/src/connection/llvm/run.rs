@@ -16,12 +16,14 @@ pub struct FunctionRunner(pub Launch);
 
 impl<P: Platform> Service<P> for FunctionRunner {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
-        let functions: [(_, Function<P>); _] = [
-            (names::RUN_AS_MAIN, run_main),
-            (names::RUN_AS_VOID_FUNCTION, run_int_of_void),
-            (names::RUN_AS_INT_FUNCTION, run_int_of_int),
-        ];
-        self.0.publish(to, &functions)?;
+        let functions: &[(_, Function<P>)] = const {
+            &[
+                (names::RUN_AS_MAIN, run_main),
+                (names::RUN_AS_VOID_FUNCTION, run_int_of_void),
+                (names::RUN_AS_INT_FUNCTION, run_int_of_int),
+            ]
+        };
+        self.0.publish(to, functions)?;
         self.0.publish_one(to, names::CALL_VOID_VOID, run_void_of_void)
     }
 }

@@ -231,7 +231,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// Returns `None` for the reply to a call that has been given up.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn check(&mut self, reply: Received) -> Result<Option<Arrival>, Violation> {
         let verdict = reply.verdict()?;
         Ok(self.flights.answered(reply.ticket)?.map(|ticket| (ticket, verdict)))

@@ -115,7 +115,7 @@ impl<P: Platform> Inbox<P> {
     }
 
     /// Takes the next record, if it has come. Returns the message that this completes, if any.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn read(
         &mut self,
         reader: &mut Reader<impl Region>,
@@ -166,7 +166,7 @@ impl<P: Platform> Inbox<P> {
         Ok((!record.has_more()).then_some(message))
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
         let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
         if len > self.capacity {

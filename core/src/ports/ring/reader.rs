@@ -34,7 +34,7 @@ impl<R: Region> Reader<R> {
 
     /// The next record and its [`payload`](Self::payload), if it has come. Fails with
     /// [`Error::Closed`] after the last.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, Error> {
         let (position, lines_to_end) = (self.position, self.ring.lines_to_end(self.position));
         let ([stamp, description], payload) = self.ring.record(position);

@@ -175,7 +175,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn give_turn(&mut self, slot: usize) {
         let Some(seat) = self.seating.at(slot) else { return };
         match seat.serve(&mut self.dispatch) {

@@ -68,7 +68,7 @@ impl<R: Region> Writer<R> {
     }
 
     /// Writes a record that [`fits`](Self::fits).
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn publish<const N: usize>(
         &mut self,
         kind: Kind,
