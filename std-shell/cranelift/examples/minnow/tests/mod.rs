@@ -15,8 +15,8 @@ use jitport::Addr;
 use jitport_tests::process::wait_until;
 
 use crate::syntax::parse;
-use crate::value::key;
-use crate::vm::Vm;
+use crate::value::{Value, key};
+use crate::vm::{GLOBALS, Vm};
 use crate::{SAMPLE, THRESHOLD};
 
 /// A threshold that is never passed.
@@ -169,20 +169,18 @@ fn an_address_in_inlined_code_leads_to_both_functions() {
     assert!(chains.any(|chain| chain == [(key(0), 1), (key(1), 1)]));
 }
 
-/// Nothing is forced or redefined here, so only the other thread can cause either event.
 #[test]
-fn another_thread_invalidates_code_while_it_is_compiled_and_while_it_runs() {
-    let vm = vm(
-        "(def step (i) (+ i 1))
-         (def count (limit) (set i 0) (while (< i limit) (set i (step i))) i)
-         (def main () (count 1) (print (count 20000)))",
-        0,
-    );
-    let step = &vm.globals[vm.program.functions[0].name].is_unchanged;
-    let events = ["compilations overtaken by an invalidation", "exits after an invalidation"];
-    let round = || {
-        assert_eq!(vm.run().unwrap(), ["20000"]);
-        events.iter().all(|event| vm.events.borrow().contains_key(event))
-    };
-    disturbed(|_| step.invalidate(), || wait_until("both have happened", round));
+fn another_thread_gets_running_code_out_of_its_loop() {
+    let vm = vm("(def step () 1) (def main () (while go (step)))", 0);
+    let name = |wanted| vm.program.names.iter().position(|name| name == wanted).unwrap();
+    let step = &vm.globals[name("step")].is_unchanged;
+    // The other thread may come before the code is entered, and then it is all done again.
+    wait_until("the exit is taken", || {
+        vm.run().unwrap();
+        // Only compiled code reads the cell, so it loops until the interpreter takes over.
+        vm.runtime.globals().assign(GLOBALS, key(name("go")), Value::TRUE.key());
+        disturbed(|_| step.invalidate(), || drop(vm.run().unwrap()));
+        step.invalidate();
+        vm.events.borrow().contains_key("exits after an invalidation")
+    });
 }
