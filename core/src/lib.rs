@@ -11,6 +11,8 @@
 
 #![no_std]
 
+#[cfg(feature = "alloc")]
+extern crate alloc;
 #[cfg(any(test, feature = "fake"))]
 extern crate std;
 

@@ -26,6 +26,8 @@ pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
 pub const LLVM_READOBJ: Tool = Tool::llvm("llvm-readobj", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
 pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm");
+/// The other C compiler.
+pub const GCC: Tool = Tool::program("gcc", "gcc");
 /// The debugger.
 pub const GDB: Tool = Tool::program("gdb", "gdb");
 
@@ -70,6 +72,23 @@ impl Tool {
     pub fn command(self) -> Result<Command, Missing> {
         self.find().map(Command::new)
     }
+}
+
+/// AMD's HSA runtime, whose headers and those of its driver library are installed too.
+pub fn rocr() -> Result<PathBuf, Missing> {
+    library("libhsakmt.so", "libhsakmt-dev")?;
+    library("libhsa-runtime64.so", "libhsa-runtime-dev")
+}
+
+/// A part of the CUDA toolkit in the folder that `JITPORT_CUDA` names, such as `bin/ptxas`.
+pub fn cuda(part: &str) -> Result<PathBuf, Missing> {
+    let target = format!("targets/{}-linux", env::consts::ARCH);
+    let toolkit = env::var_os("JITPORT_CUDA").map(PathBuf::from);
+    toolkit
+        .and_then(|root| {
+            existing(root.join(part)).or_else(|| existing(root.join(target).join(part)))
+        })
+        .ok_or_else(|| Missing::because(format!("JITPORT_CUDA has no {part}; source .ci/install")))
 }
 
 /// The archive of the ORC runtime that goes with [`CLANG`].

@@ -1,13 +1,13 @@
+use core::sync::atomic::Ordering::Relaxed;
 use std::collections::BTreeMap;
 use std::thread;
 use std::vec::Vec;
 
 use proptest::prelude::*;
 
-use super::sync::Ordering::Relaxed;
-use super::sync::{AtomicU32, AtomicUsize};
 use super::*;
 use crate::platform::fake::Fake;
+use crate::runtime::sync::{AtomicU32, AtomicUsize};
 use crate::testing::seeded;
 
 fn key(word: usize) -> Key {
