@@ -25,12 +25,12 @@ impl Symbols {
             return Some(addr);
         }
         let found = self.lookups.iter().rev().find_map(|lookup| lookup(name)).map(Addr::from_ptr);
-        let found = found.or_else(|| in_process(name)).or_else(|| match target {
-            Target::LibCall(call) => library_call(call),
-            _ => None,
-        });
+        let found = found.or_else(|| in_process(name));
         self.known.borrow_mut().extend(found.map(|addr| (name.into(), addr)));
-        found.or(is_weak.then_some(Addr::NULL))
+        found.or_else(|| match target {
+            Target::LibCall(call) => library_call(call),
+            _ => is_weak.then_some(Addr::NULL),
+        })
     }
 }
 

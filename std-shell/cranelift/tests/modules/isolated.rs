@@ -1,5 +1,6 @@
 //! The module whose code runs in an executor.
 
+use std::process::Stdio;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
@@ -46,6 +47,11 @@ const SPINS: &str = "(i64) -> i64 { block0(v0: i64): jump block1  block1: jump b
 
 fn module() -> IsolatedModule {
     IsolatedModule::new(Launcher::this_program()).unwrap()
+}
+
+/// For an executor that cannot tell its controller why it died, and so prints that.
+fn quiet_module(launcher: Launcher) -> IsolatedModule {
+    IsolatedModule::new(launcher.configure(|command| _ = command.stderr(Stdio::null()))).unwrap()
 }
 
 fn finalized(module: &mut IsolatedModule, name: &str, text: &str) -> FuncId {
@@ -124,7 +130,7 @@ fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
 }
 
 fn an_interrupt_ends_a_call_and_not_the_module() -> Outcome {
-    let mut module = module();
+    let mut module = quiet_module(Launcher::this_program());
     declare(&mut module, "stop", Linkage::Import, "(i64) -> i64");
     module.host_function("stop", |executor, args| {
         executor.interrupt();
@@ -329,9 +335,7 @@ fn a_library_is_opened_again_after_a_crash() -> Outcome {
 
 fn llvms_executor_serves_too() -> Outcome {
     let program = tools::LLVM_EXECUTOR.find()?;
-    let quiet =
-        |command: &mut std::process::Command| _ = command.stderr(std::process::Stdio::null());
-    let mut module = IsolatedModule::new(Launcher::new(program).configure(quiet)).unwrap();
+    let mut module = quiet_module(Launcher::new(program));
     finalized(&mut module, "divide", DIVIDES);
     let outer = finalized(&mut module, "outer", &calls("divide"));
     let crash = crash(&module, outer, 0);
