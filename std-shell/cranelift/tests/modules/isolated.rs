@@ -35,6 +35,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         wrong_calls_are_errors_that_leave_the_executor_alone,
         a_library_is_opened_again_after_a_crash,
         llvms_executor_serves_too,
+        the_readme_shows_the_example_as_it_is,
     ]
 }
 
@@ -341,5 +342,11 @@ fn llvms_executor_serves_too() -> Outcome {
     let crash = crash(&module, outer, 0);
     assert!(matches!(&crash.ending, controller::Error::Died(death) if death.report.is_none()));
     assert_eq!((&*crash.function, call(&module, outer, 5)), ("outer", 20));
+    Ok(())
+}
+
+fn the_readme_shows_the_example_as_it_is() -> Outcome {
+    let (_summary, code) = include_str!("../../examples/divide.rs").split_once("\n\n").unwrap();
+    assert!(include_str!("../../../../README.md").contains(code));
     Ok(())
 }

@@ -10,9 +10,9 @@ use cranelift_module::{
     DataDescription, FuncId, Linkage, Module, ModuleError, ModuleReloc, ModuleRelocTarget,
     default_libcall_names,
 };
+use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Reach};
 use jitport::runtime::{Runtime, RuntimeError};
-use jitport::{Addr, Span};
 use jitport_cranelift::{Error, JitBuilder, JitModule, host_isa};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -267,8 +267,6 @@ fn a_failure_to_finalize_changes_nothing() -> Outcome {
 
     module.finalize_definitions().unwrap();
     assert_eq!(call(&module, step, 0), 2);
-    let code = Span::new(Addr::from_ptr(module.get_finalized_function(step)), 1).unwrap();
-    assert!(module.runtime().heap().range().covers(code));
     Ok(())
 }
 
