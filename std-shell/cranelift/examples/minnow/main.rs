@@ -10,8 +10,6 @@ mod helpers;
 mod interpreter;
 mod objects;
 mod syntax;
-#[cfg(test)]
-mod tests;
 mod value;
 mod vm;
 

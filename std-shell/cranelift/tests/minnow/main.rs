@@ -1,8 +1,22 @@
-//! The compiled tier against the interpreter.
+//! The example `minnow`: its compiled tier against its interpreter.
+
+#![allow(unsafe_code, reason = "runs the code that it compiles")]
+
+#[path = "../../examples/minnow"]
+mod minnow {
+    pub(crate) mod bytecode;
+    pub(crate) mod compiler;
+    pub(crate) mod helpers;
+    pub(crate) mod interpreter;
+    pub(crate) mod objects;
+    pub(crate) mod syntax;
+    pub(crate) mod value;
+    pub(crate) mod vm;
+}
 
 mod memory;
+mod mistakes;
 mod random;
-mod syntax;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,7 +31,11 @@ use jitport_tests::process::wait_until;
 use crate::syntax::parse;
 use crate::value::{Value, key};
 use crate::vm::{GLOBALS, Vm};
-use crate::{SAMPLE, THRESHOLD};
+use minnow::{bytecode, compiler, helpers, interpreter, objects, syntax, value, vm};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const SAMPLE: &str = include_str!("../../examples/minnow/sample.minnow");
 
 /// A threshold that is never passed.
 const NEVER: u32 = u32::MAX;
@@ -103,7 +121,7 @@ const EVERY_KIND_OF_EXIT: &[&str] = &[
 
 #[test]
 fn the_sample_gives_the_right_sums_in_either_tier() {
-    for threshold in [NEVER, THRESHOLD] {
+    for threshold in [NEVER, 0, 20] {
         assert_eq!(vm(SAMPLE, threshold).run().unwrap(), ["14850", "19800", "10500", "10000.0"]);
     }
 }
