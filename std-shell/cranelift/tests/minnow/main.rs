@@ -202,3 +202,15 @@ fn another_thread_gets_running_code_out_of_its_loop() {
         vm.events.borrow().contains_key("exits after an invalidation")
     });
 }
+
+#[test]
+fn a_bet_that_keeps_failing_is_not_made_again() {
+    let vm = vm(
+        "(def double (a) (+ a a))
+         (def main () (set i 0) (while (< i 100) (double (if (< i 10) 1 0.5)) (set i (+ i 1))))",
+        2,
+    );
+    vm.run().unwrap();
+    let events = [("exits for a wrong type", 3), ("functions compiled", 2)];
+    assert_eq!(vm.events.take(), events.into());
+}
