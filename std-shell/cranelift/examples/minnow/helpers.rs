@@ -104,8 +104,7 @@ pub(crate) unsafe extern "C" fn deoptimize(
     // The innermost frame redoes its operation. Each of the others was in a call.
     let mut outcome: Option<(Value, Option<Frame>)> = None;
     for saved in exit.frames().rev() {
-        let source = code.frames(saved.state(), saved.bytecode_offset()).next();
-        let function = source.and_then(|it| it.function).expect("every frame has a key").get() - 1;
+        let function = code.key_of(saved.state()).expect("every frame has a key").get() - 1;
         let registers: Vec<_> = saved.locals().map(value).collect();
         let mut frame = vm.frame(function, saved.bytecode_offset() as usize, &registers);
         if let Some((result, _)) = outcome {

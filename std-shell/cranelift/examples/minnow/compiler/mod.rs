@@ -52,6 +52,7 @@ pub(crate) fn compile(vm: &Vm, function: usize) -> Result<()> {
         ir,
         vm_addr,
         arguments,
+        spill_len: 0,
         scopes: Vec::new(),
         resumptions: Vec::new(),
         places: Vec::new(),
@@ -79,6 +80,8 @@ struct Translator<'vm, 'ir> {
     vm_addr: ir::Value,
     /// Where the arguments are, or a generator's footer.
     arguments: ir::Value,
+    /// How far below its footer a generator's registers are saved.
+    spill_len: i32,
     /// The function, and each callee that is being inlined.
     scopes: Vec<Scope>,
     /// Where the code goes on from each yield point.
@@ -101,7 +104,7 @@ impl Translator<'_, '_> {
         self.open(function, FrameState::OUTERMOST);
         let dispatch = source.is_generator.then(|| self.ir.create_block());
         if let Some(dispatch) = dispatch {
-            self.builder.generator(self.spill_len() as u32, 0)?;
+            self.spill_len = self.builder.generator((source.registers * WORD) as u32, 0)? as i32;
             self.ir.ins().jump(dispatch, &[]);
             self.resume_here(source.parameters)?;
         } else {
@@ -219,7 +222,7 @@ impl Translator<'_, '_> {
     fn suspend(&mut self, live: usize, value: ir::Value) -> Result<()> {
         let (footer, flags) = (self.arguments, MemFlagsData::trusted());
         for at in 0..live {
-            let (register, offset) = (self.get(at), (at * WORD) as i32 - self.spill_len());
+            let (register, offset) = (self.get(at), (at * WORD) as i32 - self.spill_len);
             self.ir.ins().store(flags, register, footer, offset);
         }
         for (offset, number) in [
@@ -239,7 +242,7 @@ impl Translator<'_, '_> {
         let block = self.ir.create_block();
         self.resumptions.push(block);
         self.ir.switch_to_block(block);
-        self.load_registers(live, -self.spill_len());
+        self.load_registers(live, -self.spill_len);
         Ok(())
     }
 
@@ -250,10 +253,6 @@ impl Translator<'_, '_> {
         let mut switch = Switch::new();
         (0..).zip(&self.resumptions).for_each(|(point, &block)| switch.set_entry(point, block));
         switch.emit(&mut self.ir, point, self.resumptions[0]);
-    }
-
-    fn spill_len(&self) -> i32 {
-        (self.scope().registers.len() * WORD).next_multiple_of(16) as i32
     }
 
     fn load_registers(&mut self, count: usize, offset: i32) {
