@@ -32,6 +32,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![expect(clippy::result_large_err, reason = "Cranelift's interface has its own error type")]
+
 mod definitions;
 mod error;
 mod graph;

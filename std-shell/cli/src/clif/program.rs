@@ -77,7 +77,9 @@ impl Program {
         for inst in instructions(parsed) {
             context.func.set_srcloc(inst, SourceLoc::new(line(inst.into()) as u32));
         }
-        match guarded(|| self.module.define_function(id, &mut context)) {
+        #[expect(clippy::result_large_err, reason = "the type is Cranelift's")]
+        let outcome = guarded(|| self.module.define_function(id, &mut context));
+        match outcome {
             Ok(Ok(())) => Ok(()),
             Ok(Err(ModuleError::Compilation(CodegenError::Verifier(errors))))
                 if !errors.is_empty() =>

@@ -17,32 +17,32 @@ pub(super) struct Header {
 impl Header {
     /// Blanks the other targets' lines, and the `set` lines that only they would get.
     pub(super) fn take_from(lines: &mut [&str]) -> Self {
-        let (mut this, mut unclaimed) = (Self::default(), Vec::new());
-        for index in 0..lines.len() {
-            let words: Vec<_> =
-                lines[index].split(';').take(1).flat_map(str::split_whitespace).collect();
+        let (mut this, mut settings, mut only_for_others) = (Self::default(), vec![], vec![]);
+        for line in lines {
+            let code = line.split(';').next().unwrap_or_default();
+            let words: Vec<_> = code.split_whitespace().collect();
             match words[..] {
                 [] | ["test", ..] => {}
-                ["set", ..] => unclaimed.push((index, false)),
+                ["set", ..] => {
+                    // The reader would take a comment on such a line for more settings.
+                    *line = code;
+                    settings.push(line);
+                }
                 ["target", name, ..] if name.parse().is_ok_and(|triple| !is_host(&triple)) => {
+                    *line = "";
                     this.others.push(name.into());
-                    unclaimed.iter_mut().for_each(|(_, is_for_others)| *is_for_others = true);
-                    lines[index] = "";
+                    only_for_others.append(&mut settings);
                 }
                 ["target", ..] => {
+                    *line = code;
                     this.ours.push(words.join(" "));
-                    unclaimed.clear();
+                    settings.clear();
+                    only_for_others.clear();
                 }
                 _ => break,
             }
-            // The reader would take a comment on such a line for more settings.
-            lines[index] = lines[index]
-                .split(';')
-                .next()
-                .filter(|_| !words.is_empty())
-                .unwrap_or(lines[index]);
         }
-        unclaimed.iter().filter(|it| it.1).for_each(|&(index, _)| lines[index] = "");
+        only_for_others.into_iter().for_each(|line| *line = "");
         this
     }
 

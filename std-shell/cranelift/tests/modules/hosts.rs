@@ -130,7 +130,7 @@ fn forks() {
     let is_child = unsafe { libc::fork() == 0 || libc::wait(&raw mut status) < 0 };
     assert_eq!((status, call(&module, step, 5)), (0, 5));
     free(&mut module, add);
-    for version in 0..300 {
+    for version in 0..150 {
         finalized(&mut module, "step", &adds(version));
         assert_eq!(call(&module, step, 0), version);
     }

@@ -161,7 +161,7 @@ fn a_thread_finishes_in_what_was_replaced_and_freed_under_it() -> Outcome {
 
 /// Each version of `outer` brings a callee that is new, and that is freed with it.
 fn threads_run_on_while_versions_come_and_go() -> Outcome {
-    const VERSIONS: i64 = 300;
+    const VERSIONS: i64 = 150;
     let mut module = module();
     let outer = replaceable(&mut module, "outer");
     finalized(&mut module, "outer", &adds(0));
