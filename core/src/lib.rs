@@ -11,6 +11,8 @@
 
 #![no_std]
 
+#[cfg(feature = "alloc")]
+extern crate alloc;
 #[cfg(any(test, feature = "fake"))]
 extern crate std;
 
@@ -20,6 +22,7 @@ pub mod memory;
 pub mod platform;
 pub mod ports;
 pub mod runtime;
+mod sync;
 
 pub use collections::{Bytes, Errors, Escaped, Text};
 

@@ -4,12 +4,14 @@
 //! - [`controller`] runs your code in another process, without LLVM.
 //! - [`connection`] is the protocol between them, for adding services or a dispatcher of your own.
 //! - [`ring`] carries calls between threads and processes over shared memory.
+//! - [`device`] serves GPU code that was built with LLVM's libc or sanitizers.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 //! - [`tools`] makes that code known to the unwinder, gdb and perf.
 
 pub mod buffer;
 pub mod controller;
+pub mod device;
 mod dispatch;
 pub mod executor;
 mod extension;
@@ -20,6 +22,7 @@ pub mod ring;
 pub mod runtime;
 #[cfg(test)]
 mod seeded;
+mod spin;
 pub mod tools;
 
 pub use dispatch::{Descriptors, Transport};

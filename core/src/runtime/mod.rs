@@ -48,9 +48,8 @@ mod profile;
 mod publish;
 mod reclaim;
 mod references;
-mod sync;
 mod table;
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;
 mod thread;
 
