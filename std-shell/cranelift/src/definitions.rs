@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use cranelift_codegen::entity::SecondaryMap;
+use cranelift_codegen::entity::{EntityRef, SecondaryMap};
 use cranelift_codegen::ir::LibCall;
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_codegen::packed_option::PackedOption;
@@ -141,16 +141,17 @@ impl<T> Definitions<T> {
 
     fn declaration(&self, item: FuncOrDataId) -> Option<(Option<&str>, Linkage)> {
         // Cranelift's look-ups panic at an id of another module. Its iterators know their length.
-        let declarations = &self.declarations;
+        let all = &self.declarations;
         match item {
-            FuncOrDataId::Func(id) => ((id.as_u32() as usize)
-                < declarations.get_functions().size_hint().0)
-                .then(|| declarations.get_function_decl(id))
-                .map(|it| (it.name.as_deref(), it.linkage)),
-            FuncOrDataId::Data(id) => ((id.as_u32() as usize)
-                < declarations.get_data_objects().size_hint().0)
-                .then(|| declarations.get_data_decl(id))
-                .map(|it| (it.name.as_deref(), it.linkage)),
+            FuncOrDataId::Func(id) if id.index() < all.get_functions().size_hint().0 => {
+                let function = all.get_function_decl(id);
+                Some((function.name.as_deref(), function.linkage))
+            }
+            FuncOrDataId::Data(id) if id.index() < all.get_data_objects().size_hint().0 => {
+                let data = all.get_data_decl(id);
+                Some((data.name.as_deref(), data.linkage))
+            }
+            _ => None,
         }
     }
 }

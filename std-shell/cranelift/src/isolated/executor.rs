@@ -11,6 +11,7 @@ use cranelift_codegen::ir::{Function, Signature};
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_module::{FuncId, FuncOrDataId};
 use jitport::controller::{self, Callback, Controller, Launcher, Library, Region, Remote};
+use jitport::heap::Section;
 use jitport::{Addr, Span};
 
 use super::crash::{self, Crash};
@@ -133,23 +134,27 @@ impl Executor {
         args: &[DataValue],
     ) -> Result<Vec<DataValue>, Error> {
         let name = &*definitions.graph[node].name;
-        let trampoline = self.trampoline(&*definitions.isa, name, signature)?;
-        let args = Slots::pack(args, &signature.params)
-            .map_err(|misfit| Error::Invalid(format!("{} is given {misfit}", shown(name))))?;
-        match self.controller.call::<Slots>(trampoline, (self.span(node).start(), args)) {
-            Ok(results) => {
-                Ok(results.unpack(&signature.returns).map_err(controller::Error::from)?)
-            }
-            Err(ending) if crash::is_ending(&ending) => {
+        // Another thread's crash may come at either step.
+        let outcome = self.trampoline(&*definitions.isa, name, signature).and_then(|trampoline| {
+            let args = Slots::pack(args, &signature.params)
+                .map_err(|misfit| Error::Invalid(format!("{} is given {misfit}", shown(name))))?;
+            let results: Slots =
+                self.controller.call(trampoline, (self.span(node).start(), args))?;
+            Ok(results.unpack(&signature.returns).map_err(controller::Error::from)?)
+        });
+        match outcome {
+            Err(Error::Executor(ending)) if crash::is_ending(&ending) => {
                 let loaded = lock(&self.loaded);
                 let locate = |addr| {
                     let (node, it) = loaded.iter().find(|(_, it)| it.span.contains(addr))?;
-                    Some((&definitions.graph[*node], it.span.start()))
+                    let definition = &definitions.graph[*node];
+                    let is_code = definition.object.section == Section::Code;
+                    is_code.then_some((definition, it.span.start()))
                 };
                 let host_failure = self.host_failure.get().cloned();
                 Err(Error::Crashed(Box::new(Crash::new(name, ending, host_failure, locate))))
             }
-            Err(other) => Err(other.into()),
+            other => other,
         }
     }
 

@@ -56,8 +56,8 @@ impl Image {
         let spans: Vec<_> =
             layout.offsets.iter().zip(objects).map(|(&at, it)| span(at, it.len)).collect();
         let mut segments = layout.segments.map(|(at, len)| (span(at, len), Vec::new()));
-        segments[1].1 = frames(&|index| spans[index].start())?;
-        Ok(Self { slab, spans, unwind_table: segments[1].0.split_at(table_len).0, segments })
+        segments[0].1 = frames(&|index| spans[index].start())?;
+        Ok(Self { slab, spans, unwind_table: segments[0].0.split_at(table_len).0, segments })
     }
 
     /// Takes the linked bytes of the object at `index`.
@@ -89,7 +89,8 @@ impl Image {
 /// Offsets from an address that is a multiple of `align`.
 struct Layout {
     offsets: Vec<usize>,
-    /// The offset and length of each. The constants start with the unwind table.
+    /// The offset and length of each. The code starts with the unwind table, so that a function
+    /// takes one page and no mapping of its own.
     segments: [(usize, usize); 3],
     len: usize,
     align: usize,
@@ -101,11 +102,7 @@ impl Layout {
         let (mut offsets, mut segments, mut end) = (vec![0; objects.len()], [(0, 0); 3], 0usize);
         for ((section, _), segment) in SEGMENTS.into_iter().zip(&mut segments) {
             let start = end.checked_next_multiple_of(page)?;
-            end = start.checked_add(if section == Section::ReadOnly {
-                unwind_table_len
-            } else {
-                0
-            })?;
+            end = start.checked_add(if section == Section::Code { unwind_table_len } else { 0 })?;
             let members = objects.iter().zip(&mut offsets).filter(|(it, _)| it.section == section);
             for (object, offset) in members {
                 let veneers =
