@@ -9,7 +9,7 @@ use std::sync::Arc;
 use jitport::device::{Layout, Libc, Options, Server};
 use jitport_tests::c_device::{self, Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
-use jitport_tests::process::{PATIENCE, run};
+use jitport_tests::process::{PATIENCE, Process, run};
 use jitport_tests::tests;
 use jitport_tests::workshop::Workshop;
 
@@ -30,7 +30,7 @@ fn a_client_in_another_process_is_answered() -> Outcome {
     let kernel = c_device::compile(&workshop, "kernel", Layout::V1, &["-O0"])?;
     let image = CDevice::new(64, 3, Bell::InterruptOnly).image(Some(Layout::V1.client_len()));
     server.attach(image.clone()).unwrap();
-    run(&mut image.launch(&kernel, "calls", 30)).assert_status(0);
+    Process::spawn(&mut image.launch(&kernel, "calls", 30)).finish().assert_status(0);
     assert_eq!((server.stop(), server.unhandled()), (Ok(()), 0));
     Ok(())
 }
