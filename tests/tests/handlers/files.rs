@@ -26,6 +26,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         read_only_paths_change_nothing,
         a_directory_that_cannot_be_allowed_is_an_error,
         a_number_that_is_no_open_file_fails_every_call,
+        a_write_straight_after_a_read_lands_where_the_read_ended,
         lanes_write_to_their_own_files,
         too_many_files_are_refused_before_any_is_emptied,
         files_are_shared_by_images_and_closed_with_their_opener,
@@ -174,6 +175,16 @@ fn a_number_that_is_no_open_file_fails_every_call() -> Outcome {
     }
     assert_eq!([rig.ask(FFLUSH, &[0]), rig.ask(FTELL, &[open])], [0, 0]);
     assert_eq!([rig.ask(FCLOSE, &[STDOUT]), rig.fwrite(STDOUT, "x")], [-1, 1]);
+    Ok(())
+}
+
+/// C asks for a seek between them, and programs that were written for glibc leave it out.
+fn a_write_straight_after_a_read_lands_where_the_read_ended() -> Outcome {
+    let workshop = Workshop::new();
+    let (path, rig) = (workshop.write("file", "abcdef"), beneath(workshop.path()));
+    let file = rig.fopen("file", "r+");
+    assert_eq!((rig.fread(file, 2), rig.fwrite(file, "XY")), (b"ab".into(), 2));
+    assert_eq!((rig.fread(file, 9), fs::read(path).unwrap()), (b"ef".into(), b"abXYef".into()));
     Ok(())
 }
 

@@ -77,3 +77,17 @@ pub(super) fn read_chunk(source: &mut dyn Read) -> io::Result<Vec<u8>> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_cannot_push_back_without_end() {
+        let mut ahead = ReadAhead::default();
+        ahead.extend(&vec![b'x'; MOST_PUSHED_BACK - 1]);
+        assert_eq!(ahead.complete(usize::MAX, Until::Newline), None);
+        assert_eq!([ahead.push_back(b'\n'), ahead.push_back(b'y')], [true, false]);
+        assert_eq!(ahead.complete(usize::MAX, Until::Newline), Some(1));
+    }
+}
