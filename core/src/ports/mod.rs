@@ -6,9 +6,7 @@
 mod chain;
 mod copy;
 pub mod mailbox;
-pub mod printf;
 pub mod ring;
-pub mod sanitizer;
 mod wait;
 
 pub use chain::{Chain, ChainFull, Handled};

@@ -10,8 +10,8 @@ mod worker;
 
 use std::sync::{Arc, Mutex};
 
-use jitport_core::platform::Signal;
 use jitport_core::platform::fake::Fake;
+use jitport_core::platform::{Doorbell, Signal};
 use jitport_core::ports::Handled;
 use jitport_core::ports::mailbox::fake::FakeImage;
 use jitport_core::ports::mailbox::{
@@ -30,9 +30,10 @@ const ADD: u32 = 2;
 /// The notes that have been handled. The lock is not loom's, so it orders nothing.
 type Notes = Arc<Mutex<Vec<u64>>>;
 
-fn model(preemptions: usize, story: fn()) {
+/// Runs `story` under every schedule with at most three preemptions.
+fn model(story: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(preemptions);
+    builder.preemption_bound.get_or_insert(3);
     builder.max_branches = 10_000;
     builder.check(move || spawn(story).join().unwrap());
 }
@@ -120,7 +121,7 @@ fn serve_turns(server: &mut Server<Fake, FakeImage>, turns: usize) {
 /// The release store of a flag, and the acquire load of it.
 #[test]
 fn a_packet_has_one_owner_at_a_time() {
-    model(3, || {
+    model(|| {
         let (rig, build) = Rig::new(None);
         let mut server = build();
         let wave = spawn(move || add(&rig.image));
@@ -132,7 +133,7 @@ fn a_packet_has_one_owner_at_a_time() {
 /// The server's hand-over on closing, and the client's look at who owns a port that it has locked.
 #[test]
 fn a_port_is_not_reopened_before_its_message_is_read() {
-    model(3, || {
+    model(|| {
         let (rig, build) = Rig::new(None);
         let (mut server, image) = (build(), rig.image.clone());
         let wave = spawn(move || (1..=2).for_each(|value| post(&image, value)));
@@ -145,7 +146,7 @@ fn a_port_is_not_reopened_before_its_message_is_read() {
 /// The client's lock, and its orderings.
 #[test]
 fn two_waves_do_not_both_take_a_port() {
-    model(3, || {
+    model(|| {
         let (rig, build) = Rig::new(None);
         let mut server = build();
         let opened = Notes::default();
@@ -166,10 +167,10 @@ fn two_waves_do_not_both_take_a_port() {
     });
 }
 
-/// The count's going back to zero before a sleep, and a nap in place of one while it is not zero.
+/// Taking off only the rings that were served, and napping in place of a sleep while one is left.
 #[test]
 fn a_ring_between_the_last_scan_and_the_sleep_is_heard() {
-    model(3, || {
+    model(|| {
         let signal = Arc::new(Interrupt::default());
         let (rig, build) = Rig::new(Some(signal.clone()));
         let (mut server, image) = (build(), rig.image.clone());
@@ -177,7 +178,7 @@ fn a_ring_between_the_last_scan_and_the_sleep_is_heard() {
         while rig.notes().len() < 2 {
             if !server.poll() {
                 server.rest(&Yield, |_, timeout| {
-                    jitport_core::platform::Doorbell::wait(&*signal, timeout);
+                    signal.wait(timeout);
                     false
                 });
             }
@@ -190,7 +191,7 @@ fn a_ring_between_the_last_scan_and_the_sleep_is_heard() {
 /// The look at the jobs before a sleep, the ring for a sleeper, and the taking off of that ring.
 #[test]
 fn a_job_wakes_the_thread_and_leaves_no_count() {
-    model(3, || {
+    model(|| {
         let (rig, worker, signal) = Rig::started();
         worker.ask(|server, bell| server.drain(None, bell)).unwrap();
         assert_eq!(signal.count(), 0);
@@ -202,7 +203,7 @@ fn a_job_wakes_the_thread_and_leaves_no_count() {
 /// The drain in a stop.
 #[test]
 fn a_message_that_was_posted_before_a_stop_is_handled() {
-    model(3, || {
+    model(|| {
         let (rig, worker, signal) = Rig::started();
         post(&rig.image, 1);
         worker.stop(vec![rig.id]).1.unwrap();
@@ -213,7 +214,7 @@ fn a_message_that_was_posted_before_a_stop_is_handled() {
 /// The same, and a stop that ends whatever the count is.
 #[test]
 fn a_message_that_races_a_stop_is_handled_once_or_is_still_in_its_port() {
-    model(2, || {
+    model(|| {
         let (rig, worker, _) = Rig::started();
         let image = rig.image.clone();
         let wave = spawn(move || post(&image, 1));

@@ -1,4 +1,4 @@
-//! A signal as a driver's is: a count, and an interrupt that is a separate, later step.
+//! A signal as a driver's is: a count, and an interrupt that is a later step and is not kept.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,24 +10,23 @@ use loom::sync::{Condvar, Mutex};
 #[derive(Default)]
 pub(crate) struct Interrupt {
     count: AtomicI64,
-    is_raised: Mutex<bool>,
+    gate: Mutex<()>,
     raised: Condvar,
 }
 
 impl Doorbell for Interrupt {
     fn ring(&self) {
         if self.count.fetch_add(1, Relaxed) == 0 {
-            *self.is_raised.lock().unwrap() = true;
+            drop(self.gate.lock());
             self.raised.notify_one();
         }
     }
 
     fn wait(&self, _timeout: Duration) {
-        let mut is_raised = self.is_raised.lock().unwrap();
-        if self.count() == 0 && !*is_raised {
-            is_raised = self.raised.wait(is_raised).unwrap();
+        let gate = self.gate.lock().unwrap();
+        if self.count() == 0 {
+            drop(self.raised.wait(gate));
         }
-        *is_raised = false;
     }
 
     fn now(&self) -> Duration {

@@ -30,7 +30,10 @@
 //! to own one [`Packet`] for each lane. That is an [`Exchange`]. A [`Handler`] carries out the
 //! server's half. It is `async`, so a wave that stalls holds up only its own port.
 //!
-//! A back end implements [`Device`] and [`Image`]. [`hsa`] is AMD's, and [`cuda`] NVIDIA's.
+//! [`Libc`] and [`Sanitizers`] are the handlers for LLVM's own libraries.
+//!
+//! A back end implements [`Device`] and [`Image`]. [`hsa`] is AMD's, [`cuda`] NVIDIA's,
+//! and [`HostDevice`] needs no GPU.
 
 mod blocking;
 pub mod cuda;
@@ -50,12 +53,12 @@ mod worker;
 pub use blocking::{Blocking, blocking};
 pub use host::{HostDevice, HostImage, HostOptions};
 pub use jitport_core::platform::{Device, Doorbell, Image, SharedMemory, Signal, Wiring};
+pub use jitport_core::ports::mailbox::sanitizer::{
+    Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
+};
 pub use jitport_core::ports::mailbox::{
     CLIENT_SYMBOL, Callback, CallbackFn, Error, Event, EventKind, Exchange, Handler, ImageId,
     Layout, Mask, MaskIter, Packet, Stalled, TooLong,
-};
-pub use jitport_core::ports::sanitizer::{
-    Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
 pub use jitport_core::ports::{ChainFull, Handled};
 pub use libc::{Exit, Libc, Paths};

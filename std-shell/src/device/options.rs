@@ -14,6 +14,12 @@ pub struct Options {
     pub(super) joins_liboffload: bool,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Options {
     /// The defaults, which each method names.
     pub fn new() -> Self {
@@ -47,12 +53,6 @@ impl Options {
     /// without liboffload.
     pub fn join_liboffload(self, joins_liboffload: bool) -> Self {
         Self { joins_liboffload, ..self }
-    }
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self::new()
     }
 }
 

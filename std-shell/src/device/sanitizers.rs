@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use jitport_core::platform::Device;
-use jitport_core::ports::sanitizer::{Check, Finding, Peer};
+use jitport_core::ports::mailbox::sanitizer::{Check, Finding, Peer};
 
 use super::threads::lock;
 use super::{Exchange, Handled, Handler, ImageId};

@@ -125,10 +125,14 @@ impl Server {
     ///
     /// After [`Error::Stalled`] the image is detached all the same.
     pub fn detach(&self, image: ImageId) -> Result<(), Error> {
-        let State::Running(running) = &mut *self.state()? else { return Err(Error::NotAttached) };
+        let mut state = self.state()?;
+        let State::Running(running) = &mut *state else { return Err(Error::NotAttached) };
         let position = running.images.iter().position(|&(id, _)| id == image);
         running.images.remove(position.ok_or(Error::NotAttached)?);
-        running.worker.detach(image).1
+        let (mailboxes, outcome) = running.worker.detach(image);
+        // Freeing may wait for other images' kernels, which must not hold up a flush.
+        drop((state, mailboxes));
+        outcome
     }
 
     /// Returns once every request that any wave had begun to send has been handled.

@@ -8,8 +8,8 @@ use std::task::Poll;
 use std::thread;
 
 use jitport::device::{
-    Device, Error, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout, Options,
-    Server, blocking,
+    Device, Error, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout, Libc,
+    Options, Server, blocking,
 };
 use jitport::{Addr, PlatformError};
 use jitport_tests::c_device::{Bell, CDevice};
@@ -19,7 +19,6 @@ use jitport_tests::tests;
 
 use crate::rig::{
     IMPATIENT, INCREMENT, Kept, Kernel, LANE_0, NOTE, Rig, STREAM, ask, in_role, options, post,
-    test_calls,
 };
 
 pub(crate) const ROLE: &str = "noisy-server";
@@ -132,7 +131,7 @@ fn blocking_echo() -> Arc<impl Handler> {
 fn a_handler_that_blocks_serves_the_c_client() -> Outcome {
     let server = Server::new(options());
     server.register(blocking_echo()).unwrap();
-    server.register(Arc::new(test_calls)).unwrap();
+    server.register(Arc::new(Libc::new())).unwrap();
     let image = CDevice::new(64, 3, Bell::InterruptOnly).image(Some(Layout::V2.client_len()));
     server.attach(image.clone()).unwrap();
     Kernel::build(Layout::V2)?.run(&image, "calls", 15);
@@ -207,7 +206,7 @@ pub(crate) fn noisy_server() {
         (Server::new(Options::new()), HostDevice::new(HostOptions::new()).image());
     let faulty = blocking(|it| if it.opcode() == OWN { panic!() } else { Ok(Handled::No) });
     server.register(Arc::new(faulty)).unwrap();
-    server.register(Arc::new(test_calls)).unwrap();
+    server.register(Arc::new(Libc::new())).unwrap();
     server.attach(image.clone()).unwrap();
     let answers = [OWN, OWN + 1, INCREMENT].map(|opcode| ask(&image, opcode, 5).unwrap());
     assert_eq!((answers, server.unhandled()), ([5, 5, 6], 1));

@@ -7,14 +7,16 @@ use std::mem;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use jitport::device::{Attached, Callback, CallbackFn, HostDevice, HostOptions, Layout, Server};
+use jitport::device::{
+    Attached, Callback, CallbackFn, HostDevice, HostOptions, Layout, Libc, Server,
+};
 use jitport_tests::c_device::{self, Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{process, tests};
 
-use crate::rig::{INCREMENT, Kernel, Rig, ask, in_role, options, server_threads, test_calls};
+use crate::rig::{INCREMENT, Kernel, Rig, ask, in_role, options, server_threads};
 
 pub(crate) const ROLE: &str = "beside-liboffload";
 
@@ -57,7 +59,7 @@ pub(crate) fn beside_liboffload() {
 
     // Each launch leaves liboffload its own call, and an increment unless a handler takes that.
     assert_eq!(launch(3, 32, 0), 2);
-    server.register(Arc::new(test_calls)).unwrap();
+    server.register(Arc::new(Libc::new())).unwrap();
     assert_eq!([launch(1, 1, 9), launch(3, 32, 9), launch(8, 64, 9)], [1; 3]);
     assert_eq!((server.flush(), server.stop(), launch(3, 32, 0)), (Ok(()), Ok(()), 2));
     assert_eq!((server.start(), launch(3, 32, 3)), (Ok(()), 1));
@@ -79,7 +81,7 @@ fn a_callback_for_liboffload_is_a_handler() -> Outcome {
         };
         let server = Server::new(options());
         server.register(Arc::new(callback)).unwrap();
-        server.register(Arc::new(test_calls)).unwrap();
+        server.register(Arc::new(Libc::new())).unwrap();
         let image = CDevice::new(32, 3, Bell::InterruptOnly).image(Some(layout.client_len()));
         server.attach(image.clone()).unwrap();
         Kernel::build(layout)?.run(&image, "calls", 15);

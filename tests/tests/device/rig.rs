@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::{env, fs, mem};
 
 use jitport::device::{
-    Error, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Mask, Options,
-    Server,
+    Error, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Libc, Mask,
+    Options, Server,
 };
 use jitport_tests::c_device::{self, CDevice, CImage};
 use jitport_tests::process::{PATIENCE, Process, wait_until};
@@ -21,7 +21,6 @@ pub(crate) const ROLE: &str = "JITPORT_TEST_ROLE";
 /// One-way. Its first word is kept.
 pub(crate) const NOTE: u32 = 1;
 pub(crate) const INCREMENT: u32 = 0x6300_8000;
-const INTERFACE: u32 = 0x6300_8001;
 pub(crate) const STREAM: u32 = 0x6300_8002;
 
 /// For tests in which a wave never answers.
@@ -32,32 +31,6 @@ pub(crate) const LANE_0: Mask = Mask::first(1);
 /// Options under which no drain gives up on a slow machine.
 pub(crate) fn options() -> Options {
     Options::new().patience(PATIENCE)
-}
-
-pub(crate) async fn test_calls(exchange: &mut Exchange<'_>) -> Handled {
-    match exchange.opcode() {
-        INCREMENT => {
-            exchange.recv_and_send(|_, packet| packet[0] = packet[0].wrapping_add(1)).await
-        }
-        INTERFACE => {
-            let (mut ends_with_recv, mut count) = (false, 0);
-            exchange.recv(|_, packet| ends_with_recv = packet[0] != 0).await;
-            for step in if ends_with_recv { "RSRSRRSSR" } else { "RSRSRRSSS" }.chars() {
-                if step == 'R' {
-                    exchange.recv(|_, packet| count = packet[0]).await;
-                } else {
-                    count += 1;
-                    exchange.send(|_| [count; 8]).await;
-                }
-            }
-        }
-        STREAM => {
-            let strings = exchange.recv_bytes().await;
-            exchange.send_stream(|lane| strings[lane].as_deref().unwrap_or_default()).await;
-        }
-        _ => return Handled::No,
-    }
-    Handled::Yes
 }
 
 /// A list that handlers add to.
@@ -104,7 +77,7 @@ impl Rig {
             _ => Handled::No,
         };
         server.register(Arc::new(note)).unwrap();
-        server.register(Arc::new(test_calls)).unwrap();
+        server.register(Arc::new(Libc::new())).unwrap();
         Self { server, notes, log }
     }
 

@@ -2,7 +2,7 @@
 //! the handlers.
 
 use jitport::device::{Blocking, HostImage, Mask, Packet, Stalled};
-use jitport_core::ports::printf::Packing;
+use jitport_core::ports::mailbox::printf::Packing;
 
 use crate::formats::Call;
 

@@ -1,7 +1,6 @@
 //! The handlers for LLVM's GPU C library and sanitizers, with host threads as waves. A test that
 //! needs a process of its own runs this program again, in a role.
 
-mod c_client;
 mod engine;
 mod files;
 mod formats;
@@ -22,7 +21,6 @@ use jitport_tests::harness;
 fn main() -> ExitCode {
     let Ok(role) = env::var(rig::ROLE) else {
         return harness::run([
-            c_client::tests(),
             engine::tests(),
             files::tests(),
             garbage::tests(),
@@ -35,7 +33,6 @@ fn main() -> ExitCode {
     };
     match role.as_str() {
         "abort" => process::ending(kernel::ABORT),
-        "beside-liboffload" => c_client::beside_liboffload(),
         "exit" => process::ending(kernel::EXIT),
         "reporting" => sanitizers::reporting(),
         _ => panic!("there is no role {role:?}"),

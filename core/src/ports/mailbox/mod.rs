@@ -5,7 +5,8 @@
 //!
 //! A [`Mailbox`] is the buffer of ports that has been planted in one image. A [`Server`] serves any
 //! number of them from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
-//! only its own port. [`Client`] is the device's side.
+//! only its own port. [`Client`] is the device's side. [`printf`] and [`sanitizer`] make sense
+//! of what LLVM's libraries send.
 //!
 //! Nothing that a device writes is believed. Each word is copied out before it is looked at.
 
@@ -22,7 +23,9 @@ mod layout;
 mod limits;
 mod mask;
 mod plant;
+pub mod printf;
 mod rest;
+pub mod sanitizer;
 mod scan;
 mod served;
 mod server;

@@ -4,7 +4,7 @@ use std::io;
 
 use jitport_core::Escaped;
 use jitport_core::platform::PlatformError;
-use jitport_core::ports::printf::PrintfError;
+use jitport_core::ports::mailbox::printf::PrintfError;
 use rustix::io::Errno;
 
 /// The device sees only its function's failure value, so the cause goes to the host's log.

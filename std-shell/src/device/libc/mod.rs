@@ -20,7 +20,7 @@ use std::io::{Read, Write};
 use std::sync::Mutex;
 
 use jitport_core::platform::Device;
-use jitport_core::ports::printf::Packing::{Aligned, Packed};
+use jitport_core::ports::mailbox::printf::Packing::{Aligned, Packed};
 
 use super::{Exchange, Handled, Handler, ImageId};
 use heap::Heap;

@@ -3,7 +3,7 @@
 //! The device sends its format, is told how long the argument block is, and sends that. Then the
 //! host asks for one string a lane at a time, until a reply that asks no lane for any: the result.
 
-use jitport_core::ports::printf::{Format, Packing};
+use jitport_core::ports::mailbox::printf::{Format, Packing};
 
 use super::Libc;
 use super::fault::Fault;
