@@ -1,7 +1,5 @@
 //! Register capture on AArch64.
 
-use super::Registers;
-
 pub(super) const LEN: usize = 64;
 
 pub(super) fn entry(context: usize, handler: usize, capture: usize) -> [u8; LEN] {
@@ -28,8 +26,7 @@ pub(super) fn entry(context: usize, handler: usize, capture: usize) -> [u8; LEN]
 /// ```
 #[unsafe(naked)]
 pub(super) unsafe extern "C" fn capture() {
-    core::arch::naked_asm!(
-        ".cfi_startproc",
+    function_body!(
         ".cfi_def_cfa_offset 32",
         "hint #34", // bti c
         "stp x29, x30, [sp, #-16]!",
@@ -69,10 +66,5 @@ pub(super) unsafe extern "C" fn capture() {
         "ldr x16, [sp, #{general} + 8 * 31]",
         "mov sp, x16",
         "ret",
-        ".cfi_endproc",
-        size = const size_of::<Registers>(),
-        general = const Registers::GENERAL_OFFSET,
-        vector = const Registers::VECTOR_OFFSET,
-        return_address = const Registers::RETURN_ADDRESS_OFFSET,
     )
 }
