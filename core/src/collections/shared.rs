@@ -45,8 +45,10 @@ impl<T, P: Platform> Shared<T, P> {
 impl<T, P: Platform> Clone for Shared<T, P> {
     fn clone(&self) -> Self {
         let owners = self.counted().owners.fetch_add(1, Relaxed);
+        // First, so that a panic takes it off the count again.
+        let clone = Self(self.0, PhantomData);
         assert!(owners < usize::MAX / 2, "too many handles were leaked");
-        Self(self.0, PhantomData)
+        clone
     }
 }
 
@@ -64,5 +66,21 @@ impl<T, P: Platform> Drop for Shared<T, P> {
             // SAFETY: this was the last owner of what `new` boxed.
             drop(unsafe { Boxed::from_raw(self.0, self.counted().platform.clone()) });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn a_clone_that_is_refused_brings_the_count_no_nearer_to_wrapping() {
+        let shared = Shared::new(&Fake::with_page_size(4096), ()).unwrap();
+        shared.counted().owners.store(usize::MAX / 2, Relaxed);
+        assert!(catch_unwind(AssertUnwindSafe(|| shared.clone())).is_err());
+        assert_eq!(shared.counted().owners.swap(1, Relaxed), usize::MAX / 2);
     }
 }

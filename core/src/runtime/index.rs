@@ -153,14 +153,17 @@ impl<P: RuntimePlatform> Runtime<P> {
     /// Starts looking addresses up, on any thread, inside or not.
     ///
     /// This, all that a [`Lookup`] does and all that a [`Position`] does are safe in a signal handler,
-    /// whatever it interrupts: no lock, no allocation and no retry.
+    /// whatever it interrupts: no lock, no allocation and no retry. So is reading the [`Function`],
+    /// but not holding, retiring, invalidating or patching it, nor anything that calls a hook or
+    /// visits its references.
     #[inline]
     pub fn lookup(&self) -> Lookup<'_, P> {
         let index = &self.hub.index;
         let counts = &index.readers.counts[self.hub.platform().generation() as usize % GENERATIONS];
         let count = &counts[index.phase() % 2];
-        count.fetch_add(1, Acquire);
-        Lookup { index, count }
+        let (others, lookup) = (count.fetch_add(1, Acquire), Lookup { index, count });
+        assert!(others < usize::MAX / 2, "too many look-ups were leaked");
+        lookup
     }
 }
 
@@ -203,5 +206,24 @@ impl<P: RuntimePlatform> Drop for Lookup<'_, P> {
 impl<P: RuntimePlatform> fmt::Debug for Lookup<'_, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Lookup({})", self.index.range)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::memory::heap::{Heap, HeapOptions};
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn leaked_look_ups_cannot_wrap_their_count() {
+        let heap = Heap::on(&Fake::with_page_size(4096), HeapOptions::new().size(4 << 20));
+        let runtime = Runtime::new(heap.unwrap(), ()).unwrap();
+        let count = runtime.lookup().count;
+        count.store(usize::MAX / 2, Relaxed);
+        assert!(catch_unwind(AssertUnwindSafe(|| runtime.lookup())).is_err());
+        assert_eq!(count.load(Relaxed), usize::MAX / 2);
     }
 }
