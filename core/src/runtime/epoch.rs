@@ -13,26 +13,34 @@ use crate::sync::{AtomicUsize, fence};
 /// Epochs are odd, so that none is mistaken for this.
 const OUTSIDE: usize = 0;
 const STEP: usize = 2;
+/// How far the epoch may run ahead of a thread that is inside: half a lap.
+const LEAD: usize = usize::MAX / 2 + 1;
 
-/// The epoch that something was unlinked in. Stamps wrap, so they are compared by their age, which
-/// holds unless a thread stays inside for half as many retirements as there are addresses.
+/// The epoch that something was unlinked in. Stamps wrap, so they are compared by their age.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Stamp(usize);
 
 /// It has a cache line to itself, since every thread that enters reads it.
 #[repr(align(64))]
-pub(super) struct Epoch(AtomicUsize);
+pub(super) struct Epoch {
+    now: AtomicUsize,
+    /// Where it stops until the next survey, so that it never laps a thread.
+    limit: AtomicUsize,
+}
 
 impl Epoch {
     pub(super) fn new() -> Self {
         // The wrap comes early, so that every test meets it.
-        Self(AtomicUsize::new(usize::MAX - 2 * STEP))
+        let now = usize::MAX - 2 * STEP;
+        Self { now: AtomicUsize::new(now), limit: AtomicUsize::new(now.wrapping_add(LEAD)) }
     }
 
-    /// Ends the epoch. The caller holds the lock, and has unlinked what it stamps.
+    /// Ends the epoch, if it may. The caller holds the lock, and has unlinked what it stamps.
     pub(super) fn stamp(&self) -> Stamp {
-        let now = self.0.load(Relaxed);
-        self.0.store(now.wrapping_add(STEP), Release);
+        let now = self.now.load(Relaxed);
+        if now != self.limit.load(Relaxed) {
+            self.now.store(now.wrapping_add(STEP), Release);
+        }
         Stamp(now)
     }
 }
@@ -54,7 +62,7 @@ impl<P: RuntimePlatform> Presence<P> {
     #[inline]
     pub(super) fn enter(&self, epoch: &Epoch) {
         // A release, since a reclaimer may see only this of the thread's having left before.
-        self.announced.store(epoch.0.load(Acquire), Release);
+        self.announced.store(epoch.now.load(Acquire), Release);
         fence(SeqCst);
     }
 
@@ -101,12 +109,15 @@ impl<P: RuntimePlatform> Presences<P> {
     pub(super) fn survey(&mut self, epoch: &Epoch) -> Survey<P> {
         self.prune();
         fence(SeqCst);
-        let now = epoch.0.load(Relaxed);
+        let now = epoch.now.load(Relaxed);
         let inside = self.0.iter().filter_map(|presence| {
             let announced = presence.announced.load(Acquire);
             (announced != OUTSIDE).then_some((now.wrapping_sub(announced), presence.thread))
         });
-        Survey { now, oldest: inside.max_by_key(|(age, _)| *age) }
+        let oldest = inside.max_by_key(|(age, _)| *age);
+        let room = LEAD.saturating_sub(oldest.map_or(0, |(age, _)| age));
+        epoch.limit.store(now.wrapping_add(room), Relaxed);
+        Survey { now, oldest }
     }
 
     fn prune(&mut self) {
@@ -130,5 +141,33 @@ impl<P: RuntimePlatform> Survey<P> {
 
     pub(super) fn frees(&self, stamp: Stamp) -> bool {
         self.holding_up(stamp).is_none()
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::platform::fake::Fake;
+
+    #[test]
+    fn a_thread_that_stays_inside_is_never_lapped() {
+        let (fake, epoch) = (Fake::with_page_size(4096), Epoch::new());
+        let presence = Shared::new(&fake, Presence::new(1, fake.current_thread())).unwrap();
+        let mut presences = Presences::new(&fake);
+        presences.add(presence.clone()).unwrap();
+        presence.enter(&epoch);
+        // Nearly a lap, which a 32-bit host can run.
+        epoch.now.fetch_sub(4 * STEP, Relaxed);
+        presences.survey(&epoch);
+        for _ in 0..8 {
+            let stamp = epoch.stamp();
+            assert!(!presences.survey(&epoch).frees(stamp));
+        }
+
+        presence.leave();
+        presences.survey(&epoch);
+        let stamp = epoch.stamp();
+        presence.enter(&epoch);
+        assert!(presences.survey(&epoch).frees(stamp));
     }
 }
