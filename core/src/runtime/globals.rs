@@ -88,6 +88,11 @@ impl Record {
         let [own, inherited] = [OWN, INHERITED].map(|layer| self.layers[layer].value.load(Relaxed));
         self.word.store(if own == 0 && self.knows(OWN) { inherited } else { own }, Release);
     }
+
+    fn forget(&self) {
+        self.is_forgotten.store(true, Relaxed);
+        self.word.store(0, Release);
+    }
 }
 
 impl<P: RuntimePlatform> Globals<P> {
@@ -148,6 +153,15 @@ impl<P: RuntimePlatform> Globals<P> {
         self.for_each_watch(namespace, None, forget);
     }
 
+    /// Forgets every cell, since no one can report a change any more.
+    pub(super) fn close(&self) {
+        self.locked(|all| {
+            while let Some(node) = all.pop_last() {
+                node.value().0.forget();
+            }
+        });
+    }
+
     fn for_each_watch(
         &self,
         namespace: Key,
@@ -173,8 +187,7 @@ impl<P: RuntimePlatform> Globals<P> {
 
 fn forget<P: RuntimePlatform>(all: &mut Watches<P>, watch: Watch) {
     for node in [Some(watch), watch.twin()].into_iter().filter_map(|one| all.remove(one?)) {
-        node.value().0.is_forgotten.store(true, Relaxed);
-        node.value().0.word.store(0, Release);
+        node.value().0.forget();
     }
 }
 

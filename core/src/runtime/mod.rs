@@ -80,8 +80,8 @@ use crate::platform::RuntimePlatform;
 /// A code heap, and all that is known about the functions in it. Any number of threads can share
 /// it.
 ///
-/// Dropping it retires every function and reclaims those that have no [`Hold`]. Each of the others
-/// goes with its last hold.
+/// Dropping it forgets every [`GlobalCell`], retires every function and reclaims those that have no
+/// [`Hold`]. Each of the others goes with its last hold.
 pub struct Runtime<P: RuntimePlatform> {
     hub: Shared<Hub<P>, P>,
 }
@@ -119,6 +119,7 @@ impl<P: RuntimePlatform> Runtime<P> {
 
 impl<P: RuntimePlatform> Drop for Runtime<P> {
     fn drop(&mut self) {
+        self.hub.globals.close();
         self.hub.close();
         self.release_references();
     }

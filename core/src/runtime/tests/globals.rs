@@ -39,6 +39,15 @@ fn a_forgotten_cell_is_freed_with_its_last_user() {
     assert_eq!((rig.reclaim(), rig.fake().live_records()), (0, before));
 }
 
+#[test]
+fn a_cell_that_outlives_its_runtime_is_forgotten() {
+    let Rig { runtime, thread, audit } = Rig::new();
+    let cell = runtime.globals().cell(key(1), key(2), Some(key(3)), |_| Some(key(4))).unwrap();
+    drop((runtime, thread));
+    assert!(cell.is_forgotten() && cell.get().is_none());
+    drop((cell, audit));
+}
+
 proptest! {
     #![proptest_config(seeded(128))]
 
