@@ -1,5 +1,6 @@
 //! The record of one compiled function.
 
+use core::cell::Cell;
 use core::fmt;
 use core::mem::offset_of;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -35,6 +36,8 @@ pub struct Function<P: RuntimePlatform> {
     /// How many low bits of a location are its frame state.
     pub(super) state_bits: u8,
     pub(super) is_retired: AtomicBool,
+    /// How many are visiting the group that it leads.
+    pub(super) visitors: Cell<u16>,
     pub(super) traps: Table<P>,
     pub(super) exits: Exits<P>,
     pub(super) name: List<u8, P>,
@@ -110,6 +113,7 @@ impl<P: RuntimePlatform> Function<P> {
             frame_mode: 0,
             state_bits: 0,
             is_retired: AtomicBool::new(false),
+            visitors: Cell::new(0),
             traps: Table::empty(platform),
             exits: Exits::new(platform),
             name: List::new(platform),

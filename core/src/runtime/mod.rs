@@ -17,8 +17,9 @@
 //     that is not retired. The count falls to zero only under the lock, which stamps the group.
 // R3. What is stamped is out of the reach of threads that enter later. It stays until every thread
 //     that was inside has left.
-// R4. Then a group is doomed, unless it has gained a hold. A doomed group gains no hold and is not
-//     in the index. It is freed once every look-up that might have found it has ended.
+// R4. Then a group is doomed, unless it has gained a hold or has a visitor. A doomed group gains
+//     neither and is not in the index. It is freed once every look-up that might have found it has
+//     ended.
 // R5. Once a function is published, only its atomics and the fields of R1 change.
 
 #![allow(unsafe_code, reason = "machine code and signal handlers reach records by address")]
@@ -52,6 +53,7 @@ mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod thread;
+mod visit;
 
 use core::fmt;
 

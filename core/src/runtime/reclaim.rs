@@ -84,11 +84,34 @@ impl<P: RuntimePlatform> Lifetimes<P> {
     pub(super) unsafe fn let_go(&mut self, leader: NonNull<Function<P>>, epoch: &Epoch) {
         // SAFETY: a group is only doomed under the lock, which the caller has.
         let function = unsafe { leader.as_ref() };
-        if function.tenure.holds.fetch_sub(1, AcqRel) > 1 {
-            return;
+        if function.tenure.holds.fetch_sub(1, AcqRel) == 1 {
+            // SAFETY: it had a hold, so it is not doomed.
+            unsafe { self.stamp(leader, epoch) };
         }
+    }
+
+    /// # Safety
+    ///
+    /// The caller is counted among the visitors of `leader`, which is published in these books.
+    pub(super) unsafe fn end_visit(&mut self, leader: NonNull<Function<P>>, epoch: &Epoch) {
+        // SAFETY: a group with a visitor is not doomed.
+        unsafe {
+            let Function { visitors, tenure, .. } = leader.as_ref();
+            visitors.set(visitors.get() - 1);
+            // Its turn came during a visit, which cost it its stamp.
+            if matches!(tenure.stage.get(), Stage::Held) && tenure.holds.load(Acquire) == 0 {
+                self.stamp(leader, epoch);
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The group of `leader` is among the living.
+    unsafe fn stamp(&mut self, leader: NonNull<Function<P>>, epoch: &Epoch) {
         // SAFETY: the stage says whether it is in the queue, which it leaves before it is freed.
         unsafe {
+            let function = leader.as_ref();
             // A hold that came and went may have let in a thread that the old stamp misses.
             if let Stage::Stamped(_) = function.tenure.stage.replace(Stage::Stamped(epoch.stamp()))
             {
@@ -124,7 +147,9 @@ impl<P: RuntimePlatform> Lifetimes<P> {
         while let Some(leader) = self.stamped.pop_if(is_due) {
             // SAFETY: it was in the queue.
             let function = unsafe { leader.as_ref() };
-            if function.tenure.holds.compare_exchange(0, DOOMED, Acquire, Relaxed).is_err() {
+            if function.visitors.get() > 0
+                || function.tenure.holds.compare_exchange(0, DOOMED, Acquire, Relaxed).is_err()
+            {
                 function.tenure.stage.set(Stage::Held);
                 continue;
             }

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Builder, Function, Hold, Key, Runtime, RuntimeError};
+use super::{Builder, Function, Key, Runtime, RuntimeError};
 use crate::collections::Node;
 use crate::platform::RuntimePlatform;
 
@@ -66,21 +66,6 @@ impl<P: RuntimePlatform> Runtime<P> {
     pub fn release_references(&self) {
         while let Some(node) = self.hub.locked(|books| books.references.pop_last()) {
             self.hub.language.release(node.key());
-        }
-    }
-
-    /// Calls `visit` for each function that a thread could be running, retired or not. One that is
-    /// published meanwhile may be among them.
-    pub fn visit_functions(&self, mut visit: impl FnMut(&Function<P>)) {
-        let mut group: Option<Hold<P>> = None;
-        loop {
-            // SAFETY: a group with a hold is among the living, and so is the one after it.
-            let next = self.hub.locked(|books| unsafe {
-                let living = &books.lifetimes.living;
-                group.as_deref().map_or(living.first(), |last| living.after(last))?.as_ref().hold()
-            });
-            let Some(next) = next else { return };
-            group.insert(next).members().for_each(&mut visit);
         }
     }
 }

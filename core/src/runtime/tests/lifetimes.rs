@@ -146,6 +146,28 @@ fn a_group_goes_when_its_last_member_can() {
 }
 
 #[test]
+fn a_collector_that_visits_and_then_reclaims_does_not_hold_up_what_it_visited() {
+    let rig = Rig::new();
+    rig.publish("f", |_| Ok(())).retire();
+    let (_guard, mut visited) = (rig.enter(), 0);
+    rig.runtime.visit_functions(|_| visited += 1);
+    assert_eq!((visited, rig.reclaim()), (1, 0));
+}
+
+#[test]
+fn a_function_outlasts_each_visit_of_it_and_no_longer() {
+    let rig = Rig::new();
+    let functions = ["a", "b", "c"].map(|name| rig.publish(name, |_| Ok(())));
+    functions.into_iter().for_each(|function| function.retire());
+    let mut visited = Vec::new();
+    rig.runtime.visit_functions(|function| {
+        rig.runtime.visit_functions(|_| _ = rig.reclaim());
+        visited.push((String::from(function.name()), rig.reclaim()));
+    });
+    assert_eq!((visited, rig.reclaim()), (std::vec![("a".into(), 1)], 0));
+}
+
+#[test]
 fn a_cell_follows_its_latest_function_and_falls_back() {
     let rig = Rig::new();
     let cell = rig.runtime.entry_cell(FALLBACK).unwrap();
