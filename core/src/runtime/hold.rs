@@ -52,7 +52,8 @@ impl<P: RuntimePlatform> Hold<P> {
     /// # Safety
     ///
     /// The code starts with a function of type `F`. That is only called while the function has a
-    /// hold, or under a [`Guard`](super::Guard) from when it had one.
+    /// hold, or under a [`Guard`](super::Guard) from when it had one. Code that calls through
+    /// an entry cell or reads an inline cache runs under a guard in any case.
     pub unsafe fn entry<F: Copy>(&self) -> F {
         // SAFETY: the caller's promise.
         unsafe { self.code.start().as_function() }
