@@ -84,10 +84,22 @@ impl<T: ?Sized, P: Platform> DerefMut for Boxed<T, P> {
 impl<T: ?Sized, P: Platform> Drop for Boxed<T, P> {
     fn drop(&mut self) {
         let len = size_of_val::<T>(self).max(align_of_val::<T>(self));
-        // SAFETY: the value is live, and `new` allocated its block with this length.
-        unsafe {
-            self.value.drop_in_place();
-            records::free(&self.platform, self.value.cast(), len);
-        }
+        let _block = Block { start: self.value.cast(), len, platform: &self.platform };
+        // SAFETY: the value is live.
+        unsafe { self.value.drop_in_place() };
+    }
+}
+
+/// Frees a box's memory, even if dropping its value panics.
+struct Block<'a, P: Platform> {
+    start: NonNull<u8>,
+    len: usize,
+    platform: &'a P,
+}
+
+impl<P: Platform> Drop for Block<'_, P> {
+    fn drop(&mut self) {
+        // SAFETY: `Boxed::new` allocated it with this length, and the value is gone.
+        unsafe { records::free(self.platform, self.start, self.len) }
     }
 }

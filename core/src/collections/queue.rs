@@ -77,6 +77,19 @@ impl<T> Queue<T> {
         unsafe { self.join(links.previous.get(), links.next.get()) }
     }
 
+    /// Takes all the items of `other`.
+    ///
+    /// # Safety
+    ///
+    /// Both queues use the same links.
+    pub(crate) unsafe fn append(&mut self, other: &mut Self) {
+        if let Some(first) = other.first.take() {
+            // SAFETY: each is in one of the queues.
+            unsafe { self.join(self.last, Some(first)) };
+            self.last = other.last.take();
+        }
+    }
+
     /// Takes the first item, if it is `due`.
     pub(crate) fn pop_if(&mut self, due: impl FnOnce(&T) -> bool) -> Link<T> {
         let first = self.first?;
@@ -101,5 +114,63 @@ impl<T> Queue<T> {
             Some(links) => links.previous.set(previous),
             None => self.last = previous,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::iter::successors;
+    use std::vec::Vec;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(128))]
+
+        #[test]
+        fn two_queues_agree_with_two_vectors_in_both_directions(
+            steps in prop::collection::vec((0..8u8, 0..8usize, any::<bool>()), 1..60),
+        ) {
+            let items = [const { Links::<Item>::new() }; 8].map(Item);
+            let mut sides = [(); 2].map(|()| (Queue::new(links), Vec::<NonNull<Item>>::new()));
+            for (operation, pick, must_swap) in steps {
+                sides.swap(0, must_swap.into());
+                let ([(queue, model), (other, others)], item) = (&mut sides, &items[pick]);
+                // SAFETY: the models say which queue an item is in, and the items outlive both.
+                unsafe {
+                    match (operation, model.iter().position(|&one| one == item.into())) {
+                        (0, _) => {
+                            queue.append(other);
+                            model.append(others);
+                        }
+                        (1, _) => {
+                            let first = (!model.is_empty()).then(|| model.remove(0));
+                            prop_assert_eq!(queue.pop(), first);
+                        }
+                        (_, Some(at)) => queue.remove(model.remove(at).as_ref()),
+                        _ if others.contains(&item.into()) => {}
+                        _ => {
+                            queue.push(item.into());
+                            model.push(item.into());
+                        }
+                    }
+                    for (queue, model) in &sides {
+                        let forwards = successors(queue.first(), |one| queue.after(one.as_ref()));
+                        let backwards = successors(queue.last(), |one| queue.before(one.as_ref()));
+                        prop_assert!(forwards.eq(model.iter().copied()));
+                        prop_assert!(backwards.eq(model.iter().rev().copied()));
+                    }
+                }
+            }
+        }
+    }
+
+    struct Item(Links<Self>);
+
+    fn links(item: &Item) -> &Links<Item> {
+        &item.0
     }
 }

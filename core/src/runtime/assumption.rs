@@ -138,12 +138,23 @@ impl<P: RuntimePlatform> Invalidated<P> {
 
     fn tell(mut self) {
         fence(SeqCst);
-        while let Some(function) = self.0 {
-            // SAFETY: `add` gave up a hold on it.
-            let function = unsafe { Hold::from_raw(function) };
-            self.0 = function.tenure.next_invalidated.take();
+        while let Some(function) = self.pop() {
             function.hub.language.invalidated(&function);
         }
+    }
+
+    fn pop(&mut self) -> Option<Hold<P>> {
+        // SAFETY: `add` gave up a hold on it.
+        let function = unsafe { Hold::from_raw(self.0?) };
+        self.0 = function.tenure.next_invalidated.take();
+        Some(function)
+    }
+}
+
+/// Any are left only if a hook has panicked.
+impl<P: RuntimePlatform> Drop for Invalidated<P> {
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
     }
 }
 

@@ -4,6 +4,13 @@ use super::{Function, Key};
 use crate::platform::RuntimePlatform;
 
 /// The embedder's hooks. None is called under a lock, so each may call back into the runtime.
+///
+/// A hook's panic reaches whoever called the runtime, which stays fit for use. The rest of that group
+/// of functions leaks, or the rest of that invalidation goes untold.
+///
+/// The hooks live until the last handle into the runtime is dropped. So a language that itself keeps
+/// a [`Hold`](super::Hold), an [`Assumption`](super::Assumption) or an
+/// [`EntryCell`](super::EntryCell) must be made to drop it, or the heap is never freed.
 pub trait Language<P: RuntimePlatform>: Send + Sync + 'static {
     /// Keeps `object` alive until a matching [`release`](Self::release).
     fn retain(&self, _object: Key) {}

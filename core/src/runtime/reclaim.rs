@@ -1,5 +1,6 @@
 //! From retirement to freeing (R2 to R4).
 
+use core::mem;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
@@ -33,6 +34,8 @@ pub(super) struct Lifetimes<P: RuntimePlatform> {
     stamped: Queue<Function<P>>,
     doomed: Queue<Function<P>>,
     blocks: Queue<RetiredBlock>,
+    /// What sweeps had yet to free when a hook panicked.
+    leftovers: Harvest<P>,
     retired_functions: usize,
     retired_bytes: usize,
     closure: Closure,
@@ -60,6 +63,7 @@ impl<P: RuntimePlatform> Lifetimes<P> {
             stamped: Queue::new(|leader| &leader.tenure.among_waiting),
             doomed: Queue::new(|leader| &leader.tenure.among_waiting),
             blocks: Queue::new(|block| &block.links),
+            leftovers: Harvest::new(),
             retired_functions: 0,
             retired_bytes: 0,
             closure: Closure::Open,
@@ -118,6 +122,12 @@ impl<P: RuntimePlatform> Lifetimes<P> {
                 self.stamped.remove(function);
             }
             self.stamped.push(leader);
+        }
+    }
+
+    fn end_sweep(&mut self) {
+        if self.closure == Closure::Sweeping {
+            self.closure = Closure::Swept;
         }
     }
 
@@ -181,11 +191,59 @@ struct Harvest<P: RuntimePlatform> {
     entries: Dropped,
 }
 
+impl<P: RuntimePlatform> Harvest<P> {
+    fn new() -> Self {
+        Self {
+            groups: Queue::new(|leader| &leader.tenure.among_waiting),
+            blocks: Queue::new(|block| &block.links),
+            entries: Dropped::new(),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.groups.first().is_none() && self.blocks.first().is_none() && self.entries.is_empty()
+    }
+}
+
+/// A harvest that is being freed. If a hook panics, the next sweep gets the rest.
+struct Freeing<'hub, P: RuntimePlatform>(&'hub Hub<P>, Harvest<P>);
+
+impl<P: RuntimePlatform> Freeing<'_, P> {
+    fn finish(mut self) {
+        let Self(hub, Harvest { groups, blocks, entries }) = &mut self;
+        // SAFETY: the books have given all these up, as nothing can reach them (R3, R4).
+        unsafe {
+            // Blocks come first, since they call no hook.
+            while let Some(block) = blocks.pop() {
+                hub.free_block(Boxed::from_raw(block, hub.platform().clone()).span.start());
+            }
+            while let Some(leader) = groups.pop() {
+                drop(Group::from_leader(leader));
+            }
+        }
+        entries.free(hub);
+        mem::forget(self);
+    }
+}
+
+impl<P: RuntimePlatform> Drop for Freeing<'_, P> {
+    fn drop(&mut self) {
+        let Self(hub, Harvest { groups, entries, .. }) = self;
+        hub.locked(|Books { lifetimes, .. }| {
+            // SAFETY: all harvests use the same links.
+            unsafe { lifetimes.leftovers.groups.append(groups) };
+            lifetimes.leftovers.entries.append(entries);
+            lifetimes.end_sweep();
+        });
+    }
+}
+
 impl<P: RuntimePlatform> Books<P> {
     fn is_waiting(&self) -> bool {
-        let Lifetimes { stamped, doomed, blocks, .. } = &self.lifetimes;
+        let Lifetimes { stamped, doomed, blocks, leftovers, .. } = &self.lifetimes;
         stamped.first().or(doomed.first()).is_some()
             || blocks.first().is_some()
+            || !leftovers.is_empty()
             || self.cached.oldest_stamp().is_some()
     }
 
@@ -200,11 +258,8 @@ impl<P: RuntimePlatform> Books<P> {
             hub.index.wait_out_lookups();
         }
 
-        let mut harvest = Harvest {
-            groups: Queue::new(|leader: &Function<P>| &leader.tenure.among_waiting),
-            blocks: Queue::new(|block: &RetiredBlock| &block.links),
-            entries: self.cached.take_due(&survey),
-        };
+        let mut harvest = mem::replace(&mut lifetimes.leftovers, Harvest::new());
+        self.cached.take_due(&survey, &mut harvest.entries);
         // A look-up borrows the runtime, so any that is still counted once that has gone was leaked.
         let is_closed = lifetimes.closure != Closure::Open;
         let is_unseen = |leader: &Function<P>| matches!(leader.tenure.stage.get(), Stage::Doomed(phase) if hub.index.is_past(phase));
@@ -223,31 +278,21 @@ impl<P: RuntimePlatform> Books<P> {
                 harvest.blocks.push(block);
             }
         }
-        let is_empty = harvest.groups.first().is_none() && harvest.blocks.first().is_none();
-        (!is_empty || !harvest.entries.is_empty()).then_some(harvest)
+        (!harvest.is_empty()).then_some(harvest)
     }
 }
 
 impl<P: RuntimePlatform> Hub<P> {
     /// Frees all that can be, including the callees that this lets go of.
     pub(super) fn sweep(&self) {
-        while let Some(mut harvest) = self.locked(|books| {
+        while let Some(harvest) = self.locked(|books| {
             let harvest = books.harvest(self);
-            if harvest.is_none() && books.lifetimes.closure == Closure::Sweeping {
-                books.lifetimes.closure = Closure::Swept;
+            if harvest.is_none() {
+                books.lifetimes.end_sweep();
             }
             harvest
         }) {
-            // SAFETY: the books have given all these up, as nothing can reach them (R3, R4).
-            unsafe {
-                while let Some(leader) = harvest.groups.pop() {
-                    drop(Group::from_leader(leader));
-                }
-                while let Some(block) = harvest.blocks.pop() {
-                    self.free_block(Boxed::from_raw(block, self.platform().clone()).span.start());
-                }
-            }
-            harvest.entries.free(self);
+            Freeing(self, harvest).finish();
         }
     }
 

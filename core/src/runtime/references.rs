@@ -9,9 +9,10 @@ use crate::platform::RuntimePlatform;
 impl<P: RuntimePlatform> Builder<'_, P> {
     /// Retains `object` now, and releases it when the function goes.
     pub fn reference(&mut self, object: Key) -> Result<(), RuntimeError> {
-        self.extras()?.references.push(object)?;
+        self.extras()?.references.reserve(1)?;
+        // First, so that a hook which panics leaves nothing to release.
         self.runtime.hub.language.retain(object);
-        Ok(())
+        Ok(self.extras()?.references.push(object)?)
     }
 }
 

@@ -64,13 +64,11 @@ impl<P: RuntimePlatform> Cached<P> {
     }
 
     /// Takes the invalidated entries that no thread can be reading.
-    pub(in crate::runtime) fn take_due(&mut self, survey: &Survey<P>) -> Dropped {
-        let mut due = queue();
+    pub(in crate::runtime) fn take_due(&mut self, survey: &Survey<P>, into: &mut Dropped) {
         while let Some(entry) = self.stamped.pop_if(|entry| survey.frees(entry.stamp.get())) {
             // SAFETY: it goes from one queue to another.
-            unsafe { due.push(entry) };
+            unsafe { into.0.push(entry) };
         }
-        Dropped(due)
     }
 
     /// # Safety
@@ -101,12 +99,21 @@ impl<P: RuntimePlatform> Cached<P> {
 pub(in crate::runtime) struct Dropped(Queue<Entry>);
 
 impl Dropped {
+    pub(in crate::runtime) fn new() -> Self {
+        Self(queue())
+    }
+
+    pub(in crate::runtime) fn append(&mut self, other: &mut Self) {
+        // SAFETY: entries have one set of links.
+        unsafe { self.0.append(&mut other.0) }
+    }
+
     pub(in crate::runtime) fn is_empty(&self) -> bool {
         self.0.first().is_none()
     }
 
     /// `hub` is the one whose books they came from, and its lock is not held.
-    pub(in crate::runtime) fn free<P: RuntimePlatform>(mut self, hub: &Hub<P>) {
+    pub(in crate::runtime) fn free<P: RuntimePlatform>(&mut self, hub: &Hub<P>) {
         while let Some(entry) = self.0.pop() {
             // SAFETY: `remember` unboxed it, and nothing else can reach it.
             let entry = unsafe { Boxed::from_raw(entry, hub.platform().clone()) };

@@ -7,6 +7,7 @@ mod generators;
 mod globals;
 mod lifetimes;
 mod model;
+mod panics;
 mod patches;
 mod positions;
 
