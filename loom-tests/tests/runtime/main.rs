@@ -198,6 +198,19 @@ fn a_hold_from_a_look_up_is_as_good_as_any() {
     });
 }
 
+/// Without the count of visitors, or the new stamp of a group whose turn came during a visit.
+#[test]
+fn a_visitor_can_read_what_it_visits() {
+    model(|scene| {
+        scene.publish_with_object().retire();
+        let reclaim = || scene.runtime.reclaim();
+        scene.race(reclaim, |scene| {
+            scene.runtime.visit_functions(|_| assert!(scene.object.is_alive()));
+        });
+        scene.assert_all_is_reclaimed();
+    });
+}
+
 const KIND: CacheKind = CacheKind::new(0, 1).of_objects();
 
 fn with_cache(scene: &Scene) -> Hold<Modelled> {

@@ -105,3 +105,38 @@ fn every_hook_can_call_back_into_the_runtime() {
     spy.set_hook(None);
     drop((assumption, runtime, thread));
 }
+
+#[test]
+fn so_can_an_observer_a_failed_guard_a_cache_and_a_generator() {
+    const KIND: CacheKind = CacheKind::new(0, 1).of_objects();
+    let Rig { runtime, thread, audit } = Rig::observed();
+    let (runtime, spy) = (Arc::new(runtime), audit.spy.clone());
+    let inner = Arc::clone(&runtime);
+    spy.set_hook(Some(Arc::new(move || {
+        inner.heap().publish(&[7]).map(drop).unwrap();
+        inner.globals().forget_namespace(key(1));
+        inner.reclaim();
+    })));
+
+    let mut builder = runtime.builder("f").unwrap();
+    builder.cache_pool(KIND, 1).and_then(|()| builder.cache(KIND)).unwrap();
+    builder.generator(8, 0).and_then(|_| builder.yield_point(0, &[0], None)).unwrap();
+    let mut exit = builder.exits().draft(0).unwrap();
+    exit.frame(FrameState::OUTERMOST, 0, [], []).and_then(|()| exit.finish()).unwrap();
+    let function = builder.publish(runtime.heap().publish(&[7]).unwrap()).unwrap();
+    function.guard_failed(0, None).unwrap();
+    function.caches().for_each(|cache| _ = cache.fill(key(1), || Some(2)));
+
+    let guard = runtime.enter_as(&thread).unwrap();
+    let mut frame = guard.generator(&function, None).unwrap();
+    spy.retain(key(3));
+    frame.spill_mut()[0] = 3;
+    frame.suspend(0).map(|()| guard.recycle(frame)).unwrap();
+    function.retire();
+    drop((guard, function));
+    assert_eq!(runtime.reclaim().functions, 0);
+    let events = ["list f [7] []", "f failed exit 0 x1", "release 3", "unlist [7]", "release 2"];
+    assert_eq!(spy.take_events(), events);
+    spy.set_hook(None);
+    drop((runtime, thread));
+}

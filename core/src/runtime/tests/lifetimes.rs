@@ -21,6 +21,15 @@ fn a_function_keeps_what_its_builder_was_told() {
 }
 
 #[test]
+fn a_function_can_be_begun_on_one_thread_and_published_on_another() {
+    let rig = Rig::new();
+    let (mut builder, code) = (rig.runtime.builder("f").unwrap(), rig.runtime.heap().publish(&[7]));
+    builder.reference(key(1)).unwrap();
+    let function = thread::scope(|scope| scope.spawn(|| builder.publish(code?)).join()).unwrap();
+    assert_eq!(rig.name_at(function.unwrap().code().start()).as_deref(), Some("f"));
+}
+
+#[test]
 fn a_function_stays_until_it_is_retired_and_then_all_of_it_goes_in_order() {
     let rig = Rig::observed();
     let function = rig.try_publish("f", 2, |builder| {
