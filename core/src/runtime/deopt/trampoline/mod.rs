@@ -6,6 +6,21 @@
 
 #![allow(unsafe_code, reason = "is written in assembly")]
 
+/// A naked function's lines, with an entry in the unwind table and the layout of [`Registers`].
+macro_rules! function_body {
+    ($($line:literal,)*) => {
+        core::arch::naked_asm!(
+            ".cfi_startproc",
+            $($line,)*
+            ".cfi_endproc",
+            size = const size_of::<super::Registers>(),
+            general = const super::Registers::GENERAL_OFFSET,
+            vector = const super::Registers::VECTOR_OFFSET,
+            return_address = const super::Registers::RETURN_ADDRESS_OFFSET,
+        )
+    };
+}
+
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod host;
