@@ -162,7 +162,7 @@ pub(crate) fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(
 }
 
 /// Implements Cranelift's `Module` for a type with a field `definitions`, and the methods
-/// `is_replaceable`, `wants_unwind_tables` and `add`.
+/// `is_replaceable`, `check_signature`, `wants_unwind_tables` and `add`.
 macro_rules! implement_module {
     ($module:ty) => {
         const _: () = {
@@ -228,6 +228,7 @@ macro_rules! implement_module {
                 ) -> ModuleResult<()> {
                     let item = FuncOrDataId::Func(id);
                     let maker = self.definitions.admit(item, self.is_replaceable(id))?;
+                    self.check_signature(id, &context.func.signature)?;
                     let object = maker.compile(context, control, self.wants_unwind_tables())?;
                     Ok(self.add(item, object)?)
                 }

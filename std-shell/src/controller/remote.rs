@@ -99,6 +99,13 @@ impl Remote {
             .map(|status: i64| status as i32)
     }
 
+    /// Fails as any operation would, if the executor is known to be gone. It sends nothing.
+    pub fn check(&self) -> Result<(), Error> {
+        self.0.check_process().map_err(|error| self.link().explain(error))?;
+        let ending = self.0.update(|connection| connection.ending().cloned());
+        ending.map_or(Ok(()), |ending| Err(self.link().fate(&ending)))
+    }
+
     /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
     /// call. Every pending and later operation fails with [`Error::Interrupted`].
     ///

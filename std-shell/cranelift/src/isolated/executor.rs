@@ -34,6 +34,7 @@ pub(super) struct Executor {
     trampolines: Mutex<HashMap<Signature, Loaded>>,
     /// By declaration, and by the address of the closure, which the callback keeps alive.
     thunks: Mutex<HashMap<(FuncId, Addr), (Loaded, Callback)>>,
+    shuffle_bytes: Mutex<Option<Loaded>>,
     /// Why a host function had no results, which is the end of the executor.
     host_failure: Arc<OnceLock<String>>,
 }
@@ -61,6 +62,7 @@ impl Executor {
             symbols: Mutex::default(),
             trampolines: Mutex::default(),
             thunks: Mutex::default(),
+            shuffle_bytes: Mutex::default(),
             host_failure: Arc::default(),
         })
     }
@@ -108,13 +110,14 @@ impl Executor {
                 }
                 Binding::Symbol(Symbol::Null) => Ok(Addr::NULL),
                 Binding::Symbol(Symbol::InExecutor(symbol)) => self.require(name, symbol),
+                Binding::Symbol(Symbol::ShuffleBytes) => self.shuffle_bytes(&*definitions.isa),
                 Binding::Symbol(Symbol::Host(id, function)) => {
                     self.thunk(definitions, *id, function)
                 }
             };
             let targets: Vec<_> = bindings.iter().map(address).collect::<Result<_, _>>()?;
             let bytes = link::link(name, &object.bytes, base, &object.fixups, targets)?;
-            image.write(index, object.section, &bytes);
+            image.write(index, &bytes);
         }
         let region = Arc::new(image.load(self.remote())?);
         let loaded = |(node, span)| (node, Loaded { span, _region: Arc::clone(&region) });
@@ -214,6 +217,14 @@ impl Executor {
         })
     }
 
+    fn shuffle_bytes(&self, isa: &dyn TargetIsa) -> Result<Addr, Error> {
+        let function = match &mut *lock(&self.shuffle_bytes) {
+            Some(loaded) => loaded.span,
+            none => none.insert(self.load_glue(isa, "pshufb", glue::shuffle_bytes(isa))?).span,
+        };
+        Ok(function.start())
+    }
+
     fn load_glue(
         &self,
         isa: &dyn TargetIsa,
@@ -231,7 +242,7 @@ impl Executor {
             return Err(refusal(&"that needs a library call"));
         }
         let mut image = Image::reserve(self.remote(), isa, &[&object])?;
-        image.write(0, object.section, &object.bytes);
+        image.write(0, &object.bytes);
         Ok(Loaded { span: image.spans[0], _region: Arc::new(image.load(self.remote())?) })
     }
 

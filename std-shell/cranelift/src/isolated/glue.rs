@@ -1,12 +1,13 @@
-//! The functions between a signature and a message of [`Slots`].
+//! The functions that an executor needs besides the module's own.
 //!
-//! Both use the protocol's wrapper convention: a pointer and a length in, and the same out, in
-//! memory from `malloc`. They have their executor's addresses built in.
+//! Those between a signature and a message of [`Slots`] use the protocol's wrapper convention: a
+//! pointer and a length in, and the same out, in memory from `malloc`. They have their executor's
+//! addresses built in.
 
 use cranelift_codegen::cursor::{Cursor, FuncCursor};
 use cranelift_codegen::ir::{
     AbiParam, Function, InstBuilder, MemFlagsData, Signature, StackSlotData, StackSlotKind,
-    TrapCode, Type, UserFuncName, Value, condcodes::IntCC,
+    TrapCode, Type, UserFuncName, Value, condcodes::IntCC, types,
 };
 use cranelift_codegen::isa::TargetIsa;
 use jitport::Addr;
@@ -48,12 +49,7 @@ pub(super) struct Route {
 /// A function of `signature` that the host carries out. It traps if the host has no results.
 pub(super) fn thunk(isa: &dyn TargetIsa, signature: &Signature, route: &Route) -> Function {
     build(isa, signature.clone(), |code, params| {
-        let len = Slots::len(&signature.params);
-        let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, len as u32, 4);
-        let slot = code.cursor.func.create_sized_stack_slot(slot);
-        let message = code.cursor.ins().stack_addr(code.pointer, slot, 0);
-        code.store(params, message);
-
+        let (message, len) = (code.on_stack(params), Slots::len(&signature.params));
         let [context, tag, len] =
             [route.context.get(), route.tag.get(), len as u64].map(|value| code.constant(value));
         let answer = code.call_c(route.dispatch, &[context, tag, message, len], 2);
@@ -64,6 +60,25 @@ pub(super) fn thunk(isa: &dyn TargetIsa, signature: &Signature, route: &Route) -
         let results = code.load(&signature.returns, answer[0], 0);
         code.call_c(route.free, &[answer[0]], 0);
         results
+    })
+}
+
+/// `pshufb`, for code that may not use SSSE3. No library has it.
+pub(super) fn shuffle_bytes(isa: &dyn TargetIsa) -> Function {
+    let vectors = |count| vec![AbiParam::new(types::I8X16); count];
+    let signature = Signature { params: vectors(2), returns: vectors(1), ..c_signature(isa, 0, 0) };
+    build(isa, signature, |code, params| {
+        let bytes = code.on_stack(params);
+        for offset in 16..32 {
+            let pick = code.cursor.ins().sload8(code.pointer, unaligned(), bytes, offset);
+            let index = code.cursor.ins().band_imm_s(pick, 15);
+            let source = code.cursor.ins().iadd(bytes, index);
+            let byte = code.cursor.ins().uload8(code.pointer, unaligned(), source, 0);
+            let is_cleared = code.cursor.ins().sshr_imm_s(pick, 7);
+            let byte = code.cursor.ins().band_not(byte, is_cleared);
+            code.cursor.ins().istore8(unaligned(), byte, bytes, offset);
+        }
+        code.load(&vectors(1), bytes, SLOT_LEN)
     })
 }
 
@@ -109,6 +124,15 @@ impl Code<'_> {
         for (&value, offset) in values.iter().zip((0i32..).step_by(SLOT_LEN)) {
             self.cursor.ins().store(unaligned(), value, message, offset);
         }
+    }
+
+    /// Stores `values` in slots on the stack, and gives their address.
+    fn on_stack(&mut self, values: &[Value]) -> Value {
+        let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, Slots::len(values) as u32, 4);
+        let slot = self.cursor.func.create_sized_stack_slot(slot);
+        let start = self.cursor.ins().stack_addr(self.pointer, slot, 0);
+        self.store(values, start);
+        start
     }
 
     fn call(&mut self, signature: Signature, callee: Value, args: &[Value]) -> Vec<Value> {

@@ -9,11 +9,14 @@ use jitport::{Access, Action, ActionPair, Addr, Os, Segment, Span};
 use crate::object::Object;
 use crate::{Error, link, unwind};
 
-const SEGMENTS: [(Section, Access); 3] = [
+const SECTIONS: [(Section, Access); 3] = [
     (Section::Code, Access::READ_EXECUTE),
     (Section::ReadOnly, Access::READ),
     (Section::Writable, Access::READ_WRITE),
 ];
+
+/// A longer run of zeros ends its segment, so that it is not sent and takes no memory until used.
+const MAX_GAP: usize = 64 * 1024;
 
 const REGISTER_UNWIND_TABLE: &str = "llvm_orc_registerEHFrameAllocAction";
 const DEREGISTER_UNWIND_TABLE: &str = "llvm_orc_deregisterEHFrameAllocAction";
@@ -23,12 +26,13 @@ pub(super) struct Image {
     slab: Slab,
     /// Where each object lies, without its veneers.
     pub(super) spans: Vec<Span>,
-    /// In the order of [`SEGMENTS`]. Zeros follow the bytes.
-    segments: [(Span, Vec<u8>); 3],
+    /// In ascending order. Zeros follow the bytes.
+    segments: Vec<(Span, Access, Vec<u8>)>,
     unwind_table: Span,
 }
 
 impl Image {
+    /// There is at least one object.
     pub(super) fn reserve(
         remote: &Remote,
         isa: &dyn TargetIsa,
@@ -55,26 +59,28 @@ impl Image {
         let span = |offset, len| room.split_at(offset).1.split_at(len).0;
         let spans: Vec<_> =
             layout.offsets.iter().zip(objects).map(|(&at, it)| span(at, it.len)).collect();
-        let mut segments = layout.segments.map(|(at, len)| (span(at, len), Vec::new()));
-        segments[0].1 = frames(&|index| spans[index].start())?;
-        Ok(Self { slab, spans, unwind_table: segments[0].0.split_at(table_len).0, segments })
+        let segment = |&(at, len, access)| (span(at, len), access, Vec::new());
+        let mut segments: Vec<_> = layout.segments.iter().map(segment).collect();
+        segments[0].2 = frames(&|index| spans[index].start())?;
+        Ok(Self { slab, spans, unwind_table: span(0, table_len), segments })
     }
 
     /// Takes the linked bytes of the object at `index`.
-    pub(super) fn write(&mut self, index: usize, section: Section, bytes: &[u8]) {
-        let segment = SEGMENTS.iter().position(|it| it.0 == section).expect("there are three");
-        let (span, content) = &mut self.segments[segment];
-        let start = (self.spans[index].start().get() - span.start().get()) as usize;
-        if !bytes.is_empty() {
-            content.resize(content.len().max(start + bytes.len()), 0);
-            content[start..][..bytes.len()].copy_from_slice(bytes);
+    pub(super) fn write(&mut self, index: usize, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
         }
+        let addr = self.spans[index].start();
+        let segment = self.segments.partition_point(|(span, ..)| span.end() <= addr);
+        let (span, _, content) = &mut self.segments[segment];
+        let start = (addr.get() - span.start().get()) as usize;
+        content.resize(content.len().max(start + bytes.len()), 0);
+        content[start..][..bytes.len()].copy_from_slice(bytes);
     }
 
     pub(super) fn load(&self, remote: &Remote) -> Result<Region, controller::Error> {
-        let segments = self.segments.iter().zip(SEGMENTS).filter(|((span, _), _)| !span.is_empty());
         let segments =
-            segments.map(|((span, bytes), (_, access))| Segment::new(*span, access, bytes));
+            self.segments.iter().map(|(span, access, bytes)| Segment::new(*span, *access, bytes));
         let args = sps::encode(&Os, &self.unwind_table)?;
         let action = |name| remote.symbol(name).map(|function| Action { function, args: &args });
         let unwinding = ActionPair {
@@ -89,9 +95,9 @@ impl Image {
 /// Offsets from an address that is a multiple of `align`.
 struct Layout {
     offsets: Vec<usize>,
-    /// The offset and length of each. The code starts with the unwind table, so that a function
-    /// takes one page and no mapping of its own.
-    segments: [(usize, usize); 3],
+    /// The offset, length and access of each. The code starts with the unwind table, so that a
+    /// function takes one page and no mapping of its own.
+    segments: Vec<(usize, usize, Access)>,
     len: usize,
     align: usize,
 }
@@ -99,20 +105,74 @@ struct Layout {
 impl Layout {
     fn new(objects: &[&Object], unwind_table_len: usize, page: usize) -> Option<Self> {
         let align = objects.iter().map(|object| object.align).fold(page, usize::max);
-        let (mut offsets, mut segments, mut end) = (vec![0; objects.len()], [(0, 0); 3], 0usize);
-        for ((section, _), segment) in SEGMENTS.into_iter().zip(&mut segments) {
-            let start = end.checked_next_multiple_of(page)?;
+        let (mut offsets, mut segments, mut end) = (vec![0; objects.len()], Vec::new(), 0usize);
+        for (section, access) in SECTIONS {
+            let mut start = end.checked_next_multiple_of(page)?;
             end = start.checked_add(if section == Section::Code { unwind_table_len } else { 0 })?;
+            let mut filled = end;
             let members = objects.iter().zip(&mut offsets).filter(|(it, _)| it.section == section);
             for (object, offset) in members {
+                *offset = end.checked_next_multiple_of(object.align)?;
+                if !object.bytes.is_empty() {
+                    if *offset - filled > MAX_GAP {
+                        segments.push((start, end - start, access));
+                        *offset = offset.checked_next_multiple_of(page)?;
+                        start = *offset;
+                    }
+                    filled = offset.checked_add(object.bytes.len())?;
+                }
                 let veneers =
                     object.fixups.iter().filter(|it| it.may_need_veneer(u64::MAX)).count();
-                *offset = end.checked_next_multiple_of(object.align)?;
                 // Even an empty object has an address of its own.
                 end = offset.checked_add(link::len_with_veneers(object.len, veneers).max(1))?;
             }
-            *segment = (start, end - start);
+            segments.push((start, end - start, access));
         }
+        segments.retain(|&(_, len, _)| len > 0);
         end.checked_add(align).map(|_| Self { offsets, segments, len: end, align })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::object::Notes;
+
+    #[test]
+    fn objects_lie_apart_in_segments_of_their_access_and_few_zeros_are_sent() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (count, table, page) =
+                (random.usize(1..9), random.usize(..99), 4096 << random.u8(..5));
+            let object = |_| {
+                let len = random.usize(..3) << random.u8(..30);
+                Object {
+                    section: SECTIONS[random.usize(..3)].0,
+                    align: 1 << random.u8(..22),
+                    len,
+                    bytes: vec![1; random.usize(..=len.min(9))].into(),
+                    fixups: Box::default(),
+                    targets: Box::default(),
+                    notes: Notes::default(),
+                }
+            };
+            let objects = Vec::from_iter((0..count).map(object));
+            let layout = Layout::new(&Vec::from_iter(&objects), table, page).unwrap();
+            let (mut taken, mut sent) = (vec![(0, table)], vec![0; layout.segments.len()]);
+            for (object, &at) in objects.iter().zip(&layout.offsets) {
+                let end = at + object.len.max(1);
+                let index = layout.segments.iter().position(|it| it.0 <= at && end <= it.0 + it.1);
+                let (start, _, access) = layout.segments[index.unwrap()];
+                assert!(SECTIONS.contains(&(object.section, access)), "seed {seed}");
+                assert!(at % object.align == 0 && start % page == 0 && end <= layout.len);
+                assert!(taken.iter().all(|&(from, to)| to <= at || end <= from), "seed {seed}");
+                taken.push((at, end));
+                if !object.bytes.is_empty() {
+                    sent[index.unwrap()] = at - start;
+                }
+            }
+            assert!(layout.segments.is_sorted_by(|a, b| a.0 + a.1 <= b.0), "seed {seed}");
+            assert!(sent.iter().sum::<usize>() <= count * (MAX_GAP + 99), "seed {seed}");
+        }
     }
 }

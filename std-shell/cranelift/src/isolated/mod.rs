@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cranelift_codegen::data_value::DataValue;
+use cranelift_codegen::ir::{LibCall, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
 use jitport::Span;
@@ -20,6 +21,7 @@ use jitport::controller::{Launcher, Remote};
 pub use crash::Crash;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
+use crate::error::shown;
 use crate::graph::NodeId;
 use crate::object::{Object, Target};
 use crate::{Error, isa};
@@ -43,7 +45,8 @@ type HostError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// Nothing that the code does can corrupt this process, so calling it is safe. When a call ends the
 /// executor, it returns [`Error::Crashed`]. The next use starts a fresh executor, which has every
-/// finalized function again, and all data as it was first defined.
+/// finalized function again, and all data as it was first defined. If an executor ends between
+/// calls, one use fails first, so that the loss of its data is noticed.
 ///
 /// Any number of threads may call at once. A crash fails all the calls that are in flight.
 pub struct IsolatedModule {
@@ -69,6 +72,7 @@ struct Definition {
 enum Symbol {
     Host(FuncId, Arc<HostFunction>),
     InExecutor(Box<str>),
+    ShuffleBytes,
     Null,
 }
 
@@ -130,6 +134,7 @@ impl IsolatedModule {
     /// still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         let bindings = self.with_executor(|executor| {
+            executor.remote().check()?;
             let bind = |&node: &NodeId| self.bind(executor, &self.definitions.graph[node]);
             let bindings: Vec<_> = self.pending.iter().map(bind).collect::<Result<_, _>>()?;
             let batch = self.pending.iter().zip(&bindings).map(|(&node, it)| (node, &it[..]));
@@ -166,16 +171,33 @@ impl IsolatedModule {
     /// Where finalized data lies in the present executor, for its [`Remote`] to read and write.
     pub fn data_span(&self, data: DataId) -> Result<Span, Error> {
         let node = self.finalized(FuncOrDataId::Data(data))?;
-        Ok(self.running()?.span(node))
+        self.with_executor(|executor| {
+            Ok(executor.remote().check().map(|()| executor.span(node))?)
+        })
     }
 
     /// The present executor, for its memory, its process id, or to interrupt a call.
     pub fn executor(&self) -> Result<Remote, Error> {
-        Ok(self.running()?.remote().clone())
+        self.with_executor(|executor| {
+            Ok(executor.remote().check().map(|()| executor.remote().clone())?)
+        })
     }
 
     fn is_replaceable(&self, _: FuncId) -> bool {
         false
+    }
+
+    /// Calls go by the declaration, so any other would give wrong results in silence.
+    fn check_signature(&self, function: FuncId, defined: &Signature) -> Result<(), Error> {
+        let declared = &self.definitions.declarations.get_function_decl(function).signature;
+        if declared == defined {
+            return Ok(());
+        }
+        let name = self.definitions.name(FuncOrDataId::Func(function));
+        let name = shown(&name);
+        Err(Error::Invalid(format!(
+            "{name} is declared as `{declared}`, and defined as `{defined}`"
+        )))
     }
 
     /// They give a crash its backtrace.
@@ -217,6 +239,7 @@ impl IsolatedModule {
                 (Target::Declared(FuncOrDataId::Func(id)), Some(function)) => {
                     Some(Symbol::Host(id, Arc::clone(function)))
                 }
+                (Target::LibCall(LibCall::X86Pshufb), _) => Some(Symbol::ShuffleBytes),
                 _ if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
                 _ => is_weak.then_some(Symbol::Null),
             })

@@ -13,8 +13,8 @@ pub(super) struct Slots(Vec<u8>);
 impl Slots {
     /// The length of a message. It has a slot even for no values, so it always lies in allocated
     /// memory, and an empty answer is a failure.
-    pub(super) fn len(types: &[AbiParam]) -> usize {
-        types.len().max(1) * SLOT_LEN
+    pub(super) fn len<T>(values: &[T]) -> usize {
+        values.len().max(1) * SLOT_LEN
     }
 
     /// Packs `values`, or says how they differ from `types`.

@@ -63,15 +63,22 @@ impl JitModule {
     ) -> Result<(), Error> {
         let Self { definitions, pending, runtime, .. } = self;
         let mut drafts = Vec::with_capacity(pending.len());
-        for (Pending { node, object, .. }, bindings) in pending.iter().zip(bindings) {
+        for (Pending { item, node, object }, bindings) in pending.iter().zip(bindings) {
+            // Either way this reclaims, so that what was freed makes room for the draft.
+            let builder = if object.section == Section::Code {
+                Some(runtime.builder(&definitions.name(*item))?)
+            } else {
+                runtime.reclaim();
+                None
+            };
             let outside = bindings
                 .iter()
                 .map(|it| if let Binding::Symbol(addr) = it { Some(*addr) } else { None });
             let draft = placing::draft(runtime.heap(), object, outside)?;
             definitions.graph[*node] = Placed::Pending(draft.addr());
-            drafts.push(draft);
+            drafts.push((draft, builder));
         }
-        for ((Pending { item, object, .. }, bindings), draft) in
+        for ((Pending { item, object, .. }, bindings), (draft, builder)) in
             pending.iter().zip(bindings).zip(drafts)
         {
             let (name, base) = (&definitions.name(*item), draft.addr());
@@ -81,10 +88,9 @@ impl JitModule {
                 Binding::Symbol(addr) => addr,
             });
             let block = placing::fill(draft, name, object, targets)?;
-            placed.push(if object.section == Section::Code {
-                let (mut builder, notes) = (runtime.builder(name)?, &object.notes);
+            placed.push(if let Some(mut builder) = builder {
+                let (notes, isa) = (&object.notes, &*definitions.isa);
                 builder.frame(notes.frame_size, 0);
-                let isa = &*definitions.isa;
                 Placed::Code(placing::publish(builder, block, notes, isa, placing::outermost)?)
             } else {
                 // SAFETY: only the lifetime changes. The block is used only through this module,

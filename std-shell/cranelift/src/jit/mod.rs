@@ -14,6 +14,7 @@ use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, OnceLock};
 
+use cranelift_codegen::ir::Signature;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleRelocTarget, ModuleResult};
 use jitport::Addr;
 use jitport::heap::Block;
@@ -41,7 +42,7 @@ use symbols::Symbols;
 /// Code that is never freed or replaced while it runs needs no care. Any other must be run under a
 /// [guard](Runtime::enter) of the module's [`runtime`](Self::runtime), which may be one that an
 /// outer caller took. What is freed or replaced stays until the guards from before then are dropped.
-/// It is reclaimed when the next function is finalized, or by `reclaim` on the runtime.
+/// It is reclaimed when the next definition is finalized, or by `reclaim` on the runtime.
 pub struct JitModule {
     definitions: Definitions<Placed>,
     pending: Vec<Pending>,
@@ -198,6 +199,11 @@ impl JitModule {
 
     fn is_replaceable(&self, function: FuncId) -> bool {
         self.replaceable.contains_key(&function)
+    }
+
+    /// Callers choose the type of a pointer, so a definition may differ from its declaration.
+    fn check_signature(&self, _: FuncId, _: &Signature) -> Result<(), Error> {
+        Ok(())
     }
 
     fn wants_unwind_tables(&self) -> bool {

@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::CString;
+#[cfg(target_arch = "x86_64")]
+use std::{arch::x86_64::__m128i, mem::transmute};
 
 use cranelift_codegen::ir::LibCall;
 use jitport::Addr;
@@ -66,6 +68,19 @@ pub(super) fn library_call(call: LibCall) -> Option<Addr> {
         LibCall::Memset => libc::memset as *const (),
         LibCall::Memmove => libc::memmove as *const (),
         LibCall::Memcmp => libc::memcmp as *const (),
+        #[cfg(target_arch = "x86_64")]
+        LibCall::X86Pshufb => shuffle_bytes as *const (),
         _ => return None,
     }))
+}
+
+/// `pshufb`, for code that may not use SSSE3. No library has it.
+#[cfg(target_arch = "x86_64")]
+#[expect(improper_ctypes_definitions, reason = "vectors are passed as Cranelift passes them")]
+extern "C" fn shuffle_bytes(bytes: __m128i, picks: __m128i) -> __m128i {
+    // SAFETY: any 16 bytes are a value of either type.
+    unsafe {
+        let [bytes, picks] = transmute::<[__m128i; 2], [[u8; 16]; 2]>([bytes, picks]);
+        transmute(picks.map(|pick| if pick < 0x80 { bytes[usize::from(pick & 15)] } else { 0 }))
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
+use cranelift_codegen::Context;
 use cranelift_codegen::data_value::DataValue;
 use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use cranelift_module::{DataDescription, FuncId, Linkage, Module};
@@ -16,7 +17,7 @@ use jitport_tests::tests;
 use jitport_tests::tools;
 use jitport_tests::workshop::Workshop;
 
-use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity};
+use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity, parse};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
@@ -31,6 +32,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         freed_code_stays_for_its_callers_also_after_a_crash,
         freeing_gives_the_memory_back,
         data_is_aligned_protected_and_relocated,
+        zeros_take_no_memory_whatever_is_loaded_with_them,
+        an_executor_that_ends_between_calls_fails_one_use,
+        every_calling_convention_can_be_called_and_call_back,
         an_unresolved_name_loses_nothing,
         wrong_calls_are_errors_that_leave_the_executor_alone,
         a_library_is_opened_again_after_a_crash,
@@ -294,6 +298,78 @@ fn data_is_aligned_protected_and_relocated() -> Outcome {
     Ok(())
 }
 
+fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
+    let launcher = Launcher::this_program().options(Options::new().max_memory(128 << 20));
+    let mut module = IsolatedModule::new(launcher).unwrap();
+    let mut adders = Vec::new();
+    for name in ["first", "second"] {
+        let mut zeros = DataDescription::new();
+        zeros.define_zeroinit(1 << 28);
+        let id = module.declare_anonymous_data(true, false).unwrap();
+        module.define_data(id, &zeros).unwrap();
+        module.finalize_definitions().unwrap();
+        define_bytes(&mut module, name, true, &5i64.to_ne_bytes());
+        adders.push(finalized(&mut module, &format!("add_{name}"), &accumulates(name)));
+    }
+    // The next executor loads them all together.
+    let divide = finalized(&mut module, "divide", DIVIDES);
+    crash(&module, divide, 0);
+    assert!(adders.into_iter().all(|add| call(&module, add, 1) == 6));
+    Ok(())
+}
+
+fn an_executor_that_ends_between_calls_fails_one_use() -> Outcome {
+    let mut module = quiet_module(Launcher::this_program());
+    let total = define_bytes(&mut module, "total", true, &[7; 8]);
+    module.finalize_definitions().unwrap();
+    let read = |module: &IsolatedModule| {
+        module.executor()?.read(module.data_span(total)?).map_err(Error::from)
+    };
+    let uses: [&dyn Fn(&mut IsolatedModule) -> bool; 3] = [
+        &|module| module.executor().is_ok(),
+        &|module| module.data_span(total).is_ok(),
+        &|module| module.finalize_definitions().is_ok(),
+    ];
+    for succeeds in uses {
+        let executor = module.executor().unwrap();
+        let ended = executor.run(executor.process().unwrap().lookup("abort").unwrap().unwrap());
+        assert!(matches!(ended, Err(controller::Error::Died(_))), "{ended:?}");
+        assert!(!succeeds(&mut module));
+        assert_eq!(read(&module).unwrap(), [7; 8]);
+    }
+    Ok(())
+}
+
+fn every_calling_convention_can_be_called_and_call_back() -> Outcome {
+    let mut module = module();
+    let (types, values) = ("i8 sext, f64, i128, i32x4, i16 uext, f32", "v0, v1, v2, v3, v4, v5");
+    let (reversed, results) =
+        ("f32, i16 uext, i32x4, i128, f64, i8 sext", "v6, v7, v8, v9, v10, v11");
+    let args = [
+        DataValue::I8(-1),
+        DataValue::F64(1.5.into()),
+        DataValue::I128(i128::MIN + 1),
+        DataValue::V128(*b"0123456789abcdef"),
+        DataValue::I16(-2),
+        DataValue::F32(2.5.into()),
+    ];
+    for convention in ["fast", "tail", "system_v", "windows_fastcall"] {
+        let (host, signature) =
+            (format!("host_{convention}"), format!("({types}) -> {reversed} {convention}"));
+        module.host_function(&host, |_, args| Ok(args.iter().rev().cloned().collect()));
+        declare(&mut module, &host, Linkage::Import, &signature);
+        let text = format!(
+            "{signature} {{ fn0 = @{host}{signature}
+             block0(v0: i8, v1: f64, v2: i128, v3: i32x4, v4: i16, v5: f32):
+                {results} = call fn0({values})  return {results} }}"
+        );
+        let function = finalized(&mut module, convention, &text);
+        let results = module.call(function, &args).unwrap();
+        assert!(results.iter().eq(args.iter().rev()), "{convention}: {results:?}");
+    }
+    Ok(())
+}
+
 fn an_unresolved_name_loses_nothing() -> Outcome {
     let mut module = module();
     declare(&mut module, "later", Linkage::Import, "(i64) -> i64");
@@ -315,6 +391,11 @@ fn wrong_calls_are_errors_that_leave_the_executor_alone() -> Outcome {
     assert_eq!(complaint(&[1i32.into()]), "inc is given (i32) where the signature has (i64)");
     assert!(matches!(try_call(&module, FuncId::from_u32(9), 0), Err(Error::Undefined(_))));
     assert!(matches!(module.free_function(FuncId::from_u32(9)), Err(Error::Undefined(_))));
+
+    let narrow = declare(&mut module, "narrow", Linkage::Local, "(i32) -> i32");
+    let mut wide = Context::for_function(parse(&module, &adds(1)));
+    let error = module.define_function(narrow, &mut wide).unwrap_err().to_string();
+    assert!(error.contains("narrow is declared as `(i32) -> i32"), "{error}");
     assert_eq!(process_id(&module), before);
     Ok(())
 }

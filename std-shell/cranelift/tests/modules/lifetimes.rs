@@ -6,6 +6,8 @@ use std::thread;
 
 use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::Addr;
+use jitport::heap::{CodeHeap, HeapOptions};
+use jitport::runtime::Runtime;
 use jitport_cranelift::{Error, JitModule};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -23,6 +25,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_thread_finishes_in_what_was_replaced_and_freed_under_it,
         threads_run_on_while_versions_come_and_go,
         free_memory_takes_everything_of_one_module,
+        freeing_makes_room_in_a_full_heap,
     ]
 }
 
@@ -209,5 +212,25 @@ fn free_memory_takes_everything_of_one_module() -> Outcome {
     unsafe { module.free_memory() };
     assert_eq!((other.runtime().heap().stats().blocks, Arc::strong_count(other.runtime())), (1, 1));
     assert_eq!(call(&other, survivor, 1), 2);
+    Ok(())
+}
+
+fn freeing_makes_room_in_a_full_heap() -> Outcome {
+    let heap = CodeHeap::with_options(HeapOptions::new().budget(1 << 20)).unwrap();
+    let mut builder = builder(&[]);
+    builder.runtime(Arc::new(Runtime::with_heap(heap, ()).unwrap()));
+    let mut module = JitModule::new(builder).unwrap();
+    let (code, most) = (declare(&mut module, "code", Linkage::Local, "()"), vec![1; 600 << 10]);
+    for _ in 0..3 {
+        module.define_function_bytes(code, 1, &most, &[]).unwrap();
+        module.finalize_definitions().unwrap();
+        free(&mut module, code);
+    }
+    for _ in 0..3 {
+        let data = define_bytes(&mut module, "data", true, &most);
+        module.finalize_definitions().unwrap();
+        // SAFETY: no pointer was given for it.
+        unsafe { module.free_data(data) }.unwrap();
+    }
     Ok(())
 }

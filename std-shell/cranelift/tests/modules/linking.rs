@@ -27,6 +27,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         imports_are_found_in_cranelift_jits_order,
         raw_code_can_point_into_itself_and_others,
         pointers_outlive_their_module,
+        data_of_any_size_and_alignment_starts_as_defined,
         a_failure_to_finalize_changes_nothing,
         bad_definitions_are_errors,
     ];
@@ -165,6 +166,13 @@ fn library_calls_work_near_and_far() -> Outcome {
                 assert_eq!(result, rounded * rounded + value, "{operation} {value}");
             }
         }
+        let swizzles = "(i64) -> i64 { block0(v0: i64):
+            v1 = vconst.i8x16 0x1f1e1d1c1b1a19181716151413121110
+            v2 = splat.i64x2 v0  v3 = bitcast.i8x16 little v2  v4 = swizzle v1, v3
+            v5 = bitcast.i64x2 little v4  v6 = extractlane v5, 1  return v6 }";
+        let swizzles = finalized(&mut module, "swizzles", swizzles);
+        assert_eq!(call(&module, swizzles, 0x00ff_1080_0f07_0102), 0x1000_0000_1f17_1112);
+
         let fills = "(i64) -> i64 { fn0 = %Memset(i64, i32, i64) -> i64
             block0(v0: i64): v1 = iconst.i32 7  v2 = iconst.i64 3  v3 = call fn0(v0, v1, v2)  return v3 }";
         let (fills, mut bytes) = (finalized(&mut module, "fills", fills), [0u8; 4]);
@@ -225,6 +233,37 @@ fn pointers_outlive_their_module() -> Outcome {
     assert_eq!([run(add, 2), run(add, 3)], [2, 5]);
     // SAFETY: that is what is being tested.
     assert_eq!((unsafe { total.cast::<i64>().read() }, len), (5, 8));
+    Ok(())
+}
+
+fn data_of_any_size_and_alignment_starts_as_defined() -> Outcome {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut module = module();
+    // As with cranelift-jit's, another thread may take the module over.
+    let work = move || {
+        for _ in 0..200 {
+            let (len, align) = (random.usize(..3) << random.u8(..14), 1 << random.u8(..18));
+            let (mut data, byte) = (DataDescription::new(), random.u8(..2));
+            match byte {
+                0 => data.define_zeroinit(len),
+                _ => data.define(vec![byte; len].into()),
+            }
+            data.set_align(align);
+            let id = module.declare_anonymous_data(random.bool(), false).unwrap();
+            module.define_data(id, &data).unwrap();
+            module.finalize_definitions().unwrap();
+
+            let (start, found) = module.get_finalized_data(id);
+            assert_eq!((start.addr() % align as usize, found), (0, len));
+            // SAFETY: that is the data, which is not used after it is freed.
+            unsafe {
+                assert!(std::slice::from_raw_parts(start, len).iter().all(|&it| it == byte));
+                module.free_data(id).unwrap();
+            }
+        }
+        assert_eq!(blocks(&module), 0);
+    };
+    std::thread::spawn(work).join().unwrap();
     Ok(())
 }
 
