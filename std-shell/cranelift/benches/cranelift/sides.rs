@@ -1,20 +1,24 @@
 //! What the two modules have in common beyond Cranelift's trait.
 
+use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Module, default_libcall_names};
 use jitport_cranelift::{JitBuilder, JitModule};
 
-const FLAGS: [(&str, &str); 1] = [("opt_level", "speed")];
-
 pub(crate) trait Side: Module + Sized {
-    fn new() -> Self;
+    fn new(isa: &OwnedTargetIsa) -> Self;
 
     fn finalize(&mut self);
 
     fn code(&self, function: FuncId) -> *const u8;
 
     /// Readies the module to define `function`, whether or not it has before.
-    fn allow_redefinition(&mut self, function: FuncId, declare: impl Fn(&mut Self) -> FuncId);
+    fn allow_redefinition(
+        &mut self,
+        function: FuncId,
+        isa: &OwnedTargetIsa,
+        declare: impl Fn(&mut Self) -> FuncId,
+    );
 
     /// Runs `call` as code that may be replaced must be run.
     fn entered<R>(&self, call: impl FnOnce() -> R) -> R;
@@ -31,8 +35,8 @@ pub(crate) fn as_function(code: *const u8) -> unsafe extern "C" fn(i64) -> i64 {
 }
 
 impl Side for JitModule {
-    fn new() -> Self {
-        Self::new(JitBuilder::with_flags(&FLAGS, default_libcall_names()).unwrap()).unwrap()
+    fn new(isa: &OwnedTargetIsa) -> Self {
+        Self::new(JitBuilder::with_isa(isa.clone(), default_libcall_names())).unwrap()
     }
 
     fn finalize(&mut self) {
@@ -43,7 +47,12 @@ impl Side for JitModule {
         self.get_finalized_function(function)
     }
 
-    fn allow_redefinition(&mut self, function: FuncId, _: impl Fn(&mut Self) -> FuncId) {
+    fn allow_redefinition(
+        &mut self,
+        function: FuncId,
+        _: &OwnedTargetIsa,
+        _: impl Fn(&mut Self) -> FuncId,
+    ) {
         self.make_replaceable(function).unwrap();
     }
 
@@ -54,8 +63,8 @@ impl Side for JitModule {
 }
 
 impl Side for JITModule {
-    fn new() -> Self {
-        Self::new(JITBuilder::with_flags(&FLAGS, default_libcall_names()).unwrap())
+    fn new(isa: &OwnedTargetIsa) -> Self {
+        Self::new(JITBuilder::with_isa(isa.clone(), default_libcall_names()))
     }
 
     fn finalize(&mut self) {
@@ -67,9 +76,14 @@ impl Side for JITModule {
     }
 
     /// It cannot redefine, so its users keep a module for each version.
-    fn allow_redefinition(&mut self, function: FuncId, declare: impl Fn(&mut Self) -> FuncId) {
+    fn allow_redefinition(
+        &mut self,
+        function: FuncId,
+        isa: &OwnedTargetIsa,
+        declare: impl Fn(&mut Self) -> FuncId,
+    ) {
         // SAFETY: no code of the old module runs any more.
-        unsafe { std::mem::replace(self, Side::new()).free_memory() };
+        unsafe { std::mem::replace(self, Side::new(isa)).free_memory() };
         assert_eq!(declare(self), function);
     }
 

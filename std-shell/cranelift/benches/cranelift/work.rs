@@ -1,13 +1,14 @@
 //! One round of each kind of work, on either side, with its results checked.
 
 use std::fs;
-use std::ops::Range;
 use std::time::Instant;
 
 use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
 use cranelift_codegen::ir::Function;
+use cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use cranelift_module::{FuncId, Linkage, Module, ModuleReloc};
+use jitport_cranelift::host_isa;
 
 use crate::sides::{Side, as_function};
 
@@ -15,25 +16,27 @@ const FUNCTIONS: usize = 20_000;
 const REDEFINITIONS: usize = 200_000;
 
 pub(crate) fn measure<S: Side>(work: &str) -> f64 {
-    let mut module = S::new();
-    let shapes = Vec::from_iter((0..16).map(|steps| Shape::new(&module, steps)));
+    let isa = &host_isa(&[("opt_level", "speed")]).unwrap();
+    let shapes = Vec::from_iter((0..16).map(|steps| Shape::new(&**isa, steps)));
+    // What a side sets up once for the process counts as its memory too.
+    let at_first = resident_bytes();
+    let mut module = S::new(isa);
+    let redefine = |module: &mut S, count| redefine(module, isa, &shapes, count);
     match work {
         "define" | "compile" => define_all(&mut module, &shapes, work == "compile").1,
         "memory" => {
-            let before = resident_bytes();
-            let mut module = S::new();
             define_all(&mut module, &shapes, false);
-            resident_bytes() - before
+            resident_bytes() - at_first
         }
         "run-all" => run_all(&mut module, &shapes),
         "run-recursive" | "run-replaceable" => {
-            run_recursive(&mut module, work == "run-replaceable")
+            run_recursive(&mut module, isa, work == "run-replaceable")
         }
-        "redefine" => seconds_each(FUNCTIONS, || redefine(&mut module, &shapes, 0..FUNCTIONS)),
+        "redefine" => seconds_each(FUNCTIONS, || redefine(&mut module, FUNCTIONS)),
         "growth" => {
-            redefine(&mut module, &shapes, 0..FUNCTIONS);
+            redefine(&mut module, FUNCTIONS);
             let before = resident_bytes();
-            redefine(&mut module, &shapes, 0..REDEFINITIONS);
+            redefine(&mut module, REDEFINITIONS);
             (resident_bytes() - before).max(0.0)
         }
         _ => panic!("no work is called {work}"),
@@ -50,7 +53,7 @@ struct Shape {
 }
 
 impl Shape {
-    fn new(module: &impl Module, steps: i64) -> Self {
+    fn new(isa: &dyn TargetIsa, steps: i64) -> Self {
         let step = |at| {
             let [last, factor, product, next] = [0, 1, 2, 3].map(|by| 3 * at + by);
             format!(
@@ -66,7 +69,7 @@ impl Shape {
         };
         let ir = parse(&format!("block0(v0: i64): {body} {end}"));
         let mut context = Context::for_function(ir.clone());
-        context.compile(module.isa(), &mut ControlPlane::default()).unwrap();
+        context.compile(isa, &mut ControlPlane::default()).unwrap();
         let buffer = &context.compiled_code().unwrap().buffer;
         let reloc = |it| ModuleReloc::from_mach_reloc(it, &context.func, FuncId::from_u32(0));
         let relocs = buffer.relocs().iter().map(reloc).collect();
@@ -136,7 +139,7 @@ fn run_all(module: &mut impl Side, shapes: &[Shape]) -> f64 {
     })
 }
 
-fn run_recursive<S: Side>(module: &mut S, replaceable: bool) -> f64 {
+fn run_recursive<S: Side>(module: &mut S, isa: &OwnedTargetIsa, replaceable: bool) -> f64 {
     let fibonacci = parse(
         "block0(v0: i64): v1 = iconst.i64 1  v2 = icmp sgt v0, v1  brif v2, block1, block2
          block1: v3 = isub v0, v1  v4 = call fn0(v3)  v5 = isub v3, v1  v6 = call fn0(v5)
@@ -145,7 +148,7 @@ fn run_recursive<S: Side>(module: &mut S, replaceable: bool) -> f64 {
     );
     let id = declare(module, 0, &fibonacci);
     if replaceable {
-        module.allow_redefinition(id, |module| declare(module, 0, &fibonacci));
+        module.allow_redefinition(id, isa, |module| declare(module, 0, &fibonacci));
     }
     module.define_function(id, &mut Context::for_function(fibonacci)).unwrap();
     module.finalize();
@@ -153,11 +156,11 @@ fn run_recursive<S: Side>(module: &mut S, replaceable: bool) -> f64 {
     seconds_each(CALLS, || assert_eq!(module.entered(|| module.call(id, 36)), 14_930_352))
 }
 
-fn redefine<S: Side>(module: &mut S, shapes: &[Shape], versions: Range<usize>) {
+fn redefine<S: Side>(module: &mut S, isa: &OwnedTargetIsa, shapes: &[Shape], count: usize) {
     let declare = |module: &mut S| declare(module, 0, &shapes[0].ir);
     let (id, leaves) = (declare(module), shapes.iter().step_by(2).cycle());
-    for (version, shape) in versions.zip(leaves) {
-        module.allow_redefinition(id, declare);
+    for (version, shape) in (0..count).zip(leaves) {
+        module.allow_redefinition(id, isa, declare);
         shape.define(module, id);
         module.finalize();
         let argument = version as i64;
