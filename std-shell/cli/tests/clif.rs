@@ -209,6 +209,22 @@ block0(v0: f64):
     }
 }
 
+/// A `target` line gives none of the CPU's extensions, so on x86-64 this takes a library call.
+#[test]
+fn a_plain_target_rearranges_vectors() {
+    let text = format!(
+        "target {HOST}
+function %pick(i8x16) -> i8x16 {{
+block0(v0: i8x16):
+    v1 = vconst.i8x16 [10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 -25]
+    v2 = swizzle v1, v0
+    return v2
+}}
+; run: %pick([15 0 16 -1 127 -128 1 2 3 4 5 6 7 8 9 14]) == [-25 10 0 0 0 0 11 12 13 14 15 16 17 18 19 24]"
+    );
+    assert!(run_text(text).assert_status(0).stdout.ends_with("\n1 passed, 0 failed\n"));
+}
+
 #[test]
 fn a_bare_command_means_its_own_function_and_prose_means_nothing() {
     let function = |name, value| {
@@ -226,6 +242,17 @@ t.clif:16: FAILED: %no() gave 0, expected anything else
 2 passed, 1 failed
 ",
     );
+}
+
+/// Cranelift's reader forgets the comments in some of these places.
+#[test]
+fn a_command_counts_wherever_it_stands() {
+    let text = format!(
+        "test run\nset opt_level=speed\ntarget {HOST}\ntarget {FOREIGN}\nfunction %one()\n-> i32 {{\n\
+         ss0 = explicit_slot 8\nblock0:\n@0001\nv0 = iconst.i32 1\nv1 -> v0\nreturn v1\n}}\n"
+    );
+    let finished = run_text(text.replace('\n', " ; run: %one() == 1\n"));
+    assert!(finished.assert_status(0).stdout.ends_with("\n13 passed, 0 failed\n"), "{finished}");
 }
 
 #[test]
@@ -278,6 +305,9 @@ fn each_mistake_gives_its_file_and_line() {
     assert_refused(&format!("{DOUBLE}; run: %double(1) == \u{2212}2"), "t.clif:6: unexpected");
     assert_refused(&format!("{DOUBLE}; run: %double(1) == 2,000"), "t.clif:6: the command ends");
     assert_refused(&format!("{DOUBLE}; print: %double(1) == 3"), "t.clif:6: the command ends");
+    assert_refused(&format!("{DOUBLE}; print: %double(1)==3"), "t.clif:6: the command ends");
+    assert_refused(&format!("{DOUBLE}; run: %double(1) == 2+1"), "t.clif:6: the command ends");
+    assert_refused(&DOUBLE.replace("v1", "v99999999"), "t.clif:3: the number of v99999999");
     assert_refused("; nothing\n", "t.clif: it has no function");
 
     let caller = "function %f() {\n    fn0 = %double()\nblock0:\n    call fn0()\n    return\n}\n";

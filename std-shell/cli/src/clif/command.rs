@@ -5,7 +5,7 @@ use jitport_cranelift::cranelift_codegen::data_value::DataValue;
 use jitport_cranelift::cranelift_codegen::ir::Function;
 
 use super::program::Program;
-use super::source::{Source, check_characters};
+use super::source::{Source, check_characters, split_comment};
 use super::{Mistake, guarded, values};
 
 pub(super) struct Command<'a> {
@@ -23,15 +23,19 @@ pub(super) fn all<'a>(
     source: &Source,
     file: &'a TestFile<'_>,
 ) -> Result<Vec<Command<'a>>, Mistake> {
-    let first = file.preamble_comments.iter().map(|comment| (0, comment));
-    let others = file.functions.iter().enumerate();
-    let others = others.flat_map(|(index, (_, it))| it.comments.iter().map(move |it| (index, it)));
-    let command = |(nearest, comment): (usize, &cranelift_reader::Comment<'_>)| {
-        let (verb, rest) = split_verb(comment.text)?;
-        let line = source.line_of(comment.text);
-        Some(Command::parse(file, nearest, line, verb, rest).map_err(|it| Mistake::at(line, it)))
+    let command = |(line, comment): (usize, &String)| {
+        let (verb, rest) = split_verb(comment)?;
+        let begun = file.functions.partition_point(|(_, it)| it.location.line_number <= line);
+        let command = Command::parse(file, begun.saturating_sub(1), line, verb, rest);
+        Some(command.map_err(|fault| Mistake::at(line, fault)))
     };
-    first.chain(others).filter_map(command).collect()
+    (1..).zip(&source.comments).filter_map(command).collect()
+}
+
+/// Splits off the last word or number, or else the last character.
+fn split_last_token(text: &str) -> (&str, &str) {
+    let front = text.trim_end_matches(|it: char| it.is_ascii_alphanumeric() || "_.:".contains(it));
+    text.split_at(front.len().min(text.floor_char_boundary(text.len().saturating_sub(1))))
 }
 
 /// Tells a command, even a misspelt one, from prose that starts with the same word.
@@ -55,8 +59,8 @@ impl<'a> Command<'a> {
         verb: &str,
         rest: &str,
     ) -> Result<Self, String> {
-        check_characters(rest)?;
-        let call = rest.trim_start_matches(':').split(';').next().unwrap_or_default().trim();
+        let call = split_comment(rest.trim_start_matches(':')).0.trim();
+        check_characters(call)?;
         let name =
             call.split(|it: char| it == '(' || it.is_whitespace()).next().unwrap_or_default();
         let index = match file.functions.iter().position(|it| it.0.name.to_string() == name) {
@@ -73,9 +77,8 @@ impl<'a> Command<'a> {
         let text = if rest.is_empty() { verb.into() } else { format!("{verb}: {call}") };
         let parse = |text| guarded(|| parse_run_command(text, &function.signature));
         // The reader stops at the end of a command, whatever follows.
-        if let Some((front, last)) = text.rsplit_once([' ', '\t', ','])
-            && parse(front)?.is_ok()
-        {
+        let (front, last) = split_last_token(&text);
+        if let Ok(Some(_)) = parse(front)? {
             return Err(format!("the command ends before `{last}`"));
         }
         let parsed = parse(&text)?;

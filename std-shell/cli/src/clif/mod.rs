@@ -5,6 +5,8 @@ mod command;
 mod program;
 mod source;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::fmt::Arguments;

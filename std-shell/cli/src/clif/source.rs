@@ -10,30 +10,39 @@ use target_lexicon::HOST;
 use super::targets::Header;
 use super::{Mistake, guarded};
 
+/// The reader fills every gap in the numbering of these with entries of its own.
+const NUMBERED: [&str; 7] = ["v", "ss", "dss", "dt", "gv", "sig", "fn"];
+
+/// An entity's number may be this high, or as high as its file has bytes of code.
+const MAX_NUMBER: usize = 1_000_000;
+
 pub(super) struct Source {
     pub(super) header: Header,
-    /// Line for line the file's, without what is meant for other targets.
+    /// Each line's, or nothing. The reader forgets those in some places, such as after an alias.
+    pub(super) comments: Vec<String>,
+    /// Line for line the file's, without comments and what is meant for other targets.
     text: String,
-    line_starts: Vec<usize>,
 }
 
 impl Source {
     pub(super) fn read(path: &Path) -> Result<Self, Mistake> {
-        let bytes =
-            fs::read(path).map_err(|error| Mistake::new(format!("cannot read it: {error}")))?;
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let text = text.replace("\r\n", "\n");
-        let mut lines: Vec<_> = text.split(['\n', '\r']).collect();
+        let unreadable = |error| Mistake::new(format!("cannot read it: {error}"));
+        Ok(Self::new(&fs::read(path).map_err(unreadable)?))
+    }
+
+    pub(super) fn new(bytes: &[u8]) -> Self {
+        let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+        let (mut lines, comments): (Vec<_>, Vec<_>) =
+            text.split(['\n', '\r']).map(split_comment).map(|(code, it)| (code, it.into())).unzip();
         let header = Header::take_from(&mut lines);
-        let starts =
-            lines.iter().scan(0, |end, line| Some(std::mem::replace(end, *end + line.len() + 1)));
-        Ok(Self { header, line_starts: starts.collect(), text: lines.join("\n") })
+        Self { header, comments, text: lines.join("\n") }
     }
 
     pub(super) fn parse(&self) -> Result<TestFile<'_>, Mistake> {
-        // The reader skips such a character, and blames a later line.
         for (line, text) in (1..).zip(self.text.lines()) {
-            check_characters(text).map_err(|stray| Mistake::at(line, stray))?;
+            let check = |code| check_characters(code).and_then(|()| self.check_numbers(code));
+            let mut outside_strings = text.split('"').step_by(2);
+            outside_strings.try_for_each(check).map_err(|fault| Mistake::at(line, fault))?;
         }
         let parsed = parse(&self.text).map_err(|panic| Mistake::at(self.line_of_panic(), panic))?;
         let file = parsed
@@ -41,21 +50,38 @@ impl Source {
         if file.functions.is_empty() { Err(Mistake::new("it has no function")) } else { Ok(file) }
     }
 
-    /// The line that `part` of the parsed text starts on.
-    pub(super) fn line_of(&self, part: &str) -> usize {
-        let offset = part.as_ptr().addr() - self.text.as_ptr().addr();
-        self.line_starts.partition_point(|&start| start <= offset)
+    /// One slip such as `v999999999` would take gigabytes.
+    fn check_numbers(&self, code: &str) -> Result<(), String> {
+        let most = MAX_NUMBER.max(self.text.len());
+        let is_too_high = |word: &&str| {
+            let number = |prefix| word.strip_prefix(prefix)?.parse::<usize>().ok();
+            NUMBERED.into_iter().find_map(number).is_some_and(|number| number > most)
+        };
+        let mut words = code.split(|it: char| !it.is_ascii_alphanumeric() && !"%_".contains(it));
+        words
+            .find(is_too_high)
+            .map_or(Ok(()), |it| Err(format!("the number of {it} is over {most}")))
     }
 
     /// A panic has no location, but the text before its line does not cause it.
     fn line_of_panic(&self) -> usize {
-        self.line_starts.partition_point(|&start| parse(&self.text[..start]).is_ok())
+        let ends = Vec::from_iter(self.text.match_indices('\n').map(|(end, _)| end + 1));
+        1 + ends.partition_point(|&end| parse(&self.text[..end]).is_ok())
     }
 }
 
-/// Outside comments and strings, the language has only ASCII.
-pub(super) fn check_characters(line: &str) -> Result<(), String> {
-    let code = line.split([';', '"']).next().unwrap_or_default();
+/// A comment starts at the first semicolon that is not in a string.
+pub(super) fn split_comment(line: &str) -> (&str, &str) {
+    let mut is_quoted = false;
+    let starts_it = |it| {
+        is_quoted ^= it == '"';
+        it == ';' && !is_quoted
+    };
+    line.split_once(starts_it).unwrap_or((line, ""))
+}
+
+/// The reader skips a character that the language does not have, and blames a later line.
+pub(super) fn check_characters(code: &str) -> Result<(), String> {
     let is_known =
         |it: char| it.is_ascii_graphic() && !"$&'/?\\^`|~".contains(it) || it.is_ascii_whitespace();
     match code.chars().find(|&it| !is_known(it)) {

@@ -19,22 +19,16 @@ impl Header {
     pub(super) fn take_from(lines: &mut [&str]) -> Self {
         let (mut this, mut settings, mut only_for_others) = (Self::default(), vec![], vec![]);
         for line in lines {
-            let code = line.split(';').next().unwrap_or_default();
-            let words: Vec<_> = code.split_whitespace().collect();
+            let words: Vec<_> = line.split_whitespace().collect();
             match words[..] {
                 [] | ["test", ..] => {}
-                ["set", ..] => {
-                    // The reader would take a comment on such a line for more settings.
-                    *line = code;
-                    settings.push(line);
-                }
+                ["set", ..] => settings.push(line),
                 ["target", name, ..] if name.parse().is_ok_and(|triple| !is_host(&triple)) => {
                     *line = "";
                     this.others.push(name.into());
                     only_for_others.append(&mut settings);
                 }
                 ["target", ..] => {
-                    *line = code;
                     this.ours.push(words.join(" "));
                     settings.clear();
                     only_for_others.clear();
