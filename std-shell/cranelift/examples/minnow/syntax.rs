@@ -15,6 +15,7 @@ enum Form<'a> {
 use Form::{Atom, List};
 
 pub(crate) fn parse(source: &str) -> Result<Program, String> {
+    let source = source.trim_start_matches('\u{feff}');
     let lines = source.lines().map(|line| line.split(';').next().unwrap_or_default());
     let text = lines.collect::<Vec<_>>().join(" ").replace('(', " ( ").replace(')', " ) ");
     let (mut tokens, mut program) = (text.split_whitespace().peekable(), Program::default());

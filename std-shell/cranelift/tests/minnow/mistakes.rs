@@ -1,7 +1,8 @@
 //! Programs that are wrong.
 
-use crate::SAMPLE;
 use crate::syntax::parse;
+use crate::vm::Vm;
+use crate::{NEVER, SAMPLE, compiler};
 
 #[test]
 fn a_mistake_is_named() {
@@ -21,15 +22,45 @@ fn a_mistake_is_named() {
 }
 
 #[test]
-fn shuffled_text_is_refused_or_stays_within_its_registers() {
+fn a_byte_order_mark_and_carriage_returns_change_nothing() {
+    let saved = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
+    assert_eq!(parse(&saved).unwrap().names, parse(SAMPLE).unwrap().names);
+}
+
+/// The sample with words swapped, and others put in their place.
+fn damaged(seed: u64) -> String {
+    const PIECES: &str = "|(|)|()|;|\n|é|\0|nil|-|1e99|2147483648|def|set|if|do|while|yield|new|\
+        main|(do)|(yield 1)|(set set 1)|(new ())|(while nil)|(main)";
+    let (mut random, pieces) = (fastrand::Rng::with_seed(seed), Vec::from_iter(PIECES.split('|')));
     let spaced = SAMPLE.replace('(', " ( ").replace(')', " ) ");
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..2000 {
-        let mut words: Vec<_> = spaced.split(' ').collect();
+    let mut words: Vec<_> = spaced.split(' ').collect();
+    for _ in 0..random.u8(1..4) {
         let (first, second) = (random.usize(..words.len()), random.usize(..words.len()));
-        words.swap(first, second);
-        for function in parse(&words.join(" ")).into_iter().flat_map(|program| program.functions) {
-            assert!(function.code.iter().all(|(op, at)| at + op.operands() <= function.registers));
+        if random.bool() {
+            words.swap(first, second);
+        } else {
+            words[first] = pieces[second % pieces.len()];
         }
     }
+    words.join(" ")
+}
+
+#[test]
+fn damaged_text_is_refused_or_stays_within_its_registers_and_compiles() {
+    let mut accepted = 0;
+    for seed in 0..10_000 {
+        let Ok(program) = parse(&damaged(seed)) else { continue };
+        for function in &program.functions {
+            let fits =
+                function.code.iter().all(|(op, at)| at + op.operands() <= function.registers);
+            assert!(fits, "seed {seed}");
+        }
+        accepted += 1;
+        // It may never end, so it is not run.
+        if accepted % 100 == 0 {
+            let vm = Vm::new(program, NEVER).unwrap();
+            (0..vm.tiers.len()).for_each(|function| compiler::compile(&vm, function).unwrap());
+        }
+    }
+    assert!(accepted > 1000, "only {accepted} were programs");
 }
