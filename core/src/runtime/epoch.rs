@@ -5,6 +5,7 @@
 //! the thread is seen, or it cannot see what was unlinked.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::compiler_fence;
 
 use crate::collections::{List, Shared};
 use crate::platform::{PlatformError, RuntimePlatform};
@@ -61,14 +62,27 @@ impl<P: RuntimePlatform> Presence<P> {
 
     #[inline]
     pub(super) fn enter(&self, epoch: &Epoch) {
-        // A release, since a reclaimer may see only this of the thread's having left before.
-        self.announced.store(epoch.now.load(Acquire), Release);
-        fence(SeqCst);
+        let now = epoch.now.load(Acquire);
+        if cfg!(all(target_arch = "x86_64", not(any(loom, miri)))) {
+            // Here an exchange is a full fence, and half the price of a store with one.
+            self.announced.swap(now, SeqCst);
+            compiler_fence(SeqCst);
+        } else {
+            // A release, since a reclaimer may see only this of the thread's having left before.
+            self.announced.store(now, Release);
+            fence(SeqCst);
+        }
     }
 
     #[inline]
     pub(super) fn leave(&self) {
         self.announced.store(OUTSIDE, Release);
+    }
+
+    /// Only the thread itself may ask.
+    #[inline]
+    pub(super) fn is_inside(&self) -> bool {
+        self.announced.load(Relaxed) != OUTSIDE
     }
 
     #[inline]

@@ -1,9 +1,8 @@
-//! What a thread keeps so that making and ending a generator takes no lock and no atomic update.
+//! The blocks that a thread keeps, so that making and ending a generator takes no lock.
 
 use core::cell::Cell;
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
-use super::{Function, Hold};
 use crate::platform::{PlatformError, RuntimePlatform, records};
 
 const SMALLEST: usize = 64;
@@ -11,12 +10,9 @@ const LARGEST: usize = 4096;
 const CLASSES: usize = (LARGEST / SMALLEST).ilog2() as usize + 1;
 /// The most that is kept of each class.
 const CLASS_BYTES: usize = 128 << 10;
-const SPARES: usize = 8;
 
 pub(super) struct Pool<P: RuntimePlatform> {
     classes: [Class; CLASSES],
-    /// They are dropped when the thread leaves, and until then it holds reclamation up anyway.
-    spares: [Spare<P>; SPARES],
     platform: P,
 }
 
@@ -29,30 +25,19 @@ struct Class {
     bytes: Cell<usize>,
 }
 
-/// Holds on one function.
-struct Spare<P: RuntimePlatform> {
-    function: Cell<NonNull<Function<P>>>,
-    holds: Cell<usize>,
-}
-
-impl<P: RuntimePlatform> Spare<P> {
-    #[cold]
-    fn drop_holds(&self) {
-        // SAFETY: each was given up to `keep_hold`.
-        (0..self.holds.take()).for_each(|_| drop(unsafe { Hold::from_raw(self.function.get()) }));
-    }
-}
-
 /// The length of the block for a frame of `len` bytes, which is at most half the address space.
 pub(super) fn block_len(len: usize) -> usize {
     if len > LARGEST { len } else { len.max(SMALLEST).next_power_of_two() }
 }
 
+/// How many blocks of this [`block_len`] are worth keeping in one place.
+pub(super) fn most_kept(len: usize) -> usize {
+    if len > LARGEST { 0 } else { CLASS_BYTES / len }
+}
+
 impl<P: RuntimePlatform> Pool<P> {
     pub(super) fn new(platform: &P) -> Self {
-        let spare = |_| Spare { function: Cell::new(NonNull::dangling()), holds: Cell::new(0) };
-        let spares = core::array::from_fn(spare);
-        Self { classes: Default::default(), spares, platform: platform.clone() }
+        Self { classes: Default::default(), platform: platform.clone() }
     }
 
     pub(super) fn platform(&self) -> &P {
@@ -90,39 +75,8 @@ impl<P: RuntimePlatform> Pool<P> {
     }
 
     #[inline]
-    pub(super) fn take_hold(&self, function: &Function<P>) -> Option<Hold<P>> {
-        let spare = self.spare(function);
-        if spare.function.get() != function.into() || spare.holds.get() == 0 {
-            return function.hold();
-        }
-        spare.holds.set(spare.holds.get() - 1);
-        // SAFETY: one was given up to `keep_hold`.
-        Some(unsafe { Hold::from_raw(function.into()) })
-    }
-
-    #[inline]
-    pub(super) fn keep_hold(&self, hold: Hold<P>) {
-        let spare = self.spare(&hold);
-        let function = hold.into_raw();
-        if spare.function.get() != function {
-            spare.drop_holds();
-            spare.function.set(function);
-        }
-        spare.holds.set(spare.holds.get() + 1);
-    }
-
-    pub(super) fn drop_spare_holds(&self) {
-        self.spares.iter().filter(|spare| spare.holds.get() > 0).for_each(Spare::drop_holds);
-    }
-
-    #[inline]
     fn class(&self, len: usize) -> Option<&Class> {
         (len <= LARGEST).then(|| self.classes.get((len / SMALLEST).trailing_zeros() as usize))?
-    }
-
-    #[inline]
-    fn spare(&self, function: &Function<P>) -> &Spare<P> {
-        &self.spares[ptr::from_ref(function).addr() / size_of::<Function<P>>() % SPARES]
     }
 
     #[cold]
@@ -142,7 +96,6 @@ impl<P: RuntimePlatform> Pool<P> {
 
 impl<P: RuntimePlatform> Drop for Pool<P> {
     fn drop(&mut self) {
-        self.drop_spare_holds();
         for (index, class) in self.classes.iter().enumerate() {
             while let Some(block) = class.free.get() {
                 // SAFETY: `keep` was given the block for this length, and stored a link in it.

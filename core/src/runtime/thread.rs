@@ -2,10 +2,12 @@
 
 use core::cell::Cell;
 use core::fmt;
+use core::hint::cold_path;
 use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
 use super::epoch::Presence;
+use super::generator::Shelves;
 use super::hub::Hub;
 use super::pool::Pool;
 use super::{Runtime, RuntimeError};
@@ -15,10 +17,12 @@ use crate::platform::RuntimePlatform;
 /// What only the thread itself touches. It lives while its [`Thread`] or any [`Guard`] does.
 pub(super) struct Local<P: RuntimePlatform> {
     presence: Shared<Presence<P>, P>,
-    guards: Cell<usize>,
+    /// How many guards it has besides the first.
+    nested: Cell<usize>,
     /// Whether the last guard must do more than leave.
     pub(super) has_chores: Cell<bool>,
     is_orphan: Cell<bool>,
+    pub(super) shelves: Shelves<P>,
     pub(super) pool: Pool<P>,
 }
 
@@ -52,7 +56,7 @@ impl<P: RuntimePlatform> Thread<P> {
 impl<P: RuntimePlatform> Drop for Thread<P> {
     fn drop(&mut self) {
         let local = self.local();
-        if local.guards.get() == 0 {
+        if !local.presence.is_inside() {
             // SAFETY: this was the handle, and there is no guard.
             unsafe { Local::free(self.0) }
         } else {
@@ -64,7 +68,7 @@ impl<P: RuntimePlatform> Drop for Thread<P> {
 
 impl<P: RuntimePlatform> fmt::Debug for Thread<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Thread").field("guards", &self.local().guards.get()).finish()
+        f.debug_struct("Thread").field("is_inside", &self.local().presence.is_inside()).finish()
     }
 }
 
@@ -76,9 +80,10 @@ impl<P: RuntimePlatform> Runtime<P> {
         let presence = Shared::new(platform, presence)?;
         let local = Local {
             presence: presence.clone(),
-            guards: Cell::new(0),
+            nested: Cell::new(0),
             has_chores: Cell::new(false),
             is_orphan: Cell::new(false),
+            shelves: Shelves::new(),
             pool: Pool::new(platform),
         };
         let thread = Thread(Boxed::new(platform, local)?.into_raw());
@@ -93,9 +98,12 @@ impl<P: RuntimePlatform> Runtime<P> {
         if !local.presence.is_with(address_of(&self.hub)) {
             return None;
         }
-        let outer = local.guards.get();
-        local.guards.set(outer.checked_add(1).expect("too many guards were leaked"));
-        if outer == 0 {
+        if local.presence.is_inside() {
+            cold_path();
+            local
+                .nested
+                .update(|guards| guards.checked_add(1).expect("too many guards were leaked"));
+        } else {
             local.presence.enter(&self.hub.epoch);
         }
         Some(Guard { local: thread.0, runtime: PhantomData })
@@ -130,11 +138,10 @@ impl<P: RuntimePlatform> Guard<'_, P> {
     fn do_chores(&mut self) {
         let local = self.local();
         local.has_chores.set(false);
+        local.shelves.clear(&local.pool);
         if local.is_orphan.get() {
             // SAFETY: this was the last guard, and the handle has gone.
             unsafe { Local::free(self.local) }
-        } else {
-            local.pool.drop_spare_holds();
         }
     }
 }
@@ -143,9 +150,10 @@ impl<P: RuntimePlatform> Drop for Guard<'_, P> {
     #[inline]
     fn drop(&mut self) {
         let local = self.local();
-        let outer = local.guards.get() - 1;
-        local.guards.set(outer);
-        if outer == 0 {
+        if let Some(fewer) = local.nested.get().checked_sub(1) {
+            cold_path();
+            local.nested.set(fewer);
+        } else {
             local.presence.leave();
             if local.has_chores.get() {
                 self.do_chores();

@@ -20,6 +20,7 @@ cases![
     a_cache_never_mixes_entries_while_keys_come_and_go,
     a_child_reclaims_whatever_its_parents_threads_were_doing,
     a_thread_can_enter_and_leave_as_it_ends,
+    a_thread_is_inside_only_those_runtimes_whose_guards_it_has,
 ];
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(()).unwrap());
@@ -209,5 +210,25 @@ fn a_thread_can_enter_and_leave_as_it_ends() -> Outcome {
     });
     assert!(receiver.iter().eq([1, 2]) && thread.join().is_ok());
     assert_eq!(RUNTIME.reclaim().functions, 0);
+    Ok(())
+}
+
+fn a_thread_is_inside_only_those_runtimes_whose_guards_it_has() -> Outcome {
+    // Each round's runtimes may have the addresses of the last round's.
+    for _ in 0..3 {
+        let runtimes = [(); 3].map(|()| Runtime::new(()).unwrap());
+        let mut guards = Vec::from([0, 1, 0, 2, 1].map(|at| (at, runtimes[at].enter().unwrap())));
+        for runtime in &runtimes {
+            let code = runtime.heap().publish(&[0]).unwrap();
+            runtime.builder("f").unwrap().publish(code).unwrap().retire();
+        }
+        while !guards.is_empty() {
+            drop(guards.remove(0));
+            for (at, runtime) in runtimes.iter().enumerate() {
+                let is_inside = guards.iter().any(|(entered, _)| *entered == at);
+                assert_eq!(runtime.reclaim().functions, usize::from(is_inside));
+            }
+        }
+    }
     Ok(())
 }

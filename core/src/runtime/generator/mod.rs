@@ -7,6 +7,7 @@
 //! ```
 
 mod blueprint;
+mod shelf;
 
 use core::fmt;
 use core::marker::PhantomData;
@@ -14,8 +15,11 @@ use core::mem::{ManuallyDrop, offset_of};
 use core::ptr::NonNull;
 
 pub(super) use blueprint::Blueprint;
+pub(super) use shelf::Shelves;
 
 use self::blueprint::YieldPoint;
+use super::pool::Pool;
+use super::thread::Local;
 use super::{Function, Guard, Hold, Key, RuntimeError};
 use crate::platform::{Addr, RuntimePlatform, records};
 
@@ -80,6 +84,10 @@ impl<P: RuntimePlatform> Function<P> {
         self.extras.as_deref()?.generator.as_ref()
     }
 
+    fn resume_entry(&self, blueprint: &Blueprint<P>) -> usize {
+        self.addr_at(blueprint.resume_entry).get() as usize
+    }
+
     fn addr_at(&self, offset: u32) -> Addr {
         Addr::new(self.code.start().get() + u64::from(offset))
     }
@@ -97,45 +105,62 @@ impl<P: RuntimePlatform> Guard<'_, P> {
         function: &Function<P>,
         owner: Option<Key>,
     ) -> Result<Generator<P>, RuntimeError> {
+        if let Some(shelf) = self.local().shelves.find(function)
+            && let Some(frame) = shelf.take()
+        {
+            // SAFETY: a shelved frame is ours, and its footer still has its hold.
+            return Ok(unsafe {
+                let function = frame.as_ref().function;
+                Generator::start(frame, function, shelf.resume_entry.get(), owner)
+            });
+        }
+        self.generator_from_pool(function, owner)
+    }
+
+    #[cold]
+    fn generator_from_pool(
+        &self,
+        function: &Function<P>,
+        owner: Option<Key>,
+    ) -> Result<Generator<P>, RuntimeError> {
         if !self.is_in(&function.hub) {
             return Err(RuntimeError::Foreign("function"));
         }
-        let (pool, blueprint) = (&self.local().pool, function.blueprint());
-        let blueprint = blueprint.ok_or(RuntimeError::NotAGenerator)?;
-        let hold = pool.take_hold(function).ok_or(RuntimeError::Reclaimed)?;
-        let block = pool.take(blueprint.block_len)?;
-        let footer = Footer {
-            link: 0,
-            return_addr: 0,
-            resume_entry: function.addr_at(blueprint.resume_entry).get() as usize,
-            owner,
-            state: GeneratorState::Fresh as u32,
-            yield_point: 0,
-            function: hold.into_raw().cast(),
-        };
+        let blueprint = function.blueprint().ok_or(RuntimeError::NotAGenerator)?;
+        let hold = function.hold().ok_or(RuntimeError::Reclaimed)?;
+        let block = self.local().pool.take(blueprint.block_len)?;
+        let resume_entry = function.resume_entry(blueprint);
         // SAFETY: the block is ours, and has room for an aligned footer after the spill area.
         unsafe {
-            let at = block.add(blueprint.spill_len).cast();
-            at.write(footer);
-            Ok(Generator(at, PhantomData))
+            let frame = block.add(blueprint.spill_len).cast();
+            Ok(Generator::start(frame, hold.into_raw().cast(), resume_entry, owner))
         }
     }
 
     /// Drops `generator`, and keeps its memory in this thread's pool.
     #[inline]
-    pub fn recycle(&self, mut generator: Generator<P>) {
+    pub fn recycle(&self, generator: Generator<P>) {
+        match self.local().shelves.find(generator.function()) {
+            // SAFETY: as just checked.
+            Some(shelf) if shelf.has_room() && !generator.is_suspended() => unsafe {
+                shelf.put(generator);
+            },
+            _ => self.finish_and_recycle(generator),
+        }
+    }
+
+    #[cold]
+    fn finish_and_recycle(&self, mut generator: Generator<P>) {
         if !self.is_in(&generator.function().hub) {
             return;
         }
         generator.finish();
-        let local = self.local();
-        // SAFETY: the handle ends here, and the block is from a pool of the same runtime.
-        unsafe {
-            let (block, len, hold) = ManuallyDrop::new(generator).dismantle();
-            local.pool.keep(block, len);
-            local.pool.keep_hold(hold);
-        }
-        local.has_chores.set(true);
+        let Local { shelves, pool, has_chores, .. } = self.local();
+        has_chores.set(true);
+        let shelf =
+            shelves.find(generator.function()).unwrap_or_else(|| shelves.claim(&generator, pool));
+        // SAFETY: the shelf is its function's, and the pool is of its runtime.
+        unsafe { if shelf.has_room() { shelf.put(generator) } else { generator.give_to(pool) } }
     }
 }
 
@@ -161,7 +186,7 @@ impl<P: RuntimePlatform> Generator<P> {
     #[inline]
     pub unsafe fn from_addr(addr: Addr) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { NonNull::new_unchecked(addr.as_ptr()) }, PhantomData)
+        unsafe { Self::at(NonNull::new_unchecked(addr.as_ptr())) }
     }
 
     /// Its function.
@@ -235,7 +260,7 @@ impl<P: RuntimePlatform> Generator<P> {
     /// Marks it as finished. If it was suspended, its references are released.
     #[inline]
     pub fn finish(&mut self) {
-        let was_suspended = self.state() == GeneratorState::Suspended;
+        let was_suspended = self.is_suspended();
         // First, so that a hook which panics cannot make a second release.
         self.footer_mut().state = GeneratorState::Finished as u32;
         if was_suspended {
@@ -259,8 +284,12 @@ impl<P: RuntimePlatform> Generator<P> {
     }
 
     fn point(&self) -> Option<&YieldPoint> {
-        let is_suspended = self.state() == GeneratorState::Suspended;
-        self.blueprint().point(self.footer().yield_point).filter(|_| is_suspended)
+        self.blueprint().point(self.footer().yield_point).filter(|_| self.is_suspended())
+    }
+
+    #[inline]
+    fn is_suspended(&self) -> bool {
+        self.footer().state == GeneratorState::Suspended as u32
     }
 
     #[inline]
@@ -285,6 +314,47 @@ impl<P: RuntimePlatform> Generator<P> {
     fn footer_mut(&mut self) -> &mut Footer {
         // SAFETY: the same, and the handle is borrowed exclusively.
         unsafe { self.0.as_mut() }
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns `frame`, whose footer has a hold on its function.
+    #[inline]
+    unsafe fn at(frame: NonNull<Footer>) -> Self {
+        Self(frame, PhantomData)
+    }
+
+    /// # Safety
+    ///
+    /// The caller gives up `frame`, which is laid out for `function`, and a hold on that.
+    #[inline]
+    unsafe fn start(
+        frame: NonNull<Footer>,
+        function: NonNull<()>,
+        resume_entry: usize,
+        owner: Option<Key>,
+    ) -> Self {
+        let (link, return_addr, state, yield_point) = (0, 0, GeneratorState::Fresh as u32, 0);
+        let footer =
+            Footer { link, return_addr, resume_entry, owner, state, yield_point, function };
+        // SAFETY: the caller's promise.
+        unsafe {
+            frame.write(footer);
+            Self::at(frame)
+        }
+    }
+
+    /// Drops it without releasing anything but its hold.
+    ///
+    /// # Safety
+    ///
+    /// `pool` is of its runtime.
+    unsafe fn give_to(self, pool: &Pool<P>) {
+        // SAFETY: the handle ends here, and its block is from a pool on the same platform.
+        unsafe {
+            let (block, len, _hold) = ManuallyDrop::new(self).dismantle();
+            pool.keep(block, len);
+        }
     }
 
     /// Its block, the length of that, and its hold.

@@ -1,4 +1,7 @@
+use proptest::prelude::*;
+
 use super::*;
+use crate::testing::seeded;
 
 const WORD: u32 = size_of::<usize>() as u32;
 
@@ -73,8 +76,48 @@ fn pools_serve_every_size_apart_and_keep_a_bounded_amount() {
             guard.recycle(frame);
         }
     }
+    drop(guard);
     // Each size came 60 times. Only 32 of the largest that are pooled fit their class.
     assert_eq!(rig.fake().live_records() - before, 5 * 60 + 32);
+}
+
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    #[test]
+    fn a_frame_that_is_used_again_is_fresh_and_of_the_function_asked_for(
+        steps in prop::collection::vec((0..12usize, any::<bool>(), 0..3usize), 1..200),
+    ) {
+        let rig = Rig::new();
+        // More than there are shelves.
+        let functions: Vec<_> = (1..=12).map(|at| generator_function(&rig, at * 32)).collect();
+        let (guard, mut frames) = (rig.enter(), Vec::new());
+        for (owner, (pick, suspends, endings)) in (1..).map(key).zip(steps) {
+            let function = &functions[pick];
+            let mut frame = guard.generator(function, Some(owner)).unwrap();
+            assert_eq!(frame.function().addr(), function.addr());
+            assert_eq!((frame.owner(), frame.state()), (Some(owner), GeneratorState::Fresh));
+            assert_eq!(frame.resume(), Some(plus(function.code().start(), 4)));
+            frame.spill_mut().fill(1);
+            if suspends {
+                rig.spy().retain(key(1));
+                frame.suspend(0).unwrap();
+            }
+            frames.push(frame);
+            frames.drain(..endings.min(frames.len())).for_each(|frame| guard.recycle(frame));
+        }
+        functions.into_iter().for_each(|function| function.retire());
+        drop((frames, guard));
+        assert_eq!((rig.reclaim(), rig.spy().count(1)), (0, 0));
+    }
+}
+
+#[test]
+fn a_frame_of_another_runtime_is_neither_made_nor_kept() {
+    let (rig, other) = (Rig::new(), Rig::new());
+    let (function, guard) = (generator_function(&other, 64), rig.enter());
+    guard.recycle(other.enter().generator(&function, None).unwrap());
+    assert_eq!(guard.generator(&function, None).unwrap_err(), RuntimeError::Foreign("function"));
 }
 
 #[test]

@@ -31,10 +31,11 @@
 //!
 //! The methods of each alias are those of the type in [`jitport_core::runtime`] that it names.
 
-use std::cell::RefCell;
+mod tickets;
+
 use std::ops::Deref;
 
-use jitport_core::runtime::{self, Thread};
+use jitport_core::runtime;
 pub use jitport_core::runtime::{
     CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Keep, Key, Language,
     ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
@@ -84,11 +85,6 @@ const _: () = assert!(size_of::<Function>() <= 256);
 #[derive(Debug)]
 pub struct Runtime(runtime::Runtime<Os>);
 
-thread_local! {
-    /// This thread's ticket into each runtime that it has entered.
-    static TICKETS: RefCell<Vec<Thread<Os>>> = const { RefCell::new(Vec::new()) };
-}
-
 impl Runtime {
     /// A runtime for `language`, with a heap of the default options.
     pub fn new(language: impl Language<Os>) -> Result<Self, RuntimeError> {
@@ -112,28 +108,9 @@ impl Runtime {
 
     /// Enters the runtime's code. Guards nest. Only a thread's first call can fail, for want of
     /// memory. It is not for signal handlers.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self) -> Result<Guard<'_>, RuntimeError> {
-        let known =
-            TICKETS.try_with(|all| all.borrow().iter().find_map(|one| self.0.enter_as(one)));
-        match known {
-            Ok(Some(guard)) => Ok(guard),
-            _ => self.enter_first(),
-        }
-    }
-
-    #[cold]
-    fn enter_first(&self) -> Result<Guard<'_>, RuntimeError> {
-        let ticket = self.0.register_thread()?;
-        let guard = self.0.enter_as(&ticket).expect("the ticket is this runtime's");
-        // A thread that is ending has no list any more, and its ticket goes with the guard.
-        let _ = TICKETS.try_with(|all| {
-            let mut tickets = all.take();
-            tickets.retain(|one| !one.is_stale());
-            tickets.push(ticket);
-            all.borrow_mut().append(&mut tickets);
-        });
-        Ok(guard)
+        tickets::enter(&self.0)
     }
 }
 
