@@ -56,6 +56,11 @@ impl Records {
         Some(block)
     }
 
+    /// A large user asks the platform seldom, and a small one is given little that it will not use.
+    fn chunk_len(&self, class: Class) -> usize {
+        (self.class_bytes / 64).next_power_of_two().clamp(class.block_len(), LARGEST)
+    }
+
     fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
         let block = self.free[class.0]?;
         // SAFETY: `push` stored a link at the start of the block.
@@ -104,10 +109,11 @@ pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u
     let Some(class) = Class::of(len) else {
         return map_pages(platform, len).map(first_byte);
     };
-    if let Some(block) = with_records(platform, |records| records.take(class)) {
-        return Ok(block);
-    }
-    let chunk = map_pages(platform, class.block_len())?;
+    let chunk_len = match with_records(platform, |it| it.take(class).ok_or(it.chunk_len(class))) {
+        Ok(block) => return Ok(block),
+        Err(chunk_len) => chunk_len,
+    };
+    let chunk = map_pages(platform, chunk_len)?;
     let first = first_byte(chunk);
     with_records(platform, |records| {
         for offset in (0..chunk.len()).step_by(class.block_len()).skip(1) {
@@ -204,6 +210,18 @@ mod tests {
             end = block.end();
         }
         assert_eq!(records.take(Class::of(512).unwrap()), None);
+    }
+
+    #[test]
+    fn many_blocks_take_few_calls_and_little_more_than_their_size() {
+        let platform = Fake::with_page_size(4096);
+        let blocks: Vec<_> = (0..40_000).map(|_| allocate(&platform, 256).unwrap()).collect();
+        assert!(with_records(&platform, |records| records.class_bytes) < 40_000 * 258);
+        // A page at a time would be 5,000.
+        assert!(platform.take_events().len() < 800);
+        // SAFETY: allocated above with this length.
+        blocks.into_iter().for_each(|block| unsafe { free(&platform, block, 256) });
+        platform.assert_nothing_held();
     }
 
     proptest! {
