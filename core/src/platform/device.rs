@@ -13,7 +13,8 @@ use super::{Addr, Doorbell, PlatformError, Span};
 /// # Safety
 ///
 /// [`allocate_shared`](Self::allocate_shared) returns memory that the host can read and write, and
-/// that nothing else on the host uses but atomically, until it is freed.
+/// that nothing else on the host uses but atomically, until it is freed. The device may
+/// store wherever the [`wiring`](Signal::wiring) of its [`signal`](Self::signal) says.
 pub unsafe trait Device: Send + Sync {
     /// The lanes in a wave: 1, 32 or 64.
     fn width(&self) -> u32;

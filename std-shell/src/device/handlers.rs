@@ -1,5 +1,6 @@
 //! A server's handlers and log, which outlast its thread and may be lent to liboffload's.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +14,12 @@ use jitport_core::ports::{Chain, mailbox};
 use super::blocking::Napper;
 use super::threads::lock;
 use super::{Device, Error, Event, EventKind, Exchange, Handled, Handler, Image, ImageId, Options};
-use crate::Os;
+use crate::{Addr, Os};
+
+thread_local! {
+    /// The server whose handlers this thread runs.
+    static SERVING: Cell<Addr> = const { Cell::new(Addr::NULL) };
+}
 
 /// The core's server, as the shell runs it.
 pub(super) type Core = mailbox::Server<Os, Arc<dyn Image>>;
@@ -25,18 +31,28 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// A server with all the handlers so far.
+    /// A server with all the handlers so far, which this thread runs for the rest of its life.
     pub(super) fn build(self: Arc<Self>) -> Result<Core, Error> {
         let mut handlers = lock(&self.handlers).clone();
+        SERVING.set(Addr::from_ptr(&*self));
         let mut core = Core::new(&Os, self.options.limits, move |event| self.log(event))?;
         handlers.iter_mut().try_for_each(|handler| handler.install(&mut core))?;
         Ok(core)
     }
 
-    /// Runs the handlers on this thread, until one has carried out the whole exchange.
-    pub(super) fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
-        let mut handlers = lock(&self.handlers).clone();
-        handlers.offer(|handler| handler.0.handle_blocking(exchange))
+    /// Marks this thread as running these handlers, until the result is dropped.
+    pub(super) fn enter(&self) -> impl Drop + use<> {
+        struct Entered(Addr);
+        impl Drop for Entered {
+            fn drop(&mut self) {
+                SERVING.set(self.0);
+            }
+        }
+        Entered(SERVING.replace(Addr::from_ptr(self)))
+    }
+
+    pub(super) fn is_entered(&self) -> bool {
+        SERVING.get() == Addr::from_ptr(self)
     }
 
     pub(super) fn log(&self, event: Event<'_>) {
@@ -58,6 +74,11 @@ impl Registered {
 
     pub(super) fn install(&self, core: &mut Core) -> Result<(), Error> {
         self.0.clone().install(core)
+    }
+
+    /// Runs it on this thread, until it has declined or carried out the whole exchange.
+    pub(super) fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
+        self.0.handle_blocking(exchange)
     }
 }
 

@@ -7,17 +7,32 @@
 
 use std::ffi::c_void;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, Weak};
 
 use jitport_core::ports::mailbox::{CallbackFn, UNHANDLED, answer_callback};
 
 use super::handlers::Shared;
 use super::threads::lock;
+use super::{Event, Stalled};
 
-static LENDERS: Mutex<Vec<Arc<Shared>>> = Mutex::new(Vec::new());
+static LENDERS: Mutex<Vec<Weak<Lent>>> = Mutex::new(Vec::new());
 
-/// A server's handlers, for as long as liboffload may run them.
-pub(super) struct Loan(Arc<Shared>);
+/// A server's handlers. The loan holds them, and so does each callback that is running them.
+struct Lent {
+    shared: Arc<Shared>,
+    /// Nothing is sent. It is dropped last, to say that no one holds them any more.
+    _held: Sender<()>,
+}
+
+/// A server's handlers, for as long as liboffload may begin to run them.
+pub(super) struct Loan {
+    listing: Listing,
+    returned: Receiver<()>,
+}
+
+/// A place among the [`LENDERS`].
+struct Listing(Arc<Lent>);
 
 impl Loan {
     /// Lends the handlers, if this process has a liboffload that takes callbacks.
@@ -27,26 +42,44 @@ impl Loan {
             let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"__tgt_register_rpc_callback".as_ptr());
             mem::transmute::<*mut c_void, Option<unsafe extern "C" fn(CallbackFn)>>(symbol)?
         };
-        lock(&LENDERS).push(shared.clone());
+        let (_held, returned) = mpsc::channel();
+        let lent = Arc::new(Lent { shared: shared.clone(), _held });
+        lock(&LENDERS).push(Arc::downgrade(&lent));
         // SAFETY: the callback keeps liboffload's contract. A registration reaches only the plugins
         // that are initialised, so it is repeated at each start.
         unsafe { register(callback) };
-        Some(Self(shared.clone()))
+        Some(Self { listing: Listing(lent), returned })
+    }
+
+    /// Takes the handlers back, and waits for those that are running.
+    pub(super) fn end(self) -> Result<(), Stalled> {
+        let patience = self.listing.0.shared.options.patience;
+        drop(self.listing);
+        let is_late = self.returned.recv_timeout(patience) == Err(RecvTimeoutError::Timeout);
+        if is_late { Err(Stalled::default()) } else { Ok(()) }
     }
 }
 
-impl Drop for Loan {
+impl Drop for Listing {
     fn drop(&mut self) {
-        lock(&LENDERS).retain(|lender| !Arc::ptr_eq(lender, &self.0));
+        lock(&LENDERS).retain(|lender| lender.as_ptr() != Arc::as_ptr(&self.0));
     }
 }
 
 unsafe extern "C" fn callback(port: *mut c_void, _width: u32) -> u32 {
     let lenders = lock(&LENDERS).clone();
-    let mut statuses = lenders.iter().map(|shared| {
-        let (limits, log) = (shared.options.limits, &|event: super::Event<'_>| shared.log(event));
-        // SAFETY: the port is liboffload's, and the lenders before have left it alone.
-        unsafe { answer_callback(port, limits, log, |exchange| shared.handle_blocking(exchange)) }
-    });
-    statuses.find(|&status| status != UNHANDLED).unwrap_or(UNHANDLED)
+    // One is held at a time, so that a handler can stop another server.
+    for lent in lenders.iter().filter_map(Weak::upgrade) {
+        let (shared, _entered) = (&lent.shared, lent.shared.enter());
+        let (limits, log) = (shared.options.limits, &|event: Event<'_>| shared.log(event));
+        let mut handlers = lock(&shared.handlers).clone();
+        for handler in handlers.iter_mut() {
+            // SAFETY: the port is liboffload's, and the handlers before have left it alone.
+            match unsafe { answer_callback(port, limits, log, |it| handler.handle_blocking(it)) } {
+                UNHANDLED => {}
+                status => return status,
+            }
+        }
+    }
+    UNHANDLED
 }

@@ -44,6 +44,7 @@ mod libc;
 mod liboffload;
 mod log;
 mod options;
+mod per_process;
 mod sanitizers;
 mod server;
 mod threads;
@@ -57,8 +58,8 @@ pub use jitport_core::ports::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
 pub use jitport_core::ports::mailbox::{
-    CLIENT_SYMBOL, Callback, CallbackFn, Error, Event, EventKind, Exchange, Handler, ImageId,
-    Layout, Mask, MaskIter, Packet, Stalled, TooLong,
+    CLIENT_SYMBOL, Callback, CallbackFn, Claim, Error, Event, EventKind, Exchange, Handler,
+    ImageId, Layout, Mask, MaskIter, Packet, Stalled, TooLong,
 };
 pub use jitport_core::ports::{ChainFull, Handled};
 pub use libc::{Exit, Libc, Paths};

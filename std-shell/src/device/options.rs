@@ -10,6 +10,7 @@ use super::log;
 /// The settings of a [`Server`](super::Server).
 pub struct Options {
     pub(super) limits: Limits,
+    pub(super) patience: Duration,
     pub(super) log: Box<dyn Fn(Event<'_>) + Send + Sync>,
     pub(super) joins_liboffload: bool,
 }
@@ -23,7 +24,12 @@ impl Default for Options {
 impl Options {
     /// The defaults, which each method names.
     pub fn new() -> Self {
-        Self { limits: Limits::new(), log: Box::new(log::to_stderr()), joins_liboffload: true }
+        Self {
+            limits: Limits::new(),
+            patience: Limits::PATIENCE,
+            log: Box::new(log::to_stderr()),
+            joins_liboffload: true,
+        }
     }
 
     /// Sets the most ports for one image. By default there is one for each resident wave, up to the
@@ -37,9 +43,15 @@ impl Options {
         Self { limits: self.limits.max_stream(max_stream), ..self }
     }
 
+    /// Sets the most bytes that all open exchanges hold together, beyond 16 KiB each. The default is
+    /// 1 GiB. See [`Claim`](super::Claim).
+    pub fn max_buffered(self, max_buffered: usize) -> Self {
+        Self { limits: self.limits.max_buffered(max_buffered), ..self }
+    }
+
     /// Sets how long a drain, or a handler that blocks, waits for a wave. The default is 10 seconds.
     pub fn patience(self, patience: Duration) -> Self {
-        Self { limits: self.limits.patience(patience), ..self }
+        Self { limits: self.limits.patience(patience), patience, ..self }
     }
 
     /// Sets what is told of unknown opcodes and other trouble, on the thread that serves. The

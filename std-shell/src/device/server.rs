@@ -1,32 +1,26 @@
 //! One server for many devices and handlers.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, MutexGuard};
 use std::{fmt, mem};
 
 use jitport_core::ports::mailbox::Mailbox;
 
 use super::handlers::{Registered, Shared};
 use super::liboffload::Loan;
+use super::per_process::PerProcess;
 use super::threads::lock;
 use super::worker::Worker;
 use super::{Error, Handler, Image, ImageId, Options};
-use crate::os::generation;
 use crate::{Addr, Os};
-
-thread_local! {
-    /// The server whose thread this is.
-    static SERVING: Cell<Addr> = const { Cell::new(Addr::NULL) };
-}
 
 /// Serves any number of images, on any number of devices, from one thread.
 ///
 /// Dropping it [stops](Self::stop) it. In the child of a `fork` it is stopped, with no images.
 pub struct Server {
     shared: Arc<Shared>,
-    /// The thread that serves never takes this lock.
-    state: Mutex<State>,
+    /// No handler of this server takes this lock.
+    state: PerProcess<State>,
 }
 
 /// What became of an image that was [attached](Server::attach).
@@ -53,15 +47,13 @@ enum State {
     #[default]
     Stopped,
     Running(Running),
-    HandedOver(#[allow(dead_code, reason = "ends when it is dropped")] Loan),
+    HandedOver(Loan),
 }
 
 struct Running {
     worker: Worker<Os, Arc<dyn Image>>,
     /// Each with the address of its client.
     images: Vec<(ImageId, Addr)>,
-    /// Of the process that has the thread.
-    generation: u32,
 }
 
 impl Server {
@@ -148,12 +140,13 @@ impl Server {
     }
 
     /// [Detaches](Self::detach) every image and ends the thread, or takes the handlers back from
-    /// liboffload. The server can be started again.
+    /// liboffload, once they have finished what they are doing. The server can be started again.
     pub fn stop(&self) -> Result<(), Error> {
         let mut state = self.state()?;
         match mem::take(&mut *state) {
             State::Running(Running { worker, images, .. }) => worker.stop(ids(&images)).1,
-            _ => Ok(()),
+            State::HandedOver(loan) => Ok(loan.end()?),
+            State::Stopped => Ok(()),
         }
     }
 
@@ -163,15 +156,10 @@ impl Server {
     }
 
     fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
-        if SERVING.get() == Addr::from_ptr(&*self.shared) {
+        if self.shared.is_entered() {
             return Err(Error::InsideHandler);
         }
-        let mut state = lock(&self.state);
-        if matches!(&*state, State::Running(running) if running.generation != generation()) {
-            // The thread and the devices are the parent's.
-            mem::forget(mem::take(&mut *state));
-        }
-        Ok(state)
+        Ok(self.state.lock())
     }
 
     /// Whether liboffload has the handlers, now that it has been offered them.
@@ -190,11 +178,8 @@ impl Server {
             return Ok(running);
         }
         let shared = self.shared.clone();
-        let worker = Worker::start(move || {
-            SERVING.set(Addr::from_ptr(&*shared));
-            shared.build()
-        })?;
-        *state = State::Running(Running { worker, images: Vec::new(), generation: generation() });
+        let worker = Worker::start(move || shared.build())?;
+        *state = State::Running(Running { worker, images: Vec::new() });
         self.run(state)
     }
 }
@@ -207,7 +192,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         // A handler has dropped the last reference. The thread stops when that handler returns.
         if self.stop() == Err(Error::InsideHandler)
-            && let State::Running(running) = &*lock(&self.state)
+            && let State::Running(running) = &*self.state.lock()
         {
             running.worker.post_stop(ids(&running.images));
         }

@@ -3,12 +3,13 @@
 #![expect(unsafe_code, reason = "calls into a C library")]
 
 use std::ffi::{CStr, CString, c_void};
-use std::mem;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier, Mutex};
+use std::{mem, thread};
 
 use jitport::device::{
-    Attached, Callback, CallbackFn, HostDevice, HostOptions, Layout, Libc, Server,
+    Attached, Callback, CallbackFn, Error, Handled, HostDevice, HostOptions, Layout, Libc, Server,
+    Stalled, blocking,
 };
 use jitport_tests::c_device::{self, Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
@@ -16,7 +17,7 @@ use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{process, tests};
 
-use crate::rig::{INCREMENT, Kernel, Rig, ask, in_role, options, server_threads};
+use crate::rig::{IMPATIENT, INCREMENT, Kept, Kernel, Rig, ask, in_role, options, server_threads};
 
 pub(crate) const ROLE: &str = "beside-liboffload";
 
@@ -48,10 +49,16 @@ fn handlers_are_handed_to_liboffload() -> Outcome {
     Ok(())
 }
 
+/// It takes the ports, the width and each wave's calls.
+type Launch = extern "C" fn(u32, u32, u32) -> u32;
+
 pub(crate) fn beside_liboffload() {
     // SAFETY: that is its type.
-    let launch: extern "C" fn(u32, u32, u32) -> u32 =
-        unsafe { function(libc::RTLD_DEFAULT, c"launch") };
+    let launch: Launch = unsafe { function(libc::RTLD_DEFAULT, c"launch") };
+    a_stop_waits_for_a_handler_that_is_running(launch);
+    a_handler_may_drop_its_server_but_not_wait_for_it(launch);
+    a_handler_that_declines_too_late_is_the_last_to_be_asked(launch);
+
     let (bystander, server) = (Server::new(options()), Server::new(options()));
     let image = HostDevice::new(HostOptions::new()).image();
     bystander.start().unwrap();
@@ -67,6 +74,53 @@ pub(crate) fn beside_liboffload() {
     let apart = Rig::new(options().join_liboffload(false));
     apart.server.attach(image.clone()).unwrap();
     assert_eq!((ask(&image, INCREMENT, 1), server_threads()), (Ok(2), 1));
+}
+
+fn a_stop_waits_for_a_handler_that_is_running(launch: Launch) {
+    let gave_up = Err(Error::Stalled(Stalled::default()));
+    let (server, gate) = (Server::new(options().patience(IMPATIENT)), Arc::new(Barrier::new(2)));
+    let own_gate = gate.clone();
+    let handler = blocking(move |_| {
+        (0..2).for_each(|_| _ = own_gate.wait());
+        Ok(Handled::No)
+    });
+    server.register(Arc::new(handler)).unwrap();
+    server.start().unwrap();
+    let kernel = thread::spawn(move || launch(1, 1, 0));
+    gate.wait();
+    assert_eq!(server.stop(), gave_up);
+    gate.wait();
+    assert_eq!(kernel.join().unwrap(), 2);
+}
+
+fn a_handler_may_drop_its_server_but_not_wait_for_it(launch: Launch) {
+    let (server, (outcomes, told)) = (Server::new(options()), Kept::pair());
+    let slot = Arc::new(Mutex::new(None::<Server>));
+    let own_server = slot.clone();
+    let handler = blocking(move |_| {
+        told.push(own_server.lock().unwrap().take().map(|server| server.stop()));
+        Ok(Handled::No)
+    });
+    server.register(Arc::new(handler)).unwrap();
+    server.start().unwrap();
+    *slot.lock().unwrap() = Some(server);
+    assert_eq!((launch(1, 1, 0), outcomes.take()), (2, vec![Some(Err(Error::InsideHandler))]));
+    assert_eq!(Arc::strong_count(&slot), 1);
+}
+
+fn a_handler_that_declines_too_late_is_the_last_to_be_asked(launch: Launch) {
+    let (server, (asked, asking)) = (Server::new(options().log(|_| ())), Kept::pair());
+    let fickle = blocking(|it| {
+        it.recv_and_send(|_, words| words[0] = words[0].wrapping_add(1)).map(|()| Handled::No)
+    });
+    let next = blocking(move |exchange| {
+        asking.push(exchange.opcode());
+        Ok(Handled::No)
+    });
+    server.register(Arc::new(fickle)).unwrap();
+    server.register(Arc::new(next)).unwrap();
+    server.start().unwrap();
+    assert_eq!((launch(1, 1, 0), asked.take(), server.unhandled()), (0, vec![], 2));
 }
 
 fn a_callback_for_liboffload_is_a_handler() -> Outcome {

@@ -4,11 +4,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 
-use jitport::device::Handled;
-use jitport::device::{Error, HostDevice, HostOptions, ImageId, Layout, Server, Stalled, blocking};
+use jitport::device::{
+    Device, Error, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout, Server,
+    Stalled, blocking,
+};
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
-use jitport_tests::process::{self, wait_until};
+use jitport_tests::process::{self, PATIENCE, wait_until};
 use jitport_tests::tests;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -179,7 +181,43 @@ pub(crate) fn forking_server() {
         child => {
             let (_, status) = waitpid(child, WaitOptions::empty()).unwrap().unwrap();
             assert_eq!((status.exit_status(), rig.server.stop()), (Some(0), Ok(())));
+            fork_during_a_detach();
             wait_until("the kernel has removed the thread", || server_threads() == 0);
         }
     }
+}
+
+/// Holds its server's thread, and so the thread that detaches, between two waits.
+struct Lingering(Barrier);
+
+impl Handler for Lingering {
+    async fn handle(&self, _: &mut Exchange<'_>) -> Handled {
+        Handled::No
+    }
+
+    fn detached(&self, _: ImageId, _: &dyn Device) {
+        (0..2).for_each(|_| _ = self.0.wait());
+    }
+}
+
+#[expect(unsafe_code, reason = "forks")]
+fn fork_during_a_detach() {
+    let (rig, lingering) = (Rig::new(options()), Arc::new(Lingering(Barrier::new(2))));
+    rig.server.register(lingering.clone()).unwrap();
+    let (_, id) = rig.load_host(HostOptions::new());
+    thread::scope(|scope| {
+        scope.spawn(|| rig.server.detach(id).unwrap());
+        lingering.0.wait();
+        // SAFETY: the other threads wait, and hold no lock but the server's.
+        let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+            // SAFETY: these only end the child, the first if it hangs.
+            unsafe {
+                libc::alarm(PATIENCE.as_secs() as u32 / 4);
+                libc::_exit(rig.server.stop().is_err().into());
+            }
+        };
+        lingering.0.wait();
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        assert_eq!(status.exit_status(), Some(0));
+    });
 }

@@ -28,7 +28,7 @@ fn generated_formats_print_as_the_c_library_prints_them() -> Outcome {
         assert_eq!(format.block_len(), block.len(), "{call:?}");
 
         let mut text = Vec::new();
-        let strings = format.strings(&block).map(|address| call.string_at(address));
+        let strings = format.strings(&block).map(|string| call.bytes_at(string.address()));
         let len = format.print(&block, strings, usize::MAX, |part| text.extend(part));
         let (ours, theirs) = (text.escape_ascii(), expected.escape_ascii());
         assert!(text == expected, "{call:?}\n ours: {ours}\nglibc: {theirs}");
@@ -92,7 +92,7 @@ fn arguments_are_read_from_where_clang_puts_them(target: &str) -> Outcome {
 
         let format = Format::new(text.as_bytes(), packing);
         assert_eq!(format.block_len(), len, "{text}");
-        assert!(format.strings(&block).eq([77]), "{text}");
+        assert!(format.strings(&block).map(|string| string.address()).eq([77]), "{text}");
     }
     Ok(())
 }

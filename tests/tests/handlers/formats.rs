@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code, reason = "the C library is the peer")]
 
-use std::ffi::{CString, c_int};
+use std::ffi::{CStr, CString, c_int};
 
 use fastrand::Rng;
 use jitport_core::ports::mailbox::printf::Packing;
@@ -14,11 +14,17 @@ pub(crate) enum Value {
     Long(u64),
     Double(f64),
     String(Option<CString>),
+    /// With its NUL.
+    Wide(Vec<[u8; 4]>),
 }
 
 impl Value {
     pub(crate) fn string(text: impl Into<Vec<u8>>) -> Self {
         Self::String(Some(CString::new(text).unwrap()))
+    }
+
+    pub(crate) fn wide(text: &str) -> Self {
+        Self::Wide(text.chars().chain(['\0']).map(|it| u32::from(it).to_le_bytes()).collect())
     }
 }
 
@@ -33,7 +39,8 @@ impl Call {
         Self { format: format.into(), values: values.into() }
     }
 
-    /// The arguments as a device lays them out. A string's address is 1 more than its index.
+    /// The arguments as a device lays them out. The high half of a string's address is 1 more than
+    /// its index.
     pub(crate) fn block(&self, packing: Packing) -> Vec<u8> {
         let mut block = Vec::new();
         for (index, value) in self.values.iter().enumerate() {
@@ -42,7 +49,9 @@ impl Call {
                 Value::Long(value) => value.to_le_bytes().to_vec(),
                 Value::Double(value) => value.to_le_bytes().to_vec(),
                 Value::String(None) => vec![0; 8],
-                Value::String(Some(_)) => (index as u64 + 1).to_le_bytes().to_vec(),
+                Value::String(Some(_)) | Value::Wide(_) => {
+                    ((index as u64 + 1) << 32).to_le_bytes().to_vec()
+                }
             };
             if packing == Packing::Aligned {
                 block.resize(block.len().next_multiple_of(bytes.len()), 0xaa);
@@ -52,17 +61,25 @@ impl Call {
         block
     }
 
-    /// The string at `address`, with its NUL.
-    pub(crate) fn string_at(&self, address: u64) -> &[u8] {
-        match &self.values[address as usize - 1] {
+    /// What lies at `address`, to the end of its string.
+    pub(crate) fn bytes_at(&self, address: u64) -> &[u8] {
+        let bytes = match &self.values[(address >> 32) as usize - 1] {
             Value::String(Some(string)) => string.as_bytes_with_nul(),
+            Value::Wide(units) => units.as_flattened(),
             other => panic!("the host took {other:?} for a string"),
-        }
+        };
+        &bytes[address as u32 as usize..]
     }
 
-    /// A call with up to `most` conversions, and its text.
+    /// What a device sends when it is asked for `address`.
+    pub(crate) fn string_at(&self, address: u64) -> &[u8] {
+        let string = CStr::from_bytes_until_nul(self.bytes_at(address));
+        string.expect("the host asks for nothing beyond a string").to_bytes_with_nul()
+    }
+
+    /// A call with up to `most` conversions, and its text. One in four numbers its arguments.
     pub(crate) fn draw(rng: &mut Rng, most: usize) -> (Self, Vec<u8>) {
-        let (mut call, mut text) = (Self::default(), Vec::new());
+        let (mut pieces, mut text) = (Vec::new(), Vec::new());
         for _ in 0..rng.usize(1..=most) {
             let piece = Self::draw_conversion(rng);
             let printed = piece.as_libc_prints_it();
@@ -73,10 +90,38 @@ impl Call {
                 continue;
             }
             text.extend(printed);
-            call.format += &piece.format;
-            call.values.extend(piece.values);
+            pieces.push(piece);
         }
+        let values: Vec<_> = pieces.iter().flat_map(|piece| piece.values.clone()).collect();
+        let formats = pieces.iter().map(|piece| &*piece.format);
+        let call = match rng.u8(..4) {
+            0 => Self::numbered(rng, formats, &values),
+            _ => Self { format: formats.collect(), values },
+        };
         (call, text)
+    }
+
+    /// The call that prints the same as `pieces`, of one conversion each, from shuffled arguments.
+    fn numbered<'a>(
+        rng: &mut Rng,
+        pieces: impl Iterator<Item = &'a str>,
+        values: &[Value],
+    ) -> Self {
+        let mut order = Vec::from_iter(0..values.len());
+        rng.shuffle(&mut order);
+        let mut numbers =
+            (0..values.len()).map(|index| order.iter().position(|&it| it == index).unwrap() + 1);
+        let mut format = String::new();
+        for piece in pieces {
+            let (text, directive) = piece.rsplit_once('%').unwrap();
+            let mut number = || format!("{}$", numbers.next().unwrap());
+            let part = |part: &str| {
+                if part.ends_with('*') { part.to_owned() + &number() } else { part.into() }
+            };
+            let directive: String = directive.split_inclusive('*').map(part).collect();
+            format += &format!("{text}%{}{directive}", number());
+        }
+        Self { format, values: order.iter().map(|&index| values[index].clone()).collect() }
     }
 
     fn draw_conversion(rng: &mut Rng) -> Self {
@@ -96,6 +141,8 @@ impl Call {
             8 => ("", "c", Value::Int(rng.i32(..))),
             9 => ("", "p", Value::Long(integer(rng))),
             _ if rng.u8(..6) == 0 => ("", "s", Value::String(None)),
+            // In its C locale, the peer takes only ASCII.
+            _ if rng.u8(..6) == 0 => ("l", "s", Value::wide(&"wide"[rng.usize(..=4)..])),
             _ => {
                 let len = pick(rng, &[0, 1, 7, 55, 56, 119, 120, 300]);
                 ("", "s", Value::string((0..len).map(|_| rng.u8(1..)).collect::<Vec<_>>()))
@@ -149,6 +196,10 @@ impl Call {
                 Value::Double(value) => snprintf!(*value),
                 Value::String(value) => {
                     snprintf!(value.as_ref().map_or(std::ptr::null(), |value| value.as_ptr()))
+                }
+                Value::Wide(units) => {
+                    let units = Vec::from_iter(units.iter().copied().map(u32::from_le_bytes));
+                    snprintf!(units.as_ptr())
                 }
             }
         };

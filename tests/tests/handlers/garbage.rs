@@ -69,7 +69,10 @@ fn word(rng: &mut Rng) -> u64 {
 
 /// Often a format or a relative path.
 fn text(rng: &mut Rng) -> Vec<u8> {
-    let parts = ["%", "%", "%s", "*", ".", "l", "a", "d", "g", "c", "n", "9", "\0", "a/", "\u{ff}"];
+    let parts = [
+        "%", "%", "%s", "%ls", "1$", "*", ".", "l", "a", "d", "g", "c", "n", "9", "\0", "a/",
+        "\u{ff}",
+    ];
     let len = pick(rng, &[0, 1, 2, 8, 60]);
     (0..len).flat_map(|_| pick(rng, &parts).bytes()).collect()
 }

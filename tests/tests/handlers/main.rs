@@ -1,6 +1,7 @@
 //! The handlers for LLVM's GPU C library and sanitizers, with host threads as waves. A test that
 //! needs a process of its own runs this program again, in a role.
 
+mod buffered;
 mod engine;
 mod files;
 mod formats;
@@ -21,6 +22,7 @@ use jitport_tests::harness;
 fn main() -> ExitCode {
     let Ok(role) = env::var(rig::ROLE) else {
         return harness::run([
+            buffered::tests(),
             engine::tests(),
             files::tests(),
             garbage::tests(),

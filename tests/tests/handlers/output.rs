@@ -18,6 +18,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         puts_adds_a_newline_and_counts_it,
         a_full_sink_tells_each_lane_how_much_of_its_text_it_took,
         a_lane_with_fewer_strings_than_its_neighbour_prints_its_own,
+        wide_strings_are_fetched_in_pieces_and_never_beyond_their_end,
+        a_wide_string_ends_with_an_empty_reply_or_with_the_address_space,
         a_lane_whose_printf_fails_prints_nothing_and_spoils_no_other,
         a_lane_that_writes_too_much_spoils_no_other,
         a_format_is_logged_as_text,
@@ -113,6 +115,39 @@ fn a_lane_with_fewer_strings_than_its_neighbour_prints_its_own() -> Outcome {
     Ok(())
 }
 
+fn wide_strings_are_fetched_in_pieces_and_never_beyond_their_end() -> Outcome {
+    let rig = Rig::new(|libc| libc);
+    // These have their zero bytes in every place, and the last array has no NUL.
+    let calls = [
+        Call::new("%ls %s\n", [Value::wide("aĀ€𐀀𝄞"), Value::string("narrow")]),
+        Call::new("[%ls%-4.3ls]\n", [Value::wide(""), Value::wide("éé")]),
+        Call::new("%.2ls\n", [Value::Wide(vec![*b"o\0\0\0", *b"k\0\0\0"])]),
+    ];
+    assert_eq!(
+        rig.lanes(0b111).printf_each(STDOUT, Packing::Packed, |lane| &calls[lane]),
+        [22, 7, 3]
+    );
+    assert_eq!(rig.stdout.text(), "aĀ€𐀀𝄞 narrow\n[é  ]\nok\n");
+    Ok(())
+}
+
+fn a_wide_string_ends_with_an_empty_reply_or_with_the_address_space() -> Outcome {
+    let rig = Rig::new(|libc| libc);
+    for (address, reply) in [(8, &b""[..]), (u64::MAX, b"\0")] {
+        let printed = rig.call(21, |wave| {
+            wave.send_stream(|_| b"<%ls>\0")?;
+            results(wave)?;
+            let block = address.to_le_bytes();
+            wave.send_stream(|_| &block)?;
+            wave.recv(|_, [_, asked, ..]| assert_eq!(asked, address))?;
+            wave.send_stream(|_| reply)?;
+            results(wave)
+        });
+        assert_eq!((printed, rig.stdout.text()), (vec![2], "<>".into()));
+    }
+    Ok(())
+}
+
 fn a_lane_whose_printf_fails_prints_nothing_and_spoils_no_other() -> Outcome {
     let rig = Rig::new(|libc| libc);
     let good = Call::new("<%s%s%s>", ["a", "b", "c"].map(Value::string));
@@ -121,7 +156,11 @@ fn a_lane_whose_printf_fails_prints_nothing_and_spoils_no_other() -> Outcome {
     for (bad, complaint) in [
         (Call::new("%d %d", [Value::Int(1)]), r#"more conversions than arguments, in "%d %d""#),
         (Call::new("a%2000000000d", [Value::Int(1)]), "longer than the limit of 40000 bytes"),
-        (Call::new("a%ls", [Value::Long(8)]), "wide strings"),
+        (Call::new("a%2$d", [Value::Int(1), Value::Int(2)]), "without a gap"),
+        (
+            Call::new("a%ls", [Value::Wide(vec![[0, 0xd8, 0, 0], [0; 4]])]),
+            "0xd800 is not a character",
+        ),
         (Call::new(&"x".repeat(LIMIT), []), too_long),
         (Call::new(&"%n".repeat(LIMIT / 8 + 1), vec![Value::Long(8); LIMIT / 8 + 1]), too_long),
         (Call::new("%.1s%s", [long(LIMIT), long(1)]), too_long),

@@ -79,9 +79,17 @@ impl Rig {
     }
 
     pub(crate) fn serving(width: u32, handler: impl Handler + Send + Sync + 'static) -> Self {
+        Self::with_options(Options::new(), width, handler)
+    }
+
+    pub(crate) fn with_options(
+        options: Options,
+        width: u32,
+        handler: impl Handler + Send + Sync + 'static,
+    ) -> Self {
         let log = Notes::new();
         let notes = log.clone();
-        let options = Options::new().log(move |event| notes.push(event.to_string()));
+        let options = options.log(move |event| notes.push(event.to_string()));
         let server = Server::new(options.max_stream(LIMIT as u32));
         server.register(Arc::new(handler)).unwrap();
         let device = HostDevice::new(HostOptions::new().width(width).resident_waves(8));

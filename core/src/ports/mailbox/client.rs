@@ -1,5 +1,6 @@
 //! The device's side of the ports.
 
+use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
@@ -25,10 +26,20 @@ impl<'a> Client<'a> {
         geometry: Geometry,
         locks: &'a [AtomicU32],
     ) -> Result<Self, Error> {
+        static BUFFERED: AtomicUsize = AtomicUsize::new(0);
+
         let buffer = Buffer::new(buffer, geometry)?;
         let locks = locks.get(..geometry.ports.div_ceil(32)).ok_or(Error::Memory)?;
-        let limits = Limits::new().max_stream(u32::MAX).patience(Duration::MAX);
-        let link = Link { buffer, side: Side::Client, limits, log: &|_| (), image: None };
+        let limits =
+            Limits::new().max_stream(u32::MAX).max_buffered(usize::MAX).patience(Duration::MAX);
+        let link = Link {
+            buffer,
+            side: Side::Client,
+            limits,
+            buffered: &BUFFERED,
+            log: &|_| (),
+            image: None,
+        };
         Ok(Self { link, locks, signal: None })
     }
 

@@ -48,11 +48,17 @@ pub enum Error {
 #[non_exhaustive]
 pub struct Stalled;
 
-/// A lane's byte stream was longer than the [limit](super::Limits::max_stream), and was skipped.
+/// A lane's bytes would have passed a limit, and were not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a lane sent more than the limit of {limit} bytes")]
+#[error(
+    "{} more than the limit of {limit} bytes",
+    if *.is_shared { "the open exchanges would hold" } else { "a lane sent" }
+)]
 #[non_exhaustive]
 pub struct TooLong {
-    /// The most bytes that a lane may send at once.
+    /// The limit, in bytes.
     pub limit: usize,
+    /// Whether it is that of [all open exchanges](super::Limits::max_buffered), and not that of
+    /// [one lane](super::Limits::max_stream).
+    pub is_shared: bool,
 }

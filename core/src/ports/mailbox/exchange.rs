@@ -5,6 +5,7 @@
 //! store, and touches packets only after an acquire load has shown that it is the owner.
 
 use core::cell::Cell;
+use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::task::Poll;
 use core::{array, fmt, future, mem};
@@ -22,6 +23,8 @@ pub(super) struct Link<'a> {
     pub(super) buffer: Buffer<'a>,
     pub(super) side: Side,
     pub(super) limits: Limits,
+    /// The bytes that count against [`Limits::max_buffered`].
+    pub(super) buffered: &'a AtomicUsize,
     pub(super) log: &'a Log<'a>,
     pub(super) image: Option<(ImageId, &'a dyn Device)>,
 }

@@ -6,10 +6,11 @@
 
 use core::ffi::c_void;
 use core::slice;
+use core::sync::atomic::AtomicUsize;
 
 use super::exchange::{Link, State, Turn};
 use super::layout::{Buffer, Side};
-use super::{Exchange, Geometry, Handler, Layout, Limits, Log};
+use super::{EventKind, Exchange, Geometry, Handler, Layout, Limits, Log};
 use crate::platform::Addr;
 use crate::ports::Handled;
 use crate::ports::copy::WORD;
@@ -56,8 +57,10 @@ impl Port {
         let server = Addr::new(self.server).as_ptr::<u64>();
         // SAFETY: in either layout the object is longer, and its fields are never written.
         let field = |index: usize| unsafe { server.add(index).read() };
+        // SAFETY: likewise. The rest of this first field is padding, which may be uninitialised.
+        let ports = unsafe { server.cast::<u32>().read() };
         Layout::ALL.into_iter().find_map(|layout| {
-            let geometry = Geometry::new(layout, field(0) as u32, self.width).ok()?;
+            let geometry = Geometry::new(layout, ports, self.width).ok()?;
             // The outbox is the third field from the end, and the first array in the buffer.
             let outbox = field(layout.fields() - 3);
             let base = Addr::new(outbox.checked_sub((layout.doorbell_words() * WORD) as u64)?);
@@ -77,7 +80,7 @@ impl Port {
 
 /// The body of a [`CallbackFn`]: gives the port to `serve`, and returns the status for liboffload.
 ///
-/// `serve` must run its handler to the end. A port of an unknown layout is left unhandled.
+/// `serve` must run one handler to the end. A port of an unknown layout is left unhandled.
 ///
 /// # Safety
 ///
@@ -96,12 +99,20 @@ pub unsafe fn answer_callback(
     else {
         return UNHANDLED;
     };
-    let link = &Link { buffer, side: Side::Server, limits, log, image: None };
+    // liboffload has one exchange open at a time.
+    let buffered = &AtomicUsize::new(0);
+    let link = &Link { buffer, side: Side::Server, limits, buffered, log, image: None };
     let (turn, (opcode, lanes)) = (&Turn::new(port.state()), buffer.header(index));
     let handled = serve(&mut Exchange { link, turn, port: index, opcode, lanes });
     let is_untouched = turn.get() == port.state();
     port.set_state(turn.get());
-    if handled == Handled::No && is_untouched { UNHANDLED } else { SUCCESS }
+    match handled {
+        Handled::No if is_untouched => return UNHANDLED,
+        // It has spoilt the request for the others.
+        Handled::No => link.report(opcode, EventKind::Unhandled),
+        Handled::Yes => {}
+    }
+    SUCCESS
 }
 
 /// A callback that was written for liboffload, as a [`Handler`].

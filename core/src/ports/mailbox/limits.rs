@@ -7,13 +7,23 @@ use core::time::Duration;
 pub struct Limits {
     pub(super) max_ports: u32,
     pub(super) max_stream: u32,
+    pub(super) max_buffered: usize,
     pub(super) patience: Duration,
 }
 
 impl Limits {
-    /// As many ports as the layout allows, streams of 64 MiB, and a patience of 10 seconds.
+    /// The default [patience](Self::patience).
+    pub const PATIENCE: Duration = Duration::from_secs(10);
+
+    /// As many ports as the layout allows, streams of 64 MiB, 1 GiB buffered in all, and a patience
+    /// of 10 seconds.
     pub const fn new() -> Self {
-        Self { max_ports: u32::MAX, max_stream: 64 << 20, patience: Duration::from_secs(10) }
+        Self {
+            max_ports: u32::MAX,
+            max_stream: 64 << 20,
+            max_buffered: 1 << 30,
+            patience: Self::PATIENCE,
+        }
     }
 
     /// Sets the most ports for one image. With fewer than the device has resident waves, a wave can
@@ -25,6 +35,11 @@ impl Limits {
     /// Sets the most bytes that are taken from one lane in one stream.
     pub const fn max_stream(self, max_stream: u32) -> Self {
         Self { max_stream, ..self }
+    }
+
+    /// Sets the most bytes that the [claims](super::Claim) of all open exchanges hold together.
+    pub const fn max_buffered(self, max_buffered: usize) -> Self {
+        Self { max_buffered, ..self }
     }
 
     /// Sets how long a drain, or a handler that blocks, waits for a wave.

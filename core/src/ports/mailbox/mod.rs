@@ -11,6 +11,7 @@
 //! Nothing that a device writes is believed. Each word is copied out before it is looked at.
 
 mod block;
+mod claim;
 mod client;
 mod error;
 mod event;
@@ -34,6 +35,7 @@ mod task;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+pub use claim::Claim;
 pub use client::{Call, Client};
 pub use error::{Error, Stalled, TooLong};
 pub use event::{Event, EventKind, Log};

@@ -4,11 +4,13 @@
 //!
 //! - T1. The link, the image and the handlers are boxed, and are only ever borrowed shared.
 //! - T2. A task is dropped before its link, and a link before its mailbox.
-//! - T3. The server drops every [`Served`] before its [`Crew`] and its log.
+//! - T3. The server drops every [`Served`] before its [`Crew`], its count of buffered bytes and
+//!   its log.
 
 #![allow(unsafe_code, reason = "a parked exchange outlives the call that began it")]
 
 use core::mem;
+use core::sync::atomic::AtomicUsize;
 use core::task::Poll;
 
 use super::exchange::{Link, State};
@@ -66,15 +68,16 @@ pub(super) struct Ports<P: Platform> {
 impl<P: Platform> Ports<P> {
     /// # Safety
     ///
-    /// T2 and T3: `mailbox`, `log` and the handlers of every crew that serves outlive the result.
+    /// T2 and T3: the mailbox, the count, the log and every crew's handlers outlive the result.
     pub(super) unsafe fn new(
         platform: &P,
         mailbox: &Mailbox<P, impl Image>,
         limits: Limits,
+        buffered: &AtomicUsize,
         log: &Log<'_>,
     ) -> Result<Self, Error> {
         let (buffer, image) = (mailbox.buffer()?, Some((mailbox.id(), mailbox.image().device())));
-        let link = Link { buffer, side: Side::Server, limits, log, image };
+        let link = Link { buffer, side: Side::Server, limits, buffered, log, image };
         // SAFETY: the caller's promise, and T1.
         let link = unsafe { mem::transmute::<Link<'_>, Link<'static>>(link) };
         let ports = buffer.geometry.ports;

@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "keeps rule T3 of `served`")]
 
 use core::fmt;
+use core::sync::atomic::AtomicUsize;
 use core::time::Duration;
 
 use super::rest::{Rest, SHORTEST_NAP};
@@ -21,6 +22,7 @@ pub struct Server<P: Platform, I: Image> {
     pub(super) crew: Crew<P>,
     pub(super) rest: Rest,
     limits: Limits,
+    buffered: Boxed<AtomicUsize, P>,
     log: Boxed<Log<'static>, P>,
 }
 
@@ -41,7 +43,8 @@ impl<P: Platform, I: Image> Server<P, I> {
         };
         // SAFETY: the closure only coerces.
         let log = unsafe { Boxed::new(platform, log)?.unsize::<Log>(|log| log) };
-        Ok(Self { images: List::new(platform), crew, rest: Rest::default(), limits, log })
+        let (images, buffered) = (List::new(platform), Boxed::new(platform, AtomicUsize::new(0))?);
+        Ok(Self { images, crew, rest: Rest::default(), limits, buffered, log })
     }
 
     /// Adds a handler, which is asked after those before it.
@@ -57,7 +60,9 @@ impl<P: Platform, I: Image> Server<P, I> {
         let ports = self.images.reserve(1).map_err(Error::from).and_then(|()| {
             // SAFETY: the fields of `Served` and of the server are dropped in that order, and
             // `detach` keeps to it.
-            unsafe { Ports::new(&self.crew.platform, &mailbox, self.limits, &*self.log) }
+            unsafe {
+                Ports::new(&self.crew.platform, &mailbox, self.limits, &self.buffered, &*self.log)
+            }
         });
         match ports {
             Ok(ports) => self.images.push(Served { ports, mailbox }).expect("there is room"),

@@ -53,13 +53,26 @@ impl Exchange<'_> {
 
     /// Receives a byte string from each lane. The result is indexed by lane, and an idle lane's
     /// string is empty.
+    ///
+    /// The strings are [claimed](Self::claim) while they come. A lane that finds no room gives its
+    /// bytes up, so that the others can finish.
     #[cfg(feature = "alloc")]
     pub async fn recv_bytes(&mut self) -> Vec<Result<Vec<u8>, TooLong>> {
-        let mut strings = alloc::vec![Vec::new(); self.width()];
-        let too_long = self.recv_stream(|lane, piece| strings[lane].extend_from_slice(piece)).await;
-        let error = TooLong { limit: self.max_stream() };
-        let checked = |(lane, bytes)| if too_long.contains(lane) { Err(error) } else { Ok(bytes) };
-        strings.into_iter().enumerate().map(checked).collect()
+        let (mut strings, mut claim) = (alloc::vec![Ok(Vec::new()); self.width()], self.claim());
+        let keep = |lane: usize, piece: &[u8]| {
+            let Ok(string) = &mut strings[lane] else { return };
+            match claim.grow(piece.len()) {
+                Ok(()) => string.extend_from_slice(piece),
+                Err(error) => {
+                    claim.shrink(string.len());
+                    strings[lane] = Err(error);
+                }
+            }
+        };
+        for lane in self.recv_stream(keep).await {
+            strings[lane] = Err(TooLong { limit: self.max_stream(), is_shared: false });
+        }
+        strings
     }
 
     /// Sends each lane the byte string that `bytes` gives for it, which is asked for each packet.

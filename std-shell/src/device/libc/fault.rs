@@ -7,6 +7,8 @@ use jitport_core::platform::PlatformError;
 use jitport_core::ports::mailbox::printf::PrintfError;
 use rustix::io::Errno;
 
+use crate::device::TooLong;
+
 /// The device sees only its function's failure value, so the cause goes to the host's log.
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Fault {
@@ -15,6 +17,10 @@ pub(super) enum Fault {
     Ordinary,
     #[error("more than {0} bytes at once, the limit that Options::max_stream sets")]
     TooLong(usize),
+    #[error(
+        "the open calls would hold more than {0} bytes, the limit that Options::max_buffered sets"
+    )]
+    NoRoom(usize),
     #[error("{0:#x} is not an open file")]
     NotOpen(u64),
     #[error("{0} files are open, the limit that Libc::max_open_files sets")]
@@ -37,6 +43,12 @@ pub(super) enum Fault {
     NotAllocated(u64),
     #[error(transparent)]
     Device(#[from] PlatformError),
+}
+
+impl From<TooLong> for Fault {
+    fn from(TooLong { limit, is_shared, .. }: TooLong) -> Self {
+        if is_shared { Self::NoRoom(limit) } else { Self::TooLong(limit) }
+    }
 }
 
 impl From<io::Error> for Fault {

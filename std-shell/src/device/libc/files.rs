@@ -92,21 +92,27 @@ impl Libc {
         let limit = wave.exchange.max_stream();
         // `fgets` adds a NUL.
         let room = limit.saturating_sub(usize::from(until == Until::Newline));
-        let allowed = len.min(room as u64) as usize;
+        let wanted = len.min(room as u64) as usize;
+        let mut allowed = wanted;
         let read = poll_fn(|_| {
+            allowed = wanted.min(wave.claim.room());
             match self.streams.with(handle, |stream| stream.poll_read(allowed, until)) {
                 Ok(read) => read.map(Ok),
                 Err(fault) => Poll::Ready(Err(fault)),
             }
         });
-        let bytes = wave.note(read.await)?;
+        let read = read.await;
+        let bytes = wave.note(read)?;
         let is_whole_line = until == Until::Newline && bytes.ends_with(b"\n");
+        let claimed = wave.claim.grow(bytes.len());
         if bytes.len() == allowed && len > allowed as u64 && !is_whole_line {
+            let fault =
+                if allowed < wanted { wave.claim.refusal().into() } else { Fault::TooLong(limit) };
             // Without the error, the short count would pass for the end of the file.
             let flagged = self.streams.with(handle, |stream| stream.has_failed = true);
-            wave.note::<()>(flagged.and(Err(Fault::TooLong(limit))));
+            wave.note::<()>(flagged.and(Err(fault)));
         }
-        Some(bytes)
+        claimed.ok().map(|()| bytes)
     }
 
     pub(super) async fn unread(&self, mut wave: Wave<'_, '_>) {

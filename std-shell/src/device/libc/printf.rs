@@ -3,43 +3,74 @@
 //! The device sends its format, is told how long the argument block is, and sends that. Then the
 //! host asks for one string a lane at a time, until a reply that asks no lane for any: the result.
 
-use jitport_core::ports::mailbox::printf::{Format, Packing};
+use jitport_core::ports::mailbox::printf::{DeviceString, Format, Packing};
 
 use super::Libc;
 use super::fault::Fault;
 use super::output::{Target, write_lanes};
 use super::wave::{FAILED, Wave, bytes_of};
+use crate::device::Claim;
 
 /// The strings of one lane's call.
 #[derive(Clone, Default)]
 struct Strings {
-    addresses: Vec<u64>,
-    /// Those that have come, end to end.
+    wanted: Vec<DeviceString>,
+    /// What to ask the lane for.
+    next: Option<u64>,
+    /// What has come, end to end.
     bytes: Vec<u8>,
     ends: Vec<usize>,
-    are_too_long: bool,
+    /// How much had come before the reply that is coming.
+    settled: usize,
+    fault: Option<Fault>,
 }
 
 impl Strings {
-    fn next_address(&self) -> Option<u64> {
-        self.addresses.get(self.ends.len()).copied().filter(|_| !self.are_too_long)
+    fn new(format: Format, block: &[u8], claim: &mut Claim) -> Self {
+        let mut wanted = Vec::new();
+        for string in format.strings(block) {
+            if let Err(refusal) = claim.grow(size_of::<(DeviceString, usize)>()) {
+                return Self::failed(refusal.into());
+            }
+            wanted.push(string);
+        }
+        Self { next: wanted.first().map(|string| string.address()), wanted, ..Self::default() }
     }
 
-    /// Takes more of the string that was asked for. Together the strings stay within `limit`.
-    fn extend(&mut self, piece: &[u8], limit: usize) {
-        if self.next_address().is_some() {
-            self.are_too_long = piece.len() > limit - self.bytes.len();
-            if !self.are_too_long {
-                self.bytes.extend_from_slice(piece);
+    fn failed(fault: Fault) -> Self {
+        Self { fault: Some(fault), ..Self::default() }
+    }
+
+    /// Takes more of the reply. Together the strings stay within `limit`.
+    ///
+    /// A lane that was asked for nothing sends an empty filler, which is no argument.
+    fn extend(&mut self, piece: &[u8], limit: usize, claim: &mut Claim) {
+        if self.next.is_none() {
+            return;
+        }
+        let fits = piece.len() <= limit - self.bytes.len();
+        match if fits {
+            claim.grow(piece.len()).map_err(Fault::from)
+        } else {
+            Err(Fault::TooLong(limit))
+        } {
+            Ok(()) => self.bytes.extend_from_slice(piece),
+            Err(fault) => {
+                claim.shrink(self.bytes.len());
+                *self = Self::failed(fault);
             }
         }
     }
 
-    /// A lane that was asked for nothing sends an empty filler, which is no argument.
-    fn end_string(&mut self, was_too_long: bool) {
-        if self.next_address().is_some() {
-            self.are_too_long = was_too_long;
-            self.ends.push(self.bytes.len());
+    fn end_reply(&mut self) {
+        let Some(string) = self.wanted.get(self.ends.len()) else { return };
+        let fetched = &self.bytes[self.ends.last().copied().unwrap_or(0)..];
+        // After an empty reply, to ask again would be to ask for ever.
+        self.next = string.rest(fetched).filter(|_| self.bytes.len() > self.settled);
+        self.settled = self.bytes.len();
+        if self.next.is_none() {
+            self.ends.push(self.settled);
+            self.next = self.wanted.get(self.ends.len()).map(|string| string.address());
         }
     }
 
@@ -61,15 +92,13 @@ impl Libc {
         let mut strings = wave.for_each_lane(Strings::default());
         for lane in wave.exchange.lanes() {
             let block = blocks[lane].as_deref().unwrap_or_default();
-            strings[lane].addresses.extend(format(lane).strings(block));
+            strings[lane] = Strings::new(format(lane), block, &mut wave.claim);
         }
         fetch(&mut wave, &mut strings, limit).await;
 
         let written = write_lanes(&mut wave, &self.streams, &handles, |lane, text| {
             let (source, block) = (bytes_of(&texts[lane])?, bytes_of(&blocks[lane])?);
-            if strings[lane].are_too_long {
-                return Err(Fault::TooLong(limit));
-            }
+            strings[lane].fault.take().map_or(Ok(()), Err)?;
             let emit = |part: &[u8]| text.extend_from_slice(part);
             let printed = format(lane).print(block, strings[lane].iter(), limit, emit);
             printed.map(drop).map_err(|error| Fault::Format(error, source.into()))
@@ -82,13 +111,15 @@ impl Libc {
 }
 
 async fn fetch(wave: &mut Wave<'_, '_>, strings: &mut [Strings], limit: usize) {
-    let exchange = &mut *wave.exchange;
-    while strings.iter().any(|strings| strings.next_address().is_some()) {
-        let ask = |lane: usize| [0, strings[lane].next_address().unwrap_or(0), 0, 0, 0, 0, 0, 0];
-        exchange.send(ask).await;
-        let too_long = exchange.recv_stream(|lane, piece| strings[lane].extend(piece, limit)).await;
-        for lane in exchange.lanes() {
-            strings[lane].end_string(too_long.contains(lane));
+    let Wave { exchange, claim, .. } = wave;
+    while strings.iter().any(|strings| strings.next.is_some()) {
+        exchange.send(|lane| [0, strings[lane].next.unwrap_or(0), 0, 0, 0, 0, 0, 0]).await;
+        let keep = |lane: usize, piece: &[u8]| strings[lane].extend(piece, limit, claim);
+        for lane in exchange.recv_stream(keep).await {
+            if strings[lane].next.is_some() {
+                strings[lane] = Strings::failed(Fault::TooLong(limit));
+            }
         }
+        strings.iter_mut().for_each(Strings::end_reply);
     }
 }

@@ -7,14 +7,14 @@ pub(super) async fn increment(wave: Wave<'_, '_>) {
 }
 
 /// Follows each kind of step with each. One count is shared by the lanes.
-pub(super) async fn interface(Wave { exchange, .. }: Wave<'_, '_>) {
+pub(super) async fn interface(wave: Wave<'_, '_>) {
     enum Step {
         Recv,
         Send,
     }
     use Step::{Recv, Send};
 
-    let mut last = Send;
+    let (exchange, mut last) = (wave.exchange, Send);
     exchange.recv(|_, [flag, ..]| last = if flag == 0 { Send } else { Recv }).await;
     let mut count = 0u64;
     for step in [Recv, Send, Recv, Send, Recv, Recv, Send, Send, last] {

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::fault::Fault;
-use crate::device::{Exchange, Packet};
+use crate::device::{Claim, Exchange, Packet};
 
 /// The `-1` or `EOF` with which most C functions fail.
 pub(super) const FAILED: u64 = u64::MAX;
@@ -14,6 +14,8 @@ pub(super) type Sent = Result<Vec<u8>, Fault>;
 /// One wave's call of one C function. The lists that it gives and takes are indexed by lane.
 pub(super) struct Wave<'a, 'port> {
     pub(super) exchange: &'a mut Exchange<'port>,
+    /// For the bytes that the call keeps until it ends.
+    pub(super) claim: Claim<'port>,
     function: &'static str,
     has_complained: bool,
 }
@@ -21,7 +23,7 @@ pub(super) struct Wave<'a, 'port> {
 impl<'a, 'port> Wave<'a, 'port> {
     /// Makes the wave, once it is told the function's name for the log.
     pub(super) fn calling(exchange: &'a mut Exchange<'port>) -> impl FnOnce(&'static str) -> Self {
-        |function| Self { exchange, function, has_complained: false }
+        |function| Self { claim: exchange.claim(), exchange, function, has_complained: false }
     }
 
     pub(super) fn for_each_lane<T: Clone>(&self, value: T) -> Vec<T> {
@@ -42,9 +44,13 @@ impl<'a, 'port> Wave<'a, 'port> {
     }
 
     pub(super) async fn bytes(&mut self) -> Vec<Sent> {
-        let limit = self.exchange.max_stream();
         let sent = self.exchange.recv_bytes().await;
-        sent.into_iter().map(|bytes| bytes.map_err(|_| Fault::TooLong(limit))).collect()
+        let keep = |sent: Result<Vec<u8>, _>| {
+            let bytes = sent?;
+            self.claim.grow(bytes.len())?;
+            Ok(bytes)
+        };
+        sent.into_iter().map(keep).collect()
     }
 
     /// Each lane's C string, without its NUL.

@@ -18,9 +18,12 @@ bitflags::bitflags! {
 pub(super) enum Amount {
     Absent,
     Written(usize),
-    /// `*`: an `int` before the value.
-    Passed,
+    /// `*`, an `int` before the value, or `*2$`.
+    Passed(Position),
 }
+
+/// Which argument, from 0, if the format numbers them.
+pub(super) type Position = Option<usize>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Radix {
@@ -76,10 +79,22 @@ impl Conversion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Directive<'a> {
     pub(super) source: &'a [u8],
+    pub(super) position: Position,
     pub(super) flags: Flags,
     pub(super) width: Amount,
     pub(super) precision: Amount,
     pub(super) conversion: Conversion,
+}
+
+impl Directive<'_> {
+    /// The arguments that it takes, in order, each with its size.
+    pub(super) fn items(self) -> impl Iterator<Item = (Position, usize)> {
+        let star =
+            |amount| if let Amount::Passed(position) = amount { (position, 4) } else { (None, 0) };
+        let items =
+            [star(self.width), star(self.precision), (self.position, self.conversion.size())];
+        items.into_iter().filter(|&(_, size)| size > 0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,10 +122,11 @@ impl<'a> Iterator for Pieces<'a> {
 impl<'a> Pieces<'a> {
     fn directive(&mut self) -> Directive<'a> {
         let start = self.0;
-        self.skip(b"%");
+        self.eat(b"%");
+        let position = self.position();
         let mut flags = self.flags();
         let width = self.amount();
-        let precision = match self.skip(b".").then(|| self.amount()) {
+        let precision = match self.eat(b".").then(|| self.amount()) {
             Some(Amount::Absent) => Amount::Written(0),
             precision => precision.unwrap_or(Amount::Absent),
         };
@@ -138,7 +154,7 @@ impl<'a> Pieces<'a> {
             _ => Conversion::Unknown,
         };
         let source = &start[..start.len() - self.0.len()];
-        Directive { source, flags, width, precision, conversion }
+        Directive { source, position, flags, width, precision, conversion }
     }
 
     fn flags(&mut self) -> Flags {
@@ -159,16 +175,27 @@ impl<'a> Pieces<'a> {
     }
 
     fn amount(&mut self) -> Amount {
-        if self.skip(b"*") {
-            return Amount::Passed;
+        if self.eat(b"*") {
+            return Amount::Passed(self.position());
         }
+        self.number().map_or(Amount::Absent, Amount::Written)
+    }
+
+    fn position(&mut self) -> Position {
+        let mut ahead = self.clone();
+        let position = ahead.number()?.checked_sub(1)?;
+        ahead.eat(b"$").then(|| self.0 = ahead.0)?;
+        Some(position)
+    }
+
+    fn number(&mut self) -> Option<usize> {
         let mut written = None;
         while let [digit @ b'0'..=b'9', rest @ ..] = self.0 {
             let tens = written.unwrap_or(0usize).saturating_mul(10);
             written = Some(tens.saturating_add(usize::from(digit - b'0')));
             self.0 = rest;
         }
-        written.map_or(Amount::Absent, Amount::Written)
+        written
     }
 
     /// The bits of an integer with the length modifier that comes next.
@@ -188,7 +215,7 @@ impl<'a> Pieces<'a> {
         bits
     }
 
-    fn skip(&mut self, prefix: &[u8]) -> bool {
+    fn eat(&mut self, prefix: &[u8]) -> bool {
         self.0.strip_prefix(prefix).map(|rest| self.0 = rest).is_some()
     }
 }

@@ -79,6 +79,22 @@ impl<'a> Output<'a> {
         self.field(style.without(Flags::ZEROS), [text, b""], &[])
     }
 
+    /// The same for `characters`, which take `len` bytes as UTF-8.
+    pub(super) fn characters(
+        &mut self,
+        style: Style,
+        len: usize,
+        characters: impl Iterator<Item = char>,
+    ) -> Result<(), PrintfError> {
+        self.claim(len.max(style.width))?;
+        let padding = style.width.saturating_sub(len);
+        let before = if style.has(Flags::LEFT) { 0 } else { padding };
+        self.repeat(&[b' '; 64], before);
+        characters.for_each(|character| (self.emit)(character.encode_utf8(&mut [0; 4]).as_bytes()));
+        self.repeat(&[b' '; 64], padding - before);
+        Ok(())
+    }
+
     /// Prints a field. Spaces go around it; the `0` flag's padding goes after the `prefixes`.
     pub(super) fn field(
         &mut self,

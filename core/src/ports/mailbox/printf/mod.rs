@@ -10,7 +10,7 @@
 //! assert_eq!(format.block_len(), 12);
 //!
 //! let block = [&7u32.to_le_bytes()[..], &0x1000u64.to_le_bytes()].concat();
-//! assert!(format.strings(&block).eq([0x1000]));
+//! assert!(format.strings(&block).map(|string| string.address()).eq([0x1000]));
 //!
 //! let mut text = Vec::new();
 //! format.print(&block, [&b"seas\0"[..]], 80, |part| text.extend_from_slice(part))?;
@@ -24,15 +24,17 @@ mod field;
 mod float;
 mod integer;
 mod rounding;
+mod string;
 #[cfg(test)]
 mod tests;
 
 use core::ffi::CStr;
 
-use arguments::Arguments;
 pub use arguments::Packing;
-use directive::{Amount, Conversion, Directive, Piece, Pieces};
+use arguments::{Arguments, MOST_NUMBERED};
+use directive::{Conversion, Directive, Piece, Pieces, Position};
 use field::{Output, Style};
+pub use string::DeviceString;
 
 /// Why a format could not be printed to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,18 +49,21 @@ pub enum PrintfError {
         /// The limit in force.
         limit: usize,
     },
-    /// The value of a `%lc` is no character.
-    #[error("the value of %lc, {0:#x}, is not a character")]
+    /// A value in a `%lc` or a `%ls` is no character.
+    #[error("{0:#x} is not a character")]
     NotACharacter(u32),
-    /// The format has a `%ls`. A device sends strings only up to their first zero byte.
-    #[error("wide strings (%ls) cannot be fetched from a device")]
-    WideString,
+    /// The format has a `%1$d` or the like, and does not tell where its arguments lie.
+    #[error(
+        "a format that numbers one argument must number all, each with one size, \
+         from 1 to at most {MOST_NUMBERED} without a gap"
+    )]
+    Numbering,
 }
 
 /// A C format string, from a device with 64-bit pointers.
 ///
-/// It prints as glibc does in the C locale, except that `%lc` gives UTF-8, and that what is not a
-/// conversion (`%m` and `%1$d` among them) is printed as it is written.
+/// It prints as glibc does in the C locale, except that `%lc` and `%ls` give UTF-8, and that what
+/// is not a conversion (`%m` among them) is printed as it is written.
 #[derive(Clone, Copy, Debug)]
 pub struct Format<'a> {
     text: &'a [u8],
@@ -73,25 +78,31 @@ impl<'a> Format<'a> {
 
     /// The bytes of arguments that the format consumes.
     pub fn block_len(self) -> usize {
-        let star = |amount| if amount == Amount::Passed { 4 } else { 0 };
-        self.directives().fold(0, |offset, it| {
-            let sizes = [star(it.width), star(it.precision), it.conversion.size()];
-            sizes.into_iter().fold(offset, |offset, size| self.packing.end_of(size, offset))
-        })
+        match arguments::numbered(self).as_deref() {
+            Ok([]) => self.items().fold(0, |offset, (_, size)| self.packing.end_of(size, offset)),
+            Ok([.., end]) => usize::from(*end),
+            Err(_) => 0,
+        }
     }
 
-    /// The device's addresses of the strings to fetch: each `%s` in `block` that is not null.
-    pub fn strings(self, block: &[u8]) -> impl Iterator<Item = u64> {
-        let mut arguments = Arguments::new(block, self.packing);
+    /// The strings to fetch: one for each `%s` and `%ls` whose pointer in `block` is not null.
+    pub fn strings(self, block: &[u8]) -> impl Iterator<Item = DeviceString> {
+        let mut arguments = Arguments::new(self, block).ok();
         self.directives()
-            .map_while(move |it| Some((it.conversion, arguments.take(&it).ok()?.1)))
-            .filter(|&(conversion, address)| conversion == Conversion::String && address != 0)
-            .map(|(_, address)| address)
+            .map_while(move |it| Some((it.conversion, arguments.as_mut()?.take(&it).ok()?)))
+            .filter_map(|(conversion, (style, address))| {
+                let wide = match conversion {
+                    Conversion::String => None,
+                    Conversion::WideString => Some(style.precision.unwrap_or(usize::MAX)),
+                    _ => return None,
+                };
+                (address != 0).then_some(DeviceString { address, wide })
+            })
     }
 
     /// Hands the text to `emit`, a part at a time, and returns its length.
     ///
-    /// `strings` are what lies at the addresses that [`strings`](Self::strings) gave, in that
+    /// `strings` are the bytes of those that [`strings`](Self::strings) gave, in that
     /// order. Each ends at its first NUL if it has one. No more than `limit` bytes are emitted, nor
     /// more than an `int` can count. After an error, the text before it has been emitted.
     pub fn print<'s>(
@@ -101,7 +112,7 @@ impl<'a> Format<'a> {
         limit: usize,
         mut emit: impl FnMut(&[u8]),
     ) -> Result<usize, PrintfError> {
-        let mut arguments = Arguments::new(block, self.packing);
+        let mut arguments = Arguments::new(self, block)?;
         let mut strings = strings.into_iter();
         let mut output = Output::new(limit, &mut emit);
         for piece in Pieces(self.text) {
@@ -114,6 +125,10 @@ impl<'a> Format<'a> {
             }
         }
         Ok(output.written())
+    }
+
+    fn items(self) -> impl Iterator<Item = (Position, usize)> {
+        self.directives().flat_map(Directive::items)
     }
 
     fn directives(self) -> impl Iterator<Item = Directive<'a>> {
@@ -132,7 +147,7 @@ fn convert(
     strings: &mut dyn Iterator<Item = &[u8]>,
 ) -> Result<(), PrintfError> {
     const NULL: &[u8] = b"(null)";
-    let longest = style.precision.unwrap_or(usize::MAX);
+    let mut fetched = || strings.next().ok_or(PrintfError::TooFewArguments);
     match directive.conversion {
         Conversion::Signed { bits } => integer::signed(output, style, value, bits),
         Conversion::Unsigned { bits, radix } => {
@@ -142,18 +157,14 @@ fn convert(
         Conversion::Float(notation) => float::print(output, style, f64::from_bits(value), notation),
         Conversion::Byte => output.word(style, &[value as u8]),
         Conversion::WideCharacter => {
-            let code = value as u32;
-            let character = char::from_u32(code).ok_or(PrintfError::NotACharacter(code))?;
-            output.word(style, character.encode_utf8(&mut [0; 4]).as_bytes())
+            output.word(style, string::character(value as u32)?.encode_utf8(&mut [0; 4]).as_bytes())
         }
-        Conversion::String if value == 0 => {
-            output.word(style, if longest < NULL.len() { b"" } else { NULL })
+        Conversion::String | Conversion::WideString if value == 0 => {
+            let is_cut = style.precision.is_some_and(|longest| longest < NULL.len());
+            output.word(style, if is_cut { b"" } else { NULL })
         }
-        Conversion::String => {
-            let string = before_nul(strings.next().ok_or(PrintfError::TooFewArguments)?);
-            output.word(style, string.get(..longest).unwrap_or(string))
-        }
-        Conversion::WideString => Err(PrintfError::WideString),
+        Conversion::String => string::narrow(output, style, fetched()?),
+        Conversion::WideString => string::wide(output, style, fetched()?),
         Conversion::Count => Ok(()),
         Conversion::Percent => output.text(b"%"),
         Conversion::Unknown => output.text(directive.source),

@@ -30,7 +30,9 @@ fn blocks_are_as_long_as_a_gpu_lays_them_out() {
         ("%*lu %.*p", 24, 32),
         ("%ld %lld %jd %zd %td %qd %Ld", 56, 56),
         ("%w8d %w16d %w32d %w64d", 20, 24),
-        ("%y %1$d %", 0, 0),
+        ("%y %0$d %", 0, 0),
+        ("%3$s %2$s %1$d %2$p %%", 20, 24),
+        ("$%d", 4, 4),
         ("%d\0%d", 4, 4),
     ] {
         let len = |packing| Format::new(format.as_bytes(), packing).block_len();
@@ -42,7 +44,7 @@ fn blocks_are_as_long_as_a_gpu_lays_them_out() {
 fn only_strings_that_are_not_null_are_fetched() {
     let block = [1u64, 0, 3, 4, 5].map(u64::to_le_bytes).concat();
     let format = Format::new(b"%s %s %p %n %s %s", Packing::Aligned);
-    assert!(format.strings(&block).eq([1, 5]));
+    assert!(format.strings(&block).map(DeviceString::address).eq([1, 5]));
 }
 
 #[test]
@@ -56,7 +58,7 @@ fn percent_n_consumes_its_pointer_and_writes_nothing() {
 
 #[test]
 fn what_is_not_a_conversion_is_printed_as_written() {
-    for format in ["%", "100%", "%-08.3ly", "%m", "%1$d", "%w7d", "%é"] {
+    for format in ["%", "100%", "%-08.3ly", "%m", "%0$d", "%1$y", "%w7d", "%é"] {
         assert_eq!(print(format, &[], &[]).unwrap(), format);
     }
 }
@@ -75,13 +77,30 @@ fn exact_widths_cut_their_values() {
 }
 
 #[test]
-fn wide_characters_are_utf_8_and_wide_strings_are_refused() {
+fn wide_characters_are_utf_8() {
     assert_eq!(print("%4lc", &0x20acu32.to_le_bytes(), &[]).unwrap(), " €");
     assert_eq!(
         print("%lc", &0xd800u32.to_le_bytes(), &[]),
         Err(PrintfError::NotACharacter(0xd800))
     );
-    assert_eq!(print("%ls", &[1; 8], &[]), Err(PrintfError::WideString));
+}
+
+#[test]
+fn numbered_arguments_may_be_used_twice_and_as_stars() {
+    let block = [7u32, 4, 2].map(u32::to_le_bytes).concat();
+    assert_eq!(print("%1$*2$.*3$d|%1$-*2$x|%3$d%%", &block, &[]).unwrap(), "  07|7   |2%");
+}
+
+#[test]
+fn a_format_that_does_not_tell_where_its_numbered_arguments_lie_is_an_error() {
+    let up_to = |last: usize| String::from_iter((1..=last).map(|it| std::format!("%{it}$n")));
+    assert_eq!(print(&up_to(128), &[0; 1024], &[]).unwrap(), "");
+    for format in
+        ["%1$d %d", "%1$*d", "%*1$d", "%2$d", "%1$d %1$ld", "%99999999999999999999$d", &up_to(129)]
+    {
+        assert_eq!(print(format, &[0; 2000], &[]), Err(PrintfError::Numbering), "{format}");
+        assert_eq!(Format::new(format.as_bytes(), Packing::Aligned).block_len(), 0);
+    }
 }
 
 #[test]

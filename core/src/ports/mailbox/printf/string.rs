@@ -1,0 +1,57 @@
+//! `%s` and `%ls`, whose text lies on the device.
+
+use super::field::{Output, Style};
+use super::{PrintfError, before_nul};
+
+/// A GPU's `wchar_t`.
+const UNIT: usize = size_of::<u32>();
+
+/// A string to fetch from the device.
+///
+/// Asked for an address, a device sends what lies there up to and with the first zero byte. That is
+/// all of a `%s`. A `%ls` has a zero in each character, and takes up to three requests for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceString {
+    pub(super) address: u64,
+    /// If it is wide, the most characters that can be printed.
+    pub(super) wide: Option<usize>,
+}
+
+impl DeviceString {
+    /// Where it starts. This is not null.
+    pub fn address(self) -> u64 {
+        self.address
+    }
+
+    /// The address to ask for next, unless the replies that were `fetched` so far are all of it.
+    pub fn rest(self, fetched: &[u8]) -> Option<u64> {
+        let (units, part) = fetched.as_chunks::<UNIT>();
+        let has_ended = units.len() >= self.wide? || units.last() == Some(&[0; UNIT]);
+        let address = self.address.checked_add(fetched.len() as u64);
+        address.filter(|_| !has_ended || !part.is_empty())
+    }
+}
+
+pub(super) fn narrow(output: &mut Output, style: Style, bytes: &[u8]) -> Result<(), PrintfError> {
+    let text = before_nul(bytes);
+    output.word(style, style.precision.and_then(|longest| text.get(..longest)).unwrap_or(text))
+}
+
+/// Prints UTF-8. The width and the precision count bytes, and no character is cut.
+pub(super) fn wide(output: &mut Output, style: Style, bytes: &[u8]) -> Result<(), PrintfError> {
+    let codes = bytes.as_chunks::<UNIT>().0.iter().map(|&unit| u32::from_le_bytes(unit));
+    let longest = style.precision.unwrap_or(usize::MAX);
+    let (mut count, mut len) = (0, 0);
+    for code in codes.clone().take_while(|&code| code != 0) {
+        // Beyond the precision there need be no character.
+        if len == longest || len + character(code)?.len_utf8() > longest {
+            break;
+        }
+        (count, len) = (count + 1, len + character(code)?.len_utf8());
+    }
+    output.characters(style, len, codes.take(count).filter_map(char::from_u32))
+}
+
+pub(super) fn character(code: u32) -> Result<char, PrintfError> {
+    char::from_u32(code).ok_or(PrintfError::NotACharacter(code))
+}
