@@ -21,6 +21,15 @@ fn a_function_keeps_what_its_builder_was_told() {
 }
 
 #[test]
+fn a_function_can_be_begun_on_one_thread_and_published_on_another() {
+    let rig = Rig::new();
+    let (mut builder, code) = (rig.runtime.builder("f").unwrap(), rig.runtime.heap().publish(&[7]));
+    builder.reference(key(1)).unwrap();
+    let function = thread::scope(|scope| scope.spawn(|| builder.publish(code?)).join()).unwrap();
+    assert_eq!(rig.name_at(function.unwrap().code().start()).as_deref(), Some("f"));
+}
+
+#[test]
 fn a_function_stays_until_it_is_retired_and_then_all_of_it_goes_in_order() {
     let rig = Rig::observed();
     let function = rig.try_publish("f", 2, |builder| {
@@ -143,6 +152,28 @@ fn a_group_goes_when_its_last_member_can() {
     assert_eq!(living, ["a", "b", "c"]);
     drop(last);
     assert_eq!(rig.reclaim(), 0);
+}
+
+#[test]
+fn a_collector_that_visits_and_then_reclaims_does_not_hold_up_what_it_visited() {
+    let rig = Rig::new();
+    rig.publish("f", |_| Ok(())).retire();
+    let (_guard, mut visited) = (rig.enter(), 0);
+    rig.runtime.visit_functions(|_| visited += 1);
+    assert_eq!((visited, rig.reclaim()), (1, 0));
+}
+
+#[test]
+fn a_function_outlasts_each_visit_of_it_and_no_longer() {
+    let rig = Rig::new();
+    let functions = ["a", "b", "c"].map(|name| rig.publish(name, |_| Ok(())));
+    functions.into_iter().for_each(|function| function.retire());
+    let mut visited = Vec::new();
+    rig.runtime.visit_functions(|function| {
+        rig.runtime.visit_functions(|_| _ = rig.reclaim());
+        visited.push((String::from(function.name()), rig.reclaim()));
+    });
+    assert_eq!((visited, rig.reclaim()), (std::vec![("a".into(), 1)], 0));
 }
 
 #[test]
