@@ -8,6 +8,7 @@ mod threads;
 #[path = "../../../std-shell/src/device/worker.rs"]
 mod worker;
 
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use jitport_core::platform::fake::Fake;
@@ -17,6 +18,7 @@ use jitport_core::ports::mailbox::fake::FakeImage;
 use jitport_core::ports::mailbox::{
     Exchange, Geometry, ImageId, Layout, Limits, Mailbox, Mask, Server,
 };
+use loom::sync::atomic::AtomicBool;
 use loom::thread::{self, JoinHandle};
 
 use signal::{Interrupt, Yield};
@@ -216,11 +218,17 @@ fn a_message_that_was_posted_before_a_stop_is_handled() {
 fn a_message_that_races_a_stop_is_handled_once_or_is_still_in_its_port() {
     model(|| {
         let (rig, worker, _) = Rig::started();
-        let image = rig.image.clone();
-        let wave = spawn(move || post(&image, 1));
+        let (image, has_posted) = (rig.image.clone(), Arc::new(AtomicBool::new(false)));
+        let posted = has_posted.clone();
+        let wave = spawn(move || {
+            post(&image, 1);
+            posted.store(true, Release);
+        });
+        let was_in_time = has_posted.load(Acquire);
         worker.stop(vec![rig.id]).1.unwrap();
         wave.join().unwrap();
         let is_free = rig.image.client().try_open(NOTE, Mask::first(1)).is_some();
+        assert!(is_free || !was_in_time);
         assert_eq!(rig.notes(), if is_free { vec![1] } else { vec![] });
     });
 }

@@ -86,6 +86,15 @@ fn a_count_that_is_too_low_is_mended_and_doubted() {
     assert_eq!((rig.tenths_of_naps(), rig.signal.count()), (10, 0));
 }
 
+/// Another server on the signal may have cleared the count.
+#[test]
+fn an_open_exchange_is_polled_whatever_the_count() {
+    let mut rig = Rig::new();
+    post(&rig.load(1, 1), SINK, 57);
+    rig.signal.subtract(1);
+    assert_eq!(rig.rest(), SHORTEST);
+}
+
 #[test]
 fn a_dropped_interrupt_costs_one_timeout_and_then_the_server_polls() {
     let mut rig = Rig::new();
