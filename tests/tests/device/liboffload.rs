@@ -5,7 +5,7 @@
 use std::ffi::{CStr, CString, c_void};
 use std::path::PathBuf;
 use std::sync::{Arc, Barrier, Mutex};
-use std::{mem, thread};
+use std::{env, mem, thread};
 
 use jitport::device::{
     Attached, Callback, CallbackFn, Error, Handled, HostDevice, HostOptions, Layout, Libc, Server,
@@ -21,8 +21,23 @@ use crate::rig::{IMPATIENT, INCREMENT, Kept, Kernel, Rig, ask, in_role, options,
 
 pub(crate) const ROLE: &str = "beside-liboffload";
 
+const SCENE: &str = "JITPORT_TEST_SCENE";
+
+/// It takes the ports, the width and each wave's calls.
+type Launch = extern "C" fn(u32, u32, u32) -> u32;
+type Scene = (&'static str, fn(Launch));
+
+const SCENES: [Scene; 4] = [
+    ("handing_over", handlers_are_handed_over_and_taken_back),
+    ("stopping", a_stop_waits_for_a_handler_that_is_running),
+    ("dropping", a_handler_may_drop_its_server_but_not_wait_for_it),
+    ("declining", a_handler_that_declines_too_late_is_the_last_to_be_asked),
+];
+
 pub(crate) fn tests() -> Vec<Trial> {
-    tests![handlers_are_handed_to_liboffload, a_callback_for_liboffload_is_a_handler]
+    let mut tests = tests![a_callback_for_liboffload_is_a_handler];
+    tests.extend(tests![for SCENES.map(|(name, _)| name) => under_liboffload]);
+    tests
 }
 
 fn build(workshop: &Workshop, layout: Layout) -> Result<PathBuf, Missing> {
@@ -41,24 +56,23 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> F {
     }
 }
 
-fn handlers_are_handed_to_liboffload() -> Outcome {
+fn under_liboffload(scene: &str) -> Outcome {
     let workshop = Workshop::new();
     for layout in [Layout::V1, Layout::V2] {
-        process::run(in_role(ROLE).env("LD_PRELOAD", build(&workshop, layout)?)).assert_status(0);
+        process::run(in_role(ROLE).env(SCENE, scene).env("LD_PRELOAD", build(&workshop, layout)?))
+            .assert_status(0);
     }
     Ok(())
 }
 
-/// It takes the ports, the width and each wave's calls.
-type Launch = extern "C" fn(u32, u32, u32) -> u32;
-
 pub(crate) fn beside_liboffload() {
     // SAFETY: that is its type.
     let launch: Launch = unsafe { function(libc::RTLD_DEFAULT, c"launch") };
-    a_stop_waits_for_a_handler_that_is_running(launch);
-    a_handler_may_drop_its_server_but_not_wait_for_it(launch);
-    a_handler_that_declines_too_late_is_the_last_to_be_asked(launch);
+    let wanted = env::var(SCENE).unwrap();
+    SCENES.iter().find(|(name, _)| *name == wanted).unwrap().1(launch);
+}
 
+fn handlers_are_handed_over_and_taken_back(launch: Launch) {
     let (bystander, server) = (Server::new(options()), Server::new(options()));
     let image = HostDevice::new(HostOptions::new()).image();
     bystander.start().unwrap();
