@@ -2,8 +2,13 @@
 
 use std::slice;
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, NativeEndian, UnwindSection};
+use gimli::{
+    BaseAddresses, CieOrFde, CommonInformationEntry, EhFrame, EndianSlice, NativeEndian,
+    UnwindSection,
+};
 use jitport_core::platform::{PlatformError, Span};
+
+const RELATIVE: &str = "its addresses are relative";
 
 /// In words, for the alignment that unwinders assume. Zeros follow it, which is how it ends.
 pub(super) struct UnwindTable(Vec<u64>);
@@ -32,21 +37,65 @@ impl UnwindTable {
 
 fn count_entries(bytes: &[u8], code: Span) -> Result<usize, &'static str> {
     let explain = |error| match error {
-        gimli::Error::PcRelativePointerButSectionBaseIsUndefined => "its addresses are relative",
+        gimli::Error::PcRelativePointerButSectionBaseIsUndefined => RELATIVE,
         _ => "it is not an .eh_frame section",
     };
     let (section, no_bases) = (EhFrame::new(bytes, NativeEndian), BaseAddresses::default());
     let (mut entries, mut count) = (section.entries(&no_bases), 0);
     while let Some(entry) = entries.next().map_err(explain)? {
-        let CieOrFde::Fde(entry) = entry else { continue };
-        let entry = entry.parse(EhFrame::cie_from_offset).map_err(explain)?;
+        let entry = match entry {
+            CieOrFde::Cie(common) => {
+                check_common(&common, bytes)?;
+                continue;
+            }
+            CieOrFde::Fde(entry) => entry.parse(EhFrame::cie_from_offset).map_err(explain)?,
+        };
+        check_length(&bytes[entry.offset()..])?;
+        // It may lie inside another entry, where the walk does not see it.
+        check_common(entry.cie(), bytes)?;
         let (start, end) = (entry.initial_address(), code.end().get());
         if !(code.start().get()..end).contains(&start) || entry.len() > end - start {
             return Err("it describes addresses outside the function");
         }
+        // libgcc's search can stop at one, and miss the entry beside it.
+        if entry.len() == 0 {
+            return Err("it has an entry for no address");
+        }
         count += 1;
     }
     Ok(count)
+}
+
+/// gimli reads more of DWARF than unwinders do. This refuses what they would read differently.
+fn check_common(
+    common: &CommonInformationEntry<EndianSlice<'_, NativeEndian>>,
+    section: &[u8],
+) -> Result<(), &'static str> {
+    const AUGMENTATION_OFFSET: usize = 9;
+    let bytes = &section[common.offset()..];
+    check_length(bytes)?;
+    if !matches!(common.version(), 1 | 3) {
+        return Err("its version is neither 1 nor 3");
+    }
+    let words = match size_of::<usize>() {
+        8 => [gimli::DW_EH_PE_absptr, gimli::DW_EH_PE_udata8, gimli::DW_EH_PE_sdata8],
+        _ => [gimli::DW_EH_PE_absptr, gimli::DW_EH_PE_udata4, gimli::DW_EH_PE_sdata4],
+    };
+    // Of two encodings, libgcc takes the first and gimli the last.
+    let letters = bytes[AUGMENTATION_OFFSET..].iter().take_while(|&&letter| letter != 0);
+    let has_several = letters.filter(|&&letter| letter == b'R').count() > 1;
+    match common.fde_address_encoding() {
+        Some(encoding) if encoding.application() == gimli::DW_EH_PE_pcrel => Err(RELATIVE),
+        Some(encoding) if has_several || !words.contains(&encoding) => {
+            Err("its addresses are not plain words")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// libgcc takes the mark of a 64-bit length for a length, and goes on reading 4 GiB further.
+fn check_length(entry: &[u8]) -> Result<(), &'static str> {
+    if entry.starts_with(&[0xff; 4]) { Err("an entry has a 64-bit length") } else { Ok(()) }
 }
 
 #[cfg(test)]

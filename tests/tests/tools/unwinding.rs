@@ -104,11 +104,37 @@ fn a_bad_table_is_refused_with_its_fault() -> Outcome {
     let register = |table: &[u8]| unsafe { UNWINDER.register(&Listing::new("f", code, table)) };
     let mut relative = good.clone();
     relative[9..22].copy_from_slice(b"zR\0\x01\x78\x10\x01\x1b\x0c\x07\x08\x90\x01");
+    // gimli reads each of these. libgcc crashes, aborts, or takes them for other addresses.
+    let augmented = |letters: &[u8], encodings: &[u8]| {
+        let rest = [0, 1, 0x78, 16, encodings.len() as u8];
+        let mut table = good.clone();
+        table[9..24].fill(0);
+        table.splice(
+            9..9 + letters.len() + 5 + encodings.len(),
+            [letters, &rest, encodings].concat(),
+        );
+        table[48..].fill(0);
+        table
+    };
+    let (indirect, twice) = (augmented(b"zR", &[0x80]), augmented(b"zRR", &[0x80, 0]));
+    let mut leb = augmented(b"zR", &[1]);
+    let start = (0..8).map(|at| (code.start().get() >> (7 * at)) as u8 | 0x80);
+    leb.splice(32..48, start.chain([0, 1]).chain([0; 6]));
+    let wide =
+        [&good[..24], &[0xff; 4], &28u64.to_le_bytes(), &[36, 0, 0, 0], &good[32..]].concat();
+    let version_4 = [&good[..8], &[4], &good[9..]].concat();
+    let empty = unwind_table(Span::new(code.start(), 0).unwrap(), 1);
     let too_long = unwind_table(Span::new(code.start(), code.len() + 1).unwrap(), 1);
     for (table, fault) in [
         (&good[..40], "not an .eh_frame"),
         (b"text", "not an .eh_frame"),
         (&relative, "relative"),
+        (&indirect, "not plain words"),
+        (&twice, "not plain words"),
+        (&leb, "not plain words"),
+        (&wide, "64-bit length"),
+        (&version_4, "version"),
+        (&empty, "no address"),
         (&too_long, "outside the function"),
         (&unwind_table(Span::of(&good), 1), "outside the function"),
     ] {
@@ -120,8 +146,10 @@ fn a_bad_table_is_refused_with_its_fault() -> Outcome {
         let _registration = register(describes_nothing).unwrap();
         assert!(!unwinder_knows(code.start()));
     }
-    let _terminated = register(&[&good[..], &[0; 4]].concat()).unwrap();
-    assert!(unwinder_knows(code.start()));
+    for sound in [[&good[..], &[0; 4]].concat(), augmented(b"zR", &[0]), augmented(b"zRS", &[4])] {
+        let _registration = register(&sound).unwrap();
+        assert!(unwinder_knows(code.start()));
+    }
     Ok(())
 }
 
