@@ -6,7 +6,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{env, io, process, ptr};
 
@@ -72,10 +72,17 @@ impl Dump {
         let folder = root.unwrap_or_default().join(format!(".debug/jit/jitport-{pid}-{time}"));
         fs::create_dir_all(&folder)?;
         let path = folder.join(format!("jit-{pid}.dump"));
+        // Each function tries again, and would otherwise leave a folder of its own.
+        Self::create_at(&path, time).inspect_err(|_| {
+            let _ = (fs::remove_file(&path), fs::remove_dir(&folder));
+        })
+    }
+
+    fn create_at(path: &Path, time: u64) -> io::Result<Self> {
         let file =
             File::options().read(true).append(true).create_new(true).mode(0o600).open(path)?;
         let mut dump = Self::writing_to(file)?;
-        let header = [MAGIC, VERSION, FILE_HEADER_LEN, MACHINE.into(), 0, pid];
+        let header = [MAGIC, VERSION, FILE_HEADER_LEN, MACHINE.into(), 0, process::id()];
         dump.log.append(&Fields::default().u32s(&header).u64s(&[time, 0]).0)?;
 
         let (len, code) = (Os.page_size(), ProtFlags::READ | ProtFlags::EXEC);

@@ -9,15 +9,19 @@ use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::run;
 use jitport_tests::tests;
 use jitport_tests::workshop::Workshop;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::code::{Known, SPIN, caller, unwind_table};
 use crate::unwinding::unwinder_knows;
 use crate::{in_child, subject};
 
-subjects![writes_maps, fails_to_write];
+subjects![writes_maps, fails_to_write, has_no_room];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let mut tests = tests![each_process_has_its_own_map_with_a_line_for_each_function];
+    let mut tests = tests![
+        each_process_has_its_own_map_with_a_line_for_each_function,
+        a_jitdump_that_cannot_be_started_leaves_no_file,
+    ];
     tests.extend(tests![for ["map", "jitdump"] => a_failure_to_write_undoes_the_registration]);
     tests
 }
@@ -74,5 +78,24 @@ fn a_failure_to_write_undoes_the_registration(file: &str) -> Outcome {
     let code = if file == "map" { libc::ELOOP } else { libc::ENOTDIR };
     let error = &finished.assert_status(0).stdout;
     assert!(error.contains(file) && error.contains(&format!("error {code}")), "{error}");
+    Ok(())
+}
+
+fn has_no_room(_: &str) {
+    let heap = CodeHeap::new().unwrap();
+    let block = heap.publish(SPIN).unwrap();
+    setrlimit(Resource::Fsize, Rlimit { current: Some(10), maximum: Some(10) }).unwrap();
+    for _ in 0..3 {
+        // SAFETY: there is no table, and nothing is registered.
+        let outcome =
+            unsafe { Tools::new().jitdump(true).register(&Listing::new("f", block.span(), &[])) };
+        assert_eq!(outcome.unwrap_err().code(), libc::EFBIG);
+    }
+}
+
+fn a_jitdump_that_cannot_be_started_leaves_no_file() -> Outcome {
+    let workshop = Workshop::new();
+    run(subject("has_no_room", "").env("JITDUMPDIR", workshop.path())).assert_status(0);
+    assert_eq!(fs::read_dir(workshop.path().join(".debug/jit")).unwrap().count(), 0);
     Ok(())
 }
