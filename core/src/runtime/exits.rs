@@ -1,7 +1,7 @@
 //! A function's exits, and what happens when one is taken.
 
 use super::deopt::{Exit, Exits};
-use super::{Builder, FrameState, Function, Key, Position, RuntimeError};
+use super::{Builder, Function, Key, Position, RuntimeError};
 use crate::platform::RuntimePlatform;
 
 impl<P: RuntimePlatform> Builder<'_, P> {
@@ -32,7 +32,7 @@ impl<P: RuntimePlatform> Function<P> {
                 return Err(RuntimeError::OutsideCode { what: "exit", offset, len });
             }
             let states = || exit.frames().rev().map(|frame| frame.state());
-            let innermost = states().next().unwrap_or(FrameState::OUTERMOST);
+            let Some(innermost) = states().next() else { continue };
             self.check_state(innermost)?;
             if !self.frames(innermost, 0).map(|frame| frame.state).eq(states()) {
                 return Err(RuntimeError::NotAnInlineChain(exit.index()));

@@ -116,3 +116,10 @@ fn what_does_not_fit_the_function_is_refused_by_name() {
     assert_eq!(refusal(|one| exit_in(one, &[0, 1, 2], 1)), not_a_chain);
     assert_eq!(rig.runtime.heap().stats().blocks, 0);
 }
+
+#[test]
+fn an_exit_may_have_no_frame() {
+    let rig = Rig::new();
+    let function = rig.publish("f", |builder| Ok(builder.exits().draft(7)?.finish().map(drop)?));
+    assert_eq!(function.guard_failed(0, None).unwrap().frames().len(), 0);
+}
