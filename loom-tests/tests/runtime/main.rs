@@ -65,6 +65,7 @@ struct Scene {
     object: OneObject,
     cell: EntryCell<Modelled>,
     runtime: Runtime<Modelled>,
+    is_swapped: bool,
 }
 
 type Describe<'a> = &'a dyn Fn(&mut Builder<'_, Modelled>) -> Result<(), RuntimeError>;
@@ -81,15 +82,15 @@ impl Scene {
         self.publish(&|builder| builder.reference(OBJECT)).unwrap()
     }
 
-    /// Runs `here` on this thread and `there` on another.
-    fn race<T>(
-        self: &Arc<Self>,
-        here: impl FnOnce() -> T,
-        there: impl FnOnce(&Self) + 'static,
-    ) -> T {
-        let scene = Arc::clone(self);
-        let other = spawn(move || there(&scene));
-        (here(), other.join().unwrap()).0
+    /// Runs `one` and `other` at once, and gives what `one` returns.
+    fn race<T>(&self, one: impl FnOnce() -> T, other: impl FnOnce()) -> T {
+        let mut outcome = None;
+        let one = || outcome = Some(one());
+        match self.is_swapped {
+            false => beside(one, other),
+            true => beside(other, one),
+        }
+        outcome.unwrap()
     }
 
     fn assert_all_is_reclaimed(&self) {
@@ -97,36 +98,40 @@ impl Scene {
     }
 }
 
-fn model(story: fn(&Arc<Scene>)) {
-    let play = move || {
-        let platform = Modelled::new(Fake::with_page_size(256));
-        let heap = Heap::on(&platform, HeapOptions::new().size(2048)).unwrap();
-        let object = OneObject(Arc::new((UnsafeCell::new(true), AtomicUsize::new(0))));
-        let runtime = Runtime::new(heap, object.clone()).unwrap();
-        story(&Arc::new(Scene { object, cell: runtime.entry_cell(FALLBACK).unwrap(), runtime }));
-    };
+/// Each side of a race has a turn at going first, since loom overlooks a reader's race with a writer
+/// that loads before it stores.
+fn model(story: fn(&Scene)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = builder.preemption_bound.or(Some(3));
     builder.max_branches = 10_000;
-    builder.check(move || spawn(play).join().unwrap());
+    for is_swapped in [false, true] {
+        let play = move || {
+            let platform = Modelled::new(Fake::with_page_size(256));
+            let heap = Heap::on(&platform, HeapOptions::new().size(2048)).unwrap();
+            let object = OneObject(Arc::new((UnsafeCell::new(true), AtomicUsize::new(0))));
+            let runtime = Runtime::new(heap, object.clone()).unwrap();
+            let cell = runtime.entry_cell(FALLBACK).unwrap();
+            story(&Scene { object, cell, runtime, is_swapped });
+        };
+        builder.check(move || beside(|| (), play));
+    }
 }
 
-/// loom's own stacks are too small.
-fn spawn(body: impl FnOnce() + 'static) -> thread::JoinHandle<()> {
-    struct Sent<F>(F);
-    // SAFETY: loom's threads all run on one of the host's.
-    unsafe impl<F> Send for Sent<F> {}
-    let body = Sent(body);
-    thread::Builder::new().stack_size(1 << 16).spawn(move || { body }.0()).unwrap()
+/// Runs `here` on this thread, and `there` on one with a larger stack than loom's own.
+fn beside(here: impl FnOnce(), there: impl FnOnce()) {
+    let there: Box<dyn FnOnce() + '_> = Box::new(there);
+    // SAFETY: loom's threads all run on one of the host's, and this one is joined or never resumed.
+    let there: Box<dyn FnOnce() + Send> = unsafe { std::mem::transmute(there) };
+    let other = thread::Builder::new().stack_size(1 << 16).spawn(there).unwrap();
+    here();
+    other.join().unwrap();
 }
 
-/// Without the check of versions under the lock.
+/// Without the check of versions under the lock, or the acquiring load or releasing store of one.
 #[test]
 fn no_valid_function_is_left_with_a_fact_that_was_invalidated() {
     model(|scene| {
-        let (assumption, is_new) =
-            (scene.runtime.assumption().unwrap(), Arc::new(AtomicBool::new(false)));
-        let (changed, breaks) = (Arc::clone(&is_new), assumption.clone());
+        let (assumption, is_new) = (scene.runtime.assumption().unwrap(), AtomicBool::new(false));
         let compile = || {
             scene.publish(&|builder| {
                 builder.assume(&assumption)?;
@@ -134,9 +139,9 @@ fn no_valid_function_is_left_with_a_fact_that_was_invalidated() {
                 Ok(())
             })
         };
-        let published = scene.race(compile, move |_| {
-            changed.store(true, Relaxed);
-            breaks.invalidate();
+        let published = scene.race(compile, || {
+            is_new.store(true, Relaxed);
+            assumption.invalidate();
         });
         match published {
             Ok(function) if function.is_valid() => assert_eq!(function.frame_size(), 1),
@@ -157,7 +162,7 @@ fn a_thread_that_loads_an_entry_can_run_it() {
             drop(function);
             scene.runtime.reclaim();
         };
-        scene.race(retire, move |scene| {
+        scene.race(retire, || {
             for _ in 0..2 {
                 let guard = scene.runtime.enter_as(&thread).unwrap();
                 assert!(scene.cell.load(&guard) == FALLBACK || scene.object.is_alive());
@@ -174,7 +179,7 @@ fn a_look_up_can_read_what_it_finds() {
         let entry = scene.publish_with_object().code().start();
         scene.cell.function().unwrap().retire();
         let reclaim = || scene.runtime.reclaim();
-        scene.race(reclaim, move |scene| {
+        scene.race(reclaim, || {
             assert!(scene.runtime.lookup().at(entry).is_none_or(|_| scene.object.is_alive()));
         });
         scene.assert_all_is_reclaimed();
@@ -189,7 +194,7 @@ fn a_hold_from_a_look_up_is_as_good_as_any() {
         scene.cell.function().unwrap().retire();
         let thread = scene.runtime.register_thread().unwrap();
         let reclaim = || scene.runtime.reclaim();
-        scene.race(reclaim, move |scene| {
+        scene.race(reclaim, || {
             let hold = scene.runtime.lookup().at(entry).and_then(|at| at.function().hold());
             let _guard = scene.runtime.enter_as(&thread);
             assert!(hold.map(drop).is_none() || scene.object.is_alive());
@@ -204,7 +209,7 @@ fn a_visitor_can_read_what_it_visits() {
     model(|scene| {
         scene.publish_with_object().retire();
         let reclaim = || scene.runtime.reclaim();
-        scene.race(reclaim, |scene| {
+        scene.race(reclaim, || {
             scene.runtime.visit_functions(|_| assert!(scene.object.is_alive()));
         });
         scene.assert_all_is_reclaimed();
@@ -223,7 +228,7 @@ fn a_reader_gets_its_own_keys_payload_while_the_way_is_reused() {
     model(|scene| {
         let (function, [old, new]) =
             (with_cache(scene), [8, 9].map(|word| Key::new(word).unwrap()));
-        let (read, thread) = (function.clone(), scene.runtime.register_thread().unwrap());
+        let thread = scene.runtime.register_thread().unwrap();
         let cache = function.caches().next().unwrap();
         cache.fill(old, || Some(OBJECT.get()));
         let reuse = || {
@@ -231,9 +236,8 @@ fn a_reader_gets_its_own_keys_payload_while_the_way_is_reused() {
             scene.runtime.reclaim();
             cache.fill(new, || Some(0));
         };
-        scene.race(reuse, move |scene| {
-            let (guard, cache) =
-                (scene.runtime.enter_as(&thread).unwrap(), read.caches().next().unwrap());
+        scene.race(reuse, || {
+            let guard = scene.runtime.enter_as(&thread).unwrap();
             assert!(
                 cache
                     .get(&guard, old)
@@ -245,18 +249,82 @@ fn a_reader_gets_its_own_keys_payload_while_the_way_is_reused() {
     });
 }
 
-/// Without the versions of keys.
+/// Without the versions of keys, or the acquiring load or releasing update of one.
 #[test]
 fn no_cache_is_left_with_a_payload_that_was_invalidated() {
     model(|scene| {
-        let (function, is_new) = (with_cache(scene), Arc::new(AtomicBool::new(false)));
-        let (cache, changed) = (function.caches().next().unwrap(), Arc::clone(&is_new));
+        let (function, is_new) = (with_cache(scene), AtomicBool::new(false));
+        let cache = function.caches().next().unwrap();
         let fill = || cache.fill(OBJECT, || Some(is_new.load(Relaxed).into()));
-        scene.race(fill, move |scene| {
-            changed.store(true, Relaxed);
+        scene.race(fill, || {
+            is_new.store(true, Relaxed);
             scene.runtime.invalidate_key(OBJECT);
         });
         let guard = scene.runtime.enter_as(&scene.runtime.register_thread().unwrap()).unwrap();
         assert_ne!(cache.get(&guard, OBJECT), Some(0));
+    });
+}
+
+/// Without the new cell's watches coming before its look-up, or the check that nothing was heard
+/// meanwhile.
+#[test]
+fn a_new_global_cell_ends_with_the_value_that_was_assigned_meanwhile() {
+    model(|scene| {
+        let (globals, is_new) = (scene.runtime.globals(), AtomicBool::new(false));
+        let value = |is_new: bool| Key::new(8 + usize::from(is_new));
+        let make = || globals.cell(OBJECT, OBJECT, None, |_| value(is_new.load(Relaxed))).unwrap();
+        let cell = scene.race(make, || {
+            is_new.store(true, Relaxed);
+            globals.assign(OBJECT, OBJECT, value(true));
+        });
+        assert_eq!(cell.get(), value(true));
+    });
+}
+
+/// Whoever finds a word written must see what came before. The models that use this fail without that
+/// word's releasing store or acquiring load.
+fn hand_over(scene: &Scene, write: impl FnOnce(), is_written: impl FnOnce() -> bool) {
+    let is_ready = AtomicBool::new(false);
+    let write = || (is_ready.store(true, Relaxed), write());
+    scene.race(write, || assert!(!is_written() || is_ready.load(Relaxed)));
+}
+
+#[test]
+fn an_entry_cell_hands_over_what_came_before() {
+    model(|scene| {
+        let guard = scene.runtime.enter_as(&scene.runtime.register_thread().unwrap()).unwrap();
+        hand_over(scene, || drop(with_cache(scene)), || scene.cell.load(&guard) != FALLBACK);
+    });
+}
+
+#[test]
+fn a_global_cell_hands_over_what_came_before() {
+    model(|scene| {
+        let globals = scene.runtime.globals();
+        let cell = globals.cell(OBJECT, OBJECT, None, |_| None).unwrap();
+        hand_over(scene, || globals.assign(OBJECT, OBJECT, Some(OBJECT)), || cell.get().is_some());
+    });
+}
+
+#[test]
+fn a_cache_hands_over_what_came_before() {
+    model(|scene| {
+        let guard = scene.runtime.enter_as(&scene.runtime.register_thread().unwrap()).unwrap();
+        let function = with_cache(scene);
+        let cache = function.caches().next().unwrap();
+        let fill = || _ = cache.fill(OBJECT, || Some(0));
+        hand_over(scene, fill, || cache.get(&guard, OBJECT).is_some());
+    });
+}
+
+#[test]
+fn the_index_hands_over_what_came_before() {
+    model(|scene| {
+        // This makes the leaf, whose own ordering would otherwise do.
+        with_cache(scene);
+        let code = scene.runtime.heap().publish(&[7]).unwrap();
+        let (entry, builder) = (code.addr(), scene.runtime.builder("").unwrap());
+        let publish = || drop(builder.publish(code).unwrap());
+        hand_over(scene, publish, || scene.runtime.lookup().at(entry).is_some());
     });
 }
