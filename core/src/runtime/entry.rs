@@ -17,6 +17,9 @@ use crate::sync::AtomicUsize;
 ///
 /// The word is writable data of the heap, so all of the heap's code can reach it. It lives while
 /// any clone of this handle, or any function that uses it, does.
+///
+/// Code must load it with acquire ordering: `ldar` on AArch64. A branch does not keep the callee's
+/// loads from coming first, and those could miss the end of its record.
 pub struct EntryCell<P: RuntimePlatform>(Shared<Record<P>, P>);
 
 struct Record<P: RuntimePlatform> {

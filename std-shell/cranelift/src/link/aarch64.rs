@@ -75,9 +75,9 @@ fn set_field(image: &mut Image, at: usize, shift: u32, width: u32, value: u32) {
     image.set_word(at, image.word(at) & !mask | value << shift & mask);
 }
 
-/// `adrp x16, cell`, `add x16, x16, :lo12:cell`, `ldr x16, [x16]` and `br x16`.
+/// `adrp x16, cell`, `add x16, x16, :lo12:cell`, `ldar x16, [x16]` and `br x16`.
 pub(super) const JUMP_THROUGH: (&[u8], &[Fixup]) = (
-    &[0x10, 0, 0, 0x90, 0x10, 0x02, 0, 0x91, 0x10, 0x02, 0x40, 0xf9, 0, 0x02, 0x1f, 0xd6],
+    &[0x10, 0, 0, 0x90, 0x10, 0x02, 0, 0x91, 0x10, 0xfe, 0xdf, 0xc8, 0, 0x02, 0x1f, 0xd6],
     &[
         Fixup { offset: 0, kind: Reloc::Aarch64AdrPrelPgHi21, addend: 0 },
         Fixup { offset: 4, kind: Reloc::Aarch64AddAbsLo12Nc, addend: 0 },
