@@ -84,8 +84,8 @@ impl<P: RuntimePlatform> Assumption<P> {
 impl<P: RuntimePlatform> Function<P> {
     /// Sets its guard word, retires it and tells the language. Calling it again does nothing.
     ///
-    /// Once this returns, no call through its entry cell reaches it. A thread that is already inside
-    /// goes on until it next reads the guard word.
+    /// Once this returns, no call through its entry cell reaches it. A thread that is already inside,
+    /// or that calls it directly, goes on until it next reads the guard word.
     pub fn invalidate(&self) {
         let mut invalidated = Invalidated(None);
         self.hub.locked(|books| invalidated.add(self, &mut books.lifetimes));

@@ -65,7 +65,8 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         Ok(self.extras()?.arguments.extend_from_slice(types)?)
     }
 
-    /// Makes publishing store its entry in `cell`, and retire the function that was there.
+    /// Makes publishing store its entry in `cell`, and retire the function that was there. A
+    /// function has one cell, which is the last that it is given.
     pub fn install_in(&mut self, cell: &EntryCell<P>) -> Result<(), RuntimeError> {
         self.function.cell = Some(cell.of(self.runtime)?.clone());
         Ok(())
@@ -90,7 +91,8 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         self.keep(Use::Global(cell.clone())).map(|()| cell.addr())
     }
 
-    /// Gives it a block of data or of further code, which is freed with it.
+    /// Gives it a block of data or of further code, which is freed with it. Look-ups and tools know
+    /// only the code that it is published with.
     pub fn owns(&mut self, block: Block<'_, P>) -> Result<Addr, RuntimeError> {
         if !block.is_of(self.runtime.heap()) {
             return Err(RuntimeError::Foreign("block"));

@@ -71,6 +71,7 @@ pub use key::{FrameState, Key};
 pub use language::Language;
 pub use observer::{Listing, Observer};
 pub use position::{Position, SourceFrame};
+pub use profile::{Keep, Profile, ProfileError, Profiles, TypeCounts};
 pub use reclaim::Backlog;
 pub use thread::{Guard, Thread};
 
@@ -132,4 +133,3 @@ impl<P: RuntimePlatform> fmt::Debug for Runtime<P> {
         f.debug_struct("Runtime").field("heap", self.heap()).finish_non_exhaustive()
     }
 }
-pub use profile::{Keep, Profile, ProfileError, Profiles, TypeCounts};

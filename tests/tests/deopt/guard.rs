@@ -71,14 +71,16 @@ unsafe extern "C" fn deoptimize(vm: *mut c_void, registers: &mut Registers) {
     let Vm { runtime, diary } = unsafe { &*vm.cast::<Vm>() };
     let lookup = runtime.lookup();
     let position = lookup.returning_to(Addr::new(registers.return_address)).unwrap();
-    let exit = position.exit().unwrap();
+    let (function, index) = (position.function().hold().unwrap(), position.exit().unwrap().index());
+    drop(lookup);
+    let exit = function.exits().get(index).unwrap();
     assert_eq!(exit.reason(), WRONG_TYPE);
     // SAFETY: the exit is the one that LLVM recorded for this return address.
     let mut stopped = unsafe { Stopped::in_this_process(registers) };
 
     let values: Vec<Value> = exit.read(&stopped).map(Result::unwrap).collect();
     let Value::Object(offending) = values[usize::from(exit.guilty().unwrap())] else { panic!() };
-    position.function().guard_failed(exit.index(), offending);
+    function.guard_failed(index, offending);
 
     let (retain, release) = (Event::Retained, Event::Released);
     exit.transfer_references(&stopped, |it| diary.note(retain(it)), |it| diary.note(release(it)))

@@ -138,7 +138,8 @@ impl<P: RuntimePlatform> InlineCache<P> {
         }
     }
 
-    /// The payload for `key`. If that is an object, it lives until the guard is dropped.
+    /// The payload for `key`. If that is an object, it lives until the guard is dropped or the function
+    /// is reclaimed. A function that was only looked up or visited can go first.
     ///
     /// # Panics
     ///
