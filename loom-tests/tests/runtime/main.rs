@@ -132,12 +132,12 @@ fn beside(here: impl FnOnce(), there: impl FnOnce()) {
 fn no_valid_function_is_left_with_a_fact_that_was_invalidated() {
     model(|scene| {
         let (assumption, is_new) = (scene.runtime.assumption().unwrap(), AtomicBool::new(false));
+        // Before the race, since it takes the lock, which would order the two sides.
+        let mut builder = scene.runtime.builder("").unwrap();
         let compile = || {
-            scene.publish(&|builder| {
-                builder.assume(&assumption)?;
-                builder.frame(is_new.load(Relaxed).into(), 0);
-                Ok(())
-            })
+            builder.install_in(&scene.cell).and_then(|()| builder.assume(&assumption))?;
+            builder.frame(is_new.load(Relaxed).into(), 0);
+            builder.publish(scene.runtime.heap().publish(&[7])?)
         };
         let published = scene.race(compile, || {
             is_new.store(true, Relaxed);
