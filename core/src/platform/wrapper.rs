@@ -85,6 +85,15 @@ impl<P: Platform> WrapperResult<P> {
         Self { raw, platform: platform.clone() }
     }
 
+    /// Takes a result over from C.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is as its table says, and was allocated as [`Platform::allocate_result`] does.
+    pub unsafe fn from_raw(platform: &P, raw: RawResult) -> Self {
+        Self { raw, platform: platform.clone() }
+    }
+
     /// The bytes, or the text of the out-of-band error.
     pub fn get(&self) -> Result<&[u8], &[u8]> {
         // SAFETY: the table on `RawResult` says what each case holds, and `self` owns it.

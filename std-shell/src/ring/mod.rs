@@ -51,4 +51,4 @@ pub use jitport_core::ports::ring::{
 pub use jitport_core::ports::{ChainFull, Handled, Wait};
 pub use options::{Credentials, Options};
 pub use server::Server;
-pub(crate) use stream::RingStream;
+pub use stream::RingStream;

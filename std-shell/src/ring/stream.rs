@@ -20,8 +20,9 @@ const LINGER: Wait = Wait::For(Duration::from_millis(500));
 
 /// Like a connected socket, with no system call while both sides are awake. Dropping it closes it.
 ///
-/// One thread may read while another writes. A second reader or writer waits for the first.
-pub(crate) struct RingStream {
+/// One thread may read while another writes. A second reader or writer waits for the first. It is
+/// used as a [`Transport`](crate::Transport).
+pub struct RingStream {
     /// `None` once a write has been given up half way.
     sender: Half<Option<Sender<Memory, FutexDoorbell>>>,
     receiver: Half<Receiver<Memory, SocketDoorbell>>,
@@ -41,12 +42,12 @@ impl<T> Half<T> {
 
 impl RingStream {
     /// Creates the shared memory and sends it over `socket`. This does not wait for the peer.
-    pub(crate) fn offer(socket: UnixStream) -> io::Result<Self> {
+    pub fn offer(socket: UnixStream) -> io::Result<Self> {
         End::offer(socket, Limits::new()).map(Self::new)
     }
 
     /// Waits for the peer's [`offer`](Self::offer), for no longer than the socket's read timeout.
-    pub(crate) fn accept(socket: UnixStream) -> io::Result<Self> {
+    pub fn accept(socket: UnixStream) -> io::Result<Self> {
         End::accept(socket).map(Self::new)
     }
 

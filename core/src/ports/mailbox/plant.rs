@@ -15,6 +15,18 @@ use crate::ports::copy::{LINE, WORD};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImageId(usize);
 
+impl ImageId {
+    /// The name as a number, which is never zero.
+    pub fn to_bits(self) -> usize {
+        self.0
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    pub fn from_bits(bits: usize) -> Self {
+        Self(bits)
+    }
+}
+
 impl fmt::Display for ImageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "image {}", self.0)
@@ -47,7 +59,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         limits: Limits,
         is_taken: impl FnOnce(Addr) -> bool,
     ) -> Result<Option<Self>, Error> {
-        static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
+        static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(1);
 
         let Some(client) = image.find(CLIENT_SYMBOL)? else { return Ok(None) };
         if is_taken(client.start()) {

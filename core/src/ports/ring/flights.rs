@@ -10,6 +10,13 @@ use crate::platform::{Platform, PlatformError};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub(super) u32);
 
+impl Ticket {
+    /// The name as a number.
+    pub fn to_bits(self) -> u32 {
+        self.0
+    }
+}
+
 /// A reply that had to be put aside.
 pub(super) type Kept<P> = Result<Bytes<P>, Refusal>;
 

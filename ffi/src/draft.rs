@@ -1,0 +1,126 @@
+//! Blocks of the heap that know their address before their bytes.
+
+use core::ffi::c_void;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+
+use jitport_core::memory::heap::{Draft, Section};
+
+use crate::arguments::{array, output, required};
+use crate::heap::jitport_heap;
+use crate::host::Host;
+use crate::owned::{free_handle, into_handle};
+use crate::status::*;
+
+/// What memory is for: one of the `JITPORT_SECTION_` values.
+pub type jitport_section = u32;
+
+/// Machine code.
+pub const JITPORT_SECTION_CODE: jitport_section = 0;
+/// Constants.
+pub const JITPORT_SECTION_READ_ONLY: jitport_section = 1;
+/// Data that changes.
+pub const JITPORT_SECTION_WRITABLE: jitport_section = 2;
+
+/// A block of a heap that has its final address and is being written.
+pub struct jitport_draft(Option<Open>);
+
+/// The draft is dropped first, while the heap is still held for it.
+struct Open {
+    draft: Draft<'static, Host>,
+    _hold: Hold,
+}
+
+/// Keeps [`jitport_heap_free`](crate::heap::jitport_heap_free) from freeing a heap.
+struct Hold(*const AtomicUsize);
+
+impl Hold {
+    fn on(heap: &jitport_heap) -> Self {
+        heap.open_drafts.fetch_add(1, Relaxed);
+        Self(&heap.open_drafts)
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // SAFETY: the heap stays until this has been counted.
+        unsafe { (*self.0).fetch_sub(1, Release) };
+    }
+}
+
+fn published() -> Failure {
+    Failure::new(JITPORT_ERROR_SEALED, "the draft has been published")
+}
+
+fn opened(draft: Option<&mut jitport_draft>) -> Result<&mut Draft<'static, Host>> {
+    Ok(&mut required(draft, "draft")?.0.as_mut().ok_or_else(published)?.draft)
+}
+
+/// Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
+/// power of two. Data starts as zeros, and code as zeros or traps.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_draft_new(
+    heap: *const jitport_heap,
+    section: jitport_section,
+    len: usize,
+    align: usize,
+    draft: Option<&mut *mut jitport_draft>,
+    address: Option<&mut *const c_void>,
+) -> jitport_status {
+    guard(|| {
+        let (handle, address) = (output(draft, "draft"), output(address, "address"));
+        let (handle, address) = (handle?, address?);
+        // SAFETY: C1, and the hold keeps the heap for as long as the draft borrows it.
+        let heap: &'static jitport_heap = required(unsafe { heap.as_ref() }, "heap")?;
+        let section = match section {
+            JITPORT_SECTION_CODE => Section::Code,
+            JITPORT_SECTION_READ_ONLY => Section::ReadOnly,
+            JITPORT_SECTION_WRITABLE => Section::Writable,
+            _ => return Err(Failure::invalid(format_args!("{section} is not a section"))),
+        };
+        let draft = heap.heap.draft_aligned(section, len, align.max(1))?;
+        let start = draft.addr();
+        *handle = into_handle(jitport_draft(Some(Open { draft, _hold: Hold::on(heap) })))?;
+        *address = start.as_ptr();
+        Ok(())
+    })
+}
+
+/// Copies bytes to `offset`: all of them, or none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_draft_write(
+    draft: Option<&mut jitport_draft>,
+    offset: usize,
+    bytes: *const c_void,
+    len: usize,
+) -> jitport_status {
+    // SAFETY: C1.
+    guard(|| Ok(opened(draft)?.write_at(offset, unsafe { array(bytes.cast(), len, "bytes") }?)?))
+}
+
+/// Keeps the first `len` bytes, and gives the rest back to the heap.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_draft_shrink(
+    draft: Option<&mut jitport_draft>,
+    len: usize,
+) -> jitport_status {
+    guard(|| Ok(opened(draft)?.shrink(len)?))
+}
+
+/// Makes the block fit to be used until `jitport_heap_release`. A failure frees the block. Either
+/// way the draft takes no more writes, and is still to be freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_draft_publish(draft: Option<&mut jitport_draft>) -> jitport_status {
+    guard(|| {
+        let open = required(draft, "draft")?.0.take().ok_or_else(published)?;
+        open.draft.publish()?.into_addr();
+        Ok(())
+    })
+}
+
+/// Frees the draft, and its block unless that was published.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_draft_free(draft: *mut jitport_draft) -> jitport_status {
+    // SAFETY: C2.
+    guard(|| unsafe { free_handle(draft) })
+}

@@ -1,0 +1,173 @@
+//! An executor with threads, and the channels that Linux has.
+
+use core::ffi::c_int;
+use core::sync::atomic::AtomicI32;
+use core::sync::atomic::Ordering::Relaxed;
+use core::time::Duration;
+use core::{mem, ptr};
+use std::io;
+use std::sync::{Arc, PoisonError, RwLock};
+
+pub(super) use jitport::executor::Executor;
+use jitport::ring::RingStream;
+use jitport::{Descriptors, PlatformError, Transport};
+
+use super::{jitport_channel, jitport_executor, jitport_executor_options, judge, take};
+use crate::arguments::{required, unless_zero};
+use crate::host::duplicate;
+use crate::status::*;
+
+/// # Safety
+///
+/// Nothing. It has the signature of its freestanding twin.
+pub(super) unsafe fn new(options: &jitport_executor_options) -> Result<Executor> {
+    if !options.triple.is_null() || options.resolve.is_some() {
+        return Err(Failure::invalid("triple and resolve are for the freestanding library"));
+    }
+    let executor = Executor::new()?.limits(options.limits());
+    Ok(unless_zero(executor, Duration::from_nanos(options.grace_ns), Executor::grace))
+}
+
+/// # Safety
+///
+/// C4.
+pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe { serve_on(executor, channel) }
+}
+
+/// # Safety
+///
+/// C4.
+unsafe fn serve_on(executor: Executor, transport: impl Transport) -> Result {
+    let loan = Arc::new(Loan { transport: RwLock::new(Some(transport)), refusal: 0.into() });
+    let (_quiet, borrower) = (NoSigpipe::begin(), Borrower(Arc::clone(&loan)));
+    // SAFETY: the caller's promise.
+    let outcome = unsafe { executor.serve(borrower) };
+    loan.end();
+    judge(&outcome?, loan.refusal.load(Relaxed))
+}
+
+/// A transport that is taken back from calls that outlast the connection.
+struct Loan<T> {
+    transport: RwLock<Option<T>>,
+    /// The code of its first failure.
+    refusal: AtomicI32,
+}
+
+impl<T: Transport> Loan<T> {
+    fn with<R>(&self, operation: impl FnOnce(&T) -> io::Result<R>) -> io::Result<R> {
+        let transport = self.transport.read().unwrap_or_else(PoisonError::into_inner);
+        operation(transport.as_ref().ok_or(io::ErrorKind::BrokenPipe)?).inspect_err(|error| {
+            let code = error.raw_os_error().unwrap_or(0);
+            let _ = self.refusal.compare_exchange(0, code, Relaxed, Relaxed);
+        })
+    }
+
+    fn interrupt(&self) {
+        self.transport.read().unwrap_or_else(PoisonError::into_inner).iter().for_each(T::interrupt);
+    }
+
+    fn end(&self) {
+        self.interrupt();
+        self.transport.write().unwrap_or_else(PoisonError::into_inner).take();
+    }
+}
+
+struct Borrower<T>(Arc<Loan<T>>);
+
+impl<T: Transport> Transport for Borrower<T> {
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.with(|transport| transport.read(buffer))
+    }
+
+    fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        self.0.with(|transport| transport.write_all(bytes))
+    }
+
+    fn interrupt(&self) {
+        self.0.interrupt();
+    }
+}
+
+fn as_errno(error: PlatformError) -> io::Error {
+    io::Error::from_raw_os_error(error.code())
+}
+
+impl Transport for jitport_channel {
+    fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read(buffer).map_err(as_errno)
+    }
+
+    fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        self.write(bytes).map_err(as_errno)
+    }
+
+    fn interrupt(&self) {
+        if let Some(interrupt) = self.interrupt {
+            // SAFETY: C3.
+            unsafe { interrupt(self.context) }
+        }
+    }
+}
+
+/// Blocks `SIGPIPE` on this thread, and so on those that it starts. A controller may close while a
+/// call is unanswered, and unlike a Rust program a C program would die of the last write.
+struct NoSigpipe {
+    sigpipe: libc::sigset_t,
+    was_blocked: bool,
+}
+
+impl NoSigpipe {
+    fn begin() -> Self {
+        // SAFETY: zeros are a value of a set, and each call is given sets that live.
+        unsafe {
+            let (mut sigpipe, mut before) = mem::zeroed();
+            libc::sigemptyset(&mut sigpipe);
+            libc::sigaddset(&mut sigpipe, libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &sigpipe, &mut before);
+            Self { sigpipe, was_blocked: libc::sigismember(&before, libc::SIGPIPE) == 1 }
+        }
+    }
+}
+
+impl Drop for NoSigpipe {
+    fn drop(&mut self) {
+        if !self.was_blocked {
+            // SAFETY: zeros are a time, and each call is given values that live.
+            unsafe {
+                libc::sigtimedwait(&self.sigpipe, ptr::null_mut(), &mem::zeroed());
+                libc::pthread_sigmask(libc::SIG_UNBLOCK, &self.sigpipe, ptr::null_mut());
+            }
+        }
+    }
+}
+
+/// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's `filedescs=`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_executor_serve_descriptors(
+    executor: Option<&mut jitport_executor>,
+    input: c_int,
+    output: c_int,
+) -> jitport_status {
+    guard(|| {
+        let executor = required(executor, "executor")?;
+        let transport = Descriptors::new(duplicate(input, "input")?, duplicate(output, "output")?)?;
+        // SAFETY: C4.
+        unsafe { serve_on(take(executor)?, transport) }
+    })
+}
+
+/// Like `jitport_executor_serve`, over a stream that it offers on a Unix socket.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_executor_serve_stream(
+    executor: Option<&mut jitport_executor>,
+    socket: c_int,
+) -> jitport_status {
+    guard(|| {
+        let (executor, socket) = (required(executor, "executor")?, duplicate(socket, "socket")?);
+        let executor = take(executor)?;
+        // SAFETY: C4.
+        unsafe { serve_on(executor, RingStream::offer(socket.into())?) }
+    })
+}

@@ -1,0 +1,151 @@
+//! The table of callbacks that is the host when there is no `std`.
+
+use core::cell::UnsafeCell;
+use core::ffi::{c_char, c_int, c_void};
+use core::mem::MaybeUninit;
+use core::panic::PanicInfo;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::arguments::{Growing, required};
+use crate::status::*;
+
+/// What the freestanding library needs of its host. The first five callbacks are required.
+///
+/// Spans are whole pages inside one reservation, unless it says otherwise. A callback that fails
+/// for want of memory returns 12. None may call into the library, whose locks spin.
+#[repr(C)]
+pub struct jitport_platform {
+    /// `sizeof(jitport_platform)`.
+    pub size: usize,
+    /// The first argument of every callback.
+    pub context: *mut c_void,
+    /// A power of two, at least 256.
+    pub page_size: usize,
+    /// Sets address space aside, on a page boundary and never at zero.
+    pub reserve: Option<
+        unsafe extern "C" fn(context: *mut c_void, len: usize, start: *mut *mut c_void) -> c_int,
+    >,
+    /// Makes pages readable, writable, not executable, and zero, whatever they were.
+    pub commit:
+        Option<unsafe extern "C" fn(context: *mut c_void, start: *mut c_void, len: usize) -> c_int>,
+    /// Gives committed pages the `JITPORT_ACCESS_` bits, and keeps their contents.
+    pub protect: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            start: *mut c_void,
+            len: usize,
+            access: u32,
+        ) -> c_int,
+    >,
+    /// Takes back the memory of pages, or of views, and leaves them reserved.
+    pub discard:
+        Option<unsafe extern "C" fn(context: *mut c_void, start: *mut c_void, len: usize) -> c_int>,
+    /// Ends a whole reservation, with whatever is in it.
+    pub release:
+        Option<unsafe extern "C" fn(context: *mut c_void, start: *mut c_void, len: usize) -> c_int>,
+    /// Makes instruction fetches see what was stored in any span of bytes. Only x86 can do without.
+    pub sync_instruction_cache:
+        Option<unsafe extern "C" fn(context: *mut c_void, start: *mut c_void, len: usize)>,
+    /// Makes every core drop the instructions that it has fetched ahead. One core can do without.
+    pub sync_cores: Option<unsafe extern "C" fn(context: *mut c_void) -> c_int>,
+    /// Maps the same zeroed memory at `view` with `access`, and writable at `alias`. With it a heap
+    /// packs its blocks; without, each block of code or constants takes whole pages.
+    pub map_views: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            view: *mut c_void,
+            alias: *mut c_void,
+            len: usize,
+            access: u32,
+        ) -> c_int,
+    >,
+    /// Where the calling thread's last error is kept. One thread can do without.
+    pub thread_error: Option<unsafe extern "C" fn(context: *mut c_void) -> *mut jitport_error>,
+    /// Nanoseconds since any fixed moment. Rings need it.
+    pub now: Option<unsafe extern "C" fn(context: *mut c_void) -> u64>,
+    /// Sleeps until a `wake`, or for at most `timeout_ns`. It may return early. Without it, rings
+    /// spin.
+    pub wait: Option<unsafe extern "C" fn(context: *mut c_void, timeout_ns: u64)>,
+    /// Ends every `wait`, and the next one of any core that is not waiting yet, as `sev` does.
+    pub wake: Option<unsafe extern "C" fn(context: *mut c_void)>,
+    /// Hears of a fault in jitport, and does not return. Without it the thread spins for ever.
+    pub panic: Option<unsafe extern "C" fn(context: *mut c_void, message: *const c_char)>,
+}
+
+// SAFETY: it is `repr(C)`, and starts with its size.
+unsafe impl Growing for jitport_platform {}
+
+const UNSET: u8 = 0;
+const BEING_SET: u8 = 1;
+const SET: u8 = 2;
+
+/// A value that the library's callers keep from being raced for.
+struct Global<T>(UnsafeCell<T>);
+
+// SAFETY: `STATE` orders the uses of `TABLE`, and a host with threads gives each its own error.
+unsafe impl<T> Sync for Global<T> {}
+
+static STATE: AtomicU8 = AtomicU8::new(UNSET);
+static TABLE: Global<MaybeUninit<jitport_platform>> = Global(UnsafeCell::new(MaybeUninit::uninit()));
+static ERROR: Global<jitport_error> = Global(UnsafeCell::new(jitport_error::NONE));
+
+/// Gives the freestanding library its host, once and for good. Until then every call fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_platform_set(platform: *const jitport_platform) -> jitport_status {
+    status_of((|| {
+        // SAFETY: C1.
+        let table = unsafe { jitport_platform::read_required(platform, "platform") }?;
+        required(table.reserve, "platform->reserve")?;
+        required(table.commit, "platform->commit")?;
+        required(table.protect, "platform->protect")?;
+        required(table.discard, "platform->discard")?;
+        required(table.release, "platform->release")?;
+        if cfg!(not(any(target_arch = "x86", target_arch = "x86_64"))) {
+            required(table.sync_instruction_cache, "platform->sync_instruction_cache")?;
+        }
+        if !table.page_size.is_power_of_two() || table.page_size < 256 {
+            return Err(Failure::invalid("a page size is a power of two, at least 256"));
+        }
+        if STATE.compare_exchange(UNSET, BEING_SET, Acquire, Acquire).is_err() {
+            return Err(Failure::new(JITPORT_ERROR_BUSY, "the platform is set already"));
+        }
+        // SAFETY: only this thread got here, and none reads the table before it is `SET`.
+        unsafe { (*TABLE.0.get()).write(table) };
+        STATE.store(SET, Release);
+        Ok(())
+    })())
+}
+
+fn table_if_set() -> Option<&'static jitport_platform> {
+    // SAFETY: the table was written before it was `SET`, and never is again.
+    (STATE.load(Acquire) == SET).then(|| unsafe { (*TABLE.0.get()).assume_init_ref() })
+}
+
+/// The table, for code inside [`enter`].
+pub(crate) fn table() -> &'static jitport_platform {
+    table_if_set().expect("every way in checks for the table")
+}
+
+#[inline]
+pub(crate) fn enter<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    table_if_set().ok_or_else(|| Failure::invalid("jitport_platform_set has not been called"))?;
+    body()
+}
+
+pub(crate) fn thread_error() -> *mut jitport_error {
+    // SAFETY: C3.
+    let own = table_if_set().and_then(|table| Some(unsafe { table.thread_error?(table.context) }));
+    own.filter(|slot| !slot.is_null()).unwrap_or(ERROR.0.get())
+}
+
+#[panic_handler]
+fn panic(info: &PanicInfo<'_>) -> ! {
+    if let Some(&jitport_platform { panic: Some(panic), context, .. }) = table_if_set() {
+        // SAFETY: C3.
+        with_c_string(info, |message| unsafe { panic(context, message) });
+    }
+    loop {
+        core::hint::spin_loop();
+    }
+}

@@ -1,0 +1,141 @@
+//! The entry points of orc-rt's `SimpleNativeMemoryMap`, over the slab map.
+
+#![allow(non_snake_case, reason = "the names are orc-rt's")]
+
+use core::ffi::c_void;
+
+use jitport_core::Escaped;
+use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, Status};
+use jitport_core::memory::{ActionPair, Segment, SlabMap};
+use jitport_core::platform::{Addr, Span, WrapperResult};
+
+use crate::arguments::required;
+use crate::host::{HOST, Host};
+use crate::owned::Scratch;
+use crate::result::{jitport_result, jitport_result_new_error};
+use crate::slab::{Wrappers, jitport_slab_map};
+use crate::status::*;
+
+/// How one of orc-rt's wrapper functions answers. This takes over `result`.
+///
+/// Those functions take over `args`, which are in LLVM's SPS and start with the address of a
+/// `jitport_slab_map`. They answer once, before they return. Arguments that cannot be decoded get
+/// an out-of-band error.
+pub type jitport_orc_rt_return =
+    Option<unsafe extern "C" fn(runtime: *mut c_void, call: *mut c_void, result: jitport_result)>;
+
+/// Whom to answer.
+struct Caller(*mut c_void, *mut c_void, jitport_orc_rt_return);
+
+impl Caller {
+    /// # Safety
+    ///
+    /// C1 for `args`, and C3.
+    unsafe fn serve(self, args: jitport_result, work: fn(&[u8]) -> Result<WrapperResult<Host>>) {
+        let Self(runtime, call, answer) = self;
+        let mut result = jitport_result::default();
+        let status = guard(|| {
+            // SAFETY: the caller's promise.
+            let args = unsafe { args.into_owned() };
+            required(answer, "answer")?;
+            result = work(args.get().map_err(|text| Failure::invalid(Escaped(text)))?)?.into();
+            Ok(())
+        });
+        // SAFETY: the caller's promise, and the last error holds a C string.
+        unsafe {
+            if let Some(answer) = answer {
+                if status != JITPORT_OK {
+                    let message = (&raw const (*jitport_last_error()).message).cast();
+                    jitport_result_new_error(message, Some(&mut result));
+                }
+                answer(runtime, call, result);
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// C1, for the address that `args` start with.
+unsafe fn decode<'a, T: Decode<'a>>(args: &'a [u8]) -> Result<(&'a SlabMap<Host, Wrappers>, T)> {
+    let (map, rest): (Addr, T) = sps::decode(args)
+        .map_err(|error| Failure::invalid(format_args!("cannot decode the arguments: {error}")))?;
+    // SAFETY: the caller's promise.
+    Ok((&required(unsafe { map.as_ptr::<jitport_slab_map>().as_ref() }, "the slab map")?.0, rest))
+}
+
+fn list<T: Copy>(items: impl ExactSizeIterator<Item = T>) -> Result<Scratch<T>> {
+    Scratch::collect(items.map(Ok))
+}
+
+fn reply(value: impl Encode) -> Result<WrapperResult<Host>> {
+    Ok(WrapperResult::new(&HOST, &sps::encode(&HOST, &value)?)?)
+}
+
+/// From a map and a `uint64_t` length to an `Expected` address.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper(
+    runtime: *mut c_void,
+    call: *mut c_void,
+    answer: jitport_orc_rt_return,
+    args: jitport_result,
+) {
+    // SAFETY: C1 and C3.
+    unsafe {
+        Caller(runtime, call, answer).serve(args, |args| {
+            let (map, len) = decode::<u64>(args)?;
+            reply(Expected(map.reserve(len.try_into().unwrap_or(usize::MAX)).map(Span::start)))
+        });
+    }
+}
+
+/// From a map, segments and action pairs to an `Expected` key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper(
+    runtime: *mut c_void,
+    call: *mut c_void,
+    answer: jitport_orc_rt_return,
+    args: jitport_result,
+) {
+    // SAFETY: C1 and C3.
+    unsafe {
+        Caller(runtime, call, answer).serve(args, |args| {
+            let (map, (segments, actions)) = decode::<(Seq<Segment>, Seq<ActionPair>)>(args)?;
+            reply(Expected(map.initialize(&list(segments)?, &list(actions)?)))
+        });
+    }
+}
+
+/// From a map and keys to an `Error`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper(
+    runtime: *mut c_void,
+    call: *mut c_void,
+    answer: jitport_orc_rt_return,
+    args: jitport_result,
+) {
+    // SAFETY: C1 and C3.
+    unsafe {
+        Caller(runtime, call, answer).serve(args, |args| {
+            let (map, keys) = decode::<Seq<Addr>>(args)?;
+            reply(Status(map.deinitialize(&list(keys)?)))
+        });
+    }
+}
+
+/// From a map and the bases of slabs to an `Error`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_releaseMultiple_sps_wrapper(
+    runtime: *mut c_void,
+    call: *mut c_void,
+    answer: jitport_orc_rt_return,
+    args: jitport_result,
+) {
+    // SAFETY: C1 and C3.
+    unsafe {
+        Caller(runtime, call, answer).serve(args, |args| {
+            let (map, bases) = decode::<Seq<Addr>>(args)?;
+            reply(Status(map.release(&list(bases)?)))
+        });
+    }
+}

@@ -1,0 +1,60 @@
+//! Calls over shared memory.
+
+pub mod server;
+
+pub mod client;
+
+#[cfg(not(feature = "std"))]
+pub mod memory;
+#[cfg(feature = "std")]
+pub mod sockets;
+#[cfg(feature = "std")]
+pub mod stream;
+
+use core::time::Duration;
+
+use jitport_core::ports::Wait;
+use jitport_core::ports::ring::{Error, Refusal};
+
+#[cfg(not(feature = "std"))]
+use self::memory as ports;
+#[cfg(feature = "std")]
+use self::sockets as ports;
+use crate::status::*;
+
+/// A timeout that never ends. A timeout of zero does not wait at all.
+pub const JITPORT_FOREVER: u64 = 0xffff_ffff_ffff_ffff;
+
+fn wait(timeout_ns: u64) -> Wait {
+    match timeout_ns {
+        0 => Wait::Never,
+        JITPORT_FOREVER => Wait::Forever,
+        _ => Wait::For(Duration::from_nanos(timeout_ns)),
+    }
+}
+
+pub(crate) fn nanoseconds(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(JITPORT_FOREVER)
+}
+
+fn status_for(error: Error) -> jitport_status {
+    match error {
+        Error::WouldBlock | Error::TimedOut | Error::Interrupted => JITPORT_ERROR_TIMED_OUT,
+        Error::TooLarge { .. } | Error::Refused(Refusal::ReplyTooLarge) => JITPORT_ERROR_OVER_LIMIT,
+        Error::NothingInFlight => JITPORT_ERROR_INVALID,
+        Error::Refused(Refusal::Unhandled(_)) => JITPORT_ERROR_UNHANDLED,
+        Error::Refused(_) => JITPORT_ERROR_FAILED,
+        Error::Closed => JITPORT_ERROR_CLOSED,
+        Error::Platform(_) => JITPORT_ERROR_NO_MEMORY,
+        _ => JITPORT_ERROR_PEER,
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Platform(cause) => cause.into(),
+            _ => Self::new(status_for(error), error),
+        }
+    }
+}

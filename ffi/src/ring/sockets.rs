@@ -1,0 +1,110 @@
+//! Ports that are handed over on Unix sockets.
+
+use core::ffi::c_int;
+use core::time::Duration;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(super) use jitport::ring::Client;
+use jitport::ring::{self, Handle, Options};
+
+use super::client::jitport_ring_client;
+use super::server::{jitport_ring_server, jitport_ring_server_options};
+use crate::arguments::{output, required, unless_zero};
+use crate::host::duplicate;
+use crate::owned::into_handle;
+use crate::status::*;
+
+pub(super) struct Server {
+    server: Mutex<ring::Server<'static>>,
+    handle: Handle,
+    descriptor: c_int,
+}
+
+impl Server {
+    pub(super) fn new(options: jitport_ring_server_options) -> Result<Self> {
+        let mut builder = unless_zero(Options::new(), options.ring_len, Options::ring_len);
+        builder = unless_zero(builder, options.max_message()?, Options::max_message);
+        builder = unless_zero(builder, options.max_clients, Options::max_clients);
+        let mut server = ring::Server::new(builder)?;
+        server.register(options).expect("a new chain has room");
+        let (handle, descriptor) = (server.handle(), server.as_fd().as_raw_fd());
+        Ok(Self { server: Mutex::new(server), handle, descriptor })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, ring::Server<'static>> {
+        self.server.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn run(&self) {
+        self.lock().run();
+    }
+
+    pub(super) fn poll(&self) -> Option<Duration> {
+        self.lock().poll()
+    }
+
+    pub(super) fn stop(&self) {
+        self.handle.stop();
+    }
+}
+
+/// Offers a port to whoever holds the other end of a Unix socket, without waiting. If the server is
+/// being run, only the client learns of a refusal.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_ring_server_attach(
+    server: Option<&jitport_ring_server>,
+    socket: c_int,
+) -> jitport_status {
+    guard(|| {
+        let ports = &required(server, "server")?.ports;
+        let socket = duplicate(socket, "socket")?.into();
+        match ports.server.try_lock() {
+            Ok(mut server) => drop(server.attach(socket)?),
+            Err(_) => ports.handle.attach(socket),
+        }
+        Ok(())
+    })
+}
+
+/// Attaches those of this user who connect to a listening Unix socket, which becomes non-blocking.
+/// Call it while the server is not being run.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_ring_server_listen(
+    server: Option<&jitport_ring_server>,
+    listener: c_int,
+) -> jitport_status {
+    guard(|| {
+        let (server, listener) = (required(server, "server")?, duplicate(listener, "listener")?);
+        server.hold(|ports| Ok(ports.lock().listen(listener.into())?))
+    })
+}
+
+/// The server's own descriptor, which is readable when it should be polled.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_ring_server_descriptor(
+    server: Option<&jitport_ring_server>,
+    descriptor: Option<&mut c_int>,
+) -> jitport_status {
+    guard(|| {
+        let descriptor = required(descriptor, "descriptor")?;
+        *descriptor = -1;
+        *descriptor = required(server, "server")?.ports.descriptor;
+        Ok(())
+    })
+}
+
+/// Takes the port that a server offers on a Unix socket. This waits for the offer, or for the
+/// socket's read timeout.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_ring_client_new(
+    socket: c_int,
+    client: Option<&mut *mut jitport_ring_client>,
+) -> jitport_status {
+    guard(|| {
+        let handle = output(client, "client")?;
+        let client = Client::over(duplicate(socket, "socket")?.into())?;
+        *handle = into_handle(jitport_ring_client(client))?;
+        Ok(())
+    })
+}
