@@ -63,7 +63,11 @@ pub(crate) unsafe fn utf8<'a>(text: *const c_char, name: &str) -> Result<&'a str
 }
 
 /// Applies an option to `builder`, unless it is zero.
-pub(crate) fn unless_zero<B, T: Default + PartialEq>(builder: B, value: T, set: fn(B, T) -> B) -> B {
+pub(crate) fn unless_zero<B, T: Default + PartialEq>(
+    builder: B,
+    value: T,
+    set: fn(B, T) -> B,
+) -> B {
     if value == T::default() { builder } else { set(builder, value) }
 }
 

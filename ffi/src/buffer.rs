@@ -113,9 +113,9 @@ pub unsafe extern "C" fn jitport_buffer_append(
         // SAFETY: C1.
         let bytes: *const [u8] = unsafe { array(bytes.cast(), len, "bytes") }?;
         // Growing may move the buffer, and with it a source that lies inside.
-        let held = buffer.bytes().map_or(0..0, |held| {
-            held.as_ptr_range().start.addr()..held.as_ptr_range().end.addr()
-        });
+        let held = buffer
+            .bytes()
+            .map_or(0..0, |held| held.as_ptr_range().start.addr()..held.as_ptr_range().end.addr());
         let room = buffer.append_zeroed(len)?.as_mut_ptr();
         let from = if held.contains(&bytes.addr()) {
             room.wrapping_sub(held.end - bytes.addr())

@@ -211,7 +211,8 @@ pub unsafe extern "C" fn jitport_slab_map_initialize(
         let actions = array(actions, action_count, "actions")?.iter().map(|pair| {
             Ok(ActionPair { finalize: pair.finalize.checked()?, dealloc: pair.dealloc.checked()? })
         });
-        *key = map.0.initialize(&Scratch::collect(segments)?, &Scratch::collect(actions)?)?.as_ptr();
+        *key =
+            map.0.initialize(&Scratch::collect(segments)?, &Scratch::collect(actions)?)?.as_ptr();
         Ok(())
     })
 }
@@ -225,7 +226,9 @@ pub unsafe extern "C" fn jitport_slab_map_deinitialize(
     count: usize,
 ) -> jitport_status {
     // SAFETY: C1.
-    guard(|| Ok(required(map, "map")?.0.deinitialize(&unsafe { addresses(keys, count, "keys") }?)?))
+    guard(|| {
+        Ok(required(map, "map")?.0.deinitialize(&unsafe { addresses(keys, count, "keys") }?)?)
+    })
 }
 
 /// Ends the regions of these slabs and frees them, last to first. All are tried, and the message

@@ -81,7 +81,8 @@ pub unsafe extern "C" fn jitport_exchange_send(
     guard(|| {
         not_null(packets, "packets")?;
         // SAFETY: C1.
-        required(exchange, "exchange")?.step(|it| it.send(|lane| unsafe { (*packets.add(lane)).words }))
+        required(exchange, "exchange")?
+            .step(|it| it.send(|lane| unsafe { (*packets.add(lane)).words }))
     })
 }
 

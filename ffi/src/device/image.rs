@@ -50,7 +50,8 @@ pub struct jitport_image {
         ) -> c_int,
     >,
     /// Frees such memory.
-    pub free_shared: Option<unsafe extern "C" fn(context: *mut c_void, host: *mut c_void, len: usize)>,
+    pub free_shared:
+        Option<unsafe extern "C" fn(context: *mut c_void, host: *mut c_void, len: usize)>,
     /// Allocates memory, aligned to 2 MiB, for the device's `malloc`. It must not wait for kernels.
     pub allocate:
         Option<unsafe extern "C" fn(context: *mut c_void, len: u64, address: *mut u64) -> c_int>,
@@ -93,7 +94,8 @@ unsafe impl Device for jitport_image {
     fn allocate_shared(&self, len: usize) -> Result<SharedMemory, PlatformError> {
         let (context, mut host, mut address) = (self.context, ptr::null_mut(), 0);
         // SAFETY: C3.
-        let code = self.allocate_shared.map(|f| unsafe { f(context, len, &mut host, &mut address) });
+        let code =
+            self.allocate_shared.map(|f| unsafe { f(context, len, &mut host, &mut address) });
         checked("allocate_shared", code)?;
         let host = NonNull::new(host.cast()).ok_or(nonsense("allocate_shared"))?;
         Ok(SharedMemory::new(host, Addr::new(address), len))

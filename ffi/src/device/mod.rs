@@ -67,8 +67,9 @@ pub struct jitport_device_server_options {
 // SAFETY: it is `repr(C)`, and starts with its size.
 unsafe impl Growing for jitport_device_server_options {}
 
+/// Zero stands for no image.
 fn number_of(image: Option<ImageId>) -> usize {
-    image.map_or(0, ImageId::to_bits)
+    image.map_or(0, |image| image.to_bits() + 1)
 }
 
 impl jitport_device_server_options {
@@ -121,7 +122,8 @@ impl jitport_device_server_options {
                 let (image, opcode) = (number_of(exchange.image()), exchange.opcode());
                 let lanes = exchange.lanes().bits();
                 // SAFETY: C3.
-                let handle = |it: *mut _| unsafe { handler(context.get(), it, image, opcode, lanes) };
+                let handle =
+                    |it: *mut _| unsafe { handler(context.get(), it, image, opcode, lanes) };
                 jitport_exchange::lend(exchange, handle)
             })))?;
         }
@@ -191,7 +193,7 @@ pub extern "C" fn jitport_device_server_detach(
 ) -> jitport_status {
     guard(|| match (required(server, "server")?, id) {
         (_, 0) => Ok(()),
-        (server, _) => Ok(server.0.detach(ImageId::from_bits(id))?),
+        (server, _) => Ok(server.0.detach(ImageId::from_bits(id - 1))?),
     })
 }
 

@@ -44,7 +44,11 @@ pub struct jitport_executor_options {
     pub triple: *const c_char,
     /// Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no NUL.
     pub resolve: Option<
-        unsafe extern "C" fn(context: *mut c_void, name: *const c_char, len: usize) -> *const c_void,
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            name: *const c_char,
+            len: usize,
+        ) -> *const c_void,
     >,
 }
 

@@ -28,7 +28,10 @@ unsafe fn call_with_span(
     span: Span,
 ) -> Result {
     // SAFETY: C3, and the caller's promise.
-    checked(call, callback.map(|f| unsafe { f(table().context, span.start().as_ptr(), span.len()) }))
+    checked(
+        call,
+        callback.map(|f| unsafe { f(table().context, span.start().as_ptr(), span.len()) }),
+    )
 }
 
 // SAFETY: C3. The table's documentation repeats this trait's.

@@ -87,7 +87,8 @@ struct Global<T>(UnsafeCell<T>);
 unsafe impl<T> Sync for Global<T> {}
 
 static STATE: AtomicU8 = AtomicU8::new(UNSET);
-static TABLE: Global<MaybeUninit<jitport_platform>> = Global(UnsafeCell::new(MaybeUninit::uninit()));
+static TABLE: Global<MaybeUninit<jitport_platform>> =
+    Global(UnsafeCell::new(MaybeUninit::uninit()));
 static ERROR: Global<jitport_error> = Global(UnsafeCell::new(jitport_error::NONE));
 
 /// Gives the freestanding library its host, once and for good. Until then every call fails.

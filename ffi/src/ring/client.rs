@@ -13,7 +13,7 @@ use crate::status::*;
 ///
 /// The server handles messages in the order in which they were sent. A send that fails is never
 /// handled, and one that succeeds is handled once.
-pub struct jitport_ring_client(pub(super) ports::Client);
+pub struct jitport_ring_client(pub(super) ports::ClientEnd);
 
 /// A server's answer.
 #[repr(C)]

@@ -23,9 +23,9 @@ const GRACE: Wait = Wait::For(Duration::from_secs(1));
 type Region = &'static [Word];
 type Ports = ring::Server<Host, Region, Host, jitport_ring_server_options>;
 
-pub(super) type Client = ring::Client<Host, Region, Host>;
+pub(super) type ClientEnd = ring::Client<Host, Region, Host>;
 
-pub(super) struct Server {
+pub(super) struct ServerEnd {
     ports: SpinLock<Ports>,
     stop: Stop,
     limits: Limits,
@@ -54,7 +54,7 @@ impl Doorbell for Stop {
     }
 }
 
-impl Server {
+impl ServerEnd {
     pub(super) fn new(options: jitport_ring_server_options) -> Result<Self> {
         required(table().now, "platform->now")?;
         let limits = unless_zero(Limits::new(), options.ring_len, Limits::ring_len);
@@ -158,7 +158,7 @@ pub unsafe extern "C" fn jitport_ring_client_new_in_memory(
         required(table().now, "platform->now")?;
         // SAFETY: C1.
         let port = Port::open(unsafe { region(memory, len) }?).map_err(Failure::invalid)?;
-        *handle = into_handle(jitport_ring_client(Client::new(&HOST, port, HOST)))?;
+        *handle = into_handle(jitport_ring_client(ClientEnd::new(&HOST, port, HOST)))?;
         Ok(())
     })
 }

@@ -14,7 +14,7 @@ use crate::status::*;
 
 /// Serves calls over shared memory from many clients, on one thread. Neither side trusts the other.
 pub struct jitport_ring_server {
-    pub(super) ports: ports::Server,
+    pub(super) ports: ports::ServerEnd,
     is_held: AtomicBool,
 }
 
@@ -68,7 +68,8 @@ impl jitport_ring_server_options {
 impl Handler for jitport_ring_server_options {
     #[inline]
     fn handle(&mut self, request: &mut Request<'_>) -> Handled {
-        let (client, opcode, bytes) = (request.client().to_bits(), request.opcode(), request.bytes());
+        let (client, opcode, bytes) =
+            (request.client().to_bits(), request.opcode(), request.bytes());
         let (request, start) = (&mut jitport_ring_request(request), bytes.as_ptr().cast());
         // SAFETY: C3.
         let is_known = self.handler.is_some_and(|handler| unsafe {
@@ -87,7 +88,7 @@ impl Handler for jitport_ring_server_options {
 
 impl jitport_ring_server {
     /// Runs `operation`, unless another thread is in one, or this is its handler.
-    pub(super) fn hold<T>(&self, operation: impl FnOnce(&ports::Server) -> Result<T>) -> Result<T> {
+    pub(super) fn hold<T>(&self, operation: impl FnOnce(&ports::ServerEnd) -> Result<T>) -> Result<T> {
         struct Held<'a>(&'a AtomicBool);
         impl Drop for Held<'_> {
             fn drop(&mut self) {
@@ -113,7 +114,7 @@ pub unsafe extern "C" fn jitport_ring_server_new(
         // SAFETY: C1.
         let options = unsafe { jitport_ring_server_options::read_required(options, "options") }?;
         required(options.handler, "options->handler")?;
-        let ports = ports::Server::new(options)?;
+        let ports = ports::ServerEnd::new(options)?;
         *handle = into_handle(jitport_ring_server { ports, is_held: AtomicBool::new(false) })?;
         Ok(())
     })

@@ -5,7 +5,7 @@ use core::time::Duration;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(super) use jitport::ring::Client;
+pub(super) use jitport::ring::Client as ClientEnd;
 use jitport::ring::{self, Handle, Options};
 
 use super::client::jitport_ring_client;
@@ -15,13 +15,13 @@ use crate::host::duplicate;
 use crate::owned::into_handle;
 use crate::status::*;
 
-pub(super) struct Server {
+pub(super) struct ServerEnd {
     server: Mutex<ring::Server<'static>>,
     handle: Handle,
     descriptor: c_int,
 }
 
-impl Server {
+impl ServerEnd {
     pub(super) fn new(options: jitport_ring_server_options) -> Result<Self> {
         let mut builder = unless_zero(Options::new(), options.ring_len, Options::ring_len);
         builder = unless_zero(builder, options.max_message()?, Options::max_message);
@@ -103,7 +103,7 @@ pub extern "C" fn jitport_ring_client_new(
 ) -> jitport_status {
     guard(|| {
         let handle = output(client, "client")?;
-        let client = Client::over(duplicate(socket, "socket")?.into())?;
+        let client = ClientEnd::over(duplicate(socket, "socket")?.into())?;
         *handle = into_handle(jitport_ring_client(client))?;
         Ok(())
     })

@@ -16,7 +16,7 @@ use crate::ports::copy::{LINE, WORD};
 pub struct ImageId(usize);
 
 impl ImageId {
-    /// The name as a number, which is never zero.
+    /// The name as a number.
     pub fn to_bits(self) -> usize {
         self.0
     }
@@ -59,7 +59,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         limits: Limits,
         is_taken: impl FnOnce(Addr) -> bool,
     ) -> Result<Option<Self>, Error> {
-        static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(1);
+        static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
         let Some(client) = image.find(CLIENT_SYMBOL)? else { return Ok(None) };
         if is_taken(client.start()) {

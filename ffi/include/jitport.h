@@ -1,0 +1,889 @@
+// jitport, the run-time half of a JIT compiler.
+//
+// - A function returns a status: 0 for success. jitport_last_error() tells why one failed. Outputs
+//   come last, and after a failure they are null or zero.
+// - A null pointer is an error, except for options, for an empty array, and to a _free function.
+// - A struct that starts with `size` may grow. Zero it and set that to its sizeof. A field that is
+//   zero takes its default. The struct is copied; its `context` must last as long as the handle.
+// - Any number of threads may share a handle that a function takes as const. Other handles are for
+//   one call at a time.
+// - A descriptor is duplicated. The caller still closes its own.
+// - A callback that returns int returns 0, or an error code of its own. It may be called on any
+//   thread, and must not throw or longjmp.
+//
+// With the library that was built without std, define JITPORT_FREESTANDING.
+
+#ifndef JITPORT_H
+#define JITPORT_H
+
+// Made by cbindgen from the crate jitport-ffi. Change that, not this.
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifndef JITPORT_FREESTANDING
+#define JITPORT_HOSTED
+#endif
+
+// Pages can be read.
+#define JITPORT_ACCESS_READ 1
+
+// Pages can be written.
+#define JITPORT_ACCESS_WRITE 2
+
+// Pages can be run.
+#define JITPORT_ACCESS_EXECUTE 4
+
+// The segment is freed once the finalize actions have run.
+#define JITPORT_SEGMENT_FINALIZE_ONLY 8
+
+// The segment's bytes have been written in the slab already, so it has no `content`.
+#define JITPORT_SEGMENT_IN_PLACE 16
+
+// A timeout that never ends. A timeout of zero does not wait at all.
+#define JITPORT_FOREVER 18446744073709551615ull
+
+#if defined(JITPORT_HOSTED)
+// Leaves out the handler for the device's `printf`, files, `malloc` and `exit`.
+#define JITPORT_DEVICE_NO_LIBC 1
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Leaves out the handler that prints the sanitizers' reports.
+#define JITPORT_DEVICE_NO_SANITIZERS 2
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Starts a thread even in a process that has liboffload, for images that were loaded without it.
+#define JITPORT_DEVICE_NO_LIBOFFLOAD 4
+#endif
+
+#if defined(JITPORT_HOSTED)
+// The most lanes in a wave. An array of one entry for each lane is indexed by the lane's number,
+// and only the entries of active lanes are used.
+#define JITPORT_MAX_LANES 64
+#endif
+
+// Code or constants that are filled, sealed once, and released whole. Growth copies nothing. Code
+// never moves, and constants move only when they outgrow their reservation.
+typedef struct jitport_buffer jitport_buffer;
+
+#if defined(JITPORT_HOSTED)
+// Serves GPU code that calls the host through LLVM's libc or sanitizers, from a thread of its own.
+// In a process that has LLVM's liboffload, it gives its handlers to that instead.
+typedef struct jitport_device_server jitport_device_server;
+#endif
+
+// A block of a heap that has its final address and is being written.
+typedef struct jitport_draft jitport_draft;
+
+#if defined(JITPORT_HOSTED)
+// A wave's call. The wave and the handler take turns to own a packet for each lane, and each of the
+// handler's operations must match one of the wave's. It lives until the handler returns.
+typedef struct jitport_exchange jitport_exchange;
+#endif
+
+// Holds and runs the code that one controller links, with every service that LLVM's expect. It is
+// not a sandbox: the controller can do whatever this process can.
+typedef struct jitport_executor jitport_executor;
+
+// A heap for code and its data: dense, within branch reach, never writable and executable at one
+// address, and safe across `fork`.
+typedef struct jitport_heap jitport_heap;
+
+// One port of a ring server. Give each thread that calls its own.
+//
+// The server handles messages in the order in which they were sent. A send that fails is never
+// handled, and one that succeeds is handled once.
+typedef struct jitport_ring_client jitport_ring_client;
+
+// A message that is being handled. It lives until the handler returns.
+typedef struct jitport_ring_request jitport_ring_request;
+
+// Serves calls over shared memory from many clients, on one thread. Neither side trusts the other.
+typedef struct jitport_ring_server jitport_ring_server;
+
+// Memory for a linker that lays it out itself: it reserves a slab, links against its addresses,
+// and initializes a region of segments inside it.
+typedef struct jitport_slab_map jitport_slab_map;
+
+#if defined(JITPORT_HOSTED)
+// A pair of rings that is used like a connected socket, with no system call while both sides are
+// awake. One thread may read while another writes.
+typedef struct jitport_stream jitport_stream;
+#endif
+
+// `JITPORT_OK`, or one of the `JITPORT_ERROR_` codes. Later versions may add more.
+typedef int32_t jitport_status;
+
+// Why a call failed.
+typedef struct jitport_error {
+  // What the call returned.
+  jitport_status status;
+  // The `errno`, or the code of the driver or callback that refused, unchanged. Otherwise 0.
+  int32_t os_error;
+  // UTF-8 that ends with a NUL. A message that was cut ends with `...`.
+  char message[1016];
+} jitport_error;
+
+// How a heap writes code: one of the `JITPORT_STRATEGY_` values, which are best first.
+typedef uint32_t jitport_strategy;
+
+// How to make a heap.
+typedef struct jitport_heap_options {
+  // `sizeof(jitport_heap_options)`.
+  size_t size;
+  // The only strategy to try. The default is the best that the host allows.
+  jitport_strategy strategy;
+  // The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64 MiB.
+  size_t range_len;
+  // The most bytes to commit. There is no default.
+  size_t budget;
+  // How far a branch can go, each way. The default is 2 GiB; AArch64's direct branch goes 128 MiB.
+  size_t reach;
+  // An address that every block must be within reach of, such as a function of the program.
+  const void *near_to;
+} jitport_heap_options;
+
+// What a heap is and holds. The figures are exact while no other thread changes it.
+typedef struct jitport_heap_info {
+  // `sizeof(jitport_heap_info)`, which the caller sets.
+  size_t size;
+  // How it writes code.
+  jitport_strategy strategy;
+  // The start of the range that every block lies in.
+  const void *range;
+  // The length of that range.
+  size_t range_len;
+  // How much of it is committed.
+  size_t committed;
+  // The sum of the lengths of all drafts and blocks.
+  size_t live;
+  // The number of drafts and blocks.
+  size_t blocks;
+} jitport_heap_info;
+
+// What memory is for: one of the `JITPORT_SECTION_` values.
+typedef uint32_t jitport_section;
+
+// How to make a buffer.
+typedef struct jitport_buffer_options {
+  // `sizeof(jitport_buffer_options)`.
+  size_t size;
+  // The address space to take. The default is 1 GiB: less where that is short, and 16 MiB on a
+  // 32-bit host.
+  size_t reservation;
+} jitport_buffer_options;
+
+// Bytes or an out-of-band error, laid out as LLVM's and orc-rt's wrapper function buffer.
+//
+// With a `len` of zero, `data` is null for no bytes, or else an allocated error message. Up to
+// `sizeof data` bytes lie in `data` itself, and more are allocated. On Linux that is by `malloc`.
+typedef struct jitport_result {
+  // The bytes, or where they are.
+  char *data;
+  // How many there are.
+  size_t len;
+} jitport_result;
+
+// How to make a slab map.
+typedef struct jitport_slab_map_options {
+  // `sizeof(jitport_slab_map_options)`.
+  size_t size;
+  // Slabs of up to an eighth of this share one range, and so stay within branch reach of each
+  // other. The default is 1.5 GiB, or on a 32-bit host 128 MiB. With 1, none do.
+  size_t range_len;
+} jitport_slab_map_options;
+
+// A part of a slab with one access and one lifetime.
+typedef struct jitport_segment {
+  // Where it starts: on a page boundary.
+  void *address;
+  // Its length.
+  size_t len;
+  // What it starts with. The rest is zero.
+  const void *content;
+  // The length of that.
+  size_t content_len;
+  // `JITPORT_ACCESS_` and `JITPORT_SEGMENT_` bits.
+  uint32_t flags;
+} jitport_segment;
+
+// LLVM's wrapper function. It borrows its arguments, and its caller owns the result.
+typedef struct jitport_result (*jitport_wrapper)(const char *args, size_t len);
+
+// A call of a wrapper function. It fails if the result is an out-of-band error, or LLVM's `Error`
+// with a message. No lock is held while it runs, so it may use the map.
+typedef struct jitport_action {
+  // Null for no call.
+  jitport_wrapper function;
+  // Its arguments, which the map copies if it needs them later.
+  const void *args;
+  // The length of those.
+  size_t args_len;
+} jitport_action;
+
+// Something to do once a region is in place, and how to undo it.
+typedef struct jitport_action_pair {
+  // Runs once the segments have their contents and access.
+  struct jitport_action finalize;
+  // Runs before the segments go, unless `finalize` failed.
+  struct jitport_action dealloc;
+} jitport_action_pair;
+
+// How one of orc-rt's wrapper functions answers. This takes over `result`.
+//
+// Those functions take over `args`, which are in LLVM's SPS and start with the address of a
+// `jitport_slab_map`. They answer once, before they return. Arguments that cannot be decoded get
+// an out-of-band error.
+typedef void (*jitport_orc_rt_return)(void *runtime, void *call, struct jitport_result result);
+
+// How to make an executor.
+typedef struct jitport_executor_options {
+  // `sizeof(jitport_executor_options)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // Hears of failed calls, whose text released LLVMs cannot receive. On Linux the default writes
+  // to standard error.
+  void (*log)(void *context, const char *message);
+  // The most bytes in a frame. The default is 1 GiB.
+  size_t max_frame;
+  // The most calls that may be running or nested at once. The default is 10,000.
+  size_t max_calls;
+  // How long running calls are awaited after the connection ends. The default is 2 s.
+  uint64_t grace_ns;
+  // Freestanding only, and required there: the target triple to announce.
+  const char *triple;
+  // Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no NUL.
+  const void *(*resolve)(void *context, const char *name, size_t len);
+} jitport_executor_options;
+
+// A byte stream to the controller.
+typedef struct jitport_channel {
+  // `sizeof(jitport_channel)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // Waits for at least one byte, and stores how many it read. Zero is the end of the stream.
+  int (*read)(void *context, void *buffer, size_t capacity, size_t *len);
+  // Writes all of the bytes. On Linux one thread may write while another reads.
+  int (*write)(void *context, const void *bytes, size_t len);
+  // Makes a `read` that waits, now or later, return. It is required on Linux only.
+  void (*interrupt)(void *context);
+} jitport_channel;
+
+// How to make a ring server.
+typedef struct jitport_ring_server_options {
+  // `sizeof(jitport_ring_server_options)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // Required. Deals with a message, whose bytes are out of the client's reach, and returns
+  // whether it knew the opcode. A request that it does not answer gets an empty reply.
+  bool (*handler)(void *context,
+                  struct jitport_ring_request *request,
+                  uint64_t client,
+                  uint32_t opcode,
+                  const void *bytes,
+                  size_t len);
+  // Hears that a client has gone, after its last message. `why` is `JITPORT_ERROR_CLOSED` if all
+  // went well.
+  void (*detached)(void *context, uint64_t client, jitport_status why);
+  // The bytes in each of a client's two rings: a power of two from 128 to 1 GiB. The default is
+  // 512 KiB, or when freestanding, the most that fits.
+  size_t ring_len;
+  // The most bytes in a message or a reply, below 4 GiB. The default is 64 MiB.
+  size_t max_message;
+  // The most clients at one time. On Linux the default is 4,096.
+  size_t max_clients;
+} jitport_ring_server_options;
+
+// A server's answer.
+typedef struct jitport_ring_reply {
+  // The handler's bytes, which stay valid until the client is next used.
+  const void *bytes;
+  // How many there are.
+  size_t len;
+  // From `jitport_ring_client_receive`: the request that this answers, or refuses.
+  uint32_t ticket;
+  // With `JITPORT_ERROR_FAILED`: the handler's code.
+  uint32_t code;
+} jitport_ring_reply;
+
+#if defined(JITPORT_HOSTED)
+// How to make a device server.
+typedef struct jitport_device_server_options {
+  // `sizeof(jitport_device_server_options)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // Is asked first. It carries out the server's half of the exchange and returns true, or leaves
+  // it alone. `lanes` has a bit for each active lane. While it waits, no other port is served.
+  bool (*handler)(void *context,
+                  struct jitport_exchange *exchange,
+                  size_t image,
+                  uint32_t opcode,
+                  uint64_t lanes);
+  // Hears that a wave has called `exit` or `abort`. The default ends this process in that way.
+  void (*exited)(void *context, size_t image, bool aborted, int status);
+  // Hears of unknown opcodes and other trouble. The default writes to standard error.
+  void (*log)(void *context, const char *message);
+  // `JITPORT_DEVICE_` bits.
+  uint32_t flags;
+  // The most ports for one image. By default there is one for each resident wave.
+  uint32_t max_ports;
+  // The most bytes that one lane may send at once. The default is 64 MiB.
+  uint32_t max_stream;
+  // How long to wait for a wave in the middle of an exchange. The default is 10 s.
+  uint64_t patience_ns;
+  // The directory beneath which the device may use files. By default it may use none.
+  const char *directory;
+} jitport_device_server_options;
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Code that is loaded on a device, and the driver's calls for it. Every `address` is as the device
+// sees it. The first four callbacks are required, and all are used until the image is detached.
+typedef struct jitport_image {
+  // `sizeof(jitport_image)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // The lanes in a wave: 1, 32 or 64.
+  uint32_t width;
+  // The most waves that can run at one time.
+  uint32_t resident_waves;
+  // Finds a global variable. If there is none, it succeeds and leaves both outputs zero.
+  int (*find)(void *context, const char *name, uint64_t *address, size_t *len);
+  // Copies bytes into such a variable.
+  int (*write)(void *context, uint64_t address, const void *bytes, size_t len);
+  // Allocates memory, aligned to 64, that host and device can both use while a kernel runs.
+  int (*allocate_shared)(void *context, size_t len, void **host, uint64_t *address);
+  // Frees such memory.
+  void (*free_shared)(void *context, void *host, size_t len);
+  // Allocates memory, aligned to 2 MiB, for the device's `malloc`. It must not wait for kernels.
+  int (*allocate)(void *context, uint64_t len, uint64_t *address);
+  // Frees such memory. It must not wait for kernels.
+  int (*deallocate)(void *context, uint64_t address);
+} jitport_image;
+#endif
+
+#if defined(JITPORT_HOSTED)
+// What one lane sends or receives in a turn.
+typedef struct jitport_packet {
+  // Its 64 bytes.
+  uint64_t words[8];
+} jitport_packet;
+#endif
+
+#if defined(JITPORT_HOSTED)
+// A byte string of one lane.
+typedef struct jitport_bytes {
+  // Where it starts.
+  const void *bytes;
+  // Its length.
+  size_t len;
+} jitport_bytes;
+#endif
+
+#if !defined(JITPORT_HOSTED)
+// What the freestanding library needs of its host. The first five callbacks are required.
+//
+// Spans are whole pages inside one reservation, unless it says otherwise. A callback that fails
+// for want of memory returns 12. None may call into the library, whose locks spin.
+typedef struct jitport_platform {
+  // `sizeof(jitport_platform)`.
+  size_t size;
+  // The first argument of every callback.
+  void *context;
+  // A power of two, at least 256.
+  size_t page_size;
+  // Sets address space aside, on a page boundary and never at zero.
+  int (*reserve)(void *context, size_t len, void **start);
+  // Makes pages readable, writable, not executable, and zero, whatever they were.
+  int (*commit)(void *context, void *start, size_t len);
+  // Gives committed pages the `JITPORT_ACCESS_` bits, and keeps their contents.
+  int (*protect)(void *context, void *start, size_t len, uint32_t access);
+  // Takes back the memory of pages, or of views, and leaves them reserved.
+  int (*discard)(void *context, void *start, size_t len);
+  // Ends a whole reservation, with whatever is in it.
+  int (*release)(void *context, void *start, size_t len);
+  // Makes instruction fetches see what was stored in any span of bytes. Only x86 can do without.
+  void (*sync_instruction_cache)(void *context, void *start, size_t len);
+  // Makes every core drop the instructions that it has fetched ahead. One core can do without.
+  int (*sync_cores)(void *context);
+  // Maps the same zeroed memory at `view` with `access`, and writable at `alias`. With it a heap
+  // packs its blocks; without, each block of code or constants takes whole pages.
+  int (*map_views)(void *context, void *view, void *alias, size_t len, uint32_t access);
+  // Where the calling thread's last error is kept. One thread can do without.
+  struct jitport_error *(*thread_error)(void *context);
+  // Nanoseconds since any fixed moment. Rings need it.
+  uint64_t (*now)(void *context);
+  // Sleeps until a `wake`, or for at most `timeout_ns`. It may return early. Without it, rings
+  // spin.
+  void (*wait)(void *context, uint64_t timeout_ns);
+  // Ends every `wait`, and the next one of any core that is not waiting yet, as `sev` does.
+  void (*wake)(void *context);
+  // Hears of a fault in jitport, and does not return. Without it the thread spins for ever.
+  void (*panic)(void *context, const char *message);
+} jitport_platform;
+#endif
+
+// Success.
+#define JITPORT_OK 0
+
+// An argument is null or makes no sense.
+#define JITPORT_ERROR_INVALID 1
+
+// The host has no more memory, address space or mappings.
+#define JITPORT_ERROR_NO_MEMORY 2
+
+// The operating system, a driver or a callback refused for another reason.
+#define JITPORT_ERROR_REFUSED 3
+
+// No room is left within branch reach.
+#define JITPORT_ERROR_OUT_OF_REACH 4
+
+// A budget or another limit would be passed.
+#define JITPORT_ERROR_OVER_LIMIT 5
+
+// Nothing live has this address or name.
+#define JITPORT_ERROR_NOT_LIVE 6
+
+// The buffer is sealed, or the draft is published.
+#define JITPORT_ERROR_SEALED 7
+
+// Something else is using it.
+#define JITPORT_ERROR_BUSY 8
+
+// An action or a handler ran, and failed.
+#define JITPORT_ERROR_FAILED 9
+
+// No handler knows the opcode.
+#define JITPORT_ERROR_UNHANDLED 10
+
+// The time ran out.
+#define JITPORT_ERROR_TIMED_OUT 11
+
+// It has been closed, stopped or detached in good order.
+#define JITPORT_ERROR_CLOSED 12
+
+// The peer died, or broke the protocol.
+#define JITPORT_ERROR_PEER 13
+
+// A fault in jitport. The handle that was used is fit only to be freed.
+#define JITPORT_ERROR_INTERNAL 14
+
+// Two views of the same memory. Only a thread inside the heap can use the writable one.
+#define JITPORT_STRATEGY_GUARDED_VIEWS 1
+
+// Two views of the same memory. Any thread that finds the writable one can use it.
+#define JITPORT_STRATEGY_TWO_VIEWS 2
+
+// One view, which a thread can either write or run.
+#define JITPORT_STRATEGY_SWITCHED_PAGES 3
+
+// Each block has pages of its own, which are writable until it is published.
+#define JITPORT_STRATEGY_FLIPPED_PAGES 4
+
+// Machine code.
+#define JITPORT_SECTION_CODE 0
+
+// Constants.
+#define JITPORT_SECTION_READ_ONLY 1
+
+// Data that changes.
+#define JITPORT_SECTION_WRITABLE 2
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The calling thread's last failure. Success leaves it as it is. The pointer is never null.
+const struct jitport_error *jitport_last_error(void);
+
+// Makes an empty heap. Its range shrinks to what the host's limits allow.
+jitport_status jitport_heap_new(const struct jitport_heap_options *options,
+                                struct jitport_heap **heap);
+
+// Copies code that needs no relocating into a new block, aligned to 64. Any thread that learns
+// `*entry` from this one can run it.
+jitport_status jitport_heap_publish(const struct jitport_heap *heap,
+                                    const void *bytes,
+                                    size_t len,
+                                    const void **entry);
+
+// Frees the published block that starts at `entry`, which no thread may be using. Any other
+// address is `JITPORT_ERROR_NOT_LIVE`.
+jitport_status jitport_heap_release(const struct jitport_heap *heap, const void *entry);
+
+// Gives back the few empty chunks that the heap keeps for its next blocks.
+jitport_status jitport_heap_trim(const struct jitport_heap *heap);
+
+// Fills `*info`.
+jitport_status jitport_heap_describe(const struct jitport_heap *heap,
+                                     struct jitport_heap_info *info);
+
+// Frees the heap and every block. While it has a draft that is neither published nor freed, this
+// does nothing and returns `JITPORT_ERROR_BUSY`.
+jitport_status jitport_heap_free(struct jitport_heap *heap);
+
+// Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
+// power of two. Data starts as zeros, and code as zeros or traps.
+jitport_status jitport_draft_new(const struct jitport_heap *heap,
+                                 jitport_section section,
+                                 size_t len,
+                                 size_t align,
+                                 struct jitport_draft **draft,
+                                 const void **address);
+
+// Copies bytes to `offset`: all of them, or none.
+jitport_status jitport_draft_write(struct jitport_draft *draft,
+                                   size_t offset,
+                                   const void *bytes,
+                                   size_t len);
+
+// Keeps the first `len` bytes, and gives the rest back to the heap.
+jitport_status jitport_draft_shrink(struct jitport_draft *draft, size_t len);
+
+// Makes the block fit to be used until `jitport_heap_release`. A failure frees the block. Either
+// way the draft takes no more writes, and is still to be freed.
+jitport_status jitport_draft_publish(struct jitport_draft *draft);
+
+// Frees the draft, and its block unless that was published.
+jitport_status jitport_draft_free(struct jitport_draft *draft);
+
+// Makes an empty buffer for `JITPORT_SECTION_CODE` or `JITPORT_SECTION_READ_ONLY`.
+jitport_status jitport_buffer_new(jitport_section section,
+                                  const struct jitport_buffer_options *options,
+                                  struct jitport_buffer **buffer);
+
+// Adds bytes at the end: all of them, or none. They may be a part of the buffer itself.
+jitport_status jitport_buffer_append(struct jitport_buffer *buffer, const void *bytes, size_t len);
+
+// Adds `len` zero bytes at the end, to be filled in place at `*room`. That stays valid until the
+// buffer moves or is sealed.
+jitport_status jitport_buffer_extend(struct jitport_buffer *buffer, size_t len, void **room);
+
+// Gives back the unused pages and forbids writing. Code becomes fit to run on every core. A
+// failure releases the bytes, and the buffer is still to be freed.
+jitport_status jitport_buffer_seal(struct jitport_buffer *buffer);
+
+// Where the buffer's bytes are, or will be, and how many it has.
+jitport_status jitport_buffer_bytes(const struct jitport_buffer *buffer,
+                                    const void **bytes,
+                                    size_t *len);
+
+// Frees the buffer and its bytes.
+jitport_status jitport_buffer_free(struct jitport_buffer *buffer);
+
+// Makes a result that holds a copy of the bytes.
+jitport_status jitport_result_new(const void *bytes, size_t len, struct jitport_result *result);
+
+// Makes an out-of-band error that holds a copy of `message`.
+jitport_status jitport_result_new_error(const char *message, struct jitport_result *result);
+
+// Frees what `*result` has allocated, and leaves it empty.
+jitport_status jitport_result_free(struct jitport_result *result);
+
+// Makes an empty slab map.
+jitport_status jitport_slab_map_new(const struct jitport_slab_map_options *options,
+                                    struct jitport_slab_map **map);
+
+// Reserves a slab of at least `len` bytes: writable, zero, and taking memory as it is touched.
+jitport_status jitport_slab_map_reserve(const struct jitport_slab_map *map,
+                                        size_t len,
+                                        void **base);
+
+// Makes a region of segments in one slab, and runs the finalize actions in order. `*key` is the
+// lowest segment that is neither empty nor finalize-only. After a failure the earlier actions have
+// been undone, and the pages are free again.
+jitport_status jitport_slab_map_initialize(const struct jitport_slab_map *map,
+                                           const struct jitport_segment *segments,
+                                           size_t segment_count,
+                                           const struct jitport_action_pair *actions,
+                                           size_t action_count,
+                                           void **key);
+
+// Ends the regions with these keys, last to first: their dealloc actions run in reverse, and their
+// pages are as reserved. All are tried, and the message tells of every failure.
+jitport_status jitport_slab_map_deinitialize(const struct jitport_slab_map *map,
+                                             void *const *keys,
+                                             size_t count);
+
+// Ends the regions of these slabs and frees them, last to first. All are tried, and the message
+// tells of every failure.
+jitport_status jitport_slab_map_release(const struct jitport_slab_map *map,
+                                        void *const *bases,
+                                        size_t count);
+
+// Keeps everything as it is until the map is freed. Every later request is `JITPORT_ERROR_CLOSED`.
+jitport_status jitport_slab_map_detach(const struct jitport_slab_map *map);
+
+// Runs every dealloc action, newest region first, and then frees the slabs and the map, even if an
+// action has failed.
+jitport_status jitport_slab_map_free(struct jitport_slab_map *map);
+
+// From a map and a `uint64_t` length to an `Expected` address.
+void orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper(void *runtime,
+                                                      void *call,
+                                                      jitport_orc_rt_return answer,
+                                                      struct jitport_result args);
+
+// From a map, segments and action pairs to an `Expected` key.
+void orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper(void *runtime,
+                                                         void *call,
+                                                         jitport_orc_rt_return answer,
+                                                         struct jitport_result args);
+
+// From a map and keys to an `Error`.
+void orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper(void *runtime,
+                                                                   void *call,
+                                                                   jitport_orc_rt_return answer,
+                                                                   struct jitport_result args);
+
+// From a map and the bases of slabs to an `Error`.
+void orc_rt_SimpleNativeMemoryMap_releaseMultiple_sps_wrapper(void *runtime,
+                                                              void *call,
+                                                              jitport_orc_rt_return answer,
+                                                              struct jitport_result args);
+
+// Makes an executor that has yet to serve.
+jitport_status jitport_executor_new(const struct jitport_executor_options *options,
+                                    struct jitport_executor **executor);
+
+// Publishes `address` to the controller as a bootstrap symbol, unless the name is taken. If it is
+// a `jitport_wrapper`, the controller can call it.
+jitport_status jitport_executor_add_symbol(struct jitport_executor *executor,
+                                           const char *name,
+                                           const void *address);
+
+// Serves one controller until the connection ends, and then frees what it has loaded.
+//
+// On Linux its calls run on other threads. If some outlast the grace, the result is
+// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The channel
+// is never used after this returns.
+jitport_status jitport_executor_serve(struct jitport_executor *executor,
+                                      const struct jitport_channel *channel);
+
+// Frees the executor.
+jitport_status jitport_executor_free(struct jitport_executor *executor);
+
+#if defined(JITPORT_HOSTED)
+// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's `filedescs=`.
+jitport_status jitport_executor_serve_descriptors(struct jitport_executor *executor,
+                                                  int input,
+                                                  int output);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Like `jitport_executor_serve`, over a stream that it offers on a Unix socket.
+jitport_status jitport_executor_serve_stream(struct jitport_executor *executor, int socket);
+#endif
+
+// Makes a server without clients.
+jitport_status jitport_ring_server_new(const struct jitport_ring_server_options *options,
+                                       struct jitport_ring_server **server);
+
+// Serves until `jitport_ring_server_stop`, and sleeps while idle. If the server is being run or
+// polled already, the result is `JITPORT_ERROR_BUSY`.
+jitport_status jitport_ring_server_run(const struct jitport_ring_server *server);
+
+// Does what can be done without waiting. Call it again within `*timeout_ns`, or when the server's
+// descriptor is readable. Once the server has stopped, the result is `JITPORT_ERROR_CLOSED`.
+jitport_status jitport_ring_server_poll(const struct jitport_ring_server *server,
+                                        uint64_t *timeout_ns);
+
+// Asks the server to turn its clients away, after handling every message that was sent with
+// success. Any thread may call this, and so may the handler.
+jitport_status jitport_ring_server_stop(const struct jitport_ring_server *server);
+
+// Closes the server's ports without handling what they hold, and frees it. While it is being run,
+// this does nothing and returns `JITPORT_ERROR_BUSY`.
+jitport_status jitport_ring_server_free(struct jitport_ring_server *server);
+
+// Answers with bytes, without waiting. Only the first answer counts, and a post takes none.
+jitport_status jitport_ring_request_reply(struct jitport_ring_request *request,
+                                          const void *bytes,
+                                          size_t len);
+
+// Answers with `JITPORT_ERROR_FAILED` and a code of the handler's own.
+jitport_status jitport_ring_request_fail(struct jitport_ring_request *request, uint32_t code);
+
+// Sends a request and waits for its reply. If the time runs out after the request was sent, it is
+// still handled, and the reply is dropped.
+jitport_status jitport_ring_client_call(struct jitport_ring_client *client,
+                                        uint32_t opcode,
+                                        const void *bytes,
+                                        size_t len,
+                                        uint64_t timeout_ns,
+                                        struct jitport_ring_reply *reply);
+
+// Sends a message that gets no reply.
+jitport_status jitport_ring_client_post(struct jitport_ring_client *client,
+                                        uint32_t opcode,
+                                        const void *bytes,
+                                        size_t len,
+                                        uint64_t timeout_ns);
+
+// Sends a request, whose reply `jitport_ring_client_receive` will give. Any number may be in flight.
+jitport_status jitport_ring_client_request(struct jitport_ring_client *client,
+                                           uint32_t opcode,
+                                           const void *bytes,
+                                           size_t len,
+                                           uint64_t timeout_ns,
+                                           uint32_t *ticket);
+
+// Takes the next reply, in the order in which the server answered.
+jitport_status jitport_ring_client_receive(struct jitport_ring_client *client,
+                                           uint64_t timeout_ns,
+                                           struct jitport_ring_reply *reply);
+
+// Closes the port, and frees the client. What it has sent is still handled.
+jitport_status jitport_ring_client_free(struct jitport_ring_client *client);
+
+#if !defined(JITPORT_HOSTED)
+// Lays out a port for one client in `memory`, which is best aligned to 64 and must outlive the
+// server. It takes two rings and 256 bytes. Call it while the server is not being run.
+jitport_status jitport_ring_server_attach_memory(const struct jitport_ring_server *server,
+                                                 void *memory,
+                                                 size_t len);
+#endif
+
+#if !defined(JITPORT_HOSTED)
+// Takes the port that a server has laid out in `memory`, which must outlive the client.
+jitport_status jitport_ring_client_new_in_memory(void *memory,
+                                                 size_t len,
+                                                 struct jitport_ring_client **client);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Offers a port to whoever holds the other end of a Unix socket, without waiting. If the server is
+// being run, only the client learns of a refusal.
+jitport_status jitport_ring_server_attach(const struct jitport_ring_server *server, int socket);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Attaches those of this user who connect to a listening Unix socket, which becomes non-blocking.
+// Call it while the server is not being run.
+jitport_status jitport_ring_server_listen(const struct jitport_ring_server *server, int listener);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// The server's own descriptor, which is readable when it should be polled.
+jitport_status jitport_ring_server_descriptor(const struct jitport_ring_server *server,
+                                              int *descriptor);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Takes the port that a server offers on a Unix socket. This waits for the offer, or for the
+// socket's read timeout.
+jitport_status jitport_ring_client_new(int socket, struct jitport_ring_client **client);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Makes a stream and offers its other end on a Unix socket, without waiting.
+jitport_status jitport_stream_offer(int socket, struct jitport_stream **stream);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Waits for an offer on a Unix socket, or for the socket's read timeout.
+jitport_status jitport_stream_accept(int socket, struct jitport_stream **stream);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Waits for at least one byte. `*len` is zero once the peer has gone and all that it wrote has been
+// read, and after an interrupt.
+jitport_status jitport_stream_read(const struct jitport_stream *stream,
+                                   void *buffer,
+                                   size_t capacity,
+                                   size_t *len);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Writes all of the bytes with no other writer's between them, and waits while the ring is full. If
+// the peer has gone, the result is `JITPORT_ERROR_CLOSED`.
+jitport_status jitport_stream_write(const struct jitport_stream *stream,
+                                    const void *bytes,
+                                    size_t len);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Ends a read that waits, and every later one. Writes go on for as long as the peer reads.
+jitport_status jitport_stream_interrupt(const struct jitport_stream *stream);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Closes the stream, and frees it.
+jitport_status jitport_stream_free(struct jitport_stream *stream);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Makes a server, and starts it. Its functions return `JITPORT_ERROR_BUSY` to its own callbacks.
+jitport_status jitport_device_server_new(const struct jitport_device_server_options *options,
+                                         struct jitport_device_server **server);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if it
+// makes no calls or is left to liboffload.
+jitport_status jitport_device_server_attach(const struct jitport_device_server *server,
+                                            const struct jitport_image *image,
+                                            size_t *id);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Serves what an image has sent, and frees its ports, once its kernels have ended. After
+// `JITPORT_ERROR_TIMED_OUT` it is detached all the same. An `id` of zero needs nothing.
+jitport_status jitport_device_server_detach(const struct jitport_device_server *server, size_t id);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Returns once everything that any wave had begun to send has been handled. Call it after a kernel
+// has ended: a wave does not wait for its last one-way message.
+jitport_status jitport_device_server_flush(const struct jitport_device_server *server);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Detaches every image, and frees the server, even after `JITPORT_ERROR_TIMED_OUT`.
+jitport_status jitport_device_server_free(struct jitport_device_server *server);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Waits for the wave's turn to end, and copies each lane's packet.
+jitport_status jitport_exchange_recv(struct jitport_exchange *exchange,
+                                     struct jitport_packet *packets);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Sends each lane its packet.
+jitport_status jitport_exchange_send(struct jitport_exchange *exchange,
+                                     const struct jitport_packet *packets);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Receives a byte string from each lane. They stay valid until the next such call, or until the
+// handler returns. One that is too long is left empty: the result is `JITPORT_ERROR_OVER_LIMIT`, and
+// the exchange goes on.
+jitport_status jitport_exchange_recv_bytes(struct jitport_exchange *exchange,
+                                           struct jitport_bytes *strings);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Sends each lane its byte string.
+jitport_status jitport_exchange_send_bytes(struct jitport_exchange *exchange,
+                                           const struct jitport_bytes *strings);
+#endif
+
+#if !defined(JITPORT_HOSTED)
+// Gives the freestanding library its host, once and for good. Until then every call fails.
+jitport_status jitport_platform_set(const struct jitport_platform *platform);
+#endif
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* JITPORT_H */
