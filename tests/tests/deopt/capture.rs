@@ -1,7 +1,8 @@
 //! The trampoline, register by register.
 
 use std::arch::naked_asm;
-use std::backtrace::Backtrace;
+use std::ffi::c_void;
+use std::ptr;
 
 use jitport::heap::CodeHeap;
 use jitport::runtime::deopt::{Register, Registers};
@@ -133,21 +134,33 @@ fn every_register_is_captured_and_loaded_again() -> Outcome {
     Ok(())
 }
 
-fn an_unwinder_gets_from_the_handler_to_the_code_that_stopped() -> Outcome {
-    #[inline(never)]
-    fn stops_here(trampoline: &Trampoline) -> u32 {
-        // SAFETY: with a handler that changes nothing, the trampoline is a function that does
-        // nothing.
-        unsafe { std::mem::transmute::<*mut u8, extern "C" fn()>(trampoline.addr().as_ptr())() };
-        std::hint::black_box(0)
-    }
+/// The return addresses on this thread's stack, the innermost first.
+#[inline(never)]
+fn backtrace() -> Vec<*mut c_void> {
+    let mut addresses = vec![ptr::null_mut(); 100];
+    // SAFETY: there is room for that many.
+    let depth = unsafe { libc::backtrace(addresses.as_mut_ptr(), 100) };
+    addresses.truncate(depth as usize);
+    addresses
+}
 
+fn an_unwinder_gets_from_the_handler_to_the_code_that_stopped() -> Outcome {
     let heap = CodeHeap::new().unwrap();
     let trampoline = Trampoline::new(&heap);
-    let mut trace = String::new();
-    trampoline
-        .handling(|_| trace = Backtrace::force_capture().to_string(), || stops_here(&trampoline));
-    let (_, callers) = trace.split_once("stops_here").unwrap_or_else(|| panic!("{trace}"));
-    assert!(callers.contains("harness"), "{trace}");
+    // SAFETY: with a handler that changes nothing, the trampoline is a function that does nothing.
+    let stop = unsafe { trampoline.addr().as_function::<extern "C" fn()>() };
+
+    let (mut inside, mut stopped_at) = (Vec::new(), 0);
+    let outside = trampoline.handling(
+        |registers| (inside, stopped_at) = (backtrace(), registers.return_address),
+        || {
+            stop();
+            backtrace()
+        },
+    );
+    // The first two frames are those of `backtrace` and of the closure that stops.
+    let callers = inside.into_iter().skip_while(|address| address.addr() as u64 != stopped_at);
+    assert_eq!(callers.skip(1).collect::<Vec<_>>(), outside[2..]);
+    assert!(outside.len() > 4);
     Ok(())
 }

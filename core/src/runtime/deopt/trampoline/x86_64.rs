@@ -1,7 +1,5 @@
 //! Register capture on x86-64.
 
-use super::Registers;
-
 pub(super) const LEN: usize = 39;
 
 pub(super) fn entry(context: usize, handler: usize, capture: usize) -> [u8; LEN] {
@@ -28,8 +26,7 @@ pub(super) fn entry(context: usize, handler: usize, capture: usize) -> [u8; LEN]
 /// ```
 #[unsafe(naked)]
 pub(super) unsafe extern "C" fn capture() {
-    core::arch::naked_asm!(
-        ".cfi_startproc",
+    function_body!(
         ".cfi_def_cfa_offset 32",
         "endbr64",
         "push rbp",
@@ -94,10 +91,5 @@ pub(super) unsafe extern "C" fn capture() {
         // Last, since a signal may overwrite whatever is below the stack pointer.
         "mov rsp, [rsp + {general} + 8 * 7]",
         "ret",
-        ".cfi_endproc",
-        size = const size_of::<Registers>(),
-        general = const Registers::GENERAL_OFFSET,
-        vector = const Registers::VECTOR_OFFSET,
-        return_address = const Registers::RETURN_ADDRESS_OFFSET,
     )
 }
