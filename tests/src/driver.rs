@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::c_library::Library;
 use crate::process::stdout_of;
-use crate::tools::{LLVM_CONFIG, Missing};
+use crate::tools::{Missing, llvm_flags};
 use crate::workshop::Workshop;
 
 /// The compiled driver.
@@ -16,15 +17,18 @@ pub struct Driver {
 impl Driver {
     /// Compiles it against the installed LLVM.
     pub fn build() -> Result<Self, Missing> {
-        let config = |options: &[&str]| Ok(stdout_of(LLVM_CONFIG.command()?.args(options)));
-        let headers = config(&["--includedir"])?;
-        if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {
-            return Err(Missing::new("LLVM's headers", "llvm-22-dev"));
-        }
-        let flags = config(&["--cxxflags", "--ldflags", "--libs"])?;
+        Self::build_with(Vec::new())
+    }
+
+    /// The same, with `jitport::RingTransport` in the place of LLVM's pipes.
+    pub fn build_on_ring() -> Result<Self, Missing> {
+        Self::build_with([Library::Plain.flags()?, vec!["-DON_RING".into()]].concat())
+    }
+
+    fn build_with(flags: Vec<String>) -> Result<Self, Missing> {
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/executor/driver.cpp");
         let workshop = Workshop::new();
-        let flags = flags.split_whitespace().chain(["-O2", "-pthread"]);
+        let flags = [llvm_flags()?, flags, vec!["-O2".into()]].concat();
         Ok(Self { program: workshop.compile(source, "", flags)?, _workshop: workshop })
     }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`tools`] | finds compilers, controllers and peers |
 //! | [`binaries`] | builds jitport's own programs |
+//! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`transcript`] | reads a child's output while it runs |
@@ -15,6 +16,7 @@
 
 pub mod binaries;
 pub mod c_device;
+pub mod c_library;
 pub mod driver;
 pub mod harness;
 pub mod perf;

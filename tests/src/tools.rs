@@ -74,6 +74,20 @@ impl Tool {
     }
 }
 
+/// What a compiler needs, after the source, to make a program that embeds LLVM 22.
+pub fn llvm_flags() -> Result<Vec<String>, Missing> {
+    let config =
+        |options: &[&str]| Ok(crate::process::stdout_of(LLVM_CONFIG.command()?.args(options)));
+    let headers = config(&["--includedir"])?;
+    if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {
+        return Err(Missing::new("LLVM's headers", "llvm-22-dev"));
+    }
+    let flags = config(&["--cxxflags", "--ldflags", "--libs"])?;
+    // As system headers, LLVM's are not held to our warnings.
+    let flags = flags.split_whitespace().chain(["-pthread", "-isystem", headers.trim()]);
+    Ok(flags.map(String::from).collect())
+}
+
 /// AMD's HSA runtime, whose headers and those of its driver library are installed too.
 pub fn rocr() -> Result<PathBuf, Missing> {
     library("libhsakmt.so", "libhsakmt-dev")?;

@@ -2,10 +2,15 @@
 //
 //     driver EXECUTOR WORK [one-core]
 //
-// Any wrong result ends it with a message and a non-zero status.
+// With ON_RING defined, the transport is jitport's. Any wrong result ends it with a message and a
+// non-zero status.
 
 #include "llvm/ExecutionEngine/Orc/Shared/OrcRTBridge.h"
 #include "llvm/ExecutionEngine/Orc/SimpleRemoteEPC.h"
+
+#ifdef ON_RING
+#include <jitport_llvm.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -14,6 +19,7 @@
 #include <map>
 #include <sched.h>
 #include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <thread>
 #include <unistd.h>
@@ -52,24 +58,48 @@ private:
   std::vector<char> bytes;
 };
 
-/// An executor process, connected over two pipes as llvm-jitlink connects one.
+/// Not fork: copying this large process would hide the executor's own start-up time.
+pid_t launch(const char *path, int input, int output, const char *lastWord = nullptr) {
+  auto ends = "filedescs=" + std::to_string(input) + "," + std::to_string(output);
+  const char *argv[] = {path, ends.c_str(), lastWord, nullptr};
+  pid_t pid;
+  require(posix_spawn(&pid, path, nullptr, nullptr, const_cast<char **>(argv), environ) == 0,
+          "cannot spawn");
+  return pid;
+}
+
+#ifdef ON_RING
+std::unique_ptr<SimpleRemoteEPC> connect(const char *path, pid_t &pid) {
+  int ends[2];
+  require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "no sockets");
+  fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+  pid = launch(path, ends[1], ends[1], "ring");
+  close(ends[1]);
+  auto epc = orExit(SimpleRemoteEPC::Create<jitport::RingTransport>(
+      std::make_unique<InPlaceTaskDispatcher>(), {}, ends[0]));
+  close(ends[0]);
+  return epc;
+}
+#else
+/// Over two pipes, as llvm-jitlink does.
+std::unique_ptr<SimpleRemoteEPC> connect(const char *path, pid_t &pid) {
+  int requests[2], replies[2];
+  require(pipe(requests) == 0 && pipe(replies) == 0, "no pipes");
+  fcntl(requests[1], F_SETFD, FD_CLOEXEC);
+  fcntl(replies[0], F_SETFD, FD_CLOEXEC);
+  pid = launch(path, requests[0], replies[1]);
+  close(requests[0]);
+  close(replies[1]);
+  return orExit(SimpleRemoteEPC::Create<FDSimpleRemoteEPCTransport>(
+      std::make_unique<InPlaceTaskDispatcher>(), {}, replies[0], requests[1]));
+}
+#endif
+
+/// An executor process, and the connection to it.
 class Executor {
 public:
   explicit Executor(const char *path) {
-    int requests[2], replies[2];
-    require(pipe(requests) == 0 && pipe(replies) == 0, "no pipes");
-    fcntl(requests[1], F_SETFD, FD_CLOEXEC);
-    fcntl(replies[0], F_SETFD, FD_CLOEXEC);
-
-    // Not fork: copying this large process would hide the executor's own start-up time.
-    auto ends = "filedescs=" + std::to_string(requests[0]) + "," + std::to_string(replies[1]);
-    char *argv[] = {const_cast<char *>(path), ends.data(), nullptr};
-    require(posix_spawn(&pid, path, nullptr, nullptr, argv, environ) == 0, "cannot spawn");
-    close(requests[0]);
-    close(replies[1]);
-
-    epc = orExit(SimpleRemoteEPC::Create<FDSimpleRemoteEPCTransport>(
-        std::make_unique<InPlaceTaskDispatcher>(), {}, replies[0], requests[1]));
+    epc = connect(path, pid);
     orExit(epc->getBootstrapSymbols({
         {manager, rt::SimpleExecutorMemoryManagerInstanceName},
         {reserveFn, rt::SimpleExecutorMemoryManagerReserveWrapperName},

@@ -38,5 +38,16 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     for (work, name, _) in TIMED {
         row(Figure::seconds(format!("one core: {name}"), Target::Ratio(1.0)), &[work, "one-core"]);
     }
+
+    let on_ring = Driver::build_on_ring()?;
+    report.against("the same, with our side on RingTransport");
+    let mut row = |figure, arguments: &[&str]| {
+        report.compare(figure, || on_ring.cost(ours, arguments), || driver.cost(&peer, arguments));
+    };
+    for (work, name, _) in TIMED {
+        let ratio = if work == "call" { 5.0 } else { 1.0 };
+        row(Figure::seconds(format!("ring: {name}"), Target::Ratio(ratio)), &[work]);
+    }
+    row(Figure::seconds("ring, one core: one call", Target::Ratio(1.0)), &["call", "one-core"]);
     Ok(())
 }

@@ -1,7 +1,9 @@
 // The peers' side of the memory benchmark: driver PEER WORK prints one figure.
-// work.rs does the same work, with the same random numbers, on jitport.
+// work.rs does the same work, with the same random numbers, on jitport. So does the PEER "c",
+// through jitport's C library.
 
 #include <asmjit/core.h>
+#include <jitport.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -55,6 +57,23 @@ public:
 
   void release(Function function) {
     require(allocator.release(function.entry) == asmjit::kErrorOk, "release");
+  }
+};
+
+class CHeap {
+  jitport_heap *heap;
+
+public:
+  CHeap() { require(jitport_heap_new(nullptr, &heap) == JITPORT_OK, "jitport_heap_new"); }
+
+  Function publish(const uint8_t *code, size_t len) {
+    const void *entry;
+    require(jitport_heap_publish(heap, code, len, &entry) == JITPORT_OK, "jitport_heap_publish");
+    return {const_cast<void *>(entry), len};
+  }
+
+  void release(Function function) {
+    require(jitport_heap_release(heap, function.entry) == JITPORT_OK, "jitport_heap_release");
   }
 };
 
@@ -162,8 +181,10 @@ double mappings() {
   return count;
 }
 
-template <class Heap> double measure(Heap &&heap, const std::string &work) {
+template <class Heap, class... Options> double measure(const std::string &work, Options... options) {
   Compiler compiler(1);
+  double memory_before = private_and_shared_memory(), mappings_before = mappings();
+  Heap heap{options...};
   if (work == "publish")
     return seconds([&] { compiler.publish_all(heap); }) / FUNCTIONS;
   if (work == "threads")
@@ -173,7 +194,6 @@ template <class Heap> double measure(Heap &&heap, const std::string &work) {
              other.join();
            }) / (2 * FUNCTIONS);
 
-  double memory_before = private_and_shared_memory(), mappings_before = mappings();
   if (work == "one") {
     compiler.publish(heap);
     return private_and_shared_memory() - memory_before;
@@ -232,9 +252,11 @@ double run(const std::string &peer, const std::string &work) {
   if (work == "grow")
     return append_64_times(map_copy_unmap);
   if (peer == "limit")
-    return measure(Prefaulted(), work);
+    return measure<Prefaulted>(work);
   if (peer == "mmap")
-    return measure(PagePerFunction(), work);
+    return measure<PagePerFunction>(work);
+  if (peer == "c")
+    return measure<CHeap>(work);
 
   // The other peers are asmjit, with the options whose words are in the name.
   using Options = asmjit::JitAllocatorOptions;
@@ -244,7 +266,7 @@ double run(const std::string &peer, const std::string &work) {
                               {"fill", Options::kFillUnusedMemory}})
     if (peer.find(word) != std::string::npos)
       params.options |= option;
-  return measure(Asmjit(params), work);
+  return measure<Asmjit>(work, params);
 }
 
 } // namespace

@@ -2,6 +2,7 @@
 //!
 //! Every round of either side is a fresh process, and has the default settings on ours.
 
+mod lljit;
 mod work;
 
 use std::env;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use jitport::buffer::DataBuffer;
+use jitport_tests::c_library::Library;
 use jitport_tests::process::stdout_of;
 use jitport_tests::report::{self, Figure, Report, Target, Unit};
 use jitport_tests::tools::{self, Missing};
@@ -52,25 +54,23 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     let workshop = Workshop::new();
     let (this, driver) = (env::current_exe().expect("a program"), build_driver(&workshop)?);
     let ours = |work: &str| cost(&this, ["--one-round", work]);
+    let from_c = |work: &str| cost(&driver, ["c", work]);
+    let best = |work: &str, peers: &[&str]| {
+        peers.iter().map(|peer| cost(&driver, [peer, work])).fold(f64::INFINITY, f64::min)
+    };
     let row = |report: &mut Report, figure, work: &str, peers: &[&str]| {
-        let costs = || peers.iter().map(|peer| cost(&driver, [peer, work]));
-        report.compare(figure, || ours(work), || costs().fold(f64::INFINITY, f64::min));
+        report.compare(figure, || ours(work), || best(work, peers));
     };
     let time = |name: &str, ratio| Figure::seconds(name, Target::Ratio(ratio));
 
     report.against("asmjit");
-    row(report, time("publish and call: dual mapping", 1.8), "publish", &["dual"]);
-    row(report, time("publish and call: RWX", 1.0), "publish", &["rwx"]);
-    row(report, time("churn: its best setting", 3.0), "churn", &ASMJIT);
-    row(report, time("two threads: its best W^X setting", 3.0), "threads", &ASMJIT[..4]);
-    let memory =
-        Figure::bytes("memory for 20,000 functions", Target::AtMost(1.25 * work::code_len()));
-    row(report, memory, "memory", &["dual"]);
-    let mappings = |name| Figure::new(name, Unit::Count, Target::AtMost(31.0));
-    row(report, mappings("mappings for them"), "mappings", &["dual"]);
-    row(report, mappings("mappings with every other one freed"), "mappings-halved", &["dual"]);
-    let one = Figure::bytes("memory for one function", Target::AtMost(255.0 * 1024.0));
-    row(report, one, "one", &["dual"]);
+    for (figure, work, peers) in asmjit_rows("") {
+        row(report, figure, work, peers);
+    }
+    report.against("asmjit, through our C library");
+    for (figure, work, peers) in asmjit_rows("from C: ") {
+        report.compare(figure, || from_c(work), || best(work, peers));
+    }
 
     report.against("the same with 20,000 functions");
     for (name, work) in [("publish and call", "publish"), ("churn", "churn")] {
@@ -93,11 +93,30 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
             &[peer],
         );
     }
-    Ok(())
+    lljit::measure(report)
+}
+
+/// Each row's figure, its work, and the settings of asmjit whose best it is held against.
+fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str]); 8] {
+    let figure = |name: &str, unit, target| Figure::new(format!("{prefix}{name}"), unit, target);
+    let time = |name, ratio| figure(name, Unit::Seconds, Target::Ratio(ratio));
+    let memory = |name, most| figure(name, Unit::Bytes, Target::AtMost(most));
+    let mappings = |name| figure(name, Unit::Count, Target::AtMost(31.0));
+    [
+        (time("publish and call: dual mapping", 1.8), "publish", &["dual"]),
+        (time("publish and call: RWX", 1.0), "publish", &["rwx"]),
+        (time("churn: its best setting", 3.0), "churn", &ASMJIT),
+        (time("two threads: its best W^X setting", 3.0), "threads", &ASMJIT[..4]),
+        (memory("memory for 20,000 functions", 1.25 * work::code_len()), "memory", &["dual"]),
+        (mappings("mappings for them"), "mappings", &["dual"]),
+        (mappings("mappings with every other one freed"), "mappings-halved", &["dual"]),
+        (memory("memory for one function", 255.0 * 1024.0), "one", &["dual"]),
+    ]
 }
 
 fn build_driver(workshop: &Workshop) -> Result<PathBuf, Missing> {
     tools::library("libasmjit.a", "libasmjit-dev")?;
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/memory/driver.cpp");
-    workshop.compile(source, "", ["-O2", "-std=c++17", "-pthread", "-lasmjit"])
+    let flags = ["-O2", "-std=c++17", "-pthread", "-lasmjit"].map(String::from);
+    workshop.compile(source, "", flags.into_iter().chain(Library::Plain.flags()?))
 }
