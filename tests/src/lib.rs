@@ -7,6 +7,7 @@
 //! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`process`] | runs child processes under a watchdog |
+//! | [`policy`] | hardens a child |
 //! | [`transcript`] | reads a child's output while it runs |
 //! | [`perf`] | profiles a child |
 //! | [`workshop`] | compiles the sources in `programs/` |
@@ -20,6 +21,7 @@ pub mod c_library;
 pub mod driver;
 pub mod harness;
 pub mod perf;
+pub mod policy;
 pub mod process;
 pub mod report;
 pub mod tools;

@@ -22,6 +22,8 @@ pub const LLVM_AR: Tool = Tool::llvm("llvm-ar", 22, "llvm");
 pub const LLVM_CONFIG: Tool = Tool::llvm("llvm-config", 22, "llvm");
 /// The JIT linker, a controller.
 pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
+/// Lists symbols.
+pub const LLVM_NM: Tool = Tool::llvm("llvm-nm", 22, "llvm");
 /// Prints what is in an object file.
 pub const LLVM_READOBJ: Tool = Tool::llvm("llvm-readobj", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.

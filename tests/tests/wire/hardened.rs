@@ -2,13 +2,13 @@
 
 #![expect(unsafe_code, reason = "a limit is set between fork and exec")]
 
-use std::{io, os::unix::process::CommandExt, process::Command};
+use std::{os::unix::process::CommandExt, process::Command};
 
 use jitport_tests::{
     binaries,
     harness::{Outcome, Trial},
+    policy::deny_write_execute,
     tests,
-    tools::Missing,
 };
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -46,14 +46,6 @@ fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
     Ok(())
 }
 
-/// The policy behind systemd's `MemoryDenyWriteExecute`.
-pub(crate) fn deny_write_execute(command: &mut Command) -> Result<(), Missing> {
-    prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))?;
-    // SAFETY: the closure makes one system call, and neither allocates nor locks.
-    unsafe { command.pre_exec(|| prctl(libc::PR_SET_MDWE, libc::PR_MDWE_REFUSE_EXEC_GAIN)) };
-    Ok(())
-}
-
 fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome {
     let mut command = Command::new(binaries::executor());
     deny_write_execute(&mut command)?;
@@ -76,13 +68,4 @@ fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome 
     executor.assert_works();
     executor.close_cleanly();
     Ok(())
-}
-
-fn prctl(option: libc::c_int, value: libc::c_uint) -> io::Result<()> {
-    const UNUSED: libc::c_ulong = 0;
-    // SAFETY: the two options that this file uses take no pointer.
-    match unsafe { libc::prctl(option, libc::c_ulong::from(value), UNUSED, UNUSED, UNUSED) } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
-    }
 }

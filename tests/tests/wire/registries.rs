@@ -105,7 +105,7 @@ fn perf_names_a_function_after_more_are_loaded_beside_it(memory: &str) -> Outcom
     let profiler = Profiler::new()?;
     let mut command = profiler.record(&Command::new(binaries::executor()))?;
     if memory == "hardened" {
-        crate::hardened::deny_write_execute(&mut command)?;
+        jitport_tests::policy::deny_write_execute(&mut command)?;
     }
     let mut executor = Executor::start_from(command, Channel::Pipes);
     let [start, record, end] = ["Start", "Impl", "End"]

@@ -1,0 +1,184 @@
+// Rings and streams, between threads and between processes.
+#include "check.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <sys/un.h>
+
+enum { ECHO, ADD, TOTAL, REFUSE, STOP, UNKNOWN };
+enum { MAX_MESSAGE = 1 << 20 };
+
+typedef struct {
+  jitport_ring_server *server;
+  uint64_t total, last_client;
+  jitport_status farewell;
+} state;
+
+static bool handle(void *context, jitport_ring_request *request, uint64_t client, uint32_t opcode,
+                   const void *bytes, size_t len) {
+  state *s = context;
+  s->last_client = client;
+  if (opcode == ECHO) OK(jitport_ring_request_reply(request, bytes, len));
+  if (opcode == ADD) s->total += *(const uint8_t *)bytes;
+  if (opcode == TOTAL) OK(jitport_ring_request_reply(request, &s->total, 8));
+  if (opcode == REFUSE) OK(jitport_ring_request_fail(request, 1234));
+  if (opcode == STOP) {
+    FAILS(INVALID, "bytes is null", jitport_ring_request_reply(request, NULL, 1));
+    FAILS(BUSY, "being run", jitport_ring_server_run(s->server));
+    FAILS(BUSY, "being run", jitport_ring_server_free(s->server));
+    OK(jitport_ring_server_stop(s->server));
+  }
+  return opcode < UNKNOWN;
+}
+
+static void detached(void *context, uint64_t client, jitport_status why) {
+  state *s = context;
+  CHECK(client == s->last_client);
+  s->farewell = why;
+}
+
+static void start(state *s) {
+  *s = (state){0};
+  OK(jitport_ring_server_new(SIZED(jitport_ring_server_options, .context = s, .handler = handle,
+                                   .detached = detached, .ring_len = 4096,
+                                   .max_message = MAX_MESSAGE),
+                             &s->server));
+}
+
+static jitport_ring_client *client_on(int socket) {
+  jitport_ring_client *client;
+  OK(jitport_ring_client_new(socket, &client));
+  CHECK(close(socket) == 0);
+  return client;
+}
+
+static jitport_status ask(jitport_ring_client *client, uint32_t opcode, jitport_ring_reply *reply) {
+  return jitport_ring_client_call(client, opcode, NULL, 0, JITPORT_FOREVER, reply);
+}
+
+static void make_every_kind_of_call(jitport_ring_client *client) {
+  static char sent[MAX_MESSAGE + 1];
+  jitport_ring_reply reply;
+  for (size_t at = 0; at < sizeof sent; at++) sent[at] = at % 251;
+  for (size_t len = 0; len <= MAX_MESSAGE; len += len ? len : 1) {
+    OK(jitport_ring_client_call(client, ECHO, sent, len, JITPORT_FOREVER, &reply));
+    CHECK(reply.len == len && !memcmp(reply.bytes, sent, len));
+  }
+  FAILS(OVER_LIMIT, "", jitport_ring_client_post(client, ECHO, sent, sizeof sent, JITPORT_FOREVER));
+  FAILS(UNHANDLED, "", ask(client, UNKNOWN, &reply));
+  FAILS(FAILED, "1234", ask(client, REFUSE, &reply));
+  CHECK(reply.code == 1234 && !reply.bytes);
+
+  for (int count = 0; count < 1000; count++)
+    OK(jitport_ring_client_post(client, ADD, "\3", 1, JITPORT_FOREVER));
+  OK(ask(client, TOTAL, &reply));
+  CHECK(reply.len == 8 && !memcmp(reply.bytes, &(uint64_t){3000}, 8));
+
+  uint32_t tickets[200];
+  for (int index = 0; index < 200; index++)
+    OK(jitport_ring_client_request(client, ECHO, &index, 4, JITPORT_FOREVER, &tickets[index]));
+  for (int index = 0; index < 200; index++) {
+    OK(jitport_ring_client_receive(client, JITPORT_FOREVER, &reply));
+    CHECK(reply.ticket == tickets[index] && !memcmp(reply.bytes, &index, 4));
+  }
+  FAILS(INVALID, "", jitport_ring_client_receive(client, JITPORT_FOREVER, &reply));
+}
+
+static void a_server_runs_until_its_handler_stops_it(void) {
+  int ends[2];
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  pid_t child = fork();
+  if (child == 0) {
+    jitport_ring_client *client = client_on(ends[1]);
+    make_every_kind_of_call(client);
+    OK(jitport_ring_client_post(client, STOP, NULL, 0, JITPORT_FOREVER));
+    OK(jitport_ring_client_free(client));
+    exit(0);
+  }
+  state s;
+  start(&s);
+  OK(jitport_ring_server_attach(s.server, ends[0]));
+  close(ends[0]), close(ends[1]);
+  OK(jitport_ring_server_run(s.server));
+  await_success(child);
+  FAILS(CLOSED, "stopped", jitport_ring_server_poll(s.server, &(uint64_t){0}));
+  OK(jitport_ring_server_free(s.server));
+}
+
+static void an_event_loop_sees_a_client_come_and_die(void) {
+  struct sockaddr_un address = {AF_UNIX, "rings.socket"};
+  int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+  CHECK(bind(listener, (void *)&address, sizeof address) == 0 && listen(listener, 1) == 0);
+  pid_t child = fork();
+  if (child == 0) {
+    int own = socket(AF_UNIX, SOCK_STREAM, 0);
+    CHECK(connect(own, (void *)&address, sizeof address) == 0);
+    make_every_kind_of_call(client_on(own));
+    _exit(0);
+  }
+  state s;
+  start(&s);
+  struct pollfd watched = {.events = POLLIN};
+  OK(jitport_ring_server_listen(s.server, listener));
+  OK(jitport_ring_server_descriptor(s.server, &watched.fd));
+  CHECK(close(listener) == 0);
+  for (uint64_t timeout_ns = 0; !s.farewell;) {
+    ppoll(&watched, 1, &(struct timespec){timeout_ns / 1000000000, timeout_ns % 1000000000}, NULL);
+    OK(jitport_ring_server_poll(s.server, &timeout_ns));
+  }
+  await_success(child);
+  CHECK(s.farewell == JITPORT_ERROR_PEER && s.total == 3000);
+  OK(jitport_ring_server_free(s.server));
+}
+
+static void a_client_outlives_a_server_that_never_answers(void) {
+  int ends[2];
+  state s;
+  jitport_ring_reply reply;
+  start(&s);
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  FAILS(REFUSED, "socket (-1)", jitport_ring_server_attach(s.server, -1));
+  CHECK(jitport_last_error()->os_error == EBADF);
+  OK(jitport_ring_server_attach(s.server, ends[0]));
+  jitport_ring_client *client = client_on(ends[1]);
+  FAILS(TIMED_OUT, "", jitport_ring_client_call(client, ECHO, "", 1, 1000, &reply));
+  OK(jitport_ring_server_free(s.server));
+  FAILS(CLOSED, "", ask(client, ECHO, &reply));
+  OK(jitport_ring_client_free(client));
+  close(ends[0]);
+
+  jitport_ring_server_options *odd = SIZED(jitport_ring_server_options, .handler = handle, .ring_len = 1000);
+  FAILS(INVALID, "power of two", jitport_ring_server_new(odd, &s.server));
+}
+
+static void a_stream_is_read_to_its_end(void) {
+  int ends[2];
+  jitport_stream *near, *far;
+  char text[16];
+  size_t len;
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  OK(jitport_stream_offer(ends[0], &near));
+  OK(jitport_stream_accept(ends[1], &far));
+  close(ends[0]), close(ends[1]);
+
+  OK(jitport_stream_write(near, "unheard", 7));
+  OK(jitport_stream_interrupt(far));
+  OK(jitport_stream_read(far, text, sizeof text, &len));
+  CHECK(len == 0);
+  OK(jitport_stream_write(far, "last words", 10));
+  OK(jitport_stream_free(far));
+  FAILS(INVALID, "no room", jitport_stream_read(near, text, 0, &len));
+  OK(jitport_stream_read(near, text, sizeof text, &len));
+  CHECK(len == 10 && !memcmp(text, "last words", 10));
+  OK(jitport_stream_read(near, text, sizeof text, &len));
+  CHECK(len == 0);
+  FAILS(CLOSED, "", jitport_stream_write(near, "more", 4));
+  OK(jitport_stream_free(near));
+}
+
+int main(void) {
+  a_server_runs_until_its_handler_stops_it();
+  an_event_loop_sees_a_client_come_and_die();
+  a_client_outlives_a_server_that_never_answers();
+  a_stream_is_read_to_its_end();
+}

@@ -1,0 +1,36 @@
+//! The C library as its users meet it: installed, and called from C and from LLJIT.
+
+mod areas;
+mod freestanding;
+mod header;
+mod lljit;
+mod manual;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use jitport_tests::c_library::Library;
+use jitport_tests::tools::Missing;
+use jitport_tests::workshop::Workshop;
+use jitport_tests::{binaries, harness};
+
+fn main() -> ExitCode {
+    binaries::build();
+    for library in [Library::Plain, Library::Sanitized, Library::Freestanding] {
+        library.prefix();
+    }
+    harness::run([
+        header::tests(),
+        areas::tests(),
+        freestanding::tests(),
+        lljit::tests(),
+        manual::tests(),
+    ])
+}
+
+/// Compiles `programs/c/NAME.c` under AddressSanitizer.
+fn sanitized(workshop: &Workshop, name: &str, library: Library) -> Result<PathBuf, Missing> {
+    let own = ["-std=gnu2x", "-D_GNU_SOURCE", "-DLAYOUT=2", "-pthread", "-g", "-fsanitize=address"];
+    let flags = own.map(String::from).into_iter().chain(library.flags()?);
+    workshop.compile(format!("c/{name}.c"), "", flags)
+}

@@ -1,0 +1,66 @@
+//! The examples in `docs/c-abi.md`, built as it says.
+
+use std::process::Command;
+
+use jitport_tests::c_library::{Library, pkg_config};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::process::stdout_of;
+use jitport_tests::tools::{GCC, llvm_flags};
+use jitport_tests::workshop::Workshop;
+use jitport_tests::{binaries, tests};
+
+const PAGE: &str = include_str!("../../../docs/c-abi.md");
+
+pub(crate) fn tests() -> Vec<Trial> {
+    let mut tests = tests![for ["shared", "static"] => the_c_example_runs];
+    tests.extend(tests![the_lljit_examples_run]);
+    tests
+}
+
+fn examples(language: &str) -> String {
+    let blocks = PAGE.split("```").skip(1).step_by(2);
+    blocks.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
+}
+
+fn the_c_example_runs(linking: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let (source, program) = (workshop.write("answer.c", examples("c")), workshop.path().join("a"));
+    let flags = match linking {
+        "shared" => Library::Plain.flags()?,
+        _ => pkg_config(Library::Plain.prefix(), &["--static", "--cflags", "--libs"])?,
+    };
+    let mut cc = GCC.command()?;
+    cc.args(["-std=c11", "-Wall", "-Werror", "-o"]).args([&program, &source]);
+    let archive = |flag: String| flag.replace("-ljitport_ffi", "-l:libjitport_ffi.a");
+    stdout_of(cc.args(flags.into_iter().map(|it| if linking == "static" { archive(it) } else { it })));
+    assert_eq!(stdout_of(Command::new(program).env_remove("LD_LIBRARY_PATH")), "42\n");
+    Ok(())
+}
+
+fn the_lljit_examples_run() -> Outcome {
+    const MAIN: &str = r#"
+        #include <llvm/Support/TargetSelect.h>
+        #include <sys/socket.h>
+        #include <unistd.h>
+
+        int main(int, char **argv) {
+          llvm::InitializeNativeTarget();
+          llvm::InitializeNativeTargetAsmPrinter();
+          int ends[2];
+          socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
+          std::string end = std::to_string(ends[1]), channel = "filedescs=" + end + "," + end;
+          if (fork() == 0)
+            close(ends[0]), _exit(execl(argv[1], argv[1], channel.c_str(), "ring", nullptr));
+          for (auto &jit : {orExit(jitOnTheHeap()), orExit(jitOverARing(ends[0]))}) {
+            auto function = orExit(jit->lookup(*jit->getProcessSymbolsJITDylib(), "abs"));
+            auto &control = jit->getExecutionSession().getExecutorProcessControl();
+            printf("%d\n", orExit(control.runAsIntFunction(function, -42)));
+          }
+        }"#;
+    let workshop = Workshop::new();
+    let code = [&examples("cpp"), "const llvm::ExitOnError orExit;", MAIN].concat();
+    let flags = [llvm_flags()?, Library::Plain.flags()?].concat();
+    let program = workshop.compile(workshop.write("examples.cpp", code), "", flags)?;
+    assert_eq!(stdout_of(Command::new(program).arg(binaries::executor())), "42\n42\n");
+    Ok(())
+}
