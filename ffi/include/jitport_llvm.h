@@ -145,7 +145,7 @@ private:
     };
 
     llvm::Error place(llvm::orc::AllocGroup group, llvm::jitlink::BasicLayout::Segment &segment) {
-      using llvm::orc::MemProt;
+      using llvm::orc::MemProt, llvm::operator&;
       bool isCode = (group.getMemProt() & MemProt::Exec) != MemProt::None;
       bool isWritable = (group.getMemProt() & MemProt::Write) != MemProt::None;
       if (isCode && isWritable)

@@ -88,7 +88,10 @@ impl Handler for jitport_ring_server_options {
 
 impl jitport_ring_server {
     /// Runs `operation`, unless another thread is in one, or this is its handler.
-    pub(super) fn hold<T>(&self, operation: impl FnOnce(&ports::ServerEnd) -> Result<T>) -> Result<T> {
+    pub(super) fn hold<T>(
+        &self,
+        operation: impl FnOnce(&ports::ServerEnd) -> Result<T>,
+    ) -> Result<T> {
         struct Held<'a>(&'a AtomicBool);
         impl Drop for Held<'_> {
             fn drop(&mut self) {

@@ -129,8 +129,8 @@ void removal(LLJIT &jit, const std::string &object) {
 /// A graph of one block for each section.
 struct Graph : LinkGraph {
   Graph()
-      : LinkGraph("graph", std::make_shared<SymbolStringPool>(), Triple("x86_64-linux-gnu"), {},
-                  getGenericEdgeKindName) {}
+      : LinkGraph("graph", std::make_shared<SymbolStringPool>(), Triple("x86_64-linux-gnu"),
+                  SubtargetFeatures(), getGenericEdgeKindName) {}
 
   Section &section(MemProt access) {
     return createSection(allocateCString(Twine(sections_size())).data(), access);

@@ -34,7 +34,8 @@ fn words(code: &str) -> impl Iterator<Item = &str> {
 
 /// The functions that `code`, which is the header, declares.
 fn functions(code: &str) -> BTreeSet<&str> {
-    let starts = |line: &&str| line.starts_with(char::is_alphabetic) && !line.starts_with("typedef");
+    let starts =
+        |line: &&str| line.starts_with(char::is_alphabetic) && !line.starts_with("typedef");
     code.lines().filter(starts).filter_map(|line| words(line.split_once('(')?.0).last()).collect()
 }
 

@@ -64,7 +64,8 @@ fn every_kind_of_section_is_loaded() -> Outcome {
     for (source, text) in
         [("sections.c", "total 42\n"), ("lifetimes.cpp", lifetimes), ("exceptions.cpp", UNWOUND)]
     {
-        let printed = stdout_of(command(&IN_PROCESS)?.args(["heap", "run"]).arg(workshop.ir(source)?));
+        let printed =
+            stdout_of(command(&IN_PROCESS)?.args(["heap", "run"]).arg(workshop.ir(source)?));
         assert_eq!(printed, printed_in(&IN_PROCESS.clone()?, text));
     }
     Ok(())
@@ -85,7 +86,8 @@ fn exceptions_work_where_memory_may_not_become_executable() -> Outcome {
 
 fn twenty_thousand_modules_take_few_mappings_and_a_tenth_of_their_pages() -> Outcome {
     let workshop = Workshop::new();
-    let printed = stdout_of(command(&IN_PROCESS)?.args(["heap", "modules"]).arg(module(&workshop)?));
+    let printed =
+        stdout_of(command(&IN_PROCESS)?.args(["heap", "modules"]).arg(module(&workshop)?));
     let figures: Vec<f64> = printed.split_whitespace().map(|it| it.parse().unwrap()).collect();
     // LLVM's default takes a page for the code and another for the unwind table.
     assert!(figures[0] < 20_000.0 * 2.0 * 4096.0 / 10.0 && figures[1] < 100.0, "{printed}");

@@ -32,7 +32,9 @@ fn the_c_example_runs(linking: &str) -> Outcome {
     let mut cc = GCC.command()?;
     cc.args(["-std=c11", "-Wall", "-Werror", "-o"]).args([&program, &source]);
     let archive = |flag: String| flag.replace("-ljitport_ffi", "-l:libjitport_ffi.a");
-    stdout_of(cc.args(flags.into_iter().map(|it| if linking == "static" { archive(it) } else { it })));
+    stdout_of(
+        cc.args(flags.into_iter().map(|it| if linking == "static" { archive(it) } else { it })),
+    );
     assert_eq!(stdout_of(Command::new(program).env_remove("LD_LIBRARY_PATH")), "42\n");
     Ok(())
 }
