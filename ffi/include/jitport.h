@@ -79,8 +79,8 @@ typedef struct jitport_device_server jitport_device_server;
 typedef struct jitport_draft jitport_draft;
 
 #if defined(JITPORT_HOSTED)
-// A wave's call. The wave and the handler take turns to own a packet for each lane, and each of the
-// handler's operations must match one of the wave's. It lives until the handler returns.
+// A wave's call. The wave and the handler take turns to own a packet for each lane, and each of
+// the handler's operations must match one of the wave's. It lives until the handler returns.
 typedef struct jitport_exchange jitport_exchange;
 #endif
 
@@ -136,11 +136,13 @@ typedef struct jitport_heap_options {
   size_t size;
   // The only strategy to try. The default is the best that the host allows.
   jitport_strategy strategy;
-  // The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64 MiB.
+  // The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64
+  // MiB.
   size_t range_len;
   // The most bytes to commit. There is no default.
   size_t budget;
-  // How far a branch can go, each way. The default is 2 GiB; AArch64's direct branch goes 128 MiB.
+  // How far a branch can go, each way. The default is 2 GiB; AArch64's direct branch goes 128
+  // MiB.
   size_t reach;
   // An address that every block must be within reach of, such as a function of the program.
   const void *near_to;
@@ -256,7 +258,8 @@ typedef struct jitport_executor_options {
   uint64_t grace_ns;
   // Freestanding only, and required there: the target triple to announce.
   const char *triple;
-  // Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no NUL.
+  // Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no
+  // NUL.
   const void *(*resolve)(void *context, const char *name, size_t len);
 } jitport_executor_options;
 
@@ -663,8 +666,8 @@ jitport_status jitport_executor_add_symbol(struct jitport_executor *executor,
 // Serves one controller until the connection ends, and then frees what it has loaded.
 //
 // On Linux its calls run on other threads. If some outlast the grace, the result is
-// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The channel
-// is never used after this returns.
+// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The
+// channel is never used after this returns.
 jitport_status jitport_executor_serve(struct jitport_executor *executor,
                                       const struct jitport_channel *channel);
 
@@ -672,7 +675,8 @@ jitport_status jitport_executor_serve(struct jitport_executor *executor,
 jitport_status jitport_executor_free(struct jitport_executor *executor);
 
 #if defined(JITPORT_HOSTED)
-// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's `filedescs=`.
+// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's
+// `filedescs=`.
 jitport_status jitport_executor_serve_descriptors(struct jitport_executor *executor,
                                                   int input,
                                                   int output);
@@ -728,7 +732,8 @@ jitport_status jitport_ring_client_post(struct jitport_ring_client *client,
                                         size_t len,
                                         uint64_t timeout_ns);
 
-// Sends a request, whose reply `jitport_ring_client_receive` will give. Any number may be in flight.
+// Sends a request, whose reply `jitport_ring_client_receive` will give. Any number may be in
+// flight.
 jitport_status jitport_ring_client_request(struct jitport_ring_client *client,
                                            uint32_t opcode,
                                            const void *bytes,
@@ -794,8 +799,8 @@ jitport_status jitport_stream_accept(int socket, struct jitport_stream **stream)
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Waits for at least one byte. `*len` is zero once the peer has gone and all that it wrote has been
-// read, and after an interrupt.
+// Waits for at least one byte. `*len` is zero once the peer has gone and all that it wrote has
+// been read, and after an interrupt.
 jitport_status jitport_stream_read(const struct jitport_stream *stream,
                                    void *buffer,
                                    size_t capacity,
@@ -803,8 +808,8 @@ jitport_status jitport_stream_read(const struct jitport_stream *stream,
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Writes all of the bytes with no other writer's between them, and waits while the ring is full. If
-// the peer has gone, the result is `JITPORT_ERROR_CLOSED`.
+// Writes all of the bytes with no other writer's between them, and waits while the ring is full.
+// If the peer has gone, the result is `JITPORT_ERROR_CLOSED`.
 jitport_status jitport_stream_write(const struct jitport_stream *stream,
                                     const void *bytes,
                                     size_t len);
@@ -827,8 +832,8 @@ jitport_status jitport_device_server_new(const struct jitport_device_server_opti
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if it
-// makes no calls or is left to liboffload.
+// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if
+// it makes no calls or is left to liboffload.
 jitport_status jitport_device_server_attach(const struct jitport_device_server *server,
                                             const struct jitport_image *image,
                                             size_t *id);
@@ -865,8 +870,8 @@ jitport_status jitport_exchange_send(struct jitport_exchange *exchange,
 
 #if defined(JITPORT_HOSTED)
 // Receives a byte string from each lane. They stay valid until the next such call, or until the
-// handler returns. One that is too long is left empty: the result is `JITPORT_ERROR_OVER_LIMIT`, and
-// the exchange goes on.
+// handler returns. One that is too long is left empty: the result is `JITPORT_ERROR_OVER_LIMIT`,
+// and the exchange goes on.
 jitport_status jitport_exchange_recv_bytes(struct jitport_exchange *exchange,
                                            struct jitport_bytes *strings);
 #endif

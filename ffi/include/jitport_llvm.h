@@ -162,7 +162,8 @@ private:
         return error;
 
       // Only data starts as zeros.
-      llvm::MutableArrayRef<char> content = graph.allocateBuffer(isCode ? len : segment.ContentSize);
+      llvm::MutableArrayRef<char> content =
+          graph.allocateBuffer(isCode ? len : segment.ContentSize);
       std::fill(content.begin(), content.end(), 0);
       segment.Addr = llvm::orc::ExecutorAddr::fromPtr(address);
       segment.WorkingMem = content.data();
@@ -246,7 +247,8 @@ public:
     std::lock_guard lock(writing);
     if (isDisconnecting)
       return detail::failure("the connection has ended");
-    jitport_status status = jitport_stream_write(stream.get(), &first, sizeof(Header) + head.size());
+    jitport_status status =
+        jitport_stream_write(stream.get(), &first, sizeof(Header) + head.size());
     if (status == JITPORT_OK && !rest.empty())
       status = jitport_stream_write(stream.get(), rest.data(), rest.size());
     return detail::checked(status);

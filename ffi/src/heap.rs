@@ -46,11 +46,13 @@ pub struct jitport_heap_options {
     pub size: usize,
     /// The only strategy to try. The default is the best that the host allows.
     pub strategy: jitport_strategy,
-    /// The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64 MiB.
+    /// The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64
+    /// MiB.
     pub range_len: usize,
     /// The most bytes to commit. There is no default.
     pub budget: usize,
-    /// How far a branch can go, each way. The default is 2 GiB; AArch64's direct branch goes 128 MiB.
+    /// How far a branch can go, each way. The default is 2 GiB; AArch64's direct branch goes 128
+    /// MiB.
     pub reach: usize,
     /// An address that every block must be within reach of, such as a function of the program.
     pub near_to: *const c_void,

@@ -61,7 +61,8 @@ impl Library {
     pub fn flags(self) -> Result<Vec<String>, Missing> {
         let mut flags = pkg_config(self.prefix(), &["--cflags", "--libs"])?;
         if self != Self::Freestanding {
-            flags.push(format!("-Wl,-rpath,{}/lib", self.prefix().display()));
+            // The old tag outranks `LD_LIBRARY_PATH`, on which cargo puts another build.
+            flags.push(format!("-Wl,--disable-new-dtags,-rpath,{}/lib", self.prefix().display()));
         }
         if self == Self::Sanitized {
             flags.extend(["-g", "-fsanitize=address"].map(String::from));

@@ -1,6 +1,6 @@
 //! The C convention of LLVM's wrapper functions: bytes in, a result buffer out.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_char};
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
@@ -102,7 +102,7 @@ impl<P: Platform> WrapperResult<P> {
         // SAFETY: the table on `RawResult` says what each case holds, and `self` owns it.
         unsafe {
             match (self.raw.allocation(), self.raw.len) {
-                (Some(text), 0) => Err(CStr::from_ptr(text.as_ptr().cast()).to_bytes()),
+                (Some(text), 0) => Err(c_string(text.as_ptr().cast()).to_bytes()),
                 (Some(bytes), len) => Ok(core::slice::from_raw_parts(bytes.as_ptr(), len)),
                 (None, len @ ..=INLINE_LEN) => {
                     Ok(core::slice::from_raw_parts((&raw const self.raw.data).cast(), len))
@@ -127,6 +127,23 @@ impl<P: Platform> Drop for WrapperResult<P> {
             // SAFETY: every constructor takes the allocation from the platform, or is promised so.
             unsafe { self.platform.free_result(allocation) };
         }
+    }
+}
+
+/// [`CStr::from_ptr`] for hosts that have no `strlen`.
+///
+/// # Safety
+///
+/// As for that function.
+pub unsafe fn c_string<'a>(text: *const c_char) -> &'a CStr {
+    let mut len = 0;
+    // SAFETY: the caller promises bytes up to a NUL. The compiler turns a loop of reads that are
+    // not volatile back into `strlen`.
+    unsafe {
+        while text.add(len).read_volatile() != 0 {
+            len += 1;
+        }
+        CStr::from_bytes_with_nul_unchecked(core::slice::from_raw_parts(text.cast(), len + 1))
     }
 }
 

@@ -12,8 +12,8 @@ use crate::status::*;
 /// and only the entries of active lanes are used.
 pub const JITPORT_MAX_LANES: usize = 64;
 
-/// A wave's call. The wave and the handler take turns to own a packet for each lane, and each of the
-/// handler's operations must match one of the wave's. It lives until the handler returns.
+/// A wave's call. The wave and the handler take turns to own a packet for each lane, and each of
+/// the handler's operations must match one of the wave's. It lives until the handler returns.
 pub struct jitport_exchange<'a, 'b, 'c> {
     exchange: &'a mut Blocking<'b, 'c>,
     received: Vec<core::result::Result<Vec<u8>, TooLong>>,
@@ -87,8 +87,8 @@ pub unsafe extern "C" fn jitport_exchange_send(
 }
 
 /// Receives a byte string from each lane. They stay valid until the next such call, or until the
-/// handler returns. One that is too long is left empty: the result is `JITPORT_ERROR_OVER_LIMIT`, and
-/// the exchange goes on.
+/// handler returns. One that is too long is left empty: the result is `JITPORT_ERROR_OVER_LIMIT`,
+/// and the exchange goes on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_exchange_recv_bytes(
     exchange: Option<&mut jitport_exchange<'_, '_, '_>>,

@@ -167,8 +167,8 @@ pub unsafe extern "C" fn jitport_device_server_new(
     })
 }
 
-/// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if it
-/// makes no calls or is left to liboffload.
+/// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if
+/// it makes no calls or is left to liboffload.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_device_server_attach(
     server: Option<&jitport_device_server>,

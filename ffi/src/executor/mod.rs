@@ -42,7 +42,8 @@ pub struct jitport_executor_options {
     pub grace_ns: u64,
     /// Freestanding only, and required there: the target triple to announce.
     pub triple: *const c_char,
-    /// Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no NUL.
+    /// Freestanding only: the address of a symbol that JIT'd code names, or null. `name` has no
+    /// NUL.
     pub resolve: Option<
         unsafe extern "C" fn(
             context: *mut c_void,
@@ -185,8 +186,8 @@ pub unsafe extern "C" fn jitport_executor_add_symbol(
 /// Serves one controller until the connection ends, and then frees what it has loaded.
 ///
 /// On Linux its calls run on other threads. If some outlast the grace, the result is
-/// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The channel
-/// is never used after this returns.
+/// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The
+/// channel is never used after this returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_executor_serve(
     executor: Option<&mut jitport_executor>,

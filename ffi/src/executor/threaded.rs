@@ -143,7 +143,8 @@ impl Drop for NoSigpipe {
     }
 }
 
-/// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's `filedescs=`.
+/// Like `jitport_executor_serve`, over two pipes or twice the same socket, as in LLVM's
+/// `filedescs=`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_executor_serve_descriptors(
     executor: Option<&mut jitport_executor>,

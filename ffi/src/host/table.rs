@@ -150,3 +150,13 @@ fn panic(info: &PanicInfo<'_>) -> ! {
         core::hint::spin_loop();
     }
 }
+
+// Where the target could unwind, its ready-made `core` names a personality routine. Nothing here
+// unwinds, so any address will do. It is weak, and gives way to that of other Rust in the program.
+#[cfg(target_os = "linux")]
+core::arch::global_asm!(
+    ".pushsection .text.rust_eh_personality, \"ax\"",
+    ".weak rust_eh_personality",
+    "rust_eh_personality: .zero 4",
+    ".popsection",
+);

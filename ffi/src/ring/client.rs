@@ -76,7 +76,8 @@ pub unsafe extern "C" fn jitport_ring_client_post(
     })
 }
 
-/// Sends a request, whose reply `jitport_ring_client_receive` will give. Any number may be in flight.
+/// Sends a request, whose reply `jitport_ring_client_receive` will give. Any number may be in
+/// flight.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_ring_client_request(
     client: Option<&mut jitport_ring_client>,

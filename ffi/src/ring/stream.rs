@@ -47,8 +47,8 @@ pub extern "C" fn jitport_stream_accept(
     new(socket, stream, RingStream::accept)
 }
 
-/// Waits for at least one byte. `*len` is zero once the peer has gone and all that it wrote has been
-/// read, and after an interrupt.
+/// Waits for at least one byte. `*len` is zero once the peer has gone and all that it wrote has
+/// been read, and after an interrupt.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_stream_read(
     stream: Option<&jitport_stream>,
@@ -69,8 +69,8 @@ pub unsafe extern "C" fn jitport_stream_read(
     })
 }
 
-/// Writes all of the bytes with no other writer's between them, and waits while the ring is full. If
-/// the peer has gone, the result is `JITPORT_ERROR_CLOSED`.
+/// Writes all of the bytes with no other writer's between them, and waits while the ring is full.
+/// If the peer has gone, the result is `JITPORT_ERROR_CLOSED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_stream_write(
     stream: Option<&jitport_stream>,

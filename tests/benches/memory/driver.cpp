@@ -181,7 +181,8 @@ double mappings() {
   return count;
 }
 
-template <class Heap, class... Options> double measure(const std::string &work, Options... options) {
+template <class Heap, class... Options>
+double measure(const std::string &work, Options... options) {
   Compiler compiler(1);
   double memory_before = private_and_shared_memory(), mappings_before = mappings();
   Heap heap{options...};

@@ -14,7 +14,8 @@
 
 #ifndef CHECK
 #define CHECK(condition)                                                                           \
-  ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+  ((condition) ? (void)0                                                                           \
+               : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)))
 #endif
 
 // The call returns JITPORT_ERROR_<name>, with a message that has `text` in it.
@@ -28,7 +29,8 @@ static inline void expect(jitport_status wanted, const char *text, jitport_statu
                           const char *file, int line) {
   const jitport_error *error = jitport_last_error();
   if (got != wanted || (text && (error->status != got || !strstr(error->message, text)))) {
-    fprintf(stderr, "%s:%d: status %d; the last error is \"%s\"\n", file, line, got, error->message);
+    fprintf(stderr, "%s:%d: status %d; the last error is \"%s\"\n", file, line, got,
+            error->message);
     exit(1);
   }
 }

@@ -13,7 +13,8 @@ static _Atomic int buffers, complaints, exit_status;
 static int refusal;
 
 static int find(void *context, const char *name, uint64_t *address, size_t *len) {
-  if (context && !strcmp(name, "__llvm_rpc_client")) *address = (uintptr_t)context, *len = sizeof client;
+  if (context && !strcmp(name, "__llvm_rpc_client"))
+    *address = (uintptr_t)context, *len = sizeof client;
   return 0;
 }
 

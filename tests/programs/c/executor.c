@@ -40,7 +40,8 @@ static jitport_result shout(const char *args, size_t len) {
 
 static jitport_status serve(line *l, const char *how) {
   jitport_executor *executor;
-  OK(jitport_executor_new(SIZED(jitport_executor_options, .context = l, .log = count_complaint), &executor));
+  OK(jitport_executor_new(SIZED(jitport_executor_options, .context = l, .log = count_complaint),
+                          &executor));
   OK(jitport_executor_add_symbol(executor, "shout", (void *)shout));
   FAILS(INVALID, "shout", jitport_executor_add_symbol(executor, "shout", (void *)shout));
   FAILS(INVALID, "UTF-8", jitport_executor_add_symbol(executor, "\xff", (void *)shout));
@@ -67,7 +68,10 @@ static void receive(int socket, uint64_t opcode, const char *part, size_t part_l
 static void *control(void *context) {
   enum { SETUP, HANGUP, RESULT, CALL };
   int socket = *(int *)context;
-  struct __attribute__((packed)) { char name[5]; void *address; } symbol = {{'s', 'h', 'o', 'u', 't'}, (void *)shout};
+  struct __attribute__((packed)) {
+    char name[5];
+    void *address;
+  } symbol = {{'s', 'h', 'o', 'u', 't'}, (void *)shout};
   receive(socket, SETUP, (char *)&symbol, sizeof symbol);
   CHECK(write(socket, (uint64_t[]){40, CALL, 0, (uintptr_t)shout, 0}, 40) == 40);
   receive(socket, RESULT, "HELLO, CONTROLLER", 17);

@@ -66,7 +66,8 @@ static void a_draft_is_relocated_and_then_takes_no_writes(void) {
   OK(jitport_draft_free(code));
   CHECK(describe(heap).blocks == 2);
   FAILS(INVALID, "3 is not a section", jitport_draft_new(heap, 3, 1, 0, &code, &entry));
-  FAILS(INVALID, "power of two", jitport_draft_new(heap, JITPORT_SECTION_CODE, 1, 3, &code, &entry));
+  FAILS(INVALID, "power of two",
+        jitport_draft_new(heap, JITPORT_SECTION_CODE, 1, 3, &code, &entry));
   CHECK(!code && !entry);
   OK(jitport_heap_free(heap));
   OK(jitport_draft_free(data));
@@ -76,8 +77,10 @@ static void limits_are_errors(void) {
   jitport_heap *heap;
   jitport_draft *draft;
   const void *at;
-  OK(jitport_heap_new(SIZED(jitport_heap_options, .range_len = 16 << 20, .budget = 1 << 20), &heap));
-  FAILS(OVER_LIMIT, "budget", jitport_draft_new(heap, JITPORT_SECTION_CODE, 2 << 20, 0, &draft, &at));
+  OK(jitport_heap_new(SIZED(jitport_heap_options, .range_len = 16 << 20, .budget = 1 << 20),
+                      &heap));
+  FAILS(OVER_LIMIT, "budget",
+        jitport_draft_new(heap, JITPORT_SECTION_CODE, 2 << 20, 0, &draft, &at));
   FAILS(INVALID, "cannot have a length", jitport_heap_publish(heap, "", SIZE_MAX, &at));
   OK(jitport_heap_free(heap));
   OK(jitport_heap_new(SIZED(jitport_heap_options, .reach = 16 << 20), &heap));

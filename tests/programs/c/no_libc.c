@@ -89,7 +89,8 @@ static void call_the_parent(void *memory, size_t len) {
 
 static void a_ring_is_served_to_another_process(void) {
   enum { LEN = 16384 };
-  char *memory = (char *)kernel(__NR_mmap, 0, LEN, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1);
+  char *memory =
+      (char *)kernel(__NR_mmap, 0, LEN, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1);
   jitport_ring_server_options options = {.size = sizeof options, .handler = echo};
   jitport_ring_client *client;
   CHECK(jitport_ring_client_new_in_memory(memory, LEN, &client) == JITPORT_ERROR_INVALID);

@@ -5,7 +5,8 @@ typedef void entry_point(void *, void *, jitport_orc_rt_return, jitport_result);
 
 static entry_point *const RESERVE = orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper;
 static entry_point *const INITIALIZE = orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper;
-static entry_point *const DEINITIALIZE = orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper;
+static entry_point *const DEINITIALIZE =
+    orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper;
 static entry_point *const RELEASE = orc_rt_SimpleNativeMemoryMap_releaseMultiple_sps_wrapper;
 
 static jitport_slab_map *map;

@@ -19,7 +19,8 @@ static inline long kernel(long number, long a, long b, long c, long d, long e) {
 static inline int code_of(long result) { return result < 0 ? -result : 0; }
 
 static inline int replace(void *start, size_t len, int access) {
-  return code_of(kernel(__NR_mmap, (long)start, len, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1));
+  return code_of(
+      kernel(__NR_mmap, (long)start, len, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1));
 }
 
 static int on_reserve(void *context, size_t len, void **start) {
@@ -51,7 +52,8 @@ static int on_map_views(void *context, void *view, void *alias, size_t len, uint
   long file = kernel(__NR_memfd_create, (long)"views", 0, 0, 0, 0), flags = MAP_SHARED | MAP_FIXED;
   long result = file < 0 ? file : kernel(__NR_ftruncate, file, len, 0, 0, 0);
   if (result >= 0) result = kernel(__NR_mmap, (long)view, len, access, flags, file);
-  if (result >= 0) result = kernel(__NR_mmap, (long)alias, len, PROT_READ | PROT_WRITE, flags, file);
+  if (result >= 0)
+    result = kernel(__NR_mmap, (long)alias, len, PROT_READ | PROT_WRITE, flags, file);
   kernel(__NR_close, file, 0, 0, 0, 0);
   return code_of(result);
 }

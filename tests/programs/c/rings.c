@@ -147,7 +147,8 @@ static void a_client_outlives_a_server_that_never_answers(void) {
   OK(jitport_ring_client_free(client));
   close(ends[0]);
 
-  jitport_ring_server_options *odd = SIZED(jitport_ring_server_options, .handler = handle, .ring_len = 1000);
+  jitport_ring_server_options *odd =
+      SIZED(jitport_ring_server_options, .handler = handle, .ring_len = 1000);
   FAILS(INVALID, "power of two", jitport_ring_server_new(odd, &s.server));
 }
 

@@ -18,7 +18,9 @@ static jitport_status load(jitport_segment segment, jitport_action_pair *actions
   return status;
 }
 
-static jitport_segment page_at(char *address) { return (jitport_segment){address, PAGE, .flags = CODE}; }
+static jitport_segment page_at(char *address) {
+  return (jitport_segment){address, PAGE, .flags = CODE};
+}
 
 static void a_region_lives_between_its_actions(void) {
   char *base = reserve(4 * PAGE);

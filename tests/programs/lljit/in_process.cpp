@@ -145,7 +145,9 @@ struct Graph : LinkGraph {
   }
 
   /// Adds a pair of actions that note their marks. The mark `!` fails.
-  void act(char finalize, char dealloc) { allocActions().push_back({call(finalize), call(dealloc)}); }
+  void act(char finalize, char dealloc) {
+    allocActions().push_back({call(finalize), call(dealloc)});
+  }
 
   static inline std::string notes;
 

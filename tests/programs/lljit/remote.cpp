@@ -84,7 +84,8 @@ void traffic(const char *path) {
 void death(const char *path) {
   auto jit = makeJit(path, {"", "nothing"});
   std::string reported;
-  jit->getExecutionSession().setErrorReporter([&](Error it) { reported += toString(std::move(it)); });
+  jit->getExecutionSession().setErrorReporter(
+      [&](Error it) { reported += toString(std::move(it)); });
   ExecutorAddr raise = orExit(jit->lookup(*jit->getProcessSymbolsJITDylib(), "raise"));
   expectError(control(*jit).runAsIntFunction(raise, SIGKILL).takeError(), "disconnecting");
   expectError(control(*jit).runAsIntFunction(raise, 0).takeError(), "disconnecting");
@@ -140,7 +141,8 @@ void frames() {
   constexpr uint64_t SETUP = 0, HANGUP = 1, RESULT = 2, TEXT = 0x2e2e2e6574796220;
   const std::string gone = "jitport: the executor has gone", sent = "jitport: the executor sent ";
   Duet polite;
-  CHECK(polite.endingAfter({40, RESULT, 0, 0, TEXT, 32, HANGUP, 0, 0, 40, RESULT, 0, 0, TEXT}) == "");
+  CHECK(polite.endingAfter({40, RESULT, 0, 0, TEXT, 32, HANGUP, 0, 0, 40, RESULT, 0, 0, TEXT}) ==
+        "");
   CHECK(polite.payloads == " byte...");
   expectError(polite.transport->sendMessage({}, 0, {}, {}), "the connection has ended");
 
