@@ -6,13 +6,14 @@
 //! ```
 
 use super::Violation;
-use super::sps::{self, Encode};
+use super::sps::{self, AnyEncode, Encode};
 use crate::Bytes;
 use crate::platform::{Platform, PlatformError};
 
 pub(super) const HEADER_LEN: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub(super) enum Opcode {
     Setup = 0,
     Hangup = 1,
@@ -50,11 +51,22 @@ impl Header {
     /// Appends a whole frame to `output`, or nothing.
     pub(super) fn emit<P: Platform>(
         self,
-        payload: &impl Encode,
+        payload: &dyn AnyEncode,
         output: &mut Bytes<P>,
     ) -> Result<(), PlatformError> {
         let size = (sps::encoded_len(payload) as u64).saturating_add(HEADER_LEN as u64);
-        sps::append(output, &(size, self.opcode as u64, self.sequence, self.tag, payload))
+        let words = [size, self.opcode as u64, self.sequence, self.tag].map(u64::to_le_bytes);
+        sps::append(output, &Framed(words.as_flattened(), payload))
+    }
+}
+
+/// The bytes of a header, and its payload.
+struct Framed<'a>(&'a [u8], &'a dyn AnyEncode);
+
+impl Encode for Framed<'_> {
+    fn encode(&self, put: &mut impl FnMut(&[u8])) {
+        put(self.0);
+        self.1.encode_to(put);
     }
 }
 
