@@ -225,8 +225,8 @@ pub unsafe extern "C" fn jitport_slab_map_deinitialize(
     keys: *const *mut c_void,
     count: usize,
 ) -> jitport_status {
-    // SAFETY: C1.
     guard(|| {
+        // SAFETY: C1.
         Ok(required(map, "map")?.0.deinitialize(&unsafe { addresses(keys, count, "keys") }?)?)
     })
 }
