@@ -4,8 +4,10 @@
 //! |---|---|
 //! | [`tools`] | finds compilers, controllers and peers |
 //! | [`binaries`] | builds jitport's own programs |
+//! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`process`] | runs child processes under a watchdog |
+//! | [`policy`] | hardens a child |
 //! | [`transcript`] | reads a child's output while it runs |
 //! | [`perf`] | profiles a child |
 //! | [`workshop`] | compiles the sources in `programs/` |
@@ -15,9 +17,11 @@
 
 pub mod binaries;
 pub mod c_device;
+pub mod c_library;
 pub mod driver;
 pub mod harness;
 pub mod perf;
+pub mod policy;
 pub mod process;
 pub mod report;
 pub mod tools;

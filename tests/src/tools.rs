@@ -22,6 +22,8 @@ pub const LLVM_AR: Tool = Tool::llvm("llvm-ar", 22, "llvm");
 pub const LLVM_CONFIG: Tool = Tool::llvm("llvm-config", 22, "llvm");
 /// The JIT linker, a controller.
 pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
+/// Lists symbols.
+pub const LLVM_NM: Tool = Tool::llvm("llvm-nm", 22, "llvm");
 /// Prints what is in an object file.
 pub const LLVM_READOBJ: Tool = Tool::llvm("llvm-readobj", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
@@ -72,6 +74,20 @@ impl Tool {
     pub fn command(self) -> Result<Command, Missing> {
         self.find().map(Command::new)
     }
+}
+
+/// What a compiler needs, after the source, to make a program that embeds LLVM 22.
+pub fn llvm_flags() -> Result<Vec<String>, Missing> {
+    let config =
+        |options: &[&str]| Ok(crate::process::stdout_of(LLVM_CONFIG.command()?.args(options)));
+    let headers = config(&["--includedir"])?;
+    if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {
+        return Err(Missing::new("LLVM's headers", "llvm-22-dev"));
+    }
+    let flags = config(&["--cxxflags", "--ldflags", "--libs"])?;
+    // As system headers, LLVM's are not held to our warnings.
+    let flags = flags.split_whitespace().chain(["-pthread", "-isystem", headers.trim()]);
+    Ok(flags.map(String::from).collect())
 }
 
 /// AMD's HSA runtime, whose headers and those of its driver library are installed too.

@@ -15,6 +15,18 @@ use crate::ports::copy::{LINE, WORD};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImageId(usize);
 
+impl ImageId {
+    /// The name as a number.
+    pub fn to_bits(self) -> usize {
+        self.0
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    pub fn from_bits(bits: usize) -> Self {
+        Self(bits)
+    }
+}
+
 impl fmt::Display for ImageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "image {}", self.0)
