@@ -8,23 +8,41 @@
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 //! - [`tools`] makes that code known to the unwinder, gdb and perf.
+//!
+//! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`SlabMap`]. The
+//! other modules are Linux's alone.
+
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(rustdoc::broken_intra_doc_links, reason = "the text also names Linux's modules")
+)]
 
 pub mod buffer;
+#[cfg(target_os = "linux")]
 pub mod controller;
+#[cfg(target_os = "linux")]
 pub mod device;
+#[cfg(target_os = "linux")]
 mod dispatch;
+#[cfg(target_os = "linux")]
 pub mod executor;
+#[cfg(target_os = "linux")]
 mod extension;
 pub mod heap;
 mod os;
+#[cfg(target_os = "linux")]
 mod report;
+#[cfg(target_os = "linux")]
 pub mod ring;
 pub mod runtime;
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod seeded;
+#[cfg(target_os = "linux")]
 mod spin;
+#[cfg(target_os = "linux")]
 pub mod tools;
 
+#[cfg(target_os = "linux")]
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;
 pub use jitport_core::memory::{
@@ -33,4 +51,5 @@ pub use jitport_core::memory::{
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsLock, OsThread};
+#[cfg(target_os = "linux")]
 pub use report::{Cause, Report, StackFrame};

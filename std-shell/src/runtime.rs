@@ -37,11 +37,10 @@ use std::ops::Deref;
 use jitport_core::runtime::{self, Thread};
 pub use jitport_core::runtime::{
     CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Keep, Key, Language,
-    ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
+    Listing, Observer, ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
 };
 
 use crate::heap::CodeHeap;
-use crate::tools::Observer;
 use crate::{Os, OsThread};
 
 /// A fact that code relies on without checking it.
@@ -100,8 +99,8 @@ impl Runtime {
         runtime::Runtime::new(heap, language).map(Self)
     }
 
-    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function. That is usually
-    /// [`Tools`](crate::tools::Tools).
+    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function. On Linux that
+    /// is usually [`Tools`](crate::tools::Tools).
     pub fn observed(
         heap: CodeHeap,
         language: impl Language<Os>,

@@ -1,5 +1,6 @@
 //! A program that defines gdb's two names itself, as one that links LLVM statically does.
 
+#![cfg(target_os = "linux")]
 #![allow(unsafe_code, reason = "defines symbols by name")]
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -78,7 +78,7 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     /// An empty buffer with 1 GiB of address space: less where that is short, and 16 MiB on a
     /// 32-bit host.
     pub fn new(platform: &P) -> Result<Self, BufferError> {
-        let is_shortage = |error: &PlatformError| error.code() == PlatformError::OUT_OF_MEMORY;
+        let is_shortage = PlatformError::is_out_of_memory;
         let reserve = |len| Reservation::new(platform, len);
         let pages =
             as_large_as_fits(DEFAULT_RESERVATION, platform.page_size(), is_shortage, reserve);

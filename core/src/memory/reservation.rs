@@ -4,7 +4,7 @@
 
 use core::ops::Range;
 
-use crate::platform::{Addr, Platform, PlatformError, Span};
+use crate::platform::{Addr, Platform, PlatformError, SecondView, Span};
 
 /// A reservation, or no address space at all. Its owner keeps track of what is committed.
 pub(super) struct Reservation<P: Platform> {
@@ -68,6 +68,18 @@ impl<P: Platform> Reservation<P> {
             .and_then(|len| unsafe { self.platform.enlarge(self.span, len) })
             .map(|span| self.span = span)
             .is_some()
+    }
+}
+
+impl<P: Platform + SecondView> Reservation<P> {
+    /// Reserves `len` bytes, which is whole pages, for main views and again for their aliases.
+    pub(super) fn pair(
+        platform: &P,
+        len: usize,
+        window: Option<Span>,
+    ) -> Result<Option<[Self; 2]>, PlatformError> {
+        let pair = platform.reserve_pair(len, window)?;
+        Ok(pair.map(|pair| pair.map(|span| Self { span, platform: platform.clone() })))
     }
 }
 

@@ -8,6 +8,7 @@ pub struct PlatformError {
     call: &'static str,
     code: i32,
     reason: &'static str,
+    is_out_of_memory: bool,
 }
 
 impl PlatformError {
@@ -23,7 +24,17 @@ impl PlatformError {
 
     /// The failure of `call` with the platform's own `code`. `reason` says what that means.
     pub const fn new(call: &'static str, code: i32, reason: &'static str) -> Self {
-        Self { call, code, reason }
+        Self { call, code, reason, is_out_of_memory: code == Self::OUT_OF_MEMORY }
+    }
+
+    /// Like [`new`](Self::new), for a want of memory that the platform has another code for.
+    pub const fn out_of_memory(call: &'static str, code: i32, reason: &'static str) -> Self {
+        Self { call, code, reason, is_out_of_memory: true }
+    }
+
+    /// Whether memory, address space or mappings ran out, so that asking for less may succeed.
+    pub const fn is_out_of_memory(&self) -> bool {
+        self.is_out_of_memory
     }
 
     /// The name of the call that failed, such as `mprotect`.
@@ -31,7 +42,7 @@ impl PlatformError {
         self.call
     }
 
-    /// The platform's error code: `errno` on Unix.
+    /// The platform's error code: `errno` on Unix, `GetLastError` on Windows.
     pub const fn code(&self) -> i32 {
         self.code
     }

@@ -33,6 +33,21 @@ pub unsafe trait SecondView: Pages {
     /// A file that grows as it is mapped. Its views outlive it.
     type File: Send;
 
+    /// Whether views need reservations from [`reserve_pair`](Self::reserve_pair), because the host
+    /// cannot map one into part of an ordinary reservation.
+    const RESERVES_PAIRS: bool = false;
+
+    /// Makes a reservation for main views and one for their aliases, each of `len` bytes, which is
+    /// whole pages. Two views always lie equally far into them. The first is inside `window`, if
+    /// there is one; `None` means that it has no room.
+    fn reserve_pair(
+        &self,
+        _len: usize,
+        _window: Option<Span>,
+    ) -> Result<Option<[Span; 2]>, PlatformError> {
+        Err(NO_SECOND_VIEW)
+    }
+
     /// How long a file may grow.
     fn max_file_len(&self) -> usize {
         usize::MAX

@@ -1,29 +1,34 @@
-//! The core's platform on Linux.
+//! The core's platform on an operating system.
+//!
+//! One switch picks the `host`. Each has `pages`, `views` and `error`, and says who the caller is.
+//! `unix` holds what Linux and macOS share.
 
 #![allow(unsafe_code, reason = "system calls on raw memory")]
 
-mod error;
-mod file;
-mod fork;
-mod key;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
+#[cfg_attr(target_os = "windows", path = "windows/mod.rs")]
+mod host;
+mod lanes;
 mod near;
-mod pages;
-mod probe;
-mod threads;
-mod views;
+mod thread;
+#[cfg(unix)]
+mod unix;
+
+#[cfg(not(any(target_os = "linux", target_os = "macos", target_os = "windows")))]
+compile_error!("jitport knows Linux, macOS and Windows; jitport-core can be ported to other hosts");
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
-use rustix::io::Errno;
 
-pub(crate) use error::{memory_limit, refused};
-pub(crate) use file::{above_standard_streams, check_file_size};
-pub(crate) use fork::generation;
-pub(crate) use pages::protection;
-pub use threads::OsThread;
+#[cfg(target_os = "linux")]
+pub(crate) use host::{above_standard_streams, check_file_size, memory_limit, refused};
+pub use thread::OsThread;
+#[cfg(target_os = "linux")]
+pub(crate) use unix::{generation, protection};
 
 /// This process, as the core's platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,14 +47,15 @@ unsafe impl Platform for Os {
     type Lock<T: Send> = OsLock<T>;
 
     unsafe fn records(&self) -> &OsLock<Records> {
-        fork::install_handlers();
+        #[cfg(unix)]
+        unix::install_handlers();
         &RECORDS
     }
 
     fn allocate_result(&self, len: usize) -> Result<NonNull<u8>, PlatformError> {
         // SAFETY: `malloc` has no preconditions.
         NonNull::new(unsafe { libc::malloc(len.max(1)) }.cast())
-            .ok_or_else(|| refused("malloc")(Errno::NOMEM))
+            .ok_or_else(|| host::out_of_memory("malloc"))
     }
 
     unsafe fn free_result(&self, bytes: NonNull<u8>) {

@@ -38,7 +38,7 @@ fn a_function_retires_itself_and_lasts_until_it_returns() -> Outcome {
         // SAFETY: the function's own code passes its address.
         unsafe { Function::from_addr(function) }.retire();
         let backlog = RUNTIME.reclaim();
-        assert_eq!(backlog.held_up_by.unwrap().tid(), std::process::id() as i32);
+        assert_eq!(backlog.held_up_by.unwrap().tid(), u64::from(std::process::id()));
         let lookup = RUNTIME.lookup();
         backlog.functions
             + lookup.returning_to(return_addr).unwrap().bytecode_offset().unwrap() as usize

@@ -11,8 +11,9 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::geometry::{Extent, GRANULE, Geometry};
+use super::space::Space;
 use super::{HeapError, HeapOptions, Section, Strategy};
-use crate::memory::reservation::{Reservation, part};
+use crate::memory::reservation::part;
 use crate::platform::{HeapPlatform, PlatformError, Span, Views};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,31 +24,11 @@ enum Method {
     Flipped,
 }
 
-/// Address space in which `span` is aligned.
-struct Aligned<P: HeapPlatform> {
-    span: Span,
-    reservation: Reservation<P>,
-}
-
-impl<P: HeapPlatform> Aligned<P> {
-    fn reserve(platform: &P, geometry: Geometry, options: &HeapOptions) -> Result<Self, HeapError> {
-        let len = geometry.len() + geometry.alignment() - platform.page_size();
-        let reservation = match options.near {
-            None => Reservation::new(platform, len)?,
-            Some(addr) => Reservation::within(platform, len, options.reach.window_around(addr))?
-                .ok_or(HeapError::NoRoomNear(addr))?,
-        };
-        let start = reservation.span().start().get();
-        let slack = (start.next_multiple_of(geometry.alignment() as u64) - start) as usize;
-        Ok(Self { span: part(reservation.span(), slack..slack + geometry.len()), reservation })
-    }
-}
-
 pub(super) struct Backing<P: HeapPlatform> {
     strategy: Strategy,
-    main: Aligned<P>,
+    main: Space<P>,
     /// Where the writable views lie, at the same offsets as in the range and in the file.
-    alias: Option<Aligned<P>>,
+    alias: Option<Space<P>>,
     committed: AtomicUsize,
 }
 
@@ -58,14 +39,17 @@ impl<P: HeapPlatform> Backing<P> {
         options: &HeapOptions,
         strategy: Strategy,
     ) -> Result<Self, HeapError> {
-        let main = Aligned::reserve(platform, geometry, options)?;
-        let anywhere = || Aligned::reserve(platform, geometry, &HeapOptions::new());
-        let alias = strategy.has_views().then(anywhere).transpose()?;
+        let (main, alias) = if strategy.has_views() {
+            let [main, alias] = Space::for_views(platform, geometry, options)?;
+            (main, Some(alias))
+        } else {
+            (Space::reserve(platform, geometry, options)?, None)
+        };
         Ok(Self { strategy, main, alias, committed: AtomicUsize::new(0) })
     }
 
     pub(super) fn platform(&self) -> &P {
-        self.main.reservation.platform()
+        self.main.platform()
     }
 
     pub(super) fn strategy(&self) -> Strategy {

@@ -52,9 +52,6 @@ pub enum HeapError {
 
 impl From<PlatformError> for HeapError {
     fn from(error: PlatformError) -> Self {
-        match error.code() {
-            PlatformError::OUT_OF_MEMORY => Self::OutOfMemory(error),
-            _ => Self::Refused(error),
-        }
+        if error.is_out_of_memory() { Self::OutOfMemory(error) } else { Self::Refused(error) }
     }
 }

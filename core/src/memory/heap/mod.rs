@@ -33,6 +33,7 @@ mod patch;
 mod reach;
 mod setup;
 mod slot;
+mod space;
 mod supply;
 #[cfg(test)]
 mod tests;

@@ -12,7 +12,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::key::{Key, with_switch_on};
 use super::pages::HUGE_PAGE;
-use super::{Os, check_file_size, file, protection, refused};
+use super::{Os, check_file_size, file, refused};
+use crate::os::unix::protection;
 
 /// `MADV_COLLAPSE`, from Linux 6.1.
 const COLLAPSE: i32 = 25;

@@ -1,34 +1,13 @@
-//! Naming threads, and knowing which of them a fork has left behind.
+//! Knowing which threads a fork has left behind.
 
 use std::cell::Cell;
-use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use jitport_core::platform::RuntimePlatform;
 
-use super::{Os, fork};
-
-/// A thread of this process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OsThread {
-    tid: i32,
-    /// Unlike the kernel's id, this is never reused and is the same in the child of a fork.
-    serial: u64,
-}
-
-impl OsThread {
-    /// The kernel's id for it, as `gettid` gave when it first entered. Debuggers and `/proc` use that.
-    pub fn tid(self) -> i32 {
-        self.tid
-    }
-}
-
-impl fmt::Display for OsThread {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "thread {}", self.tid)
-    }
-}
+use super::fork;
+use crate::os::{Os, OsThread, host};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
 /// The threads from before the last fork have serials below this, and only the survivor is here.
@@ -54,7 +33,7 @@ unsafe impl RuntimePlatform for Os {
         if SERIAL.get() == 0 {
             SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
         }
-        OsThread { tid: rustix::thread::gettid().as_raw_nonzero().get(), serial: SERIAL.get() }
+        OsThread { tid: host::thread_id(), serial: SERIAL.get() }
     }
 
     fn was_left_behind(&self, thread: OsThread) -> bool {

@@ -1,29 +1,18 @@
 //! Private, anonymous pages.
 
 use std::ffi::c_void;
-use std::{ptr, slice};
+use std::slice;
 
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{Os, file, near, probe, refused};
+use super::{Os, file, probe, refused};
+use crate::os::unix::mapping::{self, LAZY};
+use crate::os::unix::protection;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
-
-/// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
-pub(super) const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
-
-/// `access` in the kernel's terms. Code stays readable, for unwinders, debuggers and the cache
-/// maintenance of some CPUs.
-pub(crate) fn protection(access: Access) -> ProtFlags {
-    let mut flags = ProtFlags::empty();
-    flags.set(ProtFlags::READ, !access.is_empty());
-    flags.set(ProtFlags::WRITE, access.contains(Access::WRITE));
-    flags.set(ProtFlags::EXEC, access.contains(Access::EXECUTE));
-    flags
-}
 
 /// Puts untouched pages in the place of `span`.
 ///
@@ -32,17 +21,13 @@ pub(crate) fn protection(access: Access) -> ProtFlags {
 /// `span` is owned, in the sense of [`Pages`].
 unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     probe::note(span, access);
-    let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED);
     // SAFETY: the caller's promise.
-    unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) }
-        .map(drop)
-        .inspect_err(|_| {
-            // Older kernels unmap before they check a strict commit limit, and so leave a hole.
-            let flags = LAZY | MapFlags::FIXED_NOREPLACE;
-            // SAFETY: this replaces nothing.
-            let _ = unsafe { mm::mmap_anonymous(start, span.len(), ProtFlags::empty(), flags) };
-        })
-        .map_err(refused("mmap"))
+    unsafe { mapping::replace(span, access) }.inspect_err(|_| {
+        // Older kernels unmap before they check a strict commit limit, and so leave a hole.
+        let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED_NOREPLACE);
+        // SAFETY: this replaces nothing.
+        let _ = unsafe { mm::mmap_anonymous(start, span.len(), ProtFlags::empty(), flags) };
+    })
 }
 
 /// Puts an executable copy in the place of `span`. Hosts that forbid making written memory
@@ -70,14 +55,11 @@ unsafe impl Pages for Os {
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        // SAFETY: the kernel picks addresses that are not in use.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), LAZY) };
-        let start = Addr::from_ptr(start.map_err(refused("mmap"))?);
-        Ok(Span::new(start, len).expect("a mapping does not wrap around"))
+        mapping::reserve(Addr::NULL, len)
     }
 
     fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
-        near::reserve_within(len, window)
+        mapping::reserve_within(len, window)
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
@@ -87,11 +69,10 @@ unsafe impl Pages for Os {
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
         probe::note(span, access);
-        let flags = MprotectFlags::from_bits_retain(protection(access).bits());
         let is_code = access & (Access::WRITE | Access::EXECUTE) == Access::EXECUTE;
         // SAFETY: the caller's promise, which for code includes that the span is readable.
         unsafe {
-            match mm::mprotect(span.start().as_ptr(), span.len(), flags) {
+            match mapping::protect(span, access) {
                 Err(Errno::ACCESS | Errno::PERM) if is_code => remap_executable(span, access),
                 outcome => outcome.map_err(refused("mprotect")),
             }
@@ -106,7 +87,7 @@ unsafe impl Pages for Os {
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
         probe::note(span, Access::empty());
         // SAFETY: the caller's promise.
-        unsafe { mm::munmap(span.start().as_ptr(), span.len()) }.map_err(refused("munmap"))
+        unsafe { mapping::unmap(span) }
     }
 
     unsafe fn truncate(&self, reservation: Span, len: usize) -> Result<Span, PlatformError> {

@@ -8,14 +8,13 @@ use std::array;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jitport_core::platform::{Caller, Lanes, Records};
 
-use super::{Os, RECORDS};
-
-const LANES: usize = 16;
+use crate::os::lanes::{self, LANES};
+use crate::os::{Os, RECORDS};
 
 /// Held by a thread that is inside a heap. It guards the lane's copy of the count of forks.
 #[repr(align(128))]
@@ -37,8 +36,7 @@ struct Held {
 }
 
 thread_local! {
-    // Neither has a destructor, so both work while a thread ends.
-    static LANE: Cell<Option<usize>> = const { Cell::new(None) };
+    // It has no destructor, so it works while a thread ends.
     static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
 }
 
@@ -50,7 +48,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 ///
 /// A `Once` is a lock too, so threads race instead, and the handlers bear being installed twice.
 #[inline]
-pub(super) fn install_handlers() {
+pub(in crate::os) fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(Acquire) {
         // SAFETY: the handlers are sound to call at any fork.
@@ -90,23 +88,13 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
-/// Threads take the lanes in turn.
-#[cold]
-fn assign_lane() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    install_handlers();
-    let lane = THREADS.fetch_add(1, Relaxed) % LANES;
-    LANE.set(Some(lane));
-    lane
-}
-
 // SAFETY: a fork holds every gate, and changes the count behind each before it lets go.
 unsafe impl Lanes for Os {
     const LANES: usize = LANES;
 
     #[inline]
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        let lane = LANE.get().unwrap_or_else(assign_lane);
+        let lane = lanes::current();
         if FORK_IS_WAITING.load(Relaxed) {
             drop(lock(&TURNSTILE));
         }

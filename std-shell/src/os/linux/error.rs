@@ -27,6 +27,10 @@ pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
     }
 }
 
+pub(in crate::os) fn out_of_memory(call: &'static str) -> PlatformError {
+    refused(call)(Errno::NOMEM)
+}
+
 /// The limit that has just refused memory, as far as that can be told: the kernel has one code for
 /// all of them. `grows` is whether the request was for more address space. This allocates nothing.
 pub(crate) fn memory_limit(grows: bool) -> Option<&'static str> {

@@ -1,0 +1,9 @@
+// Stands in for bcryptprimitives.dll, which Rust's standard library imports and Wine 8 lacks.
+
+#include <windows.h>
+
+#include <ntsecapi.h>
+
+__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE bytes, SIZE_T len) {
+  return len <= MAXDWORD && RtlGenRandom(bytes, (ULONG)len);
+}

@@ -1,0 +1,18 @@
+//! Linux: second views of a memory file, behind a protection key where there is one.
+
+mod error;
+mod file;
+mod key;
+mod pages;
+mod probe;
+mod views;
+
+pub(super) use error::out_of_memory;
+pub(crate) use error::{memory_limit, refused};
+pub(crate) use file::{above_standard_streams, check_file_size};
+
+use super::Os;
+
+pub(super) fn thread_id() -> u64 {
+    rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs().into()
+}

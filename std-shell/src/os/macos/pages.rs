@@ -1,0 +1,74 @@
+//! Private, anonymous pages.
+
+use std::ffi::c_void;
+
+use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+
+use super::{refused, task};
+use crate::Os;
+use crate::os::unix::{mapping, protection};
+
+unsafe extern "C" {
+    fn sys_icache_invalidate(start: *mut c_void, len: usize);
+}
+
+// SAFETY: each mapping gets addresses of its own, and only what the caller owns is replaced.
+unsafe impl Pages for Os {
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+
+    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
+        mapping::reserve(Addr::NULL, len)
+    }
+
+    fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
+        mapping::reserve_within(len, window)
+    }
+
+    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mapping::replace(span, Access::READ_WRITE) }
+    }
+
+    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mapping::protect(span, access) }.map_err(refused("mprotect"))
+    }
+
+    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mapping::replace(span, Access::empty()) }
+    }
+
+    unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mapping::unmap(span) }
+    }
+
+    unsafe fn truncate(&self, reservation: Span, len: usize) -> Result<Span, PlatformError> {
+        let (kept, rest) = reservation.split_at(len);
+        // SAFETY: the caller's promise.
+        unsafe { mapping::unmap(rest) }.map(|()| kept)
+    }
+
+    unsafe fn sync_instruction_cache(&self, span: Span) {
+        // SAFETY: the span is mapped and readable.
+        unsafe { sys_icache_invalidate(span.start().as_ptr(), span.len()) }
+    }
+
+    fn sync_cores(&self) -> Result<(), PlatformError> {
+        task::interrupt_every_thread()
+    }
+
+    fn permits(&self, span: Span, access: Access) -> bool {
+        let mut next = span.start();
+        while next < span.end() {
+            match task::region_at(next) {
+                Some((end, allowed)) if allowed.contains(protection(access)) => next = end,
+                _ => return false,
+            }
+        }
+        true
+    }
+}
