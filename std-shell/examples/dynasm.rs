@@ -12,14 +12,14 @@ use dynasmrt::{DynasmLabelApi, VecAssembler, dynasm};
 use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapOptions, Section};
 
-extern "sysv64" fn report(total: u64) -> u64 {
+extern "C" fn report(total: u64) -> u64 {
     println!("the total is {total}");
     total
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    if cfg!(not(target_arch = "x86_64")) {
-        return Err("this example assembles for x86-64".into());
+    if cfg!(any(not(target_arch = "x86_64"), windows)) {
+        return Err("this example assembles for x86-64 with the System V convention".into());
     }
     let host = Addr::from_ptr(report as *const ());
     let heap = CodeHeap::with_options(HeapOptions::new().near(host))?;
@@ -47,7 +47,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let function = draft.publish()?;
 
     // SAFETY: the code above has this type, and it and its data outlive the calls.
-    let accumulate = unsafe { function.entry::<extern "sysv64" fn(u64) -> u64>() };
+    let accumulate = unsafe { function.entry::<extern "C" fn(u64) -> u64>() };
     assert_eq!([accumulate(1), accumulate(5)], [7, 42]);
     Ok(())
 }

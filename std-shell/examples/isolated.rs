@@ -1,9 +1,17 @@
-//! Runs x86-64 code in a second process, survives its crash, and carries on in a fresh one.
+//! Runs machine code in a second process, survives its crash, and carries on in a fresh one.
 
 use jitport::controller::{self, Error, Launcher};
 
-const INCREMENT: &[u8] = &[0x8d, 0x47, 0x01, 0xc3]; // lea eax, [rdi + 1]; ret
-const TRAP: &[u8] = &[0x0f, 0x0b]; // ud2
+cfg_select! {
+    target_arch = "x86_64" => {
+        const INCREMENT: &[u8] = &[0x8d, 0x47, 0x01, 0xc3]; // lea eax, [rdi + 1]; ret
+        const TRAP: &[u8] = &[0x0f, 0x0b]; // ud2
+    }
+    target_arch = "aarch64" => {
+        const INCREMENT: &[u8] = &[0, 4, 0, 0x11, 0xc0, 3, 0x5f, 0xd6]; // add w0, w0, 1; ret
+        const TRAP: &[u8] = &[0; 4]; // udf 0
+    }
+}
 
 fn main() -> Result<(), Error> {
     controller::serve_if_spawned();

@@ -3,6 +3,8 @@
 //! Cargo builds a package's binaries only for that package's tests, so the first use here runs
 //! Cargo again. Tests get a debug build; benchmarks and `cargo test --release` get a release build.
 //! They are built without Cranelift, which takes longer to compile than all the rest.
+//!
+//! In an [`emulator`], whoever built the test has built them too.
 
 use std::{
     collections::HashMap,
@@ -13,6 +15,8 @@ use std::{
 };
 
 use serde_json::Value;
+
+use crate::emulator;
 
 /// The `jitport` program.
 pub fn jitport() -> &'static Path {
@@ -30,8 +34,13 @@ pub fn build() {
 }
 
 static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
-    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let this = env::current_exe().expect("a program");
+    if emulator::is_in_use() {
+        let folder = this.ancestors().nth(2).expect("it lies in PROFILE/deps");
+        let launcher = |name: &str| (name.into(), emulator::launcher_of(&folder.join(name)));
+        return ["jitport", "jitport-executor"].map(launcher).into();
+    }
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let target = this.ancestors().nth(3).expect("it lies in TARGET/PROFILE/deps");
     let cargo = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))

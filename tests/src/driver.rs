@@ -16,6 +16,9 @@ pub struct Driver {
 impl Driver {
     /// Compiles it against the installed LLVM.
     pub fn build() -> Result<Self, Missing> {
+        if cfg!(not(target_arch = "x86_64")) {
+            return Err(Missing::from_host("the driver's functions are x86-64 code"));
+        }
         let config = |options: &[&str]| Ok(stdout_of(LLVM_CONFIG.command()?.args(options)));
         let headers = config(&["--includedir"])?;
         if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {

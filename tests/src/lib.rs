@@ -5,6 +5,7 @@
 //! | [`tools`] | finds compilers, controllers and peers |
 //! | [`binaries`] | builds jitport's own programs |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
+//! | [`emulator`] | starts programs that were built for another CPU |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`transcript`] | reads a child's output while it runs |
 //! | [`perf`] | profiles a child |
@@ -16,6 +17,7 @@
 pub mod binaries;
 pub mod c_device;
 pub mod driver;
+pub mod emulator;
 pub mod harness;
 pub mod perf;
 pub mod process;

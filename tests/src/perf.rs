@@ -8,7 +8,7 @@ use crate::{
     workshop::Workshop,
 };
 
-const PERF: Tool = Tool::program("perf", "linux-perf");
+const PERF: Tool = Tool::program("perf", "linux-perf").native();
 
 /// One profile, and the folder for all that perf and the executor write.
 pub struct Profiler(Workshop);

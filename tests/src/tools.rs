@@ -6,16 +6,18 @@ use std::{
     process::Command,
 };
 
+use crate::emulator;
+
 /// The C compiler.
 pub const CLANG: Tool = Tool::llvm("clang", 22, "clang");
 /// The C++ compiler.
 pub const CLANGXX: Tool = Tool::llvm("clang++", 22, "clang");
 /// The C++ interpreter, a controller.
-pub const CLANG_REPL: Tool = Tool::llvm("clang-repl", 22, "clang-tools");
+pub const CLANG_REPL: Tool = Tool::llvm("clang-repl", 22, "clang-tools").native();
 /// The IR compiler.
 pub const LLC: Tool = Tool::llvm("llc", 22, "llvm");
 /// The IR interpreter, a controller.
-pub const LLI: Tool = Tool::llvm("lli", 22, "llvm");
+pub const LLI: Tool = Tool::llvm("lli", 22, "llvm").native();
 /// The archiver.
 pub const LLVM_AR: Tool = Tool::llvm("llvm-ar", 22, "llvm");
 /// Tells how to build against LLVM's libraries.
@@ -25,11 +27,11 @@ pub const LLVM_JITLINK: Tool = Tool::llvm("llvm-jitlink", 22, "llvm");
 /// Prints what is in an object file.
 pub const LLVM_READOBJ: Tool = Tool::llvm("llvm-readobj", 22, "llvm");
 /// LLVM's own executor. Launch it with `filedescs=` only: its `listen=` binds every interface.
-pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm");
+pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm").native();
 /// The other C compiler.
-pub const GCC: Tool = Tool::program("gcc", "gcc");
+pub const GCC: Tool = Tool::program("gcc", "gcc").native();
 /// The debugger.
-pub const GDB: Tool = Tool::program("gdb", "gdb");
+pub const GDB: Tool = Tool::program("gdb", "gdb").native();
 
 /// A program that may or may not be installed.
 #[derive(Clone, Copy, Debug)]
@@ -37,24 +39,33 @@ pub struct Tool {
     name: &'static str,
     llvm_version: Option<u32>,
     package: &'static str,
+    is_native: bool,
 }
 
 impl Tool {
     /// A program on `PATH`, from the Debian package `package`.
     pub const fn program(name: &'static str, package: &'static str) -> Self {
-        Self { name, llvm_version: None, package }
+        Self { name, llvm_version: None, package, is_native: false }
     }
 
     /// One major version of an LLVM program, from the Debian package `package-VERSION`.
     pub const fn llvm(name: &'static str, version: u32, package: &'static str) -> Self {
-        Self { name, llvm_version: Some(version), package }
+        Self { name, llvm_version: Some(version), package, is_native: false }
+    }
+
+    /// The same program, which handles code for its own CPU only, and so no [`emulator`]'s.
+    pub const fn native(self) -> Self {
+        Self { is_native: true, ..self }
     }
 
     /// Where the program is. LLVM's never match by bare name, which could be any version.
     ///
     /// `JITPORT_LLVM_20` and the like name the folder in which a version is installed.
     pub fn find(self) -> Result<PathBuf, Missing> {
-        let Self { name, llvm_version, package } = self;
+        let Self { name, llvm_version, package, is_native } = self;
+        if is_native {
+            emulator::rule_out(name)?;
+        }
         let Some(version) = llvm_version else {
             return on_path(name).ok_or_else(|| Missing::new(name, package));
         };
@@ -100,6 +111,7 @@ pub fn orc_runtime() -> Result<PathBuf, Missing> {
 
 /// The archive of an older LLVM's ORC runtime, which `JITPORT_ORC_RUNTIME_20` and the like name.
 pub fn orc_runtime_of(version: u32) -> Result<PathBuf, Missing> {
+    emulator::rule_out("the ORC runtime")?;
     let variable = format!("JITPORT_ORC_RUNTIME_{version}");
     env::var_os(&variable)
         .and_then(existing)
@@ -108,12 +120,14 @@ pub fn orc_runtime_of(version: u32) -> Result<PathBuf, Missing> {
 
 /// LLVM's unwinder, to preload in place of libgcc's.
 pub fn llvm_libunwind() -> Result<PathBuf, Missing> {
+    emulator::rule_out("LLVM's libunwind")?;
     existing("/usr/lib/llvm-19/lib/libunwind.so.1")
         .ok_or_else(|| Missing::new("LLVM's libunwind", "libunwind-19"))
 }
 
 /// A file on [`CLANG`]'s library path, from the Debian package `package`.
 pub fn library(name: &str, package: &str) -> Result<PathBuf, Missing> {
+    emulator::rule_out(name)?;
     let answer =
         crate::process::stdout_of(CLANG.command()?.arg(format!("-print-file-name={name}")));
     // Clang echoes a name that it cannot find.

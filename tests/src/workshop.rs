@@ -9,6 +9,7 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
+    emulator,
     process::stdout_of,
     tools::{CLANG, CLANGXX, LLVM_AR, Missing, Tool},
 };
@@ -85,7 +86,7 @@ impl Workshop {
             self.path().join(source.file_name().expect("a file")).with_extension(extension);
         let mut command = compiler.command()?;
         command.args(["-fPIC", "-Wall", "-Werror", "-o"]).args([&output, &source]).args(flags);
-        stdout_of(&mut command);
+        stdout_of(command.args(emulator::clang_target()));
         Ok(output)
     }
 }

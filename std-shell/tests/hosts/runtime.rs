@@ -121,3 +121,22 @@ fn flipped_pages_cannot_be_patched() {
     let refusal = runtime.builder("f").unwrap().patch_site(0, NOTHING.len());
     assert_eq!(refusal, Err(RuntimeError::CannotPatch));
 }
+
+#[test]
+#[cfg(all(target_arch = "aarch64", not(target_os = "macos")))]
+fn only_what_aarch64_can_swap_is_patched() {
+    let (rig, code) = (Rig::new(), [NOTHING, &returning(1)].concat());
+    let with_site = |offset, len| {
+        let mut builder = rig.runtime.builder("f").unwrap();
+        builder.patch_site(offset, len)?;
+        builder.publish(rig.runtime.heap().publish(&code).unwrap())
+    };
+    let fault = |offset, len| with_site(offset, len).unwrap_err().to_string();
+    assert!([fault(0, 8), fault(2, 4)].iter().all(|it| it.ends_with("is not one instruction")));
+    assert!(fault(4, 4).ends_with("cannot swap while it runs"));
+
+    let function = with_site(0, 4).unwrap();
+    // SAFETY: it is a whole instruction.
+    let refusal = unsafe { function.patch(0, &returning(2)[..4]) }.unwrap_err();
+    assert!(refusal.to_string().ends_with("cannot swap while it runs"));
+}

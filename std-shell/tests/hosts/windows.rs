@@ -129,7 +129,9 @@ fn segments_get_their_protection_and_permits_agrees() {
     assert_eq!(pages.map(|one| protection(one.start())), expected);
 
     for (span, access) in iter::zip(pages, accesses) {
-        Access::all().iter().for_each(|one| assert_eq!(Os.permits(span, one), access.contains(one)));
+        Access::all()
+            .iter()
+            .for_each(|one| assert_eq!(Os.permits(span, one), access.contains(one)));
     }
     assert!(Os.permits(slab.split_at(3 * page()).0, Access::READ));
     assert!(!Os.permits(slab.split_at(3 * page() + 1).0, Access::READ));

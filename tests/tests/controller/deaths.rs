@@ -11,15 +11,8 @@ use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::code::{FORK_A_SLEEPER, RECURSE, STORE_TO_EIGHT};
 use crate::{ALL, INCREMENT, OURS, Pair, SPIN, from_libc, is_running};
-
-/// `nop; mov [8], eax`
-const STORE_TO_EIGHT: &[u8] = &[0x90, 0x89, 0x04, 0x25, 8, 0, 0, 0];
-/// `call .`
-const RECURSE: &[u8] = &[0xe8, 0xfb, 0xff, 0xff, 0xff];
-/// `mov eax, SYS_fork; syscall; test eax, eax; jnz done; mov eax, SYS_pause; syscall; done: ret`
-const FORK_A_SLEEPER: &[u8] =
-    &[0xb8, 57, 0, 0, 0, 0x0f, 0x05, 0x85, 0xc0, 0x75, 0x07, 0xb8, 34, 0, 0, 0, 0x0f, 0x05, 0xc3];
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut all = tests![for ALL =>
@@ -99,7 +92,7 @@ fn a_crash_is_a_typed_report_and_a_fresh_executor_works(pair: Pair) -> Outcome {
 
     let death = death(executor.run(code.addr()));
     assert_eq!(death.status.unwrap().signal(), Some(libc::SIGSEGV));
-    let expected = format!("SIGSEGV at address 0x8 in allocation {}+0x1", code.addr());
+    let expected = format!("SIGSEGV at address 0x8 in allocation {}+0x4", code.addr());
     assert_eq!(death.to_string(), expected);
     let cause = Cause::Signal { number: libc::SIGSEGV, address: Some(Addr::new(8)) };
     assert_eq!(death.report.unwrap().cause, cause);

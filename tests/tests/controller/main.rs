@@ -1,6 +1,7 @@
 //! The Rust controller, against jitport's executor over each transport and against LLVM's.
 
 mod calls;
+mod code;
 mod deaths;
 mod hostile;
 mod memory;
@@ -14,12 +15,9 @@ use jitport::connection::sps::{Decode, DecodeError, Encode};
 use jitport::controller::{self, Controller, Launcher, Library};
 use jitport_tests::tools::{LLVM_EXECUTOR, Missing};
 use jitport_tests::workshop::Workshop;
-use jitport_tests::{binaries, harness};
+use jitport_tests::{binaries, emulator, harness};
 
-/// `lea eax, [rdi + 1]; ret`
-const INCREMENT: &[u8] = &[0x8d, 0x47, 0x01, 0xc3];
-/// `jmp .`
-const SPIN: &[u8] = &[0xeb, 0xfe];
+use crate::code::{INCREMENT, SPIN};
 
 fn main() -> ExitCode {
     controller::serve_if_spawned();
@@ -58,7 +56,10 @@ impl Pair {
         Ok(match self {
             Self::Ring => Launcher::new(binaries::executor()),
             Self::Pipes => Launcher::new(binaries::executor()).over_pipes(),
-            Self::ThisProgram => Launcher::this_program(),
+            Self::ThisProgram => {
+                emulator::rule_out("the kernel to start this program")?;
+                Launcher::this_program()
+            }
             Self::LlvmOverSocket => Launcher::new(LLVM_EXECUTOR.find()?),
             Self::LlvmOverPipes => Launcher::new(LLVM_EXECUTOR.find()?).over_pipes(),
         })

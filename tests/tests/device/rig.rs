@@ -175,7 +175,7 @@ pub(crate) fn wait_for_sleep(device: &CDevice) {
 
 /// This program, in `role`.
 pub(crate) fn in_role(role: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = jitport_tests::emulator::this_program();
     command.env(ROLE, role);
     command
 }

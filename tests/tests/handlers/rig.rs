@@ -123,7 +123,7 @@ impl Deref for Rig {
 
 /// This program again, in a role of `main`'s.
 pub(crate) fn child(role: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = jitport_tests::emulator::this_program();
     command.env(ROLE, role);
     command
 }

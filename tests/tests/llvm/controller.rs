@@ -3,7 +3,7 @@
 use std::{ffi::OsString, fmt, path::Path, process::Command};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     process::run,
     tools::{self, LLVM_JITLINK, Missing},
     workshop::source,
@@ -54,7 +54,7 @@ pub(crate) fn option(name: &str, path: &Path) -> OsString {
 
 /// What a program prints if it runs in our executor and goes on to print `rest`.
 pub(crate) fn in_our_executor(rest: &str) -> String {
-    let executor = binaries::executor().canonicalize().unwrap();
+    let executor = emulator::program_of(binaries::executor()).canonicalize().unwrap();
     format!("in {}\n{rest}", executor.display())
 }
 

@@ -24,7 +24,11 @@ struct Fault {
 const FAULTS: [Fault; 5] = [
     Fault::new("store", "SIGSEGV at address 0x8 in ", libc::SIGSEGV),
     Fault::new("give_up", "SIGABRT in ", libc::SIGABRT),
-    Fault::new("trap", "SIGILL at address 0x", libc::SIGILL),
+    if cfg!(target_arch = "aarch64") {
+        Fault::new("trap", "SIGTRAP at address 0x", libc::SIGTRAP)
+    } else {
+        Fault::new("trap", "SIGILL at address 0x", libc::SIGILL)
+    },
     Fault::new("call_wildly", "SIGSEGV at address 0x1230 in ", libc::SIGSEGV),
     Fault {
         function: "recurse",

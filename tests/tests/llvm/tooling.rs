@@ -57,9 +57,12 @@ fn the_log_decodes_every_message(version: u32) -> Outcome {
     let finished = run(&mut jitlink);
     finished.assert_status(1).assert_stdout(&in_our_executor("[a\nb]\n"));
 
-    for text in
-        ["-> Setup x86_64", "(\"printf\", false)", "run_as_main_wrapper (0x", "[\"a\\nb\"])\n"]
-    {
+    for text in [
+        &format!("-> Setup {}", std::env::consts::ARCH),
+        "(\"printf\", false)",
+        "run_as_main_wrapper (0x",
+        "[\"a\\nb\"])\n",
+    ] {
         finished.assert_complained_of(text);
     }
     // As actions or as calls, and from the Setup or a look-up, depending on the version.

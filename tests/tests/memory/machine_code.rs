@@ -16,6 +16,20 @@ pub(crate) fn returning(value: u32, len: usize) -> Vec<u8> {
     code
 }
 
+/// Where [`spinning_and_returning`] keeps its value.
+pub(crate) const NUMBER_AT: usize = if cfg!(target_arch = "aarch64") { 16 } else { 6 };
+
+/// A function that counts its argument down, and returns `value`.
+pub(crate) fn spinning_and_returning(value: u32) -> Vec<u8> {
+    if cfg!(target_arch = "aarch64") {
+        // subs x0, x0, 1; b.ne back; ldr w0, . + 8; ret
+        [0xf100_0400, 0x54ff_ffe1, 0x1800_0040, 0xd65f_03c0, value].map(u32::to_le_bytes).concat()
+    } else {
+        // dec rdi; jnz back
+        [vec![0x48, 0xff, 0xcf, 0x75, 0xfb], returning(value, 12)].concat()
+    }
+}
+
 /// How far [`jumping`] gets.
 pub(crate) const BRANCH: Reach =
     if cfg!(target_arch = "aarch64") { Reach::AARCH64_BRANCH } else { Reach::REL32 };
@@ -48,18 +62,6 @@ pub(crate) fn with_each_strategy(test: impl Fn(CodeHeap)) {
         test(CodeHeap::with_options(options).unwrap());
     }
 }
-
-/// Publishes the x86-64 code of these `dynasm!` lines in `heap`.
-macro_rules! assemble {
-    ($heap:expr $(; $($lines:tt)*)?) => {{
-        #[allow(unused_imports, reason = "not all code has labels")]
-        use dynasmrt::{DynasmApi, DynasmLabelApi};
-        let mut ops = dynasmrt::VecAssembler::<dynasmrt::x64::X64Relocation>::new(0);
-        dynasmrt::dynasm!(ops; .arch x64 $(; $($lines)*)?);
-        $heap.publish(&ops.finalize().unwrap()).unwrap()
-    }};
-}
-pub(crate) use assemble;
 
 /// Runs what `cell` holds, which takes and returns a word.
 pub(crate) fn call_through(runtime: &Runtime, cell: &EntryCell, argument: usize) -> usize {

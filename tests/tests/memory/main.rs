@@ -20,16 +20,18 @@ mod heap;
 mod host;
 mod limits;
 mod machine_code;
+mod patches;
 mod protection;
+#[cfg(target_arch = "x86_64")]
 mod runtime;
 mod runtime_threads;
 
 use std::env;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use jitport_tests::harness::{self, Outcome};
-use jitport_tests::process;
 use jitport_tests::tools::Missing;
+use jitport_tests::{emulator, process};
 
 type Case = (String, fn() -> Outcome);
 
@@ -42,7 +44,9 @@ fn main() -> ExitCode {
         fork::cases,
         heap::cases,
         limits::cases,
+        patches::cases,
         protection::cases,
+        #[cfg(target_arch = "x86_64")]
         runtime::cases,
         runtime_threads::cases,
     ];
@@ -59,8 +63,7 @@ fn main() -> ExitCode {
 }
 
 fn alone(name: &str) -> Outcome {
-    let mut this = Command::new(env::current_exe().expect("a program"));
-    let finished = process::run(this.args(["--in-this-process", name]));
+    let finished = process::run(emulator::this_program().args(["--in-this-process", name]));
     if finished.status.code() == Some(MISSING.into()) {
         return Err(Missing::from_host(finished.stdout));
     }

@@ -1,4 +1,4 @@
-//! Machine code that uses the runtime's records by their exported offsets.
+//! x86-64 code that uses the runtime's records by their exported offsets.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +11,6 @@ use jitport::runtime::{
 use jitport::{Addr, Os};
 use jitport_tests::harness::Outcome;
 
-use crate::host::*;
 use crate::machine_code::*;
 
 cases![
@@ -19,11 +18,20 @@ cases![
     a_running_function_sees_its_guard_word_and_a_global,
     code_probes_an_inline_cache,
     a_generator_runs_on_its_heap_frame_after_it_is_retired,
-    a_patch_stays_on_its_side_of_a_fork_under_mdwe,
-    a_million_functions_that_come_and_go_leave_memory_flat,
 ];
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(()).unwrap());
+
+/// Publishes the x86-64 code of these `dynasm!` lines in `heap`.
+macro_rules! assemble {
+    ($heap:expr $(; $($lines:tt)*)?) => {{
+        #[allow(unused_imports, reason = "not all code has labels")]
+        use dynasmrt::{DynasmApi, DynasmLabelApi};
+        let mut ops = dynasmrt::VecAssembler::<dynasmrt::x64::X64Relocation>::new(0);
+        dynasmrt::dynasm!(ops; .arch x64 $(; $($lines)*)?);
+        $heap.publish(&ops.finalize().unwrap()).unwrap()
+    }};
+}
 
 fn key(word: usize) -> Key {
     Key::new(word).unwrap()
@@ -182,52 +190,5 @@ fn a_generator_runs_on_its_heap_frame_after_it_is_retired() -> Outcome {
     }
     drop(frame);
     assert_eq!((released.load(Relaxed), runtime.reclaim().functions), (15, 0));
-    Ok(())
-}
-
-fn a_patch_stays_on_its_side_of_a_fork_under_mdwe() -> Outcome {
-    deny_write_execute()?;
-    let (cell, mut builder) = (new_cell(&RUNTIME), RUNTIME.builder("patched").unwrap());
-    builder.patch_site(0, 5).and_then(|()| builder.install_in(&cell)).unwrap();
-    let function = builder.publish(RUNTIME.heap().publish(&returning(1, 12)).unwrap()).unwrap();
-    let returns_after_patch = |value| {
-        // SAFETY: one `mov` replaces another.
-        unsafe { function.patch(0, &returning(value, 12)[..5]) }.unwrap();
-        RUNTIME.sync_cores().unwrap();
-        assert_eq!(mapping_at(function.code().start()).unwrap().access, "r-xs");
-        call_through(&RUNTIME, &cell, 0)
-    };
-    let child = in_child(|| {
-        assert_eq!(returns_after_patch(2), 2);
-        function.invalidate();
-    });
-    assert!(child.success());
-    assert_eq!((call_through(&RUNTIME, &cell, 0), returns_after_patch(3)), (1, 3));
-    Ok(())
-}
-
-fn a_million_functions_that_come_and_go_leave_memory_flat() -> Outcome {
-    let cells: Vec<_> = (0..50).map(|_| new_cell(&RUNTIME)).collect();
-    let (assumption, kind) = (RUNTIME.assumption().unwrap(), CacheKind::new(0, 1));
-    let cycle = |number: u32| {
-        let (cell, mut builder) = (&cells[number as usize % 50], RUNTIME.builder("f").unwrap());
-        builder.install_in(cell).unwrap();
-        // Most are plain, which keeps an unoptimized build quick.
-        if number.is_multiple_of(16) {
-            builder.assume(&assumption).and_then(|()| builder.cache_pool(kind, 1)).unwrap();
-            builder
-                .cache(kind)
-                .and_then(|_| builder.location(0, FrameState::OUTERMOST, 0))
-                .unwrap();
-        }
-        let code = RUNTIME.heap().publish(&returning(number, 12 + number as usize % 200));
-        let function = builder.publish(code.unwrap()).unwrap();
-        function.caches().for_each(|cache| _ = cache.fill(key(1 + number as usize), || Some(1)));
-        assert_eq!(call_through(&RUNTIME, cell, 0), number as usize);
-    };
-    (0..50_000).for_each(cycle);
-    let settled = resident_bytes();
-    (50_000..1_000_000).for_each(cycle);
-    assert!(resident_bytes() < settled + 256 * KIB, "{} after {settled}", resident_bytes());
     Ok(())
 }

@@ -15,17 +15,17 @@ use crate::host::*;
 use crate::machine_code::*;
 
 cases![
-    two_threads_run_a_site_while_a_third_patches_it_a_million_times,
     a_profiling_timer_looks_addresses_up_while_threads_publish_and_retire,
     a_cache_never_mixes_entries_while_keys_come_and_go,
     a_child_reclaims_whatever_its_parents_threads_were_doing,
     a_thread_can_enter_and_leave_as_it_ends,
+    a_million_functions_that_come_and_go_leave_memory_flat,
 ];
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(()).unwrap());
 
 /// Runs each of `chores` over and over, on a thread of its own, while `main` runs.
-fn meanwhile(chores: &[&(dyn Fn() + Sync)], main: impl FnOnce()) {
+pub(crate) fn meanwhile(chores: &[&(dyn Fn() + Sync)], main: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -46,46 +46,15 @@ fn meanwhile(chores: &[&(dyn Fn() + Sync)], main: impl FnOnce()) {
     });
 }
 
-fn two_threads_run_a_site_while_a_third_patches_it_a_million_times() -> Outcome {
-    const NOP: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
-    const JUMP: [u8; 5] = [0xe9, 6, 0, 0, 0];
-    // Any mixture of the two jumps into the traps, or is no instruction.
-    let mut code = [&[0x90; 3][..], &NOP, &returning(1, 12)[..6], &returning(2, 12)[..6]].concat();
-    code.resize(0x5000, 0xcc);
-    let (cell, mut builder) = (new_cell(&RUNTIME), RUNTIME.builder("site").unwrap());
-    builder.patch_site(3, 5).and_then(|()| builder.install_in(&cell)).unwrap();
-    let function = builder.publish(RUNTIME.heap().publish(&code).unwrap()).unwrap();
-    // SAFETY: both are whole instructions, and lead to a return.
-    let patch = |instruction| unsafe { function.patch(3, instruction) }.unwrap();
-
-    let seen = [const { AtomicBool::new(false) }; 2];
-    let run = || seen[call_through(&RUNTIME, &cell, 0) - 1].store(true, Relaxed);
-    meanwhile(&[&run, &run], || {
-        let mut patches = 0;
-        while patches < 1_000_000 || !seen.iter().all(|one| one.load(Relaxed)) {
-            patch(if patches % 2 == 0 { &JUMP } else { &NOP });
-            patches += 1;
-        }
-    });
-    patch(&JUMP);
-    RUNTIME.sync_cores().unwrap();
-    assert_eq!(
-        thread::scope(|scope| scope.spawn(|| call_through(&RUNTIME, &cell, 0)).join().unwrap()),
-        2
-    );
-    Ok(())
-}
-
 /// Publishes a function that spins for a while and returns `number`. So do its key and its location,
-/// and it is in the code at offset 1.
+/// and it is in the code at [`NUMBER_AT`].
 fn publish_spinner(cell: &EntryCell, number: u32) -> Addr {
     let mut builder = RUNTIME.builder("spinner").unwrap();
     builder.key(Key::new(number as usize).unwrap());
     builder.location(0, FrameState::OUTERMOST, number).unwrap();
     builder.install_in(cell).unwrap();
-    let spin = [0x48, 0xff, 0xcf, 0x75, 0xfb, 0xc3]; // dec rdi; jnz back; ret
-    let mut code = [&returning(number, 12)[..5], &spin].concat();
-    code.resize(12 + number as usize % 300, 0xcc);
+    let mut code = spinning_and_returning(number);
+    code.resize(code.len() + number as usize % 300, 0xcc);
     builder.publish(RUNTIME.heap().publish(&code).unwrap()).unwrap().code().start()
 }
 
@@ -96,10 +65,12 @@ fn a_profiling_timer_looks_addresses_up_while_threads_publish_and_retire() -> Ou
 
     extern "C" fn sample(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
         // SAFETY: the kernel passes the interrupted context.
-        let pc = unsafe {
-            (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs[libc::REG_RIP as usize]
+        let machine = unsafe { &(*context.cast::<libc::ucontext_t>()).uc_mcontext };
+        let pc = cfg_select! {
+            target_arch = "x86_64" => machine.gregs[libc::REG_RIP as usize] as u64,
+            target_arch = "aarch64" => machine.pc,
         };
-        let (pc, lookup) = (Addr::new(pc as u64), RUNTIME.lookup());
+        let (pc, lookup) = (Addr::new(pc), RUNTIME.lookup());
         let is_in_code = RUNTIME.heap().range().contains(pc);
         assert_eq!(lookup.at(pc).is_some(), is_in_code);
         // These may be on their way out, or gone.
@@ -108,7 +79,7 @@ fn a_profiling_timer_looks_addresses_up_while_threads_publish_and_retire() -> Ou
             let function = position.function();
             // SAFETY: the code is readable while the look-up lasts.
             let number = unsafe {
-                function.code().start().as_ptr::<u8>().add(1).cast::<u32>().read_unaligned()
+                function.code().start().as_ptr::<u8>().add(NUMBER_AT).cast::<u32>().read_unaligned()
             };
             assert_eq!(function.key().map(Key::get), Some(number as usize));
             assert_eq!(position.frames().next().map(|frame| frame.bytecode_offset), Some(number));
@@ -209,5 +180,33 @@ fn a_thread_can_enter_and_leave_as_it_ends() -> Outcome {
     });
     assert!(receiver.iter().eq([1, 2]) && thread.join().is_ok());
     assert_eq!(RUNTIME.reclaim().functions, 0);
+    Ok(())
+}
+
+fn a_million_functions_that_come_and_go_leave_memory_flat() -> Outcome {
+    let cells: Vec<_> = (0..50).map(|_| new_cell(&RUNTIME)).collect();
+    let (assumption, kind) = (RUNTIME.assumption().unwrap(), CacheKind::new(0, 1));
+    let cycle = |number: u32| {
+        let (cell, mut builder) = (&cells[number as usize % 50], RUNTIME.builder("f").unwrap());
+        builder.install_in(cell).unwrap();
+        // Most are plain, which keeps an unoptimized build quick.
+        if number.is_multiple_of(16) {
+            builder.assume(&assumption).and_then(|()| builder.cache_pool(kind, 1)).unwrap();
+            builder
+                .cache(kind)
+                .and_then(|_| builder.location(0, FrameState::OUTERMOST, 0))
+                .unwrap();
+        }
+        let code = RUNTIME.heap().publish(&returning(number, 12 + number as usize % 200));
+        let function = builder.publish(code.unwrap()).unwrap();
+        function
+            .caches()
+            .for_each(|cache| _ = cache.fill(Key::new(1 + number as usize).unwrap(), || Some(1)));
+        assert_eq!(call_through(&RUNTIME, cell, 0), number as usize);
+    };
+    (0..50_000).for_each(cycle);
+    let settled = resident_bytes();
+    (50_000..1_000_000).for_each(cycle);
+    assert!(resident_bytes() < settled + 256 * KIB, "{} after {settled}", resident_bytes());
     Ok(())
 }

@@ -148,7 +148,7 @@ pub(crate) fn address(name: &str) -> SocketAddr {
 
 /// Starts this program in `role`, with `input` as its standard input.
 pub(crate) fn spawn(role: &str, input: impl Into<OwnedFd>) -> Process {
-    Process::spawn(Command::new(env::current_exe().unwrap()).env(ROLE, role).stdin(input.into()))
+    Process::spawn(jitport_tests::emulator::this_program().env(ROLE, role).stdin(input.into()))
 }
 
 /// Starts a process that serves a listener.

@@ -21,7 +21,7 @@ mod unwinding;
 use std::env;
 use std::process::{Command, ExitCode};
 
-use jitport_tests::harness;
+use jitport_tests::{emulator, harness};
 
 fn main() -> ExitCode {
     if let [_, flag, wanted, argument] = &env::args().collect::<Vec<_>>()[..]
@@ -48,7 +48,7 @@ fn main() -> ExitCode {
 }
 
 fn subject(name: &str, argument: &str) -> Command {
-    let mut this = Command::new(env::current_exe().expect("a program"));
+    let mut this = emulator::this_program();
     this.args(["--subject", name, argument]);
     this
 }

@@ -63,7 +63,7 @@ fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome 
     let data = code + PAGE;
     for value in 1..=3 {
         let segments: [Segment<'_>; 2] =
-            [(READ | EXECUTE, code, 6, &returning(value)), (READ | WRITE, data, 8, b"data")];
+            [(READ | EXECUTE, code, 12, &returning(value)), (READ | WRITE, data, 8, b"data")];
         assert_eq!(executor.initialize(&segments, &[]), Ok(code));
         assert_eq!(executor.run(code), value);
         executor.write(data, b"D");

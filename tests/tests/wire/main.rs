@@ -1,7 +1,7 @@
 //! Hand-built frames to `jitport-executor`, over two pipes and over one socket.
 //!
 //! The controller here shares no code with jitport, so a misreading of the protocol cannot cancel
-//! itself out. Its machine code is x86-64.
+//! itself out. Its machine code is for x86-64 and AArch64.
 
 mod actions;
 mod bad_requests;
@@ -15,6 +15,8 @@ mod launch;
 mod limits;
 mod memory;
 mod process;
+#[cfg(target_arch = "x86_64")]
+mod profiles;
 mod registries;
 mod services;
 mod shared_memory;
@@ -43,5 +45,7 @@ fn main() -> ExitCode {
         limits::tests(),
         process::tests(),
         registries::tests(),
+        #[cfg(target_arch = "x86_64")]
+        profiles::tests(),
     ])
 }

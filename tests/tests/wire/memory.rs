@@ -106,7 +106,7 @@ fn segments_get_their_content_zeros_and_protection(channel: Channel) -> Outcome 
     let base = dirty_slab(&mut executor, 4);
     let [constants, code, data] = [0, 1, 2].map(|page| base + page * PAGE);
     let segments: [Segment<'_>; 3] = [
-        (READ | EXECUTE, code, 6, &returning(-7)),
+        (READ | EXECUTE, code, 12, &returning(-7)),
         (DATA, data, PAGE + 10, b"data"),
         (READ, constants, 8, b"const"),
     ];
@@ -126,7 +126,7 @@ fn an_empty_segment_may_sit_at_the_end(channel: Channel) -> Outcome {
     let mut executor = Executor::start(channel);
     let base = executor.reserve(PAGE).unwrap();
     let segments: [Segment<'_>; 2] =
-        [(READ | EXECUTE, base, 6, &returning(42)), (DATA, base + PAGE, 0, b"")];
+        [(READ | EXECUTE, base, 12, &returning(42)), (DATA, base + PAGE, 0, b"")];
     assert_eq!(executor.initialize(&segments, &[]), Ok(base));
     assert_eq!(executor.run(base), 42);
     executor.close_cleanly();

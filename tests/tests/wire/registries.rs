@@ -1,20 +1,14 @@
-//! What the unwinder, gdb and perf are told as code comes and goes.
+//! What the unwinder and gdb are told as code comes and goes.
 
-use std::{fs::File, os::unix::fs::FileExt, process::Command};
+use std::process::Command;
 
 use jitport_tests::{
     binaries,
     harness::{Outcome, Trial},
-    perf::Profiler,
     tests, tools,
 };
 
-use crate::controller::{
-    Channel, Executor,
-    requests::*,
-    sps::{Error, Expected, decode, encode},
-    unwind::throwing_page,
-};
+use crate::controller::{Channel, Executor, requests::*, sps::encode, unwind::throwing_page};
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
@@ -22,9 +16,6 @@ pub(crate) fn tests() -> Vec<Trial> {
         debug_objects_leave_the_list_with_their_memory,
     ];
     tests.extend(tests![for ["libgcc", "libunwind"] => exceptions_pass_code_that_comes_and_goes]);
-    tests.extend(tests![for ["private", "hardened", "shared"] =>
-        perf_names_a_function_after_more_are_loaded_beside_it,
-    ]);
     tests
 }
 
@@ -94,54 +85,5 @@ fn debug_objects_leave_the_list_with_their_memory() -> Outcome {
         assert_eq!(executor.debug_objects(), live);
     }
     executor.close_cleanly();
-    Ok(())
-}
-
-/// The kernel merges neighbours, and tells perf of the whole mapping as if it were new.
-fn perf_names_a_function_after_more_are_loaded_beside_it(memory: &str) -> Outcome {
-    /// Counts down from 2^28 and returns 0.
-    const SPIN: &[u8] = &[0xb8, 0, 0, 0, 0x10, 0xff, 0xc8, 0x75, 0xfc, 0xc3];
-    const FUNCTIONS: u64 = 100;
-    let profiler = Profiler::new()?;
-    let mut command = profiler.record(&Command::new(binaries::executor()))?;
-    if memory == "hardened" {
-        crate::hardened::deny_write_execute(&mut command)?;
-    }
-    let mut executor = Executor::start_from(command, Channel::Pipes);
-    let [start, record, end] = ["Start", "Impl", "End"]
-        .map(|it| executor.exported(&format!("llvm_orc_registerJITLoaderPerf{it}")));
-    assert_eq!(decode::<Error>(&executor.call_with_bytes(start, b"")), None);
-
-    let mapper = executor.symbol(MAPPER);
-    let (base, shared) = if memory == "shared" {
-        let reserved: Expected<(u64, String)> =
-            executor.call(SHARED_RESERVE, (mapper, FUNCTIONS * PAGE));
-        let (base, name) = reserved.unwrap();
-        (base, Some(File::options().write(true).open(format!("/dev/shm{name}")).unwrap()))
-    } else {
-        (executor.reserve(FUNCTIONS * PAGE).unwrap(), None)
-    };
-    for index in 0..FUNCTIONS {
-        let (code, name) = (base + index * PAGE, format!("function_{index}_"));
-        let load = ((0u64, 0u64), (code, code, SPIN.len() as u64, index), &*name);
-        let batch = [encode(([load], 0u64)), vec![0; 56]].concat();
-        let actions = [((record, &batch[..]), NO_ACTION)];
-        let key = match &shared {
-            None => executor.initialize(&[(READ | EXECUTE, code, PAGE, SPIN)], &actions),
-            Some(file) => {
-                file.write_all_at(SPIN, index * PAGE).unwrap();
-                executor.call(
-                    SHARED_INITIALIZE,
-                    (mapper, base, [(READ | EXECUTE, code, PAGE)], actions),
-                )
-            }
-        };
-        assert_eq!(key, Ok(code));
-    }
-    assert_eq!(executor.run(base), 0);
-    assert_eq!(decode::<Error>(&executor.call_with_bytes(end, b"")), None);
-    executor.close().assert_status(0);
-    let report = profiler.report()?;
-    assert!(report.contains(" function_0_"), "{report}");
     Ok(())
 }

@@ -22,6 +22,14 @@ pub(super) fn is_about_the_address(error: &PlatformError) -> bool {
     matches!(error.code().cast_unsigned(), ERROR_INVALID_ADDRESS | ERROR_INVALID_PARAMETER)
 }
 
+/// A length beyond the address space is an invalid argument, but asking for less would succeed.
+pub(super) fn too_long_if_invalid(error: PlatformError) -> PlatformError {
+    if error.code().cast_unsigned() != ERROR_INVALID_PARAMETER {
+        return error;
+    }
+    PlatformError::out_of_memory(error.call(), error.code(), "larger than the address space")
+}
+
 fn described(call: &'static str, code: WIN32_ERROR) -> PlatformError {
     let shortage = |reason| PlatformError::out_of_memory(call, code.cast_signed(), reason);
     let refusal = |reason| PlatformError::new(call, code.cast_signed(), reason);
@@ -30,7 +38,9 @@ fn described(call: &'static str, code: WIN32_ERROR) -> PlatformError {
             shortage("out of memory or address space")
         }
         ERROR_COMMITMENT_LIMIT => shortage("over the commit limit of the paging file or the job"),
-        ERROR_DYNAMIC_CODE_BLOCKED => refusal("this process may not make code (Arbitrary Code Guard)"),
+        ERROR_DYNAMIC_CODE_BLOCKED => {
+            refusal("this process may not make code (Arbitrary Code Guard)")
+        }
         ERROR_ACCESS_DENIED => refusal("not permitted on this host"),
         ERROR_INVALID_ADDRESS => refusal("invalid address"),
         ERROR_INVALID_PARAMETER => refusal("invalid argument"),

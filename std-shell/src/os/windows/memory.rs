@@ -1,6 +1,7 @@
 //! The calls on virtual memory, in terms of spans.
 
 use std::ffi::c_void;
+use std::sync::LazyLock;
 
 use jitport_core::platform::{Access, Addr, PlatformError, Span};
 use windows_sys::Win32::System::Memory::{
@@ -8,9 +9,23 @@ use windows_sys::Win32::System::Memory::{
     PAGE_EXECUTE_READWRITE, PAGE_EXECUTE_WRITECOPY, PAGE_NOACCESS, PAGE_PROTECTION_FLAGS,
     PAGE_READONLY, PAGE_READWRITE, PAGE_WRITECOPY, VirtualAlloc, VirtualProtect, VirtualQuery,
 };
+use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
 
 use super::error::{is_about_the_address, refused};
 use crate::os::near;
+
+pub(super) struct System {
+    pub(super) page_size: usize,
+    last_address: Addr,
+}
+
+pub(super) static SYSTEM: LazyLock<System> = LazyLock::new(|| {
+    let mut info = SYSTEM_INFO::default();
+    // SAFETY: `info` is writable.
+    unsafe { GetSystemInfo(&raw mut info) };
+    let last_address = Addr::from_ptr(info.lpMaximumApplicationAddress);
+    System { page_size: info.dwPageSize as usize, last_address }
+});
 
 /// `access` in the system's terms. Code stays readable, for unwinders and debuggers.
 fn protection(access: Access) -> PAGE_PROTECTION_FLAGS {
@@ -41,7 +56,9 @@ pub(super) fn take_within(
     window: Span,
     take: impl FnMut(Addr) -> Result<Span, PlatformError>,
 ) -> Result<Option<Span>, PlatformError> {
-    let mut attempts = near::places(len, window).map(take);
+    // Wine 8 claims to have mapped a view that lies beyond the address space.
+    let exists = |&place: &Addr| place.get() + (len as u64 - 1) <= SYSTEM.last_address.get();
+    let mut attempts = near::places(len, window).filter(exists).map(take);
     attempts.find(|attempt| !attempt.as_ref().is_err_and(is_about_the_address)).transpose()
 }
 

@@ -1,17 +1,14 @@
 //! Private pages, and the writable data that lies in a heap's view.
 
-use std::sync::LazyLock;
-
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 use windows_sys::Win32::System::Diagnostics::Debug::FlushInstructionCache;
 use windows_sys::Win32::System::Memory::{
     MEM_DECOMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_NOACCESS, VIRTUAL_FREE_TYPE, VirtualAlloc,
     VirtualFree,
 };
-use windows_sys::Win32::System::SystemInformation::{GetSystemInfo, SYSTEM_INFO};
 use windows_sys::Win32::System::Threading::{FlushProcessWriteBuffers, GetCurrentProcess};
 
-use super::error::refused;
+use super::error::{refused, too_long_if_invalid};
 use super::memory::{self, Region};
 use super::views;
 use crate::Os;
@@ -47,17 +44,11 @@ unsafe fn free(start: Addr, len: usize, how: VIRTUAL_FREE_TYPE) -> Result<Kind, 
 // are changed.
 unsafe impl Pages for Os {
     fn page_size(&self) -> usize {
-        static PAGE_SIZE: LazyLock<usize> = LazyLock::new(|| {
-            let mut system = SYSTEM_INFO::default();
-            // SAFETY: `system` is writable.
-            unsafe { GetSystemInfo(&raw mut system) };
-            system.dwPageSize as usize
-        });
-        *PAGE_SIZE
+        memory::SYSTEM.page_size
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        reserve_at(Addr::NULL, len)
+        reserve_at(Addr::NULL, len).map_err(too_long_if_invalid)
     }
 
     fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {

@@ -27,7 +27,9 @@ struct Section {
 
 impl Section {
     fn new(len: usize) -> Result<Self, PlatformError> {
-        let (high, low) = ((len as u64 >> 32) as u32, len as u32);
+        // Wine 8 cannot commit the last page of a view, so there is one to spare.
+        let size = len as u64 + memory::SYSTEM.page_size as u64;
+        let (high, low) = ((size >> 32) as u32, size as u32);
         let flags = PAGE_EXECUTE_READWRITE | SEC_RESERVE;
         // SAFETY: this file stands for the paging file, and both pointers may be null.
         let handle = unsafe {
@@ -44,7 +46,7 @@ impl Section {
     fn map(&self, place: Addr, rights: FILE_MAP) -> Result<Span, PlatformError> {
         let section = self.handle.as_raw_handle();
         // SAFETY: a view never takes addresses that are in use.
-        let view = unsafe { MapViewOfFileEx(section, rights, 0, 0, self.len, place.as_ptr()) };
+        let view = unsafe { MapViewOfFileEx(section, rights, 0, 0, 0, place.as_ptr()) };
         memory::granted("MapViewOfFileEx", view.Value, self.len)
     }
 }

@@ -50,12 +50,16 @@ pub(crate) const NO_ACTION: Action<'_> = (0, b"");
 /// An address, and two bytes of flags.
 pub(crate) type Definition = (u64, u8, u8);
 
-/// The code of `int f(void) { return value; }`.
-pub(crate) fn returning(value: i32) -> [u8; 6] {
-    const MOV_EAX: u8 = 0xb8;
-    const RET: u8 = 0xc3;
+/// The code of `int f(void) { return value; }`, padded to 12 bytes.
+pub(crate) fn returning(value: i32) -> [u8; 12] {
     let [a, b, c, d] = value.to_le_bytes();
-    [MOV_EAX, a, b, c, d, RET]
+    if cfg!(target_arch = "aarch64") {
+        // ldr w0, . + 8; ret
+        [0x40, 0, 0, 0x18, 0xc0, 0x03, 0x5f, 0xd6, a, b, c, d]
+    } else {
+        // mov eax, value; ret
+        [0xb8, a, b, c, d, 0xc3, 0, 0, 0, 0, 0, 0]
+    }
 }
 
 impl Executor {

@@ -8,30 +8,46 @@ use super::{
     sps::{decode, encode},
 };
 
+const STRIDE: usize = 16;
+
+/// Code that calls on, and how to unwind it.
+struct Machine {
+    calls_next: [u8; STRIDE],
+    calls_argument: [u8; STRIDE],
+    /// Version 1, relative 32-bit addresses, and where the frame and the return address start out.
+    common_entry: [u8; 24],
+    /// No augmentation, and what the first 4 bytes of code change.
+    rules: [u8; 8],
+}
+
+const MACHINE: Machine = cfg_select! {
+    target_arch = "x86_64" => Machine {
+        // sub rsp, 8; call; add rsp, 8; ret
+        calls_next: *b"\x48\x83\xec\x08\xe8\x07\0\0\0\x48\x83\xc4\x08\xc3\xcc\xcc",
+        calls_argument: *b"\x48\x83\xec\x08\xff\xd7\x90\x90\x90\x48\x83\xc4\x08\xc3\xcc\xcc",
+        common_entry: *b"\x14\0\0\0\0\0\0\0\x01zR\0\x01\x78\x10\x01\x1b\x0c\x07\x08\x90\x01\0\0",
+        rules: [0, 0x44, 0x0e, 16, 0, 0, 0, 0],
+    },
+    target_arch = "aarch64" => Machine {
+        // stp x29, x30, [sp, -16]!; bl or blr; ldp x29, x30, [sp], 16; ret
+        calls_next: *b"\xfd\x7b\xbf\xa9\x03\0\0\x94\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6",
+        calls_argument: *b"\xfd\x7b\xbf\xa9\0\0\x3f\xd6\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6",
+        common_entry: *b"\x14\0\0\0\0\0\0\0\x01zR\0\x01\x78\x1e\x01\x1b\x0c\x1f\0\0\0\0\0",
+        rules: [0, 0x44, 0x0e, 16, 0x9d, 2, 0x9e, 1],
+    },
+};
+
 /// Three functions at `offset`, each of which calls the next, and the last its argument. Also the
 /// place of their `.eh_frame` section, which follows them.
 pub(crate) fn throwing_page(offset: usize) -> (Vec<u8>, Range<u64>) {
-    const STRIDE: usize = 16;
-    const SUB_RSP_8: [u8; 4] = [0x48, 0x83, 0xec, 8];
-    const CALL_NEXT: [u8; 5] = [0xe8, 7, 0, 0, 0];
-    const CALL_RDI: [u8; 5] = [0xff, 0xd7, 0x90, 0x90, 0x90];
-    const ADD_RSP_8_RET: [u8; 7] = [0x48, 0x83, 0xc4, 8, 0xc3, 0xcc, 0xcc];
-    /// Version 1, relative 32-bit addresses, the frame at rsp+8 and the return address below it.
-    const COMMON_ENTRY: &[u8; 24] =
-        b"\x14\0\0\0\0\0\0\0\x01zR\0\x01\x78\x10\x01\x1b\x0c\x07\x08\x90\x01\0\0";
-    /// No augmentation, and after 4 bytes of code the frame is at rsp+16.
-    const RULES: [u8; 8] = [0, 0x44, 0x0e, 16, 0, 0, 0, 0];
-
     let mut page = vec![0xcc; offset];
-    for call in [CALL_NEXT, CALL_NEXT, CALL_RDI] {
-        page.extend([&SUB_RSP_8[..], &call, &ADD_RSP_8_RET].concat());
-    }
+    page.extend([MACHINE.calls_next, MACHINE.calls_next, MACHINE.calls_argument].concat());
     let table = page.len();
-    page.extend(COMMON_ENTRY);
+    page.extend(MACHINE.common_entry);
     for function in (offset..table).step_by(STRIDE) {
         let (to_common, to_code) = (page.len() + 4 - table, page.len() + 8 - function);
         page.extend(encode((20u32, to_common as u32, -(to_code as i32), STRIDE as u32)));
-        page.extend(RULES);
+        page.extend(MACHINE.rules);
     }
     page.extend([0; 4]);
     let range = table as u64..page.len() as u64;
