@@ -10,7 +10,9 @@ use std::{
     process::Command,
 };
 
-use crate::{tools::Missing, workshop::source};
+use jitport::controller::Launcher;
+
+use crate::{binaries, tools::Missing, workshop::source};
 
 const EXTENSION: &str = "emulated";
 
@@ -52,6 +54,12 @@ pub fn program_of(launcher: &Path) -> PathBuf {
 /// A command that starts this test program again.
 pub fn this_program() -> Command {
     Command::new(launcher_of(&env::current_exe().expect("a program")))
+}
+
+/// [`Launcher::this_program`]. Only the kernel can start that, so an emulator gets
+/// `jitport-executor`.
+pub fn own_executor() -> Launcher {
+    if is_in_use() { Launcher::new(binaries::executor()) } else { Launcher::this_program() }
 }
 
 /// What makes clang compile for the CPU of this test.

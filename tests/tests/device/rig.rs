@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{env, fs, mem};
+use std::{fs, mem};
 
 use jitport::device::{
     Error, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Libc, Mask,

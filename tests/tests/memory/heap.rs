@@ -7,6 +7,7 @@ use std::thread;
 use jitport::Addr;
 use jitport::buffer::DataBuffer;
 use jitport::heap::{CodeHeap, HeapOptions, Reach, Section};
+use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 
 use crate::host::*;
@@ -148,6 +149,7 @@ fn freed_code_traps() -> Outcome {
 }
 
 fn one_function_takes_little_memory() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     require_small_file_pages()?;
     let before = resident_bytes();
     let heap = CodeHeap::new().unwrap();
@@ -188,6 +190,7 @@ fn counters_agree_with_the_kernel() -> Outcome {
 }
 
 fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     let heap = CodeHeap::new().unwrap();
     let mut live: Vec<_> = (0..500).map(|_| publish(&heap, 0)).collect();
     let mut churn = |turns: u32| {

@@ -8,6 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitStatus;
 
 use jitport::{Addr, Span};
+use jitport_tests::emulator;
 use jitport_tests::tools::Missing;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -70,6 +71,7 @@ pub(crate) fn set_limit(resource: Resource, limit: usize) {
 
 /// Forbids this process to make memory executable, as systemd's `MemoryDenyWriteExecute` does.
 pub(crate) fn deny_write_execute() -> Result<(), Missing> {
+    emulator::rule_out("PR_SET_MDWE")?;
     // SAFETY: this only narrows what the process may do.
     let status = unsafe { libc::prctl(libc::PR_SET_MDWE, 1usize, 0usize, 0usize, 0usize) };
     (status == 0).then_some(()).ok_or_else(|| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))

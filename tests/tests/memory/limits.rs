@@ -2,6 +2,7 @@
 
 use jitport::buffer::{CodeBuffer, DataBuffer};
 use jitport::heap::{CodeHeap, HeapError, Section, Strategy};
+use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
 use rustix::param::page_size;
@@ -60,6 +61,7 @@ fn a_file_size_limit_that_comes_later_is_an_error() -> Outcome {
 }
 
 fn an_address_space_limit_shrinks_the_range() -> Outcome {
+    emulator::rule_out("a limit on address space")?;
     set_limit(Resource::As, 256 * MIB);
     let heap = CodeHeap::new().unwrap();
     let range = heap.range().len();
@@ -72,6 +74,7 @@ fn an_address_space_limit_shrinks_the_range() -> Outcome {
 }
 
 fn running_out_of_mappings_is_out_of_memory() -> Outcome {
+    emulator::rule_out("all the mappings of its process")?;
     let heap = CodeHeap::new().unwrap();
     let older = publish(&heap, 1);
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();

@@ -9,6 +9,7 @@ use std::{mem, ptr, thread};
 
 use jitport::Addr;
 use jitport::runtime::{CacheKind, EntryCell, FrameState, Guard, Key, Runtime};
+use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 
 use crate::host::*;
@@ -126,7 +127,7 @@ fn a_cache_never_mixes_entries_while_keys_come_and_go() -> Outcome {
         }
     };
     meanwhile(&[&probe, &probe], || {
-        for key in keys.into_iter().cycle().take(100_000) {
+        for key in keys.into_iter().cycle().take(emulator::rounds(100_000)) {
             RUNTIME.invalidate_key(key);
             RUNTIME.reclaim();
         }
@@ -184,6 +185,7 @@ fn a_thread_can_enter_and_leave_as_it_ends() -> Outcome {
 }
 
 fn a_million_functions_that_come_and_go_leave_memory_flat() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     let cells: Vec<_> = (0..50).map(|_| new_cell(&RUNTIME)).collect();
     let (assumption, kind) = (RUNTIME.assumption().unwrap(), CacheKind::new(0, 1));
     let cycle = |number: u32| {

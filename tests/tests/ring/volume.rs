@@ -5,13 +5,14 @@ use std::os::unix::net::UnixStream;
 use jitport::ring::{
     Client, ClientId, Error, Handle, Handled, Handler, Options, Request, Server, Wait,
 };
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use crate::rig;
 
-const MESSAGES: u64 = 10_000_000;
+const MESSAGES: usize = 10_000_000;
 /// One message in this many is a call. It is prime, so calls fall all over the ring.
 const CALL_EVERY: u64 = 1009;
 
@@ -28,7 +29,7 @@ fn compose(buffer: &mut [u8; 64], number: u64) -> &[u8] {
 
 pub(crate) fn sender() {
     let (mut client, mut buffer) = (Client::over(rig::input()).unwrap(), [0; 64]);
-    for number in 0..MESSAGES {
+    for number in 0..rounds(MESSAGES) as u64 {
         let (opcode, message) = (number as u32, compose(&mut buffer, number));
         if number % CALL_EVERY == 0 {
             assert_eq!(client.call(opcode, message, Wait::Forever), Ok(message));
@@ -69,7 +70,7 @@ fn ten_million_messages_arrive_whole_and_in_order() -> Outcome {
     drop(server);
 
     sender.finish().assert_status(0);
-    assert_eq!(received, MESSAGES);
+    assert_eq!(received, rounds(MESSAGES) as u64);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::{process::Command, time::Instant};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     tests,
     workshop::Workshop,
@@ -42,9 +42,9 @@ fn load(executor: &mut Executor, debuggable: bool) -> Vec<u64> {
     let [register, deregister, announce] =
         [REGISTER_TABLE, DEREGISTER_TABLE, "llvm_orc_registerJITLoaderGDBAllocAction"]
             .map(|name| executor.symbol(name));
-    let (mut page, table) = throwing_page(8);
+    let (mut page, table) = throwing_page(16);
     let requests = bases.iter().map(|&base| {
-        page[..6].copy_from_slice(&returning(number_of(base)));
+        page[..12].copy_from_slice(&returning(number_of(base)));
         let range = &encode((base + table.start, base + table.end))[..];
         let actions = [((register, range), (deregister, range)), ((announce, range), NO_ACTION)];
         let segment = (READ | EXECUTE, base, PAGE, &page[..]);
@@ -56,6 +56,7 @@ fn load(executor: &mut Executor, debuggable: bool) -> Vec<u64> {
 }
 
 fn nothing_grows_in_200_000_cycles() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     let mut executor = Executor::start(Channel::Pipes);
     let manager = executor.symbol(MEMORY_MANAGER);
     let mut cycle = |count: usize| {
@@ -91,7 +92,7 @@ fn each_of_40_000_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome
     let workshop = Workshop::new();
     let spy = workshop.shared_library("unwinder_spy.c")?;
     let counts: &[usize] = if cfg!(debug_assertions) { &[40_000] } else { &[10_000, 40_000] };
-    for &count in counts {
+    for count in counts.iter().copied().map(emulator::rounds) {
         let mut command = Command::new(binaries::executor());
         command.env("LD_PRELOAD", &spy);
         let mut executor = Executor::start_from(command, Channel::Pipes);

@@ -5,7 +5,7 @@
 use std::{io, os::unix::process::CommandExt, process::Command};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     tests,
     tools::Missing,
@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
+    emulator::rule_out("a limit on address space")?;
     const LIMIT: Rlimit = Rlimit { current: Some(256 << 20), maximum: Some(256 << 20) };
     let mut command = Command::new(binaries::executor());
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -48,6 +49,7 @@ fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
 
 /// The policy behind systemd's `MemoryDenyWriteExecute`.
 pub(crate) fn deny_write_execute(command: &mut Command) -> Result<(), Missing> {
+    emulator::rule_out("PR_SET_MDWE")?;
     prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))?;
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| prctl(libc::PR_SET_MDWE, libc::PR_MDWE_REFUSE_EXEC_GAIN)) };

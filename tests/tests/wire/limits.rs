@@ -5,7 +5,7 @@
 use std::{os::unix::process::CommandExt, process::Command};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     process::wait_until,
     tests,
@@ -49,8 +49,9 @@ fn limited(resource: Resource, bytes: u64) -> Command {
     command
 }
 
-fn in_256_mib() -> Executor {
-    Executor::start_from(limited(Resource::As, 256 << 20), Channel::Pipes)
+fn in_256_mib() -> Result<Executor, Missing> {
+    emulator::rule_out("a limit on address space")?;
+    Ok(Executor::start_from(limited(Resource::As, 256 << 20), Channel::Pipes))
 }
 
 fn header_claiming(size: u64) -> Vec<u8> {
@@ -109,7 +110,7 @@ fn the_call_timeout_is_for_each_call_and_not_for_the_time_between() -> Outcome {
 }
 
 fn the_address_space_limit_is_named_by_a_reservation() -> Outcome {
-    let mut executor = in_256_mib();
+    let mut executor = in_256_mib()?;
     let shared: Expected<(u64, String)> =
         executor.call(SHARED_RESERVE, (executor.symbol(MAPPER), 1u64 << 30));
     for error in [executor.reserve(1 << 30).unwrap_err(), shared.unwrap_err()] {
@@ -121,14 +122,14 @@ fn the_address_space_limit_is_named_by_a_reservation() -> Outcome {
 }
 
 fn the_address_space_limit_is_named_by_a_frame() -> Outcome {
-    let mut executor = in_256_mib();
+    let mut executor = in_256_mib()?;
     executor.send_bytes(&header_claiming(512 << 20));
     executor.wait().assert_status(1).assert_complained_of("address-space limit");
     Ok(())
 }
 
 fn the_address_space_limit_is_named_by_a_thread() -> Outcome {
-    let mut executor = in_256_mib();
+    let mut executor = in_256_mib()?;
     let sleep = executor.load_wrappers()?.sleep_until_flag;
     let calls: Vec<_> = (0..64).map(|_| executor.new_call(sleep, &[])).collect();
     executor.send(&calls);
@@ -158,6 +159,7 @@ fn the_file_size_limit_is_named() -> Outcome {
 }
 
 fn the_mapping_count_limit_is_named() -> Outcome {
+    emulator::rule_out("all the mappings of its process")?;
     let mut executor = Executor::start(Channel::Pipes);
     let habits = executor.load_habits()?;
     let base = executor.reserve(200 * PAGE).unwrap();

@@ -16,7 +16,7 @@ use jitport_cranelift::{IsolatedModule, JitBuilder, JitModule, trap_code};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::perf::Profiler;
 use jitport_tests::process::{run, stdout_of};
-use jitport_tests::tests;
+use jitport_tests::{emulator, tests};
 use jitport_tests::tools::{GDB, Missing};
 
 use crate::ir::{accumulates, adds, calls, declare, define, define_bytes};
@@ -56,7 +56,7 @@ pub(crate) fn be_subject_if_asked() {
 }
 
 fn subject(name: &str) -> Command {
-    let mut this = Command::new(env::current_exe().unwrap());
+    let mut this = emulator::this_program();
     this.args([AS_SUBJECT, name]);
     this
 }
@@ -76,6 +76,7 @@ fn default_module() -> JitModule {
 }
 
 fn both_modules_work_where_memory_may_not_become_executable() -> Outcome {
+    emulator::rule_out("PR_SET_MDWE")?;
     let finished = run(&mut subject("hardened"));
     if finished.status.code() == Some(UNSUPPORTED) {
         return Err(Missing::from_host("PR_SET_MDWE needs Linux 6.3"));

@@ -11,6 +11,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, Error, IsolatedModule};
+use jitport_tests::emulator::own_executor;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools;
@@ -47,7 +48,7 @@ const DIVIDES: &str = "(i64) -> i64 { block0(v0: i64):
 const SPINS: &str = "(i64) -> i64 { block0(v0: i64): jump block1  block1: jump block1 }";
 
 fn module() -> IsolatedModule {
-    IsolatedModule::new(Launcher::this_program()).unwrap()
+    IsolatedModule::new(own_executor()).unwrap()
 }
 
 /// For an executor that cannot tell its controller why it died, and so prints that.
@@ -115,7 +116,7 @@ fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
 
 fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
     let limit = Duration::from_secs(1);
-    let launcher = Launcher::this_program().options(Options::new().call_timeout(limit));
+    let launcher = own_executor().options(Options::new().call_timeout(limit));
     let mut module = IsolatedModule::new(launcher).unwrap();
     define(&mut module, "spin", SPINS);
     let (waits, recurses) = (
@@ -131,7 +132,7 @@ fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
 }
 
 fn an_interrupt_ends_a_call_and_not_the_module() -> Outcome {
-    let mut module = quiet_module(Launcher::this_program());
+    let mut module = quiet_module(own_executor());
     declare(&mut module, "stop", Linkage::Import, "(i64) -> i64");
     module.host_function("stop", |executor, args| {
         executor.interrupt();
