@@ -29,9 +29,9 @@ pub fn rule_out(needs: &str) -> Result<(), Missing> {
     }
 }
 
-/// How many of the `wanted` rounds of a long test to run. An emulator gets a fiftieth.
+/// How many of the `wanted` rounds of a long test to run. An emulator gets a fiftieth, or four.
 pub fn rounds(wanted: usize) -> usize {
-    if is_in_use() { wanted.div_ceil(50) } else { wanted }
+    if is_in_use() { wanted.div_ceil(50).max(wanted.min(4)) } else { wanted }
 }
 
 /// What to start in order to run `program`, which was built like this test.
@@ -60,6 +60,14 @@ pub fn this_program() -> Command {
 /// `jitport-executor`.
 pub fn own_executor() -> Launcher {
     if is_in_use() { Launcher::new(binaries::executor()) } else { Launcher::this_program() }
+}
+
+/// Has `command`, which starts a [launcher](launcher_of), load `library` first.
+pub fn preload(command: &mut Command, library: &Path) {
+    match is_in_use() {
+        true => command.env("QEMU_SET_ENV", format!("LD_PRELOAD={}", library.display())),
+        false => command.env("LD_PRELOAD", library),
+    };
 }
 
 /// What makes clang compile for the CPU of this test.

@@ -12,8 +12,10 @@ use std::{
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
-/// How long anything may take before it counts as a hang. Generous: this is not a speed test.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// How long anything may take before it counts as a hang. Generous: this is not a speed test, and
+/// other CPUs than x86-64 may be emulated.
+pub const PATIENCE: Duration =
+    Duration::from_secs(if cfg!(target_arch = "x86_64") { 120 } else { 600 });
 
 /// Runs `command` to its end, with nothing on its standard input.
 #[track_caller]

@@ -60,8 +60,8 @@ impl<P: RuntimePlatform> Function<P> {
 
     /// The members of its group, in the order in which they were added.
     pub(super) fn members(&self) -> impl Iterator<Item = &Self> {
-        // SAFETY: the same.
         iter::successors(Some(self.leader()), |one| {
+            // SAFETY: the same.
             Some(unsafe { one.tenure.next_member?.as_ref() })
         })
     }

@@ -1,5 +1,8 @@
 //! The front door: `jitport run`, `doctor` and `check-gpu`, and an executor in the same program.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("jitport's programs need Linux");
+
 #[cfg(feature = "cranelift")]
 mod clif;
 mod doctor;

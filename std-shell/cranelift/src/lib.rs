@@ -34,6 +34,9 @@
 
 #![expect(clippy::result_large_err, reason = "Cranelift's interface has its own error type")]
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("jitport-cranelift needs Linux");
+
 mod definitions;
 mod error;
 mod graph;

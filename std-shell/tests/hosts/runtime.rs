@@ -89,6 +89,7 @@ fn reused_code_is_never_run_by_threads_that_call_its_cell() {
                 let value = rig.call();
                 assert!(value >= latest, "{value} ran after {latest}");
                 latest = value;
+                thread::yield_now();
             }
         };
         scope.spawn(caller);

@@ -5,6 +5,7 @@ use std::thread;
 
 use jitport::Addr;
 use jitport::controller::{Callback, Controller, Error, Library, Pending, Region, Remote, Slab};
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -49,7 +50,7 @@ fn typed_and_large_arguments_come_back(pair: Pair) -> Outcome {
     assert_eq!(echoed, (-2, "é".into(), vec![Some(1), None]));
 
     // Both directions are full at once.
-    let large = || Raw((0..3_000_000u32).map(|index| (index % 251) as u8).collect());
+    let large = || Raw((0..rounds(3_000_000)).map(|index| (index % 251) as u8).collect());
     let calls = [(); 3].map(|()| executor.start::<Raw>(echo, large()).unwrap());
     assert!(calls.into_iter().all(|call| call.wait().unwrap() == large()));
     assert!(matches!(executor.call::<u64>(echo, 1u8), Err(Error::Decode(_))));
@@ -65,7 +66,7 @@ fn many_calls_are_in_flight_from_many_threads(pair: Pair) -> Outcome {
             scope.spawn(move || {
                 let start =
                     |index| (index, executor.start::<(u32, u32)>(echo, (thread, index)).unwrap());
-                let calls: Vec<_> = (0..500u32).map(start).collect();
+                let calls: Vec<_> = (0..rounds(500) as u32).map(start).collect();
                 // A third are dropped, and their results must go nowhere else.
                 for (index, call) in calls.into_iter().rev().filter(|(index, _)| index % 3 > 0) {
                     assert_eq!(call.wait().unwrap(), (thread, index));

@@ -85,12 +85,13 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
         let section = if index % 4 < 2 { Section::ReadOnly } else { Section::Writable };
         heap.draft(section, 24).unwrap().publish().unwrap()
     };
+    let count = emulator::rounds(100_000);
     let mut objects: Vec<_> =
-        (0..100_000).map(|index| (publish(&heap, index), data(index))).collect();
+        (0..count as u32).map(|index| (publish(&heap, index), data(index))).collect();
     assert!(mappings().len() - before < 40);
 
     objects.retain(|(code, _)| call(code).is_multiple_of(2));
-    assert_eq!(heap.stats().blocks, 100_000);
+    assert_eq!(heap.stats().blocks, count);
     assert!(mappings().len() - before < 40);
     Ok(())
 }
@@ -98,17 +99,19 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
 fn small_functions_pack_while_their_neighbours_run() -> Outcome {
     let heap = CodeHeap::new().unwrap();
     let (published, to_call) = mpsc::channel();
+    // At least a chunk's worth.
+    let count = emulator::rounds(10_000).max(1024);
     let blocks = thread::scope(|scope| {
         let caller = scope.spawn(move || {
             let mut blocks = Vec::new();
-            while blocks.len() < 10_000 {
+            while blocks.len() < count {
                 blocks.extend(to_call.try_iter());
                 let mut latest = blocks.iter().enumerate().rev().take(64);
                 assert!(latest.all(|(index, block)| call(block) == index as u32));
             }
             blocks
         });
-        (0..10_000).for_each(|index| published.send(publish(&heap, index)).unwrap());
+        (0..count as u32).for_each(|index| published.send(publish(&heap, index)).unwrap());
         caller.join().unwrap()
     });
     assert!(heap.stats().committed < 2 * 64 * blocks.len());
@@ -121,7 +124,7 @@ fn functions_run_and_are_freed_on_other_threads() -> Outcome {
             // That makes more threads than lanes.
             for pair in 0..10 {
                 let (heap, (published, to_call)) = (&heap, mpsc::sync_channel(50));
-                let values = pair * 1000..pair * 1000 + 600;
+                let values = pair * 1000..pair * 1000 + emulator::rounds(600) as u32;
                 let expected = values.clone();
                 scope.spawn(move || {
                     let code = values.map(|value| returning(value, 12 + value as usize * 37 % 900));

@@ -37,15 +37,15 @@ fn take_map(pid: u32) -> String {
 fn writes_maps(_: &str) {
     let heap = CodeHeap::new().unwrap();
     let forger = Known::leaf(&heap, MAP, "é f\n1000 10 forged\x1b[2J", SPIN);
-    let start = forger.block.addr().get();
-    let first = format!("{start:x} a é f\\n1000 10 forged\\u{{1b}}[2J\n");
+    let (start, len) = (forger.block.addr().get(), SPIN.len());
+    let first = format!("{start:x} {len:x} é f\\n1000 10 forged\\u{{1b}}[2J\n");
     let child = in_child(|| drop(Known::leaf(&heap, MAP, "child", SPIN)));
     let start = Known::leaf(&heap, MAP, "", SPIN).block.addr().get();
 
     let (parents, childs) = (take_map(process::id()), take_map(child));
-    assert_eq!(parents, format!("{first}{start:x} a function_{start:#x}\n"));
+    assert_eq!(parents, format!("{first}{start:x} {len:x} function_{start:#x}\n"));
     let own = childs.strip_prefix(&first).expect("the inherited line");
-    assert_eq!(own.split_once(' ').unwrap().1, "a child\n");
+    assert_eq!(own.split_once(' ').unwrap().1, format!("{len:x} child\n"));
 }
 
 fn each_process_has_its_own_map_with_a_line_for_each_function() -> Outcome {

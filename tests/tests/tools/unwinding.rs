@@ -8,6 +8,7 @@ use std::{mem, thread};
 use jitport::heap::CodeHeap;
 use jitport::tools::{Listing, Observer, Tools};
 use jitport::{Addr, Span};
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::run;
 use jitport_tests::workshop::Workshop;
@@ -66,7 +67,7 @@ fn throws(library: &str) {
         mem::transmute(libc::dlsym(library, c"catch_through".as_ptr()))
     };
     let heap = CodeHeap::new().unwrap();
-    for round in 0..1000 {
+    for round in 0..rounds(1000) {
         // A table that outlived its code would describe another frame once the place is reused.
         let function = Known::caller(&heap, UNWINDER, "f", 1 + (round % 7) as u8 * 2);
         assert_eq!(catch_through(function.entry()), 42);
@@ -85,7 +86,8 @@ fn exceptions_pass_code_that_comes_and_goes(unwinder: &str) -> Outcome {
 
 fn dropping_a_registration_removes_the_table() -> Outcome {
     let (heap, mut random) = (CodeHeap::new().unwrap(), fastrand::Rng::with_seed(6));
-    let mut live: Vec<_> = (0..500).map(|_| Known::caller(&heap, UNWINDER, "f", 1)).collect();
+    let mut live: Vec<_> =
+        (0..rounds(500)).map(|_| Known::caller(&heap, UNWINDER, "f", 1)).collect();
     random.shuffle(&mut live);
     while let Some(Known { registration, block }) = live.pop() {
         assert!(unwinder_knows(block.addr()));
@@ -138,7 +140,7 @@ fn forks_while_others_register(_: &str) {
                 drop(unsafe { tools.register(&Listing::new("spare", spare.span(), &table)) });
             }
         });
-        for _ in 0..100 {
+        for _ in 0..rounds(100) {
             in_child(|| {
                 assert_a_panic_passes(inherited.entry());
                 assert_a_panic_passes(Known::caller(&heap, tools, "own", 3).entry());

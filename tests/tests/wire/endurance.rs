@@ -94,7 +94,7 @@ fn each_of_40_000_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome
     let counts: &[usize] = if cfg!(debug_assertions) { &[40_000] } else { &[10_000, 40_000] };
     for count in counts.iter().copied().map(emulator::rounds) {
         let mut command = Command::new(binaries::executor());
-        command.env("LD_PRELOAD", &spy);
+        emulator::preload(&mut command, &spy);
         let mut executor = Executor::start_from(command, Channel::Pipes);
         let mut bases: Vec<_> =
             (0..count / BATCH).flat_map(|_| load(&mut executor, false)).collect();

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use jitport_tests::{
     binaries,
+    emulator::rounds,
     harness::{Outcome, Trial},
     tests, tools,
 };
@@ -27,7 +28,7 @@ fn exceptions_pass_code_that_comes_and_goes(unwinder: &str) -> Outcome {
     let mut executor = Executor::start_from(command, Channel::Pipes);
     let habits = executor.load_habits()?;
     let [register, deregister] = [REGISTER_TABLE, DEREGISTER_TABLE].map(|it| executor.symbol(it));
-    for round in 0..1000 {
+    for round in 0..rounds(1000) {
         // An entry that outlived its code would cover other instructions in the next round.
         let offset = round % 7 * 8;
         let (base, (page, table)) = (executor.reserve(PAGE).unwrap(), throwing_page(offset));
@@ -69,7 +70,7 @@ fn debug_objects_leave_the_list_with_their_memory() -> Outcome {
     let mut executor = Executor::start(Channel::Pipes);
     let register = executor.symbol("llvm_orc_registerJITLoaderGDBAllocAction");
     let (mut random, mut live) = (fastrand::Rng::with_seed(6), Vec::new());
-    for _ in 0..200 {
+    for _ in 0..rounds(200) {
         if live.is_empty() || random.u8(..5) < 3 {
             let base = executor.reserve(PAGE).unwrap();
             let image = encode((base, base + 5, true));

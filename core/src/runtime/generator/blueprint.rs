@@ -79,7 +79,8 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     ) -> Result<u32, RuntimeError> {
         let generator = self.function.extras.as_mut().and_then(|extras| extras.generator.as_mut());
         let generator = generator.ok_or(RuntimeError::NotAGenerator)?;
-        let is_bad = |slot: &&u32| **slot % WORD != 0 || **slot as usize >= generator.spill_len;
+        let is_bad =
+            |slot: &&u32| !slot.is_multiple_of(WORD) || **slot as usize >= generator.spill_len;
         if let Some(&slot) = slots.iter().chain(&delegate).find(is_bad) {
             return Err(RuntimeError::BadSlot(slot));
         }

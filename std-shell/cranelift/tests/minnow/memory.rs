@@ -22,6 +22,7 @@ fn resident_bytes() -> usize {
 }
 
 #[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator adds its own memory to the count")]
 fn memory_levels_off() {
     if env::var_os(ALONE).is_none() {
         let mut this = Command::new(env::current_exe().unwrap());

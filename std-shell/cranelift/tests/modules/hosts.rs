@@ -16,8 +16,8 @@ use jitport_cranelift::{IsolatedModule, JitBuilder, JitModule, trap_code};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::perf::Profiler;
 use jitport_tests::process::{run, stdout_of};
-use jitport_tests::{emulator, tests};
 use jitport_tests::tools::{GDB, Missing};
+use jitport_tests::{emulator, tests};
 
 use crate::ir::{accumulates, adds, calls, declare, define, define_bytes};
 use crate::jit::{builder, call, finalized, free, module};
@@ -131,7 +131,7 @@ fn forks() {
     let is_child = unsafe { libc::fork() == 0 || libc::wait(&raw mut status) < 0 };
     assert_eq!((status, call(&module, step, 5)), (0, 5));
     free(&mut module, add);
-    for version in 0..150 {
+    for version in 0..emulator::rounds(150) as i64 {
         finalized(&mut module, "step", &adds(version));
         assert_eq!(call(&module, step, 0), version);
     }
@@ -188,7 +188,7 @@ fn panics() {
     let inner = declare(&mut module, "inner", Linkage::Local, "(i64) -> i64");
     module.make_replaceable(inner).unwrap();
     let outer = define(&mut module, "outer", &calls("inner"));
-    for version in 0..200 {
+    for version in 0..emulator::rounds(200) as i64 {
         finalized(&mut module, "inner", &calls("throw"));
         let thrown = panic::catch_unwind(panic::AssertUnwindSafe(|| call(&module, outer, version)));
         assert_eq!(thrown.unwrap_err().downcast_ref(), Some(&version));

@@ -11,7 +11,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, Error, IsolatedModule};
-use jitport_tests::emulator::own_executor;
+use jitport_tests::emulator::{own_executor, rounds};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools;
@@ -223,7 +223,7 @@ fn threads_call_at_once_and_all_recover() -> Outcome {
     };
     thread::scope(|scope| {
         for (divisor, calls) in [(0, 10), (2, 300), (5, 300)] {
-            scope.spawn(move || work(divisor, calls));
+            scope.spawn(move || work(divisor, rounds(calls)));
         }
     });
     assert_eq!(call(&module, divide, 10), 10);
@@ -259,7 +259,7 @@ fn freeing_gives_the_memory_back() -> Outcome {
     let first = finalized(&mut module, "first", &adds(1));
     assert_eq!(call(&module, first, 0), 1);
     let before = executable(&module);
-    for _ in 0..20 {
+    for _ in 0..rounds(20) {
         let [even, odd] = define_parity(&mut module);
         module.finalize_definitions().unwrap();
         module.free_function(odd).unwrap();

@@ -7,6 +7,7 @@ use std::thread;
 use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::Addr;
 use jitport_cranelift::{Error, JitModule};
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -94,7 +95,7 @@ fn a_new_version_reaches_old_callers_and_pointers() -> Outcome {
     define(&mut module, "step", &adds(0));
     let user = finalized(&mut module, "user", &calls("step"));
     let (pointer, before) = (module.get_finalized_function(step), blocks(&module));
-    for version in 1..50 {
+    for version in 1..1 + rounds(50) as i64 {
         define(&mut module, "step", &adds(-1));
         define(&mut module, "step", &adds(version));
         assert_eq!(call(&module, user, 0), version - 1);
@@ -161,7 +162,7 @@ fn a_thread_finishes_in_what_was_replaced_and_freed_under_it() -> Outcome {
 
 /// Each version of `outer` brings a callee that is new, and that is freed with it.
 fn threads_run_on_while_versions_come_and_go() -> Outcome {
-    const VERSIONS: i64 = 150;
+    let versions = rounds(150) as i64;
     let mut module = module();
     let outer = replaceable(&mut module, "outer");
     finalized(&mut module, "outer", &adds(0));
@@ -173,20 +174,20 @@ fn threads_run_on_while_versions_come_and_go() -> Outcome {
         while !is_done.load(Ordering::Relaxed) {
             let _guard = runtime.enter().unwrap();
             let version = run(code, 0);
-            assert!((last..=VERSIONS).contains(&version), "{version} after {last}");
+            assert!((last..=versions).contains(&version), "{version} after {last}");
             last = version;
         }
     };
     thread::scope(|scope| {
         scope.spawn(keep_calling);
         scope.spawn(keep_calling);
-        for version in 1..=VERSIONS {
+        for version in 1..=versions {
             let inner = replaceable(&mut module, "inner");
             define(&mut module, "outer", &calls("inner"));
             finalized(&mut module, "inner", &adds(version));
             free(&mut module, inner);
         }
-        finalized(&mut module, "outer", &adds(VERSIONS));
+        finalized(&mut module, "outer", &adds(versions));
         is_done.store(true, Ordering::Relaxed);
     });
     assert_eq!(blocks(&module), before);

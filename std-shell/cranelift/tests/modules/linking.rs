@@ -14,6 +14,7 @@ use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Reach};
 use jitport::runtime::{Runtime, RuntimeError};
 use jitport_cranelift::{Error, JitBuilder, JitModule, host_isa};
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -80,7 +81,7 @@ fn random_program<M: Module>(module: &mut M, seed: u64, finalize: fn(&mut M)) ->
 }
 
 fn random_programs_agree_with_cranelift_jit() -> Outcome {
-    for seed in 0..10 {
+    for seed in 0..rounds(10) as u64 {
         let mut ours = JitBuilder::new(default_libcall_names()).unwrap();
         ours.symbol("triple", triple as *const u8);
         let mut ours = JitModule::new(ours).unwrap();
