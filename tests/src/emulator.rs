@@ -34,6 +34,11 @@ pub fn rounds(wanted: usize) -> usize {
     if is_in_use() { wanted.div_ceil(50).max(wanted.min(4)) } else { wanted }
 }
 
+/// How the kernel shows the access to a child's code. An emulator only reads it.
+pub fn access_to_code() -> &'static str {
+    if is_in_use() { "r--" } else { "r-x" }
+}
+
 /// What to start in order to run `program`, which was built like this test.
 pub fn launcher_of(program: &Path) -> PathBuf {
     if !is_in_use() {

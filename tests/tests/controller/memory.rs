@@ -4,6 +4,7 @@ use std::fs;
 
 use jitport::controller::{Controller, Error};
 use jitport::{Access, Action, ActionPair, Addr, Segment, Span};
+use jitport_tests::emulator::access_to_code;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -46,7 +47,10 @@ fn segments_hold_their_contents_and_can_be_written(pair: Pair) -> Outcome {
         .unwrap();
 
     assert_eq!(region.addr(), code.start());
-    assert_eq!([code, data].map(|span| permissions(&executor, span.start())), ["r-x", "rw-"]);
+    assert_eq!(
+        [code, data].map(|span| permissions(&executor, span.start())),
+        [access_to_code(), "rw-"]
+    );
     executor.write(data.start(), b"X").unwrap();
     assert_eq!(executor.read(data.split_at(5).0).unwrap(), b"Xbc\0\0");
 
@@ -65,7 +69,7 @@ fn a_slab_lasts_until_its_last_region_is_dropped(pair: Pair) -> Outcome {
     drop((slab, first));
     assert_eq!(executor.run_int(second.addr(), 1).unwrap(), 2);
     drop(second);
-    assert_ne!(permissions(&executor, halves[1].start()), "r-x");
+    assert_ne!(permissions(&executor, halves[1].start()), access_to_code());
     Ok(())
 }
 

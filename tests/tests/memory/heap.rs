@@ -66,7 +66,8 @@ fn a_heap_near_the_host_jumps_straight_into_it() -> Outcome {
 
 fn any_size_and_alignment_runs() -> Outcome {
     with_each_strategy(|heap| {
-        let shapes = [(12, 1), (65, 256), (5000, 4 * KIB), (3 * MIB + 1, 64), (64, 32 * MIB)];
+        let large = emulator::rounds(3 * MIB).max(64 * KIB) + 1;
+        let shapes = [(12, 1), (65, 256), (5000, 4 * KIB), (large, 64), (64, 32 * MIB)];
         let blocks = shapes.map(|(len, align)| {
             let mut draft = heap.draft_aligned(Section::Code, len, align).unwrap();
             assert!(draft.addr().get().is_multiple_of(align as u64));
@@ -163,6 +164,7 @@ fn one_function_takes_little_memory() -> Outcome {
 }
 
 fn counters_agree_with_the_kernel() -> Outcome {
+    emulator::rule_out("the kernel to back pages ahead of their use")?;
     require_small_file_pages()?;
     with_each_strategy(|heap| {
         let check = |blocks: usize, private: usize| {

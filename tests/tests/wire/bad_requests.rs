@@ -3,6 +3,7 @@
 //! LLVM 22 has no way to hear why, so the result is empty and the reason goes to standard error.
 
 use jitport_tests::{
+    emulator,
     harness::{Outcome, Trial},
     tests,
 };
@@ -112,6 +113,7 @@ fn a_read_of_unmapped_memory(channel: Channel) -> Outcome {
 }
 
 fn a_read_that_runs_off_the_end_of_memory(channel: Channel) -> Outcome {
+    emulator::rule_out("the kernel to tell what may be accessed")?;
     let mut executor = Executor::start(channel);
     let place = executor.load_wrappers()?.place_before_guard;
     let start: u64 = decode(&executor.call_with_bytes(place, b"no NUL"));

@@ -4,7 +4,7 @@
 use std::process::Command;
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     tests,
     workshop::Workshop,
@@ -263,6 +263,7 @@ fn either_half_of_the_evidence_leaves_the_old_rules() -> Outcome {
 }
 
 fn a_stripped_executor_has_every_name_that_is_looked_up() -> Outcome {
+    emulator::rule_out("strip")?;
     let workshop = Workshop::new();
     let stripped = Command::new(workshop.stripped(binaries::executor())?);
     let mut executor = Executor::start_from(stripped, Channel::Pipes);

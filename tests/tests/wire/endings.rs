@@ -1,6 +1,7 @@
 //! Every way for a connection to end, and what the executor then says and returns.
 
 use jitport_tests::{
+    emulator,
     harness::{Outcome, Trial},
     tests,
 };
@@ -147,6 +148,7 @@ fn a_write_to_unmapped_memory_is_fatal(channel: Channel) -> Outcome {
 }
 
 fn a_write_to_code_is_fatal(channel: Channel) -> Outcome {
+    emulator::rule_out("the kernel to tell what may be accessed")?;
     let mut executor = Executor::start(channel);
     let code = executor.reserve(PAGE).unwrap();
     executor.assert_runs_code_at(code, 42);

@@ -1,6 +1,7 @@
 //! The memory manager: reserve, initialize, deinitialize and release.
 
 use jitport_tests::{
+    emulator,
     harness::{Outcome, Trial},
     tests,
 };
@@ -116,7 +117,10 @@ fn segments_get_their_content_zeros_and_protection(channel: Channel) -> Outcome 
     assert_eq!(executor.read(constants, 8), b"const\0\0\0");
     assert_eq!(executor.read(data, 4), b"data");
     assert_eq!(executor.read(data + 4, PAGE + 6), [0; PAGE as usize + 6]);
-    assert_eq!([constants, code, data].map(|at| executor.access_at(at)), ["r--", "r-x", "rw-"]);
+    assert_eq!(
+        [constants, code, data].map(|at| executor.access_at(at)),
+        ["r--", emulator::access_to_code(), "rw-"]
+    );
     executor.close_cleanly();
     Ok(())
 }

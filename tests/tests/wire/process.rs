@@ -132,6 +132,7 @@ fn a_death_on_a_second_worker_is_reported_and_leaves_no_name(way: &str) -> Outco
     let (signal, report) = match way {
         "store" => (Signal::SEGV, "jitport: SIGSEGV at address 0x8 in store+0x"),
         "give_up" => (Signal::ABORT, "jitport: SIGABRT in "),
+        "trap" if cfg!(target_arch = "aarch64") => (Signal::TRAP, "jitport: SIGTRAP at address 0x"),
         "trap" => (Signal::ILL, "jitport: SIGILL at address 0x"),
         "overflow" => (Signal::SEGV, "jitport: stack overflow at address 0x"),
         _ => {

@@ -1,6 +1,7 @@
 //! Memory reads and writes, running functions, and dynamic libraries.
 
 use jitport_tests::{
+    emulator,
     harness::{Outcome, Trial},
     tests,
 };
@@ -170,7 +171,7 @@ fn libstdcxx_is_loaded_only_when_needed(channel: Channel) -> Outcome {
     let process = executor.open("").unwrap();
     for name in ["_ZSt9terminatev", "__cxa_throw", "tgamma", "__register_frame"] {
         let function = executor.address_of(process, name);
-        assert_eq!(executor.access_at(function), "r-x", "{name}");
+        assert_eq!(executor.access_at(function), emulator::access_to_code(), "{name}");
     }
     assert!(executor.mappings().contains("libstdc++"));
     executor.close_cleanly();

@@ -7,6 +7,7 @@ use std::{
 };
 
 use jitport_tests::{
+    emulator,
     harness::{Outcome, Trial},
     tests,
 };
@@ -73,7 +74,7 @@ fn code_written_by_the_controller_runs(channel: Channel) -> Outcome {
     for value in [1, 2] {
         object.write_all_at(&returning(value), PAGE).unwrap();
         assert_eq!(initialize_code(&mut executor, base, code, &[]), Ok(code));
-        assert_eq!(executor.access_at(code), "r-x");
+        assert_eq!(executor.access_at(code), emulator::access_to_code());
         assert_eq!(executor.run(code), value);
         executor.call_fallible(SHARED_DEINITIALIZE, (mapper, [code])).unwrap();
     }

@@ -11,7 +11,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, Error, IsolatedModule};
-use jitport_tests::emulator::{own_executor, rounds};
+use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools;
@@ -248,6 +248,7 @@ fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
 }
 
 fn freeing_gives_the_memory_back() -> Outcome {
+    rule_out("the kernel to tell which memory is executable")?;
     let mut module = module();
     // Loading is what makes memory executable, and freeing ends that.
     let executable = |module: &IsolatedModule| -> u64 {
@@ -259,7 +260,7 @@ fn freeing_gives_the_memory_back() -> Outcome {
     let first = finalized(&mut module, "first", &adds(1));
     assert_eq!(call(&module, first, 0), 1);
     let before = executable(&module);
-    for _ in 0..rounds(20) {
+    for _ in 0..20 {
         let [even, odd] = define_parity(&mut module);
         module.finalize_definitions().unwrap();
         module.free_function(odd).unwrap();
