@@ -5,7 +5,7 @@ use std::thread;
 
 use jitport::Addr;
 use jitport::controller::{Callback, Controller, Error, Library, Pending, Region, Remote, Slab};
-use jitport_tests::emulator::rounds;
+use jitport_tests::emulator::{self, rounds};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -117,6 +117,7 @@ fn a_missing_symbol_and_a_missing_library_are_told_apart(pair: Pair) -> Outcome 
 }
 
 fn a_failed_call_says_why_and_the_next_works(pair: Pair) -> Outcome {
+    emulator::rule_out("the kernel to tell what may be accessed")?;
     let quiet =
         pair.launcher()?.configure(|command| _ = command.stderr(std::process::Stdio::null()));
     let executor = quiet.spawn().unwrap();

@@ -21,6 +21,7 @@ cases![
     a_child_reclaims_whatever_its_parents_threads_were_doing,
     a_thread_can_enter_and_leave_as_it_ends,
     a_million_functions_that_come_and_go_leave_memory_flat,
+    a_thread_is_inside_only_those_runtimes_whose_guards_it_has,
 ];
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new(()).unwrap());
@@ -210,5 +211,25 @@ fn a_million_functions_that_come_and_go_leave_memory_flat() -> Outcome {
     let settled = resident_bytes();
     (50_000..1_000_000).for_each(cycle);
     assert!(resident_bytes() < settled + 256 * KIB, "{} after {settled}", resident_bytes());
+    Ok(())
+}
+
+fn a_thread_is_inside_only_those_runtimes_whose_guards_it_has() -> Outcome {
+    // Each round's runtimes may have the addresses of the last round's.
+    for _ in 0..3 {
+        let runtimes = [(); 3].map(|()| Runtime::new(()).unwrap());
+        let mut guards = Vec::from([0, 1, 0, 2, 1].map(|at| (at, runtimes[at].enter().unwrap())));
+        for runtime in &runtimes {
+            let code = runtime.heap().publish(&[0]).unwrap();
+            runtime.builder("f").unwrap().publish(code).unwrap().retire();
+        }
+        while !guards.is_empty() {
+            drop(guards.remove(0));
+            for (at, runtime) in runtimes.iter().enumerate() {
+                let is_inside = guards.iter().any(|(entered, _)| *entered == at);
+                assert_eq!(runtime.reclaim().functions, usize::from(is_inside));
+            }
+        }
+    }
     Ok(())
 }
