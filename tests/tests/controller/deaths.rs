@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jitport::controller::{Controller, Death, Error, Library, Options};
 use jitport::{Addr, Cause};
+use jitport_tests::emulator;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools::Missing;
@@ -162,6 +163,7 @@ fn limits_still_hold_after_exit_is_called(pair: Pair) -> Outcome {
 }
 
 fn the_memory_limit_ends_a_runaway(pair: Pair) -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     let limit = 64 << 20;
     let executor = pair.launcher()?.options(Options::new().max_memory(limit)).spawn().unwrap();
     let (slab, megabyte) = (executor.reserve(1 << 30).unwrap(), vec![1; 1 << 20]);
