@@ -26,6 +26,9 @@ impl Driver {
     }
 
     fn build_with(flags: Vec<String>) -> Result<Self, Missing> {
+        if cfg!(not(target_arch = "x86_64")) {
+            return Err(Missing::from_host("the driver's functions are x86-64 code"));
+        }
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/executor/driver.cpp");
         let workshop = Workshop::new();
         let flags = [llvm_flags()?, flags, vec!["-O2".into()]].concat();

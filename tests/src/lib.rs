@@ -6,6 +6,7 @@
 //! | [`binaries`] | builds jitport's own programs |
 //! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
+//! | [`emulator`] | starts programs that were built for another CPU |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`policy`] | hardens a child |
 //! | [`transcript`] | reads a child's output while it runs |
@@ -19,6 +20,7 @@ pub mod binaries;
 pub mod c_device;
 pub mod c_library;
 pub mod driver;
+pub mod emulator;
 pub mod harness;
 pub mod perf;
 pub mod policy;

@@ -4,10 +4,11 @@
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
-use crate::tools::Missing;
+use crate::{emulator, tools::Missing};
 
 /// The policy behind systemd's `MemoryDenyWriteExecute`.
 pub fn deny_write_execute(command: &mut Command) -> Result<(), Missing> {
+    emulator::rule_out("PR_SET_MDWE")?;
     prctl(libc::PR_GET_MDWE, 0).map_err(|_| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))?;
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| prctl(libc::PR_SET_MDWE, libc::PR_MDWE_REFUSE_EXEC_GAIN)) };

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{env, fs, mem};
+use std::{fs, mem};
 
 use jitport::device::{
     Error, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Libc, Mask,
@@ -148,7 +148,7 @@ pub(crate) fn wait_for_sleep(device: &CDevice) {
 
 /// This program, in `role`.
 pub(crate) fn in_role(role: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = jitport_tests::emulator::this_program();
     command.env(ROLE, role);
     command
 }

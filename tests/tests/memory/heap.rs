@@ -7,6 +7,7 @@ use std::thread;
 use jitport::Addr;
 use jitport::buffer::DataBuffer;
 use jitport::heap::{CodeHeap, HeapOptions, Reach, Section};
+use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 
 use crate::host::*;
@@ -65,7 +66,8 @@ fn a_heap_near_the_host_jumps_straight_into_it() -> Outcome {
 
 fn any_size_and_alignment_runs() -> Outcome {
     with_each_strategy(|heap| {
-        let shapes = [(12, 1), (65, 256), (5000, 4 * KIB), (3 * MIB + 1, 64), (64, 32 * MIB)];
+        let large = emulator::rounds(3 * MIB).max(64 * KIB) + 1;
+        let shapes = [(12, 1), (65, 256), (5000, 4 * KIB), (large, 64), (64, 32 * MIB)];
         let blocks = shapes.map(|(len, align)| {
             let mut draft = heap.draft_aligned(Section::Code, len, align).unwrap();
             assert!(draft.addr().get().is_multiple_of(align as u64));
@@ -84,12 +86,13 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
         let section = if index % 4 < 2 { Section::ReadOnly } else { Section::Writable };
         heap.draft(section, 24).unwrap().publish().unwrap()
     };
+    let count = emulator::rounds(100_000);
     let mut objects: Vec<_> =
-        (0..100_000).map(|index| (publish(&heap, index), data(index))).collect();
+        (0..count as u32).map(|index| (publish(&heap, index), data(index))).collect();
     assert!(mappings().len() - before < 40);
 
     objects.retain(|(code, _)| call(code).is_multiple_of(2));
-    assert_eq!(heap.stats().blocks, 100_000);
+    assert_eq!(heap.stats().blocks, count);
     assert!(mappings().len() - before < 40);
     Ok(())
 }
@@ -97,17 +100,19 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
 fn small_functions_pack_while_their_neighbours_run() -> Outcome {
     let heap = CodeHeap::new().unwrap();
     let (published, to_call) = mpsc::channel();
+    // At least a chunk's worth.
+    let count = emulator::rounds(10_000).max(1024);
     let blocks = thread::scope(|scope| {
         let caller = scope.spawn(move || {
             let mut blocks = Vec::new();
-            while blocks.len() < 10_000 {
+            while blocks.len() < count {
                 blocks.extend(to_call.try_iter());
                 let mut latest = blocks.iter().enumerate().rev().take(64);
                 assert!(latest.all(|(index, block)| call(block) == index as u32));
             }
             blocks
         });
-        (0..10_000).for_each(|index| published.send(publish(&heap, index)).unwrap());
+        (0..count as u32).for_each(|index| published.send(publish(&heap, index)).unwrap());
         caller.join().unwrap()
     });
     assert!(heap.stats().committed < 2 * 64 * blocks.len());
@@ -120,7 +125,7 @@ fn functions_run_and_are_freed_on_other_threads() -> Outcome {
             // That makes more threads than lanes.
             for pair in 0..10 {
                 let (heap, (published, to_call)) = (&heap, mpsc::sync_channel(50));
-                let values = pair * 1000..pair * 1000 + 600;
+                let values = pair * 1000..pair * 1000 + emulator::rounds(600) as u32;
                 let expected = values.clone();
                 scope.spawn(move || {
                     let code = values.map(|value| returning(value, 12 + value as usize * 37 % 900));
@@ -148,6 +153,7 @@ fn freed_code_traps() -> Outcome {
 }
 
 fn one_function_takes_little_memory() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     require_small_file_pages()?;
     let before = resident_bytes();
     let heap = CodeHeap::new().unwrap();
@@ -158,6 +164,7 @@ fn one_function_takes_little_memory() -> Outcome {
 }
 
 fn counters_agree_with_the_kernel() -> Outcome {
+    emulator::rule_out("the kernel to back pages ahead of their use")?;
     require_small_file_pages()?;
     with_each_strategy(|heap| {
         let check = |blocks: usize, private: usize| {
@@ -188,6 +195,7 @@ fn counters_agree_with_the_kernel() -> Outcome {
 }
 
 fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
+    emulator::rule_out("a true count of its memory")?;
     let heap = CodeHeap::new().unwrap();
     let mut live: Vec<_> = (0..500).map(|_| publish(&heap, 0)).collect();
     let mut churn = |turns: u32| {

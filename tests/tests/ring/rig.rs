@@ -3,12 +3,12 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::process::{self, Command};
+use std::process;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{fs, io};
 
 use jitport::ring::{
     Client, ClientId, Deferred, Error, Handle, Handled, Handler, Options, Request, Server, Wait,
@@ -148,7 +148,7 @@ pub(crate) fn address(name: &str) -> SocketAddr {
 
 /// Starts this program in `role`, with `input` as its standard input.
 pub(crate) fn spawn(role: &str, input: impl Into<OwnedFd>) -> Process {
-    Process::spawn(Command::new(env::current_exe().unwrap()).env(ROLE, role).stdin(input.into()))
+    Process::spawn(jitport_tests::emulator::this_program().env(ROLE, role).stdin(input.into()))
 }
 
 /// Starts a process that serves a listener.

@@ -5,7 +5,7 @@
 use std::{os::unix::process::CommandExt, process::Command};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     policy::deny_write_execute,
     tests,
@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
+    emulator::rule_out("a limit on address space")?;
     const LIMIT: Rlimit = Rlimit { current: Some(256 << 20), maximum: Some(256 << 20) };
     let mut command = Command::new(binaries::executor());
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
@@ -55,7 +56,7 @@ fn it_works_where_memory_may_not_become_executable(channel: Channel) -> Outcome 
     let data = code + PAGE;
     for value in 1..=3 {
         let segments: [Segment<'_>; 2] =
-            [(READ | EXECUTE, code, 6, &returning(value)), (READ | WRITE, data, 8, b"data")];
+            [(READ | EXECUTE, code, 12, &returning(value)), (READ | WRITE, data, 8, b"data")];
         assert_eq!(executor.initialize(&segments, &[]), Ok(code));
         assert_eq!(executor.run(code), value);
         executor.write(data, b"D");

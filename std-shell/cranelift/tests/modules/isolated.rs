@@ -12,6 +12,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, Error, IsolatedModule};
+use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools;
@@ -51,7 +52,7 @@ const DIVIDES: &str = "(i64) -> i64 { block0(v0: i64):
 const SPINS: &str = "(i64) -> i64 { block0(v0: i64): jump block1  block1: jump block1 }";
 
 fn module() -> IsolatedModule {
-    IsolatedModule::new(Launcher::this_program()).unwrap()
+    IsolatedModule::new(own_executor()).unwrap()
 }
 
 /// For an executor that cannot tell its controller why it died, and so prints that.
@@ -119,7 +120,7 @@ fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
 
 fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
     let limit = Duration::from_secs(1);
-    let launcher = Launcher::this_program().options(Options::new().call_timeout(limit));
+    let launcher = own_executor().options(Options::new().call_timeout(limit));
     let mut module = IsolatedModule::new(launcher).unwrap();
     define(&mut module, "spin", SPINS);
     let (waits, recurses) = (
@@ -135,7 +136,7 @@ fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
 }
 
 fn an_interrupt_ends_a_call_and_not_the_module() -> Outcome {
-    let mut module = quiet_module(Launcher::this_program());
+    let mut module = quiet_module(own_executor());
     declare(&mut module, "stop", Linkage::Import, "(i64) -> i64");
     module.host_function("stop", |executor, args| {
         executor.interrupt();
@@ -226,7 +227,7 @@ fn threads_call_at_once_and_all_recover() -> Outcome {
     };
     thread::scope(|scope| {
         for (divisor, calls) in [(0, 10), (2, 300), (5, 300)] {
-            scope.spawn(move || work(divisor, calls));
+            scope.spawn(move || work(divisor, rounds(calls)));
         }
     });
     assert_eq!(call(&module, divide, 10), 10);
@@ -251,6 +252,7 @@ fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
 }
 
 fn freeing_gives_the_memory_back() -> Outcome {
+    rule_out("the kernel to tell which memory is executable")?;
     let mut module = module();
     // Loading is what makes memory executable, and freeing ends that.
     let executable = |module: &IsolatedModule| -> u64 {
@@ -299,7 +301,8 @@ fn data_is_aligned_protected_and_relocated() -> Outcome {
 }
 
 fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
-    let launcher = Launcher::this_program().options(Options::new().max_memory(128 << 20));
+    rule_out("a true count of its memory")?;
+    let launcher = own_executor().options(Options::new().max_memory(128 << 20));
     let mut module = IsolatedModule::new(launcher).unwrap();
     let mut adders = Vec::new();
     for name in ["first", "second"] {
@@ -319,7 +322,7 @@ fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
 }
 
 fn an_executor_that_ends_between_calls_fails_one_use() -> Outcome {
-    let mut module = quiet_module(Launcher::this_program());
+    let mut module = quiet_module(own_executor());
     let total = define_bytes(&mut module, "total", true, &[7; 8]);
     module.finalize_definitions().unwrap();
     let read = |module: &IsolatedModule| {
@@ -353,7 +356,8 @@ fn every_calling_convention_can_be_called_and_call_back() -> Outcome {
         DataValue::I16(-2),
         DataValue::F32(2.5.into()),
     ];
-    for convention in ["fast", "tail", "system_v", "windows_fastcall"] {
+    let foreign = if cfg!(target_arch = "aarch64") { "apple_aarch64" } else { "windows_fastcall" };
+    for convention in ["fast", "tail", "system_v", foreign] {
         let (host, signature) =
             (format!("host_{convention}"), format!("({types}) -> {reversed} {convention}"));
         module.host_function(&host, |_, args| Ok(args.iter().rev().cloned().collect()));
