@@ -13,7 +13,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <system_error>
@@ -162,14 +162,20 @@ private:
         return error;
 
       // Only data starts as zeros.
-      llvm::MutableArrayRef<char> content =
-          graph.allocateBuffer(isCode ? len : segment.ContentSize);
+      llvm::MutableArrayRef<char> content = workingMemory(isCode ? len : segment.ContentSize);
       std::fill(content.begin(), content.end(), 0);
       segment.Addr = llvm::orc::ExecutorAddr::fromPtr(address);
       segment.WorkingMem = content.data();
       bool isFinalizeOnly = group.getMemLifetime() == llvm::orc::MemLifetime::Finalize;
       drafts.push_back({decltype(Draft::handle)(handle), address, content, isFinalizeOnly});
       return llvm::Error::success();
+    }
+
+    /// Some of LLVM's users of this memory lay structs over it, and the graph aligns nothing.
+    llvm::MutableArrayRef<char> workingMemory(size_t len) {
+      const llvm::Align align(alignof(std::max_align_t));
+      llvm::MutableArrayRef<char> room = graph.allocateBuffer(len + align.value());
+      return room.slice(llvm::offsetToAlignedAddr(room.data(), align), len);
     }
 
     llvm::Error publish(Linked &kept, Linked &finalizeOnly) {
@@ -205,18 +211,22 @@ public:
 
   /// Waits for the offer, or for the socket's read timeout. The caller still closes `socket`. A
   /// frame from the executor that is longer than `maxFrame` ends the connection.
+  ///
+  /// Without an offer, the connection ends as soon as it starts. To fail here would destroy a
+  /// `SimpleRemoteEPC` that has not been disconnected, which an LLVM with assertions aborts on.
   static llvm::Expected<std::unique_ptr<RingTransport>> Create(Client &client, int socket,
                                                                size_t maxFrame = 1 << 30) {
     jitport_stream *stream;
-    if (auto error = detail::checked(jitport_stream_accept(socket, &stream)))
-      return error;
-    return std::unique_ptr<RingTransport>(new RingTransport(client, stream, maxFrame));
+    llvm::Error handshake = detail::checked(jitport_stream_accept(socket, &stream));
+    return std::unique_ptr<RingTransport>(
+        new RingTransport(client, std::move(handshake), stream, maxFrame));
   }
 
   ~RingTransport() override {
     disconnect();
     if (listener.joinable())
       listener.join();
+    llvm::consumeError(std::move(handshake));
   }
 
   llvm::Error start() override {
@@ -265,12 +275,15 @@ private:
     llvm::support::ulittle64_t len, opcode, sequence, tag;
   };
 
-  RingTransport(Client &client, jitport_stream *stream, size_t maxFrame)
-      : client(client), maxFrame(maxFrame), stream(stream) {}
+  RingTransport(Client &client, llvm::Error handshake, jitport_stream *stream, size_t maxFrame)
+      : client(client), handshake(std::move(handshake)), maxFrame(maxFrame), stream(stream),
+        isDisconnecting(!stream) {}
 
   /// Delivers frames until the connection ends.
   llvm::Error listen() {
     using llvm::orc::SimpleRemoteEPCOpcode;
+    if (handshake)
+      return std::move(handshake);
     for (;;) {
       Header header;
       if (auto error = read(&header, sizeof header))
@@ -322,10 +335,11 @@ private:
   }
 
   Client &client;
+  llvm::Error handshake;
   const size_t maxFrame;
   /// Once `isDisconnecting` is set, only the listener and a write that had begun may use it.
   detail::Owned<jitport_stream, jitport_stream_free> stream;
-  std::atomic<bool> isDisconnecting{false};
+  std::atomic<bool> isDisconnecting;
   /// Two locks, because an interrupt is what ends a write that waits for room.
   std::mutex writing, interrupting;
   std::thread listener;

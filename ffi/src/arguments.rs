@@ -73,6 +73,9 @@ pub(crate) fn unless_zero<B, T: Default + PartialEq>(
 
 /// A struct that may be shorter or longer in the caller's version of the header.
 ///
+/// A new field goes at the end and leaves no padding, which C need not zero and an older library
+/// would take for a field that is set.
+///
 /// # Safety
 ///
 /// It is `repr(C)` and starts with its size, as a `usize`. Zero is a value of every field.

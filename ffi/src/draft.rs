@@ -34,6 +34,9 @@ struct Open {
 /// Keeps [`jitport_heap_free`](crate::heap::jitport_heap_free) from freeing a heap.
 struct Hold(*const AtomicUsize);
 
+// SAFETY: it only points to an atomic.
+unsafe impl Send for Hold {}
+
 impl Hold {
     fn on(heap: &jitport_heap) -> Self {
         heap.open_drafts.fetch_add(1, Relaxed);

@@ -161,7 +161,7 @@ pub extern "C" fn jitport_heap_trim(heap: Option<&jitport_heap>) -> jitport_stat
     guard(|| Ok(required(heap, "heap")?.heap.trim()?))
 }
 
-/// Fills `*info`.
+/// Fills `*info`. A failure leaves it as it was.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_heap_describe(
     heap: Option<&jitport_heap>,

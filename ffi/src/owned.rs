@@ -33,7 +33,8 @@ unsafe fn free<T>(array: NonNull<T>) {
     unsafe { HOST.free_result(array.cast::<Origin>().sub(1).read_unaligned()) }
 }
 
-pub(crate) fn into_handle<T>(value: T) -> Result<*mut T> {
+/// C may use a handle on any thread.
+pub(crate) fn into_handle<T: Send>(value: T) -> Result<*mut T> {
     let handle = allocate(1)?;
     // SAFETY: the block is new, and fits a `T`.
     unsafe { handle.write(value) };

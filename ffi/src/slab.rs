@@ -59,7 +59,7 @@ pub struct jitport_segment {
 }
 
 /// A call of a wrapper function. It fails if the result is an out-of-band error, or LLVM's `Error`
-/// with a message. No lock is held while it runs, so it may use the map.
+/// with a message. No lock is held while it runs, so it may use the map, but not free it.
 #[repr(C)]
 pub struct jitport_action {
     /// Null for no call.

@@ -85,7 +85,7 @@ impl Failure {
     }
 
     #[cold]
-    fn record(status: jitport_status, os_error: i32, message: &dyn Display) -> Self {
+    pub(crate) fn record(status: jitport_status, os_error: i32, message: &dyn Display) -> Self {
         let mut error = jitport_error { status, os_error, ..jitport_error::NONE };
         write_c_string(&mut error.message, message);
         // SAFETY: the slot is this thread's, and no reference to it exists.

@@ -58,6 +58,9 @@ pub struct jitport_device_server_options {
     pub max_ports: u32,
     /// The most bytes that one lane may send at once. The default is 64 MiB.
     pub max_stream: u32,
+    /// The most bytes that all open exchanges hold together, beyond 16 KiB each. The default is 1
+    /// GiB.
+    pub max_buffered: usize,
     /// How long to wait for a wave in the middle of an exchange. The default is 10 s.
     pub patience_ns: u64,
     /// The directory beneath which the device may use files. By default it may use none.
@@ -83,6 +86,7 @@ impl jitport_device_server_options {
             Options::new().join_liboffload(self.flags & JITPORT_DEVICE_NO_LIBOFFLOAD == 0);
         options = unless_zero(options, self.max_ports, Options::max_ports);
         options = unless_zero(options, self.max_stream, Options::max_stream);
+        options = unless_zero(options, self.max_buffered, Options::max_buffered);
         options = unless_zero(options, Duration::from_nanos(self.patience_ns), Options::patience);
         let (context, Some(log)) = (Context::new(self.context), self.log) else {
             return Ok(options);
@@ -152,7 +156,8 @@ impl From<Error> for Failure {
     }
 }
 
-/// Makes a server, and starts it. Its functions return `JITPORT_ERROR_BUSY` to its own callbacks.
+/// Makes a server, and starts it. Its functions return `JITPORT_ERROR_BUSY` to the callbacks in
+/// `options`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_device_server_new(
     options: *const jitport_device_server_options,

@@ -83,7 +83,8 @@ pub struct jitport_channel {
     pub write: Option<
         unsafe extern "C" fn(context: *mut c_void, bytes: *const c_void, len: usize) -> c_int,
     >,
-    /// Makes a `read` that waits, now or later, return. It is required on Linux only.
+    /// Makes a `read` that waits, now or later, return. From then on a `write` that no one reads
+    /// must fail too, or serving never ends. It is required on Linux only.
     pub interrupt: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 

@@ -12,7 +12,7 @@ pub(super) use jitport::executor::Executor;
 use jitport::ring::RingStream;
 use jitport::{Descriptors, PlatformError, Transport};
 
-use super::{jitport_channel, jitport_executor, jitport_executor_options, judge, take};
+use super::{has_served, jitport_channel, jitport_executor, jitport_executor_options, judge, take};
 use crate::arguments::{required, unless_zero};
 use crate::host::duplicate;
 use crate::status::*;
@@ -167,8 +167,10 @@ pub unsafe extern "C" fn jitport_executor_serve_stream(
 ) -> jitport_status {
     guard(|| {
         let (executor, socket) = (required(executor, "executor")?, duplicate(socket, "socket")?);
-        let executor = take(executor)?;
+        // A controller must not be offered a stream that no one will serve.
+        executor.0.as_ref().ok_or_else(has_served)?;
+        let stream = RingStream::offer(socket.into())?;
         // SAFETY: C4.
-        unsafe { serve_on(executor, RingStream::offer(socket.into())?) }
+        unsafe { serve_on(take(executor)?, stream) }
     })
 }

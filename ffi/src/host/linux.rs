@@ -47,14 +47,20 @@ pub(crate) fn duplicate(fd: c_int, name: &str) -> Result<OwnedFd> {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        let status = match (error.raw_os_error(), error.kind()) {
-            (Some(code), _) => return Self::refused(code, error),
-            (_, ErrorKind::InvalidInput) => JITPORT_ERROR_INVALID,
+        let code = error.raw_os_error().unwrap_or(0);
+        let status = match (code, error.kind()) {
+            // This is how a socket's read timeout ends.
+            (_, ErrorKind::WouldBlock) => {
+                return Self::record(JITPORT_ERROR_TIMED_OUT, code, &"the socket timed out");
+            }
             (_, ErrorKind::TimedOut) => JITPORT_ERROR_TIMED_OUT,
             (_, ErrorKind::BrokenPipe) => JITPORT_ERROR_CLOSED,
+            (_, ErrorKind::ConnectionReset) => JITPORT_ERROR_PEER,
+            (1.., _) => return Self::refused(code, error),
+            (_, ErrorKind::InvalidInput) => JITPORT_ERROR_INVALID,
             (_, ErrorKind::InvalidData | ErrorKind::UnexpectedEof) => JITPORT_ERROR_PEER,
             _ => JITPORT_ERROR_REFUSED,
         };
-        Self::new(status, error)
+        Self::record(status, code, &error)
     }
 }

@@ -1,25 +1,58 @@
 //! A ring client.
 
 use core::ffi::c_void;
+use core::mem;
+use core::ops::Range;
 
 use jitport_core::ports::ring::{Error, Refusal};
 
 use super::{ports, wait};
 use crate::arguments::{array, output, required};
-use crate::owned::free_handle;
+use crate::owned::{Scratch, free_handle};
 use crate::status::*;
 
 /// One port of a ring server. Give each thread that calls its own.
 ///
 /// The server handles messages in the order in which they were sent. A send that fails is never
 /// handled, and one that succeeds is handled once.
-pub struct jitport_ring_client(pub(super) ports::ClientEnd);
+pub struct jitport_ring_client {
+    end: ports::ClientEnd,
+    /// The addresses of the reply that the caller was last shown.
+    lent: Range<usize>,
+}
+
+impl jitport_ring_client {
+    pub(super) fn new(end: ports::ClientEnd) -> Self {
+        Self { end, lent: 0..0 }
+    }
+
+    /// A send that waits for room reads replies over the last one, so a part of that is sent from
+    /// `copy`.
+    ///
+    /// # Safety
+    ///
+    /// C1, for as long as the result is used.
+    #[inline]
+    unsafe fn message<'a>(
+        &mut self,
+        bytes: *const c_void,
+        len: usize,
+        copy: &'a mut Option<Scratch<u8>>,
+    ) -> Result<&'a [u8]> {
+        // SAFETY: the caller's promise.
+        let message = unsafe { array(bytes.cast(), len, "bytes") }?;
+        if mem::take(&mut self.lent).contains(&bytes.addr()) {
+            return Ok(copy.insert(Scratch::collect(message.iter().copied().map(Ok))?));
+        }
+        Ok(message)
+    }
+}
 
 /// A server's answer.
 #[repr(C)]
 #[derive(Default)]
 pub struct jitport_ring_reply {
-    /// The handler's bytes, which stay valid until the client is next used.
+    /// The handler's bytes, which stay valid until the client is next used. That use may send them.
     pub bytes: *const c_void,
     /// How many there are.
     pub len: usize,
@@ -30,14 +63,15 @@ pub struct jitport_ring_reply {
 }
 
 impl jitport_ring_reply {
+    /// Returns the addresses that it lends.
     #[inline]
-    fn fill(&mut self, outcome: core::result::Result<&[u8], Error>) -> Result {
+    fn fill(&mut self, outcome: core::result::Result<&[u8], Error>) -> Result<Range<usize>> {
         if let Err(Error::Refused(Refusal::Failed(code))) = outcome {
             self.code = code;
         }
         let bytes = outcome?;
         (self.bytes, self.len) = (bytes.as_ptr().cast(), bytes.len());
-        Ok(())
+        Ok(self.bytes.addr()..self.bytes.addr() + self.len)
     }
 }
 
@@ -54,9 +88,11 @@ pub unsafe extern "C" fn jitport_ring_client_call(
 ) -> jitport_status {
     guard(|| {
         let (reply, client) = (output(reply, "reply")?, required(client, "client")?);
+        let mut copy = None;
         // SAFETY: C1.
-        let bytes = unsafe { array(bytes.cast(), len, "bytes") }?;
-        reply.fill(client.0.call(opcode, bytes, wait(timeout_ns)))
+        let bytes = unsafe { client.message(bytes, len, &mut copy) }?;
+        client.lent = reply.fill(client.end.call(opcode, bytes, wait(timeout_ns)))?;
+        Ok(())
     })
 }
 
@@ -70,9 +106,10 @@ pub unsafe extern "C" fn jitport_ring_client_post(
     timeout_ns: u64,
 ) -> jitport_status {
     guard(|| {
+        let (client, mut copy) = (required(client, "client")?, None);
         // SAFETY: C1.
-        let bytes = unsafe { array(bytes.cast(), len, "bytes") }?;
-        Ok(required(client, "client")?.0.post(opcode, bytes, wait(timeout_ns))?)
+        let bytes = unsafe { client.message(bytes, len, &mut copy) }?;
+        Ok(client.end.post(opcode, bytes, wait(timeout_ns))?)
     })
 }
 
@@ -89,9 +126,10 @@ pub unsafe extern "C" fn jitport_ring_client_request(
 ) -> jitport_status {
     guard(|| {
         let (ticket, client) = (output(ticket, "ticket")?, required(client, "client")?);
+        let mut copy = None;
         // SAFETY: C1.
-        let bytes = unsafe { array(bytes.cast(), len, "bytes") }?;
-        *ticket = client.0.request(opcode, bytes, wait(timeout_ns))?.to_bits();
+        let bytes = unsafe { client.message(bytes, len, &mut copy) }?;
+        *ticket = client.end.request(opcode, bytes, wait(timeout_ns))?.to_bits();
         Ok(())
     })
 }
@@ -104,10 +142,11 @@ pub extern "C" fn jitport_ring_client_receive(
     reply: Option<&mut jitport_ring_reply>,
 ) -> jitport_status {
     guard(|| {
-        let reply = output(reply, "reply")?;
-        let received = required(client, "client")?.0.receive(wait(timeout_ns))?;
+        let (reply, client) = (output(reply, "reply")?, required(client, "client")?);
+        let received = client.end.receive(wait(timeout_ns))?;
         reply.ticket = received.ticket.to_bits();
-        reply.fill(received.outcome.map_err(Error::from))
+        client.lent = reply.fill(received.outcome.map_err(Error::from))?;
+        Ok(())
     })
 }
 

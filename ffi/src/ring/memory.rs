@@ -158,7 +158,7 @@ pub unsafe extern "C" fn jitport_ring_client_new_in_memory(
         required(table().now, "platform->now")?;
         // SAFETY: C1.
         let port = Port::open(unsafe { region(memory, len) }?).map_err(Failure::invalid)?;
-        *handle = into_handle(jitport_ring_client(ClientEnd::new(&HOST, port, HOST)))?;
+        *handle = into_handle(jitport_ring_client::new(ClientEnd::new(&HOST, port, HOST)))?;
         Ok(())
     })
 }

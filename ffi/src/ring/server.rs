@@ -155,7 +155,8 @@ pub(super) fn stopped() -> Failure {
 }
 
 /// Asks the server to turn its clients away, after handling every message that was sent with
-/// success. Any thread may call this, and so may the handler.
+/// success. Any thread may call this, and so may the handler, but not a signal's. Once the server
+/// has stopped it may be freed, even if this has yet to return.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_stop(server: Option<&jitport_ring_server>) -> jitport_status {
     guard(|| required(server, "server").map(|server| server.ports.stop()))

@@ -45,7 +45,8 @@ impl ServerEnd {
     }
 
     pub(super) fn stop(&self) {
-        self.handle.stop();
+        // The thread that runs the server may free it as soon as it hears this.
+        self.handle.clone().stop();
     }
 }
 
@@ -80,7 +81,8 @@ pub extern "C" fn jitport_ring_server_listen(
     })
 }
 
-/// The server's own descriptor, which is readable when it should be polled.
+/// The server's own descriptor, which is readable when it should be polled. After a failure it is
+/// -1.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_descriptor(
     server: Option<&jitport_ring_server>,
@@ -104,7 +106,7 @@ pub extern "C" fn jitport_ring_client_new(
     guard(|| {
         let handle = output(client, "client")?;
         let client = ClientEnd::over(duplicate(socket, "socket")?.into())?;
-        *handle = into_handle(jitport_ring_client(client))?;
+        *handle = into_handle(jitport_ring_client::new(client))?;
         Ok(())
     })
 }

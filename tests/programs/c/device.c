@@ -3,7 +3,7 @@
 
 #include "check.h"
 
-enum { EXIT = 0x63000001, PUTS = 0x63000005, DOUBLE = 1, REVERSE, REENTER, UNKNOWN };
+enum { EXIT = 0x63000001, PUTS = 0x63000005, DOUBLE = 1, REVERSE, REENTER, MEASURE, UNKNOWN };
 enum { WIDTH = 32, MAX_STREAM = 400 };
 
 static process client;
@@ -56,6 +56,13 @@ static bool handle(void *context, jitport_exchange *exchange, size_t id, uint32_
   jitport_packet packets[JITPORT_MAX_LANES];
   CHECK(context == &server && id == image);
   if (opcode == REVERSE) reverse(exchange, lanes);
+  if (opcode == MEASURE) {
+    jitport_bytes strings[JITPORT_MAX_LANES];
+    if (jitport_exchange_recv_bytes(exchange, strings))
+      FAILS(OVER_LIMIT, "would hold more than the limit of 1000", jitport_last_error()->status);
+    packets[0] = (jitport_packet){{strings[0].len}};
+    OK(jitport_exchange_send(exchange, packets));
+  }
   if (opcode == REENTER) {
     FAILS(BUSY, "", jitport_device_server_flush(server));
     FAILS(BUSY, "", jitport_device_server_free(server));
@@ -103,6 +110,20 @@ static void call_libc(void) {
   CHECK(exit_status == 3);
 }
 
+static void the_buffered_bytes_are_limited(void) {
+  static char zeros[(16 << 10) + 1001];
+  OK(jitport_device_server_new(SIZED(jitport_device_server_options, .context = &server,
+                                     .handler = handle, .max_buffered = 1000),
+                               &server));
+  OK(attach(&client, &image));
+  for (size_t len = sizeof zeros - 1; len <= sizeof zeros; len++) {
+    port p = client_open(&client, WIDTH, 0, MEASURE, 1);
+    send_n(CLIENT, &p, 1, &(string){len, zeros}), expect_word(&p, 1, len % sizeof zeros);
+    client_close(&p);
+  }
+  OK(jitport_device_server_free(server));
+}
+
 int main(void) {
   spins_before_yield = 64;
   jitport_device_server_options *options =
@@ -140,5 +161,7 @@ int main(void) {
   OK(attach(&client, &image));
   OK(jitport_device_server_free(server));
   CHECK(buffers == 0);
+
+  the_buffered_bytes_are_limited();
   server = NULL; // So that a leak is seen.
 }

@@ -131,6 +131,25 @@ static void threads_share_a_heap_and_not_their_errors(void) {
   OK(jitport_heap_free(heap));
 }
 
+static void churn_at_exit(void *heap) { OK(jitport_heap_release(heap, publish(heap, 1))); }
+
+static void *leave_work(void *heap) {
+  static pthread_key_t key;
+  churn_at_exit(heap);
+  CHECK(pthread_key_create(&key, churn_at_exit) == 0 && pthread_setspecific(key, heap) == 0);
+  return NULL;
+}
+
+// By then the library's own state for the thread has been destroyed.
+static void a_thread_uses_the_heap_as_it_ends(void) {
+  jitport_heap *heap;
+  pthread_t thread;
+  OK(jitport_heap_new(NULL, &heap));
+  pthread_create(&thread, NULL, leave_work, heap), pthread_join(thread, NULL);
+  CHECK(describe(heap).blocks == 0);
+  OK(jitport_heap_free(heap));
+}
+
 #ifdef JITPORT_HOSTED
 static void a_child_has_its_own_code_near_the_program(void) {
   jitport_heap *heap;
@@ -155,6 +174,7 @@ int main(void) {
   limits_are_errors();
   structs_of_other_versions_are_understood();
   threads_share_a_heap_and_not_their_errors();
+  a_thread_uses_the_heap_as_it_ends();
 #ifdef JITPORT_HOSTED
   a_child_has_its_own_code_near_the_program();
 #endif

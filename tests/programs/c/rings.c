@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <sys/un.h>
 
-enum { ECHO, ADD, TOTAL, REFUSE, STOP, UNKNOWN };
+enum { ECHO, FLOOD, ADD, TOTAL, REFUSE, STOP, UNKNOWN };
 enum { MAX_MESSAGE = 1 << 20 };
 
 typedef struct {
@@ -19,6 +19,8 @@ static bool handle(void *context, jitport_ring_request *request, uint64_t client
   state *s = context;
   s->last_client = client;
   if (opcode == ECHO) OK(jitport_ring_request_reply(request, bytes, len));
+  static const char zeros[MAX_MESSAGE];
+  if (opcode == FLOOD) OK(jitport_ring_request_reply(request, zeros, sizeof zeros));
   if (opcode == ADD) s->total += *(const uint8_t *)bytes;
   if (opcode == TOTAL) OK(jitport_ring_request_reply(request, &s->total, 8));
   if (opcode == REFUSE) OK(jitport_ring_request_fail(request, 1234));
@@ -84,12 +86,28 @@ static void make_every_kind_of_call(jitport_ring_client *client) {
   FAILS(INVALID, "", jitport_ring_client_receive(client, JITPORT_FOREVER, &reply));
 }
 
+// Another reply arrives while the message waits for room, and must not take its place.
+static void send_a_reply_on(jitport_ring_client *client) {
+  static char sent[20000];
+  jitport_ring_reply reply;
+  uint32_t ticket;
+  memset(sent, 7, sizeof sent);
+  OK(jitport_ring_client_request(client, ECHO, sent, sizeof sent, JITPORT_FOREVER, &ticket));
+  OK(jitport_ring_client_request(client, FLOOD, NULL, 0, JITPORT_FOREVER, &ticket));
+  OK(jitport_ring_client_receive(client, JITPORT_FOREVER, &reply));
+  OK(jitport_ring_client_call(client, ECHO, reply.bytes, reply.len, JITPORT_FOREVER, &reply));
+  CHECK(reply.len == sizeof sent && !memcmp(reply.bytes, sent, sizeof sent));
+  OK(jitport_ring_client_receive(client, JITPORT_FOREVER, &reply));
+  CHECK(reply.ticket == ticket && reply.len == MAX_MESSAGE);
+}
+
 static void a_server_runs_until_its_handler_stops_it(void) {
   int ends[2];
   CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
   pid_t child = fork();
   if (child == 0) {
     jitport_ring_client *client = client_on(ends[1]);
+    send_a_reply_on(client);
     make_every_kind_of_call(client);
     OK(jitport_ring_client_post(client, STOP, NULL, 0, JITPORT_FOREVER));
     OK(jitport_ring_client_free(client));
@@ -152,6 +170,40 @@ static void a_client_outlives_a_server_that_never_answers(void) {
   FAILS(INVALID, "power of two", jitport_ring_server_new(odd, &s.server));
 }
 
+static void *stop(void *server) {
+  OK(jitport_ring_server_stop(server));
+  return NULL;
+}
+
+static void a_server_is_freed_while_another_thread_stops_it(void) {
+  for (int round = 0; round < 100; round++) {
+    state s;
+    pthread_t stopper;
+    start(&s);
+    pthread_create(&stopper, NULL, stop, s.server);
+    OK(jitport_ring_server_run(s.server));
+    OK(jitport_ring_server_free(s.server));
+    pthread_join(stopper, NULL);
+  }
+}
+
+static void a_handshake_that_fails_says_how(void) {
+  int ends[2];
+  jitport_ring_client *client;
+  jitport_stream *stream;
+  struct timeval brief = {.tv_usec = 1};
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  CHECK(setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &brief, sizeof brief) == 0);
+  FAILS(TIMED_OUT, "timed out", jitport_ring_client_new(ends[0], &client));
+  FAILS(TIMED_OUT, "timed out", jitport_stream_accept(ends[0], &stream));
+  CHECK(jitport_last_error()->os_error == EAGAIN);
+  close(ends[1]);
+  FAILS(PEER, "closed the socket", jitport_stream_accept(ends[0], &stream));
+  FAILS(CLOSED, "", jitport_stream_offer(ends[0], &stream));
+  CHECK(jitport_last_error()->os_error == EPIPE);
+  close(ends[0]);
+}
+
 static void a_stream_is_read_to_its_end(void) {
   int ends[2];
   jitport_stream *near, *far;
@@ -181,5 +233,7 @@ int main(void) {
   a_server_runs_until_its_handler_stops_it();
   an_event_loop_sees_a_client_come_and_die();
   a_client_outlives_a_server_that_never_answers();
+  a_server_is_freed_while_another_thread_stops_it();
+  a_handshake_that_fails_says_how();
   a_stream_is_read_to_its_end();
 }

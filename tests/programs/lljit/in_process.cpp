@@ -179,7 +179,10 @@ void layout() {
   graph.add(DATA, "for a while").getSection().setMemLifetime(MemLifetime::Finalize);
   graph.act('a', 'A'), graph.act('b', '!'), graph.act('c', 'C');
 
-  auto linked = orExit(orExit(manager->allocate(nullptr, graph))->finalize());
+  graph.allocateBuffer(1);
+  auto link = orExit(manager->allocate(nullptr, graph));
+  CHECK(isAddrAligned(Align(16), aligned.getContent().data()));
+  auto linked = orExit(link->finalize());
   CHECK(bytesOf(aligned) == "aligned" && aligned.getAddress().getValue() % (1 << 16) == 0);
   CHECK(bytesOf(zeros).count('\0') == 1000);
   CHECK(Graph::notes == "abc" && describe(*manager).blocks == 3);

@@ -103,14 +103,15 @@ void disconnection(const char *path) {
 
 /// A transport whose executor is played by this program.
 struct Duet : SimpleRemoteEPCTransportClient {
-  jitport_stream *far;
+  jitport_stream *far = nullptr;
   std::string payloads;
   std::promise<std::string> ending;
   std::unique_ptr<RingTransport> transport;
 
-  Duet() {
+  explicit Duet(bool offers = true) {
     Sockets sockets;
-    CHECK(jitport_stream_offer(sockets.ends[1], &far) == JITPORT_OK);
+    if (offers)
+      CHECK(jitport_stream_offer(sockets.ends[1], &far) == JITPORT_OK);
     close(sockets.ends[1]);
     transport = orExit(RingTransport::Create(*this, sockets.ends[0], 100));
     orExit(transport->start());
@@ -145,6 +146,11 @@ void frames() {
         "");
   CHECK(polite.payloads == " byte...");
   expectError(polite.transport->sendMessage({}, 0, {}, {}), "the connection has ended");
+
+  // LLVM's client must hear of a disconnection before it is destroyed, even if there was no offer.
+  Duet absent(false);
+  CHECK(absent.endingAfter({}) == "jitport: the peer closed the socket before it offered a ring");
+  expectError(absent.transport->sendMessage({}, 0, {}, {}), "the connection has ended");
 
   CHECK(Duet().endingAfter({}) == gone);
   CHECK(Duet().endingAfter({40, RESULT}) == gone);

@@ -16,6 +16,7 @@ const CBINDGEN: Tool = Tool::program("cbindgen", "cbindgen-web");
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         it_is_what_cbindgen_makes,
+        programs_that_are_already_compiled_keep_working,
         the_shared_library_exports_what_it_declares,
         a_c_program_calls_each_function,
         the_installer_stages_files_for_a_prefix_with_a_space,
@@ -42,6 +43,40 @@ fn functions(code: &str) -> BTreeSet<&str> {
 fn it_is_what_cbindgen_makes() -> Outcome {
     let made = stdout_of(CBINDGEN.command()?.current_dir(crate_folder()));
     assert!(made == header(), "in ffi/, run: cbindgen --output include/jitport.h");
+    Ok(())
+}
+
+/// Each line of `abi.txt` is a promise, which later headers only add to.
+fn programs_that_are_already_compiled_keep_working() -> Outcome {
+    let mut code = String::from("#include <jitport.h>\n");
+    let mut hold = |claim: String| code += &format!("_Static_assert({claim}, \"\");\n");
+    let (promises, header) = (fs::read_to_string(source("abi.txt")).unwrap(), header());
+    for line in promises.lines().filter(|line| !line.starts_with('#')) {
+        let (name, rest) = line.split_once(' ').unwrap();
+        if name.starts_with("JITPORT_") {
+            hold(format!("{name} == {rest}"));
+            continue;
+        }
+        let (size, fields) = rest.split_once(' ').unwrap();
+        hold(format!("sizeof({name}) {size}"));
+        for (field, offset) in fields.split(' ').map(|it| it.split_once('@').unwrap()) {
+            hold(format!("offsetof({name}, {field}) == {offset}"));
+        }
+    }
+    let promised = BTreeSet::from_iter(words(&promises));
+    for line in header.lines() {
+        let constant = line.strip_prefix("#define ").and_then(|it| it.split_once(' '));
+        let fields = line.strip_prefix("typedef struct ").and_then(|it| it.split_once(" {"));
+        assert!(constant.or(fields).is_none_or(|(name, _)| promised.contains(name)), "add {line}");
+    }
+
+    // The preprocessor's conditions would hide one library's structs from the other.
+    let both = header.replace("#if !defined(JITPORT_HOSTED)", "#if 1");
+    let workshop = Workshop::new();
+    workshop.write("jitport.h", both);
+    let mut clang = CLANG.command()?;
+    clang.args(["-fsyntax-only", "-I"]).arg(workshop.path());
+    stdout_of(clang.arg(workshop.write("abi.c", code)));
     Ok(())
 }
 
