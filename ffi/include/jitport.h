@@ -1,15 +1,15 @@
 // jitport, the run-time half of a JIT compiler.
 //
 // - A function returns a status: 0 for success. jitport_last_error() tells why one failed. Outputs
-//   come last, and after a failure they are null or zero.
+//   come last and overlap no input. After a failure they are null or zero, unless it says otherwise.
 // - A null pointer is an error, except for options, for an empty array, and to a _free function.
 // - A struct that starts with `size` may grow. Zero it and set that to its sizeof. A field that is
 //   zero takes its default. The struct is copied; its `context` must last as long as the handle.
 // - Any number of threads may share a handle that a function takes as const. Other handles are for
-//   one call at a time.
+//   one call at a time. A handle is freed only after the other calls with it have returned.
 // - A descriptor is duplicated. The caller still closes its own.
 // - A callback that returns int returns 0, or an error code of its own. It may be called on any
-//   thread, and must not throw or longjmp.
+//   thread, and must not throw or longjmp. A thread must not exit or be cancelled inside a call.
 //
 // With the library that was built without std, define JITPORT_FREESTANDING.
 
@@ -216,7 +216,7 @@ typedef struct jitport_segment {
 typedef struct jitport_result (*jitport_wrapper)(const char *args, size_t len);
 
 // A call of a wrapper function. It fails if the result is an out-of-band error, or LLVM's `Error`
-// with a message. No lock is held while it runs, so it may use the map.
+// with a message. No lock is held while it runs, so it may use the map, but not free it.
 typedef struct jitport_action {
   // Null for no call.
   jitport_wrapper function;
@@ -273,7 +273,8 @@ typedef struct jitport_channel {
   int (*read)(void *context, void *buffer, size_t capacity, size_t *len);
   // Writes all of the bytes. On Linux one thread may write while another reads.
   int (*write)(void *context, const void *bytes, size_t len);
-  // Makes a `read` that waits, now or later, return. It is required on Linux only.
+  // Makes a `read` that waits, now or later, return. From then on a `write` that no one reads
+  // must fail too, or serving never ends. It is required on Linux only.
   void (*interrupt)(void *context);
 } jitport_channel;
 
@@ -305,7 +306,7 @@ typedef struct jitport_ring_server_options {
 
 // A server's answer.
 typedef struct jitport_ring_reply {
-  // The handler's bytes, which stay valid until the client is next used.
+  // The handler's bytes, which stay valid until the client is next used. That use may send them.
   const void *bytes;
   // How many there are.
   size_t len;
@@ -339,6 +340,9 @@ typedef struct jitport_device_server_options {
   uint32_t max_ports;
   // The most bytes that one lane may send at once. The default is 64 MiB.
   uint32_t max_stream;
+  // The most bytes that all open exchanges hold together, beyond 16 KiB each. The default is 1
+  // GiB.
+  size_t max_buffered;
   // How long to wait for a wave in the middle of an exchange. The default is 10 s.
   uint64_t patience_ns;
   // The directory beneath which the device may use files. By default it may use none.
@@ -349,6 +353,7 @@ typedef struct jitport_device_server_options {
 #if defined(JITPORT_HOSTED)
 // Code that is loaded on a device, and the driver's calls for it. Every `address` is as the device
 // sees it. The first four callbacks are required, and all are used until the image is detached.
+// None may call the server, which can be locked meanwhile.
 typedef struct jitport_image {
   // `sizeof(jitport_image)`.
   size_t size;
@@ -525,7 +530,7 @@ jitport_status jitport_heap_release(const struct jitport_heap *heap, const void 
 // Gives back the few empty chunks that the heap keeps for its next blocks.
 jitport_status jitport_heap_trim(const struct jitport_heap *heap);
 
-// Fills `*info`.
+// Fills `*info`. A failure leaves it as it was.
 jitport_status jitport_heap_describe(const struct jitport_heap *heap,
                                      struct jitport_heap_info *info);
 
@@ -701,7 +706,8 @@ jitport_status jitport_ring_server_poll(const struct jitport_ring_server *server
                                         uint64_t *timeout_ns);
 
 // Asks the server to turn its clients away, after handling every message that was sent with
-// success. Any thread may call this, and so may the handler.
+// success. Any thread may call this, and so may the handler, but not a signal's. Once the server
+// has stopped it may be freed, even if this has yet to return.
 jitport_status jitport_ring_server_stop(const struct jitport_ring_server *server);
 
 // Closes the server's ports without handling what they hold, and frees it. While it is being run,
@@ -777,7 +783,8 @@ jitport_status jitport_ring_server_listen(const struct jitport_ring_server *serv
 #endif
 
 #if defined(JITPORT_HOSTED)
-// The server's own descriptor, which is readable when it should be polled.
+// The server's own descriptor, which is readable when it should be polled. After a failure it is
+// -1.
 jitport_status jitport_ring_server_descriptor(const struct jitport_ring_server *server,
                                               int *descriptor);
 #endif
@@ -826,7 +833,8 @@ jitport_status jitport_stream_free(struct jitport_stream *stream);
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Makes a server, and starts it. Its functions return `JITPORT_ERROR_BUSY` to its own callbacks.
+// Makes a server, and starts it. Its functions return `JITPORT_ERROR_BUSY` to the callbacks in
+// `options`.
 jitport_status jitport_device_server_new(const struct jitport_device_server_options *options,
                                          struct jitport_device_server **server);
 #endif
