@@ -179,7 +179,7 @@ void layout() {
   graph.add(DATA, "for a while").getSection().setMemLifetime(MemLifetime::Finalize);
   graph.act('a', 'A'), graph.act('b', '!'), graph.act('c', 'C');
 
-  graph.allocateBuffer(1);
+  (void)graph.allocateBuffer(1); // The next byte is then likely to be odd.
   auto link = orExit(manager->allocate(nullptr, graph));
   CHECK(isAddrAligned(Align(16), aligned.getContent().data()));
   auto linked = orExit(link->finalize());
