@@ -156,6 +156,12 @@ unsafe impl Pages for FixedRegion {
         Ok(())
     }
 
+    unsafe fn truncate(&self, reservation: Span, len: usize) -> Result<Span, PlatformError> {
+        let (kept, rest) = reservation.split_at(len);
+        // SAFETY: the caller's promise. The bitmap takes back any whole pages.
+        unsafe { self.release(rest) }.map(|()| kept)
+    }
+
     unsafe fn sync_instruction_cache(&self, span: Span) {
         match self.0.hardware {
             Hardware::Plain { sync_instruction_cache } => sync_instruction_cache(span),
@@ -279,6 +285,21 @@ mod tests {
             assert_eq!(page.start().as_ptr::<u8>().read(), 7);
         }
         assert_ne!(region.reserve(1024), Ok(page));
+    }
+
+    #[test]
+    fn truncating_frees_the_rest_and_releasing_frees_only_what_was_kept() {
+        let region = FixedRegion::new(block(16 * 1024), 1024, |_| ()).unwrap();
+        let whole = region.reserve(12 * 1024).unwrap();
+        // SAFETY: reserved above, and unused.
+        let kept = unsafe { region.truncate(whole, 1024) }.unwrap();
+        let rest = region.reserve(11 * 1024).unwrap();
+        assert_eq!((kept, rest), whole.split_at(1024));
+
+        // SAFETY: the same.
+        unsafe { region.release(kept) }.unwrap();
+        assert_eq!(region.reserve(1024), Ok(kept));
+        assert_eq!(region.reserve(1024).unwrap().start(), whole.end());
     }
 
     #[test]
