@@ -37,7 +37,7 @@ pub use lanes::{Caller, HeapPlatform, Lanes};
 pub use lock::{Lock, SpinLock};
 pub use mmu::Mmu;
 pub use pages::{Access, Pages};
-pub(crate) use pages::{FETCH_IS_COHERENT, map_pages};
+pub(crate) use pages::map_pages;
 pub use records::Records;
 pub use region::FixedRegion;
 pub(crate) use switch::NO_SWITCHED_PAGES;

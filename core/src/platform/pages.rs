@@ -4,7 +4,7 @@ use super::{PlatformError, Span};
 
 /// Whether every core fetches what another has stored, with no barrier, from memory that it has
 /// not executed before.
-pub(crate) const FETCH_IS_COHERENT: bool = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
+pub(super) const FETCH_IS_COHERENT: bool = cfg!(any(target_arch = "x86", target_arch = "x86_64"));
 
 bitflags::bitflags! {
     /// What may be done with a page. The bits are those of LLVM's `MemProt`.

@@ -2,7 +2,7 @@
 
 use super::Segment;
 use super::ledger::FreePages;
-use crate::platform::{Access, FETCH_IS_COHERENT, Pages, PlatformError, Span};
+use crate::platform::{Access, Pages, PlatformError, Span};
 
 /// Zeros from this length on are fresh pages, which take no memory until they are used.
 const LAZY_ZEROS: usize = 64 * 1024;
@@ -42,7 +42,7 @@ pub(super) unsafe fn load(
             }
         }
     }
-    if has_code && !FETCH_IS_COHERENT { pages.sync_cores() } else { Ok(()) }
+    if has_code && !pages.fetch_is_coherent() { pages.sync_cores() } else { Ok(()) }
 }
 
 /// A controller may have written to reserved memory, so the rest is not known to be zero.

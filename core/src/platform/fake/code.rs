@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::thread::{self, ThreadId};
 
 use super::{Event, Fake, Page};
+use crate::platform::pages::FETCH_IS_COHERENT;
 use crate::platform::{
-    Access, Addr, Caller, FETCH_IS_COHERENT, Lanes, Pages, PlatformError, RuntimePlatform,
+    Access, Addr, Caller, Lanes, Pages, PlatformError, RuntimePlatform,
     SecondView, Span, Views, WriteSwitch,
 };
 

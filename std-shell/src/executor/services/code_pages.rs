@@ -76,6 +76,10 @@ unsafe impl<M: Pages> Pages for CodePages<M> {
         unsafe { self.0.release(span) }
     }
 
+    fn fetch_is_coherent(&self) -> bool {
+        self.0.fetch_is_coherent()
+    }
+
     unsafe fn sync_instruction_cache(&self, span: Span) {
         lock(&CODE).insert(span.start(), span);
         // SAFETY: the caller's promise.

@@ -8,7 +8,7 @@ use std::vec;
 use std::vec::Vec;
 
 use super::*;
-use crate::platform::fake::{Event, Fake};
+use crate::platform::fake::{Event, Fake, Features};
 use crate::platform::{Access, PlatformError};
 
 const PAGE: usize = 4096;
@@ -76,9 +76,21 @@ fn code_is_written_protected_and_synchronised_before_its_actions_run() {
         Event::Protect(at(slab, PAGE, PAGE), Access::READ_EXECUTE),
         Event::SyncInstructionCache(at(slab, PAGE, 10)),
     ];
-    before_action.extend((!crate::platform::FETCH_IS_COHERENT).then_some(Event::SyncCores));
+    before_action.extend((!fake.fetch_is_coherent()).then_some(Event::SyncCores));
     assert_eq!(*witness.1.borrow(), before_action);
     assert_eq!(fake.take_events(), [Event::Commit(at(slab, 0, PAGE))]);
+}
+
+#[test]
+fn the_platform_says_whether_new_code_needs_a_barrier() {
+    for is_coherent in [false, true] {
+        let (fake, _, map) = fixture();
+        let mut features = Features::all();
+        features.set(Features::COHERENT_FETCH, is_coherent);
+        fake.set_features(features);
+        map.initialize(&[code(map.reserve(PAGE).unwrap())], &[]).unwrap();
+        assert_eq!(fake.take_events().contains(&Event::SyncCores), !is_coherent);
+    }
 }
 
 #[test]
