@@ -22,7 +22,8 @@ const PAGE_OR_TABLE: usize = 1 << 1;
 const DEVICE: usize = 1 << 2;
 const READ_ONLY: usize = 1 << 7;
 const SHARED_AND_ACCESSED: usize = 7 << 8;
-const NEVER_RUN: usize = 1 << 53;
+/// At either level. With only one of the bits, a CPU may still fetch ahead from a device.
+const NEVER_RUN: usize = 3 << 53;
 
 unsafe extern "C" {
     // The parts of the image, from `link.ld`.
