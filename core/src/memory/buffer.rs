@@ -8,10 +8,10 @@
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
+use core::fmt;
 use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
-use core::{fmt, mem};
 
 use super::reservation::{Reservation, as_large_as_fits, part};
 use crate::platform::{Access, Addr, Platform, PlatformError};
@@ -240,10 +240,9 @@ impl<P: Platform> Sealed<Code, P> {
     ///
     /// A function of type `F` starts there, and it only runs while the buffer lives.
     pub unsafe fn entry<F: Copy>(&self, offset: usize) -> F {
-        const { assert!(size_of::<F>() == size_of::<*const u8>(), "not a function pointer") };
         assert!(offset < self.len(), "no code at offset {offset}");
-        // SAFETY: the sizes agree, and the caller promises the rest.
-        unsafe { mem::transmute_copy(&self[offset..].as_ptr()) }
+        // SAFETY: the caller's promise.
+        unsafe { Addr::from_ptr(&self[offset..]).as_entry() }
     }
 }
 

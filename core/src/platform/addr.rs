@@ -36,7 +36,8 @@ impl Addr {
         ptr::with_exposed_provenance_mut(usize::try_from(self.0).unwrap_or(0))
     }
 
-    /// The address as a function pointer of type `F`.
+    /// The address as a function pointer of type `F`. No bit is changed, so that of a Thumb function
+    /// must be odd already.
     ///
     /// # Safety
     ///
@@ -45,6 +46,17 @@ impl Addr {
         const { assert!(size_of::<F>() == size_of::<*const u8>(), "not a function pointer") };
         // SAFETY: the sizes agree, and the caller promises the rest.
         unsafe { core::mem::transmute_copy(&self.as_ptr::<u8>()) }
+    }
+
+    /// A pointer to the function whose first byte is here. On 32-bit Arm that is taken to be Thumb
+    /// code, which is called at an odd address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`as_function`](Self::as_function).
+    pub(crate) unsafe fn as_entry<F: Copy>(self) -> F {
+        // SAFETY: the caller's promise.
+        unsafe { Self(self.0 | u64::from(cfg!(target_arch = "arm"))).as_function() }
     }
 }
 

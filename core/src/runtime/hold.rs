@@ -56,7 +56,7 @@ impl<P: RuntimePlatform> Hold<P> {
     /// an entry cell or reads an inline cache runs under a guard in any case.
     pub unsafe fn entry<F: Copy>(&self) -> F {
         // SAFETY: the caller's promise.
-        unsafe { self.code.start().as_function() }
+        unsafe { self.code.start().as_entry() }
     }
 
     #[cold]

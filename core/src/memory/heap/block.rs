@@ -102,7 +102,7 @@ impl<'heap, P: HeapPlatform> Block<'heap, P> {
     /// lives.
     pub unsafe fn entry<F: Copy>(&self) -> F {
         // SAFETY: the caller's promise.
-        unsafe { self.addr().as_function() }
+        unsafe { self.addr().as_entry() }
     }
 
     /// Gives up the handle. The block lives until [`Heap::release`], or until the heap is dropped.
