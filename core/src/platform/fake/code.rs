@@ -8,8 +8,8 @@ use std::thread::{self, ThreadId};
 use super::{Event, Fake, Page};
 use crate::platform::pages::FETCH_IS_COHERENT;
 use crate::platform::{
-    Access, Addr, Caller, Lanes, Pages, PlatformError, RuntimePlatform,
-    SecondView, Span, Views, WriteSwitch,
+    Access, Addr, Caller, Lanes, Pages, PlatformError, RuntimePlatform, SecondView, Span, Views,
+    WriteSwitch,
 };
 
 bitflags::bitflags! {
