@@ -8,7 +8,9 @@ pub struct PlatformError {
     call: &'static str,
     code: i32,
     reason: &'static str,
-    is_out_of_memory: bool,
+    /// 0 or 1. Every `Result` would keep its tag in the spare values of a `bool`, and the code for
+    /// that takes 5 KB more on a board.
+    is_out_of_memory: u32,
 }
 
 impl PlatformError {
@@ -24,17 +26,17 @@ impl PlatformError {
 
     /// The failure of `call` with the platform's own `code`. `reason` says what that means.
     pub const fn new(call: &'static str, code: i32, reason: &'static str) -> Self {
-        Self { call, code, reason, is_out_of_memory: code == Self::OUT_OF_MEMORY }
+        Self { call, code, reason, is_out_of_memory: (code == Self::OUT_OF_MEMORY) as u32 }
     }
 
     /// Like [`new`](Self::new), for a want of memory that the platform has another code for.
     pub const fn out_of_memory(call: &'static str, code: i32, reason: &'static str) -> Self {
-        Self { call, code, reason, is_out_of_memory: true }
+        Self { call, code, reason, is_out_of_memory: 1 }
     }
 
     /// Whether memory, address space or mappings ran out, so that asking for less may succeed.
     pub const fn is_out_of_memory(&self) -> bool {
-        self.is_out_of_memory
+        self.is_out_of_memory != 0
     }
 
     /// The name of the call that failed, such as `mprotect`.
