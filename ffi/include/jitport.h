@@ -436,6 +436,9 @@ typedef struct jitport_platform {
   void (*wake)(void *context);
   // Hears of a fault in jitport, and does not return. Without it the thread spins for ever.
   void (*panic)(void *context, const char *message);
+  // Not zero if `reserve` takes memory and not only addresses, as on a board. A slab map then
+  // reserves nothing ahead of need. Give heaps and buffers a size that suits such a host.
+  size_t reserving_takes_memory;
 } jitport_platform;
 #endif
 
@@ -517,7 +520,7 @@ jitport_status jitport_heap_new(const struct jitport_heap_options *options,
                                 struct jitport_heap **heap);
 
 // Copies code that needs no relocating into a new block, aligned to 64. Any thread that learns
-// `*entry` from this one can run it.
+// `*entry` from this one can run it. That is its first byte: to call Thumb code, set bit 0.
 jitport_status jitport_heap_publish(const struct jitport_heap *heap,
                                     const void *bytes,
                                     size_t len,

@@ -127,7 +127,7 @@ pub unsafe extern "C" fn jitport_heap_new(
 }
 
 /// Copies code that needs no relocating into a new block, aligned to 64. Any thread that learns
-/// `*entry` from this one can run it.
+/// `*entry` from this one can run it. That is its first byte: to call Thumb code, set bit 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_heap_publish(
     heap: Option<&jitport_heap>,

@@ -50,6 +50,10 @@ unsafe impl Pages for Host {
         span.ok_or(PlatformError::new("reserve", EINVAL, "its result is not the start of a page"))
     }
 
+    fn reserving_is_free(&self) -> bool {
+        table().reserving_takes_memory == 0
+    }
+
     unsafe fn commit(&self, span: Span) -> Result {
         // SAFETY: the caller's promise.
         unsafe { call_with_span("commit", table().commit, span) }

@@ -71,6 +71,9 @@ pub struct jitport_platform {
     pub wake: Option<unsafe extern "C" fn(context: *mut c_void)>,
     /// Hears of a fault in jitport, and does not return. Without it the thread spins for ever.
     pub panic: Option<unsafe extern "C" fn(context: *mut c_void, message: *const c_char)>,
+    /// Not zero if `reserve` takes memory and not only addresses, as on a board. A slab map then
+    /// reserves nothing ahead of need. Give heaps and buffers a size that suits such a host.
+    pub reserving_takes_memory: usize,
 }
 
 // SAFETY: it is `repr(C)`, and starts with its size.

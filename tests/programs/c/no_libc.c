@@ -37,6 +37,12 @@ static void say(const char *text) {
 
 static void fail(const char *text) { say(text), say(jitport_last_error()->message), leave(1); }
 
+static size_t all_reserved;
+
+static int note_and_reserve(void *context, size_t len, void **start) {
+  return all_reserved += len, on_reserve(context, len, start);
+}
+
 static void the_platform_is_checked_and_set_once(void) {
   jitport_heap *heap;
   CHECK(jitport_heap_new(NULL, &heap) == JITPORT_ERROR_INVALID);
@@ -48,6 +54,7 @@ static void the_platform_is_checked_and_set_once(void) {
   table.commit = on_commit, table.page_size = 1000;
   CHECK(jitport_platform_set(&table) == JITPORT_ERROR_INVALID);
   table.page_size = 4096, table.map_views = NULL;
+  table.reserve = note_and_reserve, table.reserving_takes_memory = 1;
   CHECK(jitport_platform_set(&table) == JITPORT_OK);
   CHECK(jitport_platform_set(&table) == JITPORT_ERROR_BUSY);
 }
@@ -64,6 +71,15 @@ static void code_is_published_and_called(void) {
   CHECK(jitport_heap_release(heap, entry) == JITPORT_OK);
   CHECK(jitport_heap_release(heap, entry) == JITPORT_ERROR_NOT_LIVE);
   CHECK(jitport_heap_free(heap) == JITPORT_OK);
+}
+
+static void a_slab_reserves_only_itself(void) {
+  jitport_slab_map *map;
+  void *base;
+  CHECK(jitport_slab_map_new(NULL, &map) == JITPORT_OK);
+  CHECK(jitport_slab_map_reserve(map, 3 * 4096, &base) == JITPORT_OK);
+  CHECK(all_reserved < 1 << 20);
+  CHECK(jitport_slab_map_free(map) == JITPORT_OK);
 }
 
 static jitport_ring_server *server;
@@ -139,6 +155,7 @@ static void serve(const char *word) {
 // The stack has the count of the arguments, and then the arguments.
 __attribute__((used)) static void begin(char **stack) {
   the_platform_is_checked_and_set_once();
+  a_slab_reserves_only_itself();
   if (stack[2]) serve(stack[2]);
   else code_is_published_and_called(), a_ring_is_served_to_another_process();
   leave(0);

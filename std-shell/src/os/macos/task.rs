@@ -38,7 +38,8 @@ pub(super) fn interrupt_every_thread() -> Result<(), PlatformError> {
         let threads = slice::from_raw_parts(list, len as usize);
         for &thread in threads {
             let (mut stack_pointer, mut count, mut values) = (0, REGISTERS, [0; REGISTERS]);
-            // This fails for a thread that has ended, which has nothing to drop.
+            // This fails for a thread that has ended, which has nothing to drop. Mach has several
+            // codes for that, so no failure is told apart.
             thread_get_register_pointer_values(
                 thread,
                 &raw mut stack_pointer,
