@@ -14,9 +14,9 @@ use libfuzzer_sys::fuzz_target;
 
 const CODE_LEN: usize = 64;
 
+static HEAP: LazyLock<CodeHeap> = LazyLock::new(|| CodeHeap::new().unwrap());
 static CODE: LazyLock<Span> = LazyLock::new(|| {
-    let heap = Box::leak(Box::new(CodeHeap::new().unwrap()));
-    Span::new(heap.publish(&[0xcc; CODE_LEN]).unwrap().into_addr(), CODE_LEN).unwrap()
+    Span::new(HEAP.publish(&[0xcc; CODE_LEN]).unwrap().into_addr(), CODE_LEN).unwrap()
 });
 
 /// Chance alone would never hit on the code's address, so most of a table is made of entries.
