@@ -22,7 +22,7 @@ pub(crate) const ECHO: u32 = 1;
 /// Is reported as [`Event::Noted`].
 pub(crate) const NOTE: u32 = 2;
 pub(crate) const DEFER: u32 = 3;
-/// Replies with [`LONG`] bytes.
+/// Replies with [`LONG`] bytes, or with as many KiB as the request's first byte says.
 pub(crate) const FLOOD: u32 = 4;
 /// Kills the server's process.
 pub(crate) const DIE: u32 = 5;
@@ -55,7 +55,10 @@ impl Handler for Reporter {
             ECHO => request.reply(request.bytes()),
             NOTE => self.report(Event::Noted(request.bytes().to_vec())),
             DEFER => self.report(Event::Deferred(request.defer().unwrap())),
-            FLOOD => request.reply(&vec![0xf1; LONG]),
+            FLOOD => {
+                let len = request.bytes().first().map_or(LONG, |&kib| usize::from(kib) << 10);
+                request.reply(&vec![0xf1; len])
+            }
             DIE => die(),
             _ => return Handled::No,
         }

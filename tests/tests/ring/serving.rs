@@ -158,9 +158,10 @@ fn a_stop_amid_senders_handles_exactly_the_sends_that_succeeded() -> Outcome {
 }
 
 fn a_stop_lets_a_long_reply_finish_and_turns_newcomers_away() -> Outcome {
-    let (mut server, _events) = new_server(Options::new());
+    // Many times the ring, yet read well within a stop's second of patience, even when emulated.
+    let (mut server, _events) = new_server(Options::new().ring_len(1024));
     let mut client = server.client().unwrap();
-    client.request(FLOOD, b"", Wait::Never).unwrap();
+    client.request(FLOOD, &[8], Wait::Never).unwrap();
     let reader = thread::spawn(move || {
         wait_until("the server stops", || {
             client.post(NOTE, b"", Wait::Never) == Err(Error::Closed)
@@ -168,7 +169,7 @@ fn a_stop_lets_a_long_reply_finish_and_turns_newcomers_away() -> Outcome {
         client.receive(Wait::Forever).map(|reply| reply.outcome.map(<[u8]>::len))
     });
     server.stop();
-    assert_eq!(reader.join().unwrap(), Ok(Ok(LONG)));
+    assert_eq!(reader.join().unwrap(), Ok(Ok(8 << 10)));
     assert_eq!(server.client().unwrap_err().to_string(), "the ring server has stopped");
     assert_eq!(server.poll(), None);
     Ok(())
