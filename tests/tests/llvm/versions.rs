@@ -74,8 +74,11 @@ const UNWOUND: &str = "unwound 3\nunwound 2\nunwound 1\ncaught the bottom\ncaugh
 fn objects_load_and_call_each_other_and_libraries(controller: Controller) -> Outcome {
     let workshop = Workshop::new();
     assert_prints(controller.jitlink()?.arg(workshop.object("sections.c")?), "total 42\n");
-    let objects = [workshop.object("calls_arithmetic.c")?, workshop.object("arithmetic.c")?];
-    assert_prints(controller.jitlink()?.args(objects), "9 16 1.75\n");
+    // 19 may call `main` while it is still linking the second object, with LLVM's executor too.
+    if controller.version > 19 {
+        let objects = [workshop.object("calls_arithmetic.c")?, workshop.object("arithmetic.c")?];
+        assert_prints(controller.jitlink()?.args(objects), "9 16 1.75\n");
+    }
     let maths = workshop.object("maths.c")?;
     assert_prints(controller.jitlink()?.arg(maths), "-0.9900 15.5885 24.0000\n");
     Ok(())
