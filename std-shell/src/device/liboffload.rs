@@ -53,7 +53,7 @@ impl Loan {
 
     /// Takes the handlers back, and waits for those that are running.
     pub(super) fn end(self) -> Result<(), Stalled> {
-        let patience = self.listing.0.shared.options.patience;
+        let patience = self.listing.0.shared.options.limits.longest_wait();
         drop(self.listing);
         let is_late = self.returned.recv_timeout(patience) == Err(RecvTimeoutError::Timeout);
         if is_late { Err(Stalled::default()) } else { Ok(()) }

@@ -10,7 +10,6 @@ use super::log;
 /// The settings of a [`Server`](super::Server).
 pub struct Options {
     pub(super) limits: Limits,
-    pub(super) patience: Duration,
     pub(super) log: Box<dyn Fn(Event<'_>) + Send + Sync>,
     pub(super) joins_liboffload: bool,
 }
@@ -24,12 +23,7 @@ impl Default for Options {
 impl Options {
     /// The defaults, which each method names.
     pub fn new() -> Self {
-        Self {
-            limits: Limits::new(),
-            patience: Limits::PATIENCE,
-            log: Box::new(log::to_stderr()),
-            joins_liboffload: true,
-        }
+        Self { limits: Limits::new(), log: Box::new(log::to_stderr()), joins_liboffload: true }
     }
 
     /// Sets the most ports for one image. By default there is one for each resident wave, up to the
@@ -51,7 +45,7 @@ impl Options {
 
     /// Sets how long a drain, or a handler that blocks, waits for a wave. The default is 10 seconds.
     pub fn patience(self, patience: Duration) -> Self {
-        Self { limits: self.limits.patience(patience), patience, ..self }
+        Self { limits: self.limits.patience(patience), ..self }
     }
 
     /// Sets what is told of unknown opcodes and other trouble, on the thread that serves. The

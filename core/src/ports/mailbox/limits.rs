@@ -12,9 +12,6 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The default [patience](Self::patience).
-    pub const PATIENCE: Duration = Duration::from_secs(10);
-
     /// As many ports as the layout allows, streams of 64 MiB, 1 GiB buffered in all, and a patience
     /// of 10 seconds.
     pub const fn new() -> Self {
@@ -22,7 +19,7 @@ impl Limits {
             max_ports: u32::MAX,
             max_stream: 64 << 20,
             max_buffered: 1 << 30,
-            patience: Self::PATIENCE,
+            patience: Duration::from_secs(10),
         }
     }
 
@@ -45,6 +42,11 @@ impl Limits {
     /// Sets how long a drain, or a handler that blocks, waits for a wave.
     pub const fn patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// What [`patience`](Self::patience) has set.
+    pub const fn longest_wait(self) -> Duration {
+        self.patience
     }
 }
 
