@@ -48,12 +48,12 @@ impl Strings {
         if self.next.is_none() {
             return;
         }
-        let fits = piece.len() <= limit - self.bytes.len();
-        match if fits {
+        let claimed = if piece.len() <= limit - self.bytes.len() {
             claim.grow(piece.len()).map_err(Fault::from)
         } else {
             Err(Fault::TooLong(limit))
-        } {
+        };
+        match claimed {
             Ok(()) => self.bytes.extend_from_slice(piece),
             Err(fault) => {
                 claim.shrink(self.bytes.len());

@@ -44,10 +44,14 @@ pub(super) fn wide(output: &mut Output, style: Style, bytes: &[u8]) -> Result<()
     let (mut count, mut len) = (0, 0);
     for code in codes.clone().take_while(|&code| code != 0) {
         // Beyond the precision there need be no character.
-        if len == longest || len + character(code)?.len_utf8() > longest {
+        if len == longest {
             break;
         }
-        (count, len) = (count + 1, len + character(code)?.len_utf8());
+        let longer = len + character(code)?.len_utf8();
+        if longer > longest {
+            break;
+        }
+        (count, len) = (count + 1, longer);
     }
     output.characters(style, len, codes.take(count).filter_map(char::from_u32))
 }
