@@ -2,6 +2,8 @@
 // work.rs does the same work, with the same random numbers, on jitport. So does the PEER "c",
 // through jitport's C library.
 
+#include "../../programs/footprint.h"
+
 #include <asmjit/core.h>
 #include <jitport.h>
 #include <sys/mman.h>
@@ -13,7 +15,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -162,23 +163,6 @@ template <class Work> double seconds(Work work) {
   auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-double private_and_shared_memory() {
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  double total = 0, kib;
-  for (std::string word; rollup >> word;)
-    if ((word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kib)
-      total += kib * 1024;
-  return total;
-}
-
-double mappings() {
-  std::ifstream maps("/proc/self/maps");
-  double count = 0;
-  for (std::string line; std::getline(maps, line);)
-    count++;
-  return count;
 }
 
 template <class Heap, class... Options>

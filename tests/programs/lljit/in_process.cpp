@@ -1,12 +1,12 @@
 // LLJIT in one process: in_process heap|default ACT [FILE]
 
+#include "../footprint.h"
 #include "common.h"
 
 #include <llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h>
 #include <llvm/Support/FormatVariadic.h>
 
 #include <chrono>
-#include <fstream>
 
 using namespace llvm::jitlink;
 using jitport::HeapMemoryManager;
@@ -55,21 +55,6 @@ void linkAndCall(LLJIT &jit, ResourceTrackerSP tracker, std::string object, int3
   CHECK(orExit(jit.lookup(name)).toPtr<int(int)>()(7) == 7 + number);
 }
 
-/// PSS without the program's and the libraries' own files.
-double privateAndSharedMemory() {
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  double total = 0, kib;
-  for (std::string word; rollup >> word;)
-    if ((word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kib)
-      total += kib * 1024;
-  return total;
-}
-
-double mappings() {
-  std::ifstream maps("/proc/self/maps");
-  return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
-}
-
 extern "C" const void *_Unwind_Find_FDE(void *address, void *bases[3]);
 
 bool hasUnwindTable(ExecutorAddr function) {
@@ -80,13 +65,13 @@ bool hasUnwindTable(ExecutorAddr function) {
 /// Prints the growth of memory and of mappings for 20,000 modules, and the seconds for each.
 [[noreturn]] void modules(LLJIT &jit, const std::string &object) {
   constexpr int COUNT = 20'000;
-  double memoryBefore = privateAndSharedMemory(), mappingsBefore = mappings();
+  double memoryBefore = private_and_shared_memory(), mappingsBefore = mappings();
   auto start = std::chrono::steady_clock::now();
   for (int number = 0; number < COUNT; number++)
     linkAndCall(jit, jit.getMainJITDylib().getDefaultResourceTracker(), object, number);
   std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  printf("%.0f %.0f %.9g\n", privateAndSharedMemory() - memoryBefore, mappings() - mappingsBefore,
-         time.count() / COUNT);
+  printf("%.0f %.0f %.9g\n", private_and_shared_memory() - memoryBefore,
+         mappings() - mappingsBefore, time.count() / COUNT);
   // An older libgcc looks at the newest table first, and sorts all that it passes.
   CHECK(hasUnwindTable(orExit(jit.lookup("module_19999"))));
   fflush(stdout);
