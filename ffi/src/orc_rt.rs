@@ -6,7 +6,7 @@ use core::ffi::c_void;
 
 use jitport_core::Escaped;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, Status};
-use jitport_core::memory::{ActionPair, Segment, SlabMap};
+use jitport_core::memory::slab::{ActionPair, Segment, SlabMap};
 use jitport_core::platform::{Addr, Span, WrapperResult};
 
 use crate::arguments::required;

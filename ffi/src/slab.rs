@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 
 use jitport_core::connection::sps::{self, Status};
-use jitport_core::memory::{
+use jitport_core::memory::slab::{
     Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
 };
 use jitport_core::platform::{Access, Addr, Span, WrapperResult};

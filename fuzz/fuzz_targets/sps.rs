@@ -5,7 +5,7 @@
 use jitport::Report;
 use jitport_core::connection::Setup;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, SeqOf, Status};
-use jitport_core::memory::{ActionPair, Segment};
+use jitport_core::memory::slab::{ActionPair, Segment};
 use jitport_core::platform::{Addr, Span};
 use libfuzzer_sys::fuzz_target;
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::thread;
 
 use jitport::device::{
-    Error, Exchange, Handled, Handler, HostDevice, HostImage, HostOptions, Mask, Options, Server,
+    DeviceError, Exchange, Handled, Handler, HostDevice, HostImage, HostOptions, Mask, Options,
+    Server,
 };
 
 /// Each lane sends a text, and gets back the number of its words.
@@ -29,7 +30,7 @@ impl Handler for WordCounter {
 }
 
 /// What a kernel would do, with lanes 0, 5 and 31 active.
-fn run_wave(image: &HostImage, wave: usize) -> Result<(), Error> {
+fn run_wave(image: &HostImage, wave: usize) -> Result<(), DeviceError> {
     let texts: Vec<_> = (0..32).map(|lane| "word ".repeat(wave + lane)).collect();
     let mut counts = Vec::new();
     image.call(COUNT_WORDS, Mask::from_bits(1 | 1 << 5 | 1 << 31), |exchange| {
@@ -41,7 +42,7 @@ fn run_wave(image: &HostImage, wave: usize) -> Result<(), Error> {
     Ok(())
 }
 
-fn main() -> Result<(), Error> {
+fn main() -> Result<(), DeviceError> {
     let server = Server::new(Options::new());
     server.register(Arc::new(WordCounter))?;
 

@@ -1,6 +1,6 @@
 //! Runs machine code in a second process, survives its crash, and carries on in a fresh one.
 
-use jitport::controller::{self, Error, Launcher};
+use jitport::controller::{self, ControllerError, Launcher};
 
 cfg_select! {
     target_arch = "x86_64" => {
@@ -13,7 +13,7 @@ cfg_select! {
     }
 }
 
-fn main() -> Result<(), Error> {
+fn main() -> Result<(), ControllerError> {
     controller::serve_if_spawned();
     let launcher = Launcher::this_program();
 
@@ -22,7 +22,7 @@ fn main() -> Result<(), Error> {
         let function = executor.load(code)?;
         match executor.run_int(function.addr(), 41) {
             Ok(result) => println!("it returned {result}"),
-            Err(Error::Died(death)) => println!("it died: {death}"),
+            Err(ControllerError::Died(death)) => println!("it died: {death}"),
             Err(other) => return Err(other),
         }
     }

@@ -6,10 +6,11 @@
 //! - [`ring`] carries calls between threads and processes over shared memory.
 //! - [`device`] serves GPU code that was built with LLVM's libc or sanitizers.
 //! - [`heap`] and [`buffer`] hold code and data that are compiled in this process.
+//! - [`slab`] holds what a linker in this process lays out.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 //! - [`tools`] makes that code known to the unwinder, gdb and perf.
 //!
-//! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`SlabMap`]. The
+//! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`slab`]. The
 //! other modules are Linux's alone.
 
 #![cfg_attr(
@@ -45,9 +46,7 @@ pub mod tools;
 #[cfg(target_os = "linux")]
 pub use dispatch::{Descriptors, Transport};
 pub use jitport_core::connection;
-pub use jitport_core::memory::{
-    Action, ActionPair, ActionRunner, Lifetime, Segment, SlabError, SlabMap,
-};
+pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsLock, OsThread};

@@ -9,7 +9,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use jitport::device::{Error, Exit, ImageId, Libc, Options, Paths, Sanitizers, Server, blocking};
+use jitport::device::{
+    DeviceError, Exit, ImageId, Libc, Options, Paths, Sanitizers, Server, blocking,
+};
 
 use self::exchange::jitport_exchange;
 use self::image::jitport_image;
@@ -143,13 +145,13 @@ impl jitport_device_server_options {
     }
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
+impl From<DeviceError> for Failure {
+    fn from(error: DeviceError) -> Self {
         let status = match error {
-            Error::Platform(cause) => return cause.into(),
-            Error::NotAttached => JITPORT_ERROR_NOT_LIVE,
-            Error::AlreadyAttached | Error::InsideHandler => JITPORT_ERROR_BUSY,
-            Error::Stalled(_) => JITPORT_ERROR_TIMED_OUT,
+            DeviceError::Platform(cause) => return cause.into(),
+            DeviceError::NotAttached => JITPORT_ERROR_NOT_LIVE,
+            DeviceError::AlreadyAttached | DeviceError::InsideHandler => JITPORT_ERROR_BUSY,
+            DeviceError::Stalled(_) => JITPORT_ERROR_TIMED_OUT,
             _ => JITPORT_ERROR_INVALID,
         };
         Self::new(status, error)
@@ -219,7 +221,7 @@ pub unsafe extern "C" fn jitport_device_server_free(
     // SAFETY: C2.
     guard(|| unsafe {
         let outcome = server.as_ref().map_or(Ok(()), |server| server.0.stop());
-        if outcome != Err(Error::InsideHandler) {
+        if outcome != Err(DeviceError::InsideHandler) {
             free_handle(server)?;
         }
         Ok(outcome?)

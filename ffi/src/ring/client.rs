@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem;
 use core::ops::Range;
 
-use jitport_core::ports::ring::{Error, Refusal};
+use jitport_core::ports::ring::{Refusal, RingError};
 
 use super::{ports, wait};
 use crate::arguments::{array, output, required};
@@ -65,8 +65,8 @@ pub struct jitport_ring_reply {
 impl jitport_ring_reply {
     /// Returns the addresses that it lends.
     #[inline]
-    fn fill(&mut self, outcome: core::result::Result<&[u8], Error>) -> Result<Range<usize>> {
-        if let Err(Error::Refused(Refusal::Failed(code))) = outcome {
+    fn fill(&mut self, outcome: core::result::Result<&[u8], RingError>) -> Result<Range<usize>> {
+        if let Err(RingError::Refused(Refusal::Failed(code))) = outcome {
             self.code = code;
         }
         let bytes = outcome?;
@@ -145,7 +145,7 @@ pub extern "C" fn jitport_ring_client_receive(
         let (reply, client) = (output(reply, "reply")?, required(client, "client")?);
         let received = client.end.receive(wait(timeout_ns))?;
         reply.ticket = received.ticket.to_bits();
-        client.lent = reply.fill(received.outcome.map_err(Error::from))?;
+        client.lent = reply.fill(received.outcome.map_err(RingError::from))?;
         Ok(())
     })
 }

@@ -14,7 +14,7 @@ pub mod stream;
 use core::time::Duration;
 
 use jitport_core::ports::Wait;
-use jitport_core::ports::ring::{Error, Refusal};
+use jitport_core::ports::ring::{Refusal, RingError};
 
 #[cfg(not(feature = "std"))]
 use self::memory as ports;
@@ -37,23 +37,27 @@ pub(crate) fn nanoseconds(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(JITPORT_FOREVER)
 }
 
-fn status_for(error: Error) -> jitport_status {
+fn status_for(error: RingError) -> jitport_status {
     match error {
-        Error::WouldBlock | Error::TimedOut | Error::Interrupted => JITPORT_ERROR_TIMED_OUT,
-        Error::TooLarge { .. } | Error::Refused(Refusal::ReplyTooLarge) => JITPORT_ERROR_OVER_LIMIT,
-        Error::NothingInFlight => JITPORT_ERROR_INVALID,
-        Error::Refused(Refusal::Unhandled(_)) => JITPORT_ERROR_UNHANDLED,
-        Error::Refused(_) => JITPORT_ERROR_FAILED,
-        Error::Closed => JITPORT_ERROR_CLOSED,
-        Error::Platform(_) => JITPORT_ERROR_NO_MEMORY,
+        RingError::WouldBlock | RingError::TimedOut | RingError::Interrupted => {
+            JITPORT_ERROR_TIMED_OUT
+        }
+        RingError::TooLarge { .. } | RingError::Refused(Refusal::ReplyTooLarge) => {
+            JITPORT_ERROR_OVER_LIMIT
+        }
+        RingError::NothingInFlight => JITPORT_ERROR_INVALID,
+        RingError::Refused(Refusal::Unhandled(_)) => JITPORT_ERROR_UNHANDLED,
+        RingError::Refused(_) => JITPORT_ERROR_FAILED,
+        RingError::Closed => JITPORT_ERROR_CLOSED,
+        RingError::Platform(_) => JITPORT_ERROR_NO_MEMORY,
         _ => JITPORT_ERROR_PEER,
     }
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
+impl From<RingError> for Failure {
+    fn from(error: RingError) -> Self {
         match error {
-            Error::Platform(cause) => cause.into(),
+            RingError::Platform(cause) => cause.into(),
             _ => Self::new(status_for(error), error),
         }
     }

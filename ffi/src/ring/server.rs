@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use jitport_core::ports::Handled;
-use jitport_core::ports::ring::{ClientId, Error, Handler, Request};
+use jitport_core::ports::ring::{ClientId, Handler, Request, RingError};
 
 use super::{nanoseconds, ports, status_for};
 use crate::arguments::{Growing, array, output, required};
@@ -78,7 +78,7 @@ impl Handler for jitport_ring_server_options {
         if is_known { Handled::Yes } else { Handled::No }
     }
 
-    fn detached(&mut self, client: ClientId, why: Error) {
+    fn detached(&mut self, client: ClientId, why: RingError) {
         if let Some(detached) = self.detached {
             // SAFETY: C3.
             unsafe { detached(self.context, client.to_bits(), status_for(why)) }

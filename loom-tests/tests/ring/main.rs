@@ -8,7 +8,7 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use jitport_core::platform::fake::Fake;
-use jitport_core::ports::ring::{Client, Error, Handler, Receiver, Request, Sender, Server};
+use jitport_core::ports::ring::{Client, Handler, Receiver, Request, RingError, Sender, Server};
 use jitport_core::ports::{Handled, Wait};
 
 use rig::{Bell, Words, model, port, spawn};
@@ -22,7 +22,7 @@ fn one_way() -> (Sender<Words, Bell>, Receiver<Words, Bell>) {
     (sender, receiver)
 }
 
-fn read_byte(receiver: &mut Receiver<Words, Bell>, wait: Wait) -> Result<u8, Error> {
+fn read_byte(receiver: &mut Receiver<Words, Bell>, wait: Wait) -> Result<u8, RingError> {
     let mut byte = [0];
     receiver.read(&mut byte, wait).map(|_| byte[0])
 }
@@ -61,7 +61,10 @@ fn an_empty_ring_shows_nothing_or_a_whole_record() {
     model(|| {
         let (mut sender, mut receiver) = one_way();
         let writer = spawn(move || sender.write(&[7], Wait::Never).map(|_| mem::forget(sender)));
-        assert!(matches!(read_byte(&mut receiver, Wait::Never), Ok(7) | Err(Error::WouldBlock)));
+        assert!(matches!(
+            read_byte(&mut receiver, Wait::Never),
+            Ok(7) | Err(RingError::WouldBlock)
+        ));
         writer.join().unwrap().unwrap();
     });
 }
@@ -104,7 +107,7 @@ fn the_end_of_a_stream_does_not_overtake_its_last_record() {
         let (mut sender, mut receiver) = one_way();
         let writer = spawn(move || sender.write(&[7], Wait::Never));
         assert_eq!(read_byte(&mut receiver, Wait::Forever), Ok(7));
-        assert_eq!(read_byte(&mut receiver, Wait::Forever), Err(Error::Closed));
+        assert_eq!(read_byte(&mut receiver, Wait::Forever), Err(RingError::Closed));
         writer.join().unwrap().unwrap();
     });
 }

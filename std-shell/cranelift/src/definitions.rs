@@ -10,7 +10,7 @@ use cranelift_module::{
     DataId, FuncId, FuncOrDataId, Linkage, ModuleDeclarations, ModuleError, ModuleResult,
 };
 
-use crate::Error;
+use crate::JitError;
 use crate::error::shown;
 use crate::graph::{Graph, NodeId};
 use crate::object::{Maker, Target};
@@ -79,12 +79,12 @@ impl<T> Definitions<T> {
     }
 
     /// Takes the definition of `item` away from its name.
-    pub(crate) fn take(&mut self, item: FuncOrDataId) -> Result<NodeId, Error> {
+    pub(crate) fn take(&mut self, item: FuncOrDataId) -> Result<NodeId, JitError> {
         self.node(item).and_then(|_| self.replace(item, None)).ok_or_else(|| self.undefined(item))
     }
 
-    pub(crate) fn undefined(&self, item: FuncOrDataId) -> Error {
-        Error::Undefined(self.name(item).into())
+    pub(crate) fn undefined(&self, item: FuncOrDataId) -> JitError {
+        JitError::Undefined(self.name(item).into())
     }
 
     /// What to call `item`, which may be anonymous or from another module.
@@ -114,9 +114,10 @@ impl<T> Definitions<T> {
         &self,
         user: &str,
         target: Target,
-        resolve: impl FnOnce(Import<'_>) -> Result<Option<S>, Error>,
-    ) -> Result<Binding<S>, Error> {
-        let unresolved = |name: &str| Error::Unresolved { user: user.into(), symbol: name.into() };
+        resolve: impl FnOnce(Import<'_>) -> Result<Option<S>, JitError>,
+    ) -> Result<Binding<S>, JitError> {
+        let unresolved =
+            |name: &str| JitError::Unresolved { user: user.into(), symbol: name.into() };
         let import = |import: Import<'_>| {
             let name = import.name;
             resolve(import)?.map(Binding::Symbol).ok_or_else(|| unresolved(name))
@@ -156,9 +157,9 @@ impl<T> Definitions<T> {
     }
 }
 
-pub(crate) fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(), Error> {
+pub(crate) fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(), JitError> {
     let refusal = || format!("{} is thread-local data, which is not supported", shown(name));
-    if is_thread_local { Err(Error::Invalid(refusal())) } else { Ok(()) }
+    if is_thread_local { Err(JitError::Invalid(refusal())) } else { Ok(()) }
 }
 
 /// Implements Cranelift's `Module` for a type with a field `definitions`, and the methods

@@ -15,7 +15,7 @@ use crate::Crash;
 /// [`Backend`](ModuleError::Backend), and `downcast_ref` finds it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum JitError {
     /// A definition refers to a name that neither the module nor the host defines.
     #[error("{} refers to {}, which is not defined", shown(user), shown(symbol))]
     #[non_exhaustive]
@@ -55,19 +55,19 @@ pub enum Error {
     Crashed(Box<Crash>),
     /// The executor could not be started, or failed at something other than a call.
     #[error(transparent)]
-    Executor(#[from] controller::Error),
+    Executor(#[from] controller::ControllerError),
 }
 
-impl From<HeapError> for Error {
+impl From<HeapError> for JitError {
     fn from(error: HeapError) -> Self {
         Self::Runtime(error.into())
     }
 }
 
-impl From<Error> for ModuleError {
-    fn from(error: Error) -> Self {
+impl From<JitError> for ModuleError {
+    fn from(error: JitError) -> Self {
         match error {
-            Error::Compilation(error) => Self::Compilation(error),
+            JitError::Compilation(error) => Self::Compilation(error),
             other => Self::Backend(other.into()),
         }
     }

@@ -4,12 +4,12 @@ use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings::{self, Configurable, Flags};
 use cranelift_module::ModuleResult;
 
-use crate::Error;
+use crate::JitError;
 
 /// This CPU with all that it supports, and Cranelift's default flags except for `flags`.
 pub fn host_isa(flags: &[(&str, &str)]) -> ModuleResult<OwnedTargetIsa> {
     let unsupported =
-        |reason| Error::Invalid(format!("Cranelift cannot target this host: {reason}"));
+        |reason| JitError::Invalid(format!("Cranelift cannot target this host: {reason}"));
     finish(&cranelift_native::builder().map_err(unsupported)?, settings::builder(), flags)
 }
 

@@ -47,7 +47,7 @@ mod link;
 mod object;
 mod unwind;
 
-pub use error::Error;
+pub use error::JitError;
 pub use isa::host_isa;
 pub use isolated::{Crash, IsolatedModule};
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};

@@ -13,7 +13,7 @@ use cranelift_module::{
 };
 use jitport::heap::Section;
 
-use crate::Error;
+use crate::JitError;
 use crate::error::shown;
 use crate::link::{self, Fixup};
 use crate::unwind::{self, FrameInfo};
@@ -107,7 +107,7 @@ impl Maker<'_> {
         context: &mut Context,
         control: &mut ControlPlane,
         with_unwind: bool,
-    ) -> Result<Object, Error> {
+    ) -> Result<Object, JitError> {
         context.compile(self.isa, control).map_err(|error| error.inner)?;
         let code = context.compiled_code().expect("it has just been compiled");
         let buffer = &code.buffer;
@@ -129,7 +129,7 @@ impl Maker<'_> {
         align: u64,
         bytes: &[u8],
         relocs: &[ModuleReloc],
-    ) -> Result<Object, Error> {
+    ) -> Result<Object, JitError> {
         let least = u64::from(self.isa.function_alignment().minimum).max(link::VENEER_LEN as u64);
         let (fixups, targets) = self.references(Some(id), bytes.len(), relocs)?;
         Ok(Object {
@@ -143,7 +143,7 @@ impl Maker<'_> {
         })
     }
 
-    pub(crate) fn data(&self, data: &DataDescription, writable: bool) -> Result<Object, Error> {
+    pub(crate) fn data(&self, data: &DataDescription, writable: bool) -> Result<Object, JitError> {
         let pointer = if self.isa.pointer_bytes() == 8 { Reloc::Abs8 } else { Reloc::Abs4 };
         let (len, contents) = match &data.init {
             Init::Uninitialized => return Err(self.invalid("is given neither bytes nor a size")),
@@ -171,7 +171,7 @@ impl Maker<'_> {
         own: Option<FuncId>,
         len: usize,
         relocs: &[ModuleReloc],
-    ) -> Result<(Box<[Fixup]>, Box<[Target]>), Error> {
+    ) -> Result<(Box<[Fixup]>, Box<[Target]>), JitError> {
         let reference = |reloc: &ModuleReloc| {
             let mut fixup = Fixup { offset: reloc.offset, kind: reloc.kind, addend: reloc.addend };
             fixup.check(len).map_err(|reason| fixup.error(&self.name, reason))?;
@@ -182,17 +182,17 @@ impl Maker<'_> {
             Ok((fixup, if is_own { Target::Itself } else { target }))
         };
         let (fixups, targets): (Vec<_>, Vec<_>) =
-            relocs.iter().map(reference).collect::<Result<_, Error>>()?;
+            relocs.iter().map(reference).collect::<Result<_, JitError>>()?;
         Ok((fixups.into(), targets.into()))
     }
 
-    fn alignment(&self, align: u64) -> Result<usize, Error> {
+    fn alignment(&self, align: u64) -> Result<usize, JitError> {
         let valid = usize::try_from(align).ok().filter(|align| align.is_power_of_two());
         valid
             .ok_or_else(|| self.invalid(format_args!("has the alignment {align}, no power of two")))
     }
 
-    fn invalid(&self, fault: impl std::fmt::Display) -> Error {
-        Error::Invalid(format!("{} {fault}", shown(&self.name)))
+    fn invalid(&self, fault: impl std::fmt::Display) -> JitError {
+        JitError::Invalid(format!("{} {fault}", shown(&self.name)))
     }
 }

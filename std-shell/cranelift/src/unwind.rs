@@ -8,13 +8,13 @@ use cranelift_codegen::isa::unwind::UnwindInfo;
 pub(crate) use cranelift_codegen::isa::unwind::systemv::UnwindInfo as FrameInfo;
 use jitport::Addr;
 
-use crate::Error;
+use crate::JitError;
 
 /// How to unwind `code`, unless the target's `unwind_info` flag is off.
 pub(crate) fn describe(
     code: &CompiledCode,
     isa: &dyn TargetIsa,
-) -> Result<Option<FrameInfo>, Error> {
+) -> Result<Option<FrameInfo>, JitError> {
     Ok(match code.create_unwind_info(isa)? {
         Some(UnwindInfo::SystemV(info)) if isa.flags().unwind_info() => Some(info),
         _ => None,
@@ -26,7 +26,7 @@ pub(crate) fn describe(
 pub(crate) fn table<'a>(
     isa: &dyn TargetIsa,
     functions: impl IntoIterator<Item = (Addr, &'a FrameInfo)>,
-) -> Result<Vec<u8>, Error> {
+) -> Result<Vec<u8>, JitError> {
     let mut functions = functions.into_iter().peekable();
     let Some(common) = functions.peek().and_then(|_| isa.create_systemv_cie()) else {
         return Ok(Vec::new());
@@ -37,7 +37,7 @@ pub(crate) fn table<'a>(
         table.add_fde(common, info.to_fde(Address::Constant(addr.get())));
     }
     let mut section = EhFrame(EndianVec::new(NativeEndian::default()));
-    let unwritable = |error| Error::Invalid(format!("cannot write an unwind table: {error}"));
+    let unwritable = |error| JitError::Invalid(format!("cannot write an unwind table: {error}"));
     table.write_eh_frame(&mut section).map_err(unwritable)?;
     let mut bytes = section.0.into_vec();
     // Unwinders read entries until one has no length.

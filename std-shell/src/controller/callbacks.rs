@@ -10,7 +10,7 @@ use jitport_core::connection::sps::{self, Decode, Encode};
 use jitport_core::connection::{Failure, Reply};
 use jitport_core::platform::Addr;
 
-use super::{Error, Remote};
+use super::{ControllerError, Remote};
 use crate::dispatch::lock;
 use crate::{Os, extension};
 
@@ -80,7 +80,7 @@ impl Remote {
     ///
     /// In C it is `Result dispatch(void *context, const void *tag, const char *args, size_t len)`,
     /// with the [result](jitport_core::platform::RawResult) of a wrapper function.
-    pub fn dispatch(&self) -> Result<(Addr, Addr), Error> {
+    pub fn dispatch(&self) -> Result<(Addr, Addr), ControllerError> {
         use jitport_core::connection::llvm::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
         Ok((self.required(DISPATCH_FUNCTION)?, self.required(DISPATCH_CONTEXT)?))
     }

@@ -15,7 +15,7 @@ use crate::{Cause, Report};
 /// After the first three the executor is gone, and every later operation fails the same way.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum ControllerError {
     /// The executor crashed, exited, ran into a limit or was killed.
     #[error("the executor died: {0}")]
     Died(Box<Death>),
@@ -42,7 +42,7 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-impl From<PlatformError> for Error {
+impl From<PlatformError> for ControllerError {
     fn from(error: PlatformError) -> Self {
         Self::Io(io::Error::new(io::Error::from_raw_os_error(error.code()).kind(), error))
     }

@@ -17,7 +17,7 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, recvmsg};
 
 use super::child::Child;
-use super::{Controller, Error};
+use super::{Controller, ControllerError};
 use crate::dispatch::{Descriptors, Transport};
 use crate::extension;
 use crate::ring::RingStream;
@@ -123,7 +123,7 @@ impl Launcher {
     }
 
     /// Starts an executor, and waits until it is ready.
-    pub fn spawn(&self) -> Result<Controller, Error> {
+    pub fn spawn(&self) -> Result<Controller, ControllerError> {
         let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
             let ((their_input, output), (input, their_output)) = (io::pipe()?, io::pipe()?);
             let child = self.start([their_input.as_fd(), their_output.as_fd()], None)?;
@@ -175,7 +175,7 @@ impl Launcher {
     }
 
     /// An offer of a ring carries a descriptor, and a Setup does not.
-    fn ring_or_socket(&self, socket: UnixStream) -> Result<Box<dyn Transport>, Error> {
+    fn ring_or_socket(&self, socket: UnixStream) -> Result<Box<dyn Transport>, ControllerError> {
         let timeout = self.options.start_timeout;
         socket.set_read_timeout(Some(timeout.max(Duration::from_micros(1))))?;
         let peek = || {
@@ -183,7 +183,7 @@ impl Launcher {
             recvmsg(&socket, &mut [io::IoSliceMut::new(&mut [0])], no_room, RecvFlags::PEEK)
         };
         let first = match retry_on_intr(peek) {
-            Err(Errno::AGAIN) => return Err(Error::Silent(timeout)),
+            Err(Errno::AGAIN) => return Err(ControllerError::Silent(timeout)),
             first => first.map_err(io::Error::from)?,
         };
         socket.set_read_timeout(None)?;

@@ -7,7 +7,7 @@ use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::DecodeError;
 use jitport_core::platform::Addr;
 
-use super::{Error, Remote};
+use super::{ControllerError, Remote};
 
 /// A library that the executor has opened, or its process. The protocol has no way to close one.
 #[derive(Clone, Debug)]
@@ -18,21 +18,21 @@ pub struct Library {
 
 impl Remote {
     /// Opens a shared library in the executor, as `dlopen` would there.
-    pub fn open(&self, path: impl AsRef<Path>) -> Result<Library, Error> {
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Library, ControllerError> {
         let (manager, path) = (self.required(names::DYLIB_INSTANCE[0])?, path.as_ref().as_os_str());
         let handle = self.ask(names::OPEN[0], (manager, path.as_bytes(), 0u64))?;
         Ok(Library { remote: self.clone(), handle })
     }
 
     /// The executor's process: its C library, and every library that was opened.
-    pub fn process(&self) -> Result<Library, Error> {
+    pub fn process(&self) -> Result<Library, ControllerError> {
         self.open("")
     }
 }
 
 impl Library {
     /// The address of the symbol `name`, if there is one.
-    pub fn lookup(&self, name: &str) -> Result<Option<Addr>, Error> {
+    pub fn lookup(&self, name: &str) -> Result<Option<Addr>, ControllerError> {
         let Self { remote, handle } = self;
         let optional = [(name, false)];
         let (count, answer): (u64, Option<Addr>) = if remote.symbol(names::RESOLVE[1]).is_some() {

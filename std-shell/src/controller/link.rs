@@ -14,7 +14,7 @@ use jitport_core::{Bytes, Text};
 
 use super::callbacks::Callbacks;
 use super::child::Child;
-use super::{Death, Error, PARTING_TIME, Remote};
+use super::{ControllerError, Death, PARTING_TIME, Remote};
 use crate::dispatch::{Endpoint, Handler};
 use crate::{Os, Report, extension};
 
@@ -75,28 +75,31 @@ impl Link {
         self.interrupted.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn explain(&self, error: CallError<Os>) -> Error {
+    pub(super) fn explain(&self, error: CallError<Os>) -> ControllerError {
         match error {
             CallError::Ended(ending) => self.fate(&ending),
             CallError::Platform(error) => error.into(),
-            other => Error::Failed(other.to_string()),
+            other => ControllerError::Failed(other.to_string()),
         }
     }
 
     /// What became of the executor. After this it no longer runs, if it is our child.
-    pub(super) fn fate(&self, ending: &Ending<Os>) -> Error {
+    pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
         // The endpoint's lock orders this after `note_interrupt`, if that is why the call ended.
         if self.interrupted.load(Ordering::Relaxed) {
-            return Error::Interrupted;
+            return ControllerError::Interrupted;
         }
         let went = matches!(ending, Ending::Closed | Ending::Violation(Violation::EndInsideFrame));
         // A process closes its descriptors a moment before its status can be had.
         let patience = if went || ending.is_clean() { PARTING_TIME } else { Duration::ZERO };
         let status = *self.status.get_or_init(|| self.child.as_ref()?.end_within(patience));
         if went || self.report.get().is_some() {
-            return Error::Died(Box::new(Death { status, report: self.report.get().cloned() }));
+            return ControllerError::Died(Box::new(Death {
+                status,
+                report: self.report.get().cloned(),
+            }));
         }
-        Error::Disconnected(ending.to_string())
+        ControllerError::Disconnected(ending.to_string())
     }
 }
 

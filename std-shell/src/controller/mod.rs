@@ -1,12 +1,12 @@
 //! Running code in another process, without LLVM.
 //!
 //! A [`Controller`] starts an executor, loads code into it and calls that code. A crash there is an
-//! [`Error`] here. Nothing that the executor does can corrupt this process, so it is all safe Rust.
+//! [`ControllerError`] here. Nothing that the executor does can corrupt this process, so it is all safe Rust.
 //!
 //! ```no_run
 //! use jitport::controller::{self, Launcher};
 //!
-//! fn main() -> Result<(), controller::Error> {
+//! fn main() -> Result<(), controller::ControllerError> {
 //!     controller::serve_if_spawned();
 //!
 //!     let executor = Launcher::this_program().spawn()?;
@@ -34,7 +34,7 @@ use std::time::Duration;
 use jitport_core::connection::{Connection, Limits};
 
 pub use callbacks::Callback;
-pub use error::{Death, Error};
+pub use error::{ControllerError, Death};
 pub use launcher::{Launcher, Options, serve_if_spawned};
 pub use library::Library;
 pub use memory::{Region, Slab};
@@ -63,7 +63,7 @@ pub struct Controller {
 
 impl Controller {
     /// Controls the executor at the other end of `transport`, such as a socket to one that listens.
-    pub fn connect(transport: impl Transport, options: Options) -> Result<Self, Error> {
+    pub fn connect(transport: impl Transport, options: Options) -> Result<Self, ControllerError> {
         Self::start(Box::new(transport), None, options)
     }
 
@@ -71,7 +71,7 @@ impl Controller {
         transport: Box<dyn Transport>,
         child: Option<Arc<Child>>,
         options: Options,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, ControllerError> {
         let limits = Limits::new().concurrent_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
         let mut this = Self { remote: Remote(endpoint), supervisor: None };
@@ -88,11 +88,11 @@ impl Controller {
         drop(greeting);
         match timer.join() {
             Ok(None) => outcome.map(|()| this),
-            _ => Err(Error::Silent(options.start_timeout)),
+            _ => Err(ControllerError::Silent(options.start_timeout)),
         }
     }
 
-    fn greet(&mut self, options: Options) -> Result<(), Error> {
+    fn greet(&mut self, options: Options) -> Result<(), ControllerError> {
         let endpoint = Arc::clone(&self.remote.0);
         self.link().learn(&endpoint.read_setup().map_err(|ending| self.link().fate(&ending))?)?;
         let supervisor = thread::Builder::new().name("jitport-controller".into());
@@ -103,14 +103,18 @@ impl Controller {
         self.say_hello(options)
     }
 
-    fn say_hello(&self, options: Options) -> Result<(), Error> {
+    fn say_hello(&self, options: Options) -> Result<(), ControllerError> {
         let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
         let hello: extension::Hello = (options.call_timeout.map(nanos), options.max_memory);
         let enforced = self.value(extension::KEY).is_some() && {
             self.remote.0.update(Connection::expect_explicit_peer);
             self.call(self.required(extension::HELLO)?, hello)?
         };
-        if enforced || hello == (None, None) { Ok(()) } else { Err(Error::Unsupported("limits")) }
+        if enforced || hello == (None, None) {
+            Ok(())
+        } else {
+            Err(ControllerError::Unsupported("limits"))
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use jitport_core::connection::{Peer, Ticket};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
-use super::Error;
+use super::ControllerError;
 use super::link::{Link, MAX_DESCRIPTION_LEN};
 use crate::Os;
 use crate::dispatch::Endpoint;
@@ -64,7 +64,7 @@ impl Remote {
         &self,
         function: Addr,
         args: impl Encode,
-    ) -> Result<R, Error> {
+    ) -> Result<R, ControllerError> {
         Ok(sps::decode(&self.call_for_bytes(function, args)?)?)
     }
 
@@ -73,7 +73,7 @@ impl Remote {
         &self,
         function: Addr,
         args: impl Encode,
-    ) -> Result<Pending<R>, Error> {
+    ) -> Result<Pending<R>, ControllerError> {
         let args = sps::encode(&Os, &args)?;
         let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
         let ticket = self.0.check_process().and_then(begin);
@@ -82,17 +82,21 @@ impl Remote {
     }
 
     /// Calls an `int (void)`.
-    pub fn run(&self, function: Addr) -> Result<i32, Error> {
+    pub fn run(&self, function: Addr) -> Result<i32, ControllerError> {
         self.call(self.required(names::RUN_AS_VOID_FUNCTION.released)?, function)
     }
 
     /// Calls an `int (int)`.
-    pub fn run_int(&self, function: Addr, argument: i32) -> Result<i32, Error> {
+    pub fn run_int(&self, function: Addr, argument: i32) -> Result<i32, ControllerError> {
         self.call(self.required(names::RUN_AS_INT_FUNCTION.released)?, (function, argument))
     }
 
     /// Calls an `int (int argc, char **argv)`. `args` is all of `argv`, the program's name included.
-    pub fn run_main(&self, function: Addr, args: &[impl AsRef<[u8]>]) -> Result<i32, Error> {
+    pub fn run_main(
+        &self,
+        function: Addr,
+        args: &[impl AsRef<[u8]>],
+    ) -> Result<i32, ControllerError> {
         let args = SeqOf(args.iter().map(AsRef::as_ref));
         // It is an `int`, widened.
         self.call(self.required(names::RUN_AS_MAIN.released)?, (function, args))
@@ -100,14 +104,14 @@ impl Remote {
     }
 
     /// Fails as any operation would, if the executor is known to be gone. It sends nothing.
-    pub fn check(&self) -> Result<(), Error> {
+    pub fn check(&self) -> Result<(), ControllerError> {
         self.0.check_process().map_err(|error| self.link().explain(error))?;
         let ending = self.0.update(|connection| connection.ending().cloned());
         ending.map_or(Ok(()), |ending| Err(self.link().fate(&ending)))
     }
 
     /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
-    /// call. Every pending and later operation fails with [`Error::Interrupted`].
+    /// call. Every pending and later operation fails with [`ControllerError::Interrupted`].
     ///
     /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
     pub fn interrupt(&self) {
@@ -129,15 +133,15 @@ impl Remote {
         &self.0.handler
     }
 
-    pub(super) fn required(&self, name: &'static str) -> Result<Addr, Error> {
-        self.symbol(name).ok_or(Error::Unsupported(name))
+    pub(super) fn required(&self, name: &'static str) -> Result<Addr, ControllerError> {
+        self.symbol(name).ok_or(ControllerError::Unsupported(name))
     }
 
     pub(super) fn call_for_bytes(
         &self,
         function: Addr,
         args: impl Encode,
-    ) -> Result<Bytes<Os>, Error> {
+    ) -> Result<Bytes<Os>, ControllerError> {
         self.0.call(function, &sps::encode(&Os, &args)?).map_err(|error| self.link().explain(error))
     }
 
@@ -146,22 +150,26 @@ impl Remote {
         &self,
         name: &'static str,
         args: impl Encode,
-    ) -> Result<T, Error> {
+    ) -> Result<T, ControllerError> {
         sps::decode::<Expected<T, Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
             .0
             .map_err(refusal)
     }
 
-    /// Calls a function that returns an `Error`.
-    pub(super) fn tell(&self, name: &'static str, args: impl Encode) -> Result<(), Error> {
+    /// Calls a function that returns an `ControllerError`.
+    pub(super) fn tell(
+        &self,
+        name: &'static str,
+        args: impl Encode,
+    ) -> Result<(), ControllerError> {
         sps::decode::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
             .0
             .map_err(refusal)
     }
 }
 
-fn refusal(Escaped(text): Escaped<'_>) -> Error {
-    Error::Failed(Escaped(&text[..text.len().min(MAX_DESCRIPTION_LEN)]).to_string())
+fn refusal(Escaped(text): Escaped<'_>) -> ControllerError {
+    ControllerError::Failed(Escaped(&text[..text.len().min(MAX_DESCRIPTION_LEN)]).to_string())
 }
 
 impl fmt::Debug for Remote {
@@ -172,7 +180,7 @@ impl fmt::Debug for Remote {
 
 impl<R: for<'a> Decode<'a>> Pending<R> {
     /// Waits for the result.
-    pub fn wait(mut self) -> Result<R, Error> {
+    pub fn wait(mut self) -> Result<R, ControllerError> {
         let answer = self.remote.0.wait(self.ticket.take().expect("only dropping follows a wait"));
         Ok(sps::decode(&answer.map_err(|error| self.remote.link().explain(error))?)?)
     }

@@ -13,7 +13,9 @@ use jitport_core::ports::{Chain, mailbox};
 
 use super::blocking::Napper;
 use super::threads::lock;
-use super::{Device, Error, Event, EventKind, Exchange, Handled, Handler, Image, ImageId, Options};
+use super::{
+    Device, DeviceError, Event, EventKind, Exchange, Handled, Handler, Image, ImageId, Options,
+};
 use crate::{Addr, Os};
 
 thread_local! {
@@ -32,7 +34,7 @@ pub(super) struct Shared {
 
 impl Shared {
     /// A server with all the handlers so far, which this thread runs for the rest of its life.
-    pub(super) fn build(self: Arc<Self>) -> Result<Core, Error> {
+    pub(super) fn build(self: Arc<Self>) -> Result<Core, DeviceError> {
         let mut handlers = lock(&self.handlers).clone();
         SERVING.set(Addr::from_ptr(&*self));
         let mut core = Core::new(&Os, self.options.limits, move |event| self.log(event))?;
@@ -72,7 +74,7 @@ impl Registered {
         Self(handler)
     }
 
-    pub(super) fn install(&self, core: &mut Core) -> Result<(), Error> {
+    pub(super) fn install(&self, core: &mut Core) -> Result<(), DeviceError> {
         self.0.clone().install(core)
     }
 
@@ -89,12 +91,12 @@ impl PartialEq for Registered {
 }
 
 trait AnyHandler: Send + Sync {
-    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), Error>;
+    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), DeviceError>;
     fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled;
 }
 
 impl<H: Handler + Send + Sync + 'static> AnyHandler for H {
-    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), Error> {
+    fn install(self: Arc<Self>, core: &mut Core) -> Result<(), DeviceError> {
         core.register(Guarded(self))
     }
 

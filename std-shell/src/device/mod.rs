@@ -23,7 +23,7 @@
 //!     wave.recv(|lane, packet| assert_eq!(packet[0], 2 * lane as u64))
 //! })?;
 //! server.stop()?;
-//! # Ok::<(), jitport::device::Error>(())
+//! # Ok::<(), jitport::device::DeviceError>(())
 //! ```
 //!
 //! A *wave* of up to 64 *lanes* opens a *port* with an opcode, and then takes turns with the server
@@ -58,7 +58,7 @@ pub use jitport_core::ports::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
 pub use jitport_core::ports::mailbox::{
-    CLIENT_SYMBOL, Callback, CallbackFn, Claim, Error, Event, EventKind, Exchange, Handler,
+    CLIENT_SYMBOL, Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler,
     ImageId, Layout, Mask, MaskIter, Packet, Stalled, TooLong,
 };
 pub use jitport_core::ports::{ChainFull, Handled};

@@ -11,7 +11,7 @@ use super::liboffload::Loan;
 use super::per_process::PerProcess;
 use super::threads::lock;
 use super::worker::Worker;
-use super::{Error, Handler, Image, ImageId, Options};
+use super::{DeviceError, Handler, Image, ImageId, Options};
 use crate::{Addr, Os};
 
 /// Serves any number of images, on any number of devices, from one thread.
@@ -68,7 +68,7 @@ impl Server {
     pub fn register(
         &self,
         handler: Arc<impl Handler + Send + Sync + 'static>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), DeviceError> {
         let state = self.state()?;
         let (handler, mut handlers) =
             (Registered::new(handler), lock(&self.shared.handlers).clone());
@@ -82,7 +82,7 @@ impl Server {
     /// Starts the thread, or if the process has liboffload, gives the handlers to that.
     ///
     /// [`attach`](Self::attach) does this if need be. A started server stays as it is.
-    pub fn start(&self) -> Result<(), Error> {
+    pub fn start(&self) -> Result<(), DeviceError> {
         let mut state = self.state()?;
         if !self.hand_over(&mut state) {
             self.run(&mut state)?;
@@ -93,7 +93,7 @@ impl Server {
     /// Gives `image` ports of its own, and serves them. Do so before any of its kernels runs.
     ///
     /// The server keeps the image until it is detached.
-    pub fn attach(&self, image: impl Image + 'static) -> Result<Attached, Error> {
+    pub fn attach(&self, image: impl Image + 'static) -> Result<Attached, DeviceError> {
         let mut state = self.state()?;
         if self.hand_over(&mut state) {
             return Ok(Attached::HandedOver);
@@ -115,12 +115,12 @@ impl Server {
 
     /// Serves what `image` has sent, and then frees its ports. Its kernels must have ended.
     ///
-    /// After [`Error::Stalled`] the image is detached all the same.
-    pub fn detach(&self, image: ImageId) -> Result<(), Error> {
+    /// After [`DeviceError::Stalled`] the image is detached all the same.
+    pub fn detach(&self, image: ImageId) -> Result<(), DeviceError> {
         let mut state = self.state()?;
-        let State::Running(running) = &mut *state else { return Err(Error::NotAttached) };
+        let State::Running(running) = &mut *state else { return Err(DeviceError::NotAttached) };
         let position = running.images.iter().position(|&(id, _)| id == image);
-        running.images.remove(position.ok_or(Error::NotAttached)?);
+        running.images.remove(position.ok_or(DeviceError::NotAttached)?);
         let (mailboxes, outcome) = running.worker.detach(image);
         // Freeing may wait for other images' kernels, which must not hold up a flush.
         drop((state, mailboxes));
@@ -130,7 +130,7 @@ impl Server {
     /// Returns once every request that any wave had begun to send has been handled.
     ///
     /// Call it after a kernel has ended: a wave does not wait for its last one-way message.
-    pub fn flush(&self) -> Result<(), Error> {
+    pub fn flush(&self) -> Result<(), DeviceError> {
         match &*self.state()? {
             State::Running(running) => {
                 Ok(running.worker.ask(|core, bell| core.drain(None, bell))?)
@@ -141,7 +141,7 @@ impl Server {
 
     /// [Detaches](Self::detach) every image and ends the thread, or takes the handlers back from
     /// liboffload, once they have finished what they are doing. The server can be started again.
-    pub fn stop(&self) -> Result<(), Error> {
+    pub fn stop(&self) -> Result<(), DeviceError> {
         let mut state = self.state()?;
         match mem::take(&mut *state) {
             State::Running(Running { worker, images, .. }) => worker.stop(ids(&images)).1,
@@ -155,9 +155,9 @@ impl Server {
         self.shared.unhandled.load(Relaxed)
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>, Error> {
+    fn state(&self) -> Result<MutexGuard<'_, State>, DeviceError> {
         if self.shared.is_entered() {
-            return Err(Error::InsideHandler);
+            return Err(DeviceError::InsideHandler);
         }
         Ok(self.state.lock())
     }
@@ -173,7 +173,7 @@ impl Server {
         matches!(state, State::HandedOver(_))
     }
 
-    fn run<'s>(&self, state: &'s mut State) -> Result<&'s mut Running, Error> {
+    fn run<'s>(&self, state: &'s mut State) -> Result<&'s mut Running, DeviceError> {
         if let State::Running(running) = state {
             return Ok(running);
         }
@@ -191,7 +191,7 @@ fn ids(images: &[(ImageId, Addr)]) -> Vec<ImageId> {
 impl Drop for Server {
     fn drop(&mut self) {
         // A handler has dropped the last reference. The thread stops when that handler returns.
-        if self.stop() == Err(Error::InsideHandler)
+        if self.stop() == Err(DeviceError::InsideHandler)
             && let State::Running(running) = &*self.state.lock()
         {
             running.worker.post_stop(ids(&running.images));

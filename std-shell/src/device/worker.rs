@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use jitport_core::platform::{Doorbell, Image, Platform, Signal};
-use jitport_core::ports::mailbox::{Error, ImageId, Mailbox, Server};
+use jitport_core::ports::mailbox::{DeviceError, ImageId, Mailbox, Server};
 
 use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Spinner, lock, mpsc};
 
@@ -21,7 +21,7 @@ const POLLS_PER_PAUSE: usize = 8;
 type Job<P, I> = Box<dyn FnOnce(&mut Server<P, I>, &Bell<P, I>) -> ControlFlow<()> + Send>;
 
 /// The mailboxes that a server has let go, for the caller to drop, and how their drain went.
-pub(super) type Released<P, I> = (Vec<Mailbox<P, I>>, Result<(), Error>);
+pub(super) type Released<P, I> = (Vec<Mailbox<P, I>>, Result<(), DeviceError>);
 
 struct Mail<P: Platform, I: Image> {
     jobs: VecDeque<Job<P, I>>,
@@ -55,8 +55,8 @@ pub(super) struct Worker<P: Platform, I: Image> {
 impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
     /// Starts a thread that runs the server that `build` makes there.
     pub(super) fn start(
-        build: impl FnOnce() -> Result<Server<P, I>, Error> + Send + 'static,
-    ) -> Result<Self, Error> {
+        build: impl FnOnce() -> Result<Server<P, I>, DeviceError> + Send + 'static,
+    ) -> Result<Self, DeviceError> {
         let mail = Mutex::new(Mail { jobs: VecDeque::new(), sleeping_on: None });
         let inbox = Inbox { mail, filled: Condvar::new(), has_jobs: AtomicBool::new(false) };
         let inbox = Arc::new(inbox);
@@ -125,7 +125,7 @@ fn release<P: Platform, I: Image>(
     drained: Option<ImageId>,
     images: &[ImageId],
 ) -> Released<P, I> {
-    let outcome = server.drain(drained, bell).map_err(Error::from);
+    let outcome = server.drain(drained, bell).map_err(DeviceError::from);
     (images.iter().filter_map(|&image| server.detach(image).ok()).collect(), outcome)
 }
 

@@ -9,7 +9,7 @@ use jitport_core::ports::{Wait, ring};
 use super::doorbell::FutexDoorbell;
 use super::handshake::End;
 use super::memory::Memory;
-use super::{Credentials, Error, Reply, Ticket};
+use super::{Credentials, Reply, RingError, Ticket};
 use crate::Os;
 
 /// One port of a [`Server`](super::Server). Give each thread that calls its own.
@@ -47,26 +47,26 @@ impl Client {
     ///
     /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
     #[inline]
-    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], Error> {
+    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         self.0.call(opcode, bytes, wait)
     }
 
     /// Sends a message that gets no reply.
     #[inline]
-    pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), Error> {
+    pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.0.post(opcode, bytes, wait)
     }
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
     /// flight.
     #[inline]
-    pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, Error> {
+    pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.0.request(opcode, bytes, wait)
     }
 
     /// The next reply, in the order in which the server answered.
     #[inline]
-    pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, Error> {
+    pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
         self.0.receive(wait)
     }
 }

@@ -46,7 +46,7 @@ mod stream;
 pub use client::Client;
 pub use handle::Handle;
 pub use jitport_core::ports::ring::{
-    ClientId, Deferred, Error, Handler, Refusal, Reply, Request, Ticket, Violation,
+    ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
 };
 pub use jitport_core::ports::{ChainFull, Handled, Wait};
 pub use options::{Credentials, Options};

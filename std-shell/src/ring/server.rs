@@ -15,8 +15,8 @@ use super::handshake::{End, Rebuff};
 use super::memory::Memory;
 use super::poller::{Poller, SeatDoorbell, Source};
 use super::{
-    ChainFull, Client, ClientId, Credentials, Deferred, Error, Handle, Handled, Handler, Options,
-    Request, Wait,
+    ChainFull, Client, ClientId, Credentials, Deferred, Handle, Handled, Handler, Options, Request,
+    RingError, Wait,
 };
 use crate::Os;
 
@@ -156,7 +156,7 @@ impl<'h> Server<'h> {
     /// Turns all clients away for good, and handles each message that was sent with success.
     ///
     /// It waits up to a second for clients to read long replies. Requests that are still deferred
-    /// fail with [`Error::Closed`].
+    /// fail with [`RingError::Closed`].
     pub fn stop(&mut self) {
         self.is_stopped = true;
         self.resting.clear();
@@ -164,7 +164,7 @@ impl<'h> Server<'h> {
         let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
         while let Some(left) = deadline.checked_sub(now())
-            && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(Error::Interrupted)
+            && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(RingError::Interrupted)
         {
             self.attend_to_events();
         }
@@ -269,7 +269,7 @@ impl Handler for AnyHandler<'_> {
         self.0.attached(client);
     }
 
-    fn detached(&mut self, client: ClientId, why: Error) {
+    fn detached(&mut self, client: ClientId, why: RingError) {
         self.0.detached(client, why);
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jitport_core::ports::Wait;
-use jitport_core::ports::ring::{Error, Limits, Receiver, Sender};
+use jitport_core::ports::ring::{Limits, Receiver, RingError, Sender};
 
 use super::doorbell::{FutexDoorbell, SocketDoorbell};
 use super::handshake::End;
@@ -70,7 +70,7 @@ impl RingStream {
         }
         match self.receiver.lock().read(buf, Wait::Forever) {
             Ok(len) => Ok(len),
-            Err(Error::Closed | Error::PeerGone) => Ok(0),
+            Err(RingError::Closed | RingError::PeerGone) => Ok(0),
             Err(error) => Err(io::Error::new(ErrorKind::InvalidData, error)),
         }
     }
@@ -83,11 +83,12 @@ impl RingStream {
         let mut half = self.sender.lock();
         while !bytes.is_empty() {
             let is_last_try = self.is_interrupted.load(Relaxed);
-            match half.as_mut().map_or(Err(Error::Closed), |sender| sender.write(bytes, LINGER)) {
+            match half.as_mut().map_or(Err(RingError::Closed), |sender| sender.write(bytes, LINGER))
+            {
                 Ok(written) => bytes = &bytes[written..],
-                Err(Error::TimedOut) if is_last_try => *half = None,
-                Err(Error::TimedOut) => {}
-                Err(error @ (Error::Closed | Error::PeerGone)) => {
+                Err(RingError::TimedOut) if is_last_try => *half = None,
+                Err(RingError::TimedOut) => {}
+                Err(error @ (RingError::Closed | RingError::PeerGone)) => {
                     return Err(io::Error::new(ErrorKind::BrokenPipe, error));
                 }
                 Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),

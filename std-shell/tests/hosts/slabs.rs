@@ -2,7 +2,8 @@
 
 use std::sync::mpsc::{self, Sender};
 
-use jitport::{Access, Action, ActionPair, ActionRunner, Os, Segment, SlabMap, Span};
+use jitport::slab::{Action, ActionPair, ActionRunner, Segment, SlabMap};
+use jitport::{Access, Os, Span};
 
 use crate::code::{call, returning};
 use crate::{MIB, page};

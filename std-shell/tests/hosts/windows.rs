@@ -7,7 +7,8 @@ use std::{env, iter, thread};
 
 use jitport::buffer::{CodeBuffer, DataBuffer};
 use jitport::heap::{CodeHeap, HeapOptions, Section, Strategy};
-use jitport::{Access, Addr, Os, Segment, Span};
+use jitport::slab::Segment;
+use jitport::{Access, Addr, Os, Span};
 use jitport_core::platform::Pages;
 use windows_sys::Win32::Foundation::{EXCEPTION_ACCESS_VIOLATION, EXCEPTION_BREAKPOINT};
 use windows_sys::Win32::System::Diagnostics::Debug::{

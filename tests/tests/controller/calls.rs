@@ -4,7 +4,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use jitport::Addr;
-use jitport::controller::{Callback, Controller, Error, Library, Pending, Region, Remote, Slab};
+use jitport::controller::{
+    Callback, Controller, ControllerError, Library, Pending, Region, Remote, Slab,
+};
 use jitport_tests::emulator::{self, rounds};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -13,7 +15,8 @@ use crate::{ALL, INCREMENT, OURS, Pair, Raw, SPIN, Wrappers, from_libc};
 
 const _: fn() = || {
     fn shareable<T: Send + Sync>() {}
-    shareable::<(Controller, Remote, Slab, Region, Library, Callback, Pending<u8>, Error)>();
+    shareable::<(Controller, Remote, Slab, Region, Library, Callback, Pending<u8>, ControllerError)>(
+    );
 };
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -53,7 +56,7 @@ fn typed_and_large_arguments_come_back(pair: Pair) -> Outcome {
     let large = || Raw((0..rounds(3_000_000)).map(|index| (index % 251) as u8).collect());
     let calls = [(); 3].map(|()| executor.start::<Raw>(echo, large()).unwrap());
     assert!(calls.into_iter().all(|call| call.wait().unwrap() == large()));
-    assert!(matches!(executor.call::<u64>(echo, 1u8), Err(Error::Decode(_))));
+    assert!(matches!(executor.call::<u64>(echo, 1u8), Err(ControllerError::Decode(_))));
     Ok(())
 }
 
@@ -86,7 +89,7 @@ fn a_call_that_never_returns_blocks_no_other(pair: Pair) -> Outcome {
         assert_eq!(executor.run_int(increment.addr(), number).unwrap(), number + 1);
     }
     executor.interrupt();
-    assert!(matches!(stuck.wait(), Err(Error::Interrupted)));
+    assert!(matches!(stuck.wait(), Err(ControllerError::Interrupted)));
     Ok(())
 }
 
@@ -112,7 +115,10 @@ fn a_missing_symbol_and_a_missing_library_are_told_apart(pair: Pair) -> Outcome 
     let executor = pair.spawn()?;
     assert_eq!(executor.process().unwrap().lookup("no_such_symbol").unwrap(), None);
     let error = executor.open("/no/such/library.so").unwrap_err();
-    assert!(matches!(&error, Error::Failed(why) if why.contains("/no/such/library.so")), "{error}");
+    assert!(
+        matches!(&error, ControllerError::Failed(why) if why.contains("/no/such/library.so")),
+        "{error}"
+    );
     Ok(())
 }
 
@@ -137,7 +143,10 @@ fn a_failed_call_says_why_and_the_next_works(pair: Pair) -> Outcome {
         (executor.run_int(stale, 0).map(drop), "there is no code at"),
         (executor.write(Addr::new(8), b"x"), "cannot write 1 bytes at 0x8"),
     ] {
-        assert!(matches!(&outcome, Err(Error::Failed(why)) if why.contains(reason)), "{outcome:?}");
+        assert!(
+            matches!(&outcome, Err(ControllerError::Failed(why)) if why.contains(reason)),
+            "{outcome:?}"
+        );
     }
     assert_eq!(executor.call::<u8>(wrappers.get("echo"), 7u8).unwrap(), 7);
     Ok(())

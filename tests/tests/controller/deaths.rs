@@ -3,7 +3,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use jitport::controller::{Controller, Death, Error, Library, Options};
+use jitport::controller::{Controller, ControllerError, Death, Library, Options};
 use jitport::{Addr, Cause};
 use jitport_tests::emulator;
 use jitport_tests::harness::{Outcome, Trial};
@@ -33,9 +33,9 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 #[track_caller]
-fn death<T: std::fmt::Debug>(outcome: Result<T, Error>) -> Death {
+fn death<T: std::fmt::Debug>(outcome: Result<T, ControllerError>) -> Death {
     match outcome {
-        Err(Error::Died(death)) => *death,
+        Err(ControllerError::Died(death)) => *death,
         other => panic!("expected a death, not {other:?}"),
     }
 }
@@ -81,7 +81,7 @@ fn dropping_leaves_no_process_even_if_it_spins_or_is_stopped(pair: Pair) -> Outc
         let outliving = executor.clone();
         drop(executor);
         assert!(!is_running(pid), "with the trouble {trouble}");
-        assert!(matches!(outliving.run(spin.addr()), Err(Error::Disconnected(_))));
+        assert!(matches!(outliving.run(spin.addr()), Err(ControllerError::Disconnected(_))));
     }
     Ok(())
 }
@@ -128,7 +128,10 @@ fn a_call_timeout_says_where_the_code_was(pair: Pair) -> Outcome {
 }
 
 /// Opens `programs/spins_unasked.c`, compiled so that it spins at this stage.
-fn open_spinning(executor: &Controller, stage: &str) -> Result<Result<Library, Error>, Missing> {
+fn open_spinning(
+    executor: &Controller,
+    stage: &str,
+) -> Result<Result<Library, ControllerError>, Missing> {
     let workshop = Workshop::new();
     let library =
         workshop.compile("spins_unasked.c", "so", ["-shared", &format!("-DSTAGE={stage}")])?;

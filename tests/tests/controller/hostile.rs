@@ -6,7 +6,7 @@ use std::thread;
 
 use jitport::connection::llvm::names;
 use jitport::connection::sps::Encode;
-use jitport::controller::{Controller, Error, Options};
+use jitport::controller::{Controller, ControllerError, Options};
 use jitport::{Addr, Descriptors, Span};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -40,7 +40,7 @@ fn setup(page_size: u64, names: &[&str]) -> Vec<u8> {
 }
 
 /// Connects to an executor that sends `setup`, and then `answer` to the first call.
-fn connect(setup: Vec<u8>, answer: Vec<u8>) -> Result<Controller, Error> {
+fn connect(setup: Vec<u8>, answer: Vec<u8>) -> Result<Controller, ControllerError> {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     thread::spawn(move || {
         theirs.write_all(&setup)?;
@@ -71,7 +71,7 @@ fn silence_after_the_setup_is_timed_too() -> Outcome {
     theirs.write_all(&frame(0, 0, extended)).unwrap();
     let options = Options::new().start_timeout(std::time::Duration::from_millis(100));
     let outcome = Controller::connect(Descriptors::socket(ours).unwrap(), options);
-    assert!(matches!(outcome, Err(Error::Silent(_))), "{outcome:?}");
+    assert!(matches!(outcome, Err(ControllerError::Silent(_))), "{outcome:?}");
     Ok(())
 }
 
@@ -83,7 +83,7 @@ fn an_interrupt_frees_a_write_that_is_not_read() -> Outcome {
         let call = scope.spawn(|| executor.call::<()>(Addr::new(1), vec![0u8; 8 << 20]));
         theirs.read_exact(&mut [0]).unwrap();
         executor.interrupt();
-        assert!(matches!(call.join().unwrap(), Err(Error::Interrupted)));
+        assert!(matches!(call.join().unwrap(), Err(ControllerError::Interrupted)));
     });
     Ok(())
 }
@@ -119,7 +119,10 @@ fn code_that_scribbles_on_the_ring_is_cut_off() -> Outcome {
 
     let garbage = vec![0xa5; (ring[1] - ring[0]) as usize];
     let outcome = executor.write(Addr::new(ring[0]), &garbage).and_then(|()| executor.reserve(1));
-    assert!(matches!(outcome, Err(Error::Disconnected(_) | Error::Died(_))), "{outcome:?}");
+    assert!(
+        matches!(outcome, Err(ControllerError::Disconnected(_) | ControllerError::Died(_))),
+        "{outcome:?}"
+    );
     drop(executor);
     assert!(!crate::is_running(pid));
     Ok(())

@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use jitport::controller::{Controller, Error};
-use jitport::{Access, Action, ActionPair, Addr, Segment, Span};
+use jitport::controller::{Controller, ControllerError};
+use jitport::slab::{Action, ActionPair, Segment};
+use jitport::{Access, Addr, Span};
 use jitport_tests::emulator::access_to_code;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -55,7 +56,10 @@ fn segments_hold_their_contents_and_can_be_written(pair: Pair) -> Outcome {
     assert_eq!(executor.read(data.split_at(5).0).unwrap(), b"Xbc\0\0");
 
     let other = executor.reserve(1).unwrap();
-    assert!(matches!(slab.initialize(&[code_at(other.span())], &[]), Err(Error::Failed(_))));
+    assert!(matches!(
+        slab.initialize(&[code_at(other.span())], &[]),
+        Err(ControllerError::Failed(_))
+    ));
     Ok(())
 }
 
@@ -84,7 +88,7 @@ fn release_returns_a_dealloc_actions_error(pair: Pair) -> Outcome {
     let region = slab.initialize(&[code_at(slab.span())], &actions).unwrap();
 
     let error = region.release().unwrap_err();
-    assert!(matches!(&error, Error::Failed(why) if why.contains("farewell")), "{error}");
+    assert!(matches!(&error, ControllerError::Failed(why) if why.contains("farewell")), "{error}");
     slab.release().unwrap();
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use jitport::controller::{Controller, Error, Launcher, Options};
+use jitport::controller::{Controller, ControllerError, Launcher, Options};
 use jitport::executor::Executor;
 use jitport::{Cause, Descriptors};
 use jitport_tests::harness::{Outcome, Trial};
@@ -50,14 +50,16 @@ fn a_program_that_is_no_executor_is_an_error_and_is_ended() -> Outcome {
     fs::set_permissions(&script, fs::Permissions::from_mode(0o755)).unwrap();
 
     for choose in [|launcher| launcher, Launcher::over_pipes] {
-        let Err(Error::Died(death)) = choose(Launcher::new("false")).spawn() else { panic!() };
+        let Err(ControllerError::Died(death)) = choose(Launcher::new("false")).spawn() else {
+            panic!()
+        };
         assert_eq!(death.status.unwrap().code(), Some(1));
 
         let folder = workshop.path().to_owned();
         let silent =
             Launcher::new(&script).configure(move |command| _ = command.current_dir(&folder));
         let silent = silent.options(Options::new().start_timeout(Duration::from_millis(500)));
-        assert!(matches!(choose(silent).spawn(), Err(Error::Silent(_))));
+        assert!(matches!(choose(silent).spawn(), Err(ControllerError::Silent(_))));
         let pid = fs::read_to_string(&pid_file).ok().and_then(|pid| pid.trim().parse().ok());
         assert!(!pid.is_some_and(is_running));
     }
@@ -66,7 +68,7 @@ fn a_program_that_is_no_executor_is_an_error_and_is_ended() -> Outcome {
 
 fn limits_are_refused_by_an_executor_that_cannot_keep_them() -> Outcome {
     let launcher = Pair::LlvmOverPipes.launcher()?.options(Options::new().max_memory(1 << 30));
-    assert!(matches!(launcher.spawn(), Err(Error::Unsupported("limits"))));
+    assert!(matches!(launcher.spawn(), Err(ControllerError::Unsupported("limits"))));
     Ok(())
 }
 
@@ -80,7 +82,7 @@ fn a_listening_executor_reports_its_crash_over_tcp() -> Outcome {
 
     let outcome = executor.run(from_libc(&executor, "abort"));
     assert!(!listener.wait().unwrap().success());
-    let Err(Error::Died(death)) = outcome else { panic!("{outcome:?}") };
+    let Err(ControllerError::Died(death)) = outcome else { panic!("{outcome:?}") };
     let cause = Cause::Signal { number: libc::SIGABRT, address: None };
     assert_eq!((death.status, death.report.unwrap().cause), (None, cause));
     Ok(())
@@ -114,7 +116,8 @@ fn a_forked_child_leaves_its_parents_executor_alone() -> Outcome {
     // SAFETY: the child only uses the handles, and then exits without unwinding.
     let mut status = unsafe { libc::fork() };
     if status == 0 {
-        let refused = matches!(executor.run_int(code.addr(), 1), Err(Error::Disconnected(_)));
+        let refused =
+            matches!(executor.run_int(code.addr(), 1), Err(ControllerError::Disconnected(_)));
         drop((code, executor));
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(i32::from(!refused)) }

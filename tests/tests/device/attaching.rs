@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use jitport::device::{Attached, Error, HostDevice, HostOptions, Layout};
+use jitport::device::{Attached, DeviceError, HostDevice, HostOptions, Layout};
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{process, tests};
@@ -60,7 +60,7 @@ fn each_call_of_the_driver_can_fail_and_nothing_is_left() -> Outcome {
     let image = device.image(Some(Layout::V2.client_len()));
     for (successes, call) in ["find", "allocate_shared", "write"].into_iter().enumerate() {
         device.successes.store(successes, SeqCst);
-        let Err(Error::Platform(error)) = rig.server.attach(image.clone()) else {
+        let Err(DeviceError::Platform(error)) = rig.server.attach(image.clone()) else {
             panic!("{call}")
         };
         assert_eq!((error.call(), error.code()), (call, 0x1008));
@@ -85,7 +85,7 @@ pub(crate) fn cramped_server() {
     let (roomy, used) = (getrlimit(Resource::As), pages * rustix::param::page_size() as u64);
     setrlimit(Resource::As, Rlimit { current: Some(used + (2 << 20)), ..roomy }).unwrap();
 
-    let Err(Error::Platform(error)) = rig.server.attach(image.clone()) else { panic!() };
+    let Err(DeviceError::Platform(error)) = rig.server.attach(image.clone()) else { panic!() };
     assert_eq!((error.call(), device.buffers.load(SeqCst)), ("pthread_create", 0));
 
     setrlimit(Resource::As, roomy).unwrap();
@@ -95,18 +95,18 @@ pub(crate) fn cramped_server() {
 
 fn an_image_is_attached_once_and_detached_once() -> Outcome {
     let (rig, image) = (Rig::new(options()), HostDevice::new(HostOptions::new()).image());
-    assert_eq!(ask(&image, INCREMENT, 1), Err(Error::NotAttached));
+    assert_eq!(ask(&image, INCREMENT, 1), Err(DeviceError::NotAttached));
     let first = rig.server.attach(image.clone()).unwrap().id().unwrap();
-    assert_eq!(rig.server.attach(image.clone()), Err(Error::AlreadyAttached));
+    assert_eq!(rig.server.attach(image.clone()), Err(DeviceError::AlreadyAttached));
     assert_eq!(ask(&image, INCREMENT, 1), Ok(2));
 
-    assert_eq!([(); 2].map(|()| rig.server.detach(first)), [Ok(()), Err(Error::NotAttached)]);
-    assert_eq!(ask(&image, INCREMENT, 1), Err(Error::NotAttached));
+    assert_eq!([(); 2].map(|()| rig.server.detach(first)), [Ok(()), Err(DeviceError::NotAttached)]);
+    assert_eq!(ask(&image, INCREMENT, 1), Err(DeviceError::NotAttached));
 
     let second = rig.server.attach(image.clone()).unwrap().id().unwrap();
     assert_eq!(
         (ask(&image, INCREMENT, 2), rig.server.detach(first)),
-        (Ok(3), Err(Error::NotAttached))
+        (Ok(3), Err(DeviceError::NotAttached))
     );
     assert_eq!(rig.server.detach(second), Ok(()));
     Ok(())

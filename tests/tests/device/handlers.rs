@@ -8,8 +8,8 @@ use std::task::Poll;
 use std::thread;
 
 use jitport::device::{
-    Device, Error, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout, Libc,
-    Options, Server, blocking,
+    Device, DeviceError, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout,
+    Libc, Options, Server, blocking,
 };
 use jitport::{Addr, PlatformError};
 use jitport_tests::c_device::{Bell, CDevice};
@@ -74,7 +74,7 @@ fn a_handler_that_is_registered_twice_is_asked_once() -> Outcome {
     let (image, _) = rig.load_host(HostOptions::new());
     (0..29).for_each(|_| rig.server.register(constant(0, 0)).unwrap());
     assert_eq!(rig.server.register(bystander), Ok(()));
-    assert!(matches!(rig.server.register(constant(OWN, 0)), Err(Error::ChainFull(_))));
+    assert!(matches!(rig.server.register(constant(OWN, 0)), Err(DeviceError::ChainFull(_))));
     assert_eq!((ask(&image, OWN, 5), asked.take()), (Ok(5), vec![OWN]));
     Ok(())
 }

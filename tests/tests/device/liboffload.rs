@@ -8,8 +8,8 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::{env, mem, thread};
 
 use jitport::device::{
-    Attached, Callback, CallbackFn, Error, Handled, HostDevice, HostOptions, Layout, Libc, Server,
-    Stalled, blocking,
+    Attached, Callback, CallbackFn, DeviceError, Handled, HostDevice, HostOptions, Layout, Libc,
+    Server, Stalled, blocking,
 };
 use jitport_tests::c_device::{self, Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
@@ -91,7 +91,7 @@ fn handlers_are_handed_over_and_taken_back(launch: Launch) {
 }
 
 fn a_stop_waits_for_a_handler_that_is_running(launch: Launch) {
-    let gave_up = Err(Error::Stalled(Stalled::default()));
+    let gave_up = Err(DeviceError::Stalled(Stalled::default()));
     let (server, gate) = (Server::new(options().patience(IMPATIENT)), Arc::new(Barrier::new(2)));
     let own_gate = gate.clone();
     let handler = blocking(move |_| {
@@ -118,7 +118,10 @@ fn a_handler_may_drop_its_server_but_not_wait_for_it(launch: Launch) {
     server.register(Arc::new(handler)).unwrap();
     server.start().unwrap();
     *slot.lock().unwrap() = Some(server);
-    assert_eq!((launch(1, 1, 0), outcomes.take()), (2, vec![Some(Err(Error::InsideHandler))]));
+    assert_eq!(
+        (launch(1, 1, 0), outcomes.take()),
+        (2, vec![Some(Err(DeviceError::InsideHandler))])
+    );
     assert_eq!(Arc::strong_count(&slot), 1);
 }
 

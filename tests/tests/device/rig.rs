@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::{fs, mem};
 
 use jitport::device::{
-    Error, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Libc, Mask,
-    Options, Server,
+    DeviceError, Exchange, Handled, HostDevice, HostImage, HostOptions, ImageId, Layout, Libc,
+    Mask, Options, Server,
 };
 use jitport_tests::c_device::{self, CDevice, CImage};
 use jitport_tests::process::{PATIENCE, Process, wait_until};
@@ -128,7 +128,7 @@ impl Kernel {
 }
 
 /// What the server makes of `value`, asked by one lane.
-pub(crate) fn ask(image: &HostImage, opcode: u32, value: u64) -> Result<u64, Error> {
+pub(crate) fn ask(image: &HostImage, opcode: u32, value: u64) -> Result<u64, DeviceError> {
     let mut answer = 0;
     image.call(opcode, LANE_0, |wave| {
         wave.send(|_| [value; 8])?;
@@ -137,7 +137,7 @@ pub(crate) fn ask(image: &HostImage, opcode: u32, value: u64) -> Result<u64, Err
     Ok(answer)
 }
 
-pub(crate) fn post(image: &HostImage, opcode: u32, value: u64) -> Result<(), Error> {
+pub(crate) fn post(image: &HostImage, opcode: u32, value: u64) -> Result<(), DeviceError> {
     image.call(opcode, LANE_0, |wave| wave.send(|_| [value; 8]))
 }
 

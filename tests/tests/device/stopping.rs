@@ -5,8 +5,8 @@ use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 
 use jitport::device::{
-    Device, Error, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout, Server,
-    Stalled, blocking,
+    Device, DeviceError, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout,
+    Server, Stalled, blocking,
 };
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
@@ -94,7 +94,7 @@ fn a_stalled_wave_is_given_up_and_its_ports_are_freed() -> Outcome {
     kernel.run(&stalled, "stall", 1000);
     kernel.run(&stalled, "post", 5);
 
-    let gave_up = Err(Error::Stalled(Stalled::default()));
+    let gave_up = Err(DeviceError::Stalled(Stalled::default()));
     assert_eq!((rig.server.flush(), rig.log.len()), (gave_up, 0));
     rig.assert_notes(5);
     assert_eq!((rig.server.detach(healthy_id), rig.server.detach(stalled_id)), (Ok(()), gave_up));
@@ -112,7 +112,7 @@ fn a_wave_that_waits_is_released_when_its_image_is_detached() -> Outcome {
         wave.send(|_| [0; 8])?;
         wave.recv(|_, _| ())
     });
-    assert_eq!(outcome, Err(Error::Stalled(Stalled::default())));
+    assert_eq!(outcome, Err(DeviceError::Stalled(Stalled::default())));
     Ok(())
 }
 
@@ -150,7 +150,7 @@ fn a_handler_may_drop_its_server_but_not_wait_for_it() -> Outcome {
     *slot.lock().unwrap() = Some((server, id));
 
     post(&image, NOTE, 0).unwrap();
-    assert_eq!(outcomes.recv().unwrap(), [Err(Error::InsideHandler); 3]);
+    assert_eq!(outcomes.recv().unwrap(), [Err(DeviceError::InsideHandler); 3]);
     wait_until("the server has let its images go", || Arc::strong_count(&device) == 1);
     assert_eq!(device.buffers.load(SeqCst), 0);
     Ok(())
@@ -173,7 +173,7 @@ pub(crate) fn forking_server() {
         None => {
             assert_eq!(
                 (rig.server.flush(), rig.server.detach(id)),
-                (Ok(()), Err(Error::NotAttached))
+                (Ok(()), Err(DeviceError::NotAttached))
             );
             assert_eq!(ask(&rig.load_host(HostOptions::new()).0, INCREMENT, 1), Ok(2));
             assert_eq!((rig.server.stop(), device.buffers.load(SeqCst)), (Ok(()), 2));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jitport::device::cuda::{Context, Driver};
 use jitport::device::{
-    Attached, Device, Error, Exchange, Handled, Image, Libc, LoadError, Options, Server,
+    Attached, Device, DeviceError, Exchange, Handled, Image, Libc, LoadError, Options, Server,
 };
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -90,7 +90,7 @@ impl Rig {
     }
 }
 
-fn attach(server: &Server, context: &Context, module: Handle) -> Result<Attached, Error> {
+fn attach(server: &Server, context: &Context, module: Handle) -> Result<Attached, DeviceError> {
     // SAFETY: the tests unload no module.
     server.attach(unsafe { context.module(module) })
 }
@@ -122,7 +122,7 @@ fn the_clients_size_decides_whether_a_module_is_served() -> Outcome {
     let context = rig.context(0);
     let attach = |ptx| attach(&server, &context, rig.module(&context, ptx));
     assert!(matches!(attach(".b8 __llvm_rpc_client[552]"), Ok(Attached::Served(_))));
-    assert_eq!(attach(".b8 __llvm_rpc_client[2104]"), Err(Error::ClientSize(2104)));
+    assert_eq!(attach(".b8 __llvm_rpc_client[2104]"), Err(DeviceError::ClientSize(2104)));
     assert_eq!(attach(".b8 something_else[552]"), Ok(Attached::Skipped));
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use jitport::device::hsa::{Executable, Gpu, Runtime};
-use jitport::device::{Attached, Device, Error, LoadError};
+use jitport::device::{Attached, Device, DeviceError, LoadError};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools::Missing;
@@ -104,7 +104,7 @@ fn the_clients_size_decides_the_layout_and_the_most_ports() -> Outcome {
         // SAFETY: a client starts with its count of ports.
         assert_eq!(unsafe { rig.client(handle).cast::<u32>().read() }, ports);
     }
-    assert_eq!(server.attach(rig.executable(gpu, 560).1), Err(Error::ClientSize(560)));
+    assert_eq!(server.attach(rig.executable(gpu, 560).1), Err(DeviceError::ClientSize(560)));
     assert_eq!(server.attach(rig.executable(gpu, 0).1), Ok(Attached::Skipped));
     // SAFETY: the mock never destroys an executable.
     let loaded_elsewhere = unsafe { other.executable(rig.executable(gpu, 2096).0) };
@@ -150,7 +150,7 @@ fn a_runtime_that_cannot_serve_is_refused() -> Outcome {
     }
     rig.mock.quirk(c"width 48");
     let (_, executable) = rig.executable(&rig.load().unwrap().gpus()[0], 2096);
-    assert_eq!(libc_server().attach(executable), Err(Error::Width(48)));
+    assert_eq!(libc_server().attach(executable), Err(DeviceError::Width(48)));
     assert_eq!(rig.mock.held(), 0);
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
 use std::{process, thread};
 
-use jitport::ring::{Client, Error, Options, Server, Wait};
+use jitport::ring::{Client, Options, RingError, Server, Wait};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{Process, wait_until};
 use jitport_tests::tests;
@@ -55,7 +55,7 @@ fn stranger(detail: &str) -> Process {
 
 fn assert_visited(server: &Running, caller: Process) {
     caller.finish().assert_status(0).assert_stdout("");
-    assert_eq!(server.until_detached(), (vec![b"was here".into()], Error::Closed));
+    assert_eq!(server.until_detached(), (vec![b"was here".into()], RingError::Closed));
 }
 
 fn need_root() -> Outcome {

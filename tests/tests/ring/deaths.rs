@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 use std::{fs, ptr, slice, thread};
 
-use jitport::ring::{Client, Error, Options, Wait};
+use jitport::ring::{Client, Options, RingError, Wait};
 use jitport_tests::harness::{self, Outcome, Trial};
 use jitport_tests::process::{PATIENCE, Process, wait_until};
 use jitport_tests::tests;
@@ -113,7 +113,7 @@ fn client_dies(step: &str, notes: usize) -> Outcome {
     assert!(client.finish().status.signal().is_some());
 
     let sent = (0..notes as u64).map(numbered);
-    assert_eq!(server.until_detached(), (sent.collect(), Error::PeerGone));
+    assert_eq!(server.until_detached(), (sent.collect(), RingError::PeerGone));
     assert_served(&mut bystander);
     assert_served(&mut server.handle.client().unwrap());
     Ok(())
@@ -129,7 +129,7 @@ fn a_client_killed_at_any_moment_leaves_whole_messages_in_order() -> Outcome {
         drop(client);
 
         let (notes, why) = server.until_detached();
-        assert_eq!(why, Error::PeerGone);
+        assert_eq!(why, RingError::PeerGone);
         assert!(notes.iter().zip(1..).all(|(note, number)| *note == numbered(number)));
     }
     Ok(())
@@ -187,7 +187,7 @@ fn a_server_killed_before_its_offer_fails_the_attach() -> Outcome {
 fn a_server_killed_in_a_handler_fails_the_call() -> Outcome {
     let (_server, mut client) = server_and_client();
     client.request(ECHO, b"answered", Wait::Forever).unwrap();
-    assert_eq!(client.call(DIE, b"", Wait::Forever), Err(Error::PeerGone));
+    assert_eq!(client.call(DIE, b"", Wait::Forever), Err(RingError::PeerGone));
     assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"answered"[..]));
     Ok(())
 }
@@ -199,12 +199,12 @@ fn a_server_killed_half_way_through_a_reply_fails_the_call() -> Outcome {
     signal(&server, Signal::CONT);
     await_state(&server, 'S');
     drop(server);
-    assert_eq!(client.receive(Wait::Forever), Err(Error::PeerGone));
+    assert_eq!(client.receive(Wait::Forever), Err(RingError::PeerGone));
     Ok(())
 }
 
 fn a_server_killed_asleep_fails_each_kind_of_operation() -> Outcome {
-    let operations: [fn(&mut Client) -> Option<Error>; 3] = [
+    let operations: [fn(&mut Client) -> Option<RingError>; 3] = [
         |client| client.call(ECHO, b"", Wait::Forever).err(),
         |client| client.post(ECHO, b"", Wait::Never).err(),
         |client| client.receive(Wait::Never).err(),
@@ -214,7 +214,7 @@ fn a_server_killed_asleep_fails_each_kind_of_operation() -> Outcome {
         client.request(DEFER, b"", Wait::Forever).unwrap();
         await_state(&server, 'S');
         drop(server);
-        wait_until("the death is reported", || operation(&mut client) == Some(Error::PeerGone));
+        wait_until("the death is reported", || operation(&mut client) == Some(RingError::PeerGone));
     }
     Ok(())
 }
@@ -222,10 +222,10 @@ fn a_server_killed_asleep_fails_each_kind_of_operation() -> Outcome {
 fn a_server_killed_while_the_ring_is_full_fails_the_send() -> Outcome {
     let (server, mut client) = server_and_client();
     freeze(&server);
-    assert_eq!(client.post(NOTE, &vec![0; LONG], BRIEF), Err(Error::TimedOut));
+    assert_eq!(client.post(NOTE, &vec![0; LONG], BRIEF), Err(RingError::TimedOut));
     let sender = thread::spawn(move || client.post(NOTE, b"", Wait::Forever));
     drop(server);
-    assert_eq!(sender.join().unwrap(), Err(Error::PeerGone));
+    assert_eq!(sender.join().unwrap(), Err(RingError::PeerGone));
     Ok(())
 }
 
@@ -249,7 +249,7 @@ fn a_dead_clients_child_does_not_hide_its_death() -> Outcome {
         }
         drop(client);
         wait_until("the port is free", || server.poll().is_some() && server.clients() == 0);
-        assert!(matches!(events.try_iter().last(), Some(Event::Detached(Error::PeerGone))));
+        assert!(matches!(events.try_iter().last(), Some(Event::Detached(RingError::PeerGone))));
     }
     Ok(())
 }
@@ -259,7 +259,7 @@ fn a_dead_servers_child_does_not_hide_its_death() -> Outcome {
     let (near, far) = UnixStream::pair().unwrap();
     let _server = rig::spawn("server-of-one", far.try_clone().unwrap());
     let mut client = Client::over(near).unwrap();
-    assert_eq!(client.call(DIE, b"", Wait::For(PATIENCE)), Err(Error::PeerGone));
+    assert_eq!(client.call(DIE, b"", Wait::For(PATIENCE)), Err(RingError::PeerGone));
     Ok(())
 }
 
@@ -280,7 +280,7 @@ fn a_stopped_client_is_not_taken_for_dead() -> Outcome {
     thread::sleep(A_WHILE);
     server.handle.answer(request, Ok(numbered(7)));
     signal(&client, Signal::CONT);
-    assert_eq!(server.until_detached(), (vec![numbered(7)], Error::PeerGone));
+    assert_eq!(server.until_detached(), (vec![numbered(7)], RingError::PeerGone));
     Ok(())
 }
 
@@ -288,7 +288,7 @@ fn a_stopped_server_is_not_taken_for_dead() -> Outcome {
     let (server, mut client) = server_and_client();
     freeze(&server);
     client.request(ECHO, b"patient", Wait::Forever).unwrap();
-    assert_eq!(client.receive(Wait::For(A_WHILE)), Err(Error::TimedOut));
+    assert_eq!(client.receive(Wait::For(A_WHILE)), Err(RingError::TimedOut));
     signal(&server, Signal::CONT);
     assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"patient"[..]));
     Ok(())

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 
-use jitport::ring::{Client, Error, Options, Wait};
+use jitport::ring::{Client, Options, RingError, Wait};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
@@ -89,7 +89,7 @@ fn a_client_that_writes_garbage_is_disconnected() -> Outcome {
     for byte in [0xff, 0xa5, 0x01] {
         let (mut socket, file) = take_offer(&server);
         scribble(&file, byte);
-        assert!(matches!(server.until_detached().1, Error::Violation(_)));
+        assert!(matches!(server.until_detached().1, RingError::Violation(_)));
         assert_eq!(socket.read(&mut [0]).unwrap(), 0);
         assert_served(&mut bystander);
     }
@@ -105,7 +105,7 @@ fn a_client_that_floods_the_doorbell_holds_up_no_other() -> Outcome {
         (0..200).for_each(|_| assert_served(&mut bystander));
         socket.shutdown(std::net::Shutdown::Both).unwrap();
     });
-    assert_eq!(server.until_detached().1, Error::PeerGone);
+    assert_eq!(server.until_detached().1, RingError::PeerGone);
     Ok(())
 }
 
@@ -116,7 +116,7 @@ fn a_server_that_writes_garbage_fails_the_call() -> Outcome {
         let mut client = Client::over(far).unwrap();
         scribble(&file, byte);
         let error = client.call(ECHO, b"", Wait::Forever).unwrap_err();
-        assert!(matches!(error, Error::Violation(_)), "{error}");
+        assert!(matches!(error, RingError::Violation(_)), "{error}");
     }
     Ok(())
 }

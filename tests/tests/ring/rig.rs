@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use jitport::ring::{
-    Client, ClientId, Deferred, Error, Handle, Handled, Handler, Options, Request, Server, Wait,
+    Client, ClientId, Deferred, Handle, Handled, Handler, Options, Request, RingError, Server, Wait,
 };
 use jitport_tests::process::{PATIENCE, Process, wait_until};
 use rustix::process::{Pid, Signal, getpid, kill_process};
@@ -37,7 +37,7 @@ pub(crate) enum Event {
     Attached,
     Noted(Vec<u8>),
     Deferred(Deferred),
-    Detached(Error),
+    Detached(RingError),
 }
 
 /// Tells its events to whoever listens.
@@ -69,7 +69,7 @@ impl Handler for Reporter {
         self.report(Event::Attached);
     }
 
-    fn detached(&mut self, _client: ClientId, why: Error) {
+    fn detached(&mut self, _client: ClientId, why: RingError) {
         self.report(Event::Detached(why));
     }
 }
@@ -108,7 +108,7 @@ impl Running {
     }
 
     /// The notes up to the next departure of a client, and why it went.
-    pub(crate) fn until_detached(&self) -> (Vec<Vec<u8>>, Error) {
+    pub(crate) fn until_detached(&self) -> (Vec<Vec<u8>>, RingError) {
         let mut notes = Vec::new();
         loop {
             match self.next_event() {

@@ -4,7 +4,7 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use jitport::ring::{Error, Handled, Options, Refusal, Request, Server, Wait};
+use jitport::ring::{Handled, Options, Refusal, Request, RingError, Server, Wait};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::wait_until;
 use jitport_tests::tests;
@@ -151,7 +151,7 @@ fn a_stop_amid_senders_handles_exactly_the_sends_that_succeeded() -> Outcome {
         handled.extend(notes(&events));
 
         let (sent, why) = sender.join().unwrap();
-        assert_eq!(why, Error::Closed);
+        assert_eq!(why, RingError::Closed);
         assert!(handled.into_iter().eq((0..sent).map(numbered)));
     }
     Ok(())
@@ -164,7 +164,7 @@ fn a_stop_lets_a_long_reply_finish_and_turns_newcomers_away() -> Outcome {
     client.request(FLOOD, &[8], Wait::Never).unwrap();
     let reader = thread::spawn(move || {
         wait_until("the server stops", || {
-            client.post(NOTE, b"", Wait::Never) == Err(Error::Closed)
+            client.post(NOTE, b"", Wait::Never) == Err(RingError::Closed)
         });
         client.receive(Wait::Forever).map(|reply| reply.outcome.map(<[u8]>::len))
     });

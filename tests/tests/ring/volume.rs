@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use jitport::ring::{
-    Client, ClientId, Error, Handle, Handled, Handler, Options, Request, Server, Wait,
+    Client, ClientId, Handle, Handled, Handler, Options, Request, RingError, Server, Wait,
 };
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
@@ -53,8 +53,8 @@ impl Handler for Checker<'_> {
         Handled::Yes
     }
 
-    fn detached(&mut self, _client: ClientId, why: Error) {
-        assert_eq!(why, Error::Closed);
+    fn detached(&mut self, _client: ClientId, why: RingError) {
+        assert_eq!(why, RingError::Closed);
         self.server.stop();
     }
 }

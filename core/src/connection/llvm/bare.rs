@@ -5,7 +5,7 @@ use core::fmt::Display;
 use super::{DylibManager, FunctionRunner, Loader, MemoryAccess, MemoryManager, names};
 use crate::Escaped;
 use crate::connection::{PublishError, Services};
-use crate::memory::DEFAULT_RANGE;
+use crate::memory::slab::DEFAULT_RANGE;
 use crate::platform::{Addr, Platform, RawResult, WrapperFn};
 
 /// The handle of the executor's own image, which is its only library.

@@ -9,7 +9,7 @@ use crate::platform::{Pages, Platform, Span};
 pub struct MemoryManager<P: Platform, M: Pages = P>(WrapperSlabs<P, M>);
 
 impl<P: Platform, M: Pages> MemoryManager<P, M> {
-    /// The arguments are those of [`SlabMap::with_pages`](crate::memory::SlabMap::with_pages).
+    /// The arguments are those of [`SlabMap::with_pages`](crate::memory::slab::SlabMap::with_pages).
     pub fn new(platform: &P, pages: M, range_len: usize) -> Self {
         Self(WrapperSlabs::new(platform, pages, range_len))
     }

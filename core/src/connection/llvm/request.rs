@@ -1,7 +1,7 @@
 //! A slab map's requests in SPS.
 
 use crate::connection::sps::{Decode, DecodeError, Encode};
-use crate::memory::{Action, ActionPair, Lifetime, Segment};
+use crate::memory::slab::{Action, ActionPair, Lifetime, Segment};
 use crate::platform::{Access, Addr, Span};
 
 /// The bit of an `AllocGroup` beside those of its access.

@@ -5,7 +5,7 @@ use crate::Text;
 use crate::collections::List;
 use crate::connection::sps::{Encode, Expected, Seq, Status};
 use crate::connection::{Call, Failure, Reply, Shutdown};
-use crate::memory::{ActionPair, Segment, Slabs};
+use crate::memory::slab::{ActionPair, Segment, Slabs};
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 
 /// A slab map that takes its requests from calls. LLVM's memory services are made of it.
@@ -14,7 +14,7 @@ use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 pub struct WrapperSlabs<P: Platform, M: Pages = P>(Slabs<P, M>);
 
 impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
-    /// The arguments are those of [`SlabMap::with_pages`](crate::memory::SlabMap::with_pages).
+    /// The arguments are those of [`SlabMap::with_pages`](crate::memory::slab::SlabMap::with_pages).
     pub fn new(platform: &P, pages: M, range_len: usize) -> Self {
         Self(Slabs::new(platform, pages, range_len))
     }

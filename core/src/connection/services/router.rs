@@ -5,7 +5,7 @@ use core::fmt::Display;
 use super::table::Table;
 use super::{Call, Failure, Peer, Reply};
 use crate::connection::sps::{self, Status};
-use crate::memory::{Action, ActionRunner};
+use crate::memory::slab::{Action, ActionRunner};
 use crate::platform::{Access, Addr, Platform, Span, WrapperResult};
 use crate::{Bytes, Escaped, Text};
 

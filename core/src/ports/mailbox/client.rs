@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use super::exchange::{Link, State, Turn};
 use super::layout::{Buffer, Side};
-use super::{Error, Exchange, Geometry, Limits, Mask};
+use super::{DeviceError, Exchange, Geometry, Limits, Mask};
 use crate::platform::Signal;
 use crate::sync::AtomicU32;
 
@@ -25,11 +25,11 @@ impl<'a> Client<'a> {
         buffer: &'a [AtomicU32],
         geometry: Geometry,
         locks: &'a [AtomicU32],
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, DeviceError> {
         static BUFFERED: AtomicUsize = AtomicUsize::new(0);
 
         let buffer = Buffer::new(buffer, geometry)?;
-        let locks = locks.get(..geometry.ports.div_ceil(32)).ok_or(Error::Memory)?;
+        let locks = locks.get(..geometry.ports.div_ceil(32)).ok_or(DeviceError::Memory)?;
         let limits =
             Limits::new().max_stream(u32::MAX).max_buffered(usize::MAX).patience(Duration::MAX);
         let link = Link {

@@ -7,7 +7,7 @@ use crate::ports::ChainFull;
 /// Why a device's server could not do as it was asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum DeviceError {
     /// The image was built with an LLVM whose layout is not known.
     #[error(
         "__llvm_rpc_client is {0} bytes long; only 552 (LLVM 20 to 22) and 2096 (LLVM 23) are known"

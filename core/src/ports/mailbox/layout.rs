@@ -13,7 +13,7 @@
 use core::ffi::CStr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Error, Mask};
+use super::{DeviceError, Mask};
 use crate::platform::{Addr, Wiring};
 use crate::ports::copy::{WORD, load_word, will_load};
 use crate::sync::AtomicU32;
@@ -40,9 +40,9 @@ pub enum Layout {
 impl Layout {
     pub(super) const ALL: [Self; 2] = [Self::V1, Self::V2];
 
-    pub(super) fn of_client(len: usize) -> Result<Self, Error> {
+    pub(super) fn of_client(len: usize) -> Result<Self, DeviceError> {
         let mut known = Self::ALL.into_iter();
-        known.find(|layout| layout.client_len() == len).ok_or(Error::ClientSize(len))
+        known.find(|layout| layout.client_len() == len).ok_or(DeviceError::ClientSize(len))
     }
 
     /// The size of [`CLIENT_SYMBOL`].
@@ -102,11 +102,11 @@ pub struct Geometry {
 
 impl Geometry {
     /// `ports` ports, for waves of `width` lanes.
-    pub const fn new(layout: Layout, ports: u32, width: u32) -> Result<Self, Error> {
+    pub const fn new(layout: Layout, ports: u32, width: u32) -> Result<Self, DeviceError> {
         if !matches!(width, 1 | 32 | 64) {
-            Err(Error::Width(width))
+            Err(DeviceError::Width(width))
         } else if ports == 0 || ports > layout.max_ports() {
-            Err(Error::Ports(ports, layout))
+            Err(DeviceError::Ports(ports, layout))
         } else {
             Ok(Self { layout, ports: ports as usize, width: width as usize })
         }
@@ -169,8 +169,8 @@ pub(super) struct Buffer<'a> {
 }
 
 impl<'a> Buffer<'a> {
-    pub(super) fn new(words: &'a [AtomicU32], geometry: Geometry) -> Result<Self, Error> {
-        let words = words.get(..geometry.buffer_len() / WORD).ok_or(Error::Memory)?;
+    pub(super) fn new(words: &'a [AtomicU32], geometry: Geometry) -> Result<Self, DeviceError> {
+        let words = words.get(..geometry.buffer_len() / WORD).ok_or(DeviceError::Memory)?;
         let flags = |side| &words[geometry.flags(side)..][..geometry.ports];
         Ok(Self {
             geometry,
@@ -268,7 +268,7 @@ mod tests {
         assert_eq!(offsets(V1, 4096, 64), [0, 16384, 32768, 98304, 16_875_520]);
         assert_eq!(offsets(V2, 4096, 64), [64, 16448, 32832, 98368, 16_875_584]);
         assert_eq!(offsets(V2, 16384, 64), [64, 65600, 131_136, 393_280, 67_502_144]);
-        assert_eq!(Geometry::new(V1, 16384, 64), Err(Error::Ports(16384, V1)));
+        assert_eq!(Geometry::new(V1, 16384, 64), Err(DeviceError::Ports(16384, V1)));
     }
 
     #[test]

@@ -37,7 +37,7 @@ mod tests;
 
 pub use claim::Claim;
 pub use client::{Call, Client};
-pub use error::{Error, Stalled, TooLong};
+pub use error::{DeviceError, Stalled, TooLong};
 pub use event::{Event, EventKind, Log};
 pub use exchange::{Exchange, Packet};
 pub use foreign::{Callback, CallbackFn, UNHANDLED, answer_callback};

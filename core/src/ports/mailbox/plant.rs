@@ -6,7 +6,7 @@ use core::sync::atomic::{self, Ordering::Relaxed};
 use core::{fmt, slice};
 
 use super::layout::{Buffer, Side};
-use super::{CLIENT_SYMBOL, Error, Geometry, Layout, Limits};
+use super::{CLIENT_SYMBOL, DeviceError, Geometry, Layout, Limits};
 use crate::collections::Boxed;
 use crate::platform::{Addr, Image, Platform, SharedMemory, Signal};
 use crate::ports::copy::{LINE, WORD};
@@ -58,12 +58,12 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         image: I,
         limits: Limits,
         is_taken: impl FnOnce(Addr) -> bool,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Option<Self>, DeviceError> {
         static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
         let Some(client) = image.find(CLIENT_SYMBOL)? else { return Ok(None) };
         if is_taken(client.start()) {
-            return Err(Error::AlreadyAttached);
+            return Err(DeviceError::AlreadyAttached);
         }
         let layout = Layout::of_client(client.len())?;
         let image = Boxed::new(platform, image)?;
@@ -78,7 +78,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         let is_aligned = (memory.host().addr().get() | memory.address().get() as usize)
             .is_multiple_of(alignment);
         if !is_aligned || memory.len() < geometry.buffer_len() {
-            return Err(Error::Memory);
+            return Err(DeviceError::Memory);
         }
         // SAFETY: the memory is that long, and no one else knows of it yet.
         #[cfg(not(loom))]
@@ -114,7 +114,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         self.image.device().signal().filter(|_| self.geometry.layout != Layout::V1)
     }
 
-    pub(super) fn buffer(&self) -> Result<Buffer<'_>, Error> {
+    pub(super) fn buffer(&self) -> Result<Buffer<'_>, DeviceError> {
         let (first, len) = (self.memory.host().cast().as_ptr(), self.geometry.buffer_len() / WORD);
         // SAFETY: `plant` checked and zeroed the memory, and the host uses it only atomically.
         Buffer::new(unsafe { slice::from_raw_parts(first, len) }, self.geometry)

@@ -17,7 +17,7 @@ use super::exchange::{Link, State};
 use super::layout::Side;
 use super::scan::{Bitmap, Scan};
 use super::task::{AnyHandler, Task};
-use super::{Error, EventKind, Exchange, Limits, Log, Mailbox};
+use super::{DeviceError, EventKind, Exchange, Limits, Log, Mailbox};
 use crate::collections::{Boxed, List};
 use crate::platform::{Image, Platform};
 use crate::ports::{Chain, Handled};
@@ -75,7 +75,7 @@ impl<P: Platform> Ports<P> {
         limits: Limits,
         buffered: &AtomicUsize,
         log: &Log<'_>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, DeviceError> {
         let (buffer, image) = (mailbox.buffer()?, Some((mailbox.id(), mailbox.image().device())));
         let link = Link { buffer, side: Side::Server, limits, buffered, log, image };
         // SAFETY: the caller's promise, and T1.

@@ -9,7 +9,7 @@ use core::time::Duration;
 use super::rest::{Rest, SHORTEST_NAP};
 use super::served::{Crew, Ports, Served};
 use super::task::{AnyHandler, room_for};
-use super::{Error, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
+use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
 use crate::collections::{Boxed, List};
 use crate::platform::{Doorbell, Image, Platform};
 use crate::ports::Chain;
@@ -32,7 +32,7 @@ impl<P: Platform, I: Image> Server<P, I> {
         platform: &P,
         limits: Limits,
         log: impl Fn(Event<'_>) + Sync + 'static,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, DeviceError> {
         let crew = Crew {
             platform: platform.clone(),
             handlers: Chain::new(),
@@ -48,7 +48,7 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 
     /// Adds a handler, which is asked after those before it.
-    pub fn register<H: Handler + 'static>(&mut self, handler: H) -> Result<(), Error> {
+    pub fn register<H: Handler + 'static>(&mut self, handler: H) -> Result<(), DeviceError> {
         let handler = Boxed::new(&self.crew.platform, handler)?;
         self.crew.room = self.crew.room.max(room_for::<H>());
         // SAFETY: the closure only coerces.
@@ -56,8 +56,8 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 
     /// Serves `mailbox` from now on. On failure it comes back, to be dropped elsewhere.
-    pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (Error, Mailbox<P, I>)> {
-        let ports = self.images.reserve(1).map_err(Error::from).and_then(|()| {
+    pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (DeviceError, Mailbox<P, I>)> {
+        let ports = self.images.reserve(1).map_err(DeviceError::from).and_then(|()| {
             // SAFETY: the fields of `Served` and of the server are dropped in that order, and
             // `detach` keeps to it.
             unsafe {
@@ -74,10 +74,10 @@ impl<P: Platform, I: Image> Server<P, I> {
 
     /// Stops serving an image, and drops the exchanges that it has open. [`drain`](Self::drain) it
     /// first.
-    pub fn detach(&mut self, image: ImageId) -> Result<Mailbox<P, I>, Error> {
+    pub fn detach(&mut self, image: ImageId) -> Result<Mailbox<P, I>, DeviceError> {
         let position = self.images.iter().position(|served| served.mailbox.id() == image);
-        self.images[position.ok_or(Error::NotAttached)?..].rotate_left(1);
-        let Served { mailbox, ports } = self.images.pop().ok_or(Error::NotAttached)?;
+        self.images[position.ok_or(DeviceError::NotAttached)?..].rotate_left(1);
+        let Served { mailbox, ports } = self.images.pop().ok_or(DeviceError::NotAttached)?;
         self.forget_rings(&mailbox, ports.abandon());
         let device = mailbox.image().device();
         self.crew.handlers.iter_mut().for_each(|handler| (**handler).detached(image, device));

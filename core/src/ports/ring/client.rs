@@ -6,7 +6,7 @@ use super::message::{ENVELOPE_LEN, Envelope, Inbox, Received, Unsent};
 use super::reader::Reader;
 use super::record::Kind;
 use super::writer::{ShutOut, Writer};
-use super::{Error, Refusal, Violation};
+use super::{Refusal, RingError, Violation};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::Wait;
 use crate::ports::wait::{Awaited, Patience};
@@ -36,7 +36,7 @@ pub struct Client<P: Platform, R: Region, D: Doorbell> {
     /// The kept reply that the caller was last shown.
     lent: Option<Kept<P>>,
     /// Why this side has closed the port.
-    fault: Option<Error>,
+    fault: Option<RingError>,
     max_message: usize,
     doorbell: D,
 }
@@ -58,7 +58,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// Sends a message that gets no reply.
     #[inline]
-    pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), Error> {
+    pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.check_pulse()?;
         let envelope = Envelope { kind: Kind::Post, code: opcode, ticket: 0 };
         match self.send_quickly(envelope, bytes) {
@@ -70,7 +70,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
     /// flight.
     #[inline]
-    pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, Error> {
+    pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.check_pulse()?;
         let ticket = self.flights.issue()?;
         self.send_request(ticket, opcode, bytes, &mut Patience::new(wait))
@@ -80,13 +80,13 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// The next reply, in the order in which the server answered.
     #[inline]
-    pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, Error> {
+    pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
         if let Some((ticket, kept)) = self.flights.collect() {
             let outcome = self.lent.insert(kept).as_deref().map_err(|refusal| *refusal);
             return Ok(Reply { ticket, outcome });
         }
         if !self.flights.any_awaited() {
-            return Err(Error::NothingInFlight);
+            return Err(RingError::NothingInFlight);
         }
         let (ticket, verdict) = self.wait_for_arrival(&mut Patience::new(wait))?;
         self.flights.retire(ticket);
@@ -98,7 +98,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     ///
     /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
     #[inline]
-    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], Error> {
+    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         let mut patience = Patience::new(wait);
         let ticket = self.flights.reserved()?;
         self.send_request(ticket, opcode, bytes, &mut patience)?;
@@ -109,8 +109,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// A call that waits needs no such check, for the wait makes it.
     #[inline(always)]
-    fn check_pulse(&mut self) -> Result<(), Error> {
-        if self.doorbell.peer_is_gone() { Err(self.fail(Error::PeerGone)) } else { Ok(()) }
+    fn check_pulse(&mut self) -> Result<(), RingError> {
+        if self.doorbell.peer_is_gone() { Err(self.fail(RingError::PeerGone)) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -120,7 +120,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         opcode: u32,
         bytes: &[u8],
         patience: &mut Patience,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RingError> {
         let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
         match self.send_quickly(envelope, bytes) {
             Some(outcome) => Ok(outcome?),
@@ -143,13 +143,13 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         envelope: Envelope,
         bytes: &[u8],
         patience: &mut Patience,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RingError> {
         let mut limit = self.max_message;
         if patience.is_none() {
             limit = limit.min(self.writer.sure_room());
         }
         if bytes.len() > limit {
-            return Err(Error::TooLarge { len: bytes.len(), limit });
+            return Err(RingError::TooLarge { len: bytes.len(), limit });
         }
         self.write(envelope, bytes, patience).map_err(|error| self.fail(error))
     }
@@ -159,7 +159,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         envelope: Envelope,
         bytes: &[u8],
         patience: &mut Patience,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RingError> {
         // A caller that will not wait for the rest of a message does not begin it.
         let may_begin =
             !patience.is_none() || self.writer.has_room_for(ENVELOPE_LEN + bytes.len())?;
@@ -171,7 +171,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// A server takes no requests while its replies lie unread, so this reads them meanwhile.
-    fn wait_for_room(&mut self, sending: Envelope, patience: &mut Patience) -> Result<(), Error> {
+    fn wait_for_room(
+        &mut self,
+        sending: Envelope,
+        patience: &mut Patience,
+    ) -> Result<(), RingError> {
         while let Some(arrival) = self.next_arrival()? {
             if sending.kind == Kind::Request && arrival.0 == Ticket(sending.ticket) {
                 return Err(Violation::Ticket.into());
@@ -186,7 +190,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         &mut self,
         ticket: Ticket,
         patience: &mut Patience,
-    ) -> Result<Result<(), Refusal>, Error> {
+    ) -> Result<Result<(), Refusal>, RingError> {
         let mut records = 0;
         loop {
             // A server that writes without end must not outlast a timeout.
@@ -204,7 +208,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     #[inline(always)]
-    fn wait_for_arrival(&mut self, patience: &mut Patience) -> Result<Arrival, Error> {
+    fn wait_for_arrival(&mut self, patience: &mut Patience) -> Result<Arrival, RingError> {
         loop {
             if let Some(arrival) = self.next_arrival().map_err(|error| self.fail(error))? {
                 return Ok(arrival);
@@ -216,7 +220,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// Reads until an awaited reply is whole, or the ring is empty. It stops after a ring's worth
     /// of records, so that a server that writes without end cannot outlast a timeout.
     #[inline(always)]
-    fn next_arrival(&mut self) -> Result<Option<Arrival>, Error> {
+    fn next_arrival(&mut self) -> Result<Option<Arrival>, RingError> {
         for _ in 0..self.reader.most_records() {
             if !self.reader.is_ready() {
                 break;
@@ -238,30 +242,31 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     #[cold]
-    fn put_aside(&mut self, reply: Received) -> Result<(), Error> {
+    fn put_aside(&mut self, reply: Received) -> Result<(), RingError> {
         self.check(reply)?.map_or(Ok(()), |arrival| self.keep(arrival))
     }
 
     #[cold]
-    fn abandon_call(&mut self, error: Error) -> Error {
+    fn abandon_call(&mut self, error: RingError) -> RingError {
         self.flights.abandon_call();
         self.fail(error)
     }
 
     #[cold]
-    fn keep(&mut self, (ticket, verdict): Arrival) -> Result<(), Error> {
+    fn keep(&mut self, (ticket, verdict): Arrival) -> Result<(), RingError> {
         self.flights.land(ticket, verdict.map(|()| self.inbox.bytes()))
     }
 
     /// Closes the port if `error` leaves it in doubt, and from then on gives that as the reason.
     #[cold]
-    fn fail(&mut self, error: Error) -> Error {
-        if matches!(error, Error::Violation(_) | Error::Platform(_)) && self.fault.is_none() {
+    fn fail(&mut self, error: RingError) -> RingError {
+        if matches!(error, RingError::Violation(_) | RingError::Platform(_)) && self.fault.is_none()
+        {
             self.fault = Some(error);
             self.close();
         }
         match self.fault.unwrap_or(error) {
-            Error::PeerGone if self.reader.writer_has_closed() => Error::Closed,
+            RingError::PeerGone if self.reader.writer_has_closed() => RingError::Closed,
             error => error,
         }
     }

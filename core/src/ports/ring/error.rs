@@ -6,7 +6,7 @@ use crate::ports::wait::Unready;
 /// Why an operation on a port failed, or why a port has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum RingError {
     /// The ring is full, or nothing has arrived, and the caller would not wait.
     #[error("the port is not ready")]
     WouldBlock,
@@ -44,7 +44,7 @@ pub enum Error {
     Platform(#[from] PlatformError),
 }
 
-impl From<Unready> for Error {
+impl From<Unready> for RingError {
     fn from(unready: Unready) -> Self {
         match unready {
             Unready::WouldBlock => Self::WouldBlock,

@@ -2,7 +2,7 @@
 
 use core::mem;
 
-use super::{Error, Refusal, Violation};
+use super::{Refusal, RingError, Violation};
 use crate::collections::{Bytes, List};
 use crate::platform::{Platform, PlatformError};
 
@@ -107,7 +107,7 @@ impl<P: Platform> Flights<P> {
         &mut self,
         ticket: Ticket,
         reply: Result<&[u8], Refusal>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RingError> {
         let reply = match reply {
             Ok(bytes) => Ok(Bytes::copy_of(self.table.platform(), bytes)?),
             Err(refusal) => Err(refusal),

@@ -1,6 +1,6 @@
 //! What a server's user writes.
 
-use super::{Error, Refusal};
+use super::{Refusal, RingError};
 use crate::ports::Handled;
 
 /// Names one client of a server. Later clients get other names.
@@ -36,8 +36,8 @@ pub trait Handler {
     fn attached(&mut self, _client: ClientId) {}
 
     /// A client has gone, after the last of its messages was handled. `why` is
-    /// [`Error::Closed`] if all went well.
-    fn detached(&mut self, _client: ClientId, _why: Error) {}
+    /// [`RingError::Closed`] if all went well.
+    fn detached(&mut self, _client: ClientId, _why: RingError) {}
 }
 
 impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {

@@ -8,7 +8,7 @@ use super::layout::{Region, WORD};
 use super::reader::Reader;
 use super::record::{Kind, Record};
 use super::writer::Writer;
-use super::{Error, Refusal, Violation, copy};
+use super::{Refusal, RingError, Violation, copy};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
 use crate::sync::AtomicU32;
@@ -83,7 +83,7 @@ impl Unsent<'_> {
         &mut self,
         writer: &mut Writer<impl Region>,
         doorbell: &impl Doorbell,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool, RingError> {
         while self.envelope.is_some() || !self.bytes.is_empty() {
             let pushed = match self.envelope {
                 Some(envelope) => {
@@ -120,7 +120,7 @@ impl<P: Platform> Inbox<P> {
         &mut self,
         reader: &mut Reader<impl Region>,
         doorbell: &impl Doorbell,
-    ) -> Result<Option<Received>, Error> {
+    ) -> Result<Option<Received>, RingError> {
         let Some((record, payload)) = reader.peek()? else { return Ok(None) };
         let whole = self.take(record, payload)?;
         reader.consume(record, doorbell);
@@ -133,7 +133,7 @@ impl<P: Platform> Inbox<P> {
         &mut self,
         record: Record,
         payload: &[AtomicU32],
-    ) -> Result<Option<Received>, Error> {
+    ) -> Result<Option<Received>, RingError> {
         if record.is(Kind::Bytes) || record.has_more() {
             return self.take_part(record, payload);
         }
@@ -156,7 +156,7 @@ impl<P: Platform> Inbox<P> {
         &mut self,
         record: Record,
         payload: &[AtomicU32],
-    ) -> Result<Option<Received>, Error> {
+    ) -> Result<Option<Received>, RingError> {
         let message = if record.is(Kind::Bytes) {
             self.append(record, payload)?
         } else {
@@ -167,7 +167,7 @@ impl<P: Platform> Inbox<P> {
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+    fn begin(&mut self, first: Record, payload: &[AtomicU32]) -> Result<Received, RingError> {
         let len = first.len().checked_sub(ENVELOPE_LEN).ok_or(Violation::RecordLength)?;
         if len > self.capacity {
             self.grow(0, len)?;
@@ -180,7 +180,7 @@ impl<P: Platform> Inbox<P> {
         Ok(Received { first, code, ticket })
     }
 
-    fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, Error> {
+    fn append(&mut self, record: Record, payload: &[AtomicU32]) -> Result<Received, RingError> {
         let message = self.begun.ok_or(Violation::RecordKind)?;
         if record.len() > self.capacity - self.filled {
             self.grow(self.filled, record.len())?;
@@ -197,7 +197,7 @@ impl<P: Platform> Inbox<P> {
 
     /// Makes room for `more` bytes after the first `kept`.
     #[cold]
-    fn grow(&mut self, kept: usize, more: usize) -> Result<(), Error> {
+    fn grow(&mut self, kept: usize, more: usize) -> Result<(), RingError> {
         if more > self.max_message - kept {
             return Err(Violation::MessageLength.into());
         }

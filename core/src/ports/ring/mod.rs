@@ -27,7 +27,7 @@ mod writer;
 use super::copy;
 
 pub use client::{Client, Reply};
-pub use error::{Error, LayoutError, Refusal, Violation};
+pub use error::{LayoutError, Refusal, RingError, Violation};
 pub use flights::Ticket;
 pub use handler::{ClientId, Deferred, Handler, Request};
 pub use layout::{Limits, Port, Region, Word};

@@ -5,7 +5,7 @@ use super::layout::Region;
 use super::message::{ENVELOPE_LEN, Envelope, LARGEST_IDLE_BUFFER, Unsent};
 use super::record::Kind;
 use super::writer::Writer;
-use super::{Error, Refusal};
+use super::{Refusal, RingError};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
 
@@ -23,7 +23,7 @@ enum State {
     /// The client reads no more, so replies are dropped.
     Unheard,
     /// A reply was lost, so the port must end.
-    Failed(Error),
+    Failed(RingError),
 }
 
 pub(super) struct Outbox<P: Platform, R, D> {
@@ -49,7 +49,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
     }
 
     #[inline]
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), RingError> {
         if let State::Failed(error) = self.state { Err(error) } else { Ok(()) }
     }
 
@@ -73,10 +73,10 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
 
     /// Drops what is held, and every later reply.
     #[cold]
-    pub(super) fn give_up(&mut self, why: Error) {
+    pub(super) fn give_up(&mut self, why: RingError) {
         self.clear();
         if let State::Open = self.state {
-            self.state = if why == Error::Closed { State::Unheard } else { State::Failed(why) };
+            self.state = if why == RingError::Closed { State::Unheard } else { State::Failed(why) };
         }
     }
 
@@ -111,7 +111,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         }
     }
 
-    fn hold(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), Error> {
+    fn hold(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), RingError> {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes)?;
         Ok(self.held.push(Held { envelope, start, end: self.bytes.len() })?)

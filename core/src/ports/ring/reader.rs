@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
 use super::record::{Gate, Record};
-use super::{Error, Violation, copy};
+use super::{RingError, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::wait::{Awaited, wake_sleeper};
 use crate::sync::AtomicU32;
@@ -33,9 +33,9 @@ impl<R: Region> Reader<R> {
     }
 
     /// The next record and its [`payload`](Self::payload), if it has come. Fails with
-    /// [`Error::Closed`] after the last.
+    /// [`RingError::Closed`] after the last.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(super) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, Error> {
+    pub(super) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, RingError> {
         let (position, lines_to_end) = (self.position, self.ring.lines_to_end(self.position));
         let ([stamp, description], payload) = self.ring.record(position);
         // R2.
@@ -133,7 +133,7 @@ impl<R: Region> Reader<R> {
 
     /// One side is closing, and the ring looked empty. Succeeds if a record has come after all.
     #[cold]
-    fn expect_last_record(&self) -> Result<(), Error> {
+    fn expect_last_record(&self) -> Result<(), RingError> {
         let Self { ring, position, phase, .. } = self;
         let writer_was_first = match phase.get() {
             Phase::Open if ring.control().writer_closed.load(Acquire) == 1 => true,
@@ -148,7 +148,7 @@ impl<R: Region> Reader<R> {
             return Ok(());
         }
         phase.set(Phase::Shut);
-        Err(Error::Closed)
+        Err(RingError::Closed)
     }
 }
 

@@ -8,7 +8,7 @@ use super::outbox::Outbox;
 use super::reader::Reader;
 use super::record::Kind;
 use super::writer::Writer;
-use super::{ClientId, Error, Handler, Refusal, Request, Violation};
+use super::{ClientId, Handler, Refusal, Request, RingError, Violation};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::wait::Awaited;
 use crate::ports::{Chain, Handled};
@@ -53,7 +53,10 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     /// A client that leaves its replies unread gets no more requests handled, so it cannot make
     /// them pile up.
     #[inline(always)]
-    pub(super) fn serve(&mut self, dispatch: &mut Dispatch<impl Handler>) -> Result<u32, Error> {
+    pub(super) fn serve(
+        &mut self,
+        dispatch: &mut Dispatch<impl Handler>,
+    ) -> Result<u32, RingError> {
         if self.outbox.is_backed_up() {
             self.outbox.flush();
         }
@@ -92,9 +95,9 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     }
 
     /// Handles all that was sent with success, and drops the replies. Returns how the port ended.
-    pub(super) fn drain(&mut self, dispatch: &mut Dispatch<impl Handler>) -> Error {
+    pub(super) fn drain(&mut self, dispatch: &mut Dispatch<impl Handler>) -> RingError {
         self.begin_closing();
-        self.outbox.give_up(Error::Closed);
+        self.outbox.give_up(RingError::Closed);
         loop {
             if let Err(why) = self.serve(dispatch) {
                 return why;
@@ -116,7 +119,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
         &mut self,
         Received { first, code: opcode, ticket }: Received,
         dispatch: &mut Dispatch<impl Handler>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), RingError> {
         let ticket = first.is(Kind::Request).then_some(ticket);
         if ticket.is_none() && !first.is(Kind::Post) {
             return Err(Violation::RecordKind.into());

@@ -7,7 +7,7 @@ use super::handler::Answers;
 use super::layout::{Port, Region};
 use super::seat::Dispatch;
 use super::seating::Seating;
-use super::{ClientId, Deferred, Error, Handler, Refusal};
+use super::{ClientId, Deferred, Handler, Refusal, RingError};
 use crate::platform::{Doorbell, Platform, PlatformError};
 use crate::ports::wait::{Awaited, LONGEST_SLEEP, Patience};
 use crate::ports::{Chain, ChainFull, Wait};
@@ -54,7 +54,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     pub fn hang_up(&mut self, client: ClientId) {
         if let Some(seat) = self.seating.of(client) {
             let why = match seat.drain(&mut self.dispatch) {
-                Error::Closed if !seat.client_has_closed() => Error::PeerGone,
+                RingError::Closed if !seat.client_has_closed() => RingError::PeerGone,
                 why => why,
             };
             self.detach(client.slot as usize, why);
@@ -90,13 +90,13 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     ///
     /// An error says only why the wait ended. Handlers learn what becomes of clients.
     #[inline]
-    pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), Error> {
+    pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
         self.wake();
         if self.records_since_sweep >= SWEEP_AFTER && self.poll() {
             return Ok(());
         }
         if wait == Wait::Never {
-            return if self.poll() { Ok(()) } else { Err(Error::WouldBlock) };
+            return if self.poll() { Ok(()) } else { Err(RingError::WouldBlock) };
         }
         Patience::new(wait).wait_for(&mut self.seating, doorbell)?;
         let slot = self.seating.found();
@@ -135,7 +135,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     ///
     /// That takes a wait only for a client whose replies do not fit its ring. If the wait ends
     /// first, call this again, or give up on those replies with [`stop`](Self::stop).
-    pub fn wind_down(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), Error> {
+    pub fn wind_down(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
         let mut patience = Patience::new(wait);
         loop {
             self.close_gates();
@@ -188,7 +188,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     }
 
     #[cold]
-    fn detach(&mut self, slot: usize, why: Error) {
+    fn detach(&mut self, slot: usize, why: RingError) {
         if let Some(client) = self.seating.remove(slot).map(|seat| seat.client) {
             self.dispatch.chain.iter_mut().for_each(|handler| handler.detached(client, why));
         }

@@ -6,7 +6,7 @@ use super::layout::{Port, Region};
 use super::reader::Reader;
 use super::record::{Kind, Record};
 use super::writer::Writer;
-use super::{Error, Violation, copy};
+use super::{RingError, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::Wait;
 use crate::ports::wait::Patience;
@@ -37,7 +37,7 @@ pub struct Sender<R: Region, D: Doorbell> {
 impl<R: Region, D: Doorbell> Sender<R, D> {
     /// Writes some of `bytes`, and returns how many: at least one, unless there are none.
     #[inline]
-    pub fn write(&mut self, bytes: &[u8], wait: Wait) -> Result<usize, Error> {
+    pub fn write(&mut self, bytes: &[u8], wait: Wait) -> Result<usize, RingError> {
         if bytes.is_empty() {
             return Ok(0);
         }
@@ -48,7 +48,7 @@ impl<R: Region, D: Doorbell> Sender<R, D> {
             }
             patience.wait_for(&mut self.writer, &self.doorbell)?;
         }
-        Err(Error::PeerGone)
+        Err(RingError::PeerGone)
     }
 }
 
@@ -69,9 +69,9 @@ pub struct Receiver<R: Region, D: Doorbell> {
 impl<R: Region, D: Doorbell> Receiver<R, D> {
     /// Copies what has arrived to `buffer`, and returns how much: at least a byte, if that fits.
     ///
-    /// [`Error::Closed`] and [`Error::PeerGone`] come only after all that the peer wrote.
+    /// [`RingError::Closed`] and [`RingError::PeerGone`] come only after all that the peer wrote.
     #[inline]
-    pub fn read(&mut self, buffer: &mut [u8], wait: Wait) -> Result<usize, Error> {
+    pub fn read(&mut self, buffer: &mut [u8], wait: Wait) -> Result<usize, RingError> {
         let mut filled = 0;
         while filled < buffer.len() {
             let (record, offset) = if filled == 0 {
@@ -101,7 +101,7 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         &mut self,
         wait: Wait,
         look: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T, Error> {
+    ) -> Result<T, RingError> {
         let (record, offset) = self.wait_for_record(wait)?;
         let payload = self.reader.payload().as_ptr().cast::<u8>();
         // SAFETY: the payload's words hold `record.len()` bytes, and by the caller's promise nothing
@@ -112,7 +112,7 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
     }
 
     #[inline]
-    fn wait_for_record(&mut self, wait: Wait) -> Result<(Record, usize), Error> {
+    fn wait_for_record(&mut self, wait: Wait) -> Result<(Record, usize), RingError> {
         let mut patience = Patience::new(wait);
         loop {
             if let Some(next) = self.next_record()? {
@@ -123,7 +123,7 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
     }
 
     #[inline]
-    fn next_record(&mut self) -> Result<Option<(Record, usize)>, Error> {
+    fn next_record(&mut self) -> Result<Option<(Record, usize)>, RingError> {
         if self.begun.is_some() {
             return Ok(self.begun);
         }

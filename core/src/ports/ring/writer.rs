@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{FIRST_POSITION, LINE, LINE_WORDS, Region, Ring, WORD};
 use super::record::{Gate, Kind, Record, lines_for, payload_of};
-use super::{Error, Violation, copy};
+use super::{RingError, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::wait::{Awaited, wake_sleeper};
 
@@ -30,7 +30,7 @@ impl<R: Region> Writer<R> {
     }
 
     /// Whether `len` bytes of payload can be pushed, in as many records as it takes, with no wait.
-    pub(super) fn has_room_for(&self, mut len: usize) -> Result<bool, Error> {
+    pub(super) fn has_room_for(&self, mut len: usize) -> Result<bool, RingError> {
         let mut lines = 0;
         while len > 0 {
             let part = len.min(payload_of(self.most_lines_at(self.position.wrapping_add(lines))));
@@ -55,7 +55,7 @@ impl<R: Region> Writer<R> {
         head: [u32; N],
         body: &[u8],
         doorbell: &impl Doorbell,
-    ) -> Result<Option<usize>, Error> {
+    ) -> Result<Option<usize>, RingError> {
         if !self.fits(N * WORD + body.len()) {
             self.window = self.room()?.min(self.most_lines_at(self.position));
             if self.window == 0 {
@@ -125,10 +125,10 @@ impl<R: Region> Writer<R> {
         self.ring.lines_to_end(position).min(longest_record)
     }
 
-    fn room(&self) -> Result<u32, Error> {
+    fn room(&self) -> Result<u32, RingError> {
         if self.is_shut_out() {
             let is_valid = Gate::is_valid(self.ring.control().gate.load(Relaxed));
-            return Err(if is_valid { Error::Closed } else { Violation::ControlWord.into() });
+            return Err(if is_valid { RingError::Closed } else { Violation::ControlWord.into() });
         }
         Ok(self.ring.lines().checked_sub(self.held()).ok_or(Violation::ControlWord)?)
     }
@@ -157,7 +157,7 @@ impl<R: Region> Writer<R> {
 /// The reader stopped before the record that was just written.
 pub(super) struct ShutOut;
 
-impl From<ShutOut> for Error {
+impl From<ShutOut> for RingError {
     fn from(ShutOut: ShutOut) -> Self {
         Self::Closed
     }

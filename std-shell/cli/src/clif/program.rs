@@ -13,7 +13,7 @@ use jitport_cranelift::cranelift_codegen::ir::{
 use jitport_cranelift::cranelift_codegen::isa::OwnedTargetIsa;
 use jitport_cranelift::cranelift_codegen::{CodegenError, Context};
 use jitport_cranelift::cranelift_module::{FuncId, FuncOrDataId, Linkage, Module, ModuleError};
-use jitport_cranelift::{Error, IsolatedModule};
+use jitport_cranelift::{IsolatedModule, JitError};
 
 use super::{Mistake, guarded};
 
@@ -50,7 +50,7 @@ impl Program {
         let outcome = guarded(|| self.module.call(self.functions[index], args));
         outcome.map_err(|panic| format!("cannot be called: {panic}"))?.map_err(
             |error| match error {
-                Error::Crashed(mut crash) => match crash.source.take() {
+                JitError::Crashed(mut crash) => match crash.source.take() {
                     Some(line) => format!("stopped at line {}: {crash}", line.bits()),
                     None => format!("stopped: {crash}"),
                 },
@@ -161,7 +161,7 @@ impl Program {
     fn link_mistake(&self, error: &ModuleError) -> Mistake {
         let line = match error {
             ModuleError::Backend(error) => match error.downcast_ref() {
-                Some(Error::Unresolved { symbol, .. }) => self.imports.get(symbol).copied(),
+                Some(JitError::Unresolved { symbol, .. }) => self.imports.get(symbol).copied(),
                 _ => None,
             },
             _ => None,

@@ -11,7 +11,7 @@ use jitport::runtime::{
 use jitport::tools::Tools;
 use jitport::{Addr, Os};
 use jitport_cranelift::cranelift_codegen::isa::OwnedTargetIsa;
-use jitport_cranelift::{Error, host_isa};
+use jitport_cranelift::{JitError, host_isa};
 
 use crate::bytecode::{Name, Program};
 use crate::interpreter::Frame;
@@ -154,7 +154,7 @@ impl Vm {
             match compiler::compile(self, function) {
                 Ok(()) => self.count("functions compiled"),
                 Err(error)
-                    if let Some(Error::Runtime(RuntimeError::AssumptionBroken)) =
+                    if let Some(JitError::Runtime(RuntimeError::AssumptionBroken)) =
                         error.downcast_ref() =>
                 {
                     self.count("compilations overtaken by an invalidation");

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use cranelift_codegen::ir::{SourceLoc, TrapCode};
-use jitport::controller::Error as Ending;
+use jitport::controller::ControllerError as Ending;
 use jitport::{Addr, Cause, Report};
 
 use super::Definition;
-use crate::Error;
+use crate::JitError;
 use crate::error::shown;
 
 /// Why a call of an [`IsolatedModule`](super::IsolatedModule) did not return.
@@ -98,8 +98,9 @@ fn report(ending: &Ending) -> Option<&Report> {
 }
 
 /// Whether the executor is gone after `error`.
-pub(super) fn is_fatal(error: &Error) -> bool {
-    matches!(error, Error::Crashed(_)) || matches!(error, Error::Executor(it) if is_ending(it))
+pub(super) fn is_fatal(error: &JitError) -> bool {
+    matches!(error, JitError::Crashed(_))
+        || matches!(error, JitError::Executor(it) if is_ending(it))
 }
 
 pub(super) fn is_ending(error: &Ending) -> bool {

@@ -23,7 +23,7 @@ use crate::definitions::{Binding, Definitions};
 use crate::error::shown;
 use crate::graph::NodeId;
 use crate::object::Maker;
-use crate::{Error, link};
+use crate::{JitError, link};
 
 pub(super) struct Executor {
     /// It is dropped first, so that the regions need not be freed one by one.
@@ -46,12 +46,12 @@ struct Loaded {
 }
 
 impl Executor {
-    pub(super) fn start(launcher: &Launcher, isa: &dyn TargetIsa) -> Result<Self, Error> {
+    pub(super) fn start(launcher: &Launcher, isa: &dyn TargetIsa) -> Result<Self, JitError> {
         let controller = launcher.spawn()?;
         let (ours, theirs) = (isa.triple().architecture.to_string(), controller.triple());
         if theirs.split('-').next() != Some(&ours) {
             let theirs = shown(theirs);
-            return Err(Error::Invalid(format!(
+            return Err(JitError::Invalid(format!(
                 "the code is for {ours}, and the executor is {theirs}"
             )));
         }
@@ -71,11 +71,11 @@ impl Executor {
         &self.controller
     }
 
-    pub(super) fn open(&self, library: &Path) -> Result<(), controller::Error> {
+    pub(super) fn open(&self, library: &Path) -> Result<(), controller::ControllerError> {
         self.controller.open(library).map(drop)
     }
 
-    pub(super) fn lookup(&self, name: &str) -> Result<Option<Addr>, controller::Error> {
+    pub(super) fn lookup(&self, name: &str) -> Result<Option<Addr>, controller::ControllerError> {
         let mut symbols = lock(&self.symbols);
         if let Some(&addr) = symbols.get(name) {
             return Ok(Some(addr));
@@ -92,7 +92,7 @@ impl Executor {
         &self,
         definitions: &Definitions<Definition>,
         batch: &[(NodeId, &[Binding<Symbol>])],
-    ) -> Result<(), Error> {
+    ) -> Result<(), JitError> {
         if batch.is_empty() {
             return Ok(());
         }
@@ -135,18 +135,19 @@ impl Executor {
         node: NodeId,
         signature: &Signature,
         args: &[DataValue],
-    ) -> Result<Vec<DataValue>, Error> {
+    ) -> Result<Vec<DataValue>, JitError> {
         let name = &*definitions.graph[node].name;
         // Another thread's crash may come at either step.
         let outcome = self.trampoline(&*definitions.isa, name, signature).and_then(|trampoline| {
-            let args = Slots::pack(args, &signature.params)
-                .map_err(|misfit| Error::Invalid(format!("{} is given {misfit}", shown(name))))?;
+            let args = Slots::pack(args, &signature.params).map_err(|misfit| {
+                JitError::Invalid(format!("{} is given {misfit}", shown(name)))
+            })?;
             let results: Slots =
                 self.controller.call(trampoline, (self.span(node).start(), args))?;
-            Ok(results.unpack(&signature.returns).map_err(controller::Error::from)?)
+            Ok(results.unpack(&signature.returns).map_err(controller::ControllerError::from)?)
         });
         match outcome {
-            Err(Error::Executor(ending)) if crash::is_ending(&ending) => {
+            Err(JitError::Executor(ending)) if crash::is_ending(&ending) => {
                 let loaded = lock(&self.loaded);
                 let locate = |addr| {
                     let (node, it) = loaded.iter().find(|(_, it)| it.span.contains(addr))?;
@@ -155,7 +156,7 @@ impl Executor {
                     is_code.then_some((definition, it.span.start()))
                 };
                 let host_failure = self.host_failure.get().cloned();
-                Err(Error::Crashed(Box::new(Crash::new(name, ending, host_failure, locate))))
+                Err(JitError::Crashed(Box::new(Crash::new(name, ending, host_failure, locate))))
             }
             other => other,
         }
@@ -166,7 +167,7 @@ impl Executor {
         isa: &dyn TargetIsa,
         name: &str,
         signature: &Signature,
-    ) -> Result<Addr, Error> {
+    ) -> Result<Addr, JitError> {
         let mut trampolines = lock(&self.trampolines);
         if !trampolines.contains_key(signature) {
             check_signature(name, signature)?;
@@ -181,7 +182,7 @@ impl Executor {
         definitions: &Definitions<Definition>,
         id: FuncId,
         function: &Arc<HostFunction>,
-    ) -> Result<Addr, Error> {
+    ) -> Result<Addr, JitError> {
         let (mut thunks, key) = (lock(&self.thunks), (id, Addr::from_ptr(Arc::as_ptr(function))));
         if let Some((thunk, _)) = thunks.get(&key) {
             return Ok(thunk.span.start());
@@ -217,7 +218,7 @@ impl Executor {
         })
     }
 
-    fn shuffle_bytes(&self, isa: &dyn TargetIsa) -> Result<Addr, Error> {
+    fn shuffle_bytes(&self, isa: &dyn TargetIsa) -> Result<Addr, JitError> {
         let function = match &mut *lock(&self.shuffle_bytes) {
             Some(loaded) => loaded.span,
             none => none.insert(self.load_glue(isa, "pshufb", glue::shuffle_bytes(isa))?).span,
@@ -230,9 +231,9 @@ impl Executor {
         isa: &dyn TargetIsa,
         name: &str,
         function: Function,
-    ) -> Result<Loaded, Error> {
+    ) -> Result<Loaded, JitError> {
         let refusal = |reason: &dyn std::fmt::Display| {
-            Error::Invalid(format!("cannot call {} across processes: {reason}", shown(name)))
+            JitError::Invalid(format!("cannot call {} across processes: {reason}", shown(name)))
         };
         let (maker, mut context) =
             (Maker { isa, name: name.into() }, Context::for_function(function));
@@ -246,13 +247,13 @@ impl Executor {
         Ok(Loaded { span: image.spans[0], _region: Arc::new(image.load(self.remote())?) })
     }
 
-    fn require(&self, user: &str, symbol: &str) -> Result<Addr, Error> {
-        let unresolved = || Error::Unresolved { user: user.into(), symbol: symbol.into() };
+    fn require(&self, user: &str, symbol: &str) -> Result<Addr, JitError> {
+        let unresolved = || JitError::Unresolved { user: user.into(), symbol: symbol.into() };
         self.lookup(symbol)?.ok_or_else(unresolved)
     }
 }
 
-fn check_signature(name: &str, signature: &Signature) -> Result<(), Error> {
+fn check_signature(name: &str, signature: &Signature) -> Result<(), JitError> {
     let refusal = || format!("{} takes or returns a value of more than 128 bits", shown(name));
-    values::can_travel(signature).then_some(()).ok_or_else(|| Error::Invalid(refusal()))
+    values::can_travel(signature).then_some(()).ok_or_else(|| JitError::Invalid(refusal()))
 }

@@ -4,10 +4,11 @@ use cranelift_codegen::isa::TargetIsa;
 use jitport::connection::sps;
 use jitport::controller::{self, Region, Remote, Slab};
 use jitport::heap::Section;
-use jitport::{Access, Action, ActionPair, Addr, Os, Segment, Span};
+use jitport::slab::{Action, ActionPair, Segment};
+use jitport::{Access, Addr, Os, Span};
 
 use crate::object::Object;
-use crate::{Error, link, unwind};
+use crate::{JitError, link, unwind};
 
 const SECTIONS: [(Section, Access); 3] = [
     (Section::Code, Access::READ_EXECUTE),
@@ -37,7 +38,7 @@ impl Image {
         remote: &Remote,
         isa: &dyn TargetIsa,
         objects: &[&Object],
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, JitError> {
         let frames = |addr: &dyn Fn(usize) -> Addr| {
             let described = objects.iter().enumerate();
             let described =
@@ -47,14 +48,14 @@ impl Image {
         let page = usize::try_from(remote.page_size()).unwrap_or(usize::MAX);
         let table_len = frames(&|_| Addr::NULL)?.len();
         let layout = Layout::new(objects, table_len, page)
-            .ok_or_else(|| Error::Invalid("the definitions exceed the address space".into()))?;
+            .ok_or_else(|| JitError::Invalid("the definitions exceed the address space".into()))?;
 
         let slab = remote.reserve(layout.len + layout.align - page)?;
         let base = slab.span().start().get().checked_next_multiple_of(layout.align as u64);
         let room = base.and_then(|base| Span::new(Addr::new(base), layout.len)).unwrap_or_default();
         if !slab.span().covers(room) {
             let misplaced = sps::DecodeError::Invalid("a slab that starts inside a page");
-            return Err(controller::Error::from(misplaced).into());
+            return Err(controller::ControllerError::from(misplaced).into());
         }
         let span = |offset, len| room.split_at(offset).1.split_at(len).0;
         let spans: Vec<_> =
@@ -78,7 +79,7 @@ impl Image {
         content[start..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    pub(super) fn load(&self, remote: &Remote) -> Result<Region, controller::Error> {
+    pub(super) fn load(&self, remote: &Remote) -> Result<Region, controller::ControllerError> {
         let segments =
             self.segments.iter().map(|(span, access, bytes)| Segment::new(*span, *access, bytes));
         let args = sps::encode(&Os, &self.unwind_table)?;

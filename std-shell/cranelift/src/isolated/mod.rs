@@ -24,7 +24,7 @@ use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
 use crate::graph::NodeId;
 use crate::object::{Object, Target};
-use crate::{Error, isa};
+use crate::{JitError, isa};
 use executor::Executor;
 
 /// Without probes, a large frame can leap over the end of the stack and corrupt what lies there.
@@ -44,7 +44,7 @@ type HostError = Box<dyn std::error::Error + Send + Sync>;
 /// A Cranelift [`Module`](cranelift_module::Module) whose code runs in an executor of its own.
 ///
 /// Nothing that the code does can corrupt this process, so calling it is safe. When a call ends the
-/// executor, it returns [`Error::Crashed`]. The next use starts a fresh executor, which has every
+/// executor, it returns [`JitError::Crashed`]. The next use starts a fresh executor, which has every
 /// finalized function again, and all data as it was first defined. If an executor ends between
 /// calls, one use fails first, so that the loss of its data is noticed.
 ///
@@ -123,7 +123,7 @@ impl IsolatedModule {
 
     /// Opens a shared library in this executor and every later one, so that imports find its
     /// symbols. The C library and libm are there without asking.
-    pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), Error> {
+    pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), JitError> {
         let path = path.into();
         self.with_executor(|executor| Ok(executor.open(&path)?))?;
         self.libraries.push(path);
@@ -151,7 +151,7 @@ impl IsolatedModule {
     /// Calls a finalized function, and returns its results.
     ///
     /// Every scalar type will do, and vectors of up to 128 bits. A pointer is an integer.
-    pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, Error> {
+    pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, JitError> {
         let node = self.finalized(FuncOrDataId::Func(function))?;
         let signature = &self.definitions.declarations.get_function_decl(function).signature;
         self.with_executor(|executor| executor.call(&self.definitions, node, signature, args))
@@ -159,17 +159,17 @@ impl IsolatedModule {
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too.
-    pub fn free_function(&mut self, function: FuncId) -> Result<(), Error> {
+    pub fn free_function(&mut self, function: FuncId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Func(function))
     }
 
     /// Frees data, as [`free_function`](Self::free_function) does a function.
-    pub fn free_data(&mut self, data: DataId) -> Result<(), Error> {
+    pub fn free_data(&mut self, data: DataId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Data(data))
     }
 
     /// Where finalized data lies in the present executor, for its [`Remote`] to read and write.
-    pub fn data_span(&self, data: DataId) -> Result<Span, Error> {
+    pub fn data_span(&self, data: DataId) -> Result<Span, JitError> {
         let node = self.finalized(FuncOrDataId::Data(data))?;
         self.with_executor(|executor| {
             Ok(executor.remote().check().map(|()| executor.span(node))?)
@@ -177,7 +177,7 @@ impl IsolatedModule {
     }
 
     /// The present executor, for its memory, its process id, or to interrupt a call.
-    pub fn executor(&self) -> Result<Remote, Error> {
+    pub fn executor(&self) -> Result<Remote, JitError> {
         self.with_executor(|executor| {
             Ok(executor.remote().check().map(|()| executor.remote().clone())?)
         })
@@ -188,14 +188,14 @@ impl IsolatedModule {
     }
 
     /// Calls go by the declaration, so any other would give wrong results in silence.
-    fn check_signature(&self, function: FuncId, defined: &Signature) -> Result<(), Error> {
+    fn check_signature(&self, function: FuncId, defined: &Signature) -> Result<(), JitError> {
         let declared = &self.definitions.declarations.get_function_decl(function).signature;
         if declared == defined {
             return Ok(());
         }
         let name = self.definitions.name(FuncOrDataId::Func(function));
         let name = shown(&name);
-        Err(Error::Invalid(format!(
+        Err(JitError::Invalid(format!(
             "{name} is declared as `{declared}`, and defined as `{defined}`"
         )))
     }
@@ -205,7 +205,7 @@ impl IsolatedModule {
         true
     }
 
-    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), Error> {
+    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
         let name = self.definitions.name(item).into();
         let node = self.definitions.graph.add(Definition { name, object, bindings: None });
         self.definitions.replace(item, Some(node));
@@ -213,7 +213,7 @@ impl IsolatedModule {
         Ok(())
     }
 
-    fn free(&mut self, item: FuncOrDataId) -> Result<(), Error> {
+    fn free(&mut self, item: FuncOrDataId) -> Result<(), JitError> {
         let node = self.definitions.take(item)?;
         self.pending.retain(|&pending| pending != node);
         let executor = lock(&self.executor);
@@ -223,7 +223,7 @@ impl IsolatedModule {
         Ok(())
     }
 
-    fn finalized(&self, item: FuncOrDataId) -> Result<NodeId, Error> {
+    fn finalized(&self, item: FuncOrDataId) -> Result<NodeId, JitError> {
         let node = self.definitions.node(item);
         node.filter(|&node| self.definitions.graph[node].bindings.is_some())
             .ok_or_else(|| self.definitions.undefined(item))
@@ -233,7 +233,7 @@ impl IsolatedModule {
         &self,
         executor: &Executor,
         Definition { name: user, object, .. }: &Definition,
-    ) -> Result<Box<[Binding<Symbol>]>, Error> {
+    ) -> Result<Box<[Binding<Symbol>]>, JitError> {
         let resolve = |Import { name, is_weak, target }: Import<'_>| {
             Ok(match (target, self.host_functions.get(name)) {
                 (Target::Declared(FuncOrDataId::Func(id)), Some(function)) => {
@@ -250,8 +250,8 @@ impl IsolatedModule {
     /// Runs `operation`, and forgets the executor if that was the end of it.
     fn with_executor<R>(
         &self,
-        operation: impl FnOnce(&Executor) -> Result<R, Error>,
-    ) -> Result<R, Error> {
+        operation: impl FnOnce(&Executor) -> Result<R, JitError>,
+    ) -> Result<R, JitError> {
         let executor = self.running()?;
         operation(&executor).inspect_err(|error| {
             if crash::is_fatal(error) {
@@ -260,7 +260,7 @@ impl IsolatedModule {
         })
     }
 
-    fn running(&self) -> Result<Arc<Executor>, Error> {
+    fn running(&self) -> Result<Arc<Executor>, JitError> {
         let mut present = lock(&self.executor);
         if let Some(executor) = &*present {
             return Ok(Arc::clone(executor));

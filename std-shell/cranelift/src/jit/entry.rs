@@ -7,7 +7,7 @@ use jitport::heap::Section;
 use jitport::runtime::{EntryCell, Hold, Runtime};
 
 use crate::graph::NodeId;
-use crate::{Error, link};
+use crate::{JitError, link};
 
 /// A replaceable function that is defined.
 ///
@@ -23,8 +23,8 @@ pub(super) struct Entry {
 
 impl Entry {
     /// An empty entry, and the code that jumps through it.
-    pub(super) fn new(runtime: &Runtime, name: &str) -> Result<(Self, Hold), Error> {
-        let unsupported = || Error::Invalid("functions cannot be replaced on this CPU".into());
+    pub(super) fn new(runtime: &Runtime, name: &str) -> Result<(Self, Hold), JitError> {
+        let unsupported = || JitError::Invalid("functions cannot be replaced on this CPU".into());
         let (code, fixups) = link::jump_through_word().ok_or_else(unsupported)?;
         let cell = runtime.entry_cell(Addr::NULL)?;
         let mut builder = runtime.builder(&format!("{name} (entry)"))?;

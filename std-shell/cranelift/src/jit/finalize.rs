@@ -7,7 +7,7 @@ use jitport::Addr;
 use jitport::heap::{Block, Section};
 
 use super::{JitModule, Pending, Placed, placing};
-use crate::Error;
+use crate::JitError;
 use crate::definitions::Binding;
 use crate::error::shown;
 use crate::object::Target;
@@ -39,17 +39,17 @@ impl JitModule {
         Ok(())
     }
 
-    fn bind(&self, Pending { item, object, .. }: &Pending) -> Result<Vec<Binding<Addr>>, Error> {
+    fn bind(&self, Pending { item, object, .. }: &Pending) -> Result<Vec<Binding<Addr>>, JitError> {
         let user = &self.definitions.name(*item);
         object.targets.iter().map(|&target| self.bind_one(user, target)).collect()
     }
 
-    pub(super) fn bind_one(&self, user: &str, target: Target) -> Result<Binding<Addr>, Error> {
+    pub(super) fn bind_one(&self, user: &str, target: Target) -> Result<Binding<Addr>, JitError> {
         match target {
             Target::CodeOf(id) if self.is_replaceable(id) => {
                 let (user, other) = (shown(user), self.definitions.name(FuncOrDataId::Func(id)));
                 let other = shown(&other);
-                Err(Error::Invalid(format!("{user} points into {other}, which is replaceable")))
+                Err(JitError::Invalid(format!("{user} points into {other}, which is replaceable")))
             }
             _ => self.definitions.bind(user, target, |import| Ok(self.symbols.resolve(import))),
         }
@@ -60,7 +60,7 @@ impl JitModule {
         &mut self,
         bindings: &[Vec<Binding<Addr>>],
         placed: &mut Vec<Placed>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), JitError> {
         let Self { definitions, pending, runtime, .. } = self;
         let mut drafts = Vec::with_capacity(pending.len());
         for (Pending { item, node, object }, bindings) in pending.iter().zip(bindings) {

@@ -12,7 +12,7 @@ use jitport::Addr;
 use jitport::runtime::{Builder, FrameState, Hold, Runtime};
 
 use super::{placing, symbols};
-use crate::Error;
+use crate::JitError;
 use crate::object::{Maker, Object, Target};
 
 /// What errors call it. Its builder has its name, and does not tell.
@@ -59,7 +59,7 @@ impl<'a> CompiledFunction<'a> {
         runtime: &'a Runtime,
         isa: &'a dyn TargetIsa,
         context: &mut Context,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, JitError> {
         let (maker, control) = (Maker { isa, name: NAME.into() }, &mut ControlPlane::default());
         let object = maker.compile(context, control, runtime.wants_unwind_tables())?;
         let locate = Box::new(placing::outermost);
@@ -80,8 +80,8 @@ impl<'a> CompiledFunction<'a> {
     }
 
     /// Links the code, gives `builder` its locations, traps, stack maps and unwind table, and
-    /// publishes. What the runtime refuses comes back as [`Error::Runtime`].
-    pub fn publish(self, builder: Builder<'_>) -> Result<Hold, Error> {
+    /// publishes. What the runtime refuses comes back as [`JitError::Runtime`].
+    pub fn publish(self, builder: Builder<'_>) -> Result<Hold, JitError> {
         let Self { runtime, isa, object, locate, .. } = &self;
         let targets = object.targets.iter().map(|&target| self.resolve(target));
         let targets: Vec<_> = targets.collect::<Result<_, _>>()?;
@@ -92,8 +92,8 @@ impl<'a> CompiledFunction<'a> {
     }
 
     /// The function's own address is not known yet.
-    fn resolve(&self, target: Target) -> Result<Option<Addr>, Error> {
-        let unresolved = |symbol: &dyn fmt::Display| Error::Unresolved {
+    fn resolve(&self, target: Target) -> Result<Option<Addr>, JitError> {
+        let unresolved = |symbol: &dyn fmt::Display| JitError::Unresolved {
             user: NAME.into(),
             symbol: symbol.to_string(),
         };

@@ -24,7 +24,7 @@ pub use builder::JitBuilder;
 pub use function::CompiledFunction;
 pub use placing::trap_code;
 
-use crate::Error;
+use crate::JitError;
 use crate::definitions::{Binding, Definitions, implement_module};
 use crate::graph::NodeId;
 use crate::object::{Object, Target};
@@ -166,7 +166,7 @@ impl JitModule {
     ///
     /// No call starts through a pointer that was given for it, and every thread that is running it
     /// has a [guard](Self#guards).
-    pub unsafe fn free_function(&mut self, function: FuncId) -> Result<(), Error> {
+    pub unsafe fn free_function(&mut self, function: FuncId) -> Result<(), JitError> {
         let node = self.definitions.take(FuncOrDataId::Func(function))?;
         if let Some(Entry { current, next, .. }) =
             self.replaceable.get_mut(&function).and_then(Option::take)
@@ -183,7 +183,7 @@ impl JitModule {
     /// # Safety
     ///
     /// A pointer that was given for it is used only under a [guard](Self#guards) from before now.
-    pub unsafe fn free_data(&mut self, data: DataId) -> Result<(), Error> {
+    pub unsafe fn free_data(&mut self, data: DataId) -> Result<(), JitError> {
         self.definitions.take(FuncOrDataId::Data(data)).map(|node| self.release(node))
     }
 
@@ -202,7 +202,7 @@ impl JitModule {
     }
 
     /// Callers choose the type of a pointer, so a definition may differ from its declaration.
-    fn check_signature(&self, _: FuncId, _: &Signature) -> Result<(), Error> {
+    fn check_signature(&self, _: FuncId, _: &Signature) -> Result<(), JitError> {
         Ok(())
     }
 
@@ -210,7 +210,7 @@ impl JitModule {
         self.runtime.wants_unwind_tables()
     }
 
-    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), Error> {
+    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
         let entry = match item {
             FuncOrDataId::Func(id) => self.replaceable.get_mut(&id),
             FuncOrDataId::Data(_) => None,
@@ -271,7 +271,7 @@ impl fmt::Debug for JitModule {
 }
 
 /// Programs make a module for each query or file, and a heap is too large for that.
-fn shared_runtime() -> Result<Arc<Runtime>, Error> {
+fn shared_runtime() -> Result<Arc<Runtime>, JitError> {
     static SHARED: OnceLock<Arc<Runtime>> = OnceLock::new();
     Ok(Arc::clone(match SHARED.get() {
         Some(runtime) => runtime,

@@ -9,7 +9,7 @@ use jitport::heap::{Block, CodeHeap, Draft};
 use jitport::runtime::{Builder, FrameState, Hold, Position};
 
 use crate::object::{Notes, Object};
-use crate::{Error, link, unwind};
+use crate::{JitError, link, unwind};
 
 /// Room for `object`, and for the veneers that it may need. `targets` says for each fixup where
 /// that leads, or nothing for somewhere in `heap`.
@@ -17,7 +17,7 @@ pub(super) fn draft<'heap>(
     heap: &'heap CodeHeap,
     object: &Object,
     targets: impl IntoIterator<Item = Option<Addr>>,
-) -> Result<Draft<'heap>, Error> {
+) -> Result<Draft<'heap>, JitError> {
     let range = heap.range();
     let farthest = |target: Option<Addr>| {
         let ends = [range.start(), range.end()];
@@ -36,7 +36,7 @@ pub(super) fn fill<'heap>(
     name: &str,
     object: &Object,
     targets: impl IntoIterator<Item = Addr>,
-) -> Result<Block<'heap>, Error> {
+) -> Result<Block<'heap>, JitError> {
     let bytes = link::link(name, &object.bytes, draft.addr(), &object.fixups, targets)?;
     draft.write_at(0, &bytes)?;
     let len = object.len.max(bytes.len());
@@ -54,7 +54,7 @@ pub(super) fn publish(
     notes: &Notes,
     isa: &dyn TargetIsa,
     locate: impl Fn(SourceLoc) -> (FrameState, u32),
-) -> Result<Hold, Error> {
+) -> Result<Hold, JitError> {
     for (index, (range, source)) in notes.sources.iter().enumerate() {
         let (state, bytecode_offset) = locate(*source);
         builder.location(range.start, state, bytecode_offset)?;

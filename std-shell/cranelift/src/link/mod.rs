@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use cranelift_codegen::binemit::Reloc;
 use jitport::Addr;
 
-use crate::Error;
+use crate::JitError;
 
 /// Eight bytes of code, and an address. Code that may get one is aligned to this.
 pub(crate) const VENEER_LEN: usize = 16;
@@ -44,8 +44,8 @@ impl Fixup {
         self.offset as usize + if self.kind == Reloc::Abs8 { 8 } else { 4 }
     }
 
-    pub(crate) fn error(&self, user: &str, reason: &'static str) -> Error {
-        Error::Relocation { user: user.into(), offset: self.offset, kind: self.kind, reason }
+    pub(crate) fn error(&self, user: &str, reason: &'static str) -> JitError {
+        JitError::Relocation { user: user.into(), offset: self.offset, kind: self.kind, reason }
     }
 
     /// Whether it may take a veneer for a target that is less than `distance` away.
@@ -79,7 +79,7 @@ pub(crate) fn link<'a>(
     base: Addr,
     fixups: &[Fixup],
     targets: impl IntoIterator<Item = Addr>,
-) -> Result<Cow<'a, [u8]>, Error> {
+) -> Result<Cow<'a, [u8]>, JitError> {
     if fixups.is_empty() {
         return Ok(bytes.into());
     }

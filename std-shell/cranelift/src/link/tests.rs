@@ -147,7 +147,7 @@ fn what_no_veneer_can_help_is_an_error_and_never_truncated() {
     assert_eq!(apply(Reloc::Abs4, 0xffff_fffe).unwrap(), [0, 0, 0, 0, 0xfe, 0xff, 0xff, 0xff]);
     for kind in [Reloc::Abs4, Reloc::X86PCRel4, Reloc::X86CallPCRel4, Reloc::Aarch64AddAbsLo12Nc] {
         let error = apply(kind, 1 << 32).unwrap_err();
-        assert!(matches!(error, Error::Relocation { reason: OUT_OF_REACH, .. }), "{error}");
+        assert!(matches!(error, JitError::Relocation { reason: OUT_OF_REACH, .. }), "{error}");
     }
     assert!(apply(Reloc::Arm64Call, BASE + 4098).is_err());
 }

@@ -11,7 +11,7 @@ use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
-use jitport_cranelift::{Crash, Error, IsolatedModule};
+use jitport_cranelift::{Crash, IsolatedModule, JitError};
 use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -66,7 +66,7 @@ fn finalized(module: &mut IsolatedModule, name: &str, text: &str) -> FuncId {
     id
 }
 
-fn try_call(module: &IsolatedModule, function: FuncId, argument: i64) -> Result<i64, Error> {
+fn try_call(module: &IsolatedModule, function: FuncId, argument: i64) -> Result<i64, JitError> {
     Ok(module.call(function, &[argument.into()])?.remove(0).try_into().unwrap())
 }
 
@@ -78,7 +78,7 @@ fn call(module: &IsolatedModule, function: FuncId, argument: i64) -> i64 {
 #[track_caller]
 fn crash(module: &IsolatedModule, function: FuncId, argument: i64) -> Crash {
     match try_call(module, function, argument) {
-        Err(Error::Crashed(crash)) => *crash,
+        Err(JitError::Crashed(crash)) => *crash,
         other => panic!("no crash, but {other:?}"),
     }
 }
@@ -220,7 +220,7 @@ fn threads_call_at_once_and_all_recover() -> Outcome {
         for _ in 0..calls {
             match try_call(&module, divide, divisor) {
                 Ok(quotient) => assert_eq!(quotient, 100 / divisor),
-                Err(Error::Crashed(crash)) => assert_eq!(crash.function, "divide"),
+                Err(JitError::Crashed(crash)) => assert_eq!(crash.function, "divide"),
                 Err(other) => panic!("{other}"),
             }
         }
@@ -240,7 +240,7 @@ fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
     let old_user = finalized(&mut module, "old_user", &calls("step"));
     let divide = finalized(&mut module, "divide", DIVIDES);
     module.free_function(step).unwrap();
-    assert!(matches!(try_call(&module, step, 0), Err(Error::Undefined(name)) if name == "step"));
+    assert!(matches!(try_call(&module, step, 0), Err(JitError::Undefined(name)) if name == "step"));
 
     assert_eq!(finalized(&mut module, "step", &adds(2)), step);
     let new_user = finalized(&mut module, "new_user", &calls("step"));
@@ -326,7 +326,7 @@ fn an_executor_that_ends_between_calls_fails_one_use() -> Outcome {
     let total = define_bytes(&mut module, "total", true, &[7; 8]);
     module.finalize_definitions().unwrap();
     let read = |module: &IsolatedModule| {
-        module.executor()?.read(module.data_span(total)?).map_err(Error::from)
+        module.executor()?.read(module.data_span(total)?).map_err(JitError::from)
     };
     let uses: [&dyn Fn(&mut IsolatedModule) -> bool; 3] = [
         &|module| module.executor().is_ok(),
@@ -336,7 +336,7 @@ fn an_executor_that_ends_between_calls_fails_one_use() -> Outcome {
     for succeeds in uses {
         let executor = module.executor().unwrap();
         let ended = executor.run(executor.process().unwrap().lookup("abort").unwrap().unwrap());
-        assert!(matches!(ended, Err(controller::Error::Died(_))), "{ended:?}");
+        assert!(matches!(ended, Err(controller::ControllerError::Died(_))), "{ended:?}");
         assert!(!succeeds(&mut module));
         assert_eq!(read(&module).unwrap(), [7; 8]);
     }
@@ -380,7 +380,7 @@ fn an_unresolved_name_loses_nothing() -> Outcome {
     let user = define(&mut module, "user", &calls("later"));
     let error = module.finalize_definitions().unwrap_err().to_string();
     assert!(error.ends_with("user refers to later, which is not defined"), "{error}");
-    assert!(matches!(try_call(&module, user, 0), Err(Error::Undefined(_))));
+    assert!(matches!(try_call(&module, user, 0), Err(JitError::Undefined(_))));
 
     finalized(&mut module, "later", &adds(3));
     assert_eq!(call(&module, user, 1), 4);
@@ -393,8 +393,8 @@ fn wrong_calls_are_errors_that_leave_the_executor_alone() -> Outcome {
     let complaint = |args: &[DataValue]| module.call(increment, args).unwrap_err().to_string();
     assert_eq!(complaint(&[]), "inc is given () where the signature has (i64)");
     assert_eq!(complaint(&[1i32.into()]), "inc is given (i32) where the signature has (i64)");
-    assert!(matches!(try_call(&module, FuncId::from_u32(9), 0), Err(Error::Undefined(_))));
-    assert!(matches!(module.free_function(FuncId::from_u32(9)), Err(Error::Undefined(_))));
+    assert!(matches!(try_call(&module, FuncId::from_u32(9), 0), Err(JitError::Undefined(_))));
+    assert!(matches!(module.free_function(FuncId::from_u32(9)), Err(JitError::Undefined(_))));
 
     let narrow = declare(&mut module, "narrow", Linkage::Local, "(i32) -> i32");
     let mut wide = Context::for_function(parse(&module, &adds(1)));
@@ -408,7 +408,7 @@ fn a_library_is_opened_again_after_a_crash() -> Outcome {
     let (workshop, mut module) = (Workshop::new(), module());
     let source = workshop.write("triple.c", "long triple(long x) { return 3 * x; }");
     let library = workshop.compile(source, "so", ["-shared", "-fPIC"])?;
-    assert!(matches!(module.open_library("absent.so"), Err(Error::Executor(_))));
+    assert!(matches!(module.open_library("absent.so"), Err(JitError::Executor(_))));
     module.open_library(library).unwrap();
 
     declare(&mut module, "triple", Linkage::Import, "(i64) -> i64");
@@ -425,7 +425,9 @@ fn llvms_executor_serves_too() -> Outcome {
     finalized(&mut module, "divide", DIVIDES);
     let outer = finalized(&mut module, "outer", &calls("divide"));
     let crash = crash(&module, outer, 0);
-    assert!(matches!(&crash.ending, controller::Error::Died(death) if death.report.is_none()));
+    assert!(
+        matches!(&crash.ending, controller::ControllerError::Died(death) if death.report.is_none())
+    );
     assert_eq!((&*crash.function, call(&module, outer, 5)), ("outer", 20));
     Ok(())
 }

@@ -8,7 +8,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapOptions};
 use jitport::runtime::Runtime;
-use jitport_cranelift::{Error, JitModule};
+use jitport_cranelift::{JitError, JitModule};
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -48,7 +48,7 @@ fn one_function_of_a_batch_goes_by_itself() -> Outcome {
     assert!(module.runtime().lookup().at(address).is_none());
     assert_eq!([first, third].map(|id| call(&module, id, 0)), [1, 3]);
     // SAFETY: there is nothing to free.
-    assert!(matches!(unsafe { module.free_function(second) }, Err(Error::Undefined(_))));
+    assert!(matches!(unsafe { module.free_function(second) }, Err(JitError::Undefined(_))));
 
     finalized(&mut module, "2", &adds(20));
     assert_eq!(call(&module, second, 0), 20);

@@ -13,7 +13,7 @@ use cranelift_module::{
 use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Reach};
 use jitport::runtime::{Runtime, RuntimeError};
-use jitport_cranelift::{Error, JitBuilder, JitModule, host_isa};
+use jitport_cranelift::{JitBuilder, JitError, JitModule, host_isa};
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -268,7 +268,7 @@ fn data_of_any_size_and_alignment_starts_as_defined() -> Outcome {
     Ok(())
 }
 
-fn cause(error: ModuleError) -> Error {
+fn cause(error: ModuleError) -> JitError {
     let ModuleError::Backend(error) = error else { panic!("{error}") };
     error.downcast().unwrap()
 }
@@ -296,13 +296,13 @@ fn a_failure_to_finalize_changes_nothing() -> Outcome {
     let raw = declare(&mut module, "raw", Linkage::Local, "()");
     module.define_function_bytes(raw, 1, &vec![0; 2 << 20], &[]).unwrap();
     let error = fail(&mut module);
-    assert!(matches!(error, Error::Runtime(RuntimeError::Memory(HeapError::OverBudget { .. }))));
+    assert!(matches!(error, JitError::Runtime(RuntimeError::Memory(HeapError::OverBudget { .. }))));
     free(&mut module, raw);
 
     // This fails last of all, when the others are published already.
     let narrow = ModuleReloc { offset: 0, kind: Reloc::Abs4, name: step.into(), addend: 0 };
     module.define_function_bytes(raw, 1, &[0; 4], &[narrow]).unwrap();
-    assert!(matches!(fail(&mut module), Error::Relocation { kind: Reloc::Abs4, .. }));
+    assert!(matches!(fail(&mut module), JitError::Relocation { kind: Reloc::Abs4, .. }));
     free(&mut module, raw);
 
     module.finalize_definitions().unwrap();

@@ -5,7 +5,7 @@ use cranelift_codegen::ir::UserExternalName;
 use cranelift_module::{Linkage, Module};
 use jitport::Addr;
 use jitport::runtime::{FrameState, Key, Runtime, RuntimeError};
-use jitport_cranelift::{CompiledFunction, Error, JitModule};
+use jitport_cranelift::{CompiledFunction, JitError, JitModule};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -98,7 +98,7 @@ fn a_broken_assumption_comes_back_as_the_runtime_tells_it() -> Outcome {
     assumption.invalidate();
     assert!(matches!(
         compiled.publish(builder),
-        Err(Error::Runtime(RuntimeError::AssumptionBroken))
+        Err(JitError::Runtime(RuntimeError::AssumptionBroken))
     ));
     assert_eq!(runtime.heap().stats().blocks, 0);
     Ok(())

@@ -12,7 +12,7 @@ use super::{Buffer, HostDevice};
 use crate::device::blocking::Napper;
 use crate::device::threads::lock;
 use crate::device::{
-    Blocking, CLIENT_SYMBOL, Device, Doorbell, Error, Image, Layout, Mask, Stalled,
+    Blocking, CLIENT_SYMBOL, Device, DeviceError, Doorbell, Image, Layout, Mask, Stalled,
 };
 use crate::{Addr, PlatformError, Span};
 
@@ -48,8 +48,8 @@ impl HostImage {
         opcode: u32,
         lanes: Mask,
         wave: impl FnOnce(&mut Blocking<'_, '_>) -> Result<T, Stalled>,
-    ) -> Result<T, Error> {
-        let planted = lock(&self.client).clone().ok_or(Error::NotAttached)?;
+    ) -> Result<T, DeviceError> {
+        let planted = lock(&self.client).clone().ok_or(DeviceError::NotAttached)?;
         let Planted { buffer, geometry, locks } = &*planted;
         let (first, len) = (buffer.block.start().cast().as_ptr(), buffer.block.len() / 4);
         // SAFETY: the server zeroed the block before it planted it, and uses it only atomically.
@@ -62,7 +62,7 @@ impl HostImage {
         let napper = Napper::until(&buffer.is_freed);
         let mut call = loop {
             if napper.peer_is_gone() {
-                return Err(Error::NotAttached);
+                return Err(DeviceError::NotAttached);
             }
             match client.try_open(opcode, lanes) {
                 Some(call) => break call,

@@ -16,7 +16,7 @@ use jitport_core::connection::llvm::{
 };
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
-use jitport_core::memory::DEFAULT_RANGE;
+use jitport_core::memory::slab::DEFAULT_RANGE;
 use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
 
 use crate::Os;

@@ -15,7 +15,7 @@ fn an_attach_that_fails_at_any_allocation_leaves_nothing() {
         drop(rig);
         platform.assert_nothing_held();
         match outcome {
-            Err(Error::Platform(error)) if error.code() == 12 => failures += 1,
+            Err(DeviceError::Platform(error)) if error.code() == 12 => failures += 1,
             outcome => break assert!(outcome.is_ok() && failures > 4, "{outcome:?}, {failures}"),
         }
     }

@@ -60,7 +60,7 @@ impl Rig {
         FakeImage::new(Geometry::new(Layout::V2, ports, width).unwrap(), Some(self.signal.clone()))
     }
 
-    fn attach(&mut self, image: &FakeImage) -> Result<ImageId, Error> {
+    fn attach(&mut self, image: &FakeImage) -> Result<ImageId, DeviceError> {
         let mailbox = Mailbox::plant(&self.platform, image.clone(), Limits::new(), |_| false)?;
         let mailbox = mailbox.unwrap();
         let id = mailbox.id();

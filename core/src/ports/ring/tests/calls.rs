@@ -15,9 +15,9 @@ fn a_call_gets_its_bytes_or_the_reason_why_not() {
     assert_eq!(call(FAIL, 1), Err(Refusal::Failed(7).into()));
     assert_eq!(call(INFLATE, 201), Err(Refusal::ReplyTooLarge.into()));
     assert_eq!(call(INFLATE, 200), Ok(20_000));
-    assert_eq!(call(ECHO, 20_001), Err(Error::TooLarge { len: 20_001, limit: 20_000 }));
+    assert_eq!(call(ECHO, 20_001), Err(RingError::TooLarge { len: 20_001, limit: 20_000 }));
     assert_eq!(call(ECHO, 0), Ok(0));
-    assert_eq!(client.receive(Wait::Forever), Err(Error::NothingInFlight));
+    assert_eq!(client.receive(Wait::Forever), Err(RingError::NothingInFlight));
 }
 
 #[test]
@@ -61,10 +61,10 @@ fn a_full_ring_pushes_back_in_all_three_ways() {
     let mut sent = fill(&mut client);
     assert_eq!(sent.len(), 16);
 
-    assert_eq!(client.post(ECHO, b"no", Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(client.post(ECHO, b"no", Wait::Never), Err(RingError::WouldBlock));
     assert_eq!(bell.now(), Duration::ZERO);
     let limit = Duration::from_millis(1300);
-    assert_eq!(client.request(ECHO, b"no", Wait::For(limit)), Err(Error::TimedOut));
+    assert_eq!(client.request(ECHO, b"no", Wait::For(limit)), Err(RingError::TimedOut));
     assert_eq!(bell.now(), limit);
     let server = rig.clone();
     bell.while_waiting(move || server.settle());
@@ -79,10 +79,10 @@ fn a_full_ring_pushes_back_in_all_three_ways() {
 fn a_send_that_will_not_wait_writes_all_or_nothing() {
     let rig = Rig::new();
     let Guest { mut client, .. } = rig.ignored_guest(SMALL);
-    let too_large = Err(Error::TooLarge { len: 513, limit: 512 });
+    let too_large = Err(RingError::TooLarge { len: 513, limit: 512 });
     assert_eq!(client.post(ECHO, &pattern(513), Wait::Never), too_large);
     assert_eq!(client.post(ECHO, &pattern(512), Wait::Never), Ok(()));
-    assert_eq!(client.post(ECHO, &pattern(512), Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(client.post(ECHO, &pattern(512), Wait::Never), Err(RingError::WouldBlock));
     assert_eq!(fill(&mut client).len(), 16 - 9);
 }
 
@@ -104,7 +104,10 @@ fn half_a_ring_always_fits_once_the_server_has_caught_up() {
 fn a_message_that_times_out_half_way_is_never_handled() {
     let rig = Rig::new();
     let Guest { mut client, .. } = rig.ignored_guest(SMALL);
-    assert_eq!(client.post(ECHO, &pattern(5000), Wait::For(LONGEST_SLEEP)), Err(Error::TimedOut));
+    assert_eq!(
+        client.post(ECHO, &pattern(5000), Wait::For(LONGEST_SLEEP)),
+        Err(RingError::TimedOut)
+    );
     rig.settle();
     client.post(ECHO, b"next", Wait::Never).unwrap();
     rig.settle();
@@ -115,10 +118,10 @@ fn a_message_that_times_out_half_way_is_never_handled() {
 fn the_late_reply_to_a_call_that_timed_out_is_not_taken_for_another() {
     let rig = Rig::new();
     let Guest { mut client, bell, .. } = rig.ignored_guest(SMALL);
-    assert_eq!(client.call(ECHO, b"late", Wait::For(LONGEST_SLEEP)), Err(Error::TimedOut));
+    assert_eq!(client.call(ECHO, b"late", Wait::For(LONGEST_SLEEP)), Err(RingError::TimedOut));
     bell.while_waiting(move || rig.settle());
     assert_eq!(client.call(ECHO, b"prompt", Wait::Forever), Ok(&b"prompt"[..]));
-    assert_eq!(client.receive(Wait::Never), Err(Error::NothingInFlight));
+    assert_eq!(client.receive(Wait::Never), Err(RingError::NothingInFlight));
 }
 
 #[test]

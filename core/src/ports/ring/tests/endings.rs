@@ -9,13 +9,13 @@ fn stopping_handles_what_every_client_posted_exactly_once() {
     let rig = Rig::new();
     let mut guests: Vec<_> = (0..3).map(|_| rig.ignored_guest(SMALL)).collect();
     let sent: Vec<_> = guests.iter_mut().flat_map(|guest| fill(&mut guest.client)).collect();
-    let ids: Vec<_> = guests.iter().map(|guest| (guest.id, Error::Closed)).collect();
+    let ids: Vec<_> = guests.iter().map(|guest| (guest.id, RingError::Closed)).collect();
     guests.pop();
 
     rig.server.borrow_mut().stop();
     assert_eq!(rig.take_handled(), sent);
     assert_eq!(rig.detached(), ids);
-    assert_eq!(guests[0].client.post(ECHO, b"", Wait::Forever), Err(Error::Closed));
+    assert_eq!(guests[0].client.post(ECHO, b"", Wait::Forever), Err(RingError::Closed));
 }
 
 #[test]
@@ -26,9 +26,9 @@ fn after_a_stop_replies_can_be_read_and_nothing_can_be_sent() {
     client.request(ECHO, b"last", Wait::Never).unwrap();
     rig.server.borrow_mut().stop();
 
-    assert_eq!(client.post(ECHO, b"", Wait::Never), Err(Error::Closed));
+    assert_eq!(client.post(ECHO, b"", Wait::Never), Err(RingError::Closed));
     assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"last"[..]));
-    assert_eq!(client.receive(Wait::Forever), Err(Error::Closed));
+    assert_eq!(client.receive(Wait::Forever), Err(RingError::Closed));
 }
 
 #[test]
@@ -48,12 +48,12 @@ fn winding_down_sends_a_long_reply_to_a_client_that_reads_and_gives_up_on_one_th
     });
 
     let grace = Wait::For(Duration::from_secs(10));
-    assert_eq!(rig.server.borrow_mut().wind_down(&bell, grace), Err(Error::TimedOut));
-    assert_eq!(rig.detached(), [(reading.id, Error::Closed)]);
+    assert_eq!(rig.server.borrow_mut().wind_down(&bell, grace), Err(RingError::TimedOut));
+    assert_eq!(rig.detached(), [(reading.id, RingError::Closed)]);
     assert_eq!(reply.get(), 2000);
     rig.server.borrow_mut().stop();
     assert_eq!(rig.take_handled().len(), 4);
-    assert_eq!(deaf.client.receive(Wait::Forever), Err(Error::Closed));
+    assert_eq!(deaf.client.receive(Wait::Forever), Err(RingError::Closed));
 }
 
 #[test]
@@ -66,14 +66,14 @@ fn a_dead_clients_whole_messages_are_handled_and_its_name_is_not_reused() {
 
     rig.server.borrow_mut().hang_up(id);
     assert_eq!(rig.take_handled(), [b"whole"]);
-    assert_eq!(rig.detached(), [(id, Error::PeerGone)]);
+    assert_eq!(rig.detached(), [(id, RingError::PeerGone)]);
 
     let mut heir = rig.guest(SMALL);
     heir.client.request(DEFER, b"", Wait::Never).unwrap();
     let orphan = rig.log.borrow_mut().deferred.remove(0);
     rig.server.borrow_mut().answer(orphan, Ok(b"not yours"));
     rig.server.borrow_mut().hang_up(id);
-    assert_eq!(heir.client.receive(Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(heir.client.receive(Wait::Never), Err(RingError::WouldBlock));
 }
 
 #[test]
@@ -90,9 +90,9 @@ fn a_dead_servers_replies_come_before_the_news_of_its_death() {
 
     assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"last"[..]));
     for wait in [Wait::Never, Wait::Forever] {
-        assert_eq!(client.receive(wait), Err(Error::PeerGone));
-        assert_eq!(client.post(ECHO, b"", wait), Err(Error::PeerGone));
-        assert_eq!(client.call(ECHO, b"", wait), Err(Error::PeerGone));
+        assert_eq!(client.receive(wait), Err(RingError::PeerGone));
+        assert_eq!(client.post(ECHO, b"", wait), Err(RingError::PeerGone));
+        assert_eq!(client.call(ECHO, b"", wait), Err(RingError::PeerGone));
     }
 }
 
@@ -110,7 +110,7 @@ fn a_refusal_of_memory_at_any_point_ends_one_port_and_leaks_nothing() {
         rig.settle();
 
         let errors = rig.detached().into_iter().map(|(_, why)| why).chain(outcome.err());
-        let refusals = errors.filter(|why| matches!(why, Error::Platform(e) if e.code() == 42));
+        let refusals = errors.filter(|why| matches!(why, RingError::Platform(e) if e.code() == 42));
         assert_eq!(refusals.count(), usize::from(!was_spared));
         assert_eq!(outcome == Ok(9000), was_spared);
         assert_eq!(rig.guest(SMALL).client.call(ECHO, b"", Wait::Forever), Ok(&[][..]));

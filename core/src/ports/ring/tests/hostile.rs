@@ -81,7 +81,7 @@ fn a_malformed_record_disconnects_its_client_and_no_other() {
         assert_eq!(honest.client.call(ECHO, b"fine", Wait::Forever), Ok(&b"fine"[..]));
         assert_eq!(rig.take_handled(), [b"fine"]);
         assert_eq!(rig.detached(), [(hostile.id, violation.into())], "{records:?}");
-        assert_eq!(hostile.client.post(ECHO, b"", Wait::Never), Err(Error::Closed));
+        assert_eq!(hostile.client.post(ECHO, b"", Wait::Never), Err(RingError::Closed));
     }
 }
 
@@ -127,7 +127,7 @@ fn a_client_closes_its_port_for_good_on_a_false_reply() {
         assert_eq!(error, Some(violation.into()));
         assert_eq!(client.call(ECHO, b"", Wait::Forever), Err(violation.into()));
         rig.settle();
-        assert_eq!(rig.detached(), [(id, Error::Closed)]);
+        assert_eq!(rig.detached(), [(id, RingError::Closed)]);
     }
 }
 

@@ -88,7 +88,7 @@ impl Doorbell for Bell {
 struct Log {
     handled: Vec<(ClientId, Vec<u8>)>,
     deferred: Vec<Deferred>,
-    detached: Vec<(ClientId, Error)>,
+    detached: Vec<(ClientId, RingError)>,
 }
 
 struct Logger(Rc<RefCell<Log>>);
@@ -107,7 +107,7 @@ impl Handler for Logger {
         Handled::Yes
     }
 
-    fn detached(&mut self, client: ClientId, why: Error) {
+    fn detached(&mut self, client: ClientId, why: RingError) {
         self.0.borrow_mut().detached.push((client, why));
     }
 }
@@ -160,7 +160,7 @@ impl Rig {
         self.log.borrow_mut().handled.drain(..).map(|(_, bytes)| bytes).collect()
     }
 
-    fn detached(&self) -> Vec<(ClientId, Error)> {
+    fn detached(&self) -> Vec<(ClientId, RingError)> {
         self.log.borrow().detached.clone()
     }
 }

@@ -32,9 +32,11 @@ fn step() -> impl Strategy<Value = Step> {
 }
 
 /// Whether an operation succeeded. It may fail only because the server was behind.
-fn is_sent<T>(outcome: &Result<T, Error>) -> bool {
-    let is_pushback =
-        matches!(outcome, Err(Error::WouldBlock | Error::TimedOut | Error::TooLarge { .. }));
+fn is_sent<T>(outcome: &Result<T, RingError>) -> bool {
+    let is_pushback = matches!(
+        outcome,
+        Err(RingError::WouldBlock | RingError::TimedOut | RingError::TooLarge { .. })
+    );
     assert!(outcome.is_ok() || is_pushback);
     outcome.is_ok()
 }
@@ -102,7 +104,7 @@ proptest! {
         while !owed.is_empty() {
             check(&mut owed, client.receive(Wait::Forever).unwrap());
         }
-        prop_assert_eq!(client.receive(Wait::Never), Err(Error::NothingInFlight));
+        prop_assert_eq!(client.receive(Wait::Never), Err(RingError::NothingInFlight));
         let platform = rig.platform.clone();
         drop((client, bell, rig));
         platform.assert_nothing_held();

@@ -18,14 +18,14 @@ fn one_way(limits: Limits) -> (Sender<Words, Bell>, Receiver<Words, Bell>) {
 fn a_read_takes_all_that_is_there_and_the_end_comes_last() {
     let (mut sender, mut receiver) = one_way(SMALL);
     let mut buffer = [0; 16];
-    assert_eq!(receiver.read(&mut buffer, Wait::Never), Err(Error::WouldBlock));
+    assert_eq!(receiver.read(&mut buffer, Wait::Never), Err(RingError::WouldBlock));
     for part in ["one", "", "two"] {
         assert_eq!(sender.write(part.as_bytes(), Wait::Never), Ok(part.len()));
     }
     drop(sender);
     assert_eq!(receiver.read(&mut buffer, Wait::Never), Ok(6));
     assert_eq!(&buffer[..6], b"onetwo");
-    assert_eq!(receiver.read(&mut buffer, Wait::Forever), Err(Error::Closed));
+    assert_eq!(receiver.read(&mut buffer, Wait::Forever), Err(RingError::Closed));
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn a_write_fails_once_the_receiver_is_dropped() {
     let (mut sender, receiver) = one_way(SMALL);
     sender.write(b"lost", Wait::Never).unwrap();
     drop(receiver);
-    assert_eq!(sender.write(b"refused", Wait::Forever), Err(Error::Closed));
+    assert_eq!(sender.write(b"refused", Wait::Forever), Err(RingError::Closed));
 }
 
 proptest! {
