@@ -1,11 +1,11 @@
 //! What the kernel says about this process, and copies of it.
 
-use std::fs;
 use std::os::fd::RawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitStatus;
+use std::{fs, io};
 
 use jitport::{Addr, Span};
 use jitport_tests::emulator;
@@ -109,7 +109,9 @@ impl Fork {
             if self.is_child() {
                 libc::_exit(status);
             }
-            assert_eq!(libc::waitpid(self.0, &raw mut raw, 0), self.0);
+            while libc::waitpid(self.0, &raw mut raw, 0) != self.0 {
+                assert_eq!(io::Error::last_os_error().kind(), io::ErrorKind::Interrupted);
+            }
         }
         ExitStatus::from_raw(raw)
     }

@@ -30,6 +30,13 @@ pub(crate) fn spinning_and_returning(value: u32) -> Vec<u8> {
     }
 }
 
+/// What comes before a patch site, so that it ends its word, and a no-op as long as a jump.
+pub(crate) const LEAD_AND_NOP: (&[u8], &[u8]) = if cfg!(target_arch = "aarch64") {
+    (&0xd503_201f_u32.to_le_bytes(), &0xd503_201f_u32.to_le_bytes())
+} else {
+    (&[0x90; 3], &[0x0f, 0x1f, 0x44, 0, 0])
+};
+
 /// How far [`jumping`] gets.
 pub(crate) const BRANCH: Reach =
     if cfg!(target_arch = "aarch64") { Reach::AARCH64_BRANCH } else { Reach::REL32 };

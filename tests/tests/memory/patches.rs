@@ -19,13 +19,6 @@ cases![
     a_patch_stays_on_its_side_of_a_fork_under_mdwe,
 ];
 
-/// What comes before the site, so that it ends its word, and a no-op as long as a jump.
-const LEAD_AND_NOP: (&[u8], &[u8]) = if cfg!(target_arch = "aarch64") {
-    (&0xd503_201f_u32.to_le_bytes(), &0xd503_201f_u32.to_le_bytes())
-} else {
-    (&[0x90; 3], &[0x0f, 0x1f, 0x44, 0, 0])
-};
-
 /// A function whose one patch site decides whether it returns 1 or 2.
 struct Switch {
     function: Hold,
