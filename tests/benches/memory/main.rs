@@ -21,9 +21,6 @@ use jitport_tests::workshop::Workshop;
 const ASMJIT: [&str; 6] =
     ["dual", "dual-fill", "dual-pools", "dual-pools-fill", "rwx", "rwx-pools"];
 
-/// For rows that are only there to be read.
-const ANY: Target = Target::Ratio(0.0);
-
 fn main() -> ExitCode {
     if let [_, flag, work] = &env::args().collect::<Vec<_>>()[..]
         && flag == "--one-round"
@@ -79,12 +76,13 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     }
 
     let works = [("publish and call", "publish"), ("churn", "churn"), ("two threads", "threads")];
-    for (heading, peer, growth) in
-        [("mmap and mprotect", "mmap", Target::Ratio(50.0)), ("the prefaulted limit", "limit", ANY)]
-    {
+    for (heading, peer, growth) in [
+        ("mmap and mprotect", "mmap", Target::Ratio(50.0)),
+        ("the prefaulted limit", "limit", Target::None),
+    ] {
         report.against(heading);
         for (name, work) in works {
-            row(report, Figure::seconds(format!("{name}: {peer}"), ANY), work, &[peer]);
+            row(report, Figure::seconds(format!("{name}: {peer}"), Target::None), work, &[peer]);
         }
         row(
             report,

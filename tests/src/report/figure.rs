@@ -68,6 +68,8 @@ pub enum Target {
     Ratio(f64),
     /// Our cost is at most this, whatever the peer's is.
     AtMost(f64),
+    /// Nothing: the row is there for comparison.
+    None,
 }
 
 impl Target {
@@ -75,6 +77,7 @@ impl Target {
         match self {
             Self::Ratio(ratio) => peer >= ours * ratio,
             Self::AtMost(limit) => ours <= limit,
+            Self::None => true,
         }
     }
 
@@ -82,6 +85,7 @@ impl Target {
         match self {
             Self::Ratio(ratio) => format!("{ratio}x"),
             Self::AtMost(limit) => format!("≤ {}", unit.show(limit)),
+            Self::None => "-".into(),
         }
     }
 }

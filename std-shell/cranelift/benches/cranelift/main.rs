@@ -15,9 +15,6 @@ use jitport_cranelift::JitModule;
 use jitport_tests::process::stdout_of;
 use jitport_tests::report::{self, Figure, Target};
 
-/// For rows that are only there to be read.
-const ANY: Target = Target::Ratio(0.0);
-
 /// Where both sides run the same instructions from one page, only noise parts them.
 const SAME: Target = Target::Ratio(0.97);
 
@@ -37,12 +34,12 @@ fn main() -> ExitCode {
         report.against("cranelift-jit");
         for (figure, work) in [
             (Figure::seconds("define from bytes, finalize and call", Target::Ratio(6.0)), "define"),
-            (Figure::seconds("the same with compilation", ANY), "compile"),
+            (Figure::seconds("the same with compilation", Target::None), "compile"),
             (Figure::bytes("memory for 20,000 functions", Target::Ratio(5.0)), "memory"),
             (Figure::seconds("run: each of them in turn", Target::Ratio(1.0)), "run-all"),
             (Figure::seconds("run: a recursive call", SAME), "run-recursive"),
-            (Figure::seconds("run: a replaceable recursive call", ANY), "run-replaceable"),
-            (Figure::seconds("redefine and call", ANY), "redefine"),
+            (Figure::seconds("run: a replaceable recursive call", Target::None), "run-replaceable"),
+            (Figure::seconds("redefine and call", Target::None), "redefine"),
             (Figure::bytes("growth over 200,000 redefinitions", Target::AtMost(65536.0)), "growth"),
         ] {
             report.compare(figure, || cost("--ours", work), || cost("--peer", work));
