@@ -3,7 +3,7 @@
 use super::{Refusal, RingError};
 use crate::ports::Handled;
 
-/// Names one client of a server. Later clients get other names.
+/// Names one client. No name is given again in a process until 2³² clients later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClientId {
     pub(super) serial: u32,

@@ -4,6 +4,9 @@
 //! port would make idle clients slow down a busy one. A glance therefore takes in the few ports
 //! that were served last and just one other, in rotation.
 
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::ClientId;
 use super::layout::{Port, Region};
 use super::seat::Seat;
@@ -16,7 +19,6 @@ const RECENT: usize = 4;
 pub(super) struct Seating<P: Platform, R: Region, D: Doorbell> {
     seats: List<Option<Seat<P, R, D>>, P>,
     taken: usize,
-    last_serial: u32,
     /// The slots that were served last, in that order.
     recent: heapless::Vec<usize, RECENT>,
     /// Where the rotation is.
@@ -28,7 +30,7 @@ pub(super) struct Seating<P: Platform, R: Region, D: Doorbell> {
 impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
     pub(super) fn new(platform: &P) -> Self {
         let (seats, recent) = (List::new(platform), heapless::Vec::new());
-        Self { seats, taken: 0, last_serial: 0, recent, cursor: 0, found: 0 }
+        Self { seats, taken: 0, recent, cursor: 0, found: 0 }
     }
 
     pub(super) fn taken(&self) -> usize {
@@ -40,9 +42,12 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
     }
 
     pub(super) fn add(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
-        self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
+        // One count for all servers, so that an answer given to the wrong one reaches no stranger.
+        static SERIAL: AtomicU32 = AtomicU32::new(1);
+
+        let serial = SERIAL.fetch_add(1, Relaxed).max(1);
         let slot = self.seats.iter().position(Option::is_none).unwrap_or(self.seats.len());
-        let client = ClientId { serial: self.last_serial, slot: slot as u32 };
+        let client = ClientId { serial, slot: slot as u32 };
         // If there is no room, dropping the seat tells the client.
         let seat = Some(Seat::new(self.seats.platform(), client, port, doorbell));
         match self.seats.get_mut(slot) {

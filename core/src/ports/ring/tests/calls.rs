@@ -215,3 +215,16 @@ fn old_payload_is_not_taken_for_a_record() {
         assert_eq!(rig.take_handled(), [b"real"]);
     }
 }
+
+#[test]
+fn an_answer_that_is_given_to_the_wrong_server_reaches_no_one() {
+    let rigs = [Rig::new(), Rig::new()];
+    let mut guests = rigs.each_ref().map(|rig| rig.guest(SMALL));
+    for (rig, guest) in rigs.iter().zip(&mut guests) {
+        guest.client.request(DEFER, b"", Wait::Never).unwrap();
+        rig.settle();
+    }
+    let request = rigs[0].log.borrow_mut().deferred.remove(0);
+    rigs[1].server.borrow_mut().answer(request, Ok(b"secret"));
+    assert_eq!(guests[1].client.receive(Wait::Never), Err(RingError::WouldBlock));
+}
