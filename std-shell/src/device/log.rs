@@ -1,28 +1,36 @@
 //! The default log, which a million waves that make one mistake cannot flood.
 
-use std::io::{Write, stderr};
+use std::fmt::Display;
+use std::io::Write;
 use std::mem;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use jitport_core::ports::mailbox::Event;
 
+use super::console::HostOutput;
 use super::threads::{lock, now};
 
 const LINES_PER_PERIOD: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(1);
 
+/// Prints `message` on standard error, in one write so that other threads cannot cut into it.
+pub(super) fn print(message: impl Display) {
+    // With standard error gone, there is no one left to tell.
+    let _ = HostOutput::Stderr.write_all(format!("jitport: {message}\n").as_bytes());
+}
+
 pub(super) fn to_stderr() -> impl Fn(Event<'_>) + Send + Sync {
     let throttle = Mutex::new(Throttle::default());
     move |event| {
-        let line = match lock(&throttle).admit(now()) {
-            None => return,
-            Some(0) => format!("jitport: {event}\n"),
+        let skipped = lock(&throttle).admit(now());
+        match skipped {
+            None => {}
+            Some(0) => print(event),
             Some(skipped) => {
-                format!("jitport: {event} ({skipped} earlier events were not shown)\n")
+                print(format_args!("{event} ({skipped} earlier events were not shown)"))
             }
-        };
-        let _ = stderr().write_all(line.as_bytes());
+        }
     }
 }
 

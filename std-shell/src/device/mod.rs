@@ -36,6 +36,7 @@
 //! and [`HostDevice`] needs no GPU.
 
 mod blocking;
+mod console;
 pub mod cuda;
 mod handlers;
 mod host;

@@ -4,12 +4,11 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Mutex;
 
-use jitport_core::platform::Device;
+use jitport_core::platform::{Addr, Device};
 use jitport_core::ports::mailbox::sanitizer::{Check, Finding, Peer};
 
 use super::threads::lock;
-use super::{Exchange, Handled, Handler, ImageId};
-use crate::executor::stdio::complain;
+use super::{Exchange, Handled, Handler, ImageId, log};
 
 /// The most places that are remembered. Findings at further ones are printed each time.
 const REMEMBERED: usize = 1 << 16;
@@ -30,8 +29,8 @@ pub struct Sanitizers {
 /// What makes findings the same bug, whatever their values and threads.
 #[derive(PartialEq, Eq, Hash)]
 enum Place {
-    Check(u64, Check),
-    Race(u64, u64),
+    Check(Addr, Check),
+    Race(Addr, Addr),
 }
 
 impl Sanitizers {
@@ -52,7 +51,7 @@ impl Sanitizers {
     fn report(&self, image: Option<ImageId>, finding: &Finding) {
         match &self.on_finding {
             Some(handler) => handler(image, finding),
-            None if self.is_news(image, finding) => complain(finding),
+            None if self.is_news(image, finding) => log::print(finding),
             None => {}
         }
     }
@@ -61,7 +60,7 @@ impl Sanitizers {
         let place = match finding {
             Finding::UndefinedBehavior(found) => Place::Check(found.pc, found.check),
             Finding::DataRace(race) => {
-                let peer = if let Peer::Access(peer) = race.peer { peer.pc } else { 0 };
+                let peer = if let Peer::Access(peer) = race.peer { peer.pc } else { Addr::NULL };
                 // Either side may be the one that notices.
                 Place::Race(race.access.pc.min(peer), race.access.pc.max(peer))
             }

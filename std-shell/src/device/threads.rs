@@ -5,24 +5,19 @@ pub(super) use std::sync::{Condvar, Mutex, mpsc};
 pub(super) use std::thread::JoinHandle;
 
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{LazyLock, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{process, thread};
 
 use jitport_core::platform::PlatformError;
 use rustix::io::Errno;
 
 pub(super) use crate::dispatch::lock;
+pub(super) use crate::ring::now;
 pub(super) use crate::spin::Spinner;
 
 /// As much as a main thread has, since handlers may be foreign code.
 const STACK_LEN: usize = 8 << 20;
-
-/// The time since it was first asked for.
-pub(super) fn now() -> Duration {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed()
-}
 
 pub(super) fn wait<T>(condvar: &Condvar, guard: MutexGuard<'_, T>, timeout: Duration) {
     drop(condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner));

@@ -20,7 +20,8 @@ use super::memory::Memory;
 use super::peer::Peer;
 use crate::spin::Spinner;
 
-pub(super) fn now() -> Duration {
+/// The clock of every doorbell, a device's too.
+pub(crate) fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 

@@ -44,6 +44,7 @@ mod server;
 mod stream;
 
 pub use client::Client;
+pub(crate) use doorbell::now;
 pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,

@@ -208,6 +208,8 @@ pub(crate) fn noisy_server() {
     server.register(Arc::new(faulty)).unwrap();
     server.register(Arc::new(Libc::new())).unwrap();
     server.attach(image.clone()).unwrap();
+    // As a program does that prints a kernel's results while it waits for them.
+    let _held = std::io::stderr().lock();
     let answers = [OWN, OWN + 1, INCREMENT].map(|opcode| ask(&image, opcode, 5).unwrap());
     assert_eq!((answers, server.unhandled()), ([5, 5, 6], 1));
 }

@@ -62,7 +62,10 @@ fn every_lanes_finding_is_delivered_before_its_image_goes() -> Outcome {
             (image, found.check, found.fatal),
             (Some(rig.id), Check::ShiftOutOfBounds, true)
         );
-        assert_eq!((found.pc, found.data, found.values()), (0x1234, 0x5000, &[1, amount][..]));
+        assert_eq!(
+            (found.pc.get(), found.data.get(), found.values()),
+            (0x1234, 0x5000, &[1, amount][..])
+        );
     }
     Ok(())
 }
@@ -71,7 +74,8 @@ fn a_race_names_both_accesses() -> Outcome {
     let Some(Finding::DataRace(race)) = Finding::decode(RACE, &race(0x10, 0x20)) else { panic!() };
     assert_eq!((race.block, race.thread, race.lane), ([70_000, 2, 3], [1023, 5, 6], 31));
     let Peer::Access(peer) = race.peer else { panic!("{race}") };
-    let accesses = [race.access, peer].map(|it| (it.pc, it.size, it.reads, it.writes, it.atomic));
+    let accesses =
+        [race.access, peer].map(|it| (it.pc.get(), it.size, it.reads, it.writes, it.atomic));
     assert_eq!(accesses, [(0x10, 4, false, true, false), (0x20, 8, true, false, true)]);
     Ok(())
 }

@@ -3,19 +3,19 @@
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jitport_core::platform::{Addr, Doorbell, PlatformError, Signal, Wiring};
 
 use super::abi::*;
 use super::call;
 use super::session::{Session, checked, info, unusable};
+use crate::device::threads;
 
 pub(super) struct HsaSignal {
     session: Arc<Session>,
     signal: hsa_signal_t,
     ticks_per_second: u64,
-    created: Instant,
 }
 
 impl HsaSignal {
@@ -27,7 +27,7 @@ impl HsaSignal {
         let mut signal = hsa_signal_t::default();
         // SAFETY: with no list of consumers, any agent may be one.
         unsafe { call!(api, hsa_amd_signal_create(0, 0, ptr::null(), 0, &raw mut signal)) }?;
-        let this = Self { session, signal, ticks_per_second, created: Instant::now() };
+        let this = Self { session, signal, ticks_per_second };
         if this.record().kind != AMD_SIGNAL_KIND_USER {
             return Err(unusable("hsa_amd_signal_create", "the signal is not of the known kind"));
         }
@@ -57,7 +57,7 @@ impl Doorbell for HsaSignal {
     }
 
     fn now(&self) -> Duration {
-        self.created.elapsed()
+        threads::now()
     }
 }
 

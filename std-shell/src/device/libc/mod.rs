@@ -1,9 +1,9 @@
 //! The host's half of LLVM's C library for GPUs.
 
-mod console;
 mod fault;
 mod files;
 mod heap;
+mod input;
 mod opcode;
 mod output;
 mod paths;

@@ -4,7 +4,7 @@ use super::Libc;
 use super::fault::Fault;
 use super::wave::{FAILED, Wave, bytes_of};
 use crate::device::ImageId;
-use crate::executor::stdio::flush_stdout;
+use crate::device::console::flush_stdout;
 
 /// How device code asked for the program to end. See [`Libc::on_exit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

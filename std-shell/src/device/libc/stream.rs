@@ -6,8 +6,8 @@ use std::task::{Poll, ready};
 
 use rustix::fs::OFlags;
 
-use super::console::SlowInput;
 use super::fault::Fault;
+use super::input::SlowInput;
 use super::read_ahead::{ReadAhead, Until, read_chunk};
 
 enum End {

@@ -8,10 +8,10 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Mutex;
 
-use super::console::HostOutput;
 use super::fault::Fault;
 use super::stream::Stream;
 use crate::device::ImageId;
+use crate::device::console::HostOutput;
 use crate::device::threads::lock;
 
 const TAG_BITS: u32 = 2;

@@ -7,6 +7,8 @@
 
 use core::fmt;
 
+use crate::platform::Addr;
+
 const ATOMIC: u32 = 1;
 const COMPOUND: u32 = 2;
 const WRITE: u32 = 4;
@@ -16,7 +18,7 @@ const WRITE: u32 = 4;
 #[non_exhaustive]
 pub struct DataRace {
     /// The address that was raced for.
-    pub address: u64,
+    pub address: Addr,
     /// The access that noticed.
     pub access: RacingAccess,
     /// Its block, as x, y and z.
@@ -34,7 +36,7 @@ pub struct DataRace {
 #[non_exhaustive]
 pub struct RacingAccess {
     /// Where the code called the sanitizer.
-    pub pc: u64,
+    pub pc: Addr,
     /// How many bytes it touches.
     pub size: u32,
     /// Whether it reads. A compound access, such as `+=`, both reads and writes.
@@ -73,7 +75,7 @@ impl DataRace {
             kind => Peer::Unknown(kind),
         };
         Self {
-            address,
+            address: Addr::new(address),
             access: RacingAccess::new(pc, half(24), half(28)),
             block: [36, 40, 44].map(half),
             thread: [48, 50, 52].map(|offset| half(offset) as u16),
@@ -87,14 +89,14 @@ impl RacingAccess {
     fn new(pc: u64, size: u32, flags: u32) -> Self {
         let writes = flags & WRITE != 0;
         let reads = !writes || flags & COMPOUND != 0;
-        Self { pc, size, reads, writes, atomic: flags & ATOMIC != 0 }
+        Self { pc: Addr::new(pc), size, reads, writes, atomic: flags & ATOMIC != 0 }
     }
 }
 
 impl fmt::Display for DataRace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { address, access, block, thread, lane, peer } = self;
-        write!(f, "data race at {address:#x}: {access} ")?;
+        write!(f, "data race at {address}: {access} ")?;
         write!(f, "in block {block:?}, thread {thread:?}, lane {lane}, against ")?;
         match peer {
             Peer::Access(access) => access.fmt(f),
@@ -113,7 +115,7 @@ impl fmt::Display for RacingAccess {
             (false, true) => "write",
             (_, false) => "read",
         };
-        write!(f, "{}-byte {atomic}{verb} at pc {:#x}", self.size, self.pc)
+        write!(f, "{}-byte {atomic}{verb} at pc {}", self.size, self.pc)
     }
 }
 

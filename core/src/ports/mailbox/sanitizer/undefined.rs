@@ -9,6 +9,8 @@
 
 use core::fmt;
 
+use crate::platform::Addr;
+
 /// A failed check for undefined behavior.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -16,9 +18,9 @@ pub struct UndefinedBehavior {
     /// Which check failed.
     pub check: Check,
     /// Where the code called the sanitizer.
-    pub pc: u64,
+    pub pc: Addr,
     /// The address, in the image, of the check's source location and types.
-    pub data: u64,
+    pub data: Addr,
     /// Whether the device traps after sending this.
     pub fatal: bool,
     values: [u64; 3],
@@ -30,7 +32,7 @@ impl UndefinedBehavior {
         let check = Check::from_number(check);
         let mut values = [first, second, third];
         values[check.operands().len()..].fill(0);
-        Self { check, pc, data, fatal: fatal != 0, values }
+        Self { check, pc: Addr::new(pc), data: Addr::new(data), fatal: fatal != 0, values }
     }
 
     /// The bits of the values that were checked, in the order that the [`Check`] lists them. Of a
@@ -43,7 +45,7 @@ impl UndefinedBehavior {
 impl fmt::Display for UndefinedBehavior {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let severity = if self.fatal { "fatal " } else { "" };
-        write!(f, "{severity}undefined behavior at pc {:#x}: {}", self.pc, self.check)?;
+        write!(f, "{severity}undefined behavior at pc {}: {}", self.pc, self.check)?;
         for (name, value) in self.check.operands().iter().zip(self.values) {
             write!(f, ", {name} {value:#x}")?;
         }
@@ -137,7 +139,7 @@ mod tests {
     fn a_report_holds_the_values_of_its_check_and_no_stale_bytes() {
         let report = decode(2, 1, STALE);
         assert_eq!(report, decode(2, 1, 0));
-        assert_eq!((report.data, report.values()), (0x2000, &[0x7fff_ffff, 1][..]));
+        assert_eq!((report.data.get(), report.values()), (0x2000, &[0x7fff_ffff, 1][..]));
         assert_eq!(
             report.to_string(),
             "fatal undefined behavior at pc 0x1a4: an addition overflowed, left 0x7fffffff, right 0x1"

@@ -1,37 +1,11 @@
-//! The ends of the standard streams.
+//! Standard input.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::task::Poll;
 use std::thread;
 
 use super::read_ahead::read_chunk;
-use crate::executor::stdio::flush_stdout;
-
-/// This process's output. It goes past `std`'s locks, which a thread that is waiting for the device
-/// may well hold.
-pub(super) enum HostOutput {
-    Stdout,
-    Stderr,
-}
-
-impl Write for HostOutput {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let descriptor = match self {
-            Self::Stdout => {
-                // What host code printed before it started the kernel comes first.
-                flush_stdout();
-                rustix::stdio::stdout()
-            }
-            Self::Stderr => rustix::stdio::stderr(),
-        };
-        Ok(rustix::io::write(descriptor, bytes)?)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 type Chunk = io::Result<Vec<u8>>;
 

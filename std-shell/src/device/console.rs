@@ -1,0 +1,29 @@
+//! This process's standard output and error.
+
+use std::io::{self, Write};
+
+pub(super) use crate::executor::stdio::flush_stdout;
+
+/// It goes past `std`'s locks, which a thread that is waiting for the device may well hold.
+pub(super) enum HostOutput {
+    Stdout,
+    Stderr,
+}
+
+impl Write for HostOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let descriptor = match self {
+            Self::Stdout => {
+                // What host code printed before it started the kernel comes first.
+                flush_stdout();
+                rustix::stdio::stdout()
+            }
+            Self::Stderr => rustix::stdio::stderr(),
+        };
+        Ok(rustix::io::write(descriptor, bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
