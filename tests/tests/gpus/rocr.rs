@@ -188,4 +188,5 @@ fn the_heap_aligns_and_passes_on_a_refusal() {
     assert_eq!(blocks(), before);
     let refusal = gpu.allocate(1 << 50).unwrap_err();
     assert_eq!((refusal.call(), refusal.code()), ("hsa_amd_memory_pool_allocate", 0x1003));
+    assert!(refusal.is_out_of_memory());
 }

@@ -34,10 +34,13 @@ use super::vendor::{Library, call, constants, functions, text_in};
 
 /// Turns the status of the function `call` into a result.
 fn checked(call: &'static str, status: CUresult) -> Result<(), PlatformError> {
+    let (call, code) = (call.trim_end_matches("_v2"), status.cast_signed());
     let reason = match status {
         CUDA_SUCCESS => return Ok(()),
         CUDA_ERROR_INVALID_VALUE => "invalid argument",
-        CUDA_ERROR_OUT_OF_MEMORY => "out of memory",
+        CUDA_ERROR_OUT_OF_MEMORY => {
+            return Err(PlatformError::out_of_memory(call, code, "out of memory"));
+        }
         CUDA_ERROR_DEINITIALIZED => "the driver is shutting down",
         CUDA_ERROR_STUB_LIBRARY => "this is the toolkit's stub of libcuda, not the driver",
         CUDA_ERROR_DEVICE_UNAVAILABLE => "the GPU is closed to this process by its compute mode",
@@ -48,7 +51,7 @@ fn checked(call: &'static str, status: CUresult) -> Result<(), PlatformError> {
         CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "libcuda and the kernel driver differ in version",
         _ => "refused by the CUDA driver",
     };
-    Err(PlatformError::new(call.trim_end_matches("_v2"), status.cast_signed(), reason))
+    Err(PlatformError::new(call, code, reason))
 }
 
 /// The function `call` succeeded, with an answer that we cannot use.

@@ -9,13 +9,14 @@ use super::{Library, LoadError, call};
 
 /// Turns the status of the function `call` into a result.
 pub(super) fn checked(call: &'static str, status: hsa_status_t) -> Result<(), PlatformError> {
+    let no_room = |reason| Err(PlatformError::out_of_memory(call, status.cast_signed(), reason));
     let reason = match status {
         HSA_STATUS_SUCCESS => return Ok(()),
         HSA_STATUS_ERROR_OUT_OF_RESOURCES if call == "hsa_init" => {
             "AMD's kernel driver is absent, or this user may not open /dev/kfd"
         }
-        HSA_STATUS_ERROR_OUT_OF_RESOURCES => "out of memory or other resources",
-        HSA_STATUS_ERROR_INVALID_ALLOCATION => "more than the memory pool allows",
+        HSA_STATUS_ERROR_OUT_OF_RESOURCES => return no_room("out of memory or other resources"),
+        HSA_STATUS_ERROR_INVALID_ALLOCATION => return no_room("more than the memory pool allows"),
         HSA_STATUS_ERROR_INVALID_ARGUMENT => "invalid argument",
         HSA_STATUS_ERROR_INVALID_AGENT => "no such agent",
         HSA_STATUS_ERROR_INVALID_MEMORY_POOL => "no such memory pool",
