@@ -12,15 +12,25 @@ use super::{Addr, Doorbell, PlatformError, Span};
 ///
 /// # Safety
 ///
-/// [`allocate_shared`](Self::allocate_shared) returns memory that the host can read and write, and
-/// that nothing else on the host uses but atomically, until it is freed. The device may
-/// store wherever the [`wiring`](Signal::wiring) of its [`signal`](Self::signal) says.
+/// - [`allocate_shared`](Self::allocate_shared) returns as many bytes as its result says, which the
+///   host can read and write until they are freed. Nothing else uses them before an image's client
+///   is pointed at them, and from then on only atomically.
+/// - For as long as this value lives, the device may store wherever the [`wiring`](Signal::wiring)
+///   of its [`signal`](Self::signal) says.
 pub unsafe trait Device: Send + Sync {
     /// The lanes in a wave: 1, 32 or 64.
     fn width(&self) -> u32;
 
     /// The most waves that can run at one time.
     fn resident_waves(&self) -> u32;
+
+    /// Names the address space that its images lie in. It is the same each time.
+    ///
+    /// The default, null, is the one that GPUs' drivers give all the devices of a process. A device
+    /// with addresses of its own returns any that names it, such as that of its record on the host.
+    fn address_space(&self) -> Addr {
+        Addr::NULL
+    }
 
     /// Allocates `len` bytes, aligned to 64, that host and device can both use while a kernel runs.
     fn allocate_shared(&self, len: usize) -> Result<SharedMemory, PlatformError>;
@@ -54,13 +64,15 @@ const NO_HEAP: PlatformError =
 
 /// Code that is loaded on a device, and stays so while this value lives.
 ///
-/// Two images whose clients have one address are taken for the same. Drivers give all the devices of
-/// a process one address space.
+/// Two images whose clients have one address in one [address space](Device::address_space) are
+/// taken for the same.
 ///
 /// # Safety
 ///
-/// [`device`](Self::device) is the same each time, and a span that [`find`](Self::find) returns can
-/// be written.
+/// - [`device`](Self::device) is the same each time.
+/// - A span that [`find`](Self::find) returns can be written, at least until this value moves.
+/// - A server's ports are freed when the image is detached, while its client still points to them.
+///   So safe code cannot have a kernel use the client then, or while it is being written.
 pub unsafe trait Image: Send + Sync {
     /// The device that it is loaded on.
     fn device(&self) -> &dyn Device;
@@ -72,7 +84,8 @@ pub unsafe trait Image: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The bytes fall within a span that [`find`](Self::find) returned.
+    /// The bytes fall within a span that [`find`](Self::find) returned, and are a value that the
+    /// image's code can safely find there.
     unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError>;
 }
 
@@ -153,6 +166,7 @@ pub trait Signal: Doorbell + Send + Sync {
 
 /// Where a device finds a [`Signal`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Wiring {
     pub(crate) count: Addr,
     pub(crate) interrupt: Option<(Addr, u32)>,

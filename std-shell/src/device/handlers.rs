@@ -1,13 +1,13 @@
 //! A server's handlers and log, which outlast its thread and may be lent to liboffload's.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
-use std::{future, ptr};
+use std::{future, mem, ptr};
 
 use jitport_core::ports::{Chain, mailbox};
 
@@ -19,8 +19,17 @@ use super::{
 use crate::{Addr, Os};
 
 thread_local! {
-    /// The server whose handlers this thread runs.
-    static SERVING: Cell<Addr> = const { Cell::new(Addr::NULL) };
+    /// The servers that this thread is inside: it runs their handlers, or calls an image for them.
+    static ENTERED: RefCell<Vec<Addr>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Marks this thread as inside a server, until it is dropped.
+pub(super) struct Entered(());
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        let _ = ENTERED.try_with(|entered| entered.borrow_mut().pop());
+    }
 }
 
 /// The core's server, as the shell runs it.
@@ -36,25 +45,20 @@ impl Shared {
     /// A server with all the handlers so far, which this thread runs for the rest of its life.
     pub(super) fn build(self: Arc<Self>) -> Result<Core, DeviceError> {
         let mut handlers = lock(&self.handlers).clone();
-        SERVING.set(Addr::from_ptr(&*self));
+        mem::forget(self.enter());
         let mut core = Core::new(&Os, self.options.limits, move |event| self.log(event))?;
         handlers.iter_mut().try_for_each(|handler| handler.install(&mut core))?;
         Ok(core)
     }
 
-    /// Marks this thread as running these handlers, until the result is dropped.
-    pub(super) fn enter(&self) -> impl Drop + use<> {
-        struct Entered(Addr);
-        impl Drop for Entered {
-            fn drop(&mut self) {
-                SERVING.set(self.0);
-            }
-        }
-        Entered(SERVING.replace(Addr::from_ptr(self)))
+    pub(super) fn enter(&self) -> Entered {
+        // A thread that is ending may have lost the list, and must still be able to drop a server.
+        let _ = ENTERED.try_with(|entered| entered.borrow_mut().push(Addr::from_ptr(self)));
+        Entered(())
     }
 
     pub(super) fn is_entered(&self) -> bool {
-        SERVING.get() == Addr::from_ptr(self)
+        ENTERED.try_with(|entered| entered.borrow().contains(&Addr::from_ptr(self))) == Ok(true)
     }
 
     pub(super) fn log(&self, event: Event<'_>) {

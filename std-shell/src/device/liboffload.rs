@@ -8,15 +8,16 @@
 use std::ffi::c_void;
 use std::mem;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use jitport_core::ports::mailbox::{CallbackFn, UNHANDLED, answer_callback};
 
 use super::handlers::Shared;
+use super::per_process::PerProcess;
 use super::threads::lock;
 use super::{Event, Stalled};
 
-static LENDERS: Mutex<Vec<Weak<Lent>>> = Mutex::new(Vec::new());
+static LENDERS: PerProcess<Vec<Weak<Lent>>> = PerProcess::for_static(Vec::new());
 
 /// A server's handlers. The loan holds them, and so does each callback that is running them.
 struct Lent {
@@ -44,7 +45,7 @@ impl Loan {
         };
         let (_held, returned) = mpsc::channel();
         let lent = Arc::new(Lent { shared: shared.clone(), _held });
-        lock(&LENDERS).push(Arc::downgrade(&lent));
+        LENDERS.lock().push(Arc::downgrade(&lent));
         // SAFETY: the callback keeps liboffload's contract. A registration reaches only the plugins
         // that are initialised, so it is repeated at each start.
         unsafe { register(callback) };
@@ -62,12 +63,12 @@ impl Loan {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        lock(&LENDERS).retain(|lender| lender.as_ptr() != Arc::as_ptr(&self.0));
+        LENDERS.lock().retain(|lender| lender.as_ptr() != Arc::as_ptr(&self.0));
     }
 }
 
 unsafe extern "C" fn callback(port: *mut c_void, _width: u32) -> u32 {
-    let lenders = lock(&LENDERS).clone();
+    let lenders = LENDERS.lock().clone();
     // One is held at a time, so that a handler can stop another server.
     for lent in lenders.iter().filter_map(Weak::upgrade) {
         let (shared, _entered) = (&lent.shared, lent.shared.enter());

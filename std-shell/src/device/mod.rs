@@ -41,6 +41,7 @@ pub mod cuda;
 mod handlers;
 mod host;
 pub mod hsa;
+mod lease;
 mod libc;
 mod liboffload;
 mod log;

@@ -15,6 +15,11 @@ pub(super) struct PerProcess<T: Default> {
 }
 
 impl<T: Default> PerProcess<T> {
+    /// For a `static`, which is older than any fork.
+    pub(super) const fn for_static(value: T) -> Self {
+        Self { generation: 0, value: Mutex::new(value), in_child: OnceLock::new() }
+    }
+
     pub(super) fn lock(&self) -> MutexGuard<'_, T> {
         if self.generation == generation() {
             lock(&self.value)

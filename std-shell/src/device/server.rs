@@ -1,25 +1,30 @@
 //! One server for many devices and handlers.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, MutexGuard};
 use std::{fmt, mem};
 
 use jitport_core::ports::mailbox::Mailbox;
 
-use super::handlers::{Registered, Shared};
+use super::handlers::{Entered, Registered, Shared};
+use super::lease::Lease;
 use super::liboffload::Loan;
 use super::per_process::PerProcess;
 use super::threads::lock;
 use super::worker::Worker;
 use super::{DeviceError, Handler, Image, ImageId, Options};
-use crate::{Addr, Os};
+use crate::Os;
 
 /// Serves any number of images, on any number of devices, from one thread.
 ///
 /// Dropping it [stops](Self::stop) it. In the child of a `fork` it is stopped, with no images.
+///
+/// Its own handlers, log and images cannot call it: every method that can fail then does so with
+/// [`DeviceError::InsideHandler`].
 pub struct Server {
     shared: Arc<Shared>,
-    /// No handler of this server takes this lock.
+    /// No thread that is [inside](Shared::enter) this server waits for this lock.
     state: PerProcess<State>,
 }
 
@@ -52,8 +57,13 @@ enum State {
 
 struct Running {
     worker: Worker<Os, Arc<dyn Image>>,
-    /// Each with the address of its client.
-    images: Vec<(ImageId, Addr)>,
+    images: BTreeMap<ImageId, Lease>,
+}
+
+impl Running {
+    fn ids(&self) -> Vec<ImageId> {
+        self.images.keys().copied().collect()
+    }
 }
 
 impl Server {
@@ -65,11 +75,15 @@ impl Server {
 
     /// Adds a handler, which is asked after those before it. Another clone of the same `Arc` adds
     /// nothing. Handlers stay when the server is stopped.
+    ///
+    /// # Errors
+    ///
+    /// If there are 32 handlers already.
     pub fn register(
         &self,
         handler: Arc<impl Handler + Send + Sync + 'static>,
     ) -> Result<(), DeviceError> {
-        let state = self.state()?;
+        let (_entered, state) = self.state()?;
         let (handler, mut handlers) =
             (Registered::new(handler), lock(&self.shared.handlers).clone());
         if let (true, State::Running(running)) = (handlers.push_once(handler.clone())?, &*state) {
@@ -82,8 +96,12 @@ impl Server {
     /// Starts the thread, or if the process has liboffload, gives the handlers to that.
     ///
     /// [`attach`](Self::attach) does this if need be. A started server stays as it is.
+    ///
+    /// # Errors
+    ///
+    /// If the thread cannot be started.
     pub fn start(&self) -> Result<(), DeviceError> {
-        let mut state = self.state()?;
+        let (_entered, mut state) = self.state()?;
         if !self.hand_over(&mut state) {
             self.run(&mut state)?;
         }
@@ -93,45 +111,54 @@ impl Server {
     /// Gives `image` ports of its own, and serves them. Do so before any of its kernels runs.
     ///
     /// The server keeps the image until it is detached.
+    ///
+    /// # Errors
+    ///
+    /// If any server of this process has the image, its client or its waves are of an unknown size,
+    /// or the host or the driver refuses. Nothing stays allocated.
     pub fn attach(&self, image: impl Image + 'static) -> Result<Attached, DeviceError> {
-        let mut state = self.state()?;
+        let (_entered, mut state) = self.state()?;
         if self.hand_over(&mut state) {
             return Ok(Attached::HandedOver);
         }
-        let is_taken = |client| match &*state {
-            State::Running(running) => running.images.iter().any(|&(_, other)| other == client),
-            _ => false,
-        };
-        let image: Arc<dyn Image> = Arc::new(image);
-        let Some(mailbox) = Mailbox::plant(&Os, image, self.shared.options.limits, is_taken)?
-        else {
-            return Ok(Attached::Skipped);
-        };
-        let (id, client, running) = (mailbox.id(), mailbox.client(), self.run(&mut state)?);
+        let (image, mut lease): (Arc<dyn Image>, _) = (Arc::new(image), None);
+        let mailbox = Mailbox::plant(&Os, image.clone(), self.shared.options.limits, |client| {
+            lease = Lease::take(&image, client);
+            lease.is_none()
+        });
+        let Some((mailbox, lease)) = mailbox?.zip(lease) else { return Ok(Attached::Skipped) };
+        let (id, running) = (mailbox.id(), self.run(&mut state)?);
         running.worker.ask(move |core, _| core.attach(mailbox)).map_err(|(error, _)| error)?;
-        running.images.push((id, client));
+        running.images.insert(id, lease);
         Ok(Attached::Served(id))
     }
 
     /// Serves what `image` has sent, and then frees its ports. Its kernels must have ended.
     ///
-    /// After [`DeviceError::Stalled`] the image is detached all the same.
+    /// # Errors
+    ///
+    /// If this server does not have the image, or a wave [stalls](DeviceError::Stalled). After a
+    /// stall the image is detached all the same.
     pub fn detach(&self, image: ImageId) -> Result<(), DeviceError> {
-        let mut state = self.state()?;
+        let (_entered, mut state) = self.state()?;
         let State::Running(running) = &mut *state else { return Err(DeviceError::NotAttached) };
-        let position = running.images.iter().position(|&(id, _)| id == image);
-        running.images.remove(position.ok_or(DeviceError::NotAttached)?);
+        let lease = running.images.remove(&image).ok_or(DeviceError::NotAttached)?;
         let (mailboxes, outcome) = running.worker.detach(image);
         // Freeing may wait for other images' kernels, which must not hold up a flush.
-        drop((state, mailboxes));
+        drop((state, mailboxes, lease));
         outcome
     }
 
     /// Returns once every request that any wave had begun to send has been handled.
     ///
     /// Call it after a kernel has ended: a wave does not wait for its last one-way message.
+    ///
+    /// # Errors
+    ///
+    /// If a wave [stalls](DeviceError::Stalled) in the middle of an exchange.
     pub fn flush(&self) -> Result<(), DeviceError> {
-        match &*self.state()? {
+        let (_entered, state) = self.state()?;
+        match &*state {
             State::Running(running) => {
                 Ok(running.worker.ask(|core, bell| core.drain(None, bell))?)
             }
@@ -141,10 +168,17 @@ impl Server {
 
     /// [Detaches](Self::detach) every image and ends the thread, or takes the handlers back from
     /// liboffload, once they have finished what they are doing. The server can be started again.
+    ///
+    /// # Errors
+    ///
+    /// If a wave [stalls](DeviceError::Stalled). The server is stopped all the same.
     pub fn stop(&self) -> Result<(), DeviceError> {
-        let mut state = self.state()?;
+        let (_entered, mut state) = self.state()?;
         match mem::take(&mut *state) {
-            State::Running(Running { worker, images, .. }) => worker.stop(ids(&images)).1,
+            State::Running(running) => {
+                let images = running.ids();
+                running.worker.stop(images).1
+            }
             State::HandedOver(loan) => Ok(loan.end()?),
             State::Stopped => Ok(()),
         }
@@ -155,11 +189,11 @@ impl Server {
         self.shared.unhandled.load(Relaxed)
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>, DeviceError> {
+    fn state(&self) -> Result<(Entered, MutexGuard<'_, State>), DeviceError> {
         if self.shared.is_entered() {
             return Err(DeviceError::InsideHandler);
         }
-        Ok(self.state.lock())
+        Ok((self.shared.enter(), self.state.lock()))
     }
 
     /// Whether liboffload has the handlers, now that it has been offered them.
@@ -179,13 +213,9 @@ impl Server {
         }
         let shared = self.shared.clone();
         let worker = Worker::start(move || shared.build())?;
-        *state = State::Running(Running { worker, images: Vec::new() });
+        *state = State::Running(Running { worker, images: BTreeMap::new() });
         self.run(state)
     }
-}
-
-fn ids(images: &[(ImageId, Addr)]) -> Vec<ImageId> {
-    images.iter().map(|&(id, _)| id).collect()
 }
 
 impl Drop for Server {
@@ -194,7 +224,7 @@ impl Drop for Server {
         if self.stop() == Err(DeviceError::InsideHandler)
             && let State::Running(running) = &*self.state.lock()
         {
-            running.worker.post_stop(ids(&running.images));
+            running.worker.post_stop(running.ids());
         }
     }
 }

@@ -1,15 +1,19 @@
 //! Which images get ports, and what a failure leaves behind.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use jitport::device::{Attached, DeviceError, HostDevice, HostOptions, Layout};
+use jitport::device::{
+    Attached, Device, DeviceError, HostDevice, HostImage, HostOptions, Image, Layout, Server,
+};
+use jitport::{Addr, PlatformError, Span};
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{process, tests};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::rig::{INCREMENT, Kernel, Rig, ask, in_role, options, server_threads};
+use crate::rig::{INCREMENT, Kept, Kernel, Rig, ask, in_role, options, server_threads};
 
 pub(crate) const ROLE: &str = "cramped-server";
 
@@ -21,6 +25,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         each_call_of_the_driver_can_fail_and_nothing_is_left,
         a_thread_that_cannot_start_is_an_error_and_nothing_is_left,
         an_image_is_attached_once_and_detached_once,
+        an_image_has_one_server_at_a_time,
+        devices_with_addresses_of_their_own_may_use_the_same,
+        an_image_that_calls_its_server_is_refused,
     ]
 }
 
@@ -109,5 +116,75 @@ fn an_image_is_attached_once_and_detached_once() -> Outcome {
         (Ok(3), Err(DeviceError::NotAttached))
     );
     assert_eq!(rig.server.detach(second), Ok(()));
+    Ok(())
+}
+
+fn an_image_has_one_server_at_a_time() -> Outcome {
+    let [first, second] = [(); 2].map(|()| Rig::new(options()));
+    let (image, _) = first.load_host(HostOptions::new());
+    assert_eq!(second.server.attach(image.clone()), Err(DeviceError::AlreadyAttached));
+    assert_eq!(ask(&image, INCREMENT, 1), Ok(2));
+
+    first.server.stop().unwrap();
+    second.server.attach(image.clone()).unwrap();
+    assert_eq!(ask(&image, INCREMENT, 2), Ok(3));
+    Ok(())
+}
+
+fn devices_with_addresses_of_their_own_may_use_the_same() -> Outcome {
+    let rig = Rig::new(options());
+    let [one, other] = [(); 2].map(|()| {
+        let (image, _) = rig.load(&CDevice::new(1, 1, Bell::Absent), Layout::V1);
+        image.find(c"__llvm_rpc_client").unwrap().unwrap()
+    });
+    assert_eq!(one, other);
+    Ok(())
+}
+
+/// Flushes each of some servers whenever it is searched or dropped.
+struct Meddler {
+    image: HostImage,
+    servers: [Arc<Server>; 2],
+    outcomes: Kept<[Result<(), DeviceError>; 2]>,
+}
+
+impl Meddler {
+    fn meddle(&self) {
+        self.outcomes.push(self.servers.each_ref().map(|server| server.flush()));
+    }
+}
+
+#[expect(unsafe_code, reason = "implements an image")]
+// SAFETY: it only passes the calls on.
+unsafe impl Image for Meddler {
+    fn device(&self) -> &dyn Device {
+        self.image.device()
+    }
+
+    fn find(&self, name: &CStr) -> Result<Option<Span>, PlatformError> {
+        self.meddle();
+        self.image.find(name)
+    }
+
+    unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.image.write(at, bytes) }
+    }
+}
+
+impl Drop for Meddler {
+    fn drop(&mut self) {
+        self.meddle();
+    }
+}
+
+fn an_image_that_calls_its_server_is_refused() -> Outcome {
+    let servers = [(); 2].map(|()| Arc::new(Server::new(options())));
+    let (image, (seen, outcomes)) = (HostDevice::new(HostOptions::new()).image(), Kept::pair());
+    servers[0]
+        .attach(Meddler { image: image.clone(), servers: servers.clone(), outcomes })
+        .unwrap();
+    assert_eq!(servers[0].stop(), Ok(()));
+    assert_eq!(seen.take(), [[Err(DeviceError::InsideHandler), Ok(())]; 2]);
     Ok(())
 }

@@ -22,14 +22,14 @@ pub enum DeviceError {
     /// The memory for the ports cannot hold them.
     #[error("the memory for the ports is too small, or not aligned to 64 bytes")]
     Memory,
-    /// The image is being served already.
+    /// The image is being served already, by this server or another.
     #[error("the image is attached already")]
     AlreadyAttached,
     /// The image has been detached, or belongs to another server.
     #[error("the image is not attached to this server")]
     NotAttached,
-    /// A handler asked its own server for something that waits for handlers.
-    #[error("a handler cannot wait for its own server")]
+    /// A handler, a log or an image called the server that was calling it.
+    #[error("a handler, a log or an image cannot call its own server")]
     InsideHandler,
     /// A drain gave up on an exchange. Everything else was done.
     #[error(transparent)]

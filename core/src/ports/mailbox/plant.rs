@@ -42,7 +42,6 @@ impl fmt::Display for ImageId {
 /// thread that serves. Dropping it frees the buffer, so the image's kernels must have ended.
 pub struct Mailbox<P: Platform, I: Image> {
     id: ImageId,
-    client: Addr,
     geometry: Geometry,
     memory: SharedMemory,
     image: Boxed<I, P>,
@@ -52,7 +51,12 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
     /// Allocates a port for each resident wave, up to the limits, and points the image's client at
     /// them. Returns `None` if the image has no client.
     ///
-    /// `is_taken` is asked first, with the client's address, whether it has been planted already.
+    /// `is_taken` is asked first, with the client's address, whether another mailbox has it.
+    ///
+    /// # Errors
+    ///
+    /// If the client is taken or of an unknown size, the device's waves have no [`Layout`], or the
+    /// host or the driver refuses. Nothing stays allocated.
     pub fn plant(
         platform: &P,
         image: I,
@@ -61,18 +65,19 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
     ) -> Result<Option<Self>, DeviceError> {
         static PLANTED: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
+        // First, since the client may lie within the image, and move with it.
+        let image = Boxed::new(platform, image)?;
         let Some(client) = image.find(CLIENT_SYMBOL)? else { return Ok(None) };
         if is_taken(client.start()) {
             return Err(DeviceError::AlreadyAttached);
         }
         let layout = Layout::of_client(client.len())?;
-        let image = Boxed::new(platform, image)?;
         let device = image.device();
         let ports = device.resident_waves().min(limits.max_ports).min(layout.max_ports());
         let geometry = Geometry::new(layout, ports, device.width())?;
         let memory = device.allocate_shared(geometry.buffer_len())?;
         let id = ImageId(PLANTED.fetch_add(1, Relaxed));
-        let mailbox = Self { id, client: client.start(), geometry, memory, image };
+        let mailbox = Self { id, geometry, memory, image };
 
         let alignment = if cfg!(loom) { 1 } else { LINE };
         let is_aligned = (memory.host().addr().get() | memory.address().get() as usize)
@@ -89,7 +94,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
             mailbox.buffer()?.wire(signal.wiring(), memory.address());
         }
         let object = geometry.object(Side::Client, memory.address());
-        // SAFETY: the layout was chosen for the object to be as long as the symbol.
+        // SAFETY: the object is a client, and its layout was chosen to be as long as the symbol.
         unsafe { mailbox.image.write(client.start(), object.bytes()) }?;
         Ok(Some(mailbox))
     }
@@ -97,11 +102,6 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
     /// The name under which handlers know the image.
     pub fn id(&self) -> ImageId {
         self.id
-    }
-
-    /// Where the image's client is.
-    pub fn client(&self) -> Addr {
-        self.client
     }
 
     /// The image. It stays in place when the mailbox moves.

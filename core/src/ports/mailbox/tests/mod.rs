@@ -1,6 +1,7 @@
 //! A server and its waves on one thread, taking single steps.
 
 mod memory;
+mod planting;
 mod resting;
 mod turns;
 
