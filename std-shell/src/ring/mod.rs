@@ -33,6 +33,7 @@
 //! Neither side trusts the other. A peer that dies or writes garbage ends its own port and no other.
 
 mod client;
+mod clock;
 mod doorbell;
 mod handle;
 mod handshake;
@@ -44,7 +45,7 @@ mod server;
 mod stream;
 
 pub use client::Client;
-pub(crate) use doorbell::now;
+pub(crate) use clock::now;
 pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,

@@ -17,7 +17,7 @@ use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
-use super::doorbell::timespec;
+use super::clock::timespec;
 
 /// The socket to the peer, on which any byte is a ring, and the peer's process.
 #[derive(Clone, Debug)]

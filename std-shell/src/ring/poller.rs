@@ -11,7 +11,8 @@ use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring::ClientId;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::doorbell::{self, Futex};
+use super::clock::{now, timespec};
+use super::doorbell::Futex;
 use super::peer::Peer;
 use crate::spin::Spinner;
 
@@ -84,14 +85,13 @@ impl Doorbell for Poller {
     fn wait(&self, timeout: Duration) {
         let mut buffer = [MaybeUninit::uninit(); BATCH];
         // Only a signal makes this fail, and that is an early return.
-        if let Ok((events, _)) = epoll::wait(self, &mut buffer, Some(&doorbell::timespec(timeout)))
-        {
+        if let Ok((events, _)) = epoll::wait(self, &mut buffer, Some(&timespec(timeout))) {
             self.events.borrow_mut().extend(events.iter().map(|event| Source::parse(event.data)));
         }
     }
 
     fn now(&self) -> Duration {
-        doorbell::now()
+        now()
     }
 
     #[inline(always)]
@@ -126,7 +126,7 @@ impl Doorbell for SeatDoorbell {
     fn wait(&self, _timeout: Duration) {}
 
     fn now(&self) -> Duration {
-        doorbell::now()
+        now()
     }
 }
 

@@ -9,7 +9,7 @@ use std::{fmt, mem};
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
 
-use super::doorbell::{Ticker, now};
+use super::clock::{Ticker, now};
 use super::handle::{Command, Commands};
 use super::handshake::{End, Rebuff};
 use super::memory::Memory;

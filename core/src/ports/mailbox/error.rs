@@ -1,6 +1,5 @@
 //! What can go wrong.
 
-use super::Layout;
 use crate::platform::PlatformError;
 use crate::ports::ChainFull;
 
@@ -17,8 +16,14 @@ pub enum DeviceError {
     #[error("a wave has 1, 32 or 64 lanes, not {0}")]
     Width(u32),
     /// There would be no ports, or more than the layout allows.
-    #[error("a buffer has 1 to {most} ports, not {0}", most = .1.max_ports())]
-    Ports(u32, Layout),
+    #[error("a buffer has 1 to {most} ports, not {ports}")]
+    #[non_exhaustive]
+    Ports {
+        /// How many there would be.
+        ports: u32,
+        /// The layout's limit.
+        most: u32,
+    },
     /// The memory for the ports cannot hold them.
     #[error("the memory for the ports is too small, or not aligned to 64 bytes")]
     Memory,

@@ -106,7 +106,7 @@ impl Geometry {
         if !matches!(width, 1 | 32 | 64) {
             Err(DeviceError::Width(width))
         } else if ports == 0 || ports > layout.max_ports() {
-            Err(DeviceError::Ports(ports, layout))
+            Err(DeviceError::Ports { ports, most: layout.max_ports() })
         } else {
             Ok(Self { layout, ports: ports as usize, width: width as usize })
         }
@@ -268,7 +268,10 @@ mod tests {
         assert_eq!(offsets(V1, 4096, 64), [0, 16384, 32768, 98304, 16_875_520]);
         assert_eq!(offsets(V2, 4096, 64), [64, 16448, 32832, 98368, 16_875_584]);
         assert_eq!(offsets(V2, 16384, 64), [64, 65600, 131_136, 393_280, 67_502_144]);
-        assert_eq!(Geometry::new(V1, 16384, 64), Err(DeviceError::Ports(16384, V1)));
+        assert_eq!(
+            Geometry::new(V1, 16384, 64),
+            Err(DeviceError::Ports { ports: 16384, most: 4096 })
+        );
     }
 
     #[test]

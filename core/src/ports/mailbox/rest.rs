@@ -12,8 +12,8 @@
 use core::mem;
 use core::time::Duration;
 
-use super::served::Served;
-use super::{Mailbox, Server};
+use super::Mailbox;
+use super::served::{Crew, Served};
 use crate::platform::{Doorbell, Image, Platform, Signal};
 use crate::ports::wait::LONGEST_SLEEP;
 
@@ -32,62 +32,67 @@ pub(super) struct Rest {
     doubts_until: Duration,
 }
 
-impl<P: Platform, I: Image> Server<P, I> {
-    /// Waits until there may be work.
-    ///
-    /// If one signal tells of every image's work, this calls `sleep` to wait on the signal of the
-    /// given image for the given time. `sleep` returns whether the host rang it meanwhile, to end the
-    /// wait. Otherwise this naps on `doorbell`.
-    pub fn rest(&mut self, doorbell: &impl Doorbell, sleep: impl FnOnce(&I, Duration) -> bool) {
-        self.settle();
+impl Rest {
+    /// See [`Server::rest`](super::Server::rest).
+    pub(super) fn take<P: Platform, I: Image>(
+        &mut self,
+        images: &mut [Served<P, I>],
+        crew: &mut Crew<P>,
+        doorbell: &impl Doorbell,
+        sleep: impl FnOnce(&I, Duration) -> bool,
+    ) {
+        settle(images, crew);
         let now = doorbell.now();
-        if mem::take(&mut self.rest.has_worked) {
-            self.rest.idle_since = now;
+        if mem::take(&mut self.has_worked) {
+            self.idle_since = now;
         }
-        if mem::take(&mut self.crew.has_doubts) {
-            self.rest.doubts_until = now.saturating_add(DOUBT);
+        if mem::take(&mut crew.has_doubts) {
+            self.doubts_until = now.saturating_add(DOUBT);
         }
 
-        let Some(first) = self.images.first() else { return doorbell.wait(Duration::MAX) };
-        let Some(signal) = self.reliable_signal().filter(|_| now >= self.rest.doubts_until) else {
-            let nap = now.saturating_sub(self.rest.idle_since) / NAPS_PER_IDLE_TIME;
+        let Some(first) = images.first() else { return doorbell.wait(Duration::MAX) };
+        let Some(signal) = reliable_signal(images).filter(|_| now >= self.doubts_until) else {
+            let nap = now.saturating_sub(self.idle_since) / NAPS_PER_IDLE_TIME;
             return doorbell.wait(nap.clamp(SHORTEST_NAP, LONGEST_NAP));
         };
         let was_rung = sleep(first.mailbox.image(), LONGEST_SLEEP);
         let has_rings = signal.count() != 0;
-        self.images[0].ports.owed += i64::from(was_rung);
-        self.rest.has_worked = has_rings;
+        images[0].ports.owed += i64::from(was_rung);
+        self.has_worked = has_rings;
         // A ring that did not end the sleep has lost its interrupt, and so may the next.
-        self.crew.has_doubts = has_rings && doorbell.now().saturating_sub(now) >= LONGEST_SLEEP;
+        crew.has_doubts = has_rings && doorbell.now().saturating_sub(now) >= LONGEST_SLEEP;
     }
+}
 
-    /// The signal that will interrupt a sleep as soon as any image has work, if there is one.
-    fn reliable_signal(&self) -> Option<&dyn Signal> {
-        let signal = self.images.first()?.mailbox.signal()?;
-        let is_quiet = |served: &Served<P, I>| served.ports.open == 0 && served.rings(signal);
-        let is_reliable = signal.wiring().interrupt.is_some()
-            && self.images.iter().all(is_quiet)
-            && signal.count() == 0;
-        is_reliable.then_some(signal)
-    }
+/// The signal that will interrupt a sleep as soon as any image has work, if there is one.
+fn reliable_signal<P: Platform, I: Image>(images: &[Served<P, I>]) -> Option<&dyn Signal> {
+    let signal = images.first()?.mailbox.signal()?;
+    let is_quiet = |served: &Served<P, I>| served.ports.open == 0 && served.rings(signal);
+    let is_reliable =
+        signal.wiring().interrupt.is_some() && images.iter().all(is_quiet) && signal.count() == 0;
+    is_reliable.then_some(signal)
+}
 
-    /// Takes the rings that have been dealt with off their counts.
-    pub(super) fn settle(&mut self) {
-        for served in self.images.iter_mut() {
-            let owed = mem::take(&mut served.ports.owed);
-            if let Some(signal) = served.mailbox.signal() {
-                self.crew.has_doubts |= take_off(signal, owed) != owed;
-            }
+/// Takes the rings that have been dealt with off their counts.
+pub(super) fn settle<P: Platform, I: Image>(images: &mut [Served<P, I>], crew: &mut Crew<P>) {
+    for served in images {
+        let owed = mem::take(&mut served.ports.owed);
+        if let Some(signal) = served.mailbox.signal() {
+            crew.has_doubts |= take_off(signal, owed) != owed;
         }
     }
+}
 
-    /// Takes a detached image's rings off the count. With the last image go those of waves that
-    /// rang and never sent.
-    pub(super) fn forget_rings(&self, detached: &Mailbox<P, I>, owed: i64) {
-        if let Some(signal) = detached.signal() {
-            let is_shared = self.images.iter().any(|served| served.rings(signal));
-            take_off(signal, if is_shared { owed } else { i64::MAX });
-        }
+/// Takes a detached image's rings off the count. With the last image go those of waves that rang
+/// and never sent.
+pub(super) fn forget_rings<P: Platform, I: Image>(
+    images: &[Served<P, I>],
+    detached: &Mailbox<P, I>,
+    owed: i64,
+) {
+    if let Some(signal) = detached.signal() {
+        let is_shared = images.iter().any(|served| served.rings(signal));
+        take_off(signal, if is_shared { owed } else { i64::MAX });
     }
 }
 

@@ -6,7 +6,7 @@ use core::fmt;
 use core::sync::atomic::AtomicUsize;
 use core::time::Duration;
 
-use super::rest::{Rest, SHORTEST_NAP};
+use super::rest::{Rest, SHORTEST_NAP, forget_rings, settle};
 use super::served::{Crew, Ports, Served};
 use super::task::{AnyHandler, room_for};
 use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
@@ -18,9 +18,9 @@ use crate::ports::Chain;
 /// finds nothing, and then [`rest`](Self::rest).
 pub struct Server<P: Platform, I: Image> {
     /// First, so that it is dropped first.
-    pub(super) images: List<Served<P, I>, P>,
-    pub(super) crew: Crew<P>,
-    pub(super) rest: Rest,
+    images: List<Served<P, I>, P>,
+    crew: Crew<P>,
+    rest: Rest,
     limits: Limits,
     buffered: Boxed<AtomicUsize, P>,
     log: Boxed<Log<'static>, P>,
@@ -78,7 +78,7 @@ impl<P: Platform, I: Image> Server<P, I> {
         let position = self.images.iter().position(|served| served.mailbox.id() == image);
         self.images[position.ok_or(DeviceError::NotAttached)?..].rotate_left(1);
         let Served { mailbox, ports } = self.images.pop().ok_or(DeviceError::NotAttached)?;
-        self.forget_rings(&mailbox, ports.abandon());
+        forget_rings(&self.images, &mailbox, ports.abandon());
         let device = mailbox.image().device();
         self.crew.handlers.iter_mut().for_each(|handler| (**handler).detached(image, device));
         Ok(mailbox)
@@ -93,6 +93,15 @@ impl<P: Platform, I: Image> Server<P, I> {
         }
         self.rest.has_worked |= has_moved;
         has_moved
+    }
+
+    /// Waits until there may be work.
+    ///
+    /// If one signal tells of every image's work, this calls `sleep` to wait on the signal of the
+    /// given image for the given time. `sleep` returns whether the host rang it meanwhile, to end the
+    /// wait. Otherwise this naps on `doorbell`, and with no images, waits on it without end.
+    pub fn rest(&mut self, doorbell: &impl Doorbell, sleep: impl FnOnce(&I, Duration) -> bool) {
+        self.rest.take(&mut self.images, &mut self.crew, doorbell, sleep);
     }
 
     /// Serves until every request that `image`, or else any image, had begun to send is finished.
@@ -120,7 +129,7 @@ impl<P: Platform, I: Image> Server<P, I> {
                 }
             }
         }
-        self.settle();
+        settle(&mut self.images, &mut self.crew);
         outcome
     }
 

@@ -90,26 +90,3 @@ pub enum Violation {
     #[error("a control word holds nonsense")]
     ControlWord,
 }
-
-/// Why a region cannot be a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum LayoutError {
-    /// The region does not begin with the magic number.
-    #[error("the region is not a jitport ring")]
-    Magic,
-    /// The region was laid out by this other version of the protocol.
-    #[error("the ring protocol's version is {0}, not {ours}", ours = super::layout::VERSION)]
-    Version(u32),
-    /// A ring cannot have this length.
-    #[error("a ring's length must be a power of two from 128 bytes to 1 GiB, not {0}")]
-    RingLength(usize),
-    /// The region is shorter than its rings.
-    #[error("the region has {len} bytes, and the port needs {needed}")]
-    TooSmall {
-        /// The region's length.
-        len: usize,
-        /// What the port takes.
-        needed: usize,
-    },
-}

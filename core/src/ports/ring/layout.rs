@@ -14,13 +14,12 @@
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::LayoutError;
 use super::record::HEADER_WORDS;
 pub(super) use crate::ports::copy::{LINE, WORD};
 use crate::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
-pub(super) const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
 pub(super) const LINE_WORDS: usize = LINE / WORD;
 
@@ -43,6 +42,30 @@ pub type Word = AtomicU32;
 pub trait Region: Deref<Target = [Word]> + Clone {}
 
 impl<R: Deref<Target = [Word]> + Clone> Region for R {}
+
+/// Why a region cannot be a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LayoutError {
+    /// The region does not begin with the magic number.
+    #[error("the region is not a jitport ring")]
+    Magic,
+    /// The region was laid out by this other version of the protocol.
+    #[error("the ring protocol's version is {0}, not {VERSION}")]
+    Version(u32),
+    /// A ring cannot have this length.
+    #[error("a ring's length must be a power of two from 128 bytes to 1 GiB, not {0}")]
+    RingLength(usize),
+    /// The region is shorter than its rings.
+    #[error("the region has {len} bytes, and the port needs {needed}")]
+    #[non_exhaustive]
+    TooSmall {
+        /// The region's length.
+        len: usize,
+        /// What the port takes.
+        needed: usize,
+    },
+}
 
 /// The sizes of a port. Its creator chooses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,9 +27,9 @@ mod writer;
 use super::copy;
 
 pub use client::{Client, Reply};
-pub use error::{LayoutError, Refusal, RingError, Violation};
+pub use error::{Refusal, RingError, Violation};
 pub use flights::Ticket;
 pub use handler::{ClientId, Deferred, Handler, Request};
-pub use layout::{Limits, Port, Region, Word};
+pub use layout::{LayoutError, Limits, Port, Region, Word};
 pub use server::Server;
 pub use stream::{Receiver, Sender};
