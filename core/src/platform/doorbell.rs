@@ -18,7 +18,8 @@ pub trait Doorbell {
     /// This must not block, whatever the other side does.
     fn ring(&self);
 
-    /// Sleeps until the other side rings, or for `timeout`. It may return early for no reason.
+    /// Sleeps until the other side rings, or for `timeout`, which can be [`Duration::MAX`]. It may
+    /// return early for no reason.
     fn wait(&self, timeout: Duration);
 
     /// The time since any fixed moment. Timeouts are measured with it.

@@ -14,7 +14,7 @@ pub enum Handled {
     No,
 }
 
-/// A [`Chain`] has no room for another handler.
+/// A server has 32 handlers, and no room for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a chain holds at most {CAPACITY} handlers")]
 #[non_exhaustive]

@@ -1,7 +1,8 @@
 //! Calls over shared memory, at the speed of a cache line, asleep when idle.
 //!
-//! [`ring`] is jitport's own protocol, and [`mailbox`] is that of LLVM's GPU libc. Both pick their
-//! handler from a [`Chain`], and sleep on a [`Doorbell`](crate::platform::Doorbell).
+//! [`ring`] is jitport's own protocol, and [`mailbox`] is that of LLVM's GPU libc. Both ask their
+//! handlers in turn until one says [`Handled::Yes`], and sleep on a
+//! [`Doorbell`](crate::platform::Doorbell).
 
 // Larger functions of the quick paths are forced inline only under an operating system. A board's
 // build may be for size.
@@ -12,5 +13,8 @@ pub mod mailbox;
 pub mod ring;
 mod wait;
 
-pub use chain::{Chain, ChainFull, Handled};
+// For the shell, which keeps the handlers of a device server that is stopped.
+#[doc(hidden)]
+pub use chain::Chain;
+pub use chain::{ChainFull, Handled};
 pub use wait::Wait;

@@ -25,7 +25,8 @@ pub fn blocking(
     }
 }
 
-/// An [`Exchange`] whose operations wait, and fail if the other side stalls or is gone.
+/// An [`Exchange`] whose operations wait, and fail if the other side stalls or is gone. The two
+/// sides are then out of step, so pass the error on.
 pub struct Blocking<'e, 'a> {
     exchange: &'e mut Exchange<'a>,
     napper: Napper<'e>,

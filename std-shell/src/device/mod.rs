@@ -60,8 +60,8 @@ pub use jitport_core::ports::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
 pub use jitport_core::ports::mailbox::{
-    CLIENT_SYMBOL, Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler,
-    ImageId, Layout, Mask, MaskIter, Packet, Stalled, TooLong,
+    Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler, ImageId, Layout,
+    Mask, MaskIter, Packet, Stalled, TooLong,
 };
 pub use jitport_core::ports::{ChainFull, Handled};
 pub use libc::{Exit, Libc, Paths};

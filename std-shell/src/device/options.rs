@@ -8,6 +8,7 @@ use jitport_core::ports::mailbox::{Event, Limits};
 use super::log;
 
 /// The settings of a [`Server`](super::Server).
+#[must_use]
 pub struct Options {
     pub(super) limits: Limits,
     pub(super) log: Box<dyn Fn(Event<'_>) + Send + Sync>,

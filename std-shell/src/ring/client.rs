@@ -1,6 +1,5 @@
 //! A client of a server in this or another process.
 
-use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::{SocketAddr, UnixStream};
 
@@ -17,12 +16,19 @@ use crate::Os;
 /// The server handles messages in the order in which they were sent. A send that fails is never
 /// handled, and one that succeeds is handled once, even if the client is then dropped or killed,
 /// or the server is stopped.
+///
+/// The child of a `fork` must neither use nor drop its copy: either would act on the parent's port.
+#[derive(Debug)]
 pub struct Client(ring::Client<Os, Memory, FutexDoorbell>);
 
 impl Client {
     /// Attaches to the server that listens at `address`, if this user or root runs it.
     ///
     /// For any other server, or for a timeout, connect a socket and use [`over`](Self::over).
+    ///
+    /// # Errors
+    ///
+    /// If no one listens there, another user does, or as for [`over`](Self::over).
     pub fn connect(address: &SocketAddr) -> io::Result<Self> {
         let socket = UnixStream::connect_addr(address)?;
         // Anyone can take a name in the abstract namespace.
@@ -37,6 +43,11 @@ impl Client {
     /// Attaches to the server at the other end of `socket`, which may have been inherited.
     ///
     /// This waits until the server offers a port, or for the socket's read timeout.
+    ///
+    /// # Errors
+    ///
+    /// If the server turns this client away, or offers anything but a sealed port of this version.
+    /// A read timeout is [`ErrorKind::WouldBlock`], as for the socket itself.
     pub fn over(socket: UnixStream) -> io::Result<Self> {
         let End { port, peer, own_futex, .. } = End::accept(socket)?;
         Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, peer))))
@@ -46,12 +57,22 @@ impl Client {
     /// [`receive`](Self::receive).
     ///
     /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post) and [`receive`](Self::receive), and [`RingError::Refused`] if
+    /// the server answers with an error.
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         self.0.call(opcode, bytes, wait)
     }
 
     /// Sends a message that gets no reply.
+    ///
+    /// # Errors
+    ///
+    /// If the message is too long, the ring stays full for the whole wait, or the port has ended.
+    /// The message is then never handled.
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.0.post(opcode, bytes, wait)
@@ -59,20 +80,22 @@ impl Client {
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
     /// flight.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post).
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.0.request(opcode, bytes, wait)
     }
 
     /// The next reply, in the order in which the server answered.
+    ///
+    /// # Errors
+    ///
+    /// If no request is in flight, no reply comes within the wait, or the port has ended.
     #[inline]
     pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
         self.0.receive(wait)
-    }
-}
-
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").finish_non_exhaustive()
     }
 }

@@ -26,7 +26,12 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// A new client. This waits for the server, so another thread must be running it.
+    /// A new client. This waits for the server, so another thread must be running it: in one of
+    /// the server's own handlers it never returns.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Server::attach`](super::Server::attach), or if the server has been dropped.
     pub fn client(&self) -> io::Result<Client> {
         let (near, far) = UnixStream::pair()?;
         self.attach(far);

@@ -7,6 +7,7 @@ use std::{fmt, io};
 use jitport_core::ports::ring::Limits;
 
 /// The settings of a [`Server`](super::Server).
+#[must_use]
 pub struct Options {
     pub(super) limits: Limits,
     pub(super) max_clients: usize,

@@ -31,6 +31,8 @@ const LISTENER_REST: Duration = Duration::from_millis(250);
 /// Give it a thread with [`run`](Self::run), or a place in an event loop with
 /// [`poll`](Self::poll). Handlers may borrow for `'h`. Dropping a server closes its ports without
 /// handling what they hold; [`stop`](Self::stop) handles it.
+///
+/// After a `fork` only one of the two processes may use or drop it.
 pub struct Server<'h> {
     ports: ring::Server<Os, Memory, SeatDoorbell, AnyHandler<'h>>,
     poller: Poller,
@@ -46,6 +48,10 @@ pub struct Server<'h> {
 
 impl<'h> Server<'h> {
     /// A server without handlers or clients.
+    ///
+    /// # Errors
+    ///
+    /// If the [length of a ring](Options::ring_len) is impossible, or there are no descriptors.
     pub fn new(options: Options) -> io::Result<Self> {
         let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
         options.limits.region_len().map_err(invalid)?;
@@ -65,6 +71,10 @@ impl<'h> Server<'h> {
     }
 
     /// Adds `handler` after the others. The first that knows a message's opcode takes it.
+    ///
+    /// # Errors
+    ///
+    /// If there are 32 handlers already.
     pub fn register(&mut self, handler: impl Handler + Send + 'h) -> Result<(), ChainFull> {
         self.ports.register(AnyHandler(Box::new(handler)))
     }
@@ -75,6 +85,10 @@ impl<'h> Server<'h> {
     }
 
     /// A new client, for another thread.
+    ///
+    /// # Errors
+    ///
+    /// As for [`attach`](Self::attach).
     pub fn client(&mut self) -> io::Result<Client> {
         let (near, far) = UnixStream::pair()?;
         self.attach(far)?;
@@ -83,6 +97,11 @@ impl<'h> Server<'h> {
 
     /// Offers a port to whoever holds the other end of `socket`, such as a child process, and calls
     /// [`Client::over`] with it. This does not wait, and does not check who that is.
+    ///
+    /// # Errors
+    ///
+    /// If the server has stopped or is at its [limit](Options::max_clients), the peer has closed
+    /// the socket, or there is no memory or descriptor.
     pub fn attach(&mut self, socket: UnixStream) -> io::Result<ClientId> {
         if self.is_stopped {
             return Err(Rebuff::Stopped.send(&socket));
@@ -100,6 +119,10 @@ impl<'h> Server<'h> {
     /// Attaches those who connect to `listener` and whom [`Options::admit`] lets in.
     ///
     /// A name in the abstract namespace leaves nothing behind when the server dies.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel will not watch the listener.
     pub fn listen(&mut self, listener: UnixListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         self.poller.watch(&listener, Source::Listener(self.listeners.len()))?;

@@ -1,5 +1,6 @@
 //! A port as a duplex byte stream between two processes.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
@@ -42,11 +43,19 @@ impl<T> Half<T> {
 
 impl RingStream {
     /// Creates the shared memory and sends it over `socket`. This does not wait for the peer.
+    ///
+    /// # Errors
+    ///
+    /// If the peer has closed the socket, or there is no memory or descriptor.
     pub fn offer(socket: UnixStream) -> io::Result<Self> {
         End::offer(socket, Limits::new()).map(Self::new)
     }
 
     /// Waits for the peer's [`offer`](Self::offer), for no longer than the socket's read timeout.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Client::over`](super::Client::over).
     pub fn accept(socket: UnixStream) -> io::Result<Self> {
         End::accept(socket).map(Self::new)
     }
@@ -102,6 +111,12 @@ impl RingStream {
     pub(crate) fn interrupt(&self) {
         self.is_interrupted.store(true, Relaxed);
         self.peer.stop_listening();
+    }
+}
+
+impl fmt::Debug for RingStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RingStream").field("socket", self.peer.socket()).finish_non_exhaustive()
     }
 }
 

@@ -12,6 +12,7 @@ impl Exchange<'_> {
     ///
     /// It gives up if the peer is gone, or on a server, if the wave does not take its turn within
     /// the [patience](super::Limits::patience). The two sides are then out of step.
+    #[doc(hidden)] // For the shell's `Blocking`.
     pub fn block_on<T>(
         &mut self,
         doorbell: &impl Doorbell,

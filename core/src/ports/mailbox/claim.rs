@@ -36,6 +36,10 @@ impl Claim<'_> {
     }
 
     /// Adds `len` bytes, if there is room for them all.
+    ///
+    /// # Errors
+    ///
+    /// If there is not. The claim stays as it was.
     pub fn grow(&mut self, len: usize) -> Result<(), TooLong> {
         if len > self.room() {
             return Err(self.refusal());
@@ -45,6 +49,7 @@ impl Claim<'_> {
     }
 
     /// The error with which it refuses to grow.
+    #[doc(hidden)] // For the shell's C library.
     pub fn refusal(&self) -> TooLong {
         TooLong { limit: self.limit, is_shared: true }
     }

@@ -1,5 +1,6 @@
 //! The device's side of the ports.
 
+use core::fmt;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
@@ -98,5 +99,19 @@ impl<'a> PortLock<'a> {
 impl Drop for PortLock<'_> {
     fn drop(&mut self) {
         self.word.fetch_and(!(1 << (self.port % 32)), Release);
+    }
+}
+
+impl fmt::Debug for Client<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("geometry", &self.link.buffer.geometry)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call").field("port", &self.lock.port).finish_non_exhaustive()
     }
 }

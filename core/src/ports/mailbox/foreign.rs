@@ -20,7 +20,8 @@ const SUCCESS: u32 = 0;
 /// The status with which a [`CallbackFn`] leaves a request to the next.
 pub const UNHANDLED: u32 = 0x1001;
 
-/// What `__tgt_register_rpc_callback` takes. It is given a port and the lanes in a wave.
+/// What `__tgt_register_rpc_callback` takes. It is given a port and the lanes in a wave, and
+/// returns 0, or `0x1001` to leave the request to the next.
 pub type CallbackFn = unsafe extern "C" fn(port: *mut c_void, width: u32) -> u32;
 
 #[repr(C)]
@@ -126,8 +127,8 @@ impl Callback {
     ///
     /// # Safety
     ///
-    /// It is sound to call, on any thread, with any port of the images that will be attached. So it
-    /// was built for their layout, and it either checks what devices send or they can be trusted.
+    /// It is sound to call, on any thread, with any exchange that the result is given. So it was
+    /// built for their images' layout, and it either checks what devices send or they can be trusted.
     pub const unsafe fn new(callback: CallbackFn) -> Self {
         Self(callback)
     }

@@ -27,7 +27,7 @@ pub(super) const PACKET_WORDS: usize = 16;
 /// In the doorbell's padding. A client of early LLVM 23 stores to the mailbox even if it is null.
 const SPARE_MAILBOX: u64 = 32;
 
-/// A version of LLVM's protocol. Nothing tells them apart but the size of [`CLIENT_SYMBOL`].
+/// A version of LLVM's protocol. Nothing tells them apart but the size of `__llvm_rpc_client`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
@@ -45,7 +45,7 @@ impl Layout {
         known.find(|layout| layout.client_len() == len).ok_or(DeviceError::ClientSize(len))
     }
 
-    /// The size of [`CLIENT_SYMBOL`].
+    /// The size of `__llvm_rpc_client`, the variable through which an image finds its ports.
     pub const fn client_len(self) -> usize {
         self.fields() * size_of::<u64>() + self.max_ports() as usize / 8
     }

@@ -4,6 +4,7 @@ use core::time::Duration;
 
 /// The limits of a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Limits {
     pub(super) max_ports: u32,
     pub(super) max_stream: u32,
@@ -45,6 +46,7 @@ impl Limits {
     }
 
     /// What [`patience`](Self::patience) has set.
+    #[doc(hidden)] // For the shell's wait for liboffload.
     pub const fn longest_wait(self) -> Duration {
         self.patience
     }

@@ -5,8 +5,7 @@
 //!
 //! A [`Mailbox`] is the buffer of ports that has been planted in one image. A [`Server`] serves any
 //! number of them from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
-//! only its own port. [`Client`] is the device's side. [`printf`] and [`sanitizer`] make sense
-//! of what LLVM's libraries send.
+//! only its own port. [`sanitizer`] makes sense of the sanitizers' reports.
 //!
 //! Nothing that a device writes is believed. Each word is copied out before it is looked at.
 
@@ -16,7 +15,9 @@ mod client;
 mod error;
 mod event;
 mod exchange;
+// For the loom models and the fuzz targets.
 #[cfg(any(test, feature = "fake"))]
+#[doc(hidden)]
 pub mod fake;
 mod foreign;
 mod handler;
@@ -24,6 +25,8 @@ mod layout;
 mod limits;
 mod mask;
 mod plant;
+// For the shell's C library.
+#[doc(hidden)]
 pub mod printf;
 mod rest;
 pub mod sanitizer;
@@ -36,14 +39,22 @@ mod task;
 mod tests;
 
 pub use claim::Claim;
-pub use client::{Call, Client};
 pub use error::{DeviceError, Stalled, TooLong};
-pub use event::{Event, EventKind, Log};
+pub use event::{Event, EventKind};
 pub use exchange::{Exchange, Packet};
-pub use foreign::{Callback, CallbackFn, UNHANDLED, answer_callback};
+pub use foreign::{Callback, CallbackFn};
 pub use handler::Handler;
-pub use layout::{CLIENT_SYMBOL, Geometry, Layout};
+pub use layout::Layout;
 pub use limits::Limits;
 pub use mask::{Mask, MaskIter};
 pub use plant::{ImageId, Mailbox};
 pub use server::Server;
+
+// For the shell: the waves of its `HostDevice`, and its callback for liboffload.
+#[doc(hidden)]
+pub use self::{
+    client::{Call, Client},
+    event::Log,
+    foreign::{UNHANDLED, answer_callback},
+    layout::{CLIENT_SYMBOL, Geometry},
+};

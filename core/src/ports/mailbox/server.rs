@@ -28,6 +28,10 @@ pub struct Server<P: Platform, I: Image> {
 
 impl<P: Platform, I: Image> Server<P, I> {
     /// A server without images or handlers, which tells `log` what goes wrong.
+    ///
+    /// # Errors
+    ///
+    /// If the platform has no memory.
     pub fn new(
         platform: &P,
         limits: Limits,
@@ -48,6 +52,10 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 
     /// Adds a handler, which is asked after those before it.
+    ///
+    /// # Errors
+    ///
+    /// If there are 32 handlers already, or the platform has no memory.
     pub fn register<H: Handler + 'static>(&mut self, handler: H) -> Result<(), DeviceError> {
         let handler = Boxed::new(&self.crew.platform, handler)?;
         self.crew.room = self.crew.room.max(room_for::<H>());
@@ -55,7 +63,11 @@ impl<P: Platform, I: Image> Server<P, I> {
         Ok(self.crew.handlers.push(unsafe { handler.unsize::<dyn AnyHandler>(|any| any) })?)
     }
 
-    /// Serves `mailbox` from now on. On failure it comes back, to be dropped elsewhere.
+    /// Serves `mailbox` from now on.
+    ///
+    /// # Errors
+    ///
+    /// If the platform has no memory. The mailbox comes back, to be dropped elsewhere.
     pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (DeviceError, Mailbox<P, I>)> {
         let ports = self.images.reserve(1).map_err(DeviceError::from).and_then(|()| {
             // SAFETY: the fields of `Served` and of the server are dropped in that order, and
@@ -74,6 +86,10 @@ impl<P: Platform, I: Image> Server<P, I> {
 
     /// Stops serving an image, and drops the exchanges that it has open. [`drain`](Self::drain) it
     /// first.
+    ///
+    /// # Errors
+    ///
+    /// If this server does not have the image.
     pub fn detach(&mut self, image: ImageId) -> Result<Mailbox<P, I>, DeviceError> {
         let position = self.images.iter().position(|served| served.mailbox.id() == image);
         self.images[position.ok_or(DeviceError::NotAttached)?..].rotate_left(1);
@@ -106,8 +122,11 @@ impl<P: Platform, I: Image> Server<P, I> {
 
     /// Serves until every request that `image`, or else any image, had begun to send is finished.
     ///
-    /// Meanwhile it serves all the others too. It naps on `doorbell`, and gives up after the
-    /// [patience](Limits::patience).
+    /// Meanwhile it serves all the others too, and naps on `doorbell`.
+    ///
+    /// # Errors
+    ///
+    /// If that takes longer than the [patience](Limits::patience).
     pub fn drain(
         &mut self,
         image: Option<ImageId>,

@@ -1,5 +1,7 @@
 //! The side of a port that asks.
 
+use core::fmt;
+
 use super::flights::{Flights, Kept, Ticket};
 use super::layout::{Port, Region};
 use super::message::{ENVELOPE_LEN, Envelope, Inbox, Received, Unsent};
@@ -57,6 +59,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// Sends a message that gets no reply.
+    ///
+    /// # Errors
+    ///
+    /// If the message is too long, the ring stays full for the whole wait, or the port has ended.
+    /// The message is then never handled.
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.check_pulse()?;
@@ -69,6 +76,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
     /// flight.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post).
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.check_pulse()?;
@@ -79,6 +90,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// The next reply, in the order in which the server answered.
+    ///
+    /// # Errors
+    ///
+    /// If no request is in flight, no reply comes within the wait, or the port has ended.
     #[inline]
     pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
         if let Some((ticket, kept)) = self.flights.collect() {
@@ -97,6 +112,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// [`receive`](Self::receive).
     ///
     /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post) and [`receive`](Self::receive), and [`RingError::Refused`] if
+    /// the server answers with an error.
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         let mut patience = Patience::new(wait);
@@ -280,5 +300,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 impl<P: Platform, R: Region, D: Doorbell> Drop for Client<P, R, D> {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell> fmt::Debug for Client<P, R, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("fault", &self.fault).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,7 @@
 //! What a server's user writes.
 
+use core::fmt;
+
 use super::{Refusal, RingError};
 use crate::ports::Handled;
 
@@ -25,7 +27,8 @@ impl ClientId {
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
 ///
 /// Handlers run on the server's thread, so one that cannot answer soon should
-/// [`defer`](Request::defer).
+/// [`defer`](Request::defer). A handler's panic unwinds through the call that serves, and its request
+/// gets no answer.
 pub trait Handler {
     /// Deals with `request`, if its opcode is one of this handler's.
     ///
@@ -104,6 +107,16 @@ impl<'a> Request<'a> {
         if let Some(ticket) = self.ticket.take() {
             self.answers.answer(ticket, outcome);
         }
+    }
+}
+
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("client", &self.client)
+            .field("opcode", &self.opcode)
+            .field("len", &self.bytes.len())
+            .finish_non_exhaustive()
     }
 }
 

@@ -69,6 +69,7 @@ pub enum LayoutError {
 
 /// The sizes of a port. Its creator chooses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Limits {
     ring_len: usize,
     max_message: u32,
@@ -91,6 +92,10 @@ impl Limits {
     }
 
     /// The bytes that a port with these limits takes.
+    ///
+    /// # Errors
+    ///
+    /// If a ring cannot have the length that was set.
     pub const fn region_len(self) -> Result<usize, LayoutError> {
         if self.ring_len.is_power_of_two() && self.ring_len >= 2 * LINE && self.ring_len <= 1 << 30
         {
@@ -124,6 +129,10 @@ pub struct Port<R> {
 
 impl<R: Region> Port<R> {
     /// Lays out a new port in `region`, whatever that holds, and returns the first end.
+    ///
+    /// # Errors
+    ///
+    /// If a ring cannot have that length, or `region` is too small.
     pub fn create(region: R, limits: Limits) -> Result<Self, LayoutError> {
         limits.check_fit(&region)?;
         let port = Self { region, limits, side: 0 };
@@ -141,6 +150,10 @@ impl<R: Region> Port<R> {
     }
 
     /// Checks the port that a peer has created in `region`, and returns the second end.
+    ///
+    /// # Errors
+    ///
+    /// If `region` holds no port, one of another version, or one that does not fit it.
     pub fn open(region: R) -> Result<Self, LayoutError> {
         let [magic, version, ring_len, max_message] =
             region.first_chunk().ok_or(LayoutError::Magic)?;

@@ -1,7 +1,7 @@
 //! The side of many ports that answers.
 
-use core::mem;
 use core::time::Duration;
+use core::{fmt, mem};
 
 use super::handler::Answers;
 use super::layout::{Port, Region};
@@ -39,11 +39,19 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     }
 
     /// Adds `handler` at the end of the chain.
+    ///
+    /// # Errors
+    ///
+    /// If there are 32 handlers already.
     pub fn register(&mut self, handler: H) -> Result<(), ChainFull> {
         self.dispatch.chain.push(handler)
     }
 
     /// Serves the client at the other end of `port`. The server only ever rings `doorbell`.
+    ///
+    /// # Errors
+    ///
+    /// If the platform has no memory. The client finds the port closed.
     pub fn attach(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
         let client = self.seating.add(port, doorbell)?;
         self.dispatch.chain.iter_mut().for_each(|handler| handler.attached(client));
@@ -72,6 +80,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     }
 
     /// The doorbell that `client` was attached with, unless it has gone.
+    #[doc(hidden)] // For the shell, which keeps a client's socket there.
     pub fn doorbell(&mut self, client: ClientId) -> Option<&D> {
         self.seating.of(client).map(|seat| &seat.outbox.doorbell)
     }
@@ -88,7 +97,9 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     /// Waits until a port has work, and gives it a turn. Every client's ring must reach `doorbell`.
     ///
-    /// An error says only why the wait ended. Handlers learn what becomes of clients.
+    /// # Errors
+    ///
+    /// Only if the wait ends first. Handlers learn what becomes of clients.
     #[inline]
     pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
         self.wake();
@@ -133,8 +144,12 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     /// Turns every client away, and serves until each has been sent all its replies.
     ///
-    /// That takes a wait only for a client whose replies do not fit its ring. If the wait ends
-    /// first, call this again, or give up on those replies with [`stop`](Self::stop).
+    /// That takes a wait only for a client whose replies do not fit its ring.
+    ///
+    /// # Errors
+    ///
+    /// If the wait ends first. Call this again, or give up on those replies with
+    /// [`stop`](Self::stop).
     pub fn wind_down(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
         let mut patience = Patience::new(wait);
         loop {
@@ -192,5 +207,11 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         if let Some(client) = self.seating.remove(slot).map(|seat| seat.client) {
             self.dispatch.chain.iter_mut().for_each(|handler| handler.detached(client, why));
         }
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell, H> fmt::Debug for Server<P, R, D, H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("clients", &self.seating.taken()).finish_non_exhaustive()
     }
 }

@@ -69,12 +69,20 @@ pub struct Driver {
 
 impl Driver {
     /// Starts `libcuda.so.1`: the one that the process has, or that the system's loader finds.
+    ///
+    /// # Errors
+    ///
+    /// If the library is absent, lacks a function or will not start.
     pub fn load() -> Result<Self, LoadError> {
         // SAFETY: a library of this name is the driver.
         unsafe { Self::load_from("libcuda.so.1") }
     }
 
     /// Starts the driver at `path`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load).
     ///
     /// # Safety
     ///
@@ -105,6 +113,10 @@ impl Driver {
     }
 
     /// A context that you made. Most programs want [`Gpu::primary_context`].
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses.
     ///
     /// # Safety
     ///
@@ -178,6 +190,10 @@ impl Gpu {
     }
 
     /// The context that the CUDA runtime and most libraries use. It is created if need be.
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses.
     pub fn primary_context(&self) -> Result<Context, PlatformError> {
         Context::primary(self)
     }

@@ -5,15 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, mem, slice};
 
-use jitport_core::ports::mailbox::{Client, Geometry};
+use jitport_core::ports::mailbox::{CLIENT_SYMBOL, Client, Geometry};
 use jitport_core::ports::ring::Word;
 
 use super::{Buffer, HostDevice};
 use crate::device::blocking::Napper;
 use crate::device::threads::lock;
-use crate::device::{
-    Blocking, CLIENT_SYMBOL, Device, DeviceError, Doorbell, Image, Layout, Mask, Stalled,
-};
+use crate::device::{Blocking, Device, DeviceError, Doorbell, Image, Layout, Mask, Stalled};
 use crate::{Addr, PlatformError, Span};
 
 /// Between two searches for a free port.
@@ -42,7 +40,11 @@ impl HostImage {
     /// exchange, which begins with a send, and closes the port.
     ///
     /// Any number of threads may call at once. As on a GPU, each waits for as long as it takes,
-    /// unless the image is detached meanwhile.
+    /// unless the image is detached meanwhile. So a handler must not call an image of its own server.
+    ///
+    /// # Errors
+    ///
+    /// If the image is not attached, or is detached before the exchange ends.
     pub fn call<T>(
         &self,
         opcode: u32,

@@ -22,6 +22,7 @@ use signal::HostSignal;
 
 /// What a [`HostDevice`] passes for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct HostOptions {
     width: u32,
     resident_waves: u32,

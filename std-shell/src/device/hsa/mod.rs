@@ -47,6 +47,10 @@ pub struct Runtime {
 impl Runtime {
     /// Starts `libhsa-runtime64.so.1`: the one that the process has or the system's loader finds,
     /// or else the one under `$ROCM_PATH` or `/opt/rocm`.
+    ///
+    /// # Errors
+    ///
+    /// If the library is absent, lacks a function or will not start.
     pub fn load() -> Result<Self, LoadError> {
         let rocm = env::var_os("ROCM_PATH").filter(|path| Path::new(path).is_absolute());
         let in_rocm = Path::new(&rocm.unwrap_or("/opt/rocm".into())).join("lib").join(LIBRARY);
@@ -60,6 +64,10 @@ impl Runtime {
     }
 
     /// Starts the runtime at `path`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load).
     ///
     /// # Safety
     ///
