@@ -18,7 +18,7 @@ pub enum Handled {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a chain holds at most {CAPACITY} handlers")]
 #[non_exhaustive]
-pub struct ChainFull;
+pub struct ChainFullError;
 
 /// Up to 32 handlers of any one type. The first that knows an opcode takes it.
 #[derive(Clone, Debug)]
@@ -31,8 +31,8 @@ impl<H> Chain<H> {
     }
 
     /// Adds `handler` at the end.
-    pub fn push(&mut self, handler: H) -> Result<(), ChainFull> {
-        self.0.push(handler).map_err(|_| ChainFull)
+    pub fn push(&mut self, handler: H) -> Result<(), ChainFullError> {
+        self.0.push(handler).map_err(|_| ChainFullError)
     }
 
     /// Calls `ask` with each handler in turn, until one has handled the request.
@@ -50,7 +50,7 @@ impl<H> Chain<H> {
 
 impl<H: PartialEq> Chain<H> {
     /// Adds `handler` at the end, unless an equal one is in the chain. Returns whether it did.
-    pub fn push_once(&mut self, handler: H) -> Result<bool, ChainFull> {
+    pub fn push_once(&mut self, handler: H) -> Result<bool, ChainFullError> {
         if self.0.contains(&handler) { Ok(false) } else { self.push(handler).map(|()| true) }
     }
 }
@@ -90,6 +90,6 @@ mod tests {
         let mut chain = Chain::new();
         (0..CAPACITY).try_for_each(|handler| chain.push(handler)).unwrap();
         assert_eq!(chain.push_once(0), Ok(false));
-        assert_eq!(chain.push_once(CAPACITY), Err(ChainFull));
+        assert_eq!(chain.push_once(CAPACITY), Err(ChainFullError));
     }
 }

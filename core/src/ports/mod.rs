@@ -16,5 +16,5 @@ mod wait;
 // For the shell, which keeps the handlers of a device server that is stopped.
 #[doc(hidden)]
 pub use chain::Chain;
-pub use chain::{ChainFull, Handled};
+pub use chain::{ChainFullError, Handled};
 pub use wait::Wait;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use super::threads::{Spinner, now};
-use super::{Doorbell, Exchange, Handled, Handler, Mask, Packet, Stalled, TooLong};
+use super::{Doorbell, Exchange, Handled, Handler, Mask, Packet, StallError, TooLongError};
 
 /// Makes a [`Handler`] of a function that blocks.
 ///
@@ -15,7 +15,7 @@ use super::{Doorbell, Exchange, Handled, Handler, Mask, Packet, Stalled, TooLong
 /// others, for as long as the [patience](super::Options::patience). A handler that only receives one
 /// packet and answers it never waits.
 pub fn blocking(
-    handle: impl Fn(&mut Blocking<'_, '_>) -> Result<Handled, Stalled> + Send + Sync + 'static,
+    handle: impl Fn(&mut Blocking<'_, '_>) -> Result<Handled, StallError> + Send + Sync + 'static,
 ) -> impl Handler + Send + Sync + 'static {
     async move |exchange: &mut Exchange<'_>| {
         handle(&mut Blocking::new(exchange, Napper::default())).unwrap_or_else(|stalled| {
@@ -38,36 +38,39 @@ impl<'e, 'a> Blocking<'e, 'a> {
     }
 
     /// [`Exchange::recv`].
-    pub fn recv(&mut self, each: impl FnMut(usize, Packet)) -> Result<(), Stalled> {
+    pub fn recv(&mut self, each: impl FnMut(usize, Packet)) -> Result<(), StallError> {
         self.run(async |exchange| exchange.recv(each).await)
     }
 
     /// [`Exchange::send`].
-    pub fn send(&mut self, each: impl FnMut(usize) -> Packet) -> Result<(), Stalled> {
+    pub fn send(&mut self, each: impl FnMut(usize) -> Packet) -> Result<(), StallError> {
         self.run(async |exchange| exchange.send(each).await)
     }
 
     /// [`Exchange::recv_and_send`].
-    pub fn recv_and_send(&mut self, edit: impl FnMut(usize, &mut Packet)) -> Result<(), Stalled> {
+    pub fn recv_and_send(
+        &mut self,
+        edit: impl FnMut(usize, &mut Packet),
+    ) -> Result<(), StallError> {
         self.run(async |exchange| exchange.recv_and_send(edit).await)
     }
 
     /// [`Exchange::recv_stream`].
-    pub fn recv_stream(&mut self, each: impl FnMut(usize, &[u8])) -> Result<Mask, Stalled> {
+    pub fn recv_stream(&mut self, each: impl FnMut(usize, &[u8])) -> Result<Mask, StallError> {
         self.run(async |exchange| exchange.recv_stream(each).await)
     }
 
     /// [`Exchange::recv_bytes`].
-    pub fn recv_bytes(&mut self) -> Result<Vec<Result<Vec<u8>, TooLong>>, Stalled> {
+    pub fn recv_bytes(&mut self) -> Result<Vec<Result<Vec<u8>, TooLongError>>, StallError> {
         self.run(async |exchange| exchange.recv_bytes().await)
     }
 
     /// [`Exchange::send_stream`].
-    pub fn send_stream<'b>(&mut self, bytes: impl Fn(usize) -> &'b [u8]) -> Result<(), Stalled> {
+    pub fn send_stream<'b>(&mut self, bytes: impl Fn(usize) -> &'b [u8]) -> Result<(), StallError> {
         self.run(async |exchange| exchange.send_stream(bytes).await)
     }
 
-    fn run<T>(&mut self, work: impl AsyncFnOnce(&mut Exchange<'a>) -> T) -> Result<T, Stalled> {
+    fn run<T>(&mut self, work: impl AsyncFnOnce(&mut Exchange<'a>) -> T) -> Result<T, StallError> {
         self.exchange.block_on(&self.napper, work)
     }
 }

@@ -15,7 +15,7 @@ use jitport_core::ports::mailbox::{CallbackFn, UNHANDLED, answer_callback};
 use super::handlers::Shared;
 use super::per_process::PerProcess;
 use super::threads::lock;
-use super::{Event, Stalled};
+use super::{Event, StallError};
 
 static LENDERS: PerProcess<Vec<Weak<Lent>>> = PerProcess::for_static(Vec::new());
 
@@ -53,11 +53,11 @@ impl Loan {
     }
 
     /// Takes the handlers back, and waits for those that are running.
-    pub(super) fn end(self) -> Result<(), Stalled> {
+    pub(super) fn end(self) -> Result<(), StallError> {
         let patience = self.listing.0.shared.options.limits.longest_wait();
         drop(self.listing);
         let is_late = self.returned.recv_timeout(patience) == Err(RecvTimeoutError::Timeout);
-        if is_late { Err(Stalled::default()) } else { Ok(()) }
+        if is_late { Err(StallError::default()) } else { Ok(()) }
     }
 }
 

@@ -61,9 +61,9 @@ pub use jitport_core::ports::mailbox::sanitizer::{
 };
 pub use jitport_core::ports::mailbox::{
     Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler, ImageId, Layout,
-    Mask, MaskIter, Packet, Stalled, TooLong,
+    Mask, MaskIter, Packet, StallError, TooLongError,
 };
-pub use jitport_core::ports::{ChainFull, Handled};
+pub use jitport_core::ports::{ChainFullError, Handled};
 pub use libc::{Exit, Libc, Paths};
 pub use options::Options;
 pub use sanitizers::Sanitizers;

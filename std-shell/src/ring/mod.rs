@@ -50,7 +50,7 @@ pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
 };
-pub use jitport_core::ports::{ChainFull, Handled, Wait};
+pub use jitport_core::ports::{ChainFullError, Handled, Wait};
 pub use options::{Credentials, Options};
 pub use server::Server;
 pub use stream::RingStream;

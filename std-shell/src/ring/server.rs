@@ -15,8 +15,8 @@ use super::handshake::{End, Rebuff};
 use super::memory::Memory;
 use super::poller::{Poller, SeatDoorbell, Source};
 use super::{
-    ChainFull, Client, ClientId, Credentials, Deferred, Handle, Handled, Handler, Options, Request,
-    RingError, Wait,
+    ChainFullError, Client, ClientId, Credentials, Deferred, Handle, Handled, Handler, Options,
+    Request, RingError, Wait,
 };
 use crate::Os;
 
@@ -75,7 +75,7 @@ impl<'h> Server<'h> {
     /// # Errors
     ///
     /// If there are 32 handlers already.
-    pub fn register(&mut self, handler: impl Handler + Send + 'h) -> Result<(), ChainFull> {
+    pub fn register(&mut self, handler: impl Handler + Send + 'h) -> Result<(), ChainFullError> {
         self.ports.register(AnyHandler(Box::new(handler)))
     }
 

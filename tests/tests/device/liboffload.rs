@@ -9,7 +9,7 @@ use std::{env, mem, thread};
 
 use jitport::device::{
     Attached, Callback, CallbackFn, DeviceError, Handled, HostDevice, HostOptions, Layout, Libc,
-    Server, Stalled, blocking,
+    Server, StallError, blocking,
 };
 use jitport_tests::c_device::{self, Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
@@ -91,7 +91,7 @@ fn handlers_are_handed_over_and_taken_back(launch: Launch) {
 }
 
 fn a_stop_waits_for_a_handler_that_is_running(launch: Launch) {
-    let gave_up = Err(DeviceError::Stalled(Stalled::default()));
+    let gave_up = Err(DeviceError::Stalled(StallError::default()));
     let (server, gate) = (Server::new(options().patience(IMPATIENT)), Arc::new(Barrier::new(2)));
     let own_gate = gate.clone();
     let handler = blocking(move |_| {

@@ -6,7 +6,7 @@ use std::thread;
 
 use jitport::device::{
     Device, DeviceError, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout,
-    Server, Stalled, blocking,
+    Server, StallError, blocking,
 };
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
@@ -94,7 +94,7 @@ fn a_stalled_wave_is_given_up_and_its_ports_are_freed() -> Outcome {
     kernel.run(&stalled, "stall", 1000);
     kernel.run(&stalled, "post", 5);
 
-    let gave_up = Err(DeviceError::Stalled(Stalled::default()));
+    let gave_up = Err(DeviceError::Stalled(StallError::default()));
     assert_eq!((rig.server.flush(), rig.log.len()), (gave_up, 0));
     rig.assert_notes(5);
     assert_eq!((rig.server.detach(healthy_id), rig.server.detach(stalled_id)), (Ok(()), gave_up));
@@ -112,7 +112,7 @@ fn a_wave_that_waits_is_released_when_its_image_is_detached() -> Outcome {
         wave.send(|_| [0; 8])?;
         wave.recv(|_, _| ())
     });
-    assert_eq!(outcome, Err(DeviceError::Stalled(Stalled::default())));
+    assert_eq!(outcome, Err(DeviceError::Stalled(StallError::default())));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Waves that keep to each opcode's steps and to nothing else.
 
 use fastrand::Rng;
-use jitport::device::{Blocking, Paths, Stalled};
+use jitport::device::{Blocking, Paths, StallError};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::workshop::Workshop;
@@ -37,7 +37,7 @@ fn the_server_keeps_in_step_whatever_the_values() -> Outcome {
     Ok(())
 }
 
-fn take(step: char, wave: &mut Blocking, rng: &mut Rng) -> Result<(), Stalled> {
+fn take(step: char, wave: &mut Blocking, rng: &mut Rng) -> Result<(), StallError> {
     match step {
         's' => wave.send(|_| std::array::from_fn(|_| word(rng))),
         'r' => wave.recv(|_, _| {}),

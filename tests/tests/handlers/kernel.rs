@@ -1,7 +1,7 @@
 //! The device's half of LLVM's C library, written from its description. It shares no constant with
 //! the handlers.
 
-use jitport::device::{Blocking, HostImage, Mask, Packet, Stalled};
+use jitport::device::{Blocking, HostImage, Mask, Packet, StallError};
 use jitport_core::ports::mailbox::printf::Packing;
 
 use crate::formats::Call;
@@ -38,7 +38,7 @@ pub(crate) fn packet(words: &[u64]) -> Packet {
 }
 
 /// The first word of each active lane's reply.
-pub(crate) fn results(wave: &mut Blocking) -> Result<Vec<i64>, Stalled> {
+pub(crate) fn results(wave: &mut Blocking) -> Result<Vec<i64>, StallError> {
     let mut results = Vec::new();
     wave.recv(|_, [result, ..]| results.push(result as i64))?;
     Ok(results)
@@ -68,7 +68,7 @@ impl Kernel {
     pub(crate) fn call<T>(
         &self,
         number: u32,
-        wave: impl FnOnce(&mut Blocking) -> Result<T, Stalled>,
+        wave: impl FnOnce(&mut Blocking) -> Result<T, StallError>,
     ) -> T {
         self.image.call(0x6300_0000 + number, self.lanes, wave).unwrap()
     }
@@ -114,7 +114,7 @@ impl Kernel {
         &self,
         first: u32,
         stream: impl Fn(usize) -> u64,
-        rest: impl FnOnce(&mut Blocking) -> Result<T, Stalled>,
+        rest: impl FnOnce(&mut Blocking) -> Result<T, StallError>,
     ) -> T {
         match self.lanes.into_iter().next().map_or(STDOUT, &stream) {
             STDOUT => self.call(first, rest),

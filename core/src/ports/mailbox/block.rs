@@ -4,7 +4,7 @@ use core::pin::pin;
 use core::task::{Context, Poll, Waker};
 
 use super::rest::SHORTEST_NAP;
-use super::{Exchange, Stalled};
+use super::{Exchange, StallError};
 use crate::platform::Doorbell;
 
 impl Exchange<'_> {
@@ -17,7 +17,7 @@ impl Exchange<'_> {
         &mut self,
         doorbell: &impl Doorbell,
         work: impl AsyncFnOnce(&mut Self) -> T,
-    ) -> Result<T, Stalled> {
+    ) -> Result<T, StallError> {
         let (link, turn, port) = (self.link, self.turn, self.port);
         let mut work = pin!(work(self));
         loop {
@@ -36,7 +36,7 @@ impl Exchange<'_> {
                     if link.owns(port, state.flag) {
                         break;
                     } else if is_last_look {
-                        return Err(Stalled);
+                        return Err(StallError);
                     }
                     doorbell.wait(SHORTEST_NAP);
                 }

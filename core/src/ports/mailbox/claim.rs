@@ -6,7 +6,7 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Exchange, TooLong};
+use super::{Exchange, TooLongError};
 
 /// The bytes of each claim that are not counted: 256 for each of 64 lanes.
 const UNCOUNTED: usize = 16 << 10;
@@ -40,7 +40,7 @@ impl Claim<'_> {
     /// # Errors
     ///
     /// If there is not. The claim stays as it was.
-    pub fn grow(&mut self, len: usize) -> Result<(), TooLong> {
+    pub fn grow(&mut self, len: usize) -> Result<(), TooLongError> {
         if len > self.room() {
             return Err(self.refusal());
         }
@@ -50,8 +50,8 @@ impl Claim<'_> {
 
     /// The error with which it refuses to grow.
     #[doc(hidden)] // For the shell's C library.
-    pub fn refusal(&self) -> TooLong {
-        TooLong { limit: self.limit, is_shared: true }
+    pub fn refusal(&self) -> TooLongError {
+        TooLongError { limit: self.limit, is_shared: true }
     }
 
     /// Gives `len` bytes back.

@@ -1,7 +1,7 @@
 //! What can go wrong.
 
 use crate::platform::PlatformError;
-use crate::ports::ChainFull;
+use crate::ports::ChainFullError;
 
 /// Why a device's server could not do as it was asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,10 +38,10 @@ pub enum DeviceError {
     InsideHandler,
     /// A drain gave up on an exchange. Everything else was done.
     #[error(transparent)]
-    Stalled(#[from] Stalled),
+    Stalled(#[from] StallError),
     /// There is no room for another handler.
     #[error(transparent)]
-    ChainFull(#[from] ChainFull),
+    ChainFull(#[from] ChainFullError),
     /// The host or the device's driver refused.
     #[error(transparent)]
     Platform(#[from] PlatformError),
@@ -51,7 +51,7 @@ pub enum DeviceError {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
 #[error("gave up waiting for the other side of a port")]
 #[non_exhaustive]
-pub struct Stalled;
+pub struct StallError;
 
 /// A lane's bytes would have passed a limit, and were not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -60,7 +60,7 @@ pub struct Stalled;
     if *.is_shared { "the open exchanges would hold" } else { "a lane sent" }
 )]
 #[non_exhaustive]
-pub struct TooLong {
+pub struct TooLongError {
     /// The limit, in bytes.
     pub limit: usize,
     /// Whether it is that of [all open exchanges](super::Limits::max_buffered), and not that of

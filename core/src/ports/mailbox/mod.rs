@@ -39,7 +39,7 @@ mod task;
 mod tests;
 
 pub use claim::Claim;
-pub use error::{DeviceError, Stalled, TooLong};
+pub use error::{DeviceError, StallError, TooLongError};
 pub use event::{Event, EventKind};
 pub use exchange::{Exchange, Packet};
 pub use foreign::{Callback, CallbackFn};

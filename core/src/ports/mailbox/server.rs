@@ -9,7 +9,7 @@ use core::time::Duration;
 use super::rest::{Rest, SHORTEST_NAP, forget_rings, settle};
 use super::served::{Crew, Ports, Served};
 use super::task::{AnyHandler, room_for};
-use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
+use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, StallError};
 use crate::collections::{Boxed, List};
 use crate::platform::{Doorbell, Image, Platform};
 use crate::ports::Chain;
@@ -131,7 +131,7 @@ impl<P: Platform, I: Image> Server<P, I> {
         &mut self,
         image: Option<ImageId>,
         doorbell: &impl Doorbell,
-    ) -> Result<(), Stalled> {
+    ) -> Result<(), StallError> {
         let deadline = doorbell.now().saturating_add(self.limits.patience);
         let mut outcome = Ok(());
         // A port can hold one more request, behind an exchange that the wave has finished.
@@ -142,7 +142,7 @@ impl<P: Platform, I: Image> Server<P, I> {
             self.chosen(image).for_each(Ports::await_open);
             while self.chosen(image).any(Ports::is_awaited) && outcome.is_ok() {
                 if doorbell.spin(|| self.poll()) || self.poll() {
-                    outcome = if doorbell.now() < deadline { Ok(()) } else { Err(Stalled) };
+                    outcome = if doorbell.now() < deadline { Ok(()) } else { Err(StallError) };
                 } else {
                     outcome = nap_until(deadline, doorbell);
                 }
@@ -166,8 +166,8 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 }
 
-fn nap_until(deadline: Duration, doorbell: &impl Doorbell) -> Result<(), Stalled> {
-    (doorbell.now() < deadline).then(|| doorbell.wait(SHORTEST_NAP)).ok_or(Stalled)
+fn nap_until(deadline: Duration, doorbell: &impl Doorbell) -> Result<(), StallError> {
+    (doorbell.now() < deadline).then(|| doorbell.wait(SHORTEST_NAP)).ok_or(StallError)
 }
 
 impl<P: Platform, I: Image> fmt::Debug for Server<P, I> {

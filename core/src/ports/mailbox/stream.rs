@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::array;
 
 #[cfg(feature = "alloc")]
-use super::TooLong;
+use super::TooLongError;
 use super::{Exchange, Mask, Packet};
 
 const PACKET: usize = size_of::<Packet>();
@@ -57,7 +57,7 @@ impl Exchange<'_> {
     /// The strings are [claimed](Self::claim) while they come. A lane that finds no room gives its
     /// bytes up, so that the others can finish.
     #[cfg(feature = "alloc")]
-    pub async fn recv_bytes(&mut self) -> Vec<Result<Vec<u8>, TooLong>> {
+    pub async fn recv_bytes(&mut self) -> Vec<Result<Vec<u8>, TooLongError>> {
         let (mut strings, mut claim) = (alloc::vec![Ok(Vec::new()); self.width()], self.claim());
         let keep = |lane: usize, piece: &[u8]| {
             let Ok(string) = &mut strings[lane] else { return };
@@ -70,7 +70,7 @@ impl Exchange<'_> {
             }
         };
         for lane in self.recv_stream(keep).await {
-            strings[lane] = Err(TooLong { limit: self.max_stream(), is_shared: false });
+            strings[lane] = Err(TooLongError { limit: self.max_stream(), is_shared: false });
         }
         strings
     }

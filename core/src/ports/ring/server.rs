@@ -10,7 +10,7 @@ use super::seating::Seating;
 use super::{ClientId, Deferred, Handler, Refusal, RingError};
 use crate::platform::{Doorbell, Platform, PlatformError};
 use crate::ports::wait::{Awaited, LONGEST_SLEEP, Patience};
-use crate::ports::{Chain, ChainFull, Wait};
+use crate::ports::{Chain, ChainFullError, Wait};
 
 /// After this many records every port gets a turn, however busy the recent ones are.
 pub(super) const SWEEP_AFTER: u32 = 256;
@@ -43,7 +43,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// # Errors
     ///
     /// If there are 32 handlers already.
-    pub fn register(&mut self, handler: H) -> Result<(), ChainFull> {
+    pub fn register(&mut self, handler: H) -> Result<(), ChainFullError> {
         self.dispatch.chain.push(handler)
     }
 

@@ -11,7 +11,7 @@ use jitport_core::ports::ring::Word;
 use super::{Buffer, HostDevice};
 use crate::device::blocking::Napper;
 use crate::device::threads::lock;
-use crate::device::{Blocking, Device, DeviceError, Doorbell, Image, Layout, Mask, Stalled};
+use crate::device::{Blocking, Device, DeviceError, Doorbell, Image, Layout, Mask, StallError};
 use crate::{Addr, PlatformError, Span};
 
 /// Between two searches for a free port.
@@ -49,7 +49,7 @@ impl HostImage {
         &self,
         opcode: u32,
         lanes: Mask,
-        wave: impl FnOnce(&mut Blocking<'_, '_>) -> Result<T, Stalled>,
+        wave: impl FnOnce(&mut Blocking<'_, '_>) -> Result<T, StallError>,
     ) -> Result<T, DeviceError> {
         let planted = lock(&self.client).clone().ok_or(DeviceError::NotAttached)?;
         let Planted { buffer, geometry, locks } = &*planted;

@@ -7,7 +7,7 @@ use jitport_core::platform::PlatformError;
 use jitport_core::ports::mailbox::printf::PrintfError;
 use rustix::io::Errno;
 
-use crate::device::TooLong;
+use crate::device::TooLongError;
 
 /// The device sees only its function's failure value, so the cause goes to the host's log.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -45,8 +45,8 @@ pub(super) enum Fault {
     Device(#[from] PlatformError),
 }
 
-impl From<TooLong> for Fault {
-    fn from(TooLong { limit, is_shared, .. }: TooLong) -> Self {
+impl From<TooLongError> for Fault {
+    fn from(TooLongError { limit, is_shared, .. }: TooLongError) -> Self {
         if is_shared { Self::NoRoom(limit) } else { Self::TooLong(limit) }
     }
 }

@@ -37,7 +37,7 @@ fn a_request_that_finds_no_memory_waits_for_it() {
 
     post(&image, NOTE, 2);
     rig.platform.refuse_everything(12);
-    assert_eq!(rig.server.drain(None, &*rig.signal), Err(Stalled));
+    assert_eq!(rig.server.drain(None, &*rig.signal), Err(StallError));
     rig.platform.recover();
     assert_eq!(rig.server.drain(None, &*rig.signal), Ok(()));
     assert_eq!(rig.take_seen(), [(0, [1].into()), (0, [2].into())]);

@@ -125,7 +125,7 @@ fn a_drain_gives_up_after_its_patience_and_only_on_the_chosen_image() {
     let [stalled_id, healthy_id] = [&stalled, &healthy].map(|image| rig.attach(image).unwrap());
     post(&stalled, SINK, 57);
     assert_eq!(rig.server.drain(Some(healthy_id), &*rig.signal), Ok(()));
-    assert_eq!(rig.server.drain(Some(stalled_id), &*rig.signal), Err(Stalled));
+    assert_eq!(rig.server.drain(Some(stalled_id), &*rig.signal), Err(StallError));
     assert_eq!(rig.signal.now(), Duration::from_secs(10));
 
     rig.server.detach(stalled_id).unwrap();
