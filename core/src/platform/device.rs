@@ -160,7 +160,8 @@ pub trait Signal: Doorbell + Send + Sync {
     /// Takes `amount` off the count, atomically, and wakes no one.
     fn subtract(&self, amount: i64);
 
-    /// What a device needs in order to ring. Two signals with equal wiring are the same.
+    /// What a device needs in order to ring. Two signals with equal wiring in one
+    /// [address space](Device::address_space) are the same.
     fn wiring(&self) -> Wiring;
 }
 

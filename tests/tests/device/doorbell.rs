@@ -17,6 +17,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         an_unhandled_request_of_two_packets_loses_no_later_wake_up,
         a_wave_that_rings_and_never_sends_is_forgotten_with_its_image,
         an_image_that_cannot_ring_is_served_beside_one_that_can,
+        signals_at_one_address_in_two_address_spaces_are_both_heard,
     ]
 }
 
@@ -102,5 +103,15 @@ fn an_image_that_cannot_ring_is_served_beside_one_that_can() -> Outcome {
     Kernel::build(Layout::V1)?.run(&image, "calls", 3);
     rig.server.detach(id).unwrap();
     wait_for_sleep(&device);
+    Ok(())
+}
+
+fn signals_at_one_address_in_two_address_spaces_are_both_heard() -> Outcome {
+    let rig = Rig::new(options());
+    let devices = [(); 2].map(|()| CDevice::new(32, 8, Bell::InterruptOnly));
+    assert_eq!(devices[0].wiring(), devices[1].wiring());
+    let images = devices.each_ref().map(|device| rig.load(device, Layout::V2).0);
+    let kernel = Kernel::build(Layout::V2)?;
+    images.iter().rev().for_each(|image| kernel.run(image, "calls", 3));
     Ok(())
 }

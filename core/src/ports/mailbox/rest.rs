@@ -66,8 +66,10 @@ impl Rest {
 
 /// The signal that will interrupt a sleep as soon as any image has work, if there is one.
 fn reliable_signal<P: Platform, I: Image>(images: &[Served<P, I>]) -> Option<&dyn Signal> {
-    let signal = images.first()?.mailbox.signal()?;
-    let is_quiet = |served: &Served<P, I>| served.ports.open == 0 && served.rings(signal);
+    let first = &images.first()?.mailbox;
+    let signal = first.signal()?;
+    let is_quiet =
+        |served: &Served<P, I>| served.ports.open == 0 && share_signal(&served.mailbox, first);
     let is_reliable =
         signal.wiring().interrupt.is_some() && images.iter().all(is_quiet) && signal.count() == 0;
     is_reliable.then_some(signal)
@@ -91,15 +93,15 @@ pub(super) fn forget_rings<P: Platform, I: Image>(
     owed: i64,
 ) {
     if let Some(signal) = detached.signal() {
-        let is_shared = images.iter().any(|served| served.rings(signal));
+        let is_shared = images.iter().any(|served| share_signal(&served.mailbox, detached));
         take_off(signal, if is_shared { owed } else { i64::MAX });
     }
 }
 
-impl<P: Platform, I: Image> Served<P, I> {
-    fn rings(&self, signal: &dyn Signal) -> bool {
-        self.mailbox.signal().is_some_and(|own| own.wiring() == signal.wiring())
-    }
+fn share_signal<P: Platform, I: Image>(one: &Mailbox<P, I>, other: &Mailbox<P, I>) -> bool {
+    let name =
+        |it: &Mailbox<P, I>| (it.image().device().address_space(), it.signal().map(Signal::wiring));
+    name(one) == name(other)
 }
 
 /// Lowers the count by `owed`, but leaves no less than zero. Returns by how much it changed.
