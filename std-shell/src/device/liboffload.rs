@@ -8,15 +8,16 @@
 use std::ffi::c_void;
 use std::mem;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use jitport_core::ports::mailbox::{CallbackFn, UNHANDLED, answer_callback};
 
 use super::handlers::Shared;
+use super::per_process::PerProcess;
 use super::threads::lock;
-use super::{Event, Stalled};
+use super::{Event, StallError};
 
-static LENDERS: Mutex<Vec<Weak<Lent>>> = Mutex::new(Vec::new());
+static LENDERS: PerProcess<Vec<Weak<Lent>>> = PerProcess::for_static(Vec::new());
 
 /// A server's handlers. The loan holds them, and so does each callback that is running them.
 struct Lent {
@@ -44,7 +45,7 @@ impl Loan {
         };
         let (_held, returned) = mpsc::channel();
         let lent = Arc::new(Lent { shared: shared.clone(), _held });
-        lock(&LENDERS).push(Arc::downgrade(&lent));
+        LENDERS.lock().push(Arc::downgrade(&lent));
         // SAFETY: the callback keeps liboffload's contract. A registration reaches only the plugins
         // that are initialised, so it is repeated at each start.
         unsafe { register(callback) };
@@ -52,22 +53,22 @@ impl Loan {
     }
 
     /// Takes the handlers back, and waits for those that are running.
-    pub(super) fn end(self) -> Result<(), Stalled> {
+    pub(super) fn end(self) -> Result<(), StallError> {
         let patience = self.listing.0.shared.options.limits.longest_wait();
         drop(self.listing);
         let is_late = self.returned.recv_timeout(patience) == Err(RecvTimeoutError::Timeout);
-        if is_late { Err(Stalled::default()) } else { Ok(()) }
+        if is_late { Err(StallError::default()) } else { Ok(()) }
     }
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        lock(&LENDERS).retain(|lender| lender.as_ptr() != Arc::as_ptr(&self.0));
+        LENDERS.lock().retain(|lender| lender.as_ptr() != Arc::as_ptr(&self.0));
     }
 }
 
 unsafe extern "C" fn callback(port: *mut c_void, _width: u32) -> u32 {
-    let lenders = lock(&LENDERS).clone();
+    let lenders = LENDERS.lock().clone();
     // One is held at a time, so that a handler can stop another server.
     for lent in lenders.iter().filter_map(Weak::upgrade) {
         let (shared, _entered) = (&lent.shared, lent.shared.enter());

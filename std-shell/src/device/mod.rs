@@ -36,10 +36,12 @@
 //! and [`HostDevice`] needs no GPU.
 
 mod blocking;
+mod console;
 pub mod cuda;
 mod handlers;
 mod host;
 pub mod hsa;
+mod lease;
 mod libc;
 mod liboffload;
 mod log;
@@ -58,10 +60,10 @@ pub use jitport_core::ports::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
 pub use jitport_core::ports::mailbox::{
-    CLIENT_SYMBOL, Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler,
-    ImageId, Layout, Mask, MaskIter, Packet, Stalled, TooLong,
+    Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler, ImageId, Layout,
+    Mask, MaskIter, Packet, StallError, TooLongError,
 };
-pub use jitport_core::ports::{ChainFull, Handled};
+pub use jitport_core::ports::{ChainFullError, Handled};
 pub use libc::{Exit, Libc, Paths};
 pub use options::Options;
 pub use sanitizers::Sanitizers;

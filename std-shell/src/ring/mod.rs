@@ -33,6 +33,7 @@
 //! Neither side trusts the other. A peer that dies or writes garbage ends its own port and no other.
 
 mod client;
+mod clock;
 mod doorbell;
 mod handle;
 mod handshake;
@@ -44,11 +45,12 @@ mod server;
 mod stream;
 
 pub use client::Client;
+pub(crate) use clock::now;
 pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
 };
-pub use jitport_core::ports::{ChainFull, Handled, Wait};
+pub use jitport_core::ports::{ChainFullError, Handled, Wait};
 pub use options::{Credentials, Options};
 pub use server::Server;
 pub use stream::RingStream;

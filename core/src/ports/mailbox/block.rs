@@ -4,7 +4,7 @@ use core::pin::pin;
 use core::task::{Context, Poll, Waker};
 
 use super::rest::SHORTEST_NAP;
-use super::{Exchange, Stalled};
+use super::{Exchange, StallError};
 use crate::platform::Doorbell;
 
 impl Exchange<'_> {
@@ -12,11 +12,12 @@ impl Exchange<'_> {
     ///
     /// It gives up if the peer is gone, or on a server, if the wave does not take its turn within
     /// the [patience](super::Limits::patience). The two sides are then out of step.
+    #[doc(hidden)] // For the shell's `Blocking`.
     pub fn block_on<T>(
         &mut self,
         doorbell: &impl Doorbell,
         work: impl AsyncFnOnce(&mut Self) -> T,
-    ) -> Result<T, Stalled> {
+    ) -> Result<T, StallError> {
         let (link, turn, port) = (self.link, self.turn, self.port);
         let mut work = pin!(work(self));
         loop {
@@ -35,7 +36,7 @@ impl Exchange<'_> {
                     if link.owns(port, state.flag) {
                         break;
                     } else if is_last_look {
-                        return Err(Stalled);
+                        return Err(StallError);
                     }
                     doorbell.wait(SHORTEST_NAP);
                 }

@@ -6,7 +6,7 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Exchange, TooLong};
+use super::{Exchange, TooLongError};
 
 /// The bytes of each claim that are not counted: 256 for each of 64 lanes.
 const UNCOUNTED: usize = 16 << 10;
@@ -36,7 +36,11 @@ impl Claim<'_> {
     }
 
     /// Adds `len` bytes, if there is room for them all.
-    pub fn grow(&mut self, len: usize) -> Result<(), TooLong> {
+    ///
+    /// # Errors
+    ///
+    /// If there is not. The claim stays as it was.
+    pub fn grow(&mut self, len: usize) -> Result<(), TooLongError> {
         if len > self.room() {
             return Err(self.refusal());
         }
@@ -45,8 +49,9 @@ impl Claim<'_> {
     }
 
     /// The error with which it refuses to grow.
-    pub fn refusal(&self) -> TooLong {
-        TooLong { limit: self.limit, is_shared: true }
+    #[doc(hidden)] // For the shell's C library.
+    pub fn refusal(&self) -> TooLongError {
+        TooLongError { limit: self.limit, is_shared: true }
     }
 
     /// Gives `len` bytes back.

@@ -1,8 +1,7 @@
 //! What can go wrong.
 
-use super::Layout;
 use crate::platform::PlatformError;
-use crate::ports::ChainFull;
+use crate::ports::ChainFullError;
 
 /// Why a device's server could not do as it was asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,26 +16,32 @@ pub enum DeviceError {
     #[error("a wave has 1, 32 or 64 lanes, not {0}")]
     Width(u32),
     /// There would be no ports, or more than the layout allows.
-    #[error("a buffer has 1 to {most} ports, not {0}", most = .1.max_ports())]
-    Ports(u32, Layout),
+    #[error("a buffer has 1 to {most} ports, not {ports}")]
+    #[non_exhaustive]
+    Ports {
+        /// How many there would be.
+        ports: u32,
+        /// The layout's limit.
+        most: u32,
+    },
     /// The memory for the ports cannot hold them.
     #[error("the memory for the ports is too small, or not aligned to 64 bytes")]
     Memory,
-    /// The image is being served already.
+    /// The image is being served already, by this server or another.
     #[error("the image is attached already")]
     AlreadyAttached,
     /// The image has been detached, or belongs to another server.
     #[error("the image is not attached to this server")]
     NotAttached,
-    /// A handler asked its own server for something that waits for handlers.
-    #[error("a handler cannot wait for its own server")]
+    /// A handler, a log or an image called the server that was calling it.
+    #[error("a handler, a log or an image cannot call its own server")]
     InsideHandler,
     /// A drain gave up on an exchange. Everything else was done.
     #[error(transparent)]
-    Stalled(#[from] Stalled),
+    Stalled(#[from] StallError),
     /// There is no room for another handler.
     #[error(transparent)]
-    ChainFull(#[from] ChainFull),
+    ChainFull(#[from] ChainFullError),
     /// The host or the device's driver refused.
     #[error(transparent)]
     Platform(#[from] PlatformError),
@@ -46,7 +51,7 @@ pub enum DeviceError {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
 #[error("gave up waiting for the other side of a port")]
 #[non_exhaustive]
-pub struct Stalled;
+pub struct StallError;
 
 /// A lane's bytes would have passed a limit, and were not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -55,7 +60,7 @@ pub struct Stalled;
     if *.is_shared { "the open exchanges would hold" } else { "a lane sent" }
 )]
 #[non_exhaustive]
-pub struct TooLong {
+pub struct TooLongError {
     /// The limit, in bytes.
     pub limit: usize,
     /// Whether it is that of [all open exchanges](super::Limits::max_buffered), and not that of

@@ -27,7 +27,7 @@ pub(super) const PACKET_WORDS: usize = 16;
 /// In the doorbell's padding. A client of early LLVM 23 stores to the mailbox even if it is null.
 const SPARE_MAILBOX: u64 = 32;
 
-/// A version of LLVM's protocol. Nothing tells them apart but the size of [`CLIENT_SYMBOL`].
+/// A version of LLVM's protocol. Nothing tells them apart but the size of `__llvm_rpc_client`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
@@ -45,7 +45,7 @@ impl Layout {
         known.find(|layout| layout.client_len() == len).ok_or(DeviceError::ClientSize(len))
     }
 
-    /// The size of [`CLIENT_SYMBOL`].
+    /// The size of `__llvm_rpc_client`, the variable through which an image finds its ports.
     pub const fn client_len(self) -> usize {
         self.fields() * size_of::<u64>() + self.max_ports() as usize / 8
     }
@@ -106,7 +106,7 @@ impl Geometry {
         if !matches!(width, 1 | 32 | 64) {
             Err(DeviceError::Width(width))
         } else if ports == 0 || ports > layout.max_ports() {
-            Err(DeviceError::Ports(ports, layout))
+            Err(DeviceError::Ports { ports, most: layout.max_ports() })
         } else {
             Ok(Self { layout, ports: ports as usize, width: width as usize })
         }
@@ -268,7 +268,10 @@ mod tests {
         assert_eq!(offsets(V1, 4096, 64), [0, 16384, 32768, 98304, 16_875_520]);
         assert_eq!(offsets(V2, 4096, 64), [64, 16448, 32832, 98368, 16_875_584]);
         assert_eq!(offsets(V2, 16384, 64), [64, 65600, 131_136, 393_280, 67_502_144]);
-        assert_eq!(Geometry::new(V1, 16384, 64), Err(DeviceError::Ports(16384, V1)));
+        assert_eq!(
+            Geometry::new(V1, 16384, 64),
+            Err(DeviceError::Ports { ports: 16384, most: 4096 })
+        );
     }
 
     #[test]

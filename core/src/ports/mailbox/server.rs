@@ -6,10 +6,10 @@ use core::fmt;
 use core::sync::atomic::AtomicUsize;
 use core::time::Duration;
 
-use super::rest::{Rest, SHORTEST_NAP};
+use super::rest::{Rest, SHORTEST_NAP, forget_rings, settle};
 use super::served::{Crew, Ports, Served};
 use super::task::{AnyHandler, room_for};
-use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, Stalled};
+use super::{DeviceError, Event, Handler, ImageId, Limits, Log, Mailbox, StallError};
 use crate::collections::{Boxed, List};
 use crate::platform::{Doorbell, Image, Platform};
 use crate::ports::Chain;
@@ -18,9 +18,9 @@ use crate::ports::Chain;
 /// finds nothing, and then [`rest`](Self::rest).
 pub struct Server<P: Platform, I: Image> {
     /// First, so that it is dropped first.
-    pub(super) images: List<Served<P, I>, P>,
-    pub(super) crew: Crew<P>,
-    pub(super) rest: Rest,
+    images: List<Served<P, I>, P>,
+    crew: Crew<P>,
+    rest: Rest,
     limits: Limits,
     buffered: Boxed<AtomicUsize, P>,
     log: Boxed<Log<'static>, P>,
@@ -28,6 +28,10 @@ pub struct Server<P: Platform, I: Image> {
 
 impl<P: Platform, I: Image> Server<P, I> {
     /// A server without images or handlers, which tells `log` what goes wrong.
+    ///
+    /// # Errors
+    ///
+    /// If the platform has no memory.
     pub fn new(
         platform: &P,
         limits: Limits,
@@ -48,6 +52,10 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 
     /// Adds a handler, which is asked after those before it.
+    ///
+    /// # Errors
+    ///
+    /// If there are 32 handlers already, or the platform has no memory.
     pub fn register<H: Handler + 'static>(&mut self, handler: H) -> Result<(), DeviceError> {
         let handler = Boxed::new(&self.crew.platform, handler)?;
         self.crew.room = self.crew.room.max(room_for::<H>());
@@ -55,7 +63,11 @@ impl<P: Platform, I: Image> Server<P, I> {
         Ok(self.crew.handlers.push(unsafe { handler.unsize::<dyn AnyHandler>(|any| any) })?)
     }
 
-    /// Serves `mailbox` from now on. On failure it comes back, to be dropped elsewhere.
+    /// Serves `mailbox` from now on.
+    ///
+    /// # Errors
+    ///
+    /// If the platform has no memory. The mailbox comes back, to be dropped elsewhere.
     pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (DeviceError, Mailbox<P, I>)> {
         let ports = self.images.reserve(1).map_err(DeviceError::from).and_then(|()| {
             // SAFETY: the fields of `Served` and of the server are dropped in that order, and
@@ -74,11 +86,15 @@ impl<P: Platform, I: Image> Server<P, I> {
 
     /// Stops serving an image, and drops the exchanges that it has open. [`drain`](Self::drain) it
     /// first.
+    ///
+    /// # Errors
+    ///
+    /// If this server does not have the image.
     pub fn detach(&mut self, image: ImageId) -> Result<Mailbox<P, I>, DeviceError> {
         let position = self.images.iter().position(|served| served.mailbox.id() == image);
         self.images[position.ok_or(DeviceError::NotAttached)?..].rotate_left(1);
         let Served { mailbox, ports } = self.images.pop().ok_or(DeviceError::NotAttached)?;
-        self.forget_rings(&mailbox, ports.abandon());
+        forget_rings(&self.images, &mailbox, ports.abandon());
         let device = mailbox.image().device();
         self.crew.handlers.iter_mut().for_each(|handler| (**handler).detached(image, device));
         Ok(mailbox)
@@ -95,15 +111,27 @@ impl<P: Platform, I: Image> Server<P, I> {
         has_moved
     }
 
+    /// Waits until there may be work.
+    ///
+    /// If one signal tells of every image's work, this calls `sleep` to wait on the signal of the
+    /// given image for the given time. `sleep` returns whether the host rang it meanwhile, to end the
+    /// wait. Otherwise this naps on `doorbell`, and with no images, waits on it without end.
+    pub fn rest(&mut self, doorbell: &impl Doorbell, sleep: impl FnOnce(&I, Duration) -> bool) {
+        self.rest.take(&mut self.images, &mut self.crew, doorbell, sleep);
+    }
+
     /// Serves until every request that `image`, or else any image, had begun to send is finished.
     ///
-    /// Meanwhile it serves all the others too. It naps on `doorbell`, and gives up after the
-    /// [patience](Limits::patience).
+    /// Meanwhile it serves all the others too, and naps on `doorbell`.
+    ///
+    /// # Errors
+    ///
+    /// If that takes longer than the [patience](Limits::patience).
     pub fn drain(
         &mut self,
         image: Option<ImageId>,
         doorbell: &impl Doorbell,
-    ) -> Result<(), Stalled> {
+    ) -> Result<(), StallError> {
         let deadline = doorbell.now().saturating_add(self.limits.patience);
         let mut outcome = Ok(());
         // A port can hold one more request, behind an exchange that the wave has finished.
@@ -114,13 +142,13 @@ impl<P: Platform, I: Image> Server<P, I> {
             self.chosen(image).for_each(Ports::await_open);
             while self.chosen(image).any(Ports::is_awaited) && outcome.is_ok() {
                 if doorbell.spin(|| self.poll()) || self.poll() {
-                    outcome = if doorbell.now() < deadline { Ok(()) } else { Err(Stalled) };
+                    outcome = if doorbell.now() < deadline { Ok(()) } else { Err(StallError) };
                 } else {
                     outcome = nap_until(deadline, doorbell);
                 }
             }
         }
-        self.settle();
+        settle(&mut self.images, &mut self.crew);
         outcome
     }
 
@@ -138,8 +166,8 @@ impl<P: Platform, I: Image> Server<P, I> {
     }
 }
 
-fn nap_until(deadline: Duration, doorbell: &impl Doorbell) -> Result<(), Stalled> {
-    (doorbell.now() < deadline).then(|| doorbell.wait(SHORTEST_NAP)).ok_or(Stalled)
+fn nap_until(deadline: Duration, doorbell: &impl Doorbell) -> Result<(), StallError> {
+    (doorbell.now() < deadline).then(|| doorbell.wait(SHORTEST_NAP)).ok_or(StallError)
 }
 
 impl<P: Platform, I: Image> fmt::Debug for Server<P, I> {

@@ -1,9 +1,11 @@
 //! What a server's user writes.
 
+use core::fmt;
+
 use super::{Refusal, RingError};
 use crate::ports::Handled;
 
-/// Names one client of a server. Later clients get other names.
+/// Names one client. No name is given again in a process until 2³² clients later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClientId {
     pub(super) serial: u32,
@@ -25,7 +27,8 @@ impl ClientId {
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
 ///
 /// Handlers run on the server's thread, so one that cannot answer soon should
-/// [`defer`](Request::defer).
+/// [`defer`](Request::defer). A handler's panic unwinds through the call that serves, and its request
+/// gets no answer.
 pub trait Handler {
     /// Deals with `request`, if its opcode is one of this handler's.
     ///
@@ -104,6 +107,16 @@ impl<'a> Request<'a> {
         if let Some(ticket) = self.ticket.take() {
             self.answers.answer(ticket, outcome);
         }
+    }
+}
+
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("client", &self.client)
+            .field("opcode", &self.opcode)
+            .field("len", &self.bytes.len())
+            .finish_non_exhaustive()
     }
 }
 

@@ -14,13 +14,12 @@
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::LayoutError;
 use super::record::HEADER_WORDS;
 pub(super) use crate::ports::copy::{LINE, WORD};
 use crate::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
-pub(super) const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 
 pub(super) const LINE_WORDS: usize = LINE / WORD;
 
@@ -44,8 +43,33 @@ pub trait Region: Deref<Target = [Word]> + Clone {}
 
 impl<R: Deref<Target = [Word]> + Clone> Region for R {}
 
+/// Why a region cannot be a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LayoutError {
+    /// The region does not begin with the magic number.
+    #[error("the region is not a jitport ring")]
+    Magic,
+    /// The region was laid out by this other version of the protocol.
+    #[error("the ring protocol's version is {0}, not {VERSION}")]
+    Version(u32),
+    /// A ring cannot have this length.
+    #[error("a ring's length must be a power of two from 128 bytes to 1 GiB, not {0}")]
+    RingLength(usize),
+    /// The region is shorter than its rings.
+    #[error("the region has {len} bytes, and the port needs {needed}")]
+    #[non_exhaustive]
+    TooSmall {
+        /// The region's length.
+        len: usize,
+        /// What the port takes.
+        needed: usize,
+    },
+}
+
 /// The sizes of a port. Its creator chooses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Limits {
     ring_len: usize,
     max_message: u32,
@@ -68,6 +92,10 @@ impl Limits {
     }
 
     /// The bytes that a port with these limits takes.
+    ///
+    /// # Errors
+    ///
+    /// If a ring cannot have the length that was set.
     pub const fn region_len(self) -> Result<usize, LayoutError> {
         if self.ring_len.is_power_of_two() && self.ring_len >= 2 * LINE && self.ring_len <= 1 << 30
         {
@@ -101,6 +129,10 @@ pub struct Port<R> {
 
 impl<R: Region> Port<R> {
     /// Lays out a new port in `region`, whatever that holds, and returns the first end.
+    ///
+    /// # Errors
+    ///
+    /// If a ring cannot have that length, or `region` is too small.
     pub fn create(region: R, limits: Limits) -> Result<Self, LayoutError> {
         limits.check_fit(&region)?;
         let port = Self { region, limits, side: 0 };
@@ -118,6 +150,10 @@ impl<R: Region> Port<R> {
     }
 
     /// Checks the port that a peer has created in `region`, and returns the second end.
+    ///
+    /// # Errors
+    ///
+    /// If `region` holds no port, one of another version, or one that does not fit it.
     pub fn open(region: R) -> Result<Self, LayoutError> {
         let [magic, version, ring_len, max_message] =
             region.first_chunk().ok_or(LayoutError::Magic)?;

@@ -34,10 +34,13 @@ use super::vendor::{Library, call, constants, functions, text_in};
 
 /// Turns the status of the function `call` into a result.
 fn checked(call: &'static str, status: CUresult) -> Result<(), PlatformError> {
+    let (call, code) = (call.trim_end_matches("_v2"), status.cast_signed());
     let reason = match status {
         CUDA_SUCCESS => return Ok(()),
         CUDA_ERROR_INVALID_VALUE => "invalid argument",
-        CUDA_ERROR_OUT_OF_MEMORY => "out of memory",
+        CUDA_ERROR_OUT_OF_MEMORY => {
+            return Err(PlatformError::out_of_memory(call, code, "out of memory"));
+        }
         CUDA_ERROR_DEINITIALIZED => "the driver is shutting down",
         CUDA_ERROR_STUB_LIBRARY => "this is the toolkit's stub of libcuda, not the driver",
         CUDA_ERROR_DEVICE_UNAVAILABLE => "the GPU is closed to this process by its compute mode",
@@ -48,7 +51,7 @@ fn checked(call: &'static str, status: CUresult) -> Result<(), PlatformError> {
         CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "libcuda and the kernel driver differ in version",
         _ => "refused by the CUDA driver",
     };
-    Err(PlatformError::new(call.trim_end_matches("_v2"), status.cast_signed(), reason))
+    Err(PlatformError::new(call, code, reason))
 }
 
 /// The function `call` succeeded, with an answer that we cannot use.
@@ -66,12 +69,20 @@ pub struct Driver {
 
 impl Driver {
     /// Starts `libcuda.so.1`: the one that the process has, or that the system's loader finds.
+    ///
+    /// # Errors
+    ///
+    /// If the library is absent, lacks a function or will not start.
     pub fn load() -> Result<Self, LoadError> {
         // SAFETY: a library of this name is the driver.
         unsafe { Self::load_from("libcuda.so.1") }
     }
 
     /// Starts the driver at `path`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load).
     ///
     /// # Safety
     ///
@@ -102,6 +113,10 @@ impl Driver {
     }
 
     /// A context that you made. Most programs want [`Gpu::primary_context`].
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses.
     ///
     /// # Safety
     ///
@@ -175,6 +190,10 @@ impl Gpu {
     }
 
     /// The context that the CUDA runtime and most libraries use. It is created if need be.
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses.
     pub fn primary_context(&self) -> Result<Context, PlatformError> {
         Context::primary(self)
     }
