@@ -95,9 +95,7 @@ impl CDevice {
         // SAFETY: the mapping is new.
         let memory = unsafe { mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, &file, 0) };
         let memory = NonNull::new(memory.expect("a mapping").cast()).expect("not address zero");
-        // Devices of one process do not share addresses.
-        static DEVICES: AtomicUsize = AtomicUsize::new(0);
-        let used = (PAGE * (1 + 16 * (DEVICES.fetch_add(1, SeqCst) % 1024))).into();
+        let used = PAGE.into();
         let (born, successes) = (Instant::now(), usize::MAX.into());
         let (buffers, sleepers) = Default::default();
         let device = Self {
@@ -178,6 +176,10 @@ impl Drop for CDevice {
 unsafe impl Device for CDevice {
     fn width(&self) -> u32 {
         self.width
+    }
+
+    fn address_space(&self) -> Addr {
+        Addr::from_ptr(self)
     }
 
     fn resident_waves(&self) -> u32 {

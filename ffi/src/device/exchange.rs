@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 use std::vec::Vec;
 
-use jitport::device::{Blocking, Handled, Stalled, TooLong};
+use jitport::device::{Blocking, Handled, StallError, TooLongError};
 
 use crate::arguments::{array, not_null, required};
 use crate::status::*;
@@ -16,8 +16,8 @@ pub const JITPORT_MAX_LANES: usize = 64;
 /// the handler's operations must match one of the wave's. It lives until the handler returns.
 pub struct jitport_exchange<'a, 'b, 'c> {
     exchange: &'a mut Blocking<'b, 'c>,
-    received: Vec<core::result::Result<Vec<u8>, TooLong>>,
-    stalled: Option<Stalled>,
+    received: Vec<core::result::Result<Vec<u8>, TooLongError>>,
+    stalled: Option<StallError>,
 }
 
 /// What one lane sends or receives in a turn.
@@ -40,7 +40,7 @@ impl<'a, 'b, 'c> jitport_exchange<'a, 'b, 'c> {
     pub(super) fn lend(
         exchange: &'a mut Blocking<'b, 'c>,
         handler: impl FnOnce(*mut Self) -> bool,
-    ) -> core::result::Result<Handled, Stalled> {
+    ) -> core::result::Result<Handled, StallError> {
         let mut this = Self { exchange, received: Vec::new(), stalled: None };
         let is_known = handler(&raw mut this);
         this.stalled.map_or(Ok(if is_known { Handled::Yes } else { Handled::No }), Err)
@@ -49,7 +49,7 @@ impl<'a, 'b, 'c> jitport_exchange<'a, 'b, 'c> {
     /// After a stall the two sides are out of step, so nothing more is tried.
     fn step<T>(
         &mut self,
-        operation: impl FnOnce(&mut Blocking<'b, 'c>) -> core::result::Result<T, Stalled>,
+        operation: impl FnOnce(&mut Blocking<'b, 'c>) -> core::result::Result<T, StallError>,
     ) -> Result<T> {
         self.stalled.map_or_else(|| operation(self.exchange), Err).map_err(|stalled| {
             self.stalled = Some(stalled);

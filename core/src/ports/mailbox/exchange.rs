@@ -132,6 +132,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// A function that [complains](Self::complain), for use while the exchange is borrowed.
+    #[doc(hidden)] // For the shell, which logs a handler's panic.
     #[inline]
     pub fn complainer(&self) -> impl Fn(fmt::Arguments<'_>) + use<'a> {
         let (link, opcode) = (self.link, self.opcode);

@@ -22,7 +22,7 @@
 //! access is atomic and bounds-checked, and each shared word is loaded once and then validated.
 
 use super::Violation;
-use super::layout::{LINE, WORD};
+use crate::ports::copy::{LINE, WORD};
 
 pub(super) const HEADER_WORDS: usize = 2;
 const HEADER_LEN: usize = HEADER_WORDS * WORD;

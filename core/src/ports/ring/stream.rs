@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "lends memory that the peer can write")]
 
+use core::fmt;
+
 use super::layout::{Port, Region};
 use super::reader::Reader;
 use super::record::{Kind, Record};
@@ -36,6 +38,10 @@ pub struct Sender<R: Region, D: Doorbell> {
 
 impl<R: Region, D: Doorbell> Sender<R, D> {
     /// Writes some of `bytes`, and returns how many: at least one, unless there are none.
+    ///
+    /// # Errors
+    ///
+    /// If the ring stays full for the whole wait, or the stream has ended.
     #[inline]
     pub fn write(&mut self, bytes: &[u8], wait: Wait) -> Result<usize, RingError> {
         if bytes.is_empty() {
@@ -49,6 +55,12 @@ impl<R: Region, D: Doorbell> Sender<R, D> {
             patience.wait_for(&mut self.writer, &self.doorbell)?;
         }
         Err(RingError::PeerGone)
+    }
+}
+
+impl<R: Region, D: Doorbell> fmt::Debug for Sender<R, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sender").finish_non_exhaustive()
     }
 }
 
@@ -69,7 +81,10 @@ pub struct Receiver<R: Region, D: Doorbell> {
 impl<R: Region, D: Doorbell> Receiver<R, D> {
     /// Copies what has arrived to `buffer`, and returns how much: at least a byte, if that fits.
     ///
-    /// [`RingError::Closed`] and [`RingError::PeerGone`] come only after all that the peer wrote.
+    /// # Errors
+    ///
+    /// If nothing comes within the wait, or the stream has ended. [`RingError::Closed`] and
+    /// [`RingError::PeerGone`] come only after all that the peer wrote.
     #[inline]
     pub fn read(&mut self, buffer: &mut [u8], wait: Wait) -> Result<usize, RingError> {
         let mut filled = 0;
@@ -92,6 +107,10 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
 
     /// Lends `look` the next bytes where they lie, and moves past them. There is at least one.
     ///
+    /// # Errors
+    ///
+    /// As for [`read`](Self::read).
+    ///
     /// # Safety
     ///
     /// The peer can write these bytes, and only the protocol keeps it from doing so. It must be
@@ -103,7 +122,9 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         look: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, RingError> {
         let (record, offset) = self.wait_for_record(wait)?;
-        let payload = self.reader.payload().as_ptr().cast::<u8>();
+        // A region's `Deref` is safe code, and may give fewer words than were measured.
+        let words = &self.reader.payload()[..record.len().div_ceil(copy::WORD)];
+        let payload = words.as_ptr().cast::<u8>();
         // SAFETY: the payload's words hold `record.len()` bytes, and by the caller's promise nothing
         // writes them before the record is consumed (R4).
         let seen = look(unsafe { &core::slice::from_raw_parts(payload, record.len())[offset..] });
@@ -139,6 +160,12 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         if self.begun.is_none() {
             self.reader.consume(record, &self.doorbell);
         }
+    }
+}
+
+impl<R: Region, D: Doorbell> fmt::Debug for Receiver<R, D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver").finish_non_exhaustive()
     }
 }
 

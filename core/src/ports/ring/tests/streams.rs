@@ -61,3 +61,32 @@ proptest! {
         prop_assert_eq!(read.as_slice(), &all[..written]);
     }
 }
+
+/// A region that gives as many of its words as it is told to.
+#[derive(Clone)]
+struct Shrinking(Words, Rc<Cell<usize>>);
+
+impl core::ops::Deref for Shrinking {
+    type Target = [AtomicU32];
+
+    fn deref(&self) -> &[AtomicU32] {
+        &self.0[..self.1.get()]
+    }
+}
+
+#[test]
+#[should_panic = "out of range"]
+#[expect(unsafe_code, reason = "reads in place")]
+fn nothing_is_lent_from_beyond_a_region_that_has_shrunk() {
+    let words = words_for(SMALL);
+    let len = Rc::new(Cell::new(words.len()));
+    let stream = |port: Port<Shrinking>| port.into_stream(Bell::default(), Bell::default());
+    let region = Shrinking(words, len.clone());
+    let (mut sender, _) = stream(Port::create(region.clone(), SMALL).unwrap());
+    let (_, mut receiver) = stream(Port::open(region).unwrap());
+    sender.write(&[1; 56], Wait::Never).unwrap();
+    // The first record is in the region's last line.
+    len.update(|len| len - 1);
+    // SAFETY: the sender writes no more.
+    let _ = unsafe { receiver.read_in_place(Wait::Never, <[u8]>::len) };
+}
