@@ -9,7 +9,8 @@ use super::HeapPlatform;
 /// # Safety
 ///
 /// [`was_left_behind`](Self::was_left_behind) is true only of threads that will never run again in
-/// this process, and [`generation`](Self::generation) changes only in the child of a fork.
+/// this process, and [`generation`](Self::generation) changes in the child of every fork,
+/// and nowhere else.
 pub unsafe trait RuntimePlatform: HeapPlatform {
     /// How reports name a thread.
     type ThreadId: Copy + Debug + Send + Sync;
@@ -22,8 +23,8 @@ pub unsafe trait RuntimePlatform: HeapPlatform {
         false
     }
 
-    /// How many forks this process descends from. After the first call, it may be called in
-    /// a signal handler.
+    /// A number that is higher in the child of a fork than in its parent. After the first call, it
+    /// may be called in a signal handler.
     fn generation(&self) -> u32 {
         0
     }

@@ -6,37 +6,46 @@
 //!
 //! A look-up counts itself in one of two counters, by the parity of a phase. The phase advances when
 //! the other counter is seen to be zero, so two advances outlast every look-up from before them.
+//!
+//! A fork strands the counts of the threads that it leaves behind. So the high half of a counter
+//! names the generation that it counts for, and to any other it reads as zero.
 
 use core::fmt;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::{Function, Position, Runtime};
-use crate::collections::List;
+use crate::collections::{Apart, List};
 use crate::memory::heap::GRANULE;
 use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
-use crate::sync::{AtomicPtr, AtomicU32, AtomicUsize};
+use crate::sync::{AtomicPtr, AtomicUsize};
 
 const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
 
-/// A fork strands the counts of the threads that it leaves behind. So a child uses other counters
-/// than its nearest ancestors, and clears theirs.
-const GENERATIONS: usize = 4;
+const COUNT_BITS: u32 = usize::BITS / 2;
+/// The most look-ups in one counter. It leaves room for those that are about to be refused.
+const MOST_LOOKUPS: usize = 1 << (COUNT_BITS - 1);
+
+/// What a counter holds when it counts no look-up of this process.
+#[inline]
+fn idle(platform: &impl RuntimePlatform) -> usize {
+    (platform.generation() as usize) << COUNT_BITS
+}
+
+/// How many look-ups a counter's `word` counts, unless it is of another generation than `idle`.
+#[inline]
+fn counted(word: usize, idle: usize) -> Option<usize> {
+    Some(word ^ idle).filter(|count| count >> COUNT_BITS == 0)
+}
 
 type Leaf<P> = [AtomicPtr<Function<P>>; LEAF_WORDS];
 
 pub(super) struct Index<P: RuntimePlatform> {
     range: Span,
     leaves: List<AtomicPtr<Leaf<P>>, P>,
-    readers: Readers,
-}
-
-#[repr(align(64))]
-struct Readers {
-    counts: [[AtomicUsize; 2]; GENERATIONS],
-    /// These two change under the runtime's lock.
-    phase: AtomicUsize,
-    generation: AtomicU32,
+    /// It changes under the runtime's lock.
+    phase: Apart<AtomicUsize>,
+    counts: Apart<[AtomicUsize; 2]>,
 }
 
 impl<P: RuntimePlatform> Index<P> {
@@ -44,12 +53,8 @@ impl<P: RuntimePlatform> Index<P> {
         const { assert!(align_of::<Function<P>>() >= GRANULE) };
         let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
         let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
-        let readers = Readers {
-            counts: core::array::from_fn(|_| [AtomicUsize::new(0), AtomicUsize::new(0)]),
-            phase: AtomicUsize::new(0),
-            generation: AtomicU32::new(platform.generation()),
-        };
-        Ok(Self { range, leaves, readers })
+        let counts = Apart([idle(platform); 2].map(AtomicUsize::new));
+        Ok(Self { range, leaves, phase: Apart(AtomicUsize::new(0)), counts })
     }
 
     /// Makes the leaves for `code`, which is in the heap and not empty.
@@ -82,7 +87,7 @@ impl<P: RuntimePlatform> Index<P> {
     }
 
     pub(super) fn phase(&self) -> usize {
-        self.readers.phase.load(Relaxed)
+        self.phase.load(Relaxed)
     }
 
     /// Whether every look-up that began by `phase` has ended.
@@ -92,18 +97,12 @@ impl<P: RuntimePlatform> Index<P> {
 
     /// Advances the phase as far as look-ups allow and is of use. The caller holds the lock.
     pub(super) fn wait_out_lookups(&self) {
-        let (readers, generation) = (&self.readers, self.leaves.platform().generation());
-        let ours = &readers.counts[generation as usize % GENERATIONS];
-        if readers.generation.load(Relaxed) != generation {
-            readers.generation.store(generation, Relaxed);
-            let inherited = readers.counts.iter().filter(|counts| !ptr::eq(*counts, ours));
-            inherited.flatten().for_each(|count| count.store(0, Relaxed));
-        }
+        let idle = idle(self.leaves.platform());
         for _ in 0..2 {
             let next = self.phase().wrapping_add(1);
             // An update, so that a look-up which it misses is ordered after it, and sees the removals.
-            if ours[next % 2].fetch_add(0, AcqRel) == 0 {
-                readers.phase.store(next, Relaxed);
+            if counted(self.counts[next % 2].fetch_add(0, AcqRel), idle).unwrap_or(0) == 0 {
+                self.phase.store(next, Relaxed);
             }
         }
     }
@@ -153,18 +152,31 @@ impl<P: RuntimePlatform> Runtime<P> {
     /// Starts looking addresses up, on any thread, inside or not.
     ///
     /// This, all that a [`Lookup`] does and all that a [`Position`] does are safe in a signal handler,
-    /// whatever it interrupts: no lock, no allocation and no retry. So is reading the [`Function`],
-    /// but not holding, retiring, invalidating or patching it, nor anything that calls a hook or
-    /// visits its references.
+    /// whatever it interrupts: none of them locks, allocates or waits. So is reading the
+    /// [`Function`], but not holding, retiring, invalidating or patching it, nor anything that calls
+    /// a hook or visits its references.
+    ///
+    /// # Panics
+    ///
+    /// If 2³¹ look-ups are under way or were leaked, or 2¹⁵ on a 32-bit host.
     #[inline]
     pub fn lookup(&self) -> Lookup<'_, P> {
         let index = &self.hub.index;
-        let counts = &index.readers.counts[self.hub.platform().generation() as usize % GENERATIONS];
-        let count = &counts[index.phase() % 2];
-        let (others, lookup) = (count.fetch_add(1, Acquire), Lookup { index, count });
-        assert!(others < usize::MAX / 2, "too many look-ups were leaked");
+        let (count, idle) = (&index.counts[index.phase() % 2], idle(self.hub.platform()));
+        let others = counted(count.fetch_add(1, Acquire), idle)
+            .unwrap_or_else(|| count_after_fork(count, idle));
+        let lookup = Lookup { index, count, idle };
+        assert!(others < MOST_LOOKUPS, "too many look-ups were leaked");
         lookup
     }
+}
+
+/// Takes `count` over from an ancestor, unless another look-up just has, and adds one to it.
+#[cold]
+fn count_after_fork(count: &AtomicUsize, idle: usize) -> usize {
+    let take_over = |word| counted(word, idle).is_none().then_some(idle);
+    let _ = count.fetch_update(Relaxed, Relaxed, take_over);
+    count.fetch_add(1, Acquire) ^ idle
 }
 
 /// Finds functions by address, retired ones too. What it finds is not freed until it is dropped, so
@@ -173,6 +185,7 @@ impl<P: RuntimePlatform> Runtime<P> {
 pub struct Lookup<'runtime, P: RuntimePlatform> {
     index: &'runtime Index<P>,
     count: &'runtime AtomicUsize,
+    idle: usize,
 }
 
 impl<P: RuntimePlatform> Lookup<'_, P> {
@@ -199,7 +212,10 @@ impl<P: RuntimePlatform> Lookup<'_, P> {
 impl<P: RuntimePlatform> Drop for Lookup<'_, P> {
     #[inline]
     fn drop(&mut self) {
-        self.count.fetch_sub(1, Release);
+        // The child of a fork never counted it.
+        if self.idle == idle(self.index.leaves.platform()) {
+            self.count.fetch_sub(1, Release);
+        }
     }
 }
 
@@ -222,8 +238,8 @@ mod tests {
         let heap = Heap::on(&Fake::with_page_size(4096), HeapOptions::new().size(4 << 20));
         let runtime = Runtime::new(heap.unwrap(), ()).unwrap();
         let count = runtime.lookup().count;
-        count.store(usize::MAX / 2, Relaxed);
+        count.store(MOST_LOOKUPS, Relaxed);
         assert!(catch_unwind(AssertUnwindSafe(|| runtime.lookup())).is_err());
-        assert_eq!(count.load(Relaxed), usize::MAX / 2);
+        assert_eq!(count.load(Relaxed), MOST_LOOKUPS);
     }
 }

@@ -39,7 +39,6 @@ mod supply;
 mod tests;
 
 use core::fmt;
-use core::ops::Deref;
 
 pub use block::{Block, Draft};
 pub use error::HeapError;
@@ -55,7 +54,7 @@ use self::geometry::Geometry;
 use self::ledger::{Ledger, Owner};
 use self::setup::Setup;
 use self::supply::Supply;
-use crate::collections::List;
+use crate::collections::{Apart, List};
 use crate::platform::{Addr, HeapPlatform, Lock, PlatformError, Span};
 
 /// A heap for code and its data, which any number of threads can share. Dropping it frees every
@@ -74,18 +73,6 @@ struct Ground<P: HeapPlatform> {
     backing: Backing<P>,
     ledger: Ledger<P>,
     frozen: Frozen<P>,
-}
-
-/// Keeps a value in cache lines of its own.
-#[repr(align(64))]
-struct Apart<T>(T);
-
-impl<T> Deref for Apart<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
 }
 
 /// How much a heap holds.

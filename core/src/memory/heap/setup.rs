@@ -6,8 +6,8 @@ use super::fork::Frozen;
 use super::geometry::Geometry;
 use super::ledger::Ledger;
 use super::supply::Supply;
-use super::{Apart, Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
-use crate::collections::List;
+use super::{Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
+use crate::collections::{Apart, List};
 use crate::memory::reservation::as_large_as_fits;
 use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES, PlatformError};
 

@@ -275,3 +275,29 @@ fn the_child_of_a_fork_waits_for_no_thread_or_look_up_of_its_parent() {
         drop(leave);
     });
 }
+
+#[test]
+fn a_look_up_that_a_fork_strands_holds_up_no_later_descendant() {
+    for forks in 1..10 {
+        let rig = Rig::new();
+        core::mem::forget(rig.runtime.lookup());
+        (0..forks).for_each(|_| rig.fake().fork_into_child());
+
+        let own = rig.runtime.lookup();
+        rig.publish("f", |_| Ok(())).retire();
+        assert_eq!(rig.reclaim(), 1);
+        drop(own);
+        assert_eq!(rig.reclaim(), 0, "after {forks} forks");
+    }
+}
+
+#[test]
+fn ending_a_look_up_from_before_a_fork_ends_none_of_the_child() {
+    let rig = Rig::new();
+    let inherited = rig.runtime.lookup();
+    rig.fake().fork_into_child();
+    let _own = rig.runtime.lookup();
+    drop(inherited);
+    rig.publish("f", |_| Ok(())).retire();
+    assert_eq!(rig.reclaim(), 1);
+}
