@@ -5,8 +5,10 @@ use jitport::heap::{CodeHeap, HeapError, Section, Strategy};
 use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
+use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::param::page_size;
-use rustix::process::Resource;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -16,6 +18,7 @@ cases![
     a_file_size_limit_of_zero_means_flipping_pages,
     a_file_size_limit_that_comes_later_is_an_error,
     an_address_space_limit_shrinks_the_range,
+    a_locked_memory_limit_shrinks_the_range,
     running_out_of_mappings_is_out_of_memory,
 ];
 
@@ -70,6 +73,28 @@ fn an_address_space_limit_shrinks_the_range() -> Outcome {
 
     assert!(CodeBuffer::new().unwrap().reservation() >= 16 * MIB);
     assert!(DataBuffer::with_reservation(1 << 30).is_err());
+    Ok(())
+}
+
+fn a_locked_memory_limit_shrinks_the_range() -> Outcome {
+    emulator::rule_out("a limit on locked memory")?;
+    if getrlimit(Resource::Memlock).maximum.is_some_and(|most| most < 8 * MIB as u64) {
+        return Err(Missing::from_host("less than 8 MiB of memory may be locked"));
+    }
+    set_limit(Resource::Memlock, 8 * MIB);
+    let mut rights = capabilities(None).unwrap();
+    rights.effective -= CapabilitySet::IPC_LOCK;
+    set_capabilities(None, rights).unwrap();
+    mlockall(MlockAllFlags::FUTURE).unwrap();
+
+    let heap = CodeHeap::new().unwrap();
+    let range = heap.range().len();
+    assert!((MIB / 2..4 * MIB).contains(&range) && heap.strategy() != Strategy::FlippedPages);
+    assert!(matches!(fill(&heap), (bytes, HeapError::OutOfReach { .. }) if bytes == range));
+
+    assert!(CodeBuffer::new().unwrap().reservation() >= MIB / 2);
+    let error = DataBuffer::with_reservation(1 << 30).unwrap_err();
+    assert!(error.to_string().contains("ulimit -l"), "{error}");
     Ok(())
 }
 

@@ -10,6 +10,11 @@ use rustix::process::{Resource, getrlimit};
 /// For `map_err`: the refusal of the system call named `call`.
 pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
     move |errno| {
+        // After `mlockall`, even a reservation counts as locked memory.
+        if (call, errno) == ("mmap", Errno::AGAIN) {
+            let reason = "over the locked-memory limit (ulimit -l)";
+            return PlatformError::out_of_memory(call, errno.raw_os_error(), reason);
+        }
         let reason = match errno {
             Errno::NOMEM => {
                 memory_limit(!matches!(call, "mprotect" | "munmap" | "madvise" | "membarrier"))
