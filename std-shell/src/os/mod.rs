@@ -11,6 +11,8 @@
 mod host;
 mod lanes;
 mod near;
+#[cfg(any(test, not(target_os = "linux")))]
+mod regions;
 mod thread;
 #[cfg(unix)]
 mod unix;
@@ -20,7 +22,7 @@ compile_error!("jitport knows Linux, macOS and Windows; jitport-core can be port
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 
@@ -75,6 +77,11 @@ unsafe impl<T: Send> Lock<T> for OsLock<T> {
     }
 
     fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> R {
-        f(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        f(&mut lock(&self.0))
     }
+}
+
+/// Locks `mutex`, whether or not a holder has panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

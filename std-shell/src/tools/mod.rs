@@ -34,7 +34,7 @@ use jitport_core::platform::{Lanes, PlatformError, Span};
 pub use jitport_core::runtime::{Listing, Observer};
 
 use crate::Os;
-use crate::dispatch::lock;
+use crate::os::lock;
 use table::UnwindTable;
 
 /// Which tools hear of each function. All are off at first.

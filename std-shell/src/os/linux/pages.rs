@@ -25,8 +25,15 @@ unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     unsafe { mapping::replace(span, access) }.inspect_err(|_| {
         // Older kernels unmap before they check a strict commit limit, and so leave a hole.
         let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED_NOREPLACE);
-        // SAFETY: this replaces nothing.
-        let _ = unsafe { mm::mmap_anonymous(start, span.len(), ProtFlags::empty(), flags) };
+        // SAFETY: this replaces nothing. Before Linux 4.17 the address is only a hint, so if there
+        // is no hole the mapping lands elsewhere, where nothing uses it.
+        unsafe {
+            if let Ok(mapped) = mm::mmap_anonymous(start, span.len(), ProtFlags::empty(), flags)
+                && mapped != start
+            {
+                let _ = mm::munmap(mapped, span.len());
+            }
+        }
     })
 }
 

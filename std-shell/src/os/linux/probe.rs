@@ -1,18 +1,14 @@
 //! Asking the kernel whether an access would fault.
 
-use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use jitport_core::platform::{Access, Addr, Span};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
-/// Kernels before 5.14 refuse the advice with the same code as for a forbidden access.
-static KERNEL_CAN_TELL: LazyLock<bool> = LazyLock::new(|| {
-    let readable = Span::of(b"readable").round_out(rustix::param::page_size());
-    readable.is_some_and(|pages| fault_in(pages, Access::READ).is_ok())
-});
+/// Once it is set, the kernel is asked no more. It is no `LazyLock`, which a fork could find held.
+static KERNEL_CANNOT_TELL: AtomicBool = AtomicBool::new(false);
 
 /// A page that was last known to hold code, so that calling it again costs no system call. It is
 /// only a hint: if it is stale, a bad call faults where it would have been refused.
@@ -32,14 +28,23 @@ pub(super) fn may(pages: Span, access: Access) -> bool {
     if pages.start().as_ptr::<u8>().is_null() {
         return false;
     }
-    if access == Access::EXECUTE && pages.start().get() == CODE_PAGE.load(Relaxed) {
+    let is_known_code = access == Access::EXECUTE && pages.start().get() == CODE_PAGE.load(Relaxed);
+    if is_known_code || KERNEL_CANNOT_TELL.load(Relaxed) {
         return true;
     }
     let faults = matches!(fault_in(pages, access), Err(Errno::NOMEM | Errno::INVAL | Errno::FAULT));
     if !faults && access == Access::EXECUTE {
         note(pages, access);
     }
-    !(faults && *KERNEL_CAN_TELL)
+    !(faults && kernel_can_tell())
+}
+
+/// Kernels before 5.14 refuse the advice with the same code as for a forbidden access.
+fn kernel_can_tell() -> bool {
+    let readable = Span::of(b"readable").round_out(rustix::param::page_size());
+    let outcome = readable.map(|pages| fault_in(pages, Access::READ));
+    KERNEL_CANNOT_TELL.store(outcome == Some(Err(Errno::INVAL)), Relaxed);
+    outcome == Some(Ok(()))
 }
 
 /// Takes the page faults that the access would take, with an error in place of a signal.

@@ -6,6 +6,7 @@ use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
 use super::{refused, task};
 use crate::Os;
+use crate::os::regions;
 use crate::os::unix::{mapping, protection};
 
 unsafe extern "C" {
@@ -62,13 +63,9 @@ unsafe impl Pages for Os {
     }
 
     fn permits(&self, span: Span, access: Access) -> bool {
-        let mut next = span.start();
-        while next < span.end() {
-            match task::region_at(next) {
-                Some((end, allowed)) if allowed.contains(protection(access)) => next = end,
-                _ => return false,
-            }
-        }
-        true
+        regions::cover(span, |addr| {
+            let (end, allowed) = task::region_at(addr)?;
+            allowed.contains(protection(access)).then_some(end)
+        })
     }
 }

@@ -3,7 +3,7 @@
 use std::{ptr, slice};
 
 use jitport_core::platform::{Addr, PlatformError};
-use mach2::kern_return::{KERN_SUCCESS, kern_return_t};
+use mach2::kern_return::{KERN_ABORTED, KERN_SUCCESS, kern_return_t};
 use mach2::mach_port::mach_port_deallocate;
 use mach2::mach_types::thread_t;
 use mach2::task::task_threads;
@@ -38,14 +38,15 @@ pub(super) fn interrupt_every_thread() -> Result<(), PlatformError> {
         let threads = slice::from_raw_parts(list, len as usize);
         for &thread in threads {
             let (mut stack_pointer, mut count, mut values) = (0, REGISTERS, [0; REGISTERS]);
-            // This fails for a thread that has ended, which has nothing to drop. Mach has several
-            // codes for that, so no failure is told apart.
-            thread_get_register_pointer_values(
+            // A signal to the caller ends the wait before the thread has stopped. Any other failure
+            // comes after it has, or is for a thread that has ended and has nothing to drop.
+            while thread_get_register_pointer_values(
                 thread,
                 &raw mut stack_pointer,
                 &raw mut count,
                 values.as_mut_ptr(),
-            );
+            ) == KERN_ABORTED
+            {}
             mach_port_deallocate(mach_task_self(), thread);
         }
         let bytes = size_of_val(threads) as u64;

@@ -9,12 +9,12 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use jitport_core::platform::{Caller, Lanes, Records};
 
 use crate::os::lanes::{self, LANES};
-use crate::os::{Os, RECORDS};
+use crate::os::{Os, RECORDS, lock};
 
 /// Held by a thread that is inside a heap. It guards the lane's copy of the count of forks.
 #[repr(align(128))]
@@ -38,10 +38,6 @@ struct Held {
 thread_local! {
     // It has no destructor, so it works while a thread ends.
     static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Must precede the first use of a lock that a fork waits for.

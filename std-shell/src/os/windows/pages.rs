@@ -12,6 +12,7 @@ use super::error::{refused, too_long_if_invalid};
 use super::memory::{self, Region};
 use super::views;
 use crate::Os;
+use crate::os::regions;
 
 /// What a reservation is made of.
 enum Kind {
@@ -102,13 +103,9 @@ unsafe impl Pages for Os {
     }
 
     fn permits(&self, span: Span, access: Access) -> bool {
-        let mut next = span.start();
-        while next < span.end() {
-            match Region::at(next) {
-                Some(region) if region.access().contains(access) => next = region.end(),
-                _ => return false,
-            }
-        }
-        true
+        regions::cover(span, |addr| {
+            let region = Region::at(addr)?;
+            region.access().contains(access).then(|| region.end())
+        })
     }
 }
