@@ -11,18 +11,17 @@ thread_local! {
     static LANE: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// The caller's lane.
+/// The caller's lane. A thread that has none yet calls `prepare` first.
 #[inline]
-pub(super) fn current() -> usize {
-    LANE.get().unwrap_or_else(assign)
+pub(super) fn current(prepare: fn()) -> usize {
+    LANE.get().unwrap_or_else(|| assign(prepare))
 }
 
 /// Threads take the lanes in turn.
 #[cold]
-fn assign() -> usize {
+fn assign(prepare: fn()) -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    #[cfg(unix)]
-    super::unix::install_handlers();
+    prepare();
     let lane = THREADS.fetch_add(1, Relaxed) % LANES;
     LANE.set(Some(lane));
     lane

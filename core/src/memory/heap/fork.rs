@@ -4,53 +4,12 @@
 //! chunks in the file and lets go of it, so that no process ever changes that file again. Before a
 //! side writes to a frozen chunk it *thaws* it, by copying it to a new file of its own.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::geometry::Run;
 use super::supply::Supply;
 use super::{Ground, Section};
-use crate::collections::List;
-use crate::platform::{HeapPlatform, Platform, PlatformError};
-
-/// Which chunks are frozen. It changes under the supply's lock, and is read without.
-pub(super) struct Frozen<P: Platform> {
-    chunks: List<AtomicBool, P>,
-    /// The count of forks that `chunks` takes into account.
-    forks: AtomicUsize,
-}
-
-impl<P: Platform> Frozen<P> {
-    pub(super) fn none(platform: &P, chunks: usize, forks: usize) -> Result<Self, PlatformError> {
-        let chunks = List::from_fn(platform, chunks, |_| AtomicBool::new(false))?;
-        Ok(Self { chunks, forks: AtomicUsize::new(forks) })
-    }
-
-    pub(super) fn knows_of(&self, forks: usize) -> bool {
-        self.forks.load(Acquire) == forks
-    }
-
-    pub(super) fn any_of(&self, run: Run) -> bool {
-        self.chunks[run].iter().any(|frozen| frozen.load(Acquire))
-    }
-}
-
-/// How much of the files from before a fork is still of use, in chunks.
-#[derive(Default)]
-pub(super) struct Inheritance {
-    frozen: usize,
-    /// Thawed or withdrawn. Their old memory is freed only with the last view of its file.
-    left_behind: usize,
-}
-
-impl Inheritance {
-    /// Notes that `run` no longer shows an inherited file.
-    pub(super) fn leave<P: Platform>(&mut self, frozen: &Frozen<P>, run: Run) {
-        let left = frozen.chunks[run].iter().filter(|chunk| chunk.swap(false, Release)).count();
-        self.frozen -= left;
-        self.left_behind = if self.frozen == 0 { 0 } else { self.left_behind + left };
-    }
-}
+use crate::platform::{HeapPlatform, PlatformError};
 
 impl<P: HeapPlatform> Supply<P> {
     /// Freezes every chunk in the file, unless that was done since the last of `forks`.

@@ -25,6 +25,7 @@ mod block;
 mod chunk_set;
 mod error;
 mod fork;
+mod frozen;
 mod geometry;
 mod holes;
 mod ledger;
@@ -49,7 +50,7 @@ pub use reach::Reach;
 
 use self::arena::Arena;
 use self::backing::Backing;
-use self::fork::Frozen;
+use self::frozen::Frozen;
 use self::geometry::Geometry;
 use self::ledger::{Ledger, Owner};
 use self::setup::Setup;

@@ -2,7 +2,7 @@
 
 use super::arena::Arena;
 use super::backing::Backing;
-use super::fork::Frozen;
+use super::frozen::Frozen;
 use super::geometry::Geometry;
 use super::ledger::Ledger;
 use super::supply::Supply;

@@ -11,7 +11,7 @@
 //! no system calls.
 
 use super::chunk_set::{ChunkSet, find_run};
-use super::fork::Inheritance;
+use super::frozen::Inheritance;
 use super::geometry::{Alignment, LARGE_PAGE, Run};
 use super::{Ground, HeapError, Section};
 use crate::platform::{HeapPlatform, PlatformError};

@@ -1,12 +1,12 @@
 //! Stopped code, as something to read from.
 
-use super::{Exit, ReadError, Register, Registers};
-use crate::platform::{Addr, Platform};
+use super::{ReadError, Register};
+use crate::platform::Addr;
 
 /// The state of stopped code. A source offers what it has, and a value elsewhere is an error.
 ///
-/// It is implemented by [`Stopped`], for code that called the trampoline, and by `[u8]`, for code
-/// that stored its values and called a helper.
+/// It is implemented by [`Stopped`](super::Stopped), for code that called the trampoline, and by
+/// `[u8]`, for code that stored its values and called a helper.
 pub trait Machine {
     /// The bits of `register`.
     fn register(&self, register: Register) -> Option<u128> {
@@ -63,67 +63,4 @@ fn widen(bytes: &[u8]) -> u128 {
     let start = if cfg!(target_endian = "little") { 0 } else { wide.len() - bytes.len() };
     wide[start..][..bytes.len()].copy_from_slice(bytes);
     u128::from_ne_bytes(wide)
-}
-
-/// Captured registers, with the stack that they point into.
-#[derive(Debug)]
-pub struct Stopped<'a> {
-    registers: &'a mut Registers,
-    /// A copy of the stack and where it was, or none to read this process's memory.
-    copy: Option<(Addr, &'a [u8])>,
-}
-
-impl<'a> Stopped<'a> {
-    /// Code of which there is only a copy: `stack` is the bytes that were at `address`.
-    pub fn with_stack(registers: &'a mut Registers, address: Addr, stack: &'a [u8]) -> Self {
-        Self { registers, copy: Some((address, stack)) }
-    }
-
-    /// Code that is stopped in this process, as it is during the trampoline's handler.
-    ///
-    /// # Safety
-    ///
-    /// Every address that is read through the result is readable. That holds if it is used only
-    /// with an exit that truly describes the code where it stopped.
-    #[allow(unsafe_code, reason = "reads wherever the exit says")]
-    pub unsafe fn in_this_process(registers: &'a mut Registers) -> Self {
-        Self { registers, copy: None }
-    }
-
-    /// The registers.
-    pub fn registers(&mut self) -> &mut Registers {
-        self.registers
-    }
-
-    /// Makes the registers what they would be had the stopped function returned `result`, which
-    /// goes in both the integer and the floating-point result register. On failure nothing changes.
-    pub fn return_to_caller<P: Platform>(
-        &mut self,
-        exit: Exit<'_, P>,
-        result: u64,
-    ) -> Result<(), ReadError> {
-        let mut caller = self.registers.clone();
-        exit.epilogue().ok_or(ReadError::NoEpilogue)?.run(self, &mut caller)?;
-        Register::RESULTS.into_iter().for_each(|register| caller.set(register, result.into()));
-        *self.registers = caller;
-        Ok(())
-    }
-}
-
-impl Machine for Stopped<'_> {
-    fn register(&self, register: Register) -> Option<u128> {
-        Some(self.registers.get(register))
-    }
-
-    #[allow(unsafe_code, reason = "reads the stack of stopped code")]
-    fn read(&self, address: Addr, into: &mut [u8]) -> bool {
-        let Some((start, stack)) = self.copy else {
-            // SAFETY: whoever called `in_this_process` promised that this is readable.
-            unsafe { address.as_ptr::<u8>().copy_to(into.as_mut_ptr(), into.len()) };
-            return true;
-        };
-        let offset = address.get().checked_sub(start.get()).and_then(|by| usize::try_from(by).ok());
-        let bytes = offset.and_then(|offset| stack.get(offset..)?.get(..into.len()));
-        bytes.map(|bytes| into.copy_from_slice(bytes)).is_some()
-    }
 }

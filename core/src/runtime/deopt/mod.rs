@@ -10,7 +10,9 @@ mod error;
 mod exits;
 mod machine;
 mod registers;
+mod representation;
 mod stack_map;
+mod stopped;
 mod tables;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -20,10 +22,12 @@ pub use draft::ExitDraft;
 pub use epilogue::Epilogue;
 pub use error::{ExitError, ReadError, StackMapError};
 pub use exits::{Exit, Exits, Frame};
-pub use machine::{Machine, Stopped};
+pub use machine::Machine;
 pub use registers::{Architecture, Register, Registers};
+pub use representation::{Representation, Value};
 pub use stack_map::{MappedFunction, Operand, Operands, Record, StackMap};
-pub use value::{LiveValue, Location, Ownership, Representation, Value};
+pub use stopped::Stopped;
+pub use value::{LiveValue, Location, Ownership};
 
 cfg_select! {
     all(

@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 
-use jitport_core::platform::{Caller, Lanes, Records};
+use jitport_core::platform::{Caller, Lanes, Records, RuntimePlatform};
 
+use super::threads;
 use crate::os::lanes::{self, LANES};
-use crate::os::{Os, RECORDS, lock};
+use crate::os::{Os, OsThread, RECORDS, lock};
 
 /// Held by a thread that is inside a heap. It guards the lane's copy of the count of forks.
 #[repr(align(128))]
@@ -72,7 +73,7 @@ extern "C" fn after() {
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
-    super::threads::note_survivor();
+    threads::note_survivor();
     after();
 }
 
@@ -90,11 +91,30 @@ unsafe impl Lanes for Os {
 
     #[inline]
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        let lane = lanes::current();
+        let lane = lanes::current(install_handlers);
         if FORK_IS_WAITING.load(Relaxed) {
             drop(lock(&TURNSTILE));
         }
         let forks = lock(&GATES[lane].0);
         operation(Caller::new(lane, *forks))
+    }
+}
+
+// SAFETY: `in_child` runs in the child of every fork, and nowhere else.
+unsafe impl RuntimePlatform for Os {
+    type ThreadId = OsThread;
+
+    fn current_thread(&self) -> OsThread {
+        install_handlers();
+        threads::current()
+    }
+
+    fn was_left_behind(&self, thread: OsThread) -> bool {
+        threads::was_left_behind(thread)
+    }
+
+    #[inline]
+    fn generation(&self) -> u32 {
+        generation()
     }
 }

@@ -4,10 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitport_core::platform::RuntimePlatform;
-
-use super::fork;
-use crate::os::{Os, OsThread, host};
+use crate::os::{OsThread, host};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
 /// The threads from before the last fork have serials below this, and only the survivor is here.
@@ -24,24 +21,13 @@ pub(super) fn note_survivor() {
     SURVIVOR.store(SERIAL.get(), Relaxed);
 }
 
-// SAFETY: `note_survivor` and the count of generations run only in the child of a fork.
-unsafe impl RuntimePlatform for Os {
-    type ThreadId = OsThread;
-
-    fn current_thread(&self) -> OsThread {
-        fork::install_handlers();
-        if SERIAL.get() == 0 {
-            SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
-        }
-        OsThread { tid: host::thread_id(), serial: SERIAL.get() }
+pub(super) fn current() -> OsThread {
+    if SERIAL.get() == 0 {
+        SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
     }
+    OsThread { tid: host::thread_id(), serial: SERIAL.get() }
+}
 
-    fn was_left_behind(&self, thread: OsThread) -> bool {
-        thread.serial < FIRST_NATIVE.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
-    }
-
-    #[inline]
-    fn generation(&self) -> u32 {
-        fork::generation()
-    }
+pub(super) fn was_left_behind(thread: OsThread) -> bool {
+    thread.serial < FIRST_NATIVE.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
 }

@@ -11,7 +11,7 @@ unsafe impl Lanes for Os {
 
     #[inline]
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        operation(Caller::new(lanes::current(), 0))
+        operation(Caller::new(lanes::current(|| {}), 0))
     }
 }
 
