@@ -49,6 +49,6 @@ pub use jitport_core::connection;
 pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
-pub use os::{Os, OsLock, OsThread};
+pub use os::{Os, OsThread};
 #[cfg(target_os = "linux")]
 pub use report::{Cause, Report, StackFrame};

@@ -16,12 +16,13 @@ pub struct Errors<E, P: Platform> {
 
 impl<E, P: Platform> Errors<E, P> {
     /// No errors yet.
+    #[doc(hidden)] // For the C library.
     pub fn new(platform: &P) -> Self {
         Self { first: None, rest: List::new(platform), lost: 0 }
     }
 
     /// Adds an error.
-    pub fn push(&mut self, error: impl Into<E>) {
+    pub(crate) fn push(&mut self, error: impl Into<E>) {
         if self.first.is_none() {
             self.first = Some(error.into());
         } else if self.rest.push(error.into()).is_err() {
@@ -30,12 +31,13 @@ impl<E, P: Platform> Errors<E, P> {
     }
 
     /// The value of `result`, or `None` after adding its error.
+    #[doc(hidden)] // For the C library.
     pub fn note<T>(&mut self, result: Result<T, impl Into<E>>) -> Option<T> {
         result.map_err(|error| self.push(error)).ok()
     }
 
     /// `Ok` if there are no errors.
-    pub fn into_result(self) -> Result<(), Self> {
+    pub(crate) fn into_result(self) -> Result<(), Self> {
         if self.first.is_none() { Ok(()) } else { Err(self) }
     }
 

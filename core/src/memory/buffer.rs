@@ -105,7 +105,11 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     }
 
     /// Makes room, so that appending `additional` bytes can neither fail nor move the buffer.
-    /// After a failure the buffer is as it was.
+    ///
+    /// # Errors
+    ///
+    /// [`BufferError::Full`] if code would outgrow its reservation, or the platform's refusal. The
+    /// buffer is then as it was.
     pub fn reserve(&mut self, additional: usize) -> Result<(), BufferError> {
         let (needed, reserved) = (self.len.saturating_add(additional), self.reservation());
         if needed <= self.committed {
@@ -120,12 +124,20 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     }
 
     /// Adds `bytes` at the end: all of them, or none.
+    ///
+    /// # Errors
+    ///
+    /// As for [`reserve`](Self::reserve).
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), BufferError> {
         self.append_zeroed(bytes.len())?.copy_from_slice(bytes);
         Ok(())
     }
 
     /// Adds `len` zero bytes at the end, and lends them out to be filled in place.
+    ///
+    /// # Errors
+    ///
+    /// As for [`reserve`](Self::reserve).
     pub fn append_zeroed(&mut self, len: usize) -> Result<&mut [u8], BufferError> {
         self.reserve(len)?;
         let start = self.len;
@@ -135,7 +147,9 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
 
     /// Gives back the unused pages and forbids writing. Code becomes fit to run on every core.
     ///
-    /// A failure may leave the pages with any access, so it releases the buffer.
+    /// # Errors
+    ///
+    /// The platform's refusal. That may leave the pages with any access, so it releases the buffer.
     pub fn seal(mut self) -> Result<Sealed<C, P>, BufferError> {
         let used = self.len.next_multiple_of(self.pages.platform().page_size());
         // SAFETY: only the first `len` bytes were ever lent out.

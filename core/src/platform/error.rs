@@ -1,9 +1,8 @@
 //! How a platform says no.
 
-use core::fmt;
-
 /// A refusal by the platform. Its error code reaches the caller unchanged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call} failed: {reason} (error {code})")]
 pub struct PlatformError {
     call: &'static str,
     code: i32,
@@ -49,11 +48,3 @@ impl PlatformError {
         self.code
     }
 }
-
-impl fmt::Display for PlatformError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} failed: {} (error {})", self.call, self.reason, self.code)
-    }
-}
-
-impl core::error::Error for PlatformError {}

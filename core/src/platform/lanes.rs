@@ -24,8 +24,8 @@ impl Caller {
 ///
 /// # Safety
 ///
-/// The process does not fork while a thread is inside [`enter`](Self::enter), and
-/// [`Caller::forks`] changes on both sides of every fork.
+/// The process does not fork while a thread is inside [`enter`](Self::enter), [`Caller::forks`]
+/// changes on both sides of every fork, and [`Caller::lane`] is below [`LANES`](Self::LANES).
 pub unsafe trait Lanes {
     /// How many threads can allocate from a heap without waiting for each other: 1 to 64.
     const LANES: usize = 1;

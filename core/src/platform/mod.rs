@@ -1,8 +1,7 @@
 //! The one door to the host.
 //!
 //! A port implements [`Pages`] and [`Platform`]. [`FixedRegion`] is a complete platform over one
-//! block of memory, for hosts without an operating system, and a board gives it its [`Mmu`]. With
-//! the `fake` feature, `fake::Fake` records every call and fails any of them on request.
+//! block of memory, for hosts without an operating system, and a board gives it its [`Mmu`].
 //!
 //! A code heap needs the three further traits of [`HeapPlatform`], whose methods all have defaults.
 //! A JIT runtime needs [`RuntimePlatform`] too.
@@ -14,7 +13,9 @@ mod addr;
 mod device;
 mod doorbell;
 mod error;
+// For this workspace's tests, models and fuzzers.
 #[cfg(any(test, feature = "fake"))]
+#[doc(hidden)]
 pub mod fake;
 mod lanes;
 mod lock;
@@ -44,7 +45,10 @@ pub(crate) use switch::NO_SWITCHED_PAGES;
 pub use switch::WriteSwitch;
 pub use threads::RuntimePlatform;
 pub use views::{SecondView, Views};
-pub use wrapper::{RawResult, WrapperFn, WrapperResult, c_string};
+pub use wrapper::{RawResult, WrapperFn, WrapperResult};
+// For the C library.
+#[doc(hidden)]
+pub use wrapper::c_string;
 
 /// Everything that the core needs from its host, as a handle that is cheap to clone.
 ///
@@ -92,11 +96,12 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
         unsafe { records::free_sized(self, bytes) }
     }
 
-    /// Calls the wrapper function at `function`.
+    /// Calls the wrapper function at `function`. Only the fake replaces this.
     ///
     /// # Safety
     ///
     /// `function` is a [`WrapperFn`] that is sound to call with `args`.
+    #[doc(hidden)]
     unsafe fn call_wrapper(&self, function: Addr, args: &[u8]) -> RawResult {
         // SAFETY: the caller promises that this is the function's type and that the call is sound.
         unsafe {

@@ -56,7 +56,7 @@ pub unsafe trait Pages {
     fn reserve(&self, len: usize) -> Result<Span, PlatformError>;
 
     /// Whether a reservation takes only addresses. If it takes memory too, as on a board, a slab
-    /// map sets aside no range ahead of need.
+    /// map sets aside no range ahead of need. The answer never changes.
     fn reserving_is_free(&self) -> bool {
         true
     }

@@ -3,6 +3,7 @@
 //! Blocks of a class are reused and their pages kept, so the classes hold as much as their peak
 //! use. Anything larger has pages of its own, which go back when it is freed.
 
+use core::fmt;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
@@ -41,6 +42,7 @@ impl Records {
 
     /// An allocator that uses up `memory` first, so that a short-lived process makes no system
     /// call for its records.
+    #[doc(hidden)] // For the shell.
     pub const fn with_head_start(memory: &'static mut [MaybeUninit<u8>]) -> Self {
         Self { free: [None; CLASSES], head_start: memory, live_blocks: 0, class_bytes: 0 }
     }
@@ -75,6 +77,12 @@ impl Records {
         // SAFETY: the smallest class has the size and alignment of a link.
         unsafe { block.cast::<Link>().write(self.free[class.0]) };
         self.free[class.0] = Some(block);
+    }
+}
+
+impl fmt::Debug for Records {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Records").field("live_blocks", &self.live_blocks).finish_non_exhaustive()
     }
 }
 

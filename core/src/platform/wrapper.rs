@@ -1,6 +1,7 @@
 //! The C convention of LLVM's wrapper functions: bytes in, a result buffer out.
 
 use core::ffi::{CStr, c_char};
+use core::fmt;
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
@@ -48,6 +49,12 @@ impl RawResult {
         }
         // SAFETY: at these lengths the union holds a pointer.
         NonNull::new(unsafe { self.data.allocated })
+    }
+}
+
+impl fmt::Debug for RawResult {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawResult").field("len", &self.len).finish_non_exhaustive()
     }
 }
 
@@ -127,6 +134,12 @@ impl<P: Platform> Drop for WrapperResult<P> {
             // SAFETY: every constructor takes the allocation from the platform, or is promised so.
             unsafe { self.platform.free_result(allocation) };
         }
+    }
+}
+
+impl<P: Platform> fmt::Debug for WrapperResult<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("WrapperResult").field(&self.get()).finish()
     }
 }
 

@@ -11,6 +11,12 @@ use crate::platform::{Addr, RuntimePlatform};
 
 /// A function that is being compiled, on any thread. Every address that it gives is final, so code
 /// can embed it. Dropping it undoes everything.
+///
+/// # Errors
+///
+/// Any method that returns a `Result` may give [`RuntimeError::Memory`], and one that takes
+/// something of another runtime gives [`RuntimeError::Foreign`]. The methods name their other
+/// errors.
 #[must_use]
 pub struct Builder<'runtime, P: RuntimePlatform> {
     pub(super) runtime: &'runtime Runtime<P>,

@@ -5,6 +5,9 @@ use crate::platform::RuntimePlatform;
 
 /// The embedder's hooks. None is called under a lock, so each may call back into the runtime.
 ///
+/// Safe code can make any [`Key`] and hand it to the runtime. A language that takes keys for pointers
+/// must keep its runtime, builders and generators from code that it does not trust.
+///
 /// A hook's panic reaches whoever called the runtime, which stays fit for use. The rest of that group
 /// of functions leaks, or the rest of that invalidation goes untold.
 ///

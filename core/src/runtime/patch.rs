@@ -33,6 +33,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     /// Lets the one instruction of `len` bytes at `offset` be [patched](Function::patch).
     ///
     /// It must lie inside an aligned machine word, and overlap no other site.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::BadPatch`], or [`RuntimeError::CannotPatch`] if the heap flips pages.
     pub fn patch_site(&mut self, offset: u32, len: usize) -> Result<(), RuntimeError> {
         if !self.runtime.heap().can_patch() {
             return Err(RuntimeError::CannotPatch);
@@ -55,7 +59,12 @@ impl<P: RuntimePlatform> Function<P> {
     /// Replaces the instruction of the patch site at `offset`, with one aligned store.
     ///
     /// Each thread runs the old instruction or the new. All run the new one after
-    /// [`Runtime::sync_cores`]. After a fork this may have to copy code, and can fail for that.
+    /// [`Runtime::sync_cores`].
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::BadPatch`], or [`RuntimeError::Memory`] if the code cannot be copied after a
+    /// fork.
     ///
     /// # Safety
     ///

@@ -33,6 +33,10 @@ const STATE_BITS: u32 = u16::BITS;
 impl<P: RuntimePlatform> Builder<'_, P> {
     /// Adds the frame state of `callee`, whose call at `call_offset` in the bytecode of `caller` was
     /// inlined. A function can have 65,535 of them.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NoSuchFrameState`], or [`RuntimeError::TooLarge`].
     pub fn inline(
         &mut self,
         caller: FrameState,
@@ -48,6 +52,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     }
 
     /// Says that the code from `offset` on is for `bytecode_offset` of `state`. Offsets ascend.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NoSuchFrameState`], or [`RuntimeError::OutOfOrder`].
     pub fn location(
         &mut self,
         offset: u32,
@@ -60,17 +68,29 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     }
 
     /// Says that the code from `offset` on has no location.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::OutOfOrder`].
     pub fn no_location(&mut self, offset: u32) -> Result<(), RuntimeError> {
         self.locations.push(offset, 0)
     }
 
     /// Says that a fault of the instruction at `offset` means `code`. Offsets ascend.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::OutOfOrder`].
     pub fn trap(&mut self, offset: u32, code: u32) -> Result<(), RuntimeError> {
         self.traps.push(offset, code.into())
     }
 
     /// Says which stack `slots` hold references during the call that returns to `offset`. What a
     /// slot's number means is up to the compiler. Offsets ascend.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::OutOfOrder`].
     pub fn safepoint(&mut self, offset: u32, slots: &[u32]) -> Result<(), RuntimeError> {
         let count = u32::try_from(slots.len())
             .map_err(|_| RuntimeError::TooLarge("a safepoint has over 4 billion slots"))?;

@@ -11,9 +11,15 @@ use crate::memory::heap::Block;
 use crate::platform::RuntimePlatform;
 
 impl<P: RuntimePlatform> Builder<'_, P> {
-    /// Publishes the function with `code` from the runtime's heap. A failure frees both.
+    /// Publishes the function with `code` from the runtime's heap.
     ///
     /// The function stays until it is [retired](Function::retire), whatever becomes of the hold.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::AssumptionBroken`], which calls for compiling again; the observer's refusal;
+    /// or whatever the builder was told that does not fit the code. A failure frees the function
+    /// and the code.
     pub fn publish(self, code: Block<'_, P>) -> Result<Hold<P>, RuntimeError> {
         let mut published = None;
         self.runtime.publish_together([(self, code)], |hold| published = Some(hold))?;
@@ -54,6 +60,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
 impl<P: RuntimePlatform> Runtime<P> {
     /// Publishes functions that call each other directly: all of them, or none. None is reclaimed
     /// until all can be. `published` is given a hold on each, in order.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::publish`].
     pub fn publish_together<'a>(
         &'a self,
         functions: impl IntoIterator<Item = (Builder<'a, P>, Block<'a, P>)>,

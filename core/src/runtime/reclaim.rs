@@ -345,8 +345,12 @@ impl<P: RuntimePlatform> Runtime<P> {
         })
     }
 
-    /// Frees `block` once the threads that are inside now have left. After an error it stays until
-    /// its heap goes.
+    /// Frees `block` once the threads that are inside now have left.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::Foreign`] or [`RuntimeError::Memory`]. The block then stays until its heap
+    /// goes.
     pub fn retire_block(&self, block: Block<'_, P>) -> Result<(), RuntimeError> {
         let (is_ours, span) = (block.is_of(self.heap()), block.span());
         block.into_addr();

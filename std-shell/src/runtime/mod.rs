@@ -105,8 +105,11 @@ impl Runtime {
         runtime::Runtime::observed(heap, language, observer).map(Self)
     }
 
-    /// Enters the runtime's code. Guards nest. Only a thread's first call can fail, for want of
-    /// memory. It is not for signal handlers.
+    /// Enters the runtime's code. Guards nest. It is not for signal handlers.
+    ///
+    /// # Errors
+    ///
+    /// Only a thread's first call can fail, for want of memory.
     #[inline(always)]
     pub fn enter(&self) -> Result<Guard<'_>, RuntimeError> {
         tickets::enter(&self.0)

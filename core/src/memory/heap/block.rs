@@ -35,19 +35,30 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     }
 
     /// Copies `bytes` to `offset`: all of them, or none.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::PastTheEnd`], or the platform's refusal to copy the block after a fork.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), HeapError> {
         self.check_end(offset.saturating_add(bytes.len()))?;
         Ok(self.heap.enter(|_| self.heap.write(&mut self.slot, offset, bytes))?)
     }
 
     /// Keeps the first `len` bytes, and gives the rest back to the heap.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::PastTheEnd`], or the platform's refusal to copy the block after a fork.
     pub fn shrink(&mut self, len: usize) -> Result<(), HeapError> {
         self.check_end(len)?;
         Ok(self.heap.enter(|_| self.heap.shrink(&mut self.slot, len))?)
     }
 
-    /// Makes the block fit to be used, by any thread that learns its address from this one. A
-    /// failure frees it.
+    /// Makes the block fit to be used, by any thread that learns its address from this one.
+    ///
+    /// # Errors
+    ///
+    /// If the platform refuses to protect the block or to synchronise the cores. That frees it.
     pub fn publish(self) -> Result<Block<'heap, P>, HeapError> {
         let this = ManuallyDrop::new(self);
         let heap = this.heap;

@@ -92,11 +92,19 @@ pub struct HeapStats {
 
 impl<P: HeapPlatform + Default> Heap<P> {
     /// An empty heap with the default options.
+    ///
+    /// # Errors
+    ///
+    /// As for [`on`](Self::on).
     pub fn new() -> Result<Self, HeapError> {
         Self::with_options(HeapOptions::new())
     }
 
     /// An empty heap.
+    ///
+    /// # Errors
+    ///
+    /// As for [`on`](Self::on).
     pub fn with_options(options: HeapOptions) -> Result<Self, HeapError> {
         Self::on(&P::default(), options)
     }
@@ -104,11 +112,20 @@ impl<P: HeapPlatform + Default> Heap<P> {
 
 impl<P: HeapPlatform> Heap<P> {
     /// An empty heap on `platform`. Its range shrinks to what the host's limits allow.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::NoRoomNear`], [`HeapError::OutOfReach`] if the options leave less than a page,
+    /// or the refusal of the last strategy that was tried.
     pub fn on(platform: &P, options: HeapOptions) -> Result<Self, HeapError> {
         platform.enter(|caller| Setup { platform, options, forks: caller.forks }.best_heap())
     }
 
     /// Publishes `code` that needs no relocating.
+    ///
+    /// # Errors
+    ///
+    /// As for [`draft`](Self::draft) and [`Draft::publish`].
     pub fn publish(&self, code: &[u8]) -> Result<Block<'_, P>, HeapError> {
         self.enter(|lane| {
             let mut slot = self.allocate(lane, Section::Code, code.len(), 1)?;
@@ -118,11 +135,20 @@ impl<P: HeapPlatform> Heap<P> {
     }
 
     /// Starts a block of `len` bytes, aligned to 64.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::OutOfReach`] if the range has no gap for it, [`HeapError::OverBudget`], or the
+    /// platform's refusal.
     pub fn draft(&self, section: Section, len: usize) -> Result<Draft<'_, P>, HeapError> {
         self.draft_aligned(section, len, 1)
     }
 
     /// Starts a block of `len` bytes, aligned to 64 and to `align`, which is a power of two.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::BadAlignment`], or as for [`draft`](Self::draft).
     pub fn draft_aligned(
         &self,
         section: Section,
@@ -132,7 +158,11 @@ impl<P: HeapPlatform> Heap<P> {
         Ok(Draft::new(self, self.enter(|lane| self.allocate(lane, section, len, align))?))
     }
 
-    /// Frees the published block that starts at `addr`. Any other address is an error.
+    /// Frees the published block that starts at `addr`.
+    ///
+    /// # Errors
+    ///
+    /// [`HeapError::NotLive`] for any other address.
     ///
     /// # Safety
     ///
@@ -148,6 +178,11 @@ impl<P: HeapPlatform> Heap<P> {
     }
 
     /// Gives back the few empty chunks that the heap keeps for its next blocks.
+    ///
+    /// # Errors
+    ///
+    /// If the platform refuses the barrier that freed code waits for. The other chunks still go
+    /// back.
     pub fn trim(&self) -> Result<(), HeapError> {
         self.enter(|_| {
             let barrier = self.end_waiting();

@@ -8,6 +8,7 @@ use crate::platform::{Addr, PlatformError, Span};
 pub enum SlabError<E> {
     /// The range that keeps small slabs within reach of each other has no gap large enough.
     #[error("no gap of {wanted} bytes is left within branch reach, in {range}")]
+    #[non_exhaustive]
     OutOfReach {
         /// The size of the slab.
         wanted: usize,
@@ -19,6 +20,7 @@ pub enum SlabError<E> {
     Misaligned(Span),
     /// A segment's content is longer than the segment.
     #[error("{content_len} bytes of content do not fit in segment {segment}")]
+    #[non_exhaustive]
     ContentTooLong {
         /// The segment.
         segment: Span,
@@ -30,6 +32,7 @@ pub enum SlabError<E> {
     OutsideSlab(Span),
     /// A segment shares a page with another, of the same request or an earlier one.
     #[error("segment {segment} overlaps {other}, which is in use")]
+    #[non_exhaustive]
     Overlap {
         /// The pages of the segment.
         segment: Span,
@@ -53,6 +56,7 @@ pub enum SlabError<E> {
     Detached,
     /// An action failed.
     #[error("the action at {function} failed: {error}")]
+    #[non_exhaustive]
     Action {
         /// The action's function.
         function: Addr,

@@ -12,6 +12,8 @@ mod request;
 #[cfg(test)]
 mod tests;
 
+use core::fmt;
+
 pub use error::SlabError;
 pub(crate) use operations::Slabs;
 pub use request::{Action, ActionPair, ActionRunner, Lifetime, Segment};
@@ -36,6 +38,8 @@ type Failures<R, P> = Errors<SlabError<<R as ActionRunner>::Error>, P>;
 ///
 /// Any thread may call any method, and so may an action. Each takes logarithmic time in the
 /// number of slabs and regions. Records come from `P`, and slabs from `M`.
+///
+/// The child of a `fork` may use or drop a map only if no other thread was using it at the fork.
 pub struct SlabMap<P: Platform, R: ActionRunner, M: Pages = P> {
     slabs: Slabs<P, M>,
     runner: R,
@@ -62,6 +66,11 @@ impl<P: Platform, R: ActionRunner, M: Pages> SlabMap<P, R, M> {
     /// Reserves a slab of at least `len` bytes: writable, zero, and taking memory as it is used.
     ///
     /// A slab of no bytes is at address zero, and needs no release.
+    ///
+    /// # Errors
+    ///
+    /// [`SlabError::OutOfReach`] if the slab is small and the range is full,
+    /// [`SlabError::Detached`], or the platform's refusal.
     pub fn reserve(&self, len: usize) -> Result<Span, SlabError<R::Error>> {
         self.slabs.reserve(len)
     }
@@ -70,9 +79,12 @@ impl<P: Platform, R: ActionRunner, M: Pages> SlabMap<P, R, M> {
     /// lowest standard segment that is not empty.
     ///
     /// The segments are filled and protected, the finalize actions run in order, and then the
-    /// finalize-only segments are freed. A malformed request is refused before memory is touched.
-    /// After a later failure the dealloc actions of the earlier pairs have run, last to first, and
-    /// the pages are free again.
+    /// finalize-only segments are freed.
+    ///
+    /// # Errors
+    ///
+    /// A malformed request is refused before memory is touched. After a later failure the dealloc
+    /// actions of the earlier pairs have run, last to first, and the pages are free again.
     pub fn initialize(
         &self,
         segments: &[Segment<'_>],
@@ -81,18 +93,27 @@ impl<P: Platform, R: ActionRunner, M: Pages> SlabMap<P, R, M> {
         self.slabs.initialize(&self.runner, segments, actions)
     }
 
-    /// Ends the regions with these keys, last to first. All are tried, and every error is returned.
+    /// Ends the regions with these keys, last to first.
     ///
     /// A region's dealloc actions run last to first. Then its pages give their memory back, and are
     /// as [`reserve`](Self::reserve) left them.
+    ///
+    /// # Errors
+    ///
+    /// All keys are tried, and every error is returned: [`SlabError::UnknownRegion`],
+    /// [`SlabError::Detached`], a failed action or the platform's refusal.
     pub fn deinitialize(&self, keys: &[Addr]) -> Result<(), Failures<R, P>> {
         self.slabs.deinitialize(&self.runner, keys)
     }
 
-    /// Frees the slabs that start at `bases`, last to first. All are tried, and every error is
-    /// returned.
+    /// Frees the slabs that start at `bases`, last to first.
     ///
     /// First the dealloc actions of a slab's regions run, from the newest region to the oldest.
+    ///
+    /// # Errors
+    ///
+    /// All slabs are tried, and every error is returned: [`SlabError::UnknownSlab`],
+    /// [`SlabError::Busy`], [`SlabError::Detached`], a failed action or the platform's refusal.
     pub fn release(&self, bases: &[Addr]) -> Result<(), Failures<R, P>> {
         self.slabs.release(&self.runner, bases)
     }
@@ -107,6 +128,11 @@ impl<P: Platform, R: ActionRunner, M: Pages> SlabMap<P, R, M> {
     ///
     /// The dealloc actions of all regions run first, from the newest region to the oldest, since
     /// one may be code in another slab. Then the slabs go, from the highest address to the lowest.
+    ///
+    /// # Errors
+    ///
+    /// Every failed action and refusal, and [`SlabError::Busy`] for each slab that is left because
+    /// a request is using it.
     pub fn shutdown(&self) -> Result<(), Failures<R, P>> {
         self.slabs.shutdown(&self.runner)
     }
@@ -116,5 +142,11 @@ impl<P: Platform, R: ActionRunner, M: Pages> Drop for SlabMap<P, R, M> {
     fn drop(&mut self) {
         // Whoever wants the errors calls `shutdown` first.
         let _ = self.shutdown();
+    }
+}
+
+impl<P: Platform, R: ActionRunner, M: Pages> fmt::Debug for SlabMap<P, R, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SlabMap").finish_non_exhaustive()
     }
 }

@@ -13,6 +13,11 @@ use crate::runtime::FrameState;
 /// added, and frames refer to them by number.
 ///
 /// A step that fails changes nothing. A draft that is dropped unfinished leaves no trace.
+///
+/// # Errors
+///
+/// Any step may give [`ExitError::TooMany`] or [`ExitError::Platform`]. The methods name their
+/// other errors.
 #[must_use = "the exit is added only by `finish`"]
 pub struct ExitDraft<'exits, P: Platform> {
     tables: &'exits mut Tables<P>,
@@ -37,6 +42,10 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
     }
 
     /// Adds a live value, and returns its number.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::TooNarrow`], [`ExitError::VectorAsBase`] or [`ExitError::NotCountable`].
     pub fn value(
         &mut self,
         location: Location,
@@ -56,6 +65,10 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
 
     /// Adds a value that the code will store before it calls a helper, after the others that it
     /// stores. Returns its number, and the offset to store it at, a multiple of its size.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::NotCountable`].
     pub fn stored(
         &mut self,
         representation: Representation,
@@ -67,6 +80,11 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
 
     /// Adds the `operands` of a stack map's record as values. LLVM knows only where they are, so
     /// `meanings` has an entry for each.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::OperandCount`], [`ExitError::NotCaptured`], [`ExitError::PartOfRegister`], or
+    /// as for [`value`](Self::value).
     pub fn import(
         &mut self,
         operands: Operands<'_>,
@@ -88,6 +106,10 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
 
     /// Adds a frame that resumes at `bytecode_offset`: the outermost first, then each callee that
     /// was inlined into the last. A slot is the number of a value, or `None` if it is empty.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::FrameOrder`], or [`ExitError::NoSuchValue`].
     pub fn frame(
         &mut self,
         state: FrameState,
@@ -110,6 +132,10 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
     }
 
     /// Names the value that failed the guard.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::NoSuchValue`].
     pub fn guilty(&mut self, value: u16) -> Result<(), ExitError> {
         self.exit.guilty = self.existing(value)?;
         Ok(())
@@ -117,6 +143,10 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
 
     /// Lets [`Exits::at_return_offset`](super::Exits::at_return_offset) find the exit: its call
     /// returns `offset` bytes into the function's code.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::SameReturnOffset`].
     pub fn return_offset(&mut self, offset: u32) -> Result<(), ExitError> {
         if let Ok(position) = self.tables.search(offset) {
             let exit = self.tables.by_return[position].1;

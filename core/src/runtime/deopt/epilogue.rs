@@ -31,6 +31,10 @@ fn in_frame(offset: i64) -> Result<i16, ExitError> {
 impl Epilogue {
     /// The epilogue of a function that saves no register. The caller's stack pointer is `offset`
     /// bytes from where `base` points, and the return address is at `return_address` from that.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::VectorAsBase`], or [`ExitError::SavedOutsideFrame`].
     pub fn new(
         architecture: Architecture,
         (base, offset): (Register, i32),
@@ -48,6 +52,10 @@ impl Epilogue {
     }
 
     /// Also restores the low 64 bits of `register` from `offset`, within 32 KiB.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::SavedOutsideFrame`].
     pub fn restoring(mut self, register: Register, offset: i32) -> Result<Self, ExitError> {
         self.saved[register.rank()] = in_frame(offset.into())?;
         Ok(self)
@@ -55,6 +63,11 @@ impl Epilogue {
 
     /// The epilogue at the call that returns to `return_address`, from a relocated `.eh_frame`
     /// section whose own address is `section_address`.
+    ///
+    /// # Errors
+    ///
+    /// [`ExitError::NoUnwindInfo`], or [`ExitError::UnwindTable`], [`ExitError::NotCaptured`] or
+    /// [`ExitError::SavedOutsideFrame`] for a rule that an epilogue cannot follow.
     pub fn from_eh_frame(
         architecture: Architecture,
         section: &[u8],

@@ -50,6 +50,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     ///
     /// Each frame has a spill area of at least `spill_len` bytes, at most 1 GiB, and then a
     /// [`Footer`]. This gives how far before the footer the spill area starts.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::TooLarge`].
     pub fn generator(&mut self, spill_len: u32, resume_entry: u32) -> Result<u32, RuntimeError> {
         if spill_len > LARGEST_SPILL {
             return Err(RuntimeError::TooLarge("a generator's spill area is over 1 GiB"));
@@ -71,6 +75,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     /// The code goes on at `resume`. While a frame is suspended there, each word of `slots` is zero or
     /// a reference that the frame owns, and `delegate` is the word with what it yields from. Slots are
     /// offsets from the start of the spill area.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NotAGenerator`], or [`RuntimeError::BadSlot`].
     pub fn yield_point(
         &mut self,
         resume: u32,

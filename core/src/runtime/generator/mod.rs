@@ -99,6 +99,11 @@ impl<P: RuntimePlatform> Guard<'_, P> {
     ///
     /// A frame that starts with references, such as its arguments, should have a yield point for
     /// its start, and be [suspended](Generator::suspend) there at once.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NotAGenerator`], [`RuntimeError::Foreign`], [`RuntimeError::Reclaimed`] or
+    /// [`RuntimeError::Memory`].
     #[inline]
     pub fn generator(
         &self,
@@ -222,6 +227,10 @@ impl<P: RuntimePlatform> Generator<P> {
     }
 
     /// Marks it as suspended at `yield_point`, as its code does when it yields.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NoSuchYieldPoint`].
     pub fn suspend(&mut self, yield_point: u32) -> Result<(), RuntimeError> {
         self.blueprint().point(yield_point).ok_or(RuntimeError::NoSuchYieldPoint(yield_point))?;
         let footer = self.footer_mut();

@@ -21,6 +21,10 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     }
 
     /// Takes the next cache from the newest pool of `kind` that has one, and gives its address.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::PoolExhausted`] if no pool has one.
     pub fn cache(&mut self, kind: CacheKind) -> Result<Addr, RuntimeError> {
         let mut pools =
             self.function.extras.iter_mut().flat_map(|extras| extras.pools.iter_mut()).rev();

@@ -39,6 +39,7 @@ pub enum ProfileError {
     Arity(usize),
     /// The place has a profile of another arity.
     #[error("this place has a profile for tuples of {existing} types, not {wanted}")]
+    #[non_exhaustive]
     OtherArity {
         /// The arity that it has.
         existing: usize,
@@ -76,6 +77,11 @@ impl<P: Platform + Lanes> Profiles<P> {
     }
 
     /// The profile at `offset` in `function`, for tuples of `arity` types. It is made if need be.
+    ///
+    /// # Errors
+    ///
+    /// [`ProfileError::Arity`] unless `arity` is 1 to 16, [`ProfileError::OtherArity`], or a want
+    /// of memory.
     pub fn at(
         &self,
         function: Key,

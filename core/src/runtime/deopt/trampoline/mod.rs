@@ -36,7 +36,7 @@ use super::Registers;
 /// It may raise the stack pointer, and never lower it.
 pub type Handler = unsafe extern "C" fn(context: *mut c_void, registers: &mut Registers);
 
-/// How long a [`trampoline`] is.
+/// How long a [`trampoline`] is. That differs between targets, and may between releases.
 pub const TRAMPOLINE_LEN: usize = host::LEN;
 
 /// Code that saves the registers, calls `handler`, and loads them again. Publish it anywhere in
