@@ -117,10 +117,10 @@ impl<C: Contents> io::Write for Buffer<C> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.append(bytes).map(|()| bytes.len()).map_err(|error| {
             let kind = match error {
-                BufferError::Refused(cause) if cause.is_out_of_memory() => {
+                BufferError::Platform(cause) if cause.is_out_of_memory() => {
                     io::ErrorKind::OutOfMemory
                 }
-                BufferError::Refused(cause) => io::Error::from_raw_os_error(cause.code()).kind(),
+                BufferError::Platform(cause) => io::Error::from_raw_os_error(cause.code()).kind(),
                 _ => io::ErrorKind::StorageFull,
             };
             io::Error::new(kind, error)

@@ -63,7 +63,7 @@ pub enum BufferError {
     },
     /// The platform said no.
     #[error(transparent)]
-    Refused(#[from] PlatformError),
+    Platform(#[from] PlatformError),
 }
 
 /// A buffer that is being filled. It dereferences to the bytes so far.

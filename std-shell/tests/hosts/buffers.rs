@@ -37,5 +37,5 @@ fn code_does_not_outgrow_its_reservation() {
 #[test]
 fn an_impossible_reservation_is_a_want_of_memory() {
     let refused = DataBuffer::with_reservation(1 << 62);
-    assert!(matches!(refused, Err(BufferError::Refused(error)) if error.is_out_of_memory()));
+    assert!(matches!(refused, Err(BufferError::Platform(error)) if error.is_out_of_memory()));
 }

@@ -31,7 +31,7 @@ proptest! {
             fake.recover();
             match outcome {
                 Ok(()) => model.resize(model.len() + len, byte),
-                Err(BufferError::Refused(error)) => prop_assert_eq!(error.code(), 7),
+                Err(BufferError::Platform(error)) => prop_assert_eq!(error.code(), 7),
                 Err(error) => panic!("{error}"),
             }
             prop_assert!(*buffer == *model);
@@ -86,7 +86,7 @@ fn data_that_moves_or_cannot_leaves_nothing_behind() {
     let mut buffer = Buffer::<Data, _>::with_reservation(&fake, PAGE).unwrap();
     buffer.append(&[1; PAGE]).unwrap();
     buffer.append(&[2]).unwrap();
-    assert!(matches!(buffer.reserve(usize::MAX), Err(BufferError::Refused(_))));
+    assert!(matches!(buffer.reserve(usize::MAX), Err(BufferError::Platform(_))));
 
     let sealed = buffer.seal().unwrap();
     assert_eq!(fake.access_at(Span::of(&sealed).start()), Some(Access::READ));
