@@ -14,7 +14,7 @@ type Find = unsafe extern "C" fn(pc: *const c_void, bases: *mut [usize; 3]) -> *
 
 /// libgcc's unwinder, or LLVM's libunwind.
 #[derive(Clone, Copy)]
-pub(crate) struct Unwinder {
+struct Unwinder {
     add: TakesSection,
     remove: TakesSection,
     /// Only libgcc's, for [`Owned::add`].
@@ -26,7 +26,7 @@ impl Unwinder {
     ///
     /// LLVM's libunwind has `__register_frame` too, but takes one entry where libgcc takes a
     /// section. So the choice is made by what the process has loaded, not by its target.
-    pub(crate) fn loaded() -> Option<Self> {
+    fn loaded() -> Option<Self> {
         // SAFETY: any name may be asked for.
         let symbol = |name: &CStr| unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
         // SAFETY: each name that is looked up is a function of its field's type, or absent.
@@ -59,22 +59,6 @@ impl Unwinder {
         }
         None
     }
-
-    /// # Safety
-    ///
-    /// A true section starts at `section`, is not registered, and stays until it is removed.
-    pub(crate) unsafe fn add(&self, section: Addr) {
-        // SAFETY: the caller's promise.
-        between_forks(|| unsafe { (self.add)(section.as_ptr()) });
-    }
-
-    /// # Safety
-    ///
-    /// `section` is registered. libgcc aborts when asked to remove any other.
-    pub(crate) unsafe fn remove(&self, section: Addr) {
-        // SAFETY: the caller's promise.
-        between_forks(|| unsafe { (self.remove)(section.as_ptr()) });
-    }
 }
 
 /// Every unwinder that can be on this process's stacks.
@@ -88,6 +72,28 @@ fn unwinders() -> impl Iterator<Item = &'static Unwinder> {
     FOUND.get().unwrap_or_else(search).iter().flatten()
 }
 
+/// Tells every unwinder about `section`. It fails if the process has none.
+///
+/// # Safety
+///
+/// A true section starts there, is not registered, and stays until it is removed.
+pub(crate) unsafe fn add(section: Addr) -> Result<(), PlatformError> {
+    let reason = "the process has no unwinder";
+    let missing = PlatformError::new("registering an unwind table", libc::ENOSYS, reason);
+    unwinders().next().ok_or(missing)?;
+    // SAFETY: the caller's promise.
+    unwinders().for_each(|it| between_forks(|| unsafe { (it.add)(section.as_ptr()) }));
+    Ok(())
+}
+
+/// # Safety
+///
+/// `section` is registered. libgcc aborts when asked to remove any other.
+pub(crate) unsafe fn remove(section: Addr) {
+    // SAFETY: `add` registered it with each.
+    unwinders().for_each(|it| between_forks(|| unsafe { (it.remove)(section.as_ptr()) }));
+}
+
 /// A table that is registered until it is dropped.
 pub(super) struct Owned(UnwindTable);
 
@@ -96,31 +102,21 @@ impl Owned {
     ///
     /// `table` truly describes `code`.
     pub(super) unsafe fn add(table: UnwindTable, code: Span) -> Result<Self, PlatformError> {
-        let reason = "no unwinder is loaded";
-        let missing = PlatformError::new("registering an unwind table", libc::ENOSYS, reason);
-        unwinders().next().ok_or(missing)?;
-        let this = Self(table);
-        for unwinder in unwinders() {
-            // SAFETY: the caller's promise, and `drop` removes the table.
-            unsafe { unwinder.add(this.section()) };
-            // libgcc 12 sorts new tables into a list at the next throw, newest first. That is
-            // quadratic for rising addresses, which take one step each if they are sorted now.
-            if let Some(find) = unwinder.find {
-                // SAFETY: any address may be asked about.
-                between_forks(|| unsafe { find(code.start().as_ptr(), &mut [0; 3]) });
-            }
+        // SAFETY: the caller's promise, and `drop` removes the table.
+        unsafe { add(Addr::from_ptr(table.bytes())) }?;
+        // libgcc 12 sorts new tables into a list at the next throw, newest first. That is
+        // quadratic for rising addresses, which take one step each if they are sorted now.
+        for find in unwinders().filter_map(|unwinder| unwinder.find) {
+            // SAFETY: any address may be asked about.
+            between_forks(|| unsafe { find(code.start().as_ptr(), &mut [0; 3]) });
         }
-        Ok(this)
-    }
-
-    fn section(&self) -> Addr {
-        Addr::from_ptr(self.0.bytes())
+        Ok(Self(table))
     }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: `add` registered it with each.
-        unwinders().for_each(|unwinder| unsafe { unwinder.remove(self.section()) });
+        // SAFETY: `add` registered it.
+        unsafe { remove(Addr::from_ptr(self.0.bytes())) };
     }
 }
