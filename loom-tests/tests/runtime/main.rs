@@ -6,6 +6,7 @@
 #[path = "../heap/platform.rs"]
 mod platform;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
@@ -22,11 +23,20 @@ use loom::thread;
 
 use platform::Modelled;
 
-// SAFETY: the models do not fork.
+std::thread_local! {
+    /// loom runs all the threads of a model on one of the host's.
+    static GENERATION: Cell<u32> = const { Cell::new(0) };
+}
+
+// SAFETY: a model pretends to fork only while it has one thread.
 unsafe impl RuntimePlatform for Modelled {
     type ThreadId = ();
 
     fn current_thread(&self) {}
+
+    fn generation(&self) -> u32 {
+        GENERATION.get()
+    }
 }
 
 const FALLBACK: Addr = Addr::new(1);
@@ -179,6 +189,25 @@ fn a_look_up_can_read_what_it_finds() {
         let entry = scene.publish_with_object().code().start();
         scene.cell.function().unwrap().retire();
         let reclaim = || scene.runtime.reclaim();
+        scene.race(reclaim, || {
+            assert!(scene.runtime.lookup().at(entry).is_none_or(|_| scene.object.is_alive()));
+        });
+        scene.assert_all_is_reclaimed();
+    });
+}
+
+/// If taking a counter over from the parent could wipe out a look-up of the child.
+#[test]
+fn the_first_look_ups_after_a_fork_can_read_what_they_find() {
+    model(|scene| {
+        let entry = scene.publish_with_object().code().start();
+        scene.cell.function().unwrap().retire();
+        std::mem::forget(scene.runtime.lookup());
+        GENERATION.set(GENERATION.get() + 1);
+        let reclaim = || {
+            drop(scene.runtime.lookup());
+            scene.runtime.reclaim()
+        };
         scene.race(reclaim, || {
             assert!(scene.runtime.lookup().at(entry).is_none_or(|_| scene.object.is_alive()));
         });
