@@ -49,7 +49,7 @@ impl jitport_buffer_options {
 impl From<BufferError> for Failure {
     fn from(error: BufferError) -> Self {
         match error {
-            BufferError::Refused(cause) => cause.into(),
+            BufferError::Platform(cause) => cause.into(),
             _ => Self::new(JITPORT_ERROR_OVER_LIMIT, error),
         }
     }
