@@ -37,6 +37,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("jitport-cranelift needs Linux");
 
+mod crash;
 mod definitions;
 mod error;
 mod graph;
@@ -47,8 +48,9 @@ mod link;
 mod object;
 mod unwind;
 
+pub use crash::Crash;
 pub use error::JitError;
 pub use isa::host_isa;
-pub use isolated::{Crash, IsolatedModule};
+pub use isolated::IsolatedModule;
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};
 pub use {cranelift_codegen, cranelift_frontend, cranelift_module};

@@ -14,7 +14,7 @@ use jitport::controller::{self, Callback, Controller, Launcher, Library, Region,
 use jitport::heap::Section;
 use jitport::{Addr, Span};
 
-use super::crash::{self, Crash};
+use super::ending::{explain, is_ending};
 use super::glue::{self, Route};
 use super::image::Image;
 use super::values::{self, Slots};
@@ -147,7 +147,7 @@ impl Executor {
             Ok(results.unpack(&signature.returns).map_err(controller::ControllerError::from)?)
         });
         match outcome {
-            Err(JitError::Executor(ending)) if crash::is_ending(&ending) => {
+            Err(JitError::Executor(ending)) if is_ending(&ending) => {
                 let loaded = lock(&self.loaded);
                 let locate = |addr| {
                     let (node, it) = loaded.iter().find(|(_, it)| it.span.contains(addr))?;
@@ -156,7 +156,7 @@ impl Executor {
                     is_code.then_some((definition, it.span.start()))
                 };
                 let host_failure = self.host_failure.get().cloned();
-                Err(JitError::Crashed(Box::new(Crash::new(name, ending, host_failure, locate))))
+                Err(JitError::Crashed(Box::new(explain(name, ending, host_failure, locate))))
             }
             other => other,
         }

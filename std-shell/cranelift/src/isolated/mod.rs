@@ -1,6 +1,6 @@
 //! The module whose code runs in another process.
 
-mod crash;
+mod ending;
 mod executor;
 mod glue;
 mod image;
@@ -17,8 +17,6 @@ use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
 use jitport::Span;
 use jitport::controller::{Launcher, Remote};
-
-pub use crash::Crash;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
@@ -254,7 +252,7 @@ impl IsolatedModule {
     ) -> Result<R, JitError> {
         let executor = self.running()?;
         operation(&executor).inspect_err(|error| {
-            if crash::is_fatal(error) {
+            if ending::is_fatal(error) {
                 lock(&self.executor).take_if(|present| Arc::ptr_eq(present, &executor));
             }
         })

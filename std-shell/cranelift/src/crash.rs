@@ -1,0 +1,66 @@
+//! The end of an executor, in the module's own names.
+
+use std::fmt;
+
+use cranelift_codegen::ir::{SourceLoc, TrapCode};
+use jitport::controller::ControllerError;
+use jitport::{Cause, Escaped, Report};
+
+/// Why a call of an [`IsolatedModule`](crate::IsolatedModule) did not return.
+///
+/// It displays as one line, such as `trap int_divz in divide, called from average`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Crash {
+    /// The module's innermost function on the stack. Where the executor could not say, it is the
+    /// one that was called.
+    pub function: String,
+    /// The module's other functions on the stack, innermost first. A deep one is cut short.
+    pub callers: Vec<String>,
+    /// The source location that the IR gave the instruction in `function`.
+    pub source: Option<SourceLoc>,
+    /// The trap code of the instruction, if that is what trapped.
+    pub trap: Option<TrapCode>,
+    /// What went wrong in a host function, if that is the cause.
+    pub host_failure: Option<String>,
+    /// How the executor ended. For a fault or a limit, this has its report.
+    pub ending: ControllerError,
+}
+
+impl Crash {
+    /// What the executor said had ended it: a signal, a stack overflow, `exit` or a limit.
+    pub fn cause(&self) -> Option<Cause> {
+        report(&self.ending).map(|report| report.cause)
+    }
+}
+
+impl fmt::Display for Crash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.host_failure, self.trap, self.cause(), &self.ending) {
+            (Some(failure), ..) => write!(f, "{},", Escaped(failure.as_bytes()))?,
+            (
+                _,
+                Some(trap),
+                Some(fault @ Cause::Signal { number: libc::SIGSEGV | libc::SIGBUS, .. }),
+                _,
+            ) => {
+                write!(f, "trap {trap} ({fault})")?;
+            }
+            (_, Some(trap), ..) => write!(f, "trap {trap}")?,
+            (_, _, Some(cause), _) => write!(f, "{cause}")?,
+            (.., ending) => write!(f, "{ending},")?,
+        }
+        write!(f, " in {}", Escaped(self.function.as_bytes()))?;
+        self.source.map_or(Ok(()), |source| write!(f, " at {source}"))?;
+        match self.callers.iter().find(|caller| **caller != self.function) {
+            Some(caller) => write!(f, ", called from {}", Escaped(caller.as_bytes())),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Crash {}
+
+pub(crate) fn report(ending: &ControllerError) -> Option<&Report> {
+    if let ControllerError::Died(death) = ending { death.report.as_ref() } else { None }
+}
