@@ -63,6 +63,8 @@ struct Definition {
     object: Object,
     /// Where each fixup leads, once it is finalized.
     bindings: Option<Box<[Binding<Symbol>]>>,
+    /// Its index among the pending, until then.
+    index: usize,
 }
 
 /// What is found anew in each executor.
@@ -204,8 +206,8 @@ impl IsolatedModule {
     }
 
     fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
-        let name = self.definitions.name(item).into();
-        let node = self.definitions.graph.add(Definition { name, object, bindings: None });
+        let (name, index) = (self.definitions.name(item).into(), self.pending.len());
+        let node = self.definitions.graph.add(Definition { name, object, bindings: None, index });
         self.definitions.replace(item, Some(node));
         self.pending.push(node);
         Ok(())
@@ -213,7 +215,12 @@ impl IsolatedModule {
 
     fn free(&mut self, item: FuncOrDataId) -> Result<(), JitError> {
         let node = self.definitions.take(item)?;
-        self.pending.retain(|&pending| pending != node);
+        if let Definition { bindings: None, index, .. } = self.definitions.graph[node] {
+            self.pending.swap_remove(index);
+            if let Some(&moved) = self.pending.get(index) {
+                self.definitions.graph[moved].index = index;
+            }
+        }
         let executor = lock(&self.executor);
         self.definitions.graph.release(node, |dead, _| {
             executor.iter().for_each(|executor| executor.unload(dead));

@@ -75,7 +75,7 @@ impl JitModule {
                 .iter()
                 .map(|it| if let Binding::Symbol(addr) = it { Some(*addr) } else { None });
             let draft = placing::draft(runtime.heap(), object, outside)?;
-            definitions.graph[*node] = Placed::Pending(draft.addr());
+            definitions.graph[*node] = Placed::Pending(drafts.len(), draft.addr());
             drafts.push((draft, builder));
         }
         for ((Pending { item, object, .. }, bindings), (draft, builder)) in

@@ -61,8 +61,8 @@ struct Pending {
 
 /// Dropping it leaves the memory as it is.
 enum Placed {
-    /// The address counts only while it is being finalized.
-    Pending(Addr),
+    /// Its index among the pending, and an address that counts only while it is being finalized.
+    Pending(usize, Addr),
     Code(Hold),
     Data(ManuallyDrop<Block<'static>>),
 }
@@ -70,7 +70,7 @@ enum Placed {
 impl Placed {
     fn addr(&self) -> Addr {
         match self {
-            Self::Pending(addr) => *addr,
+            Self::Pending(_, addr) => *addr,
             Self::Code(function) => function.code().start(),
             Self::Data(block) => block.addr(),
         }
@@ -78,7 +78,7 @@ impl Placed {
 
     fn retire(self, runtime: &Runtime) {
         match self {
-            Self::Pending(_) => {}
+            Self::Pending(..) => {}
             Self::Code(function) => function.retire(),
             // Without memory for the record, the block stays, which is safe.
             Self::Data(block) => _ = runtime.retire_block(ManuallyDrop::into_inner(block)),
@@ -225,19 +225,22 @@ impl JitModule {
                 Some(vacant.insert(entry))
             }
         };
-        let node = self.definitions.graph.add(Placed::Pending(Addr::NULL));
+        let node = self.definitions.graph.add(Placed::Pending(self.pending.len(), Addr::NULL));
+        self.pending.push(Pending { item, node, object });
         let superseded = match entry {
             Some(entry) => entry.next.replace(node),
             None => self.definitions.replace(item, Some(node)),
         };
         superseded.into_iter().for_each(|version| self.release(version));
-        self.pending.push(Pending { item, node, object });
         Ok(())
     }
 
     fn release(&mut self, node: NodeId) {
-        if let Placed::Pending(_) = self.definitions.graph[node] {
-            self.pending.retain(|pending| pending.node != node);
+        if let Placed::Pending(index, _) = self.definitions.graph[node] {
+            self.pending.swap_remove(index);
+            if let Some(moved) = self.pending.get(index) {
+                self.definitions.graph[moved.node] = Placed::Pending(index, Addr::NULL);
+            }
         }
         self.definitions.graph.release(node, |_, dead| dead.retire(&self.runtime));
     }
@@ -258,7 +261,7 @@ implement_module!(JitModule);
 impl Drop for JitModule {
     fn drop(&mut self) {
         // Pointers may still be in use, and a runtime that is dropped frees its code.
-        if self.definitions.graph.iter().any(|(_, placed)| !matches!(placed, Placed::Pending(_))) {
+        if self.definitions.graph.iter().any(|(_, placed)| !matches!(placed, Placed::Pending(..))) {
             mem::forget(Arc::clone(&self.runtime));
         }
     }

@@ -54,6 +54,18 @@ pub(crate) fn define_bytes(
     id
 }
 
+/// Defines `count` words of data, each of which holds its own index.
+pub(crate) fn define_words(module: &mut impl Module, count: usize) -> Vec<DataId> {
+    let define = |index: usize| {
+        let id = module.declare_anonymous_data(false, false).unwrap();
+        let mut data = DataDescription::new();
+        data.define(index.to_ne_bytes().into());
+        module.define_data(id, &data).unwrap();
+        id
+    };
+    (0..count).map(define).collect()
+}
+
 /// An `(i64) -> i64` that adds `amount`.
 pub(crate) fn adds(amount: i64) -> String {
     format!(

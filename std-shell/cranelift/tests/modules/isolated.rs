@@ -18,7 +18,9 @@ use jitport_tests::tests;
 use jitport_tests::tools;
 use jitport_tests::workshop::Workshop;
 
-use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity, parse};
+use crate::ir::{
+    accumulates, adds, calls, declare, define, define_bytes, define_parity, define_words, parse,
+};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
@@ -32,6 +34,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         threads_call_at_once_and_all_recover,
         freed_code_stays_for_its_callers_also_after_a_crash,
         freeing_gives_the_memory_back,
+        most_of_a_huge_batch_is_freed_before_it_is_finalized,
         data_is_aligned_protected_and_relocated,
         zeros_take_no_memory_whatever_is_loaded_with_them,
         an_executor_that_ends_between_calls_fails_one_use,
@@ -272,6 +275,20 @@ fn freeing_gives_the_memory_back() -> Outcome {
         assert!(executable(&module) > before);
         module.free_function(even).unwrap();
         assert_eq!(executable(&module), before);
+    }
+    Ok(())
+}
+
+/// Searching the batch for each would take tens of billions of steps.
+fn most_of_a_huge_batch_is_freed_before_it_is_finalized() -> Outcome {
+    let mut module = module();
+    let words = define_words(&mut module, rounds(300_000));
+    let (kept, freed): (Vec<_>, _) = words.into_iter().enumerate().partition(|it| it.0 % 999 == 0);
+    freed.into_iter().for_each(|(_, id)| module.free_data(id).unwrap());
+    module.finalize_definitions().unwrap();
+    for (index, id) in kept {
+        let word = module.executor().unwrap().read(module.data_span(id).unwrap()).unwrap();
+        assert_eq!(word, index.to_ne_bytes());
     }
     Ok(())
 }

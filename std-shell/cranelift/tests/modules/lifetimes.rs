@@ -13,7 +13,9 @@ use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
-use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity};
+use crate::ir::{
+    accumulates, adds, calls, declare, define, define_bytes, define_parity, define_words,
+};
 use crate::jit::{blocks, builder, call, finalized, free, module, run, unary};
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -27,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         threads_run_on_while_versions_come_and_go,
         free_memory_takes_everything_of_one_module,
         freeing_makes_room_in_a_full_heap,
+        most_of_a_huge_batch_is_freed_before_it_is_finalized,
     ]
 }
 
@@ -232,6 +235,22 @@ fn freeing_makes_room_in_a_full_heap() -> Outcome {
         module.finalize_definitions().unwrap();
         // SAFETY: no pointer was given for it.
         unsafe { module.free_data(data) }.unwrap();
+    }
+    Ok(())
+}
+
+/// Searching the batch for each would take tens of billions of steps.
+fn most_of_a_huge_batch_is_freed_before_it_is_finalized() -> Outcome {
+    let mut module = module();
+    let words = define_words(&mut module, rounds(300_000));
+    let (kept, freed): (Vec<_>, _) = words.into_iter().enumerate().partition(|it| it.0 % 999 == 0);
+    // SAFETY: no pointer was given for them.
+    freed.into_iter().for_each(|(_, id)| unsafe { module.free_data(id) }.unwrap());
+    module.finalize_definitions().unwrap();
+    assert_eq!(blocks(&module), kept.len());
+    for (index, id) in kept {
+        // SAFETY: it is a word, and is not freed.
+        assert_eq!(unsafe { *module.get_finalized_data(id).0.cast::<usize>() }, index);
     }
     Ok(())
 }
