@@ -11,8 +11,8 @@ use crate::Crash;
 
 /// An error of this crate.
 ///
-/// Where Cranelift's interface asks for a [`ModuleError`], this is inside
-/// [`Backend`](ModuleError::Backend), and `downcast_ref` finds it.
+/// What declares, defines or finalizes returns a [`ModuleError`], as with Cranelift's own modules.
+/// This is then inside [`Backend`](ModuleError::Backend), and `downcast_ref` finds it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JitError {

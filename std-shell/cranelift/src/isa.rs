@@ -2,12 +2,15 @@
 
 use cranelift_codegen::isa::{self, OwnedTargetIsa, TargetIsa};
 use cranelift_codegen::settings::{self, Configurable, Flags};
-use cranelift_module::ModuleResult;
 
 use crate::JitError;
 
 /// This CPU with all that it supports, and Cranelift's default flags except for `flags`.
-pub fn host_isa(flags: &[(&str, &str)]) -> ModuleResult<OwnedTargetIsa> {
+///
+/// # Errors
+///
+/// If Cranelift cannot target this CPU, or refuses a flag's name or value.
+pub fn host_isa(flags: &[(&str, &str)]) -> Result<OwnedTargetIsa, JitError> {
     let unsupported =
         |reason| JitError::Invalid(format!("Cranelift cannot target this host: {reason}"));
     finish(&cranelift_native::builder().map_err(unsupported)?, settings::builder(), flags)
@@ -17,9 +20,9 @@ pub fn host_isa(flags: &[(&str, &str)]) -> ModuleResult<OwnedTargetIsa> {
 pub(crate) fn with_flags(
     isa: &dyn TargetIsa,
     flags: &[(&str, &str)],
-) -> ModuleResult<OwnedTargetIsa> {
+) -> Result<OwnedTargetIsa, JitError> {
     let mut present = settings::builder();
-    isa.flags().iter().try_for_each(|flag| present.set(flag.name, &flag.value_string()))?;
+    isa.flags().iter().try_for_each(|flag| set(&mut present, flag.name, &flag.value_string()))?;
     finish(&isa::Builder::from_target_isa(isa), present, flags)
 }
 
@@ -27,7 +30,13 @@ fn finish(
     target: &isa::Builder,
     mut settings: settings::Builder,
     flags: &[(&str, &str)],
-) -> ModuleResult<OwnedTargetIsa> {
-    flags.iter().try_for_each(|(name, value)| settings.set(name, value))?;
+) -> Result<OwnedTargetIsa, JitError> {
+    flags.iter().try_for_each(|(name, value)| set(&mut settings, name, value))?;
     Ok(target.finish(Flags::new(settings))?)
+}
+
+/// Cranelift's own error does not name the flag whose value is wrong.
+fn set(settings: &mut settings::Builder, name: &str, value: &str) -> Result<(), JitError> {
+    let refusal = |why| format!("cannot set Cranelift's flag {name} to {value}: {why}");
+    settings.set(name, value).map_err(|why| JitError::Invalid(refusal(why)))
 }

@@ -80,7 +80,11 @@ impl IsolatedModule {
     /// Starts an executor, and compiles for this CPU with `opt_level` at `speed`.
     ///
     /// The launcher's [options](jitport::controller::Options) set the time and memory limits.
-    pub fn new(launcher: Launcher) -> ModuleResult<Self> {
+    ///
+    /// # Errors
+    ///
+    /// As for [`with_isa`](Self::with_isa).
+    pub fn new(launcher: Launcher) -> Result<Self, JitError> {
         Self::with_isa(launcher, isa::host_isa(&[("opt_level", "speed")])?)
     }
 
@@ -88,7 +92,11 @@ impl IsolatedModule {
     ///
     /// Either way, inline stack probes and frame pointers are turned on, and so are the flags that
     /// allow 128-bit arguments and any number of results.
-    pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> ModuleResult<Self> {
+    ///
+    /// # Errors
+    ///
+    /// If the executor does not start, or runs on another kind of CPU.
+    pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> Result<Self, JitError> {
         let this = Self {
             definitions: Definitions::new(isa::with_flags(&*isa, &FLAGS)?, default_libcall_names()),
             pending: Vec::new(),

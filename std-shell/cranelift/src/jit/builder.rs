@@ -24,11 +24,19 @@ pub struct JitBuilder {
 
 impl JitBuilder {
     /// For this CPU. `libcall_names` is usually [`cranelift_module::default_libcall_names`].
+    ///
+    /// # Errors
+    ///
+    /// If Cranelift cannot target this CPU.
     pub fn new(libcall_names: Box<dyn Fn(LibCall) -> String + Send + Sync>) -> ModuleResult<Self> {
         Self::with_flags(&[], libcall_names)
     }
 
     /// For this CPU, with these of Cranelift's flags changed.
+    ///
+    /// # Errors
+    ///
+    /// As for [`host_isa`].
     pub fn with_flags(
         flags: &[(&str, &str)],
         libcall_names: Box<dyn Fn(LibCall) -> String + Send + Sync>,

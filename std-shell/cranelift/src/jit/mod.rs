@@ -87,8 +87,12 @@ impl Placed {
 }
 
 impl JitModule {
-    /// An empty module. It fails only if the host refuses a heap for the shared runtime.
-    pub fn new(builder: JitBuilder) -> ModuleResult<Self> {
+    /// An empty module.
+    ///
+    /// # Errors
+    ///
+    /// If the host refuses a heap for the shared runtime.
+    pub fn new(builder: JitBuilder) -> Result<Self, JitError> {
         let JitBuilder { isa, libcall_names, symbols, runtime } = builder;
         Ok(Self {
             definitions: Definitions::new(isa, libcall_names),

@@ -31,6 +31,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         data_of_any_size_and_alignment_starts_as_defined,
         a_failure_to_finalize_changes_nothing,
         bad_definitions_are_errors,
+        a_bad_flag_is_named,
     ];
     tests.extend(tests![for ["false", "true"] => far_symbols_work_where_near_ones_are_promised]);
     tests
@@ -307,6 +308,12 @@ fn a_failure_to_finalize_changes_nothing() -> Outcome {
 
     module.finalize_definitions().unwrap();
     assert_eq!(call(&module, step, 0), 2);
+    Ok(())
+}
+
+fn a_bad_flag_is_named() -> Outcome {
+    let error = host_isa(&[("opt_level", "fast")]).err().unwrap().to_string();
+    assert!(error.starts_with("cannot set Cranelift's flag opt_level to fast: "), "{error}");
     Ok(())
 }
 
