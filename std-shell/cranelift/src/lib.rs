@@ -6,6 +6,9 @@
 //! | [`IsolatedModule`] | the same code in another process, where a crash is an error |
 //! | [`CompiledFunction`] | one function with the caches, exits and assumptions of a runtime |
 //!
+//! Cranelift's types are part of this interface, so use the crates that are re-exported here, or
+//! the same version of them.
+//!
 //! ```
 //! # use cranelift_codegen::Context;
 //! use cranelift_module::{Linkage, Module, default_libcall_names};

@@ -131,6 +131,10 @@ impl IsolatedModule {
 
     /// Opens a shared library in this executor and every later one, so that imports find its
     /// symbols. The C library and libm are there without asking.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Executor`], if the executor cannot open it.
     pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), JitError> {
         let path = path.into();
         self.with_executor(|executor| Ok(executor.open(&path)?))?;
@@ -138,7 +142,11 @@ impl IsolatedModule {
         Ok(())
     }
 
-    /// Links and loads all that was defined since the last time. After an error, all of that is
+    /// Links and loads all that was defined since the last time.
+    ///
+    /// # Errors
+    ///
+    /// If a name is not defined, a relocation does not fit, or the executor fails. All is then
     /// still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         let bindings = self.with_executor(|executor| {
@@ -159,6 +167,11 @@ impl IsolatedModule {
     /// Calls a finalized function, and returns its results.
     ///
     /// Every scalar type will do, and vectors of up to 128 bits. A pointer is an integer.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Crashed`] if the executor ends, [`JitError::Undefined`] if the function is not
+    /// finalized, and [`JitError::Invalid`] if `args` do not fit its signature.
     pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, JitError> {
         let node = self.finalized(FuncOrDataId::Func(function))?;
         let signature = &self.definitions.declarations.get_function_decl(function).signature;
@@ -167,16 +180,28 @@ impl IsolatedModule {
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     pub fn free_function(&mut self, function: FuncId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Func(function))
     }
 
     /// Frees data, as [`free_function`](Self::free_function) does a function.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     pub fn free_data(&mut self, data: DataId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Data(data))
     }
 
     /// Where finalized data lies in the present executor, for its [`Remote`] to read and write.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`] if it is not finalized, or as for [`executor`](Self::executor).
     pub fn data_span(&self, data: DataId) -> Result<Span, JitError> {
         let node = self.finalized(FuncOrDataId::Data(data))?;
         self.with_executor(|executor| {
@@ -185,6 +210,10 @@ impl IsolatedModule {
     }
 
     /// The present executor, for its memory, its process id, or to interrupt a call.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Executor`], if it has ended since the last use or a fresh one does not start.
     pub fn executor(&self) -> Result<Remote, JitError> {
         self.with_executor(|executor| {
             Ok(executor.remote().check().map(|()| executor.remote().clone())?)

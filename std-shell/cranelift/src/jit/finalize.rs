@@ -16,8 +16,10 @@ impl JitModule {
     /// Links and publishes all that was defined since the last time, and puts new versions in the
     /// place of old ones.
     ///
-    /// After an error, such as a name that is not defined, nothing has changed. All is still
-    /// waiting, and can be completed or freed.
+    /// # Errors
+    ///
+    /// If a name is not defined, a relocation does not fit, or the heap is full. Nothing has then
+    /// changed: all is still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         let bindings = self.pending.iter().map(|pending| self.bind(pending));
         let bindings: Vec<_> = bindings.collect::<Result<_, _>>()?;

@@ -55,6 +55,10 @@ pub struct CompiledFunction<'a> {
 
 impl<'a> CompiledFunction<'a> {
     /// Compiles the function in `context`, which then has Cranelift's own account of the code.
+    ///
+    /// # Errors
+    ///
+    /// If Cranelift cannot compile it, or it has a relocation that is not supported.
     pub fn new(
         runtime: &'a Runtime,
         isa: &'a dyn TargetIsa,
@@ -80,7 +84,12 @@ impl<'a> CompiledFunction<'a> {
     }
 
     /// Links the code, gives `builder` its locations, traps, stack maps and unwind table, and
-    /// publishes. What the runtime refuses comes back as [`JitError::Runtime`].
+    /// publishes.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Unresolved`] for a name without a [`symbol`](Self::symbol), and
+    /// [`JitError::Runtime`] for what the runtime refuses, such as a broken assumption.
     pub fn publish(self, builder: Builder<'_>) -> Result<Hold, JitError> {
         let Self { runtime, isa, object, locate, .. } = &self;
         let targets = object.targets.iter().map(|&target| self.resolve(target));

@@ -116,6 +116,10 @@ impl JitModule {
     /// Each version takes over when it is finalized. The function keeps one address, which jumps
     /// through an entry cell, so callers and pointers need no update. It must be called under a
     /// [guard](Self#guards).
+    ///
+    /// # Errors
+    ///
+    /// If it is an import, is not declared, or has a definition that is not replaceable.
     pub fn make_replaceable(&mut self, function: FuncId) -> ModuleResult<()> {
         self.definitions.admit(FuncOrDataId::Func(function), self.is_replaceable(function))?;
         self.replaceable.entry(function).or_default();
@@ -166,6 +170,10 @@ impl JitModule {
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too.
     ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
+    ///
     /// # Safety
     ///
     /// No call starts through a pointer that was given for it, and every thread that is running it
@@ -183,6 +191,10 @@ impl JitModule {
     }
 
     /// Frees data, as [`free_function`](Self::free_function) does a function.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     ///
     /// # Safety
     ///
