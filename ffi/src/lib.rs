@@ -17,9 +17,12 @@
 extern crate std;
 
 mod arguments;
+#[cfg(feature = "std")]
+mod descriptor;
 mod owned;
 
 // The header has this order.
+pub mod error;
 pub mod status;
 
 pub mod heap;
@@ -39,3 +42,5 @@ pub mod ring;
 #[cfg(feature = "std")]
 pub mod device;
 pub mod host;
+#[cfg(not(feature = "std"))]
+pub mod platform;

@@ -14,7 +14,7 @@ use jitport::{Descriptors, PlatformError, Transport};
 
 use super::{has_served, jitport_channel, jitport_executor, jitport_executor_options, judge, take};
 use crate::arguments::{required, unless_zero};
-use crate::host::duplicate;
+use crate::descriptor::duplicate;
 use crate::status::*;
 
 /// # Safety

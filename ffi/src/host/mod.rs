@@ -8,15 +8,16 @@ mod pages;
 pub mod table;
 
 use core::ffi::c_int;
+use core::time::Duration;
 
 use jitport_core::platform::PlatformError;
 
 #[cfg(feature = "std")]
-pub(crate) use linux::{HOST, Host, duplicate, enter, thread_error};
+pub(crate) use linux::{HOST, Host, thread_error};
 #[cfg(not(feature = "std"))]
 pub(crate) use {
     pages::{HOST, Host},
-    table::{enter, thread_error},
+    table::thread_error,
 };
 
 /// The outcome of a callback. `code` is `None` if its table lacks it.
@@ -26,4 +27,9 @@ pub(crate) fn checked(call: &'static str, code: Option<c_int>) -> Result<(), Pla
         Some(code) => Err(PlatformError::new(call, code, "the callback refused")),
         None => Err(PlatformError::new(call, PlatformError::UNSUPPORTED, "there is no callback")),
     }
+}
+
+/// A time as C counts it. One that is too long for that never ends.
+pub(crate) fn nanoseconds(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }

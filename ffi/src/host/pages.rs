@@ -9,8 +9,8 @@ use jitport_core::platform::{
     SpinLock, Views, WriteSwitch,
 };
 
-use super::checked;
 use super::table::table;
+use super::{checked, nanoseconds};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Host;
@@ -140,7 +140,7 @@ impl Doorbell for Host {
     fn wait(&self, timeout: Duration) {
         if let Some(wait) = table().wait {
             // SAFETY: C3.
-            unsafe { wait(table().context, crate::ring::nanoseconds(timeout)) }
+            unsafe { wait(table().context, nanoseconds(timeout)) }
         }
     }
 

@@ -7,8 +7,7 @@ use core::panic::PanicInfo;
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::arguments::{Growing, required};
-use crate::status::*;
+use crate::error::{jitport_error, with_c_string};
 
 /// What the freestanding library needs of its host. The first five callbacks are required.
 ///
@@ -76,9 +75,6 @@ pub struct jitport_platform {
     pub reserving_takes_memory: usize,
 }
 
-// SAFETY: it is `repr(C)`, and starts with its size.
-unsafe impl Growing for jitport_platform {}
-
 const UNSET: u8 = 0;
 const BEING_SET: u8 = 1;
 const SET: u8 = 2;
@@ -94,47 +90,29 @@ static TABLE: Global<MaybeUninit<jitport_platform>> =
     Global(UnsafeCell::new(MaybeUninit::uninit()));
 static ERROR: Global<jitport_error> = Global(UnsafeCell::new(jitport_error::NONE));
 
-/// Gives the freestanding library its host, once and for good. Until then every call fails.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn jitport_platform_set(platform: *const jitport_platform) -> jitport_status {
-    status_of((|| {
-        // SAFETY: C1.
-        let table = unsafe { jitport_platform::read_required(platform, "platform") }?;
-        required(table.reserve, "platform->reserve")?;
-        required(table.commit, "platform->commit")?;
-        required(table.protect, "platform->protect")?;
-        required(table.discard, "platform->discard")?;
-        required(table.release, "platform->release")?;
-        if cfg!(not(any(target_arch = "x86", target_arch = "x86_64"))) {
-            required(table.sync_instruction_cache, "platform->sync_instruction_cache")?;
-        }
-        if !table.page_size.is_power_of_two() || table.page_size < 256 {
-            return Err(Failure::invalid("a page size is a power of two, at least 256"));
-        }
-        if STATE.compare_exchange(UNSET, BEING_SET, Acquire, Acquire).is_err() {
-            return Err(Failure::new(JITPORT_ERROR_BUSY, "the platform is set already"));
-        }
+/// Makes `table` the host, unless there is one.
+///
+/// # Safety
+///
+/// C3.
+pub(crate) unsafe fn set_table(table: jitport_platform) -> bool {
+    let is_first = STATE.compare_exchange(UNSET, BEING_SET, Acquire, Acquire).is_ok();
+    if is_first {
         // SAFETY: only this thread got here, and none reads the table before it is `SET`.
         unsafe { (*TABLE.0.get()).write(table) };
         STATE.store(SET, Release);
-        Ok(())
-    })())
+    }
+    is_first
 }
 
-fn table_if_set() -> Option<&'static jitport_platform> {
+pub(crate) fn table_if_set() -> Option<&'static jitport_platform> {
     // SAFETY: the table was written before it was `SET`, and never is again.
     (STATE.load(Acquire) == SET).then(|| unsafe { (*TABLE.0.get()).assume_init_ref() })
 }
 
-/// The table, for code inside [`enter`].
+/// The table, for the body of an exported function.
 pub(crate) fn table() -> &'static jitport_platform {
     table_if_set().expect("every way in checks for the table")
-}
-
-#[inline]
-pub(crate) fn enter<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    table_if_set().ok_or_else(|| Failure::invalid("jitport_platform_set has not been called"))?;
-    body()
 }
 
 pub(crate) fn thread_error() -> *mut jitport_error {

@@ -33,10 +33,6 @@ fn wait(timeout_ns: u64) -> Wait {
     }
 }
 
-pub(crate) fn nanoseconds(duration: Duration) -> u64 {
-    duration.as_nanos().try_into().unwrap_or(JITPORT_FOREVER)
-}
-
 fn status_for(error: RingError) -> jitport_status {
     match error {
         RingError::WouldBlock | RingError::TimedOut | RingError::Interrupted => {

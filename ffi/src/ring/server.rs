@@ -7,8 +7,9 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use jitport_core::ports::Handled;
 use jitport_core::ports::ring::{ClientId, Handler, Request, RingError};
 
-use super::{nanoseconds, ports, status_for};
+use super::{ports, status_for};
 use crate::arguments::{Growing, array, output, required};
+use crate::host::nanoseconds;
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;
 

@@ -11,7 +11,7 @@ use jitport::ring::{self, Handle, Options};
 use super::client::jitport_ring_client;
 use super::server::{jitport_ring_server, jitport_ring_server_options};
 use crate::arguments::{output, required, unless_zero};
-use crate::host::duplicate;
+use crate::descriptor::duplicate;
 use crate::owned::into_handle;
 use crate::status::*;
 

@@ -9,7 +9,7 @@ use jitport::Transport;
 use jitport::ring::RingStream;
 
 use crate::arguments::{array, output, required};
-use crate::host::duplicate;
+use crate::descriptor::duplicate;
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;
 

@@ -1,0 +1,41 @@
+//! The caller's descriptors, and how using one fails.
+
+use core::ffi::c_int;
+use std::io::{self, ErrorKind};
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use crate::status::*;
+
+/// A descriptor of our own for what `fd` names, so that the caller keeps its own whatever happens.
+pub(crate) fn duplicate(fd: c_int, name: &str) -> Result<OwnedFd> {
+    // SAFETY: asking for a duplicate of any number is harmless.
+    match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1) } {
+        -1 => {
+            let error = io::Error::last_os_error();
+            let code = error.raw_os_error().unwrap_or(0);
+            Err(Failure::refused(code, format_args!("cannot duplicate {name} ({fd}): {error}")))
+        }
+        // SAFETY: the descriptor is new.
+        copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        let code = error.raw_os_error().unwrap_or(0);
+        let status = match (code, error.kind()) {
+            // This is how a socket's read timeout ends.
+            (_, ErrorKind::WouldBlock) => {
+                return Self::record(JITPORT_ERROR_TIMED_OUT, code, &"the socket timed out");
+            }
+            (_, ErrorKind::TimedOut) => JITPORT_ERROR_TIMED_OUT,
+            (_, ErrorKind::BrokenPipe) => JITPORT_ERROR_CLOSED,
+            (_, ErrorKind::ConnectionReset) => JITPORT_ERROR_PEER,
+            (1.., _) => return Self::refused(code, error),
+            (_, ErrorKind::InvalidInput) => JITPORT_ERROR_INVALID,
+            (_, ErrorKind::InvalidData | ErrorKind::UnexpectedEof) => JITPORT_ERROR_PEER,
+            _ => JITPORT_ERROR_REFUSED,
+        };
+        Self::record(status, code, &error)
+    }
+}
