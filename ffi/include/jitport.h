@@ -2,9 +2,11 @@
 //
 // - A function returns a status: 0 for success. jitport_last_error() tells why one failed. Outputs
 //   come last and overlap no input. After a failure they are null or zero, unless it says otherwise.
-// - A null pointer is an error, except for options, for an empty array, and to a _free function.
-// - A struct that starts with `size` may grow. Zero it and set that to its sizeof. A field that is
-//   zero takes its default. The struct is copied; its `context` must last as long as the handle.
+// - A null pointer is an error, except for options that need no field set, for an empty array, and
+//   to a _free function.
+// - A struct that starts with `size` may grow; the others never change. Zero it and set that to its
+//   sizeof, in each item of an array too. A field that is zero takes its default. The struct is
+//   copied; its `context` must last as long as the handle.
 // - Any number of threads may share a handle that a function takes as const. Other handles are for
 //   one call at a time. A handle is freed only after the other calls with it have returned.
 // - A descriptor is duplicated. The caller still closes its own.
@@ -136,8 +138,8 @@ typedef struct jitport_heap_options {
   size_t size;
   // The only strategy to try. The default is the best that the host allows.
   jitport_strategy strategy;
-  // The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64
-  // MiB.
+  // The most address space to take, which is cut to 2 GiB. The default is 1 GiB, or on a 32-bit
+  // host 64 MiB.
   size_t range_len;
   // The most bytes to commit. There is no default.
   size_t budget;
@@ -200,6 +202,10 @@ typedef struct jitport_slab_map_options {
 
 // A part of a slab with one access and one lifetime.
 typedef struct jitport_segment {
+  // `sizeof(jitport_segment)`.
+  size_t size;
+  // `JITPORT_ACCESS_` and `JITPORT_SEGMENT_` bits.
+  uint32_t flags;
   // Where it starts: on a page boundary.
   void *address;
   // Its length.
@@ -208,8 +214,6 @@ typedef struct jitport_segment {
   const void *content;
   // The length of that.
   size_t content_len;
-  // `JITPORT_ACCESS_` and `JITPORT_SEGMENT_` bits.
-  uint32_t flags;
 } jitport_segment;
 
 // LLVM's wrapper function. It borrows its arguments, and its caller owns the result.
@@ -228,6 +232,8 @@ typedef struct jitport_action {
 
 // Something to do once a region is in place, and how to undo it.
 typedef struct jitport_action_pair {
+  // `sizeof(jitport_action_pair)`.
+  size_t size;
   // Runs once the segments have their contents and access.
   struct jitport_action finalize;
   // Runs before the segments go, unless `finalize` failed.
@@ -338,15 +344,15 @@ typedef struct jitport_device_server_options {
   uint32_t flags;
   // The most ports for one image. By default there is one for each resident wave.
   uint32_t max_ports;
-  // The most bytes that one lane may send at once. The default is 64 MiB.
-  uint32_t max_stream;
+  // The most bytes that one lane may send at once, below 4 GiB. The default is 64 MiB.
+  size_t max_stream;
   // The most bytes that all open exchanges hold together, beyond 16 KiB each. The default is 1
   // GiB.
   size_t max_buffered;
-  // How long to wait for a wave in the middle of an exchange. The default is 10 s.
-  uint64_t patience_ns;
   // The directory beneath which the device may use files. By default it may use none.
   const char *directory;
+  // How long to wait for a wave in the middle of an exchange. The default is 10 s.
+  uint64_t patience_ns;
 } jitport_device_server_options;
 #endif
 
@@ -550,7 +556,7 @@ jitport_status jitport_draft_new(const struct jitport_heap *heap,
                                  struct jitport_draft **draft,
                                  const void **address);
 
-// Copies bytes to `offset`: all of them, or none.
+// Copies bytes to `offset`: all of them, or none. They must not lie in the draft itself.
 jitport_status jitport_draft_write(struct jitport_draft *draft,
                                    size_t offset,
                                    const void *bytes,
@@ -671,7 +677,8 @@ jitport_status jitport_executor_add_symbol(struct jitport_executor *executor,
                                            const char *name,
                                            const void *address);
 
-// Serves one controller until the connection ends, and then frees what it has loaded.
+// Serves one controller until the connection ends, and then frees what it has loaded. An executor
+// serves once: unless an argument was refused, another try is `JITPORT_ERROR_CLOSED`.
 //
 // On Linux its calls run on other threads. If some outlast the grace, the result is
 // `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The

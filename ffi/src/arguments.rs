@@ -2,12 +2,14 @@
 
 use core::ffi::{CStr, c_char, c_void};
 use core::mem::MaybeUninit;
+use core::ops::RangeInclusive;
 use core::slice;
 
 use crate::status::{Failure, Result};
 
-/// No struct will grow this large, so a larger size was never set.
-const LARGEST_STRUCT: usize = 4096;
+/// A struct has more than its size, which catches the `sizeof` of a pointer. None will grow past
+/// the end of this, so a larger size was never set.
+const STRUCT_SIZES: RangeInclusive<usize> = 2 * size_of::<usize>()..=4096;
 
 #[inline]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
@@ -62,6 +64,11 @@ pub(crate) unsafe fn utf8<'a>(text: *const c_char, name: &str) -> Result<&'a str
     text.to_str().map_err(|_| Failure::invalid(format_args!("{name} is not UTF-8")))
 }
 
+/// A length that the protocol has 32 bits for.
+pub(crate) fn narrow(len: usize, name: &str) -> Result<u32> {
+    len.try_into().map_err(|_| Failure::invalid(format_args!("{name} is 4 GiB or more")))
+}
+
 /// Applies an option to `builder`, unless it is zero.
 pub(crate) fn unless_zero<B, T: Default + PartialEq>(
     builder: B,
@@ -73,8 +80,8 @@ pub(crate) fn unless_zero<B, T: Default + PartialEq>(
 
 /// A struct that may be shorter or longer in the caller's version of the header.
 ///
-/// A new field goes at the end and leaves no padding, which C need not zero and an older library
-/// would take for a field that is set.
+/// It ends without padding, and a new field goes at the end and adds none. C need not zero padding,
+/// which a library of another version would take for a field that is set.
 ///
 /// # Safety
 ///
@@ -114,6 +121,32 @@ pub(crate) unsafe trait Growing: Sized {
         unsafe { Self::read(from, name) }
     }
 
+    /// [Reads](Self::read) each item of an array, which may be null if it is empty.
+    ///
+    /// # Safety
+    ///
+    /// As for `read`, for as long as the result is used.
+    unsafe fn read_each(
+        items: *const Self,
+        count: usize,
+        name: &str,
+    ) -> Result<impl ExactSizeIterator<Item = Result<Self>>> {
+        let mut stride = 0;
+        if count > 0 {
+            not_null(items, name)?;
+            // SAFETY: the caller's promise.
+            stride = unsafe { stated_size(items, name) }?;
+        }
+        // SAFETY: the caller's promise.
+        Ok((0..count).map(move |index| unsafe {
+            let item = items.byte_add(index * stride);
+            if item.cast::<usize>().read() != stride {
+                return Err(Failure::invalid(format_args!("{name}[{index}].size is not {stride}")));
+            }
+            Self::read(item, name)
+        }))
+    }
+
     /// Fills what the caller's version has, and keeps its size. Fields that ours lacks become zero.
     ///
     /// # Safety
@@ -139,7 +172,7 @@ pub(crate) unsafe trait Growing: Sized {
 unsafe fn stated_size<T>(growing: *const T, name: &str) -> Result<usize> {
     // SAFETY: the caller's promise.
     let size = unsafe { growing.cast::<usize>().read() };
-    if (1..=LARGEST_STRUCT).contains(&size) && size.is_multiple_of(size_of::<usize>()) {
+    if STRUCT_SIZES.contains(&size) && size.is_multiple_of(size_of::<usize>()) {
         Ok(size)
     } else {
         Err(Failure::invalid(format_args!("{name}->size is {size}; set it to sizeof *{name}")))

@@ -89,7 +89,7 @@ pub unsafe extern "C" fn jitport_draft_new(
     })
 }
 
-/// Copies bytes to `offset`: all of them, or none.
+/// Copies bytes to `offset`: all of them, or none. They must not lie in the draft itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_draft_write(
     draft: Option<&mut jitport_draft>,

@@ -46,8 +46,8 @@ pub struct jitport_heap_options {
     pub size: usize,
     /// The only strategy to try. The default is the best that the host allows.
     pub strategy: jitport_strategy,
-    /// The most address space to take, up to 2 GiB. The default is 1 GiB, or on a 32-bit host 64
-    /// MiB.
+    /// The most address space to take, which is cut to 2 GiB. The default is 1 GiB, or on a 32-bit
+    /// host 64 MiB.
     pub range_len: usize,
     /// The most bytes to commit. There is no default.
     pub budget: usize,

@@ -46,6 +46,10 @@ pub const JITPORT_SEGMENT_IN_PLACE: u32 = 16;
 /// A part of a slab with one access and one lifetime.
 #[repr(C)]
 pub struct jitport_segment {
+    /// `sizeof(jitport_segment)`.
+    pub size: usize,
+    /// `JITPORT_ACCESS_` and `JITPORT_SEGMENT_` bits.
+    pub flags: u32,
     /// Where it starts: on a page boundary.
     pub address: *mut c_void,
     /// Its length.
@@ -54,9 +58,10 @@ pub struct jitport_segment {
     pub content: *const c_void,
     /// The length of that.
     pub content_len: usize,
-    /// `JITPORT_ACCESS_` and `JITPORT_SEGMENT_` bits.
-    pub flags: u32,
 }
+
+// SAFETY: it is `repr(C)`, and starts with its size.
+unsafe impl Growing for jitport_segment {}
 
 /// A call of a wrapper function. It fails if the result is an out-of-band error, or LLVM's `Error`
 /// with a message. No lock is held while it runs, so it may use the map, but not free it.
@@ -73,11 +78,16 @@ pub struct jitport_action {
 /// Something to do once a region is in place, and how to undo it.
 #[repr(C)]
 pub struct jitport_action_pair {
+    /// `sizeof(jitport_action_pair)`.
+    pub size: usize,
     /// Runs once the segments have their contents and access.
     pub finalize: jitport_action,
     /// Runs before the segments go, unless `finalize` failed.
     pub dealloc: jitport_action,
 }
+
+// SAFETY: it is `repr(C)`, and starts with its size.
+unsafe impl Growing for jitport_action_pair {}
 
 impl jitport_segment {
     /// # Safety
@@ -207,10 +217,13 @@ pub unsafe extern "C" fn jitport_slab_map_initialize(
     // SAFETY: C1.
     guard(|| unsafe {
         let (key, map) = (output(key, "key")?, required(map, "map")?);
-        let segments = array(segments, segment_count, "segments")?.iter().map(|it| it.checked());
-        let actions = array(actions, action_count, "actions")?.iter().map(|pair| {
-            Ok(ActionPair { finalize: pair.finalize.checked()?, dealloc: pair.dealloc.checked()? })
-        });
+        let segments = jitport_segment::read_each(segments, segment_count, "segments")?;
+        let segments = segments.map(|segment| segment?.checked());
+        let actions =
+            jitport_action_pair::read_each(actions, action_count, "actions")?.map(|pair| {
+                let jitport_action_pair { finalize, dealloc, .. } = pair?;
+                Ok(ActionPair { finalize: finalize.checked()?, dealloc: dealloc.checked()? })
+            });
         *key =
             map.0.initialize(&Scratch::collect(segments)?, &Scratch::collect(actions)?)?.as_ptr();
         Ok(())

@@ -15,7 +15,7 @@ use jitport::device::{
 
 use self::exchange::jitport_exchange;
 use self::image::jitport_image;
-use crate::arguments::{Context, Growing, c_string, output, required, unless_zero};
+use crate::arguments::{Context, Growing, c_string, narrow, output, required, unless_zero};
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;
 
@@ -58,15 +58,15 @@ pub struct jitport_device_server_options {
     pub flags: u32,
     /// The most ports for one image. By default there is one for each resident wave.
     pub max_ports: u32,
-    /// The most bytes that one lane may send at once. The default is 64 MiB.
-    pub max_stream: u32,
+    /// The most bytes that one lane may send at once, below 4 GiB. The default is 64 MiB.
+    pub max_stream: usize,
     /// The most bytes that all open exchanges hold together, beyond 16 KiB each. The default is 1
     /// GiB.
     pub max_buffered: usize,
-    /// How long to wait for a wave in the middle of an exchange. The default is 10 s.
-    pub patience_ns: u64,
     /// The directory beneath which the device may use files. By default it may use none.
     pub directory: *const c_char,
+    /// How long to wait for a wave in the middle of an exchange. The default is 10 s.
+    pub patience_ns: u64,
 }
 
 // SAFETY: it is `repr(C)`, and starts with its size.
@@ -87,7 +87,11 @@ impl jitport_device_server_options {
         let mut options =
             Options::new().join_liboffload(self.flags & JITPORT_DEVICE_NO_LIBOFFLOAD == 0);
         options = unless_zero(options, self.max_ports, Options::max_ports);
-        options = unless_zero(options, self.max_stream, Options::max_stream);
+        options = unless_zero(
+            options,
+            narrow(self.max_stream, "options->max_stream")?,
+            Options::max_stream,
+        );
         options = unless_zero(options, self.max_buffered, Options::max_buffered);
         options = unless_zero(options, Duration::from_nanos(self.patience_ns), Options::patience);
         let (context, Some(log)) = (Context::new(self.context), self.log) else {

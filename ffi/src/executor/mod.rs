@@ -184,7 +184,8 @@ pub unsafe extern "C" fn jitport_executor_add_symbol(
     })
 }
 
-/// Serves one controller until the connection ends, and then frees what it has loaded.
+/// Serves one controller until the connection ends, and then frees what it has loaded. An executor
+/// serves once: unless an argument was refused, another try is `JITPORT_ERROR_CLOSED`.
 ///
 /// On Linux its calls run on other threads. If some outlast the grace, the result is
 /// `JITPORT_ERROR_BUSY`: their memory stays until they return, and they may still `log`. The

@@ -8,7 +8,7 @@ use jitport_core::ports::Handled;
 use jitport_core::ports::ring::{ClientId, Handler, Request, RingError};
 
 use super::{ports, status_for};
-use crate::arguments::{Growing, array, output, required};
+use crate::arguments::{Growing, array, narrow, output, required};
 use crate::host::nanoseconds;
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;
@@ -62,7 +62,7 @@ unsafe impl Send for jitport_ring_server_options {}
 
 impl jitport_ring_server_options {
     pub(super) fn max_message(&self) -> Result<u32> {
-        self.max_message.try_into().map_err(|_| Failure::invalid("max_message is 4 GiB or more"))
+        narrow(self.max_message, "options->max_message")
     }
 }
 

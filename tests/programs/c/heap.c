@@ -92,6 +92,8 @@ static void limits_are_errors(void) {
 static void structs_of_other_versions_are_understood(void) {
   jitport_heap *heap;
   FAILS(INVALID, "set it to sizeof *options", jitport_heap_new(&(jitport_heap_options){0}, &heap));
+  jitport_heap_options *by_pointer = &(jitport_heap_options){sizeof by_pointer, .budget = 1};
+  FAILS(INVALID, "set it to sizeof *options", jitport_heap_new(by_pointer, &heap));
   FAILS(INVALID, "9 is not a strategy",
         jitport_heap_new(SIZED(jitport_heap_options, .strategy = 9), &heap));
 

@@ -1,7 +1,9 @@
 // The slab map.
 #include "notes.h"
 
-#define PAIR(finalize, dealloc) {{note, finalize, 1}, {note, dealloc, 1}}
+#define ACTIONS(...) {sizeof(jitport_action_pair), __VA_ARGS__}
+#define PAIR(finalize, dealloc) ACTIONS({note, finalize, 1}, {note, dealloc, 1})
+#define SEGMENT(...) (jitport_segment){sizeof(jitport_segment), __VA_ARGS__}
 
 static jitport_slab_map *map;
 
@@ -18,21 +20,20 @@ static jitport_status load(jitport_segment segment, jitport_action_pair *actions
   return status;
 }
 
-static jitport_segment page_at(char *address) {
-  return (jitport_segment){address, PAGE, .flags = CODE};
-}
+static jitport_segment page_at(char *address) { return SEGMENT(CODE, address, PAGE); }
 
 static void a_region_lives_between_its_actions(void) {
   char *base = reserve(4 * PAGE);
   memcpy(base + 3 * PAGE, RETURNING(2), 6);
   jitport_segment segments[] = {
-      {base, 8, "scaffold", 8, JITPORT_ACCESS_READ | JITPORT_SEGMENT_FINALIZE_ONLY},
-      {base + PAGE, 6, RETURNING(1), 6, CODE},
-      {base + 2 * PAGE, 100, "data", 4, JITPORT_ACCESS_READ | JITPORT_ACCESS_WRITE},
-      {base + 3 * PAGE, 6, NULL, 0, CODE | JITPORT_SEGMENT_IN_PLACE},
+      SEGMENT(JITPORT_ACCESS_READ | JITPORT_SEGMENT_FINALIZE_ONLY, base, 8, "scaffold", 8),
+      SEGMENT(CODE, base + PAGE, 6, RETURNING(1), 6),
+      SEGMENT(JITPORT_ACCESS_READ | JITPORT_ACCESS_WRITE, base + 2 * PAGE, 100, "data", 4),
+      SEGMENT(CODE | JITPORT_SEGMENT_IN_PLACE, base + 3 * PAGE, 6),
   };
   char mark = 'A';
-  jitport_action_pair actions[] = {PAIR("a", &mark), {{note, "b", 1}, {0}}, {{0}, {note, "C", 1}}};
+  jitport_action_pair actions[] = {PAIR("a", &mark), ACTIONS(.finalize = {note, "b", 1}),
+                                   ACTIONS(.dealloc = {note, "C", 1})};
   void *key;
   OK(jitport_slab_map_initialize(map, segments, 4, actions, 3, &key));
   mark = 'x';
@@ -55,18 +56,38 @@ static void a_failed_request_is_undone(void) {
   CHECK(noted("a!A?"));
 
   FAILS(INVALID, "page boundary", load(page_at(base + 1), actions, 1));
-  FAILS(INVALID, "outside", load((jitport_segment){base, 2 * PAGE, .flags = CODE}, actions, 1));
-  FAILS(INVALID, "wraps", load((jitport_segment){base, SIZE_MAX, .flags = CODE}, actions, 1));
-  FAILS(INVALID, "unknown flags", load((jitport_segment){base, 1, .flags = 32}, actions, 1));
-  FAILS(INVALID, "content is null", load((jitport_segment){base, 1, NULL, 1, CODE}, actions, 1));
-  jitport_segment both = {base, 1, "x", 1, JITPORT_SEGMENT_IN_PLACE};
-  FAILS(INVALID, "in place", load(both, actions, 1));
+  FAILS(INVALID, "outside", load(SEGMENT(CODE, base, 2 * PAGE), actions, 1));
+  FAILS(INVALID, "wraps", load(SEGMENT(CODE, base, SIZE_MAX), actions, 1));
+  FAILS(INVALID, "unknown flags", load(SEGMENT(32, base, 1), actions, 1));
+  FAILS(INVALID, "content is null", load(SEGMENT(CODE, base, 1, NULL, 1), actions, 1));
+  FAILS(INVALID, "in place", load(SEGMENT(JITPORT_SEGMENT_IN_PLACE, base, 1, "x", 1), actions, 1));
   CHECK(noted(""));
 
   // Every address is tried, whatever happens to the others.
   OK(load(page_at(base), (jitport_action_pair[]){PAIR("a", "!")}, 1));
   FAILS(NOT_LIVE, "out of band", jitport_slab_map_release(map, (void *[]){base, &base}, 2));
   CHECK(noted("a!") && !has_access(base, "r-x"));
+}
+
+static void arrays_of_a_later_version_are_understood(void) {
+  char *base = reserve(2 * PAGE);
+  struct { jitport_segment known; size_t later; } segments[] = {
+      {{sizeof *segments, CODE, base, 6, RETURNING(1), 6}},
+      {{0, CODE, base + PAGE, 6, RETURNING(2), 6}, 1},
+  };
+  struct { jitport_action_pair known; size_t later; } actions[] = {
+      {{sizeof *actions, {note, "a", 1}}},
+      {{sizeof *actions, {note, "b", 1}}},
+  };
+  void *key;
+#define LOAD jitport_slab_map_initialize(map, &segments->known, 2, &actions->known, 2, &key)
+  FAILS(INVALID, "segments[1].size is not", LOAD);
+  segments[1].known.size = sizeof *segments;
+  FAILS(INVALID, "this version lacks", LOAD);
+  segments[1].later = 0;
+  OK(LOAD);
+  CHECK(noted("ab") && call(base) == 1 && call(base + PAGE) == 2);
+  OK(jitport_slab_map_release(map, &key, 1));
 }
 
 static void a_detached_map_keeps_its_regions_until_it_is_freed(void) {
@@ -86,6 +107,7 @@ int main(void) {
     OK(jitport_slab_map_new(options[index], &map));
     a_region_lives_between_its_actions();
     a_failed_request_is_undone();
+    arrays_of_a_later_version_are_understood();
     a_detached_map_keeps_its_regions_until_it_is_freed();
   }
   map = NULL; // So that a leak is seen.
