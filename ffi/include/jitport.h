@@ -1,7 +1,7 @@
 // jitport, the run-time half of a JIT compiler.
 //
 // - A function returns a status: 0 for success. jitport_last_error() tells why one failed. Outputs
-//   come last and overlap no input. After a failure they are null or zero, unless it says otherwise.
+//   come last and overlap no input. A failure leaves them null or zero, unless it says otherwise.
 // - A null pointer is an error, except for options that need no field set, for an empty array, and
 //   to a _free function.
 // - A struct that starts with `size` may grow; the others never change. Zero it and set that to its
@@ -767,7 +767,8 @@ jitport_status jitport_ring_client_free(struct jitport_ring_client *client);
 
 #if !defined(JITPORT_HOSTED)
 // Lays out a port for one client in `memory`, which is best aligned to 64 and must outlive the
-// server. It takes two rings and 256 bytes. Call it while the server is not being run.
+// server. It takes two rings and 256 bytes. Call it while the server is not being run. A full
+// server gives `JITPORT_ERROR_OVER_LIMIT`, and one that has stopped `JITPORT_ERROR_CLOSED`.
 jitport_status jitport_ring_server_attach_memory(const struct jitport_ring_server *server,
                                                  void *memory,
                                                  size_t len);
@@ -781,8 +782,9 @@ jitport_status jitport_ring_client_new_in_memory(void *memory,
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Offers a port to whoever holds the other end of a Unix socket, without waiting. If the server is
-// being run, only the client learns of a refusal.
+// Offers a port to whoever holds the other end of a Unix socket, without waiting. A full server
+// gives both sides `JITPORT_ERROR_OVER_LIMIT`, and one that has stopped `JITPORT_ERROR_CLOSED`.
+// While it is being run, only the client learns of a refusal.
 jitport_status jitport_ring_server_attach(const struct jitport_ring_server *server, int socket);
 #endif
 

@@ -3,6 +3,7 @@
 use core::ffi::c_int;
 use std::io::{self, ErrorKind};
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use crate::status::*;
 
@@ -20,6 +21,15 @@ pub(crate) fn duplicate(fd: c_int, name: &str) -> Result<OwnedFd> {
     }
 }
 
+/// A [`duplicate`] of a Unix socket. No other kind can carry a ring's memory.
+pub(crate) fn unix_socket(fd: c_int, name: &str) -> Result<UnixStream> {
+    let socket = UnixStream::from(duplicate(fd, name)?);
+    match socket.local_addr() {
+        Ok(_) => Ok(socket),
+        Err(_) => Err(Failure::invalid(format_args!("{name} ({fd}) is not a Unix socket"))),
+    }
+}
+
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         let code = error.raw_os_error().unwrap_or(0);
@@ -32,6 +42,9 @@ impl From<io::Error> for Failure {
             (_, ErrorKind::BrokenPipe) => JITPORT_ERROR_CLOSED,
             (_, ErrorKind::ConnectionReset) => JITPORT_ERROR_PEER,
             (1.., _) => return Self::refused(code, error),
+            // These are how a ring server that has stopped, or is full, turns a client away.
+            (_, ErrorKind::ConnectionAborted) => JITPORT_ERROR_CLOSED,
+            (_, ErrorKind::QuotaExceeded) => JITPORT_ERROR_OVER_LIMIT,
             (_, ErrorKind::InvalidInput) => JITPORT_ERROR_INVALID,
             (_, ErrorKind::InvalidData | ErrorKind::UnexpectedEof) => JITPORT_ERROR_PEER,
             _ => JITPORT_ERROR_REFUSED,

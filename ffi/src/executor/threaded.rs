@@ -14,7 +14,7 @@ use jitport::{Descriptors, PlatformError, Transport};
 
 use super::{has_served, jitport_channel, jitport_executor, jitport_executor_options, judge, take};
 use crate::arguments::{required, unless_zero};
-use crate::descriptor::duplicate;
+use crate::descriptor::{duplicate, unix_socket};
 use crate::status::*;
 
 /// # Safety
@@ -166,10 +166,10 @@ pub unsafe extern "C" fn jitport_executor_serve_stream(
     socket: c_int,
 ) -> jitport_status {
     guard(|| {
-        let (executor, socket) = (required(executor, "executor")?, duplicate(socket, "socket")?);
+        let (executor, socket) = (required(executor, "executor")?, unix_socket(socket, "socket")?);
         // A controller must not be offered a stream that no one will serve.
         executor.0.as_ref().ok_or_else(has_served)?;
-        let stream = RingStream::offer(socket.into())?;
+        let stream = RingStream::offer(socket)?;
         // SAFETY: C4.
         unsafe { serve_on(take(executor)?, stream) }
     })

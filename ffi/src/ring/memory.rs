@@ -121,7 +121,8 @@ unsafe fn region(memory: *mut c_void, len: usize) -> Result<Region> {
 }
 
 /// Lays out a port for one client in `memory`, which is best aligned to 64 and must outlive the
-/// server. It takes two rings and 256 bytes. Call it while the server is not being run.
+/// server. It takes two rings and 256 bytes. Call it while the server is not being run. A full
+/// server gives `JITPORT_ERROR_OVER_LIMIT`, and one that has stopped `JITPORT_ERROR_CLOSED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_ring_server_attach_memory(
     server: Option<&jitport_ring_server>,
@@ -136,7 +137,7 @@ pub unsafe extern "C" fn jitport_ring_server_attach_memory(
                 if server.stop.is_interrupted() {
                     return Err(stopped());
                 } else if ports.clients() >= server.max_clients {
-                    return Err(Failure::new(JITPORT_ERROR_REFUSED, "the server is full"));
+                    return Err(Failure::new(JITPORT_ERROR_OVER_LIMIT, "the server is full"));
                 }
                 let port = Port::create(region, server.limits_for(region));
                 ports.attach(port.map_err(Failure::invalid)?, HOST)?;

@@ -2,7 +2,7 @@
 
 use core::ffi::c_int;
 use core::time::Duration;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(super) use jitport::ring::Client as ClientEnd;
@@ -11,7 +11,7 @@ use jitport::ring::{self, Handle, Options};
 use super::client::jitport_ring_client;
 use super::server::{jitport_ring_server, jitport_ring_server_options};
 use crate::arguments::{output, required, unless_zero};
-use crate::descriptor::duplicate;
+use crate::descriptor::unix_socket;
 use crate::owned::into_handle;
 use crate::status::*;
 
@@ -50,8 +50,9 @@ impl ServerEnd {
     }
 }
 
-/// Offers a port to whoever holds the other end of a Unix socket, without waiting. If the server is
-/// being run, only the client learns of a refusal.
+/// Offers a port to whoever holds the other end of a Unix socket, without waiting. A full server
+/// gives both sides `JITPORT_ERROR_OVER_LIMIT`, and one that has stopped `JITPORT_ERROR_CLOSED`.
+/// While it is being run, only the client learns of a refusal.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_attach(
     server: Option<&jitport_ring_server>,
@@ -59,7 +60,7 @@ pub extern "C" fn jitport_ring_server_attach(
 ) -> jitport_status {
     guard(|| {
         let ports = &required(server, "server")?.ports;
-        let socket = duplicate(socket, "socket")?.into();
+        let socket = unix_socket(socket, "socket")?;
         match ports.server.try_lock() {
             Ok(mut server) => drop(server.attach(socket)?),
             Err(_) => ports.handle.attach(socket),
@@ -76,8 +77,8 @@ pub extern "C" fn jitport_ring_server_listen(
     listener: c_int,
 ) -> jitport_status {
     guard(|| {
-        let (server, listener) = (required(server, "server")?, duplicate(listener, "listener")?);
-        server.hold(|ports| Ok(ports.lock().listen(listener.into())?))
+        let (server, listener) = (required(server, "server")?, unix_socket(listener, "listener")?);
+        server.hold(|ports| Ok(ports.lock().listen(OwnedFd::from(listener).into())?))
     })
 }
 
@@ -105,7 +106,7 @@ pub extern "C" fn jitport_ring_client_new(
 ) -> jitport_status {
     guard(|| {
         let handle = output(client, "client")?;
-        let client = ClientEnd::over(duplicate(socket, "socket")?.into())?;
+        let client = ClientEnd::over(unix_socket(socket, "socket")?)?;
         *handle = into_handle(jitport_ring_client::new(client))?;
         Ok(())
     })

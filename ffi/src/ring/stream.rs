@@ -9,7 +9,7 @@ use jitport::Transport;
 use jitport::ring::RingStream;
 
 use crate::arguments::{array, output, required};
-use crate::descriptor::duplicate;
+use crate::descriptor::unix_socket;
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;
 
@@ -24,7 +24,7 @@ fn new(
 ) -> jitport_status {
     guard(|| {
         let handle = output(stream, "stream")?;
-        *handle = into_handle(jitport_stream(open(duplicate(socket, "socket")?.into())?))?;
+        *handle = into_handle(jitport_stream(open(unix_socket(socket, "socket")?)?))?;
         Ok(())
     })
 }

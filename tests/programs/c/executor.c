@@ -47,7 +47,7 @@ static jitport_status serve(line *l, const char *how) {
   FAILS(INVALID, "UTF-8", jitport_executor_add_symbol(executor, "\xff", (void *)shout));
   l->interrupt = eventfd(0, 0);
   // A channel that cannot be opened does not use the executor up.
-  FAILS(REFUSED, "non-socket", jitport_executor_serve_stream(executor, l->interrupt));
+  FAILS(INVALID, "not a Unix socket", jitport_executor_serve_stream(executor, l->interrupt));
   FAILS(REFUSED, "input (-1)", jitport_executor_serve_descriptors(executor, -1, -1));
   jitport_channel *channel = SIZED(jitport_channel, .context = l, .read = read_line,
                                    .write = write_line, .interrupt = interrupt_line);

@@ -107,7 +107,7 @@ static void a_ring_is_served_to_another_process(void) {
   enum { LEN = 16384 };
   char *memory =
       (char *)kernel(__NR_mmap, 0, LEN, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1);
-  jitport_ring_server_options options = {.size = sizeof options, .handler = echo};
+  jitport_ring_server_options options = {.size = sizeof options, .handler = echo, .max_clients = 1};
   jitport_ring_client *client;
   CHECK(jitport_ring_client_new_in_memory(memory, LEN, &client) == JITPORT_ERROR_INVALID);
   CHECK(jitport_ring_server_new(&options, &server) == JITPORT_OK);
@@ -115,11 +115,13 @@ static void a_ring_is_served_to_another_process(void) {
   CHECK(jitport_ring_server_attach_memory(server, memory + 1, LEN - 1) == JITPORT_ERROR_INVALID);
   CHECK(jitport_ring_server_attach_memory(server, memory, 64) == JITPORT_ERROR_INVALID);
   CHECK(jitport_ring_server_attach_memory(server, memory, LEN) == JITPORT_OK);
+  CHECK(jitport_ring_server_attach_memory(server, memory, LEN) == JITPORT_ERROR_OVER_LIMIT);
   long child = kernel(__NR_fork, 0, 0, 0, 0, 0);
   if (child == 0) call_the_parent(memory, LEN);
   int status = -1;
   CHECK(jitport_ring_server_run(server) == JITPORT_OK);
   CHECK(kernel(__NR_wait4, child, (long)&status, 0, 0, 0) == child && status == 0);
+  CHECK(jitport_ring_server_attach_memory(server, memory, LEN) == JITPORT_ERROR_CLOSED);
   CHECK(jitport_ring_server_free(server) == JITPORT_OK);
 }
 

@@ -170,6 +170,36 @@ static void a_client_outlives_a_server_that_never_answers(void) {
   FAILS(INVALID, "power of two", jitport_ring_server_new(odd, &s.server));
 }
 
+static void a_server_that_is_full_or_has_stopped_says_so_to_both(void) {
+  int ends[3][2];
+  jitport_ring_server *server;
+  jitport_ring_client *client;
+  for (int pair = 0; pair < 3; pair++) CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends[pair]) == 0);
+  OK(jitport_ring_server_new(
+      SIZED(jitport_ring_server_options, .handler = handle, .max_clients = 1), &server));
+  OK(jitport_ring_server_attach(server, ends[0][0]));
+  FAILS(OVER_LIMIT, "limit of clients", jitport_ring_server_attach(server, ends[1][0]));
+  FAILS(OVER_LIMIT, "limit of clients", jitport_ring_client_new(ends[1][1], &client));
+  OK(jitport_ring_server_stop(server) || jitport_ring_server_run(server));
+  FAILS(CLOSED, "stopped", jitport_ring_server_attach(server, ends[2][0]));
+  FAILS(CLOSED, "stopped", jitport_ring_client_new(ends[2][1], &client));
+  OK(jitport_ring_server_free(server));
+}
+
+static void only_a_unix_socket_is_taken(void) {
+  int ends[2];
+  state s;
+  jitport_ring_client *client;
+  jitport_stream *stream;
+  start(&s);
+  CHECK(pipe(ends) == 0);
+  FAILS(INVALID, "is not a Unix socket", jitport_ring_server_attach(s.server, ends[1]));
+  FAILS(INVALID, "listener (", jitport_ring_server_listen(s.server, ends[0]));
+  FAILS(INVALID, "is not a Unix socket", jitport_ring_client_new(ends[0], &client));
+  FAILS(INVALID, "is not a Unix socket", jitport_stream_offer(ends[1], &stream));
+  OK(jitport_ring_server_free(s.server));
+}
+
 static void *stop(void *server) {
   OK(jitport_ring_server_stop(server));
   return NULL;
@@ -233,6 +263,8 @@ int main(void) {
   a_server_runs_until_its_handler_stops_it();
   an_event_loop_sees_a_client_come_and_die();
   a_client_outlives_a_server_that_never_answers();
+  a_server_that_is_full_or_has_stopped_says_so_to_both();
+  only_a_unix_socket_is_taken();
   a_server_is_freed_while_another_thread_stops_it();
   a_handshake_that_fails_says_how();
   a_stream_is_read_to_its_end();
