@@ -11,12 +11,13 @@ use jitport_tests::tests;
 use jitport_tests::tools::{CLANG, GCC, LLVM_NM, Tool};
 use jitport_tests::workshop::{Workshop, source};
 
+use crate::listing::{declarations, header};
+
 const CBINDGEN: Tool = Tool::program("cbindgen", "cbindgen-web");
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         it_is_what_cbindgen_makes,
-        programs_that_are_already_compiled_keep_working,
         the_shared_library_exports_what_it_declares,
         a_c_program_calls_each_function,
         the_installer_stages_files_for_a_prefix_with_a_space,
@@ -25,58 +26,13 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests
 }
 
-fn header() -> String {
-    fs::read_to_string(crate_folder().join("include/jitport.h")).unwrap()
-}
-
 fn words(code: &str) -> impl Iterator<Item = &str> {
     code.split(|it: char| !it.is_alphanumeric() && it != '_')
 }
 
-/// The functions that `code`, which is the header, declares.
-fn functions(code: &str) -> BTreeSet<&str> {
-    let starts =
-        |line: &&str| line.starts_with(char::is_alphabetic) && !line.starts_with("typedef");
-    code.lines().filter(starts).filter_map(|line| words(line.split_once('(')?.0).last()).collect()
-}
-
 fn it_is_what_cbindgen_makes() -> Outcome {
     let made = stdout_of(CBINDGEN.command()?.current_dir(crate_folder()));
-    assert!(made == header(), "in ffi/, run: cbindgen --output include/jitport.h");
-    Ok(())
-}
-
-/// Each line of `abi.txt` is a promise, which later headers only add to.
-fn programs_that_are_already_compiled_keep_working() -> Outcome {
-    let mut code = String::from("#include <jitport.h>\n");
-    let mut hold = |claim: String| code += &format!("_Static_assert({claim}, \"\");\n");
-    let (promises, header) = (fs::read_to_string(source("abi.txt")).unwrap(), header());
-    for line in promises.lines().filter(|line| !line.starts_with('#')) {
-        let (name, rest) = line.split_once(' ').unwrap();
-        if name.starts_with("JITPORT_") {
-            hold(format!("{name} == {rest}"));
-            continue;
-        }
-        let (size, fields) = rest.split_once(' ').unwrap();
-        hold(format!("sizeof({name}) {size}"));
-        for (field, offset) in fields.split(' ').map(|it| it.split_once('@').unwrap()) {
-            hold(format!("offsetof({name}, {field}) == {offset}"));
-        }
-    }
-    let promised = BTreeSet::from_iter(words(&promises));
-    for line in header.lines() {
-        let constant = line.strip_prefix("#define ").and_then(|it| it.split_once(' '));
-        let fields = line.strip_prefix("typedef struct ").and_then(|it| it.split_once(" {"));
-        assert!(constant.or(fields).is_none_or(|(name, _)| promised.contains(name)), "add {line}");
-    }
-
-    // The preprocessor's conditions would hide one library's structs from the other.
-    let both = header.replace("#if !defined(JITPORT_HOSTED)", "#if 1");
-    let workshop = Workshop::new();
-    workshop.write("jitport.h", both);
-    let mut clang = CLANG.command()?;
-    clang.args(["-fsyntax-only", "-I"]).arg(workshop.path());
-    stdout_of(clang.arg(workshop.write("abi.c", code)));
+    assert!(made == header("jitport.h"), "in ffi/, run: cbindgen --output include/jitport.h");
     Ok(())
 }
 
@@ -97,9 +53,10 @@ fn the_shared_library_exports_what_it_declares() -> Outcome {
     let mut nm = LLVM_NM.command()?;
     nm.args(["--dynamic", "--defined-only", "--just-symbol-name"]);
     let exported = stdout_of(nm.arg(Library::Plain.prefix().join("lib/libjitport_ffi.so")));
-    let mut preprocessor = CLANG.command()?;
-    let hosted = stdout_of(preprocessor.arg("-E").arg(crate_folder().join("include/jitport.h")));
-    assert_eq!(BTreeSet::from_iter(exported.lines()), functions(&hosted));
+    let all = declarations(&header("jitport.h"));
+    let hosted = all.iter().filter(|it| it.library != "freestanding");
+    let declared: BTreeSet<_> = hosted.filter_map(|it| it.function()).collect();
+    assert_eq!(BTreeSet::from_iter(exported.lines()), declared);
     Ok(())
 }
 
@@ -107,8 +64,8 @@ fn a_c_program_calls_each_function() -> Outcome {
     let paths = fs::read_dir(source("c")).unwrap().map(|entry| entry.unwrap().path());
     let real_uses = paths.filter(|path| !path.ends_with("nulls.c"));
     let code: String = real_uses.map(|path| fs::read_to_string(path).unwrap()).collect();
-    let (header, used) = (header(), BTreeSet::from_iter(words(&code)));
-    let declared = functions(&header);
+    let (all, used) = (declarations(&header("jitport.h")), BTreeSet::from_iter(words(&code)));
+    let declared: BTreeSet<_> = all.iter().filter_map(|it| it.function()).collect();
     assert!(declared.contains("jitport_heap_new"));
     assert_eq!(Vec::from_iter(declared.difference(&used)), [&""; 0]);
     Ok(())

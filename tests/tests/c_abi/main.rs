@@ -3,6 +3,7 @@
 mod areas;
 mod freestanding;
 mod header;
+mod listing;
 mod lljit;
 mod manual;
 
@@ -21,6 +22,7 @@ fn main() -> ExitCode {
     }
     harness::run([
         header::tests(),
+        listing::tests(),
         areas::tests(),
         freestanding::tests(),
         lljit::tests(),
