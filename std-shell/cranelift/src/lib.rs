@@ -6,6 +6,9 @@
 //! | [`IsolatedModule`] | the same code in another process, where a crash is an error |
 //! | [`CompiledFunction`] | one function with the caches, exits and assumptions of a runtime |
 //!
+//! Cranelift's types are part of this interface, so use the crates that are re-exported here, or
+//! the same version of them.
+//!
 //! ```
 //! # use cranelift_codegen::Context;
 //! use cranelift_module::{Linkage, Module, default_libcall_names};
@@ -37,6 +40,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("jitport-cranelift needs Linux");
 
+mod crash;
 mod definitions;
 mod error;
 mod graph;
@@ -47,8 +51,9 @@ mod link;
 mod object;
 mod unwind;
 
+pub use crash::Crash;
 pub use error::JitError;
 pub use isa::host_isa;
-pub use isolated::{Crash, IsolatedModule};
+pub use isolated::IsolatedModule;
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};
 pub use {cranelift_codegen, cranelift_frontend, cranelift_module};

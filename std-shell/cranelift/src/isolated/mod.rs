@@ -1,6 +1,6 @@
 //! The module whose code runs in another process.
 
-mod crash;
+mod ending;
 mod executor;
 mod glue;
 mod image;
@@ -17,8 +17,6 @@ use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
 use jitport::Span;
 use jitport::controller::{Launcher, Remote};
-
-pub use crash::Crash;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
@@ -65,6 +63,8 @@ struct Definition {
     object: Object,
     /// Where each fixup leads, once it is finalized.
     bindings: Option<Box<[Binding<Symbol>]>>,
+    /// Its index among the pending, until then.
+    index: usize,
 }
 
 /// What is found anew in each executor.
@@ -80,7 +80,11 @@ impl IsolatedModule {
     /// Starts an executor, and compiles for this CPU with `opt_level` at `speed`.
     ///
     /// The launcher's [options](jitport::controller::Options) set the time and memory limits.
-    pub fn new(launcher: Launcher) -> ModuleResult<Self> {
+    ///
+    /// # Errors
+    ///
+    /// As for [`with_isa`](Self::with_isa).
+    pub fn new(launcher: Launcher) -> Result<Self, JitError> {
         Self::with_isa(launcher, isa::host_isa(&[("opt_level", "speed")])?)
     }
 
@@ -88,7 +92,11 @@ impl IsolatedModule {
     ///
     /// Either way, inline stack probes and frame pointers are turned on, and so are the flags that
     /// allow 128-bit arguments and any number of results.
-    pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> ModuleResult<Self> {
+    ///
+    /// # Errors
+    ///
+    /// If the executor does not start, or runs on another kind of CPU.
+    pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> Result<Self, JitError> {
         let this = Self {
             definitions: Definitions::new(isa::with_flags(&*isa, &FLAGS)?, default_libcall_names()),
             pending: Vec::new(),
@@ -123,6 +131,10 @@ impl IsolatedModule {
 
     /// Opens a shared library in this executor and every later one, so that imports find its
     /// symbols. The C library and libm are there without asking.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Executor`], if the executor cannot open it.
     pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), JitError> {
         let path = path.into();
         self.with_executor(|executor| Ok(executor.open(&path)?))?;
@@ -130,7 +142,11 @@ impl IsolatedModule {
         Ok(())
     }
 
-    /// Links and loads all that was defined since the last time. After an error, all of that is
+    /// Links and loads all that was defined since the last time.
+    ///
+    /// # Errors
+    ///
+    /// If a name is not defined, a relocation does not fit, or the executor fails. All is then
     /// still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         let bindings = self.with_executor(|executor| {
@@ -151,6 +167,11 @@ impl IsolatedModule {
     /// Calls a finalized function, and returns its results.
     ///
     /// Every scalar type will do, and vectors of up to 128 bits. A pointer is an integer.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Crashed`] if the executor ends, [`JitError::Undefined`] if the function is not
+    /// finalized, and [`JitError::Invalid`] if `args` do not fit its signature.
     pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, JitError> {
         let node = self.finalized(FuncOrDataId::Func(function))?;
         let signature = &self.definitions.declarations.get_function_decl(function).signature;
@@ -159,16 +180,28 @@ impl IsolatedModule {
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     pub fn free_function(&mut self, function: FuncId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Func(function))
     }
 
     /// Frees data, as [`free_function`](Self::free_function) does a function.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     pub fn free_data(&mut self, data: DataId) -> Result<(), JitError> {
         self.free(FuncOrDataId::Data(data))
     }
 
     /// Where finalized data lies in the present executor, for its [`Remote`] to read and write.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`] if it is not finalized, or as for [`executor`](Self::executor).
     pub fn data_span(&self, data: DataId) -> Result<Span, JitError> {
         let node = self.finalized(FuncOrDataId::Data(data))?;
         self.with_executor(|executor| {
@@ -177,6 +210,10 @@ impl IsolatedModule {
     }
 
     /// The present executor, for its memory, its process id, or to interrupt a call.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Executor`], if it has ended since the last use or a fresh one does not start.
     pub fn executor(&self) -> Result<Remote, JitError> {
         self.with_executor(|executor| {
             Ok(executor.remote().check().map(|()| executor.remote().clone())?)
@@ -206,8 +243,8 @@ impl IsolatedModule {
     }
 
     fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
-        let name = self.definitions.name(item).into();
-        let node = self.definitions.graph.add(Definition { name, object, bindings: None });
+        let (name, index) = (self.definitions.name(item).into(), self.pending.len());
+        let node = self.definitions.graph.add(Definition { name, object, bindings: None, index });
         self.definitions.replace(item, Some(node));
         self.pending.push(node);
         Ok(())
@@ -215,7 +252,12 @@ impl IsolatedModule {
 
     fn free(&mut self, item: FuncOrDataId) -> Result<(), JitError> {
         let node = self.definitions.take(item)?;
-        self.pending.retain(|&pending| pending != node);
+        if let Definition { bindings: None, index, .. } = self.definitions.graph[node] {
+            self.pending.swap_remove(index);
+            if let Some(&moved) = self.pending.get(index) {
+                self.definitions.graph[moved].index = index;
+            }
+        }
         let executor = lock(&self.executor);
         self.definitions.graph.release(node, |dead, _| {
             executor.iter().for_each(|executor| executor.unload(dead));
@@ -254,7 +296,7 @@ impl IsolatedModule {
     ) -> Result<R, JitError> {
         let executor = self.running()?;
         operation(&executor).inspect_err(|error| {
-            if crash::is_fatal(error) {
+            if ending::is_fatal(error) {
                 lock(&self.executor).take_if(|present| Arc::ptr_eq(present, &executor));
             }
         })

@@ -61,8 +61,8 @@ struct Pending {
 
 /// Dropping it leaves the memory as it is.
 enum Placed {
-    /// The address counts only while it is being finalized.
-    Pending(Addr),
+    /// Its index among the pending, and an address that counts only while it is being finalized.
+    Pending(usize, Addr),
     Code(Hold),
     Data(ManuallyDrop<Block<'static>>),
 }
@@ -70,7 +70,7 @@ enum Placed {
 impl Placed {
     fn addr(&self) -> Addr {
         match self {
-            Self::Pending(addr) => *addr,
+            Self::Pending(_, addr) => *addr,
             Self::Code(function) => function.code().start(),
             Self::Data(block) => block.addr(),
         }
@@ -78,7 +78,7 @@ impl Placed {
 
     fn retire(self, runtime: &Runtime) {
         match self {
-            Self::Pending(_) => {}
+            Self::Pending(..) => {}
             Self::Code(function) => function.retire(),
             // Without memory for the record, the block stays, which is safe.
             Self::Data(block) => _ = runtime.retire_block(ManuallyDrop::into_inner(block)),
@@ -87,8 +87,12 @@ impl Placed {
 }
 
 impl JitModule {
-    /// An empty module. It fails only if the host refuses a heap for the shared runtime.
-    pub fn new(builder: JitBuilder) -> ModuleResult<Self> {
+    /// An empty module.
+    ///
+    /// # Errors
+    ///
+    /// If the host refuses a heap for the shared runtime.
+    pub fn new(builder: JitBuilder) -> Result<Self, JitError> {
         let JitBuilder { isa, libcall_names, symbols, runtime } = builder;
         Ok(Self {
             definitions: Definitions::new(isa, libcall_names),
@@ -112,6 +116,10 @@ impl JitModule {
     /// Each version takes over when it is finalized. The function keeps one address, which jumps
     /// through an entry cell, so callers and pointers need no update. It must be called under a
     /// [guard](Self#guards).
+    ///
+    /// # Errors
+    ///
+    /// If it is an import, is not declared, or has a definition that is not replaceable.
     pub fn make_replaceable(&mut self, function: FuncId) -> ModuleResult<()> {
         self.definitions.admit(FuncOrDataId::Func(function), self.is_replaceable(function))?;
         self.replaceable.entry(function).or_default();
@@ -162,6 +170,10 @@ impl JitModule {
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too.
     ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
+    ///
     /// # Safety
     ///
     /// No call starts through a pointer that was given for it, and every thread that is running it
@@ -179,6 +191,10 @@ impl JitModule {
     }
 
     /// Frees data, as [`free_function`](Self::free_function) does a function.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`], if it has no definition.
     ///
     /// # Safety
     ///
@@ -225,19 +241,22 @@ impl JitModule {
                 Some(vacant.insert(entry))
             }
         };
-        let node = self.definitions.graph.add(Placed::Pending(Addr::NULL));
+        let node = self.definitions.graph.add(Placed::Pending(self.pending.len(), Addr::NULL));
+        self.pending.push(Pending { item, node, object });
         let superseded = match entry {
             Some(entry) => entry.next.replace(node),
             None => self.definitions.replace(item, Some(node)),
         };
         superseded.into_iter().for_each(|version| self.release(version));
-        self.pending.push(Pending { item, node, object });
         Ok(())
     }
 
     fn release(&mut self, node: NodeId) {
-        if let Placed::Pending(_) = self.definitions.graph[node] {
-            self.pending.retain(|pending| pending.node != node);
+        if let Placed::Pending(index, _) = self.definitions.graph[node] {
+            self.pending.swap_remove(index);
+            if let Some(moved) = self.pending.get(index) {
+                self.definitions.graph[moved.node] = Placed::Pending(index, Addr::NULL);
+            }
         }
         self.definitions.graph.release(node, |_, dead| dead.retire(&self.runtime));
     }
@@ -258,7 +277,7 @@ implement_module!(JitModule);
 impl Drop for JitModule {
     fn drop(&mut self) {
         // Pointers may still be in use, and a runtime that is dropped frees its code.
-        if self.definitions.graph.iter().any(|(_, placed)| !matches!(placed, Placed::Pending(_))) {
+        if self.definitions.graph.iter().any(|(_, placed)| !matches!(placed, Placed::Pending(..))) {
             mem::forget(Arc::clone(&self.runtime));
         }
     }
