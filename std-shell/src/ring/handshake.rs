@@ -47,8 +47,8 @@ impl From<Rebuff> for io::Error {
     fn from(rebuff: Rebuff) -> Self {
         let (kind, why) = match rebuff {
             Rebuff::NotAdmitted => (ErrorKind::PermissionDenied, "does not admit this process"),
-            Rebuff::Stopped => (ErrorKind::ConnectionRefused, "has stopped"),
-            Rebuff::Full => (ErrorKind::ConnectionRefused, "is at its limit of clients"),
+            Rebuff::Stopped => (ErrorKind::ConnectionAborted, "has stopped"),
+            Rebuff::Full => (ErrorKind::QuotaExceeded, "is at its limit of clients"),
             Rebuff::NoResources => {
                 (ErrorKind::ConnectionRefused, "is out of memory or descriptors")
             }

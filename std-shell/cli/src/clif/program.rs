@@ -28,7 +28,7 @@ pub(super) struct Program {
 impl Program {
     pub(super) fn load(file: &TestFile<'_>, isa: OwnedTargetIsa) -> Result<Self, Mistake> {
         let module = IsolatedModule::with_isa(Launcher::this_program(), isa);
-        let module = module.map_err(|error| Mistake::new(reason(&error)))?;
+        let module = module.map_err(Mistake::new)?;
         let mut this = Self { module, functions: Vec::new(), imports: HashMap::new() };
         for (function, details) in &file.functions {
             let (name, line) = (function.name.to_string(), details.location.line_number);
