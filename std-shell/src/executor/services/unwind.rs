@@ -1,16 +1,14 @@
 //! The `.eh_frame` sections that a controller registers.
 
 use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex};
+use std::sync::Mutex;
 
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::code_pages::take_within;
 use super::{readable_range, status_wrapper};
 use crate::dispatch::lock;
-use crate::tools::unwinder::Unwinder;
-
-static UNWINDER: LazyLock<Option<Unwinder>> = LazyLock::new(Unwinder::loaded);
+use crate::tools::unwinder;
 
 /// The sections that are registered. libgcc aborts when asked to remove any other.
 static SECTIONS: Mutex<BTreeMap<Addr, ()>> = Mutex::new(BTreeMap::new());
@@ -21,16 +19,16 @@ const WHAT: &str = "the unwind table";
 pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResult {
     let body = |args: &[u8]| {
         let section = readable_range(args, WHAT)?;
-        let unwinder = UNWINDER.as_ref().ok_or("the process has no unwinder")?;
         if section.is_empty() {
             return Ok(());
         }
         let mut sections = lock(&SECTIONS);
-        if sections.insert(section.start(), ()).is_some() {
+        if sections.contains_key(&section.start()) {
             return Err(format!("{WHAT} at {section} is already registered"));
         }
         // SAFETY: the controller answers for the contents, and `forget` runs before they go.
-        unsafe { unwinder.add(section.start()) };
+        unsafe { unwinder::add(section.start()) }.map_err(|error| error.to_string())?;
+        sections.insert(section.start(), ());
         Ok(())
     };
     // SAFETY: a wrapper function's caller passes `len` bytes.
@@ -52,9 +50,7 @@ pub(super) unsafe extern "C" fn deregister(args: *const u8, len: usize) -> RawRe
 
 /// Deregisters the sections that start in `span`, and counts them.
 pub(super) fn forget(span: Span) -> usize {
-    let remove = |(start, ()): &(Addr, ())| {
-        // SAFETY: each was registered, and is still there.
-        UNWINDER.iter().for_each(|unwinder| unsafe { unwinder.remove(*start) });
-    };
+    // SAFETY: each was registered, and is still there.
+    let remove = |(start, ()): &(Addr, ())| unsafe { unwinder::remove(*start) };
     take_within(&mut lock(&SECTIONS), span).inspect(remove).count()
 }
