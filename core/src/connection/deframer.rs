@@ -1,5 +1,6 @@
 //! From a stream of bytes to frames.
 
+use core::fmt;
 use core::ops::Range;
 
 use super::frame::{HEADER_LEN, Header, Opcode};
@@ -23,12 +24,20 @@ pub struct Deframer<P: Platform> {
 
 impl<P: Platform> Deframer<P> {
     /// A deframer that reads up to `buffer_len` bytes at a time.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for the buffer.
     pub fn new(platform: &P, buffer_len: usize, limits: Limits) -> Result<Self, PlatformError> {
         let buffer = List::to_fill(platform, buffer_len.max(HEADER_LEN))?;
         Ok(Self { buffer, unread: 0..0, large: None, frame_len_limit: limits.frame_len })
     }
 
-    /// The next frame, if all of it has come. After an error the stream is of no more use.
+    /// The next frame, if all of it has come.
+    ///
+    /// # Errors
+    ///
+    /// If its header is broken or there is no memory for it. The stream is then of no more use.
     pub fn next_frame(&mut self) -> Result<Option<Frame<P>>, Ending<P>> {
         if self.large.is_some() {
             let whole = self.large.take_if(|(frame, filled)| *filled == frame.payload.len());
@@ -62,8 +71,11 @@ impl<P: Platform> Deframer<P> {
         &mut self.buffer[self.unread.end..]
     }
 
-    /// Takes the first `len` bytes of [`space`](Self::space) as read. Zero is the end of the
-    /// stream, and gives the ending that goes with it.
+    /// Takes the first `len` bytes of [`space`](Self::space) as read.
+    ///
+    /// # Errors
+    ///
+    /// Zero is the end of the stream, and gives the ending that goes with it.
     ///
     /// # Panics
     ///
@@ -102,5 +114,11 @@ impl<P: Platform> Deframer<P> {
 
     fn peek(&self) -> Result<Option<(Header, usize)>, Violation> {
         Header::parse(self.unread(), self.frame_len_limit)
+    }
+}
+
+impl<P: Platform> fmt::Debug for Deframer<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Deframer").field("is_empty", &self.is_empty()).finish_non_exhaustive()
     }
 }

@@ -42,8 +42,10 @@ impl<P: Platform> Ending<P> {
 #[allow(missing_docs, reason = "each message says it")]
 pub enum Violation {
     #[error("a frame claims {size} bytes, fewer than its own header")]
+    #[non_exhaustive]
     FrameTooShort { size: u64 },
     #[error("a frame claims {size} bytes, over the frame size limit of {limit}")]
+    #[non_exhaustive]
     FrameTooLong { size: u64, limit: usize },
     #[error("a frame has the unknown opcode {0}")]
     UnknownOpcode(u64),
@@ -62,8 +64,10 @@ pub enum Violation {
     #[error("a Result is of the unknown kind {0}")]
     UnknownResultKind(u64),
     #[error("more calls are running at once than the concurrent call limit of {limit}")]
+    #[non_exhaustive]
     TooManyCalls { limit: usize },
     #[error("the peer has left more than {limit} bytes of results unread")]
+    #[non_exhaustive]
     NotReading { limit: usize },
 }
 
@@ -79,6 +83,7 @@ pub enum CallError<P: Platform> {
     Ended(Ending<P>),
     /// The arguments are over the frame size limit, so the call was not sent.
     #[error("{len} bytes of arguments are over the frame size limit of {limit}")]
+    #[non_exhaustive]
     TooLong {
         /// The length of the arguments.
         len: usize,

@@ -14,12 +14,14 @@ impl Limits {
     }
 
     /// Sets the most bytes that a frame may have, its header included.
+    #[must_use]
     pub const fn frame_len(self, frame_len: usize) -> Self {
         Self { frame_len, ..self }
     }
 
     /// Sets how many of the peer's calls may be running or nested at once. Calls that it has sent
     /// and that have not started do not count.
+    #[must_use]
     pub const fn concurrent_calls(self, concurrent_calls: usize) -> Self {
         Self { concurrent_calls, ..self }
     }

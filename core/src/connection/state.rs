@@ -1,7 +1,7 @@
 //! The protocol's state machine.
 
-use core::mem;
 use core::task::{Poll, Waker};
+use core::{fmt, mem};
 
 use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
 use super::pending::{Answer, PendingCalls};
@@ -106,6 +106,7 @@ impl<P: Platform> Connection<P> {
 
     /// Notes that the peer reads out-of-band errors and ends with a Hangup, as jitport and LLVM's
     /// development line do. Nothing on the wire says so.
+    #[doc(hidden)] // For the `jitport` crate, since that line still moves.
     pub fn expect_explicit_peer(&mut self) {
         self.peer_is_explicit = true;
     }
@@ -170,6 +171,10 @@ impl<P: Platform> Connection<P> {
     ///
     /// A peer that cannot read out-of-band errors gets no bytes for a failure, which it fails to
     /// decode. Where it would take that for success, the connection ends instead.
+    ///
+    /// # Panics
+    ///
+    /// It may, if the call came from another connection.
     pub fn finish_call(&mut self, call: IncomingCall<P>, reply: &Reply<P>) {
         self.running -= 1;
         let header = |tag| Header { opcode: Opcode::Result, sequence: call.0.header.sequence, tag };
@@ -195,6 +200,10 @@ impl<P: Platform> Connection<P> {
     }
 
     /// Queues a call of the peer's `function`.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the arguments are too long, or there is no memory for them.
     pub fn begin_call(&mut self, function: Addr, args: &[u8]) -> Result<Ticket, CallError<P>> {
         if let Some(ending) = &self.ending {
             return Err(CallError::Ended(ending.clone()));
@@ -298,5 +307,11 @@ impl<P: Platform> Connection<P> {
     /// The whole frames that wait to be written. Write them before any that are taken later.
     pub fn take_output(&mut self) -> Bytes<P> {
         mem::replace(&mut self.output, Bytes::new(&self.platform))
+    }
+}
+
+impl<P: Platform> fmt::Debug for Connection<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("running_calls", &self.running).field("has_ended", &self.ending.is_some()).finish_non_exhaustive()
     }
 }

@@ -16,6 +16,10 @@ const IMAGE: Addr = Addr::new(1);
 /// `exports` gives the address of each function or variable of the host that JIT'd code may name.
 /// No other library can be opened. Unwind tables and debug objects are loaded, and since nothing
 /// would read them they are registered nowhere.
+///
+/// # Errors
+///
+/// If there is no memory for them.
 pub fn bare_services<P: Platform>(
     platform: &P,
     exports: impl Fn(&[u8]) -> Option<Addr> + Send + Sync + 'static,
@@ -89,8 +93,6 @@ mod tests {
         fn call(&self, _: Addr, _: &[u8]) -> Result<Bytes<FixedRegion>, CallError<FixedRegion>> {
             Err(CallError::Ended(Ending::Closed))
         }
-
-        fn expect_explicit(&self) {}
     }
 
     impl Board {

@@ -58,7 +58,7 @@ impl<P: Platform, L: Loader> Service<P> for DylibManager<L> {
                 (&[names::RESOLVE[1]], |this, call| this.look_up(call, Version::Llvm23)),
                 // LLVM 23 kept this name and put the instance first. No handle has that address.
                 (&[names::RESOLVE[0]], |this, call| {
-                    let has_instance = call.args::<Addr>()? == call.instance();
+                    let has_instance = call.args::<Addr>()? == call.instance;
                     this.look_up(call, if has_instance { Version::Llvm23 } else { Version::Llvm22 })
                 }),
             ]

@@ -1,7 +1,7 @@
 //! The services that LLVM's controllers expect and that need no operating system.
 //!
-//! Each is published under its names in every LLVM from 19 on. [`names`] lists them.
-//! [`bare_services`] puts them together for a board.
+//! Each is published under its names in every LLVM from 19 on. [`bare_services`] puts them
+//! together for a board.
 
 #![allow(unsafe_code, reason = "acts on the addresses that a trusted controller names")]
 
@@ -9,17 +9,21 @@ mod access;
 mod bare;
 mod dylib;
 mod memory;
+#[doc(hidden)] // For the `jitport` crate. The lists grow with LLVM.
 pub mod names;
 mod request;
 mod run;
 mod slabs;
 
-pub use access::MemoryAccess;
 pub use bare::bare_services;
-pub use dylib::{DylibManager, Loader};
-pub use memory::MemoryManager;
-pub use run::FunctionRunner;
-pub use slabs::WrapperSlabs;
+#[doc(hidden)] // The parts from which the `jitport` crate makes its executor.
+pub use {
+    access::MemoryAccess,
+    dylib::{DylibManager, Loader},
+    memory::MemoryManager,
+    run::FunctionRunner,
+    slabs::WrapperSlabs,
+};
 
 use super::{Call, PublishError, Publisher, Reply, Service};
 use crate::platform::Platform;
@@ -43,8 +47,8 @@ fn publish_methods<S: Service<P>, P: Platform>(
 }
 
 /// How the executor was started, which is half of the evidence for the controller's version.
+#[doc(hidden)] // For the `jitport` crate's command line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Launch {
     /// In a way that released LLVMs use.
     #[default]

@@ -8,7 +8,6 @@ pub use crate::connection::services::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
 
 /// A function that LLVM's development line calls by another name.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Renamed {
     /// The name in LLVM 19 to 23.
     pub released: &'static str,

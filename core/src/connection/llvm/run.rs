@@ -1,7 +1,7 @@
 //! Running functions that have plain C signatures.
 
 use core::ffi::{c_char, c_int};
-use core::{mem, ptr};
+use core::ptr;
 
 use super::{Function, Launch, names};
 use crate::collections::List;
@@ -32,13 +32,11 @@ impl<P: Platform> Service<P> for FunctionRunner {
 ///
 /// # Safety
 ///
-/// `F` is an `unsafe` function pointer type.
+/// `F` is an `unsafe` function pointer, and the controller has named `addr` as one of that type.
 unsafe fn function<F: Copy, P: Platform>(call: &Call<'_, P>, addr: Addr) -> Result<F, Failure<P>> {
     call.router.check_callable(addr)?;
-    let entry =
-        ptr::NonNull::<u8>::new(addr.as_ptr()).ok_or_else(|| call.failure("no function"))?;
-    // SAFETY: any address but zero is a value of such a type.
-    Ok(unsafe { mem::transmute_copy(&entry) })
+    // SAFETY: the address is not null, and the caller answers for what it calls there.
+    Ok(unsafe { addr.as_function() })
 }
 
 fn run_main<P: Platform>(call: Call<'_, P>) -> Reply<P> {
@@ -79,7 +77,7 @@ fn run_int_of_int<P: Platform>(call: Call<'_, P>) -> Reply<P> {
 }
 
 fn run_void_of_void<P: Platform>(call: Call<'_, P>) -> Reply<P> {
-    // SAFETY: the type is an unsafe function pointer.
+    // SAFETY: the controller answers for the function.
     let function = unsafe { function::<unsafe extern "C" fn(), P>(&call, call.args()?) };
     let function =
         function.map_err(|failure| Failure::OfVoidFunction(Text::new(call.platform(), failure)))?;

@@ -1,12 +1,14 @@
-//! One call, as a service sees it.
+//! One call, as a service sees it, and its way from an address to a function.
 
-use core::fmt::Display;
+use core::fmt::{self, Display};
 
-use super::Router;
+use super::table::{PublishError, Table};
+use crate::collections::Boxed;
 use crate::connection::CallError;
-use crate::connection::sps::{self, AnyEncode, Decode, DecodeError, Encode};
-use crate::platform::{Addr, Platform, PlatformError};
-use crate::{Bytes, Text};
+use crate::connection::sps::{self, AnyEncode, Decode, DecodeError, Encode, Status};
+use crate::memory::slab::{Action, ActionRunner};
+use crate::platform::{Access, Addr, Platform, PlatformError, Span, WrapperResult};
+use crate::{Bytes, Escaped, Text};
 
 /// The other side of the connection, as a dispatcher offers it to the code that it runs.
 pub trait Peer<P: Platform> {
@@ -14,10 +16,15 @@ pub trait Peer<P: Platform> {
     fn platform(&self) -> &P;
 
     /// Calls the peer's `function`, and waits for the result. Its calls are served meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// If the peer answers with an out-of-band error, or the call is not sent or never answered.
     fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<P>, CallError<P>>;
 
-    /// Passes on to [`Connection::expect_explicit_peer`](crate::connection::Connection::expect_explicit_peer).
-    fn expect_explicit(&self);
+    /// Passes on to `Connection::expect_explicit_peer`.
+    #[doc(hidden)] // Only the executor of the `jitport` crate's own process learns this of a peer.
+    fn expect_explicit(&self) {}
 }
 
 /// The result bytes of a call, or why it has none.
@@ -47,18 +54,26 @@ pub enum Failure<P: Platform> {
 /// One exists only while an executor serves a controller that its user has vouched for, so a
 /// service may act on the addresses in it.
 pub struct Call<'a, P: Platform> {
-    pub(super) args: &'a [u8],
-    pub(super) instance: Addr,
+    args: &'a [u8],
+    pub(crate) instance: Addr,
     pub(crate) router: &'a Router<'a, P>,
 }
 
 impl<'a, P: Platform> Call<'a, P> {
     /// The arguments.
+    ///
+    /// # Errors
+    ///
+    /// If they do not start with a `T`.
     pub fn args<T: Decode<'a>>(&self) -> Result<T, Failure<P>> {
         Ok(sps::decode(self.args)?)
     }
 
     /// The arguments that follow the service's [instance](super::Publisher::instance) address.
+    ///
+    /// # Errors
+    ///
+    /// If they do not start with that address and a `T`.
     pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, Failure<P>> {
         match self.args::<(Addr, T)>()? {
             (instance, args) if instance == self.instance => Ok(args),
@@ -70,12 +85,11 @@ impl<'a, P: Platform> Call<'a, P> {
         self.failure(format_args!("{addr} is not the service's instance"))
     }
 
-    /// The service's instance address.
-    pub fn instance(&self) -> Addr {
-        self.instance
-    }
-
     /// The reply that holds `value`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for it.
     pub fn reply(&self, value: impl Encode) -> Reply<P> {
         self.reply_with(&value)
     }
@@ -99,5 +113,72 @@ impl<'a, P: Platform> Call<'a, P> {
     /// The executor's platform.
     pub fn platform(&self) -> &'a P {
         self.router.table.platform()
+    }
+}
+
+impl<P: Platform> fmt::Debug for Call<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call").field("args_len", &self.args.len()).finish_non_exhaustive()
+    }
+}
+
+pub(super) type Functions<P> = Table<dyn Fn(Call<'_, P>) -> Reply<P> + Send + Sync, P>;
+
+impl<P: Platform> Functions<P> {
+    pub(super) fn add_function(
+        &mut self,
+        name: &str,
+        instance: Addr,
+        function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
+    ) -> Result<(), PublishError<P>> {
+        let function = Boxed::new(self.platform(), function)?;
+        // SAFETY: the closure only coerces.
+        self.add_route(name, instance, unsafe { function.unsize(|function| function as _) })
+    }
+}
+
+/// Runs functions by address. One exists only for a trusted controller, and is given only the
+/// addresses that it has named.
+pub(crate) struct Router<'a, P: Platform> {
+    pub(super) table: &'a Functions<P>,
+    pub(super) peer: &'a dyn Peer<P>,
+}
+
+impl<P: Platform> Router<'_, P> {
+    /// Runs a service's function, or else the wrapper function at that address.
+    pub(super) fn call(&self, function: Addr, args: &[u8]) -> Reply<P> {
+        if let Some(route) = self.table.route(function) {
+            return (route.function)(Call { args, instance: route.instance, router: self });
+        }
+        self.check_callable(function)?;
+        let platform = self.table.platform();
+        // SAFETY: the controller is trusted to name a wrapper function.
+        let result = unsafe { WrapperResult::from_call(platform, function, args) };
+        Ok(Bytes::copy_of(platform, result.get().map_err(|text| self.failure(Escaped(text)))?)?)
+    }
+
+    /// Fails if there is surely no code at `function`.
+    pub(crate) fn check_callable(&self, function: Addr) -> Result<(), Failure<P>> {
+        let entry = Span::new(function, 1).filter(|_| !function.as_ptr::<u8>().is_null());
+        match entry.filter(|&entry| self.table.platform().permits(entry, Access::EXECUTE)) {
+            Some(_) => Ok(()),
+            None => Err(self.failure(format_args!("there is no code at {function}"))),
+        }
+    }
+
+    pub(super) fn failure(&self, message: impl Display) -> Failure<P> {
+        Failure::Other(Text::new(self.table.platform(), message))
+    }
+}
+
+/// An action is a call whose result is an `Error`.
+impl<P: Platform> ActionRunner for Router<'_, P> {
+    type Error = Failure<P>;
+
+    fn run(&self, Action { function, args }: Action<'_>) -> Result<(), Failure<P>> {
+        match sps::decode::<Status<Escaped>>(&self.call(function, args)?) {
+            Ok(Status(status)) => status.map_err(|text| self.failure(text)),
+            Err(_) => Err(self.failure("its result is not an Error")),
+        }
     }
 }

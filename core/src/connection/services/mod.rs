@@ -3,14 +3,13 @@
 #![allow(unsafe_code, reason = "calls the addresses that a controller names")]
 
 mod call;
-mod router;
 mod service;
 mod table;
 
-use core::fmt::Display;
+use core::fmt::{self, Display};
 
 pub use call::{Call, Failure, Peer, Reply};
-use router::Router;
+use call::{Functions, Router};
 pub use service::{Publisher, Service, Shutdown};
 pub use table::PublishError;
 
@@ -19,7 +18,6 @@ use super::{Ending, Outcome};
 use crate::collections::{Boxed, List};
 use crate::platform::{Addr, Platform, PlatformError, RawResult, WrapperResult};
 use crate::{Errors, Escaped, Text};
-use table::Table;
 
 /// The name of the function through which JIT'd code calls the controller.
 pub const DISPATCH_FUNCTION: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_fn";
@@ -33,7 +31,7 @@ type Reporter = dyn Fn(&dyn Display) + Send + Sync;
 /// A dispatcher sends [`setup`](Self::setup), passes each incoming call to [`call`](Self::call),
 /// and ends with [`shutdown`](Self::shutdown).
 pub struct Services<P: Platform> {
-    table: Table<P>,
+    table: Functions<P>,
     services: List<Boxed<dyn Service<P>, P>, P>,
     reporter: Option<Boxed<Reporter, P>>,
 }
@@ -41,7 +39,7 @@ pub struct Services<P: Platform> {
 impl<P: Platform> Services<P> {
     /// No services. A controller can still call any wrapper function whose address it knows.
     pub fn new(platform: &P) -> Self {
-        Self { table: Table::new(platform), services: List::new(platform), reporter: None }
+        Self { table: Functions::new(platform), services: List::new(platform), reporter: None }
     }
 
     /// The executor's platform.
@@ -50,6 +48,10 @@ impl<P: Platform> Services<P> {
     }
 
     /// Adds a service with all of its names, or none.
+    ///
+    /// # Errors
+    ///
+    /// If one of the names is taken, or there is no memory for the service.
     pub fn add_service<S: Service<P>>(&mut self, service: S) -> Result<(), PublishError<P>> {
         let service = Boxed::new(self.table.platform(), service)?;
         // Listed first, so that it outlives its functions even if `publish` panics.
@@ -65,6 +67,10 @@ impl<P: Platform> Services<P> {
     }
 
     /// Publishes a function that needs no service around it.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken, or there is no memory for it.
     pub fn add_function(
         &mut self,
         name: &str,
@@ -75,16 +81,28 @@ impl<P: Platform> Services<P> {
 
     /// Publishes any address. Unlike a service's function, which only the controller and its
     /// actions can call, a [`WrapperFn`](crate::platform::WrapperFn) is open to JIT'd code too.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken, or there is no memory for it.
     pub fn add_symbol(&mut self, name: &str, addr: Addr) -> Result<(), PublishError<P>> {
         self.table.add_symbol(name, addr)
     }
 
     /// Adds an entry to the bootstrap map.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken, or there is no memory for it.
     pub fn add_value(&mut self, name: &str, value: &[u8]) -> Result<(), PublishError<P>> {
         self.table.add_value(name, value)
     }
 
     /// Sets who hears of failed calls. Released LLVMs cannot receive the text.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for the reporter.
     pub fn set_reporter(
         &mut self,
         reporter: impl Fn(&dyn Display) + Send + Sync + 'static,
@@ -95,22 +113,20 @@ impl<P: Platform> Services<P> {
         Ok(())
     }
 
-    /// Tells the reporter, if there is one.
-    pub fn report(&self, error: &dyn Display) {
+    fn report(&self, error: &dyn Display) {
         if let Some(reporter) = &self.reporter {
             reporter(error);
         }
     }
 
     /// The first name under which `addr` is published.
-    pub fn name_of(&self, addr: Addr) -> Option<Escaped<'_>> {
+    fn name_of(&self, addr: Addr) -> Option<Escaped<'_>> {
         self.table.symbols().find(|symbol| symbol.1 == addr).map(|symbol| Escaped(symbol.0))
     }
 
     /// The Setup for an executor of this target triple.
     ///
-    /// It publishes the address of `peer`, through which JIT'd code calls the controller. So `peer`
-    /// must stay where it is for as long as that code runs, and suit the threads that run it.
+    /// It publishes the address of `peer`, through which JIT'd code calls the controller.
     pub fn setup<'a, D: Peer<P>>(
         &'a self,
         triple: &'a str,
@@ -127,9 +143,17 @@ impl<P: Platform> Services<P> {
     /// Runs the function that the controller has called: a service's, or else the wrapper function
     /// at that address.
     ///
+    /// # Errors
+    ///
+    /// The function's, or that there is no code at the address. The reporter hears of it too.
+    ///
     /// # Safety
     ///
     /// The controller is trusted with this process. It can run any code and write any memory.
+    /// Each address that was published or exported to it is what the name leads it to expect.
+    ///
+    /// The peer that was given to [`setup`](Self::setup) stays where it is for as long as that code
+    /// runs, and may be used by every thread on which the code calls the controller.
     ///
     /// That code's memory goes at a [`shutdown`](Self::shutdown) that counts no running calls, or
     /// when the services are dropped. By then no thread is running it.
@@ -158,6 +182,12 @@ impl<P: Platform> Services<P> {
             errors.note(service.shutdown(&shutdown));
         }
         Outcome { ending, calls_left_running, shutdown: errors.into_result() }
+    }
+}
+
+impl<P: Platform> fmt::Debug for Services<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Services").field("symbols", &self.table.symbols().count()).finish_non_exhaustive()
     }
 }
 

@@ -1,9 +1,10 @@
 //! A service: functions that share state, and a shutdown.
 
+use core::fmt;
 use core::ptr::NonNull;
 
-use super::table::Table;
-use super::{Call, PublishError, Reply, Router};
+use super::call::{Functions, Router};
+use super::{Call, PublishError, Reply};
 use crate::Text;
 use crate::platform::{Addr, Platform};
 
@@ -34,9 +35,15 @@ impl<P: Platform> Shutdown<'_, P> {
     }
 }
 
+impl<P: Platform> fmt::Debug for Shutdown<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shutdown").field("is_quiet", &self.is_quiet()).finish_non_exhaustive()
+    }
+}
+
 /// Adds one service's names to the Setup.
 pub struct Publisher<'a, S, P: Platform> {
-    table: &'a mut Table<P>,
+    table: &'a mut Functions<P>,
     service: ServiceRef<S>,
 }
 
@@ -44,16 +51,24 @@ impl<'a, S: Service<P>, P: Platform> Publisher<'a, S, P> {
     /// # Safety
     ///
     /// `service` stays where it is, and shared, for as long as the table's functions are called.
-    pub(super) unsafe fn new(table: &'a mut Table<P>, service: &S) -> Self {
+    pub(super) unsafe fn new(table: &'a mut Functions<P>, service: &S) -> Self {
         Self { table, service: ServiceRef(NonNull::from(service)) }
     }
 
     /// Publishes the service's instance address, which LLVM passes back as a first argument.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken, or there is no memory for it.
     pub fn instance(&mut self, name: &str) -> Result<(), PublishError<P>> {
         self.table.add_symbol(name, self.service.addr())
     }
 
     /// Publishes a function. Any thread may call it, and several at once.
+    ///
+    /// # Errors
+    ///
+    /// If the name is taken, or there is no memory for it.
     pub fn function(
         &mut self,
         name: &str,
@@ -61,6 +76,12 @@ impl<'a, S: Service<P>, P: Platform> Publisher<'a, S, P> {
     ) -> Result<(), PublishError<P>> {
         let service = ServiceRef(self.service.0);
         self.table.add_function(name, service.addr(), move |call| function(service.get(), call))
+    }
+}
+
+impl<S, P: Platform> fmt::Debug for Publisher<'_, S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher").finish_non_exhaustive()
     }
 }
 

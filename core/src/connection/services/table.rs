@@ -1,6 +1,6 @@
 //! The names that an executor publishes, and what stands behind them.
 
-use super::{Call, DISPATCH_CONTEXT, DISPATCH_FUNCTION, Reply};
+use super::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
 use crate::collections::{Boxed, List, Node, Tree};
 use crate::platform::{Addr, Platform, PlatformError};
 use crate::{Bytes, Text};
@@ -17,23 +17,21 @@ pub enum PublishError<P: Platform> {
     Platform(#[from] PlatformError),
 }
 
-type Function<P> = dyn Fn(Call<'_, P>) -> Reply<P> + Send + Sync;
-
 /// A function of a service. It is published as the address of its box, which holds no code: a call
 /// to that address is routed here, and the controller's pointers are never followed.
-pub(super) struct Route<P: Platform> {
-    pub(super) function: Boxed<Function<P>, P>,
+pub(super) struct Route<F: ?Sized, P: Platform> {
+    pub(super) function: Boxed<F, P>,
     pub(super) instance: Addr,
     symbol: usize,
 }
 
-pub(super) struct Table<P: Platform> {
+pub(super) struct Table<F: ?Sized, P: Platform> {
     symbols: List<(Bytes<P>, Addr), P>,
     values: List<(Bytes<P>, Bytes<P>), P>,
-    routes: Tree<Addr, Route<P>, P>,
+    routes: Tree<Addr, Route<F, P>, P>,
 }
 
-impl<P: Platform> Table<P> {
+impl<F: ?Sized, P: Platform> Table<F, P> {
     pub(super) fn new(platform: &P) -> Self {
         Self { symbols: List::new(platform), values: List::new(platform), routes: Tree::new() }
     }
@@ -53,22 +51,11 @@ impl<P: Platform> Table<P> {
         Ok(self.values.push((name, Bytes::copy_of(self.platform(), value)?))?)
     }
 
-    pub(super) fn add_function(
+    pub(super) fn add_route(
         &mut self,
         name: &str,
         instance: Addr,
-        function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
-    ) -> Result<(), PublishError<P>> {
-        let function = Boxed::new(self.platform(), function)?;
-        // SAFETY: the closure only coerces.
-        self.add_route(name, instance, unsafe { function.unsize(|function| function as _) })
-    }
-
-    fn add_route(
-        &mut self,
-        name: &str,
-        instance: Addr,
-        function: Boxed<Function<P>, P>,
+        function: Boxed<F, P>,
     ) -> Result<(), PublishError<P>> {
         let addr = Addr::from_ptr(&raw const *function);
         let route = Route { function, instance, symbol: self.symbols.len() };
@@ -94,7 +81,7 @@ impl<P: Platform> Table<P> {
         })
     }
 
-    pub(super) fn route(&self, function: Addr) -> Option<&Route<P>> {
+    pub(super) fn route(&self, function: Addr) -> Option<&Route<F, P>> {
         self.routes.get(function)
     }
 

@@ -42,7 +42,8 @@ use crate::platform::{Platform, PlatformError};
 
 /// A value that can be written as SPS.
 pub trait Encode {
-    /// Passes the value's bytes to `put`, in order.
+    /// Passes the value's bytes to `put`, in order. It may be asked more than once, and gives the
+    /// same bytes each time.
     fn encode(&self, put: &mut impl FnMut(&[u8]));
 
     /// Encodes `items` one after another. Bytes do better than one call each.
@@ -60,6 +61,10 @@ pub trait Encode {
 /// A value that can be read from SPS bytes that live for `'a`.
 pub trait Decode<'a>: Sized {
     /// Reads a value from the front of `input`, and leaves the rest there.
+    ///
+    /// # Errors
+    ///
+    /// If `input` does not start with one. Any part of it may then have been taken.
     fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError>;
 }
 
@@ -76,11 +81,19 @@ pub enum DecodeError {
 }
 
 /// Reads a `T` from the front of `bytes`. Like LLVM, it ignores what follows.
+///
+/// # Errors
+///
+/// If `bytes` do not start with a `T`.
 pub fn decode<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> {
     T::decode(&mut bytes)
 }
 
 /// The bytes of `value`.
+///
+/// # Errors
+///
+/// If there is no memory for them.
 pub fn encode<P: Platform>(
     platform: &P,
     value: &(impl Encode + ?Sized),
