@@ -1,38 +1,16 @@
 //! Calls that come back from the executor's code.
 
-use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use jitport_core::Text;
+use jitport_core::connection::llvm::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
 use jitport_core::connection::sps::{self, Decode, Encode};
-use jitport_core::connection::{Failure, Reply};
 use jitport_core::platform::Addr;
 
+use super::link::Link;
 use super::{ControllerError, Remote};
-use crate::dispatch::lock;
+use crate::dispatch::{Endpoint, lock};
 use crate::{Os, extension};
-
-type Function = dyn Fn(&Remote, &[u8]) -> Reply<Os> + Send + Sync;
-
-#[derive(Default)]
-pub(super) struct Callbacks {
-    functions: Mutex<HashMap<Addr, Arc<Function>>>,
-    /// Tags are never reused, so that stale code cannot reach a newer function.
-    registered: AtomicU64,
-}
-
-impl Callbacks {
-    pub(super) fn run(&self, remote: &Remote, tag: Addr, args: &[u8]) -> Reply<Os> {
-        let failure = |message: std::fmt::Arguments<'_>| Failure::Other(Text::new(&Os, message));
-        let function = lock(&self.functions).get(&tag).cloned();
-        let function =
-            function.ok_or_else(|| failure(format_args!("no callback has the tag {tag}")))?;
-        catch_unwind(AssertUnwindSafe(move || function(remote, args)))
-            .unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
-    }
-}
 
 /// A function of this process that the executor's code can call, until this is dropped.
 #[derive(Debug)]
@@ -51,7 +29,7 @@ impl Callback {
 
 impl Drop for Callback {
     fn drop(&mut self) {
-        let function = lock(&self.remote.link().callbacks.functions).remove(&self.tag);
+        let function = lock(&self.remote.link().callbacks).remove(&self.tag);
         // What it has captured is the user's, so it goes outside the lock.
         drop(function);
     }
@@ -66,13 +44,12 @@ impl Remote {
         &self,
         function: impl Fn(&Remote, A) -> R + Send + Sync + 'static,
     ) -> Callback {
-        let callbacks = &self.link().callbacks;
-        let earlier = callbacks.registered.fetch_add(1, Ordering::Relaxed);
+        let earlier = self.link().tags_given.fetch_add(1, Ordering::Relaxed);
         let tag = Addr::new(extension::REPORT.get() + 1 + earlier);
-        let function = move |remote: &Remote, args: &[u8]| {
-            Ok(sps::encode(&Os, &function(remote, sps::decode(args)?))?)
+        let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
+            Ok(sps::encode(&Os, &function(&Remote(endpoint.shared()), sps::decode(args)?))?)
         };
-        lock(&callbacks.functions).insert(tag, Arc::new(function));
+        lock(&self.link().callbacks).insert(tag, Arc::new(function));
         Callback { remote: self.clone(), tag }
     }
 
@@ -81,7 +58,6 @@ impl Remote {
     /// In C it is `Result dispatch(void *context, const void *tag, const char *args, size_t len)`,
     /// with the [result](jitport_core::platform::RawResult) of a wrapper function.
     pub fn dispatch(&self) -> Result<(Addr, Addr), ControllerError> {
-        use jitport_core::connection::llvm::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
         Ok((self.required(DISPATCH_FUNCTION)?, self.required(DISPATCH_CONTEXT)?))
     }
 }

@@ -1,9 +1,10 @@
 //! What a controller knows of its executor: its Setup, and in the end its fate.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitStatus;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -12,19 +13,22 @@ use jitport_core::connection::{CallError, Ending, Failure, IncomingCall, Reply, 
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
-use super::callbacks::Callbacks;
 use super::child::Child;
-use super::{ControllerError, Death, PARTING_TIME, Remote};
-use crate::dispatch::{Endpoint, Handler};
+use super::{ControllerError, Death, PARTING_TIME};
+use crate::dispatch::{Endpoint, Handler, lock};
 use crate::{Os, Report, extension};
 
 /// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times
 /// as large once it is decoded, and real ones have a few thousand.
 pub(super) const MAX_DESCRIPTION_LEN: usize = 1 << 20;
 
+type Callback = dyn Fn(&Endpoint<Link>, &[u8]) -> Reply<Os> + Send + Sync;
+
 pub(super) struct Link {
     pub(super) child: Option<Arc<Child>>,
-    pub(super) callbacks: Callbacks,
+    pub(super) callbacks: Mutex<HashMap<Addr, Arc<Callback>>>,
+    /// Tags are never reused, so that stale code cannot reach a newer callback.
+    pub(super) tags_given: AtomicU64,
     setup: OnceLock<Introduction>,
     report: OnceLock<Report>,
     interrupted: AtomicBool,
@@ -43,7 +47,8 @@ impl Link {
     pub(super) fn new(child: Option<Arc<Child>>) -> Self {
         Self {
             child,
-            callbacks: Callbacks::default(),
+            callbacks: Mutex::default(),
+            tags_given: AtomicU64::new(0),
             setup: OnceLock::new(),
             report: OnceLock::new(),
             interrupted: AtomicBool::new(false),
@@ -107,7 +112,7 @@ impl Handler for Link {
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
         let this = &endpoint.handler;
         if call.function() != extension::REPORT {
-            return this.callbacks.run(&Remote(endpoint.shared()), call.function(), call.args());
+            return call_back(endpoint, call.function(), call.args());
         }
         if call.args().len() > MAX_DESCRIPTION_LEN {
             return Err(Failure::Other(Text::new(&Os, "the report is too long")));
@@ -115,6 +120,15 @@ impl Handler for Link {
         let _ = this.report.set(sps::decode(call.args())?);
         Ok(Bytes::new(&Os))
     }
+}
+
+fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
+    let failure = |message: std::fmt::Arguments<'_>| Failure::Other(Text::new(&Os, message));
+    let function = lock(&endpoint.handler.callbacks).get(&tag).cloned();
+    let function =
+        function.ok_or_else(|| failure(format_args!("no callback has the tag {tag}")))?;
+    catch_unwind(AssertUnwindSafe(move || function(endpoint, args)))
+        .unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
 }
 
 /// Ends the connection when the process exits, even if a child of its own keeps the channel open.

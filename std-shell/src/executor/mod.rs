@@ -55,11 +55,11 @@ pub struct Executor {
 impl Executor {
     /// An executor that reports failed calls on standard error.
     pub fn new() -> Result<Self, PublishError<Os>> {
-        Self::launched(Launch::Released)
+        Self::launched(Launch::Released, |_| None)
     }
 
-    fn launched(launch: Launch) -> Result<Self, PublishError<Os>> {
-        let mut services = services::llvm_services(launch)?;
+    fn launched(launch: Launch, stand_in: services::StandIn) -> Result<Self, PublishError<Os>> {
+        let mut services = services::llvm_services(launch, stand_in)?;
         services.set_reporter(|error| stdio::complain(error))?;
         Ok(Self { services, limits: Limits::new(), grace: Duration::from_secs(2) })
     }

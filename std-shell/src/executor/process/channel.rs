@@ -9,8 +9,8 @@ use jitport_core::connection::llvm::Launch;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr};
 
-use super::listen;
-use super::options::{Settings, shown};
+use super::listen::{self, Admitted};
+use super::shown;
 use crate::dispatch::{Descriptors, Transport};
 use crate::extension;
 use crate::ring::RingStream;
@@ -60,7 +60,7 @@ impl Channel {
     /// # Safety
     ///
     /// Nothing else in the process uses the descriptors that the channel names.
-    pub(super) unsafe fn open(&self, settings: &Settings) -> io::Result<Box<dyn Transport>> {
+    pub(super) unsafe fn open(&self, admitted: Admitted) -> io::Result<Box<dyn Transport>> {
         let descriptors = match *self {
             Self::Descriptors { input, output } if input != output => {
                 check_open(input).and(check_open(output))?;
@@ -78,7 +78,7 @@ impl Channel {
                 return Ok(Box::new(RingStream::offer(unsafe { take(socket) }?.into())?));
             }
             Self::Listen(ref address, _) => {
-                let accepted = listen::accept_one(address, settings);
+                let accepted = listen::accept_one(address, admitted);
                 Descriptors::socket(accepted.map_err(|error| failed("listen on", address, &error))?)
             }
             Self::Connect(ref address) => {

@@ -11,15 +11,19 @@ use object::{
     File, Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, Symbol, SymbolKind,
 };
 
-use super::symbols::demangled;
 use crate::StackFrame;
 use crate::executor::services::debugger::find_in_images;
 
 /// Adds the function, file and line of the instruction at `inside`, as far as an image has them.
-pub(super) fn describe(frame: StackFrame, inside: Addr) -> StackFrame {
+pub(super) fn describe(
+    frame: StackFrame,
+    inside: Addr,
+    demangled: fn(&[u8]) -> String,
+) -> StackFrame {
     let found = find_in_images(|image| {
         let image = File::parse(image).ok()?;
-        Some((function_at(&image, inside.get())?, source_at(&image, inside.get())))
+        let (symbol, start) = function_at(&image, inside.get())?;
+        Some(((demangled(symbol), start), source_at(&image, inside.get())))
     });
     let (function, source) = found.unzip();
     StackFrame { function, source: source.flatten(), ..frame }
@@ -32,11 +36,11 @@ fn address_of(image: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<u64> {
     symbol.address().checked_add(if is_debug { 0 } else { section.address() })
 }
 
-fn function_at(image: &File<'_>, pc: u64) -> Option<(String, Addr)> {
+fn function_at<'a>(image: &File<'a>, pc: u64) -> Option<(&'a [u8], Addr)> {
     image.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text).find_map(|symbol| {
         let start =
             address_of(image, &symbol).filter(|&start| pc.wrapping_sub(start) < symbol.size())?;
-        Some((demangled(symbol.name_bytes().ok()?), Addr::new(start)))
+        Some((symbol.name_bytes().ok()?, Addr::new(start)))
     })
 }
 

@@ -3,12 +3,18 @@
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::{fs, io};
 
-use super::options::Settings;
 use crate::executor::stdio::complain;
 
-pub(super) fn accept_one(address: &str, settings: &Settings) -> io::Result<TcpStream> {
+/// Who may connect, besides this user on this host.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Admitted {
+    pub(super) remote: bool,
+    pub(super) other_users: bool,
+}
+
+pub(super) fn accept_one(address: &str, admitted: Admitted) -> io::Result<TcpStream> {
     let candidates: Vec<SocketAddr> = address.to_socket_addrs()?.collect();
-    if !settings.allow_remote && !candidates.iter().all(|address| is_loopback(address.ip())) {
+    if !admitted.remote && !candidates.iter().all(|address| is_loopback(address.ip())) {
         return Err(io::Error::other(
             "it is not a loopback address, and whoever connects can run any code; \
              pass --allow-remote to accept that",
@@ -23,7 +29,7 @@ pub(super) fn accept_one(address: &str, settings: &Settings) -> io::Result<TcpSt
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
             accepted => accepted?,
         };
-        match admit(peer, stream.local_addr()?, settings) {
+        match admit(peer, stream.local_addr()?, admitted) {
             Ok(()) => return Ok(stream),
             Err(why) => complain(format_args!("turned {peer} away: {why}")),
         }
@@ -34,8 +40,8 @@ fn is_loopback(ip: IpAddr) -> bool {
     ip.to_canonical().is_loopback()
 }
 
-fn admit(peer: SocketAddr, local: SocketAddr, settings: &Settings) -> Result<(), String> {
-    if settings.allow_other_users {
+fn admit(peer: SocketAddr, local: SocketAddr, admitted: Admitted) -> Result<(), String> {
+    if admitted.other_users {
         return Ok(());
     }
     // An IPv6 socket may have connected to an IPv4 address, so both tables are searched.
@@ -44,7 +50,7 @@ fn admit(peer: SocketAddr, local: SocketAddr, settings: &Settings) -> Result<(),
     match owner {
         Some(user) if user == rustix::process::geteuid().as_raw() => Ok(()),
         Some(user) => Err(format!("it belongs to user {user}, and --allow-other-users is not set")),
-        None if settings.allow_remote && !is_loopback(peer.ip()) => Ok(()),
+        None if admitted.remote && !is_loopback(peer.ip()) => Ok(()),
         None => Err("its user cannot be found, and --allow-other-users is not set".into()),
     }
 }

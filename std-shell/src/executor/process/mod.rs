@@ -19,8 +19,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitport_core::connection::sps;
-use jitport_core::connection::{PublishError, Services};
+use jitport_core::Escaped;
+use jitport_core::connection::{PublishError, Services, sps};
 use jitport_core::platform::Addr;
 
 pub(super) use monitor::Monitor;
@@ -86,12 +86,12 @@ unsafe fn serve(
     spare_address_space();
     let monitor = Monitor::new(options.settings.watch);
     let mut executor =
-        Executor::launched(options.channel.launch())?.limits(options.settings.limits);
+        Executor::launched(options.channel.launch(), stand_in)?.limits(options.settings.limits);
     add_extension(executor.services(), Arc::clone(&monitor))?;
     add(executor.services())?;
 
     // SAFETY: the caller's promise about the descriptors.
-    let mut transport = unsafe { options.channel.open(&options.settings) }?;
+    let mut transport = unsafe { options.channel.open(options.settings.admitted) }?;
     if options.settings.log {
         transport = Box::new(Logged::new(transport, options.settings.limits)?);
     }
@@ -105,7 +105,7 @@ unsafe fn serve(
 }
 
 /// What JIT'd code gets in place of libc's function of this name, for the sake of crash reports.
-pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+fn stand_in(name: &[u8]) -> Option<Addr> {
     (name == b"pthread_create" && signals::are_reported())
         .then(|| Addr::from_ptr(stacks::create_thread as *const ()))
 }
@@ -129,4 +129,8 @@ fn add_extension(
         call.controller().expect_explicit();
         call.reply(monitor.greeted(call_timeout.map(Duration::from_nanos), max_memory))
     })
+}
+
+fn shown(text: &str) -> Escaped<'_> {
+    Escaped(text.as_bytes())
 }

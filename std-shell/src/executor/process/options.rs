@@ -5,11 +5,12 @@
 use std::ffi::OsString;
 use std::fmt::Write;
 
-use jitport_core::Escaped;
 use jitport_core::connection::Limits;
 
 use super::channel::Channel;
+use super::listen::Admitted;
 use super::monitor::Watch;
+use super::shown;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Request {
@@ -25,8 +26,7 @@ pub(super) struct Options {
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Settings {
-    pub(super) allow_remote: bool,
-    pub(super) allow_other_users: bool,
+    pub(super) admitted: Admitted,
     pub(super) limits: Limits,
     pub(super) watch: Watch,
     pub(super) log: bool,
@@ -69,13 +69,13 @@ const FLAGS: &[Flag] = &[
         name: "allow-remote",
         value: None,
         help: "listen beyond loopback; whoever connects can run any code",
-        set: |to, text| switch(text).map(|on| to.allow_remote = on),
+        set: |to, text| switch(text).map(|on| to.admitted.remote = on),
     },
     Flag {
         name: "allow-other-users",
         value: None,
         help: "accept connections from this host's other users",
-        set: |to, text| switch(text).map(|on| to.allow_other_users = on),
+        set: |to, text| switch(text).map(|on| to.admitted.other_users = on),
     },
     Flag {
         name: "quiet-exit",
@@ -130,10 +130,6 @@ fn choice(text: &str, on: &[&str], off: &[&str]) -> Result<bool, String> {
         return Ok(is_one_of(on));
     }
     Err(format!("expected {} or {}", on[0], off[0]))
-}
-
-pub(super) fn shown(text: &str) -> Escaped<'_> {
-    Escaped(text.as_bytes())
 }
 
 impl Request {

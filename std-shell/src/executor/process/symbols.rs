@@ -36,7 +36,7 @@ pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
     let frame = StackFrame { address, allocation, ..StackFrame::default() };
     match allocation {
         #[cfg(feature = "symbolize")]
-        Some(_) => super::debug_object::describe(frame, inside),
+        Some(_) => super::debug_object::describe(frame, inside, demangled),
         #[cfg(not(feature = "symbolize"))]
         Some(_) => frame,
         None if *LOADER_IS_FREE => in_library(frame, inside),
@@ -61,7 +61,7 @@ fn in_library(frame: StackFrame, inside: Addr) -> StackFrame {
 }
 
 /// A process that runs C++ has loaded a demangler, so the executor need not carry one.
-pub(super) fn demangled(symbol: &[u8]) -> String {
+fn demangled(symbol: &[u8]) -> String {
     type Demangle =
         unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
     // Any other name would be read as a type: `f` as `float`.

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
-use super::{debugger, unwind};
+use super::{debugger, take_within, unwind};
 use crate::dispatch::lock;
 
 /// Every executable segment, by its start.
@@ -25,14 +25,6 @@ pub(in crate::executor) fn try_segment_at(addr: Addr) -> Option<Span> {
 
 fn segment_in(code: &BTreeMap<Addr, Span>, addr: Addr) -> Option<Span> {
     code.range(..=addr).next_back().map(|(_, &span)| span).filter(|span| span.contains(addr))
-}
-
-/// Takes the entries whose keys lie in `span` out of a registry.
-pub(super) fn take_within<V>(
-    registry: &mut BTreeMap<Addr, V>,
-    span: Span,
-) -> impl Iterator<Item = (Addr, V)> {
-    registry.extract_if(span.start()..span.end(), |_, _| true)
 }
 
 fn forget(span: Span) {

@@ -12,7 +12,6 @@ use jitport_core::platform::Addr;
 
 use super::{EXPORTED, address_of};
 use crate::dispatch::lock;
-use crate::executor::process::stand_in;
 use crate::executor::stdio::complain;
 use crate::os::memory_limit;
 
@@ -24,11 +23,20 @@ static ASSUMED: [(&CStr, Once); 2] =
 /// The handle of the process itself.
 static PROCESS: LazyLock<Result<Addr, String>> = LazyLock::new(|| dlopen(None));
 
+/// What JIT'd code gets in place of the process's own function of a name.
+pub(in crate::executor) type StandIn = fn(&[u8]) -> Option<Addr>;
+
 /// The C library's loader. As in LLVM's executor, libraries are never closed.
-#[derive(Default)]
 pub(super) struct Libraries {
     /// What `dlopen` has returned. `dlsym` would crash on anything else.
     handles: Mutex<BTreeSet<Addr>>,
+    stand_in: StandIn,
+}
+
+impl Libraries {
+    pub(super) fn new(stand_in: StandIn) -> Self {
+        Self { handles: Mutex::default(), stand_in }
+    }
 }
 
 impl Loader for Libraries {
@@ -46,11 +54,12 @@ impl Loader for Libraries {
     }
 
     fn library(&self, handle: Addr) -> Option<impl Fn(&[u8]) -> Option<Addr>> {
-        lock(&self.handles).contains(&handle).then_some(move |name: &[u8]| find(handle, name))
+        let is_open = lock(&self.handles).contains(&handle);
+        is_open.then_some(move |name: &[u8]| find(handle, name, self.stand_in))
     }
 }
 
-fn find(handle: Addr, name: &[u8]) -> Option<Addr> {
+fn find(handle: Addr, name: &[u8], stand_in: StandIn) -> Option<Addr> {
     let symbol = CString::new(name).ok()?;
     let dlsym = || {
         // SAFETY: the handle came from `dlopen`, and is never closed.

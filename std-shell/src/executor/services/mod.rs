@@ -9,6 +9,7 @@ mod perf;
 pub(super) mod shared_memory;
 mod unwind;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use jitport_core::connection::llvm::{
@@ -21,6 +22,7 @@ use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, Wr
 
 use crate::Os;
 use code_pages::CodePages;
+pub(super) use dylib::StandIn;
 
 /// Wrapper functions that controllers find in the Setup, to call or to run as actions.
 const PUBLISHED: [(&[&str], WrapperFn); 4] = [
@@ -31,7 +33,7 @@ const PUBLISHED: [(&[&str], WrapperFn); 4] = [
 ];
 
 /// Wrapper functions that controllers look up as if the process exported them.
-pub(super) const EXPORTED: [(&str, WrapperFn); 7] = [
+const EXPORTED: [(&str, WrapperFn); 7] = [
     (names::EXPORTED_DEBUG_REGISTRAR, debugger::register),
     ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
     ("llvm_orc_registerEHFrameSectionAllocAction", unwind::register),
@@ -41,9 +43,12 @@ pub(super) const EXPORTED: [(&str, WrapperFn); 7] = [
     ("llvm_orc_registerJITLoaderPerfEnd", perf::end),
 ];
 
-pub(super) fn llvm_services(launch: Launch) -> Result<Services<Os>, PublishError<Os>> {
+pub(super) fn llvm_services(
+    launch: Launch,
+    stand_in: StandIn,
+) -> Result<Services<Os>, PublishError<Os>> {
     let mut services = Services::new(&Os);
-    services.add_service(DylibManager::new(dylib::Libraries::default()))?;
+    services.add_service(DylibManager::new(dylib::Libraries::new(stand_in)))?;
     services.add_service(MemoryAccess(launch))?;
     services.add_service(FunctionRunner(launch))?;
     services.add_service(MemoryManager::new(&Os, CodePages(Os), DEFAULT_RANGE))?;
@@ -54,7 +59,7 @@ pub(super) fn llvm_services(launch: Launch) -> Result<Services<Os>, PublishError
     Ok(services)
 }
 
-pub(super) fn address_of(function: WrapperFn) -> Addr {
+fn address_of(function: WrapperFn) -> Addr {
     Addr::from_ptr(function as *const ())
 }
 
@@ -82,4 +87,9 @@ fn readable_range(args: &[u8], what: impl Display) -> Result<Span, String> {
         Ok(span) => Err(format!("cannot read {what} at {span}")),
         Err(error) => Err(format!("cannot decode the range of {what}: {error}")),
     }
+}
+
+/// Takes the entries whose keys lie in `span` out of a registry.
+fn take_within<V>(registry: &mut BTreeMap<Addr, V>, span: Span) -> impl Iterator<Item = (Addr, V)> {
+    registry.extract_if(span.start()..span.end(), |_, _| true)
 }

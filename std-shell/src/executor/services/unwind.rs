@@ -5,8 +5,7 @@ use std::sync::{LazyLock, Mutex};
 
 use jitport_core::platform::{Addr, RawResult, Span};
 
-use super::code_pages::take_within;
-use super::{readable_range, status_wrapper};
+use super::{readable_range, status_wrapper, take_within};
 use crate::dispatch::lock;
 use crate::tools::unwinder::Unwinder;
 
