@@ -29,9 +29,11 @@ impl Callback {
 
 impl Drop for Callback {
     fn drop(&mut self) {
-        let function = lock(&self.remote.link().callbacks).remove(&self.tag);
-        // What it has captured is the user's, so it goes outside the lock.
-        drop(function);
+        if self.remote.0.check_process().is_ok() {
+            let function = lock(&self.remote.link().callbacks).remove(&self.tag);
+            // What it has captured is the user's, so it goes outside the lock.
+            drop(function);
+        }
     }
 }
 
@@ -49,7 +51,10 @@ impl Remote {
         let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
             Ok(sps::encode(&Os, &function(&Remote(endpoint.shared()), sps::decode(args)?))?)
         };
-        lock(&self.link().callbacks).insert(tag, Arc::new(function));
+        // The child of a `fork` gets no calls, and may have caught the lock held.
+        if self.0.check_process().is_ok() {
+            lock(&self.link().callbacks).insert(tag, Arc::new(function));
+        }
         Callback { remote: self.clone(), tag }
     }
 

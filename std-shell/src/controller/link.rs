@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use jitport_core::connection::sps::{self, DecodeError};
-use jitport_core::connection::{CallError, Ending, Failure, IncomingCall, Reply, Setup, Violation};
+use jitport_core::connection::{Ending, Failure, IncomingCall, Reply, Setup, Violation};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
@@ -80,14 +80,6 @@ impl Link {
         self.interrupted.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn explain(&self, error: CallError<Os>) -> ControllerError {
-        match error {
-            CallError::Ended(ending) => self.fate(&ending),
-            CallError::Platform(error) => error.into(),
-            other => ControllerError::Failed(other.to_string()),
-        }
-    }
-
     /// What became of the executor. After this it no longer runs, if it is our child.
     pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
         // The endpoint's lock orders this after `note_interrupt`, if that is why the call ended.
@@ -127,8 +119,12 @@ fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
     let function = lock(&endpoint.handler.callbacks).get(&tag).cloned();
     let function =
         function.ok_or_else(|| failure(format_args!("no callback has the tag {tag}")))?;
-    catch_unwind(AssertUnwindSafe(move || function(endpoint, args)))
-        .unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
+    let reply = catch_unwind(AssertUnwindSafe(move || function(endpoint, args)));
+    if endpoint.check_process().is_err() {
+        // The callback forked, and this is the child's only thread. Only the parent may answer.
+        std::process::exit(i32::from(reply.is_err()));
+    }
+    reply.unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
 }
 
 /// Ends the connection when the process exits, even if a child of its own keeps the channel open.

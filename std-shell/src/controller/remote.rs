@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status};
-use jitport_core::connection::{Peer, Ticket};
+use jitport_core::connection::{CallError, Peer, Ticket};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
@@ -77,7 +77,7 @@ impl Remote {
         let args = sps::encode(&Os, &args)?;
         let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
         let ticket = self.0.check_process().and_then(begin);
-        let ticket = Some(ticket.map_err(|error| self.link().explain(error))?);
+        let ticket = Some(ticket.map_err(|error| self.explain(error))?);
         Ok(Pending { remote: self.clone(), ticket, result: PhantomData })
     }
 
@@ -105,7 +105,7 @@ impl Remote {
 
     /// Fails as any operation would, if the executor is known to be gone. It sends nothing.
     pub fn check(&self) -> Result<(), ControllerError> {
-        self.0.check_process().map_err(|error| self.link().explain(error))?;
+        self.0.check_process().map_err(|error| self.explain(error))?;
         let ending = self.0.update(|connection| connection.ending().cloned());
         ending.map_or(Ok(()), |ending| Err(self.link().fate(&ending)))
     }
@@ -133,6 +133,18 @@ impl Remote {
         &self.0.handler
     }
 
+    fn explain(&self, error: CallError<Os>) -> ControllerError {
+        match error {
+            // The fate is the parent's to learn, under locks that the fork may have caught held.
+            CallError::Ended(ending) if self.0.check_process().is_err() => {
+                ControllerError::Disconnected(ending.to_string())
+            }
+            CallError::Ended(ending) => self.link().fate(&ending),
+            CallError::Platform(error) => error.into(),
+            other => ControllerError::Failed(other.to_string()),
+        }
+    }
+
     pub(super) fn required(&self, name: &'static str) -> Result<Addr, ControllerError> {
         self.symbol(name).ok_or(ControllerError::Unsupported(name))
     }
@@ -142,7 +154,7 @@ impl Remote {
         function: Addr,
         args: impl Encode,
     ) -> Result<Bytes<Os>, ControllerError> {
-        self.0.call(function, &sps::encode(&Os, &args)?).map_err(|error| self.link().explain(error))
+        self.0.call(function, &sps::encode(&Os, &args)?).map_err(|error| self.explain(error))
     }
 
     /// Calls a function that returns an `Expected`.
@@ -182,7 +194,7 @@ impl<R: for<'a> Decode<'a>> Pending<R> {
     /// Waits for the result.
     pub fn wait(mut self) -> Result<R, ControllerError> {
         let answer = self.remote.0.wait(self.ticket.take().expect("only dropping follows a wait"));
-        Ok(sps::decode(&answer.map_err(|error| self.remote.link().explain(error))?)?)
+        Ok(sps::decode(&answer.map_err(|error| self.remote.explain(error))?)?)
     }
 }
 

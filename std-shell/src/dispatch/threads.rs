@@ -10,7 +10,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use jitport_core::platform::Pages;
+use jitport_core::platform::{Lanes, Pages};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Os;
@@ -27,6 +27,18 @@ struct Inbox {
 
 /// The idle workers, the warmest last, and the value of [`forks`] in the process that has them.
 static IDLE: Mutex<(Vec<Arc<Inbox>>, u32)> = Mutex::new((Vec::new(), 0));
+
+/// Holds forks off meanwhile, so that no child inherits the lock.
+fn with_idle<R>(change: impl FnOnce(&mut Vec<Arc<Inbox>>) -> R) -> R {
+    let forks = forks();
+    Os.enter(|_| {
+        let (workers, generation) = &mut *lock(&IDLE);
+        if mem::replace(generation, forks) != forks {
+            workers.clear();
+        }
+        change(workers)
+    })
+}
 
 /// Locks `mutex`. A panic in one call is no reason to stop the others.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -48,14 +60,7 @@ pub(super) fn wait<'a, T>(
 
 /// Runs `job` on an idle worker, or on a new one.
 pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let idle = {
-        let (workers, generation) = &mut *lock(&IDLE);
-        if mem::replace(generation, forks()) != forks() {
-            workers.clear();
-        }
-        workers.pop()
-    };
-    if let Some(inbox) = idle {
+    if let Some(inbox) = with_idle(Vec::pop) {
         *lock(&inbox.job) = Some(Box::new(job));
         inbox.filled.notify_one();
         return Ok(());
@@ -121,7 +126,7 @@ fn work(mut job: Job) -> ! {
     let inbox = Arc::new(Inbox::default());
     loop {
         job();
-        lock(&IDLE).0.push(Arc::clone(&inbox));
+        with_idle(|workers| workers.push(Arc::clone(&inbox)));
         let mut slot = lock(&inbox.job);
         job = loop {
             match slot.take() {
@@ -139,4 +144,40 @@ fn stack_len() -> usize {
     const OUR_SHARE: u64 = 128 << 10;
     let main = getrlimit(Resource::Stack).current.unwrap_or(FOR_UNLIMITED);
     usize::try_from(main.max(USUAL).saturating_add(OUR_SHARE)).unwrap_or(usize::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    #[allow(unsafe_code, reason = "forks")]
+    fn a_child_gets_workers_although_another_thread_was_picking_one() {
+        let (entered, has_entered) = mpsc::channel();
+        let picker = thread::spawn(move || {
+            with_idle(|_| {
+                entered.send(()).unwrap();
+                thread::sleep(Duration::from_millis(100));
+            });
+        });
+        has_entered.recv().unwrap();
+        // SAFETY: the child ends by its worker's `_exit`, or by the alarm.
+        let status = unsafe {
+            let mut status = libc::fork();
+            if status == 0 {
+                libc::alarm(60);
+                let _ = run_on_worker(|| libc::_exit(7));
+                loop {
+                    libc::pause();
+                }
+            }
+            libc::waitpid(status, &raw mut status, 0);
+            status
+        };
+        picker.join().unwrap();
+        assert_eq!(status, 7 << 8);
+    }
 }

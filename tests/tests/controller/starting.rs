@@ -15,7 +15,7 @@ use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{binaries, tests};
 
-use crate::{Pair, from_libc, is_running};
+use crate::{Pair, Wrappers, from_libc, is_running};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_listening_executor_reports_its_crash_over_tcp,
         an_embedded_executor_offers_its_own_functions,
         a_forked_child_leaves_its_parents_executor_alone,
+        only_the_parent_answers_for_a_callback_that_forks,
     ]
 }
 
@@ -125,5 +126,24 @@ fn a_forked_child_leaves_its_parents_executor_alone() -> Outcome {
     // SAFETY: it is our child, and the status has room.
     unsafe { libc::waitpid(status, &raw mut status, 0) };
     assert_eq!((status, executor.run_int(code.addr(), 1).unwrap()), (0, 2));
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "forks")]
+fn only_the_parent_answers_for_a_callback_that_forks() -> Outcome {
+    let executor = Pair::Pipes.spawn()?;
+    let relay = Wrappers::open(&executor)?.get("relay");
+    // SAFETY: the child only returns. The parent waits for it, and the status has room.
+    let forks = executor.callback(|_, (): ()| unsafe {
+        match libc::fork() {
+            0 => -1,
+            mut status => {
+                libc::waitpid(status, &raw mut status, 0);
+                status
+            }
+        }
+    });
+    let route = (executor.dispatch().unwrap(), forks.tag());
+    assert_eq!(executor.call::<i32>(relay, route).unwrap(), 0);
     Ok(())
 }
