@@ -10,7 +10,7 @@ use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 
 use crate::code::{FORK_A_SLEEPER, RECURSE, STORE_TO_EIGHT};
 use crate::{ALL, INCREMENT, OURS, Pair, SPIN, from_libc, is_running};
@@ -25,7 +25,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_crash_is_a_typed_report_and_a_fresh_executor_works,
         a_stack_overflow_and_an_exit_are_named,
         a_call_timeout_says_where_the_code_was,
-        the_memory_limit_ends_a_runaway,
+        the_memory_limit_ends_a_runaway_that_has_no_descriptors_left,
         a_constructor_that_never_returns_blocks_no_call_and_no_limit,
         limits_still_hold_after_exit_is_called,
     ]);
@@ -165,10 +165,12 @@ fn limits_still_hold_after_exit_is_called(pair: Pair) -> Outcome {
     Ok(())
 }
 
-fn the_memory_limit_ends_a_runaway(pair: Pair) -> Outcome {
+fn the_memory_limit_ends_a_runaway_that_has_no_descriptors_left(pair: Pair) -> Outcome {
     emulator::rule_out("a true count of its memory")?;
     let limit = 64 << 20;
     let executor = pair.launcher()?.options(Options::new().max_memory(limit)).spawn().unwrap();
+    let pid = Pid::from_raw(executor.process_id().unwrap() as i32);
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), maximum: Some(3) }).unwrap();
     let (slab, megabyte) = (executor.reserve(1 << 30).unwrap(), vec![1; 1 << 20]);
     let write = |index: u64| {
         executor.write(Addr::new(slab.span().start().get() + (index << 20)), &megabyte)

@@ -16,6 +16,8 @@ pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         bad_arguments_give_the_usage,
         descriptors_that_are_not_open_are_refused,
+        output_that_cannot_be_written_is_an_error_and_no_panic,
+        the_manual_has_every_option,
         setup_describes_this_machine,
         setup_has_each_name_once_and_no_null_address,
         setup_has_every_name_that_llvms_has,
@@ -68,6 +70,27 @@ fn bad_arguments_give_the_usage() -> Outcome {
         finished.assert_status(1).assert_complained_of("filedescs=").assert_stdout("");
         assert!(finished.stderr.to_lowercase().contains("usage"), "no usage from {finished}");
     }
+    Ok(())
+}
+
+fn output_that_cannot_be_written_is_an_error_and_no_panic() -> Outcome {
+    for argument in ["--help", "-V", "listen=127.0.0.1:0"] {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"exec "$0" "$1" >/dev/full"#]).arg(binaries::executor()).arg(argument);
+        run(&mut shell).assert_status(1).assert_complained_of("No space left");
+    }
+    Ok(())
+}
+
+fn the_manual_has_every_option() -> Outcome {
+    let flags = |text: &str, prefix: &str| -> Vec<String> {
+        let rows = text.lines().filter_map(|line| line.strip_prefix(prefix));
+        rows.filter_map(|row| row.split([' ', '`']).next().map(String::from)).collect()
+    };
+    let usage = run(Command::new(binaries::executor()).arg("--help"));
+    let in_usage = flags(&usage.stdout, "  --");
+    assert!(!in_usage.is_empty(), "no options from {usage}");
+    assert_eq!(flags(include_str!("../../../docs/executor.md"), "| `--"), in_usage);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Waiting for one controller over TCP. Whoever connects can run any code, so few may.
 
+use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::{fs, io};
 
@@ -22,7 +23,7 @@ pub(super) fn accept_one(address: &str, admitted: Admitted) -> io::Result<TcpStr
     }
     let listener = TcpListener::bind(&*candidates)?;
     if candidates.iter().any(|address| address.port() == 0) {
-        println!("listening on {}", listener.local_addr()?);
+        writeln!(io::stdout(), "listening on {}", listener.local_addr()?)?;
     }
     loop {
         let (stream, peer) = match listener.accept() {

@@ -15,6 +15,7 @@ mod symbols;
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,10 +58,7 @@ pub unsafe fn main_with(
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> ExitCode {
     let served = match Request::parse(args, |name| std::env::var_os(name)) {
-        Ok(Request::Print(text)) => {
-            println!("{text}");
-            Ok(())
-        }
+        Ok(Request::Print(text)) => writeln!(io::stdout(), "{text}").map_err(Into::into),
         // SAFETY: the caller's promise.
         Ok(Request::Serve(options)) => unsafe { serve(&options, add) },
         Err(mistake) => Err(format!("{mistake}\n\n{}", options::usage()).into()),
@@ -92,6 +90,10 @@ unsafe fn serve(
 
     // SAFETY: the caller's promise about the descriptors.
     let mut transport = unsafe { options.channel.open(options.settings.admitted) }?;
+    if options.settings.watch.max_memory.is_some() {
+        monitor::open_memory_counts()
+            .map_err(|error| format!("cannot enforce the memory limit without /proc: {error}"))?;
+    }
     if options.settings.log {
         transport = Box::new(Logged::new(transport, options.settings.limits)?);
     }

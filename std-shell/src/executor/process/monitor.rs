@@ -4,12 +4,14 @@
 //! limits to enforce it sleeps until a thread is dying.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use jitport_core::connection::{Peer, sps};
 use jitport_core::platform::Pages;
@@ -26,6 +28,9 @@ use crate::{Cause, Os, Report, extension};
 
 /// Code can dirty about 10 MiB in this time, which is how far it may overshoot the memory limit.
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
+
+/// However short the call timeout, the monitor of an idle executor sleeps this long.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// How long after its controller the process may live, whatever its code and exit handlers do.
 const LINGER: Duration = Duration::from_secs(4);
@@ -98,7 +103,8 @@ impl Monitor {
         state.watch.max_memory = state.watch.max_memory.into_iter().chain(max_memory).min();
         self.times_calls.store(state.watch.call_timeout.is_some(), Ordering::Relaxed);
         drop(state);
-        signals::notify(&(None, None)).is_some()
+        let can_count = max_memory.is_none() || open_memory_counts().is_ok();
+        signals::notify(&(None, None)).is_some() && can_count
     }
 
     pub(in crate::executor) fn disconnected(&self) {
@@ -182,11 +188,13 @@ impl Monitor {
             .into_iter()
             .flatten()
             .min()
+            .map(|sleep| sleep.max(SHORTEST_SLEEP))
     }
 
     /// Reports and exits, unless a thread is dying already and waits for its own report.
     fn end_runaway(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Option<Registers>) {
         if signals::begin_dying() {
+            let _ = open_memory_counts();
             let _ = spawn(c"jitport-backstop", HELPER_STACK_LEN, move || {
                 let (start, most) = (Instant::now(), resident_bytes() + REPORT_MEMORY);
                 while start.elapsed() < REPORT_TIME && resident_bytes() < most {
@@ -234,8 +242,18 @@ fn receive(socket: &OwnedFd, timeout: Option<Duration>) -> io::Result<Notice> {
     sps::decode(&message[..len]).map_err(io::Error::other)
 }
 
+/// Kept open, since the code that is to be limited may use up every descriptor.
+static MEMORY_COUNTS: OnceLock<File> = OnceLock::new();
+
+/// A memory limit is enforced only after this.
+pub(super) fn open_memory_counts() -> io::Result<()> {
+    File::open("/proc/self/statm").map(|file| _ = MEMORY_COUNTS.set(file))
+}
+
 fn resident_bytes() -> u64 {
-    let counts = fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let mut counts = [0; 64];
+    let len = MEMORY_COUNTS.get().and_then(|file| file.read_at(&mut counts, 0).ok());
+    let counts = str::from_utf8(&counts[..len.unwrap_or(0)]).unwrap_or_default();
     let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());
     pages.unwrap_or(0) * Os.page_size() as u64
 }

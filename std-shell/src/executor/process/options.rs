@@ -160,7 +160,7 @@ impl Request {
                     flag.apply(&mut settings, spelled, &value)?;
                 }
                 None if arg == "--help" || arg == "-h" => return Ok(Self::Print(usage())),
-                None if arg == "--version" => {
+                None if arg == "--version" || arg == "-V" => {
                     return Ok(Self::Print(format!(
                         "jitport-executor {}",
                         env!("CARGO_PKG_VERSION")
@@ -186,6 +186,7 @@ Holds and runs the code that a controller links, such as llvm-jitlink --oop-exec
 
 Channels:
   filedescs=IN,OUT  or  IN OUT   inherited descriptors
+  filedescs=FD,FD ring           a shared-memory ring, offered on one Unix socket
   stdio                          standard input and output
   listen=HOST:PORT               one TCP connection; port 0 prints the port chosen
   tcp:listen=HOST:PORT  tcp:connect=HOST:PORT  socket:adopt=FD
