@@ -24,6 +24,7 @@ pub struct Report {
 #[non_exhaustive]
 pub enum Cause {
     /// A fault, a trap or an abort.
+    #[non_exhaustive]
     Signal {
         /// The signal's number.
         number: i32,
@@ -31,6 +32,7 @@ pub enum Cause {
         address: Option<Addr>,
     },
     /// A thread ran out of stack.
+    #[non_exhaustive]
     StackOverflow {
         /// The address that faulted.
         address: Addr,

@@ -29,7 +29,10 @@ static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 
 /// If [`Launcher::this_program`] started this process, serves as its executor and exits.
 ///
-/// Call it first in `main`. It does nothing in a program that runs with more privileges than the
+/// Call it first in `main`. Whoever chooses the program's first argument can then run any code in
+/// it, so do not call it in one that `sudo` or a service runs with a stranger's arguments.
+///
+/// It does nothing in a program that runs with more privileges than the
 /// user who started it, since that user could then run any code with them.
 pub fn serve_if_spawned() {
     // SAFETY: `getauxval` has no preconditions.
@@ -60,16 +63,19 @@ impl Options {
     }
 
     /// Ends the executor when a call runs for longer. Only jitport's executor supports it.
+    #[must_use]
     pub const fn call_timeout(self, limit: Duration) -> Self {
         Self { call_timeout: Some(limit), ..self }
     }
 
     /// Ends the executor when more bytes are resident. Only jitport's executor supports it.
+    #[must_use]
     pub const fn max_memory(self, limit: u64) -> Self {
         Self { max_memory: Some(limit), ..self }
     }
 
     /// Sets how long the executor may take to introduce itself.
+    #[must_use]
     pub const fn start_timeout(self, start_timeout: Duration) -> Self {
         Self { start_timeout, ..self }
     }
@@ -108,21 +114,28 @@ impl Launcher {
     }
 
     /// Sets the limits.
+    #[must_use]
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }
 
     /// Speaks over two pipes, as LLVM's tools do. It is slower, and needs no shared memory.
+    #[must_use]
     pub fn over_pipes(self) -> Self {
         Self { over_pipes: true, ..self }
     }
 
     /// Lets `configure` set each process's environment, folder and streams, or add arguments.
+    #[must_use]
     pub fn configure(self, configure: impl Fn(&mut Command) + Send + Sync + 'static) -> Self {
         Self { configure: Some(Arc::new(configure)), ..self }
     }
 
     /// Starts an executor, and waits until it is ready.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot start, does not introduce itself in time, or cannot enforce the limits.
     pub fn spawn(&self) -> Result<Controller, ControllerError> {
         let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
             let ((their_input, output), (input, their_output)) = (io::pipe()?, io::pipe()?);

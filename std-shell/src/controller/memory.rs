@@ -73,7 +73,7 @@ impl Slab {
     }
 
     /// Makes a region, as [`SlabMap::initialize`](jitport_core::memory::slab::SlabMap::initialize) does.
-    /// Each action is a wrapper function in the executor that returns an `ControllerError`.
+    /// Each action is a wrapper function in the executor that returns LLVM's `Error`.
     pub fn initialize(
         &self,
         segments: &[Segment<'_>],

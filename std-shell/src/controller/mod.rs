@@ -1,7 +1,8 @@
 //! Running code in another process, without LLVM.
 //!
-//! A [`Controller`] starts an executor, loads code into it and calls that code. A crash there is an
-//! [`ControllerError`] here. Nothing that the executor does can corrupt this process, so it is all safe Rust.
+//! A [`Controller`] starts an executor, loads code into it and calls that code. A crash there is a
+//! [`ControllerError`] here. Nothing that the executor sends can corrupt this process, so it is all
+//! safe Rust.
 //!
 //! ```no_run
 //! use jitport::controller::{self, Launcher};
@@ -63,6 +64,10 @@ pub struct Controller {
 
 impl Controller {
     /// Controls the executor at the other end of `transport`, such as a socket to one that listens.
+    ///
+    /// # Errors
+    ///
+    /// If no executor introduces itself in time, or it cannot enforce the limits in `options`.
     pub fn connect(transport: impl Transport, options: Options) -> Result<Self, ControllerError> {
         Self::start(Box::new(transport), None, options)
     }

@@ -19,6 +19,12 @@ use crate::dispatch::Endpoint;
 /// A handle on an executor. Any thread may use it, and its clones, at the same time.
 ///
 /// It does not keep the executor alive; the [`Controller`](super::Controller) does.
+///
+/// # Errors
+///
+/// Every operation, here and on the handles that it returns, fails once the executor is gone, and
+/// also if the executor refuses the request, lacks the service, or answers with the wrong type.
+/// [`ControllerError`] tells which.
 #[derive(Clone)]
 pub struct Remote(pub(super) Arc<Endpoint<Link>>);
 
@@ -168,7 +174,7 @@ impl Remote {
             .map_err(refusal)
     }
 
-    /// Calls a function that returns an `ControllerError`.
+    /// Calls a function that returns LLVM's `Error`.
     pub(super) fn tell(
         &self,
         name: &'static str,

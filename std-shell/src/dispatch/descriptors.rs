@@ -9,6 +9,7 @@ use rustix::fs::{FileType, fstat};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
 use rustix::net::{SendFlags, send, sockopt};
 use rustix::pipe::fcntl_setpipe_size;
+use rustix::thread::sched_getaffinity;
 
 use super::Transport;
 
@@ -36,21 +37,33 @@ pub struct Descriptors {
 
 impl Descriptors {
     /// Reads from `input` and writes to `output`.
+    ///
+    /// # Errors
+    ///
+    /// If the process has no descriptor to spare.
     pub fn new(input: impl Into<OwnedFd>, output: impl Into<OwnedFd>) -> io::Result<Self> {
         let (input, output) = (input.into(), output.into());
-        // Both only make it faster, and fail on other kinds of file.
-        let _ = fcntl_setpipe_size(&input, PIPE_LEN);
-        let _ = sockopt::set_tcp_nodelay(&output, true);
+        let output_type = FileType::from_raw_mode(fstat(&output)?.st_mode);
+        // Either only makes it faster, and fails on other kinds of file.
+        let _ = match output_type {
+            FileType::Socket => sockopt::set_tcp_nodelay(&output, true),
+            _ => fcntl_setpipe_size(&input, PIPE_LEN).map(drop),
+        };
         Ok(Self {
-            output_type: FileType::from_raw_mode(fstat(&output)?.st_mode),
+            output_type,
             input,
             output,
             interrupted: eventfd(0, EventfdFlags::CLOEXEC)?,
-            spins: rustix::thread::sched_getaffinity(None).is_ok_and(|cpus| cpus.count() > 1),
+            // The call fails where there are more CPUs than its set has room for.
+            spins: sched_getaffinity(None).map_or(true, |cpus| cpus.count() > 1),
         })
     }
 
     /// Reads from and writes to one socket.
+    ///
+    /// # Errors
+    ///
+    /// If the process has no descriptor to spare.
     pub fn socket(socket: impl Into<OwnedFd>) -> io::Result<Self> {
         let socket = socket.into();
         Self::new(socket.try_clone()?, socket)

@@ -6,13 +6,22 @@ use crate::ring::RingStream;
 
 /// A byte stream in both directions.
 ///
-/// One thread at a time reads and one at a time writes, but not always the same ones.
+/// One thread at a time reads and one at a time writes, but not always the same ones. A panic in
+/// a method, or a count beyond the buffer, may abort the process.
 pub trait Transport: Send + Sync + 'static {
     /// Waits for at least one byte, and returns how many it read. Zero is the end of the stream.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the connection, so retry an interrupted call here.
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize>;
 
-    /// Writes all of `bytes`. If the peer reads no more, the error is
-    /// [`BrokenPipe`](io::ErrorKind::BrokenPipe).
+    /// Writes all of `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`BrokenPipe`](io::ErrorKind::BrokenPipe) if the peer reads no more. Any other error ends
+    /// the connection.
     fn write_all(&self, bytes: &[u8]) -> io::Result<()>;
 
     /// Makes a [`read`](Self::read) that waits, now or later, return with any result.

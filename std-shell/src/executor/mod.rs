@@ -46,6 +46,7 @@ use process::Monitor;
 /// # Ok(())
 /// # }
 /// ```
+#[derive(Debug)]
 pub struct Executor {
     services: Services<Os>,
     limits: Limits,
@@ -54,6 +55,10 @@ pub struct Executor {
 
 impl Executor {
     /// An executor that reports failed calls on standard error.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for its services.
     pub fn new() -> Result<Self, PublishError<Os>> {
         Self::launched(Launch::Released, |_| None)
     }
@@ -70,11 +75,13 @@ impl Executor {
     }
 
     /// Sets the limits of the connection.
+    #[must_use]
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 
     /// Sets how long running calls are awaited after the connection ends. The default is 2 s.
+    #[must_use]
     pub fn grace(self, grace: Duration) -> Self {
         Self { grace, ..self }
     }
@@ -91,10 +98,15 @@ impl Executor {
     /// Calls run on other threads, whose stacks are as large as the main thread's. If some outlast
     /// the [grace](Self::grace), their memory stays until the last of them returns.
     ///
+    /// # Errors
+    ///
+    /// If there is no memory to start. Whatever happens later is in the outcome.
+    ///
     /// # Safety
     ///
-    /// The controller is trusted with this process. Threads that its code has started must not
-    /// call back, or run that code, after this returns.
+    /// The controller is trusted with this process, and each address that was published to it is
+    /// what the name leads it to expect. Threads that its code has started must not call back, or
+    /// run that code, after this returns.
     #[allow(unsafe_code, reason = "serving a controller trusts it")]
     pub unsafe fn serve(self, transport: impl Transport) -> Result<Outcome<Os>, PlatformError> {
         // SAFETY: the caller's promise.

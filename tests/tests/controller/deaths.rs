@@ -95,8 +95,8 @@ fn a_crash_is_a_typed_report_and_a_fresh_executor_works(pair: Pair) -> Outcome {
     assert_eq!(death.status.unwrap().signal(), Some(libc::SIGSEGV));
     let expected = format!("SIGSEGV at address 0x8 in allocation {}+0x4", code.addr());
     assert_eq!(death.to_string(), expected);
-    let cause = Cause::Signal { number: libc::SIGSEGV, address: Some(Addr::new(8)) };
-    assert_eq!(death.report.unwrap().cause, cause);
+    let Cause::Signal { number, address, .. } = death.report.unwrap().cause else { panic!() };
+    assert_eq!((number, address), (libc::SIGSEGV, Some(Addr::new(8))));
 
     let fresh = launcher.spawn().unwrap();
     assert_eq!(fresh.run_int(fresh.load(INCREMENT).unwrap().addr(), 1).unwrap(), 2);

@@ -84,8 +84,8 @@ fn a_listening_executor_reports_its_crash_over_tcp() -> Outcome {
     let outcome = executor.run(from_libc(&executor, "abort"));
     assert!(!listener.wait().unwrap().success());
     let Err(ControllerError::Died(death)) = outcome else { panic!("{outcome:?}") };
-    let cause = Cause::Signal { number: libc::SIGABRT, address: None };
-    assert_eq!((death.status, death.report.unwrap().cause), (None, cause));
+    let Cause::Signal { number, address, .. } = death.report.unwrap().cause else { panic!() };
+    assert_eq!((death.status, number, address), (None, libc::SIGABRT, None));
     Ok(())
 }
 

@@ -91,7 +91,7 @@ fn linker(
     command.process_group(0);
     // It is no child of ours, so that the program's `wait` does not see it. It exits when we do,
     // since its channel closes.
-    // SAFETY: both calls are async-signal-safe.
+    // SAFETY: this process has one thread so far, so its child may fork again.
     let leave_an_orphan = || match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         0 => Ok(()),
