@@ -106,8 +106,7 @@ pub(super) fn prepare(clang: &Path, sources: &[Source<'_>]) -> Result<Vec<Input>
             return Ok(Job(None, Input { path: source.argument(), name, _object: None }));
         };
         let mut command = Command::new(clang);
-        // Line tables give crash reports their files and lines.
-        command.args(["-gline-tables-only", "-Wno-override-module", "-x", language]);
+        command.args(["-Wno-override-module", "-x", language]);
         command.arg(source.argument()).stdin(Stdio::null());
         Job::compile(command, name)
     };
