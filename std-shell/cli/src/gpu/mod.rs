@@ -39,16 +39,20 @@ pub(crate) struct Check {
     #[arg(long, default_value_t = 50_000, value_name = "N")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     round_trips: u32,
-    /// How many seconds a kernel may run before it counts as hung
-    #[arg(long, default_value_t = 120, value_name = "SECONDS")]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
-    timeout: u64,
+    /// How long a kernel may run before it counts as hung, as in 30s
+    #[arg(long, default_value = "120s", value_name = "TIME", value_parser = time)]
+    timeout: Duration,
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
+    time.ok_or("expected a time above zero with its unit, such as 1s or 250ms")
 }
 
 impl Check {
     pub(crate) fn run(&self, out: &mut impl Write) -> Result<ExitCode, Error> {
         let Self { warps, round_trips, .. } = *self;
-        let kernels = Kernels::load(self.context(out)?, Duration::from_secs(self.timeout))?;
+        let kernels = Kernels::load(self.context(out)?, self.timeout)?;
         let (noops, (printer, printed)) = (Arc::new(AtomicU32::new(0)), mpsc::channel());
         let counter = noops.clone();
         kernels.server.register(Arc::new(async move |exchange: &mut Exchange<'_>| {
