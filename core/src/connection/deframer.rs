@@ -19,7 +19,7 @@ pub struct Deframer<P: Platform> {
     unread: Range<usize>,
     /// A frame too large for the buffer, and how much of its payload has come.
     large: Option<(Frame<P>, usize)>,
-    frame_len_limit: usize,
+    max_frame_size: usize,
 }
 
 impl<P: Platform> Deframer<P> {
@@ -30,7 +30,7 @@ impl<P: Platform> Deframer<P> {
     /// If there is no memory for the buffer.
     pub fn new(platform: &P, buffer_len: usize, limits: Limits) -> Result<Self, PlatformError> {
         let buffer = List::to_fill(platform, buffer_len.max(HEADER_LEN))?;
-        Ok(Self { buffer, unread: 0..0, large: None, frame_len_limit: limits.frame_len })
+        Ok(Self { buffer, unread: 0..0, large: None, max_frame_size: limits.max_frame_size })
     }
 
     /// The next frame, if all of it has come.
@@ -113,7 +113,7 @@ impl<P: Platform> Deframer<P> {
     }
 
     fn peek(&self) -> Result<Option<(Header, usize)>, Violation> {
-        Header::parse(self.unread(), self.frame_len_limit)
+        Header::parse(self.unread(), self.max_frame_size)
     }
 }
 

@@ -8,7 +8,7 @@
 //! - A [`Connection`] is the protocol's state for either role. It does no I/O.
 //! - [`Services`] are what an executor offers, and [`llvm`] has those that LLVM expects.
 //! - A *dispatcher* joins these to a channel, and decides where each call runs.
-//!   [`SingleThreaded`] needs no threads; the `jitport` crate has one that uses them.
+//!   [`Services::serve`] needs no threads; the `jitport` crate has one that uses them.
 
 mod deframer;
 mod ending;
@@ -30,8 +30,8 @@ pub use frame::Frame;
 pub use limits::Limits;
 pub use pending::Ticket;
 pub use services::{
-    Call, Failure, Peer, PublishError, Publisher, Reply, Service, Services, Shutdown,
+    Call, Peer, PublishError, Publisher, Reply, ReplyError, Service, Services, Shutdown,
 };
 pub use setup::Setup;
-pub use single_threaded::{Channel, SingleThreaded};
+pub use single_threaded::Channel;
 pub use state::{Connection, Event, IncomingCall};

@@ -19,18 +19,21 @@ pub trait Channel {
     type Error: Display;
 
     /// Waits for at least one byte, and returns how many it read. Zero is the end of the stream.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the connection.
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Self::Error>;
 
     /// Writes all of `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the connection.
     fn write_all(&mut self, bytes: &[u8]) -> Result<(), Self::Error>;
 }
 
-/// Serves one controller on the calling thread.
-///
-/// While a call waits for the controller, the controller's further calls run on top of it, on the
-/// same stack. So calls nest, as deep as [`Limits::concurrent_calls`] allows, but one that waits
-/// for anything else holds up all the others.
-pub struct SingleThreaded<'a, P: Platform, C> {
+struct SingleThreaded<'a, P: Platform, C> {
     services: &'a Services<P>,
     /// Never borrowed while a call runs.
     link: RefCell<Link<P, C>>,
@@ -42,24 +45,38 @@ struct Link<P: Platform, C> {
     connection: Connection<P>,
 }
 
-impl<'a, P: Platform, C: Channel> SingleThreaded<'a, P, C> {
-    /// Serves the controller at the other end of `channel` until the connection ends, and then
-    /// shuts the services down.
+impl<P: Platform> Services<P> {
+    /// Serves the controller at the other end of `channel` on this thread until the connection
+    /// ends, and then shuts the services down and drops them.
+    ///
+    /// While a call waits for the controller, the controller's further calls run on top of it, on
+    /// the same stack. So calls nest, as deep as [`Limits::max_calls`] allows, but one that waits
+    /// for anything else holds up all the others.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory to start. Whatever happens later is in the outcome.
+    ///
+    /// # Panics
+    ///
+    /// If the channel counts more bytes than its buffer holds.
     ///
     /// # Safety
     ///
-    /// The controller is trusted with this machine, and its code calls back on this thread only.
+    /// The controller is trusted with this machine, and each address that was published or exported
+    /// to it is what the name leads it to expect. Its code calls back on this thread only, and does
+    /// not run once the connection has ended.
     pub unsafe fn serve(
-        services: &'a Services<P>,
+        self,
         triple: &str,
-        channel: C,
+        channel: impl Channel,
         limits: Limits,
     ) -> Result<Outcome<P>, PlatformError> {
-        let platform = services.platform();
+        let platform = self.platform();
         let deframer = Deframer::new(platform, BUFFER_LEN, limits)?;
         let link = Link { channel, deframer, connection: Connection::executor(platform, limits) };
-        let this = Self { services, link: RefCell::new(link) };
-        this.link.borrow_mut().connection.send_setup(&services.setup(triple, &this));
+        let this = SingleThreaded { services: &self, link: RefCell::new(link) };
+        this.link.borrow_mut().connection.send_setup(&self.setup(triple, &this));
         let ending = loop {
             this.step();
             if let Some(ending) = this.link.borrow().connection.ending() {
@@ -67,9 +84,11 @@ impl<'a, P: Platform, C: Channel> SingleThreaded<'a, P, C> {
             }
         };
         this.link.borrow_mut().flush(platform);
-        Ok(services.shutdown(ending, 0, &this))
+        Ok(self.shutdown(ending, 0, &this))
     }
+}
 
+impl<P: Platform, C: Channel> SingleThreaded<'_, P, C> {
     /// Sends what is queued, and deals with one frame.
     fn step(&self) {
         let event = self.link.borrow_mut().next_event(self.platform());

@@ -6,7 +6,7 @@ use core::{fmt, mem};
 use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
 use super::pending::{Answer, PendingCalls};
 use super::sps::{self, AnyEncode, Displayed, Encode, Status};
-use super::{CallError, Ending, Failure, Frame, Limits, Reply, Setup, Ticket, Violation};
+use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Ticket, Violation};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
 
@@ -136,8 +136,8 @@ impl<P: Platform> Connection<P> {
                 let sequence = frame.header.sequence;
                 Ok(Event::Answered(self.pending.answer(sequence, self.read_result(frame)?)?))
             }
-            (Opcode::Call, _) if self.running >= self.limits.concurrent_calls => {
-                Err(Violation::TooManyCalls { limit: self.limits.concurrent_calls }.into())
+            (Opcode::Call, _) if self.running >= self.limits.max_calls => {
+                Err(Violation::TooManyCalls { limit: self.limits.max_calls }.into())
             }
             (Opcode::Call, _) => {
                 self.running += 1;
@@ -181,10 +181,10 @@ impl<P: Platform> Connection<P> {
         let too_long;
         let reply = match reply {
             Ok(bytes) if self.is_too_long(bytes) => {
-                let (len, limit) = (bytes.len(), self.limits.frame_len);
+                let (len, limit) = (bytes.len(), self.limits.max_frame_size);
                 let text =
                     format_args!("a result of {len} bytes is over the frame size limit of {limit}");
-                too_long = Err(Failure::Other(Text::new(&self.platform, text)));
+                too_long = Err(ReplyError::Other(Text::new(&self.platform, text)));
                 &too_long
             }
             fits => fits,
@@ -194,7 +194,7 @@ impl<P: Platform> Connection<P> {
             Err(failure) if self.peer_is_explicit => {
                 self.send(header(OUT_OF_BAND_ERROR), &Displayed(failure));
             }
-            Err(Failure::OfVoidFunction(text)) => self.end(Ending::Failed(text.clone())),
+            Err(ReplyError::OfVoidFunction(text)) => self.end(Ending::Failed(text.clone())),
             Err(_) => self.send(header(BYTES), &()),
         }
     }
@@ -209,7 +209,7 @@ impl<P: Platform> Connection<P> {
             return Err(CallError::Ended(ending.clone()));
         }
         if self.is_too_long(args) {
-            return Err(CallError::TooLong { len: args.len(), limit: self.limits.frame_len });
+            return Err(CallError::TooLong { len: args.len(), limit: self.limits.max_frame_size });
         }
         let mut ticket = self.pending.open()?;
         let header =
@@ -272,7 +272,7 @@ impl<P: Platform> Connection<P> {
     }
 
     fn is_too_long(&self, payload: &[u8]) -> bool {
-        payload.len() > self.limits.frame_len.saturating_sub(HEADER_LEN)
+        payload.len() > self.limits.max_frame_size.saturating_sub(HEADER_LEN)
     }
 
     fn queue_hangup(&mut self, status: Result<(), &Ending<P>>) {

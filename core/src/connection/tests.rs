@@ -108,7 +108,7 @@ fn each_way_to_end_is_told_apart() {
         (call.repeat(3), "error: more calls are running at once than the concurrent call limit"),
     ];
     for (bytes, expected) in endings {
-        let limits = Limits::new().frame_len(200).concurrent_calls(2);
+        let limits = Limits::new().max_frame_size(200).max_calls(2);
         let ending = Side::executor(limits).ending_after(&bytes);
         assert!(ending.starts_with(expected), "{ending}");
     }
@@ -146,7 +146,7 @@ fn a_controller_needs_one_well_formed_setup_first() {
 #[test]
 fn a_failure_is_sent_in_the_form_that_the_peer_can_read() {
     let fake = Fake::with_page_size(4096);
-    let answer = |explicit: bool, failure: fn(Text<Fake>) -> Failure<Fake>| {
+    let answer = |explicit: bool, failure: fn(Text<Fake>) -> ReplyError<Fake>| {
         let mut executor = Side::executor(Limits::new());
         if explicit {
             executor.connection.expect_explicit_peer();
@@ -155,14 +155,14 @@ fn a_failure_is_sent_in_the_form_that_the_peer_can_read() {
         executor.connection.finish_call(call, &Err(failure(Text::new(&fake, "no"))));
         (executor.connection.take_output().to_vec(), executor.connection.ending().is_some())
     };
-    assert_eq!(answer(false, Failure::Other), (frame(2, 5, 0, ()), false));
-    assert_eq!(answer(false, Failure::OfVoidFunction), (vec![], true));
-    assert_eq!(answer(true, Failure::OfVoidFunction), (frame(2, 5, 1, "no"), false));
+    assert_eq!(answer(false, ReplyError::Other), (frame(2, 5, 0, ()), false));
+    assert_eq!(answer(false, ReplyError::OfVoidFunction), (vec![], true));
+    assert_eq!(answer(true, ReplyError::OfVoidFunction), (frame(2, 5, 1, "no"), false));
 }
 
 #[test]
 fn a_result_over_the_frame_size_limit_fails_its_call_alone() {
-    let mut executor = Side::executor(Limits::new().frame_len(100));
+    let mut executor = Side::executor(Limits::new().max_frame_size(100));
     for (len, sent) in [(68, 100), (69, 32)] {
         let call = executor.only_call(&frame(3, 5, 1, ()));
         let reply = Bytes::copy_of(&Fake::with_page_size(4096), &vec![0; len]).unwrap();
@@ -174,7 +174,7 @@ fn a_result_over_the_frame_size_limit_fails_its_call_alone() {
 
 #[test]
 fn at_the_end_answered_calls_keep_their_results_and_the_others_fail() {
-    let mut side = Side::executor(Limits::new().frame_len(100));
+    let mut side = Side::executor(Limits::new().max_frame_size(100));
     let mut tickets = [(); 4].map(|()| side.connection.begin_call(TAG, b"").unwrap());
     assert!(matches!(side.connection.begin_call(TAG, &[0; 69]), Err(CallError::TooLong { .. })));
 
@@ -263,10 +263,10 @@ impl<F: FnMut(&[u8]) -> Vec<u8>> Channel for Scripted<F> {
     }
 }
 
-fn serve(services: &Services<Fake>, script: impl FnMut(&[u8]) -> Vec<u8>) -> Outcome<Fake> {
+fn serve(services: Services<Fake>, script: impl FnMut(&[u8]) -> Vec<u8>) -> Outcome<Fake> {
     let channel = Scripted(script, VecDeque::new());
     // SAFETY: the scripts call only services, and the fake runs no code.
-    unsafe { SingleThreaded::serve(services, "triple", channel, Limits::new()) }.unwrap()
+    unsafe { services.serve("triple", channel, Limits::new()) }.unwrap()
 }
 
 fn symbols_in(setup_frame: &[u8]) -> Vec<(String, u64)> {
@@ -287,14 +287,14 @@ fn a_service_with_a_taken_name_adds_nothing_and_the_rest_shut_down_in_reverse() 
     assert!(services.add_symbol("__llvm_orc_SimpleRemoteEPC_dispatch_fn", TAG).is_err());
 
     let mut names = Vec::new();
-    let outcome = serve(&services, |setup| {
+    let outcome = serve(services, |setup| {
         names.extend(symbols_in(setup).into_iter().map(|(name, _)| name).take(3));
         Vec::new()
     });
 
     assert_eq!(names, ["first", "fresh", "__llvm_orc_SimpleRemoteEPC_dispatch_ctx"]);
     assert_eq!(outcome.to_string(), "the peer closed the connection; at shutdown: fresh; first");
-    drop((services, outcome));
+    drop(outcome);
     fake.assert_nothing_held();
 }
 
@@ -305,12 +305,12 @@ fn calls_nest_on_one_thread_and_fail_when_the_controller_goes() {
     let heard = Arc::clone(&reports);
     services.set_reporter(move |error| heard.lock().unwrap().push(error.to_string())).unwrap();
     let relay = |call: Call<'_, Fake>| {
-        call.controller().call(TAG, &[call.args()?]).map_err(|error| call.failure(error))
+        call.controller().call(TAG, &[call.args()?]).map_err(|error| call.error(error))
     };
     services.add_function("relay", relay).unwrap();
 
     let (mut relay, mut written) = (0, Vec::new());
-    let outcome = serve(&services, |bytes| {
+    let outcome = serve(services, |bytes| {
         written.push(bytes.to_vec());
         match written.len() {
             1 => {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use jitport_core::connection::sps::{self, DecodeError};
-use jitport_core::connection::{Ending, Failure, IncomingCall, Reply, Setup, Violation};
+use jitport_core::connection::{Ending, IncomingCall, Reply, ReplyError, Setup, Violation};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
@@ -107,7 +107,7 @@ impl Handler for Link {
             return call_back(endpoint, call.function(), call.args());
         }
         if call.args().len() > MAX_DESCRIPTION_LEN {
-            return Err(Failure::Other(Text::new(&Os, "the report is too long")));
+            return Err(ReplyError::Other(Text::new(&Os, "the report is too long")));
         }
         let _ = this.report.set(sps::decode(call.args())?);
         Ok(Bytes::new(&Os))
@@ -115,7 +115,7 @@ impl Handler for Link {
 }
 
 fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
-    let failure = |message: std::fmt::Arguments<'_>| Failure::Other(Text::new(&Os, message));
+    let failure = |message: std::fmt::Arguments<'_>| ReplyError::Other(Text::new(&Os, message));
     let function = lock(&endpoint.handler.callbacks).get(&tag).cloned();
     let function =
         function.ok_or_else(|| failure(format_args!("no callback has the tag {tag}")))?;

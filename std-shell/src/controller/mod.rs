@@ -77,7 +77,7 @@ impl Controller {
         child: Option<Arc<Child>>,
         options: Options,
     ) -> Result<Self, ControllerError> {
-        let limits = Limits::new().concurrent_calls(CONCURRENT_CALLBACKS);
+        let limits = Limits::new().max_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
         let mut this = Self { remote: Remote(endpoint), supervisor: None };
         link::end_with_child(&this.remote.0)?;

@@ -20,7 +20,7 @@ use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use jitport_core::connection::{
-    CallError, Connection, Deframer, Ending, Event, Failure, IncomingCall, Limits, Peer, Reply,
+    CallError, Connection, Deframer, Ending, Event, IncomingCall, Limits, Peer, Reply, ReplyError,
     Ticket,
 };
 use jitport_core::platform::{Addr, PlatformError};
@@ -259,7 +259,7 @@ impl<H: Handler> Endpoint<H> {
             && let Some(call) = state.handed_over.pop_back().flatten()
         {
             // Its result type is unknown, so it may be one whose failure cannot be told.
-            let failure = Failure::OfVoidFunction(cannot("start a thread for a call", error));
+            let failure = ReplyError::OfVoidFunction(cannot("start a thread for a call", error));
             state.connection.finish_call(call, &Err(failure));
             state = self.flush(state);
         }

@@ -168,7 +168,7 @@ mod tests {
         let status = unsafe {
             let mut status = libc::fork();
             if status == 0 {
-                libc::alarm(60);
+                libc::alarm(20);
                 let _ = run_on_worker(|| libc::_exit(7));
                 loop {
                     libc::pause();

@@ -15,7 +15,7 @@ use std::time::Duration;
 use jitport_core::Text;
 use jitport_core::connection::llvm::Launch;
 use jitport_core::connection::{
-    Connection, Failure, IncomingCall, Limits, Outcome, PublishError, Reply, Services, sps,
+    Connection, IncomingCall, Limits, Outcome, PublishError, Reply, ReplyError, Services, sps,
 };
 use jitport_core::platform::PlatformError;
 
@@ -151,7 +151,7 @@ impl Handler for Serving {
         // SAFETY: the promise made to `Executor::serve`.
         let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
         let reply = catch_unwind(AssertUnwindSafe(|| stop_cpp_exceptions(run)))
-            .unwrap_or_else(|_| Err(Failure::Other(Text::new(&Os, "the service panicked"))));
+            .unwrap_or_else(|_| Err(ReplyError::Other(Text::new(&Os, "the service panicked"))));
 
         if endpoint.check_process().is_err() {
             // The code forked, and the child returned from `main`. Only the parent may answer.

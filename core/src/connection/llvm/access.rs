@@ -7,7 +7,7 @@ use core::{iter, mem, slice};
 
 use super::{Function, Launch, names};
 use crate::connection::sps::{self, Decode, DecodeError, Seq, SeqOf};
-use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
+use crate::connection::{Call, PublishError, Publisher, Reply, ReplyError, Service};
 use crate::platform::{Access, Addr, Platform, Span};
 use crate::{Bytes, Text};
 
@@ -128,7 +128,7 @@ fn check<P: Platform>(
     call: &Call<'_, P>,
     access: Access,
     places: &mut dyn Iterator<Item = (Addr, usize)>,
-) -> Result<(), Failure<P>> {
+) -> Result<(), ReplyError<P>> {
     let platform = call.platform();
     // Batches tend to stay on one page, which need not be asked about again.
     let mut permitted = Span::default();
@@ -137,11 +137,11 @@ fn check<P: Platform>(
             Some(pages) if permitted.covers(pages) => {}
             Some(pages) if platform.permits(pages, access) => permitted = pages,
             _ if access == Access::READ => {
-                return Err(call.failure(format_args!("cannot read {len} bytes at {start}")));
+                return Err(call.error(format_args!("cannot read {len} bytes at {start}")));
             }
             _ => {
                 let text = Text::new(platform, format_args!("cannot write {len} bytes at {start}"));
-                return Err(Failure::OfVoidFunction(text));
+                return Err(ReplyError::OfVoidFunction(text));
             }
         }
     }
@@ -205,7 +205,10 @@ fn read_strings<P: Platform>(call: Call<'_, P>) -> Reply<P> {
 }
 
 /// The bytes before the first zero, checking each page as the search enters it.
-fn c_string_at<'a, P: Platform>(call: &Call<'a, P>, start: Addr) -> Result<&'a [u8], Failure<P>> {
+fn c_string_at<'a, P: Platform>(
+    call: &Call<'a, P>,
+    start: Addr,
+) -> Result<&'a [u8], ReplyError<P>> {
     let page_size = call.platform().page_size() as u64;
     let mut end = start;
     loop {

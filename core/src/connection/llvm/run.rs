@@ -6,7 +6,7 @@ use core::ptr;
 use super::{Function, Launch, names};
 use crate::collections::List;
 use crate::connection::sps::Seq;
-use crate::connection::{Call, Failure, PublishError, Publisher, Reply, Service};
+use crate::connection::{Call, PublishError, Publisher, Reply, ReplyError, Service};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Text};
 
@@ -33,7 +33,10 @@ impl<P: Platform> Service<P> for FunctionRunner {
 /// # Safety
 ///
 /// `F` is an `unsafe` function pointer, and the controller has named `addr` as one of that type.
-unsafe fn function<F: Copy, P: Platform>(call: &Call<'_, P>, addr: Addr) -> Result<F, Failure<P>> {
+unsafe fn function<F: Copy, P: Platform>(
+    call: &Call<'_, P>,
+    addr: Addr,
+) -> Result<F, ReplyError<P>> {
     call.router.check_callable(addr)?;
     // SAFETY: the address is not null, and the caller answers for what it calls there.
     Ok(unsafe { addr.as_function() })
@@ -42,7 +45,7 @@ unsafe fn function<F: Copy, P: Platform>(call: &Call<'_, P>, addr: Addr) -> Resu
 fn run_main<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
     let (main, args): (Addr, Seq<&[u8]>) = call.args()?;
-    let argc = c_int::try_from(args.len()).map_err(|_| call.failure("too many arguments"))?;
+    let argc = c_int::try_from(args.len()).map_err(|_| call.error("too many arguments"))?;
 
     let mut text = Bytes::new(call.platform());
     for arg in args.clone() {
@@ -79,8 +82,8 @@ fn run_int_of_int<P: Platform>(call: Call<'_, P>) -> Reply<P> {
 fn run_void_of_void<P: Platform>(call: Call<'_, P>) -> Reply<P> {
     // SAFETY: the controller answers for the function.
     let function = unsafe { function::<unsafe extern "C" fn(), P>(&call, call.args()?) };
-    let function =
-        function.map_err(|failure| Failure::OfVoidFunction(Text::new(call.platform(), failure)))?;
+    let function = function
+        .map_err(|failure| ReplyError::OfVoidFunction(Text::new(call.platform(), failure)))?;
     // SAFETY: the controller answers for the function.
     unsafe { function() };
     call.reply(())

@@ -4,7 +4,7 @@ use super::request::InPlace;
 use crate::Text;
 use crate::collections::List;
 use crate::connection::sps::{Encode, Expected, Seq, Status};
-use crate::connection::{Call, Failure, Reply, Shutdown};
+use crate::connection::{Call, Reply, ReplyError, Shutdown};
 use crate::memory::slab::{ActionPair, Segment, Slabs};
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 
@@ -31,7 +31,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         describe: impl FnOnce(Span) -> T,
     ) -> Reply<P> {
         let len = usize::try_from(call.args_after_instance::<u64>()?).unwrap_or(usize::MAX);
-        call.reply(Expected(self.0.reserve::<Failure<P>>(len).map(describe)))
+        call.reply(Expected(self.0.reserve::<ReplyError<P>>(len).map(describe)))
     }
 
     /// From segments and actions to an `Expected` key.
@@ -86,7 +86,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         self.0.shutdown(&shutdown.router).map_err(|errors| Text::new(&self.0.platform, errors))
     }
 
-    fn request<'a>(&self, call: &Call<'a, P>) -> Result<Request<'a, P>, Failure<P>> {
+    fn request<'a>(&self, call: &Call<'a, P>) -> Result<Request<'a, P>, ReplyError<P>> {
         let (segments, actions): (Seq<Segment>, Seq<ActionPair>) = call.args_after_instance()?;
         Ok((self.list(segments)?, self.list(actions)?))
     }

@@ -28,12 +28,12 @@ pub trait Peer<P: Platform> {
 }
 
 /// The result bytes of a call, or why it has none.
-pub type Reply<P> = Result<Bytes<P>, Failure<P>>;
+pub type Reply<P> = Result<Bytes<P>, ReplyError<P>>;
 
 /// An out-of-band error: a call failed in a way that its result type cannot express.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Failure<P: Platform> {
+pub enum ReplyError<P: Platform> {
     /// The arguments are not of the function's types.
     #[error("cannot decode the arguments: {0}")]
     Arguments(#[from] DecodeError),
@@ -65,7 +65,7 @@ impl<'a, P: Platform> Call<'a, P> {
     /// # Errors
     ///
     /// If they do not start with a `T`.
-    pub fn args<T: Decode<'a>>(&self) -> Result<T, Failure<P>> {
+    pub fn args<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
         Ok(sps::decode(self.args)?)
     }
 
@@ -74,15 +74,15 @@ impl<'a, P: Platform> Call<'a, P> {
     /// # Errors
     ///
     /// If they do not start with that address and a `T`.
-    pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, Failure<P>> {
+    pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
         match self.args::<(Addr, T)>()? {
             (instance, args) if instance == self.instance => Ok(args),
             (other, _) => Err(self.wrong_instance(other)),
         }
     }
 
-    fn wrong_instance(&self, addr: Addr) -> Failure<P> {
-        self.failure(format_args!("{addr} is not the service's instance"))
+    fn wrong_instance(&self, addr: Addr) -> ReplyError<P> {
+        self.error(format_args!("{addr} is not the service's instance"))
     }
 
     /// The reply that holds `value`.
@@ -101,8 +101,8 @@ impl<'a, P: Platform> Call<'a, P> {
     }
 
     /// An out-of-band error with this message.
-    pub fn failure(&self, message: impl Display) -> Failure<P> {
-        self.router.failure(message)
+    pub fn error(&self, message: impl Display) -> ReplyError<P> {
+        self.router.error(message)
     }
 
     /// The controller, for calling back.
@@ -154,31 +154,31 @@ impl<P: Platform> Router<'_, P> {
         let platform = self.table.platform();
         // SAFETY: the controller is trusted to name a wrapper function.
         let result = unsafe { WrapperResult::from_call(platform, function, args) };
-        Ok(Bytes::copy_of(platform, result.get().map_err(|text| self.failure(Escaped(text)))?)?)
+        Ok(Bytes::copy_of(platform, result.get().map_err(|text| self.error(Escaped(text)))?)?)
     }
 
     /// Fails if there is surely no code at `function`.
-    pub(crate) fn check_callable(&self, function: Addr) -> Result<(), Failure<P>> {
+    pub(crate) fn check_callable(&self, function: Addr) -> Result<(), ReplyError<P>> {
         let entry = Span::new(function, 1).filter(|_| !function.as_ptr::<u8>().is_null());
         match entry.filter(|&entry| self.table.platform().permits(entry, Access::EXECUTE)) {
             Some(_) => Ok(()),
-            None => Err(self.failure(format_args!("there is no code at {function}"))),
+            None => Err(self.error(format_args!("there is no code at {function}"))),
         }
     }
 
-    pub(super) fn failure(&self, message: impl Display) -> Failure<P> {
-        Failure::Other(Text::new(self.table.platform(), message))
+    pub(super) fn error(&self, message: impl Display) -> ReplyError<P> {
+        ReplyError::Other(Text::new(self.table.platform(), message))
     }
 }
 
 /// An action is a call whose result is an `Error`.
 impl<P: Platform> ActionRunner for Router<'_, P> {
-    type Error = Failure<P>;
+    type Error = ReplyError<P>;
 
-    fn run(&self, Action { function, args }: Action<'_>) -> Result<(), Failure<P>> {
+    fn run(&self, Action { function, args }: Action<'_>) -> Result<(), ReplyError<P>> {
         match sps::decode::<Status<Escaped>>(&self.call(function, args)?) {
-            Ok(Status(status)) => status.map_err(|text| self.failure(text)),
-            Err(_) => Err(self.failure("its result is not an Error")),
+            Ok(Status(status)) => status.map_err(|text| self.error(text)),
+            Err(_) => Err(self.error("its result is not an Error")),
         }
     }
 }

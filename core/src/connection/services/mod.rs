@@ -8,7 +8,7 @@ mod table;
 
 use core::fmt::{self, Display};
 
-pub use call::{Call, Failure, Peer, Reply};
+pub use call::{Call, Peer, Reply, ReplyError};
 use call::{Functions, Router};
 pub use service::{Publisher, Service, Shutdown};
 pub use table::PublishError;
@@ -28,8 +28,9 @@ type Reporter = dyn Fn(&dyn Display) + Send + Sync;
 
 /// An executor's services, symbols and bootstrap map.
 ///
-/// A dispatcher sends [`setup`](Self::setup), passes each incoming call to [`call`](Self::call),
-/// and ends with [`shutdown`](Self::shutdown).
+/// [`serve`](Self::serve) offers them on one thread. Any other dispatcher sends
+/// [`setup`](Self::setup), passes each incoming call to [`call`](Self::call), and ends with
+/// [`shutdown`](Self::shutdown).
 pub struct Services<P: Platform> {
     table: Functions<P>,
     services: List<Boxed<dyn Service<P>, P>, P>,
@@ -161,7 +162,7 @@ impl<P: Platform> Services<P> {
         let reply = Router { table: &self.table, peer }.call(function, args);
         reply.inspect_err(|failure| match (failure, self.name_of(function)) {
             // It ends the connection or reaches the controller, and either tells of it.
-            (Failure::OfVoidFunction(_), _) => {}
+            (ReplyError::OfVoidFunction(_), _) => {}
             (_, Some(name)) => self.report(&format_args!("a call of {name} failed: {failure}")),
             (_, None) => self.report(&format_args!("a call of {function} failed: {failure}")),
         })

@@ -78,8 +78,8 @@ fn print(line: &str) {
 impl Log {
     fn new(limits: Limits) -> Result<Self, PlatformError> {
         // The limit is on what comes in.
-        let [incoming, outgoing] =
-            [limits, limits.frame_len(usize::MAX)].map(|limits| Deframer::new(&Os, 4096, limits));
+        let [incoming, outgoing] = [limits, limits.max_frame_size(usize::MAX)]
+            .map(|limits| Deframer::new(&Os, 4096, limits));
         Ok(Self { streams: [incoming?, outgoing?], names: HashMap::new(), pending: HashMap::new() })
     }
 

@@ -57,13 +57,13 @@ const FLAGS: &[Flag] = &[
         name: "max-frame-size",
         value: Some("SIZE"),
         help: "refuse longer messages (default 1GiB)",
-        set: |to, text| size(text).map(|limit| to.limits = to.limits.frame_len(limit)),
+        set: |to, text| size(text).map(|limit| to.limits = to.limits.max_frame_size(limit)),
     },
     Flag {
         name: "max-calls",
         value: Some("COUNT"),
         help: "refuse more calls running at once (default 10000)",
-        set: |to, text| count(text).map(|limit| to.limits = to.limits.concurrent_calls(limit)),
+        set: |to, text| count(text).map(|limit| to.limits = to.limits.max_calls(limit)),
     },
     Flag {
         name: "allow-remote",
@@ -231,7 +231,7 @@ mod tests {
         assert_eq!(channel, Channel::Descriptors { input: 3, output: 4 });
         let (call_timeout, max_memory) = (Some(Duration::from_millis(250)), Some(512 << 20));
         let watch = Watch { call_timeout, max_memory, quiet_exit: true };
-        let limits = Limits::new().concurrent_calls(7);
+        let limits = Limits::new().max_calls(7);
         assert_eq!(settings, Settings { watch, limits, ..Settings::default() });
     }
 
