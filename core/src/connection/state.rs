@@ -1,12 +1,12 @@
 //! The protocol's state machine.
 
-use core::mem;
 use core::task::{Poll, Waker};
+use core::{fmt, mem};
 
 use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
 use super::pending::{Answer, PendingCalls};
 use super::sps::{self, AnyEncode, Displayed, Encode, Status};
-use super::{CallError, Ending, Failure, Frame, Limits, Reply, Setup, Ticket, Violation};
+use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Ticket, Violation};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
 
@@ -106,6 +106,7 @@ impl<P: Platform> Connection<P> {
 
     /// Notes that the peer reads out-of-band errors and ends with a Hangup, as jitport and LLVM's
     /// development line do. Nothing on the wire says so.
+    #[doc(hidden)] // For the `jitport` crate, since that line still moves.
     pub fn expect_explicit_peer(&mut self) {
         self.peer_is_explicit = true;
     }
@@ -135,8 +136,8 @@ impl<P: Platform> Connection<P> {
                 let sequence = frame.header.sequence;
                 Ok(Event::Answered(self.pending.answer(sequence, self.read_result(frame)?)?))
             }
-            (Opcode::Call, _) if self.running >= self.limits.concurrent_calls => {
-                Err(Violation::TooManyCalls { limit: self.limits.concurrent_calls }.into())
+            (Opcode::Call, _) if self.running >= self.limits.max_calls => {
+                Err(Violation::TooManyCalls { limit: self.limits.max_calls }.into())
             }
             (Opcode::Call, _) => {
                 self.running += 1;
@@ -170,16 +171,20 @@ impl<P: Platform> Connection<P> {
     ///
     /// A peer that cannot read out-of-band errors gets no bytes for a failure, which it fails to
     /// decode. Where it would take that for success, the connection ends instead.
+    ///
+    /// # Panics
+    ///
+    /// It may, if the call came from another connection.
     pub fn finish_call(&mut self, call: IncomingCall<P>, reply: &Reply<P>) {
         self.running -= 1;
         let header = |tag| Header { opcode: Opcode::Result, sequence: call.0.header.sequence, tag };
         let too_long;
         let reply = match reply {
             Ok(bytes) if self.is_too_long(bytes) => {
-                let (len, limit) = (bytes.len(), self.limits.frame_len);
+                let (len, limit) = (bytes.len(), self.limits.max_frame_size);
                 let text =
                     format_args!("a result of {len} bytes is over the frame size limit of {limit}");
-                too_long = Err(Failure::Other(Text::new(&self.platform, text)));
+                too_long = Err(ReplyError::Other(Text::new(&self.platform, text)));
                 &too_long
             }
             fits => fits,
@@ -189,18 +194,22 @@ impl<P: Platform> Connection<P> {
             Err(failure) if self.peer_is_explicit => {
                 self.send(header(OUT_OF_BAND_ERROR), &Displayed(failure));
             }
-            Err(Failure::OfVoidFunction(text)) => self.end(Ending::Failed(text.clone())),
+            Err(ReplyError::OfVoidFunction(text)) => self.end(Ending::Failed(text.clone())),
             Err(_) => self.send(header(BYTES), &()),
         }
     }
 
     /// Queues a call of the peer's `function`.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the arguments are too long, or there is no memory for them.
     pub fn begin_call(&mut self, function: Addr, args: &[u8]) -> Result<Ticket, CallError<P>> {
         if let Some(ending) = &self.ending {
             return Err(CallError::Ended(ending.clone()));
         }
         if self.is_too_long(args) {
-            return Err(CallError::TooLong { len: args.len(), limit: self.limits.frame_len });
+            return Err(CallError::TooLong { len: args.len(), limit: self.limits.max_frame_size });
         }
         let mut ticket = self.pending.open()?;
         let header =
@@ -263,7 +272,7 @@ impl<P: Platform> Connection<P> {
     }
 
     fn is_too_long(&self, payload: &[u8]) -> bool {
-        payload.len() > self.limits.frame_len.saturating_sub(HEADER_LEN)
+        payload.len() > self.limits.max_frame_size.saturating_sub(HEADER_LEN)
     }
 
     fn queue_hangup(&mut self, status: Result<(), &Ending<P>>) {
@@ -298,5 +307,11 @@ impl<P: Platform> Connection<P> {
     /// The whole frames that wait to be written. Write them before any that are taken later.
     pub fn take_output(&mut self) -> Bytes<P> {
         mem::replace(&mut self.output, Bytes::new(&self.platform))
+    }
+}
+
+impl<P: Platform> fmt::Debug for Connection<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("running_calls", &self.running).field("has_ended", &self.ending.is_some()).finish_non_exhaustive()
     }
 }

@@ -1,30 +1,34 @@
 //! What a controller knows of its executor: its Setup, and in the end its fate.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitStatus;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{io, thread};
 
 use jitport_core::connection::sps::{self, DecodeError};
-use jitport_core::connection::{CallError, Ending, Failure, IncomingCall, Reply, Setup, Violation};
+use jitport_core::connection::{Ending, IncomingCall, Reply, ReplyError, Setup, Violation};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
-use super::callbacks::Callbacks;
 use super::child::Child;
-use super::{ControllerError, Death, PARTING_TIME, Remote};
-use crate::dispatch::{Endpoint, Handler};
+use super::{ControllerError, Death, PARTING_TIME};
+use crate::dispatch::{Endpoint, Handler, lock};
 use crate::{Os, Report, extension};
 
 /// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times
 /// as large once it is decoded, and real ones have a few thousand.
 pub(super) const MAX_DESCRIPTION_LEN: usize = 1 << 20;
 
+type Callback = dyn Fn(&Endpoint<Link>, &[u8]) -> Reply<Os> + Send + Sync;
+
 pub(super) struct Link {
     pub(super) child: Option<Arc<Child>>,
-    pub(super) callbacks: Callbacks,
+    pub(super) callbacks: Mutex<HashMap<Addr, Arc<Callback>>>,
+    /// Tags are never reused, so that stale code cannot reach a newer callback.
+    pub(super) tags_given: AtomicU64,
     setup: OnceLock<Introduction>,
     report: OnceLock<Report>,
     interrupted: AtomicBool,
@@ -43,7 +47,8 @@ impl Link {
     pub(super) fn new(child: Option<Arc<Child>>) -> Self {
         Self {
             child,
-            callbacks: Callbacks::default(),
+            callbacks: Mutex::default(),
+            tags_given: AtomicU64::new(0),
             setup: OnceLock::new(),
             report: OnceLock::new(),
             interrupted: AtomicBool::new(false),
@@ -75,14 +80,6 @@ impl Link {
         self.interrupted.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn explain(&self, error: CallError<Os>) -> ControllerError {
-        match error {
-            CallError::Ended(ending) => self.fate(&ending),
-            CallError::Platform(error) => error.into(),
-            other => ControllerError::Failed(other.to_string()),
-        }
-    }
-
     /// What became of the executor. After this it no longer runs, if it is our child.
     pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
         // The endpoint's lock orders this after `note_interrupt`, if that is why the call ended.
@@ -107,14 +104,27 @@ impl Handler for Link {
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
         let this = &endpoint.handler;
         if call.function() != extension::REPORT {
-            return this.callbacks.run(&Remote(endpoint.shared()), call.function(), call.args());
+            return call_back(endpoint, call.function(), call.args());
         }
         if call.args().len() > MAX_DESCRIPTION_LEN {
-            return Err(Failure::Other(Text::new(&Os, "the report is too long")));
+            return Err(ReplyError::Other(Text::new(&Os, "the report is too long")));
         }
         let _ = this.report.set(sps::decode(call.args())?);
         Ok(Bytes::new(&Os))
     }
+}
+
+fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
+    let failure = |message: std::fmt::Arguments<'_>| ReplyError::Other(Text::new(&Os, message));
+    let function = lock(&endpoint.handler.callbacks).get(&tag).cloned();
+    let function =
+        function.ok_or_else(|| failure(format_args!("no callback has the tag {tag}")))?;
+    let reply = catch_unwind(AssertUnwindSafe(move || function(endpoint, args)));
+    if endpoint.check_process().is_err() {
+        // The callback forked, and this is the child's only thread. Only the parent may answer.
+        std::process::exit(i32::from(reply.is_err()));
+    }
+    reply.unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
 }
 
 /// Ends the connection when the process exits, even if a child of its own keeps the channel open.

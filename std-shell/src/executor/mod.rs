@@ -15,7 +15,7 @@ use std::time::Duration;
 use jitport_core::Text;
 use jitport_core::connection::llvm::Launch;
 use jitport_core::connection::{
-    Connection, Failure, IncomingCall, Limits, Outcome, PublishError, Reply, Services, sps,
+    Connection, IncomingCall, Limits, Outcome, PublishError, Reply, ReplyError, Services, sps,
 };
 use jitport_core::platform::PlatformError;
 
@@ -46,6 +46,7 @@ use process::Monitor;
 /// # Ok(())
 /// # }
 /// ```
+#[derive(Debug)]
 pub struct Executor {
     services: Services<Os>,
     limits: Limits,
@@ -54,12 +55,16 @@ pub struct Executor {
 
 impl Executor {
     /// An executor that reports failed calls on standard error.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory for its services.
     pub fn new() -> Result<Self, PublishError<Os>> {
-        Self::launched(Launch::Released)
+        Self::launched(Launch::Released, |_| None)
     }
 
-    fn launched(launch: Launch) -> Result<Self, PublishError<Os>> {
-        let mut services = services::llvm_services(launch)?;
+    fn launched(launch: Launch, stand_in: services::StandIn) -> Result<Self, PublishError<Os>> {
+        let mut services = services::llvm_services(launch, stand_in)?;
         services.set_reporter(|error| stdio::complain(error))?;
         Ok(Self { services, limits: Limits::new(), grace: Duration::from_secs(2) })
     }
@@ -70,11 +75,13 @@ impl Executor {
     }
 
     /// Sets the limits of the connection.
+    #[must_use]
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 
     /// Sets how long running calls are awaited after the connection ends. The default is 2 s.
+    #[must_use]
     pub fn grace(self, grace: Duration) -> Self {
         Self { grace, ..self }
     }
@@ -91,10 +98,15 @@ impl Executor {
     /// Calls run on other threads, whose stacks are as large as the main thread's. If some outlast
     /// the [grace](Self::grace), their memory stays until the last of them returns.
     ///
+    /// # Errors
+    ///
+    /// If there is no memory to start. Whatever happens later is in the outcome.
+    ///
     /// # Safety
     ///
-    /// The controller is trusted with this process. Threads that its code has started must not
-    /// call back, or run that code, after this returns.
+    /// The controller is trusted with this process, and each address that was published to it is
+    /// what the name leads it to expect. Threads that its code has started must not call back, or
+    /// run that code, after this returns.
     #[allow(unsafe_code, reason = "serving a controller trusts it")]
     pub unsafe fn serve(self, transport: impl Transport) -> Result<Outcome<Os>, PlatformError> {
         // SAFETY: the caller's promise.
@@ -139,7 +151,7 @@ impl Handler for Serving {
         // SAFETY: the promise made to `Executor::serve`.
         let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
         let reply = catch_unwind(AssertUnwindSafe(|| stop_cpp_exceptions(run)))
-            .unwrap_or_else(|_| Err(Failure::Other(Text::new(&Os, "the service panicked"))));
+            .unwrap_or_else(|_| Err(ReplyError::Other(Text::new(&Os, "the service panicked"))));
 
         if endpoint.check_process().is_err() {
             // The code forked, and the child returned from `main`. Only the parent may answer.

@@ -15,12 +15,13 @@ mod symbols;
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitport_core::connection::sps;
-use jitport_core::connection::{PublishError, Services};
+use jitport_core::Escaped;
+use jitport_core::connection::{PublishError, Services, sps};
 use jitport_core::platform::Addr;
 
 pub(super) use monitor::Monitor;
@@ -57,10 +58,7 @@ pub unsafe fn main_with(
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> ExitCode {
     let served = match Request::parse(args, |name| std::env::var_os(name)) {
-        Ok(Request::Print(text)) => {
-            println!("{text}");
-            Ok(())
-        }
+        Ok(Request::Print(text)) => writeln!(io::stdout(), "{text}").map_err(Into::into),
         // SAFETY: the caller's promise.
         Ok(Request::Serve(options)) => unsafe { serve(&options, add) },
         Err(mistake) => Err(format!("{mistake}\n\n{}", options::usage()).into()),
@@ -86,12 +84,16 @@ unsafe fn serve(
     spare_address_space();
     let monitor = Monitor::new(options.settings.watch);
     let mut executor =
-        Executor::launched(options.channel.launch())?.limits(options.settings.limits);
+        Executor::launched(options.channel.launch(), stand_in)?.limits(options.settings.limits);
     add_extension(executor.services(), Arc::clone(&monitor))?;
     add(executor.services())?;
 
     // SAFETY: the caller's promise about the descriptors.
-    let mut transport = unsafe { options.channel.open(&options.settings) }?;
+    let mut transport = unsafe { options.channel.open(options.settings.admitted) }?;
+    if options.settings.watch.max_memory.is_some() {
+        monitor::open_memory_counts()
+            .map_err(|error| format!("cannot enforce the memory limit without /proc: {error}"))?;
+    }
     if options.settings.log {
         transport = Box::new(Logged::new(transport, options.settings.limits)?);
     }
@@ -105,7 +107,7 @@ unsafe fn serve(
 }
 
 /// What JIT'd code gets in place of libc's function of this name, for the sake of crash reports.
-pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+fn stand_in(name: &[u8]) -> Option<Addr> {
     (name == b"pthread_create" && signals::are_reported())
         .then(|| Addr::from_ptr(stacks::create_thread as *const ()))
 }
@@ -129,4 +131,8 @@ fn add_extension(
         call.controller().expect_explicit();
         call.reply(monitor.greeted(call_timeout.map(Duration::from_nanos), max_memory))
     })
+}
+
+fn shown(text: &str) -> Escaped<'_> {
+    Escaped(text.as_bytes())
 }

@@ -5,11 +5,12 @@
 use std::ffi::OsString;
 use std::fmt::Write;
 
-use jitport_core::Escaped;
 use jitport_core::connection::Limits;
 
 use super::channel::Channel;
+use super::listen::Admitted;
 use super::monitor::Watch;
+use super::shown;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Request {
@@ -25,8 +26,7 @@ pub(super) struct Options {
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Settings {
-    pub(super) allow_remote: bool,
-    pub(super) allow_other_users: bool,
+    pub(super) admitted: Admitted,
     pub(super) limits: Limits,
     pub(super) watch: Watch,
     pub(super) log: bool,
@@ -57,25 +57,25 @@ const FLAGS: &[Flag] = &[
         name: "max-frame-size",
         value: Some("SIZE"),
         help: "refuse longer messages (default 1GiB)",
-        set: |to, text| size(text).map(|limit| to.limits = to.limits.frame_len(limit)),
+        set: |to, text| size(text).map(|limit| to.limits = to.limits.max_frame_size(limit)),
     },
     Flag {
         name: "max-calls",
         value: Some("COUNT"),
         help: "refuse more calls running at once (default 10000)",
-        set: |to, text| count(text).map(|limit| to.limits = to.limits.concurrent_calls(limit)),
+        set: |to, text| count(text).map(|limit| to.limits = to.limits.max_calls(limit)),
     },
     Flag {
         name: "allow-remote",
         value: None,
         help: "listen beyond loopback; whoever connects can run any code",
-        set: |to, text| switch(text).map(|on| to.allow_remote = on),
+        set: |to, text| switch(text).map(|on| to.admitted.remote = on),
     },
     Flag {
         name: "allow-other-users",
         value: None,
         help: "accept connections from this host's other users",
-        set: |to, text| switch(text).map(|on| to.allow_other_users = on),
+        set: |to, text| switch(text).map(|on| to.admitted.other_users = on),
     },
     Flag {
         name: "quiet-exit",
@@ -132,10 +132,6 @@ fn choice(text: &str, on: &[&str], off: &[&str]) -> Result<bool, String> {
     Err(format!("expected {} or {}", on[0], off[0]))
 }
 
-pub(super) fn shown(text: &str) -> Escaped<'_> {
-    Escaped(text.as_bytes())
-}
-
 impl Request {
     pub(super) fn parse(
         args: impl IntoIterator<Item = OsString>,
@@ -164,7 +160,7 @@ impl Request {
                     flag.apply(&mut settings, spelled, &value)?;
                 }
                 None if arg == "--help" || arg == "-h" => return Ok(Self::Print(usage())),
-                None if arg == "--version" => {
+                None if arg == "--version" || arg == "-V" => {
                     return Ok(Self::Print(format!(
                         "jitport-executor {}",
                         env!("CARGO_PKG_VERSION")
@@ -190,6 +186,7 @@ Holds and runs the code that a controller links, such as llvm-jitlink --oop-exec
 
 Channels:
   filedescs=IN,OUT  or  IN OUT   inherited descriptors
+  filedescs=FD,FD ring           a shared-memory ring, offered on one Unix socket
   stdio                          standard input and output
   listen=HOST:PORT               one TCP connection; port 0 prints the port chosen
   tcp:listen=HOST:PORT  tcp:connect=HOST:PORT  socket:adopt=FD
@@ -234,7 +231,7 @@ mod tests {
         assert_eq!(channel, Channel::Descriptors { input: 3, output: 4 });
         let (call_timeout, max_memory) = (Some(Duration::from_millis(250)), Some(512 << 20));
         let watch = Watch { call_timeout, max_memory, quiet_exit: true };
-        let limits = Limits::new().concurrent_calls(7);
+        let limits = Limits::new().max_calls(7);
         assert_eq!(settings, Settings { watch, limits, ..Settings::default() });
     }
 
