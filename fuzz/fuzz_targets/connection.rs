@@ -12,7 +12,7 @@ use std::io::Read;
 use arbitrary::Arbitrary;
 use jitport_core::connection::llvm::{Launch, MemoryAccess, MemoryManager, names};
 use jitport_core::connection::sps::{self, Encode, Expected, SeqOf};
-use jitport_core::connection::{Channel, Ending, Limits, Services, Setup, SingleThreaded};
+use jitport_core::connection::{Channel, Ending, Limits, Services, Setup};
 use jitport_core::platform::Addr;
 use jitport_core::platform::fake::{Event, Fake};
 use libfuzzer_sys::fuzz_target;
@@ -166,7 +166,7 @@ fuzz_target!(|steps: Vec<Step>| {
     services.add_service(MemoryAccess(Launch::Development)).unwrap();
     services
         .add_function("relay", |call| {
-            call.controller().call(Addr::NULL, &[]).map_err(|error| call.failure(error))
+            call.controller().call(Addr::NULL, &[]).map_err(|error| call.error(error))
         })
         .unwrap();
 
@@ -179,14 +179,13 @@ fuzz_target!(|steps: Vec<Step>| {
         unanswered: 0,
         lost_count: false,
     };
-    let limits = Limits::new().frame_len(1 << 20).concurrent_calls(16);
+    let limits = Limits::new().max_frame_size(1 << 20).max_calls(16);
     // SAFETY: the fake runs no code, and lets the controller touch only its own segments.
-    let outcome = unsafe { SingleThreaded::serve(&services, "triple", &mut controller, limits) };
+    let outcome = unsafe { services.serve("triple", &mut controller, limits) };
 
     if matches!(outcome.unwrap().ending, Ending::Closed) && !controller.lost_count {
         assert_eq!(controller.unanswered, 0);
     }
-    drop(services);
     // What the platform will not take back stays with it.
     if !fake.take_events().contains(&Event::Failed("release")) {
         fake.assert_nothing_held();

@@ -10,7 +10,7 @@ use libfuzzer_sys::fuzz_target;
 
 /// The bytes of the frames that came out, and why the stream ended.
 fn deframe(mut stream: &[u8], buffer_len: usize, read_len: usize) -> (Vec<u8>, String) {
-    let (fake, limits) = (Fake::with_page_size(256), Limits::new().frame_len(1 << 16));
+    let (fake, limits) = (Fake::with_page_size(256), Limits::new().max_frame_size(1 << 16));
     let mut deframer = Deframer::new(&fake, buffer_len, limits).unwrap();
     let mut roles = [Connection::executor(&fake, limits), Connection::controller(&fake, limits)];
     let mut bytes = Vec::new();

@@ -312,6 +312,9 @@ impl<P: Platform> Connection<P> {
 
 impl<P: Platform> fmt::Debug for Connection<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connection").field("running_calls", &self.running).field("has_ended", &self.ending.is_some()).finish_non_exhaustive()
+        f.debug_struct("Connection")
+            .field("running_calls", &self.running)
+            .field("has_ended", &self.ending.is_some())
+            .finish_non_exhaustive()
     }
 }

@@ -58,8 +58,8 @@ unsafe impl Growing for jitport_executor_options {}
 
 impl jitport_executor_options {
     fn limits(&self) -> Limits {
-        let limits = unless_zero(Limits::new(), self.max_frame, Limits::frame_len);
-        unless_zero(limits, self.max_calls, Limits::concurrent_calls)
+        let limits = unless_zero(Limits::new(), self.max_frame, Limits::max_frame_size);
+        unless_zero(limits, self.max_calls, Limits::max_calls)
     }
 }
 

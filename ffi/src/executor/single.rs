@@ -2,7 +2,7 @@
 
 use jitport_core::Bytes;
 use jitport_core::connection::llvm::bare_services;
-use jitport_core::connection::{Channel, Limits, Services, SingleThreaded};
+use jitport_core::connection::{Channel, Limits, Services};
 use jitport_core::platform::{Addr, PlatformError};
 
 use super::{jitport_channel, jitport_executor_options, judge};
@@ -46,7 +46,7 @@ pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Resu
     let (triple, mut refusal) = (str::from_utf8(&triple).expect("it was a string"), 0);
     let line = Line { channel, refusal: &mut refusal };
     // SAFETY: the caller's promise.
-    let outcome = unsafe { SingleThreaded::serve(&services, triple, line, limits) }?;
+    let outcome = unsafe { services.serve(triple, line, limits) }?;
     judge(&outcome, refusal)
 }
 

@@ -92,7 +92,7 @@ fn the_check_says_why_it_cannot_go_on() -> Outcome {
         ("", "--gpu=2", "there is no GPU 2; the driver has 2"),
         ("", "--warps=0", "0 is not in 1..=1000000"),
         ("crash", "--gpu=0", "check_calls failed: CUDA_ERROR_ILLEGAL_ADDRESS (error 700)"),
-        ("hang", "--timeout=1", "check_calls is still running after 1s"),
+        ("hang", "--timeout=1s", "check_calls is still running after 1s"),
     ] {
         check(("MOCK_QUIRK", quirk), &[arg])?.assert_failure().assert_complained_of(complaint);
     }

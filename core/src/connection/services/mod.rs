@@ -188,7 +188,9 @@ impl<P: Platform> Services<P> {
 
 impl<P: Platform> fmt::Debug for Services<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Services").field("symbols", &self.table.symbols().count()).finish_non_exhaustive()
+        f.debug_struct("Services")
+            .field("symbols", &self.table.symbols().count())
+            .finish_non_exhaustive()
     }
 }
 

@@ -11,13 +11,13 @@ mod second_cpu;
 use core::convert::Infallible;
 
 use jitport_core::connection::llvm::bare_services;
-use jitport_core::connection::{Channel, Limits, SingleThreaded};
+use jitport_core::connection::{Channel, Limits};
 use jitport_core::platform::{Addr, FixedRegion};
 
 use console::{or_fail, say};
 
 /// Every nested call takes some of the one stack.
-const LIMITS: Limits = Limits::new().concurrent_calls(16);
+const LIMITS: Limits = Limits::new().max_calls(16);
 
 /// What JIT'd code can link to. `programs/board.h` declares it.
 fn exports(name: &[u8]) -> Option<Addr> {
@@ -40,8 +40,7 @@ extern "C" fn main() -> ! {
     let mut services = or_fail(bare_services(&region, exports));
     or_fail(services.set_reporter(say));
     // SAFETY: whoever holds the serial line owns the board. The second CPU never calls them.
-    let outcome =
-        unsafe { SingleThreaded::serve(&services, "aarch64-unknown-none-elf", Uart, LIMITS) };
+    let outcome = unsafe { services.serve("aarch64-unknown-none-elf", Uart, LIMITS) };
     let outcome = or_fail(outcome);
     say(&outcome);
     console::power_off(outcome.is_clean())

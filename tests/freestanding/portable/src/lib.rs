@@ -10,7 +10,7 @@ use core::mem::MaybeUninit;
 use core::time::Duration;
 
 use jitport_core::connection::llvm::bare_services;
-use jitport_core::connection::{Channel, Limits, SingleThreaded};
+use jitport_core::connection::{Channel, Limits};
 use jitport_core::memory::buffer::{Buffer, Code, Sealed};
 use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::{Addr, Doorbell, FixedRegion, Span};
@@ -81,12 +81,12 @@ pub fn run_function(region: FixedRegion, code: &[u8], run: fn(Addr)) -> Option<(
 ///
 /// # Safety
 ///
-/// As for [`SingleThreaded::serve`].
+/// As for [`Services::serve`](jitport_core::connection::Services::serve).
 #[unsafe(no_mangle)]
 pub unsafe fn serve_controller(region: FixedRegion, host: Host, triple: &str) -> Option<bool> {
     let services = bare_services(&region, host.exports).ok()?;
     // SAFETY: the caller's promise.
-    let outcome = unsafe { SingleThreaded::serve(&services, triple, host, Limits::new()) };
+    let outcome = unsafe { services.serve(triple, host, Limits::new()) };
     Some(outcome.ok()?.is_clean())
 }
 

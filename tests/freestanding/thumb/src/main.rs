@@ -85,8 +85,6 @@ impl Peer<FixedRegion> for Executor {
     fn call(&self, _: Addr, _: &[u8]) -> Result<Bytes<FixedRegion>, CallError<FixedRegion>> {
         Err(CallError::Ended(Ending::Closed))
     }
-
-    fn expect_explicit(&self) {}
 }
 
 fn serve_pointers(region: FixedRegion) {
