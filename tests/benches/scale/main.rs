@@ -15,7 +15,9 @@ use jitport_tests::report::{self, Figure, Target};
 const ROUND: &str = "--round";
 
 /// What there are many of, the usual number, and the work with so many at once.
-const WORKS: [(&str, usize, fn(usize)); 6] = [
+type Work = (&'static str, usize, fn(usize));
+
+const WORKS: [Work; 6] = [
     ("functions", 100_000, work::functions),
     ("slabs", 10_000, work::slabs),
     ("ring clients", 200, work::ring_clients),
