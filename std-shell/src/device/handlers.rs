@@ -84,7 +84,7 @@ impl Registered {
 
     /// Runs it on this thread, until it has declined or carried out the whole exchange.
     pub(super) fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
-        self.0.handle_blocking(exchange)
+        self.0.clone().handle_blocking(exchange)
     }
 }
 
@@ -96,7 +96,7 @@ impl PartialEq for Registered {
 
 trait AnyHandler: Send + Sync {
     fn install(self: Arc<Self>, core: &mut Core) -> Result<(), DeviceError>;
-    fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled;
+    fn handle_blocking(self: Arc<Self>, exchange: &mut Exchange<'_>) -> Handled;
 }
 
 impl<H: Handler + Send + Sync + 'static> AnyHandler for H {
@@ -104,11 +104,12 @@ impl<H: Handler + Send + Sync + 'static> AnyHandler for H {
         core.register(Guarded(self))
     }
 
-    fn handle_blocking(&self, exchange: &mut Exchange<'_>) -> Handled {
-        let outcome = exchange.block_on(&Napper::default(), async |it| guard(self, it).await);
-        outcome.unwrap_or_else(|stalled| {
-            exchange.complain(stalled);
-            Handled::Yes
+    fn handle_blocking(self: Arc<Self>, exchange: &mut Exchange<'_>) -> Handled {
+        let outcome = exchange.block_on_handler(&Os, &Napper::default(), &Guarded(self));
+        outcome.unwrap_or_else(|error| {
+            exchange.complain(error);
+            // Without memory the handler has not seen the request, which may be another's.
+            if matches!(error, DeviceError::Stalled(_)) { Handled::Yes } else { Handled::No }
         })
     }
 }

@@ -52,7 +52,6 @@ impl Link<'_> {
 
 /// What a side knows about a port that it has open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(align(4))]
 pub(super) struct State {
     /// A private copy of its own flag, which the peer could overwrite in the buffer.
     pub(super) flag: bool,
@@ -71,7 +70,30 @@ impl State {
 }
 
 /// A port's state, shared by the exchange and by whoever will close the port.
-pub(super) type Turn = Cell<State>;
+///
+/// It is one byte. Fields of their own get stored singly and loaded together, which stalls the CPU.
+#[derive(Default)]
+pub(super) struct Turn(Cell<u8>);
+
+impl Turn {
+    pub(super) fn new(state: State) -> Self {
+        let turn = Self::default();
+        turn.set(state);
+        turn
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self) -> State {
+        let bit = |number: u8| self.0.get() >> number & 1 != 0;
+        State { flag: bit(0), owns: bit(1), has_read: bit(2), waits: bit(3) }
+    }
+
+    #[inline(always)]
+    pub(super) fn set(&self, State { flag, owns, has_read, waits }: State) {
+        let bit = |number: u8, value: bool| u8::from(value) << number;
+        self.0.set(bit(0, flag) | bit(1, owns) | bit(2, has_read) | bit(3, waits));
+    }
+}
 
 /// One call, from either side: an open port, and the lanes that take part.
 ///
@@ -178,7 +200,7 @@ impl<'a> Exchange<'a> {
             self.hand_over();
         }
         self.own().await;
-        self.turn.update(|state| State { has_read: true, ..state });
+        self.turn.set(State { has_read: true, ..self.turn.get() });
     }
 
     /// Waits until this side owns the port.
