@@ -57,7 +57,13 @@ impl<R: Region> Reader<R> {
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
     #[inline(always)]
     pub(super) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
-        self.position = self.position.wrapping_add(record.lines());
+        // The writer can fetch many lines at once from a core that has written them, but must take
+        // those that were only read one at a time, which on a Zen 4 is seven times slower. Each
+        // gets its old position, which is no stamp of the next lap (R2).
+        for _ in 0..record.lines() {
+            self.ring.stamp(self.position).store(self.position, Relaxed);
+            self.position = self.position.wrapping_add(1);
+        }
         if record.lines() < self.until_release {
             self.until_release -= record.lines();
         } else {
