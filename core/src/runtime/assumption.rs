@@ -1,49 +1,27 @@
 //! Facts that code relies on without checking them.
 
-use core::cell::{Cell, RefCell};
 use core::fmt;
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::hub::Hub;
-use super::reclaim::Lifetimes;
+use super::lifetimes::Lifetimes;
+use super::subscription::{Fact, Subscription};
 use super::{Builder, Function, Hold, Runtime, RuntimeError};
-use crate::collections::{Links, Queue, Shared};
+use crate::collections::Shared;
 use crate::platform::RuntimePlatform;
-use crate::sync::{AtomicUsize, fence};
+use crate::sync::fence;
 
 /// Stands for a fact of the language, such as "this global is constant".
 ///
 /// A compiler [assumes](Builder::assume) it and then reads the fact. The language changes the fact
 /// and then [invalidates](Self::invalidate) it. However they interleave, no valid function is left
 /// with the old fact. Afterwards the assumption stands for the new one.
-pub struct Assumption<P: RuntimePlatform>(Shared<Record<P>, P>);
-
-struct Record<P: RuntimePlatform> {
-    /// It changes under the lock.
-    version: AtomicUsize,
-    dependents: RefCell<Queue<Subscription<P>>>,
-    hub: Shared<Hub<P>, P>,
-}
-
-// SAFETY: the runtime's lock guards the queue (R1).
-unsafe impl<P: RuntimePlatform> Sync for Record<P> {}
-
-/// A function's reliance on one version of an assumption.
-pub(super) struct Subscription<P: RuntimePlatform> {
-    assumption: Assumption<P>,
-    version: usize,
-    /// Set while it is among the assumption's dependents.
-    function: Cell<Option<NonNull<Function<P>>>>,
-    links: Links<Self>,
-}
+pub struct Assumption<P: RuntimePlatform>(Shared<Fact<Function<P>>, P>);
 
 impl<P: RuntimePlatform> Runtime<P> {
     /// An assumption that nothing relies on yet.
     pub fn assumption(&self) -> Result<Assumption<P>, RuntimeError> {
-        let dependents = RefCell::new(Queue::new(|one: &Subscription<P>| &one.links));
-        let record = Record { version: AtomicUsize::new(0), dependents, hub: self.hub.clone() };
-        Ok(Assumption(Shared::new(self.hub.platform(), record)?))
+        Ok(Assumption(Shared::new(self.hub.platform(), Fact::new(&self.hub))?))
     }
 }
 
@@ -53,12 +31,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         if !assumption.0.hub.is(&self.runtime.hub) {
             return Err(RuntimeError::Foreign("assumption"));
         }
-        Ok(self.extras()?.subscriptions.push(Subscription {
-            assumption: assumption.clone(),
-            version: assumption.0.version.load(Acquire),
-            function: Cell::new(None),
-            links: Links::new(),
-        })?)
+        Ok(self.extras()?.subscriptions.push(Subscription::to(&assumption.0))?)
     }
 }
 
@@ -66,15 +39,9 @@ impl<P: RuntimePlatform> Assumption<P> {
     /// [Invalidates](Function::invalidate) every function that relies on it, and stops those that are
     /// being compiled from being published. It allocates nothing and cannot fail.
     pub fn invalidate(&self) {
-        let Record { version, dependents, hub } = &*self.0;
-        let invalidated = hub.locked(|books| {
-            version.store(version.load(Relaxed).wrapping_add(1), Release);
+        let invalidated = self.0.hub.locked(|books| {
             let mut invalidated = Invalidated(None);
-            while let Some(subscription) = dependents.borrow_mut().pop() {
-                // SAFETY: a function unsubscribes, under the lock, before it is freed.
-                let function = unsafe { subscription.as_ref().function.take().map(|f| f.as_ref()) };
-                function.into_iter().for_each(|one| invalidated.add(one, &mut books.lifetimes));
-            }
+            self.0.change(|function| invalidated.add(function, &mut books.lifetimes));
             invalidated
         });
         invalidated.tell();
@@ -91,33 +58,6 @@ impl<P: RuntimePlatform> Function<P> {
         self.hub.locked(|books| invalidated.add(self, &mut books.lifetimes));
         invalidated.tell();
     }
-
-    pub(super) fn assumptions_stand(&self) -> bool {
-        self.subscriptions().all(|one| one.assumption.0.version.load(Relaxed) == one.version)
-    }
-
-    /// # Safety
-    ///
-    /// The caller holds the lock, does this once, and unsubscribes before the function is freed.
-    pub(super) unsafe fn subscribe(&self) {
-        for subscription in self.subscriptions() {
-            subscription.function.set(Some(self.into()));
-            // SAFETY: the caller's promise, and the list no longer changes (R5).
-            unsafe { subscription.assumption.0.dependents.borrow_mut().push(subscription.into()) };
-        }
-    }
-
-    /// The caller holds the lock.
-    pub(super) fn unsubscribe(&self) {
-        for subscription in self.subscriptions().filter(|one| one.function.take().is_some()) {
-            // SAFETY: it had a function, so it is in the queue.
-            unsafe { subscription.assumption.0.dependents.borrow_mut().remove(subscription) };
-        }
-    }
-
-    fn subscriptions(&self) -> impl Iterator<Item = &Subscription<P>> {
-        self.part(|extras| &extras.subscriptions).iter()
-    }
 }
 
 /// The functions that the language has yet to hear of. Each has a hold, and links to the next. A
@@ -125,7 +65,7 @@ impl<P: RuntimePlatform> Function<P> {
 struct Invalidated<P: RuntimePlatform>(Option<NonNull<Function<P>>>);
 
 impl<P: RuntimePlatform> Invalidated<P> {
-    fn add(&mut self, function: &Function<P>, lifetimes: &mut Lifetimes<P>) {
+    fn add(&mut self, function: &Function<P>, lifetimes: &mut Lifetimes<Function<P>>) {
         if function.guard_word.load(Relaxed) != 0 {
             return;
         }
@@ -133,7 +73,7 @@ impl<P: RuntimePlatform> Invalidated<P> {
         if let Some(hold) = function.hold() {
             function.tenure.next_invalidated.set(self.0.replace(hold.into_raw()));
         }
-        lifetimes.retire(function);
+        lifetimes.retire(function, &function.hub.epoch);
     }
 
     fn tell(mut self) {
@@ -166,6 +106,6 @@ impl<P: RuntimePlatform> Clone for Assumption<P> {
 
 impl<P: RuntimePlatform> fmt::Debug for Assumption<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Assumption").field("version", &self.0.version.load(Relaxed)).finish()
+        f.debug_struct("Assumption").field("version", &self.0.version()).finish()
     }
 }

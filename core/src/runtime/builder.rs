@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::function::{Extras, Use};
 use super::table::Rows;
-use super::{EntryCell, Function, GlobalCell, Hold, Key, Runtime, RuntimeError};
+use super::{Function, GlobalCell, Hold, Key, Runtime, RuntimeError};
 use crate::collections::{Boxed, List};
 use crate::memory::heap::Block;
 use crate::platform::{Addr, RuntimePlatform};
@@ -71,18 +71,6 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         Ok(self.extras()?.arguments.extend_from_slice(types)?)
     }
 
-    /// Makes publishing store its entry in `cell`, and retire the function that was there. A
-    /// function has one cell, which is the last that it is given.
-    pub fn install_in(&mut self, cell: &EntryCell<P>) -> Result<(), RuntimeError> {
-        self.function.cell = Some(cell.of(self.runtime)?.clone());
-        Ok(())
-    }
-
-    /// Says that its code calls through `cell`, and gives the address of the cell's word.
-    pub fn calls_through(&mut self, cell: &EntryCell<P>) -> Result<Addr, RuntimeError> {
-        self.keep(Use::Entry(cell.of(self.runtime)?.clone())).map(|()| cell.addr())
-    }
-
     /// Says that its code calls `callee` directly, and gives the address to call. Functions that call
     /// each other are [published together](Runtime::publish_together) instead.
     pub fn calls(&mut self, callee: &Hold<P>) -> Result<Addr, RuntimeError> {
@@ -124,7 +112,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         })
     }
 
-    fn keep(&mut self, used: Use<P>) -> Result<(), RuntimeError> {
+    pub(super) fn keep(&mut self, used: Use<P>) -> Result<(), RuntimeError> {
         Ok(self.extras()?.uses.push(used)?)
     }
 }

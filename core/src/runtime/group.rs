@@ -5,22 +5,71 @@ use core::iter;
 use core::mem;
 use core::ptr::NonNull;
 
-use super::Function;
+use super::cached::Way;
 use super::epoch::Stamp;
 use crate::collections::{Boxed, Links};
 use crate::platform::RuntimePlatform;
 use crate::sync::AtomicUsize;
 
+/// The count of a group that can gain no hold (R4).
+pub(super) const DOOMED: usize = usize::MAX;
+
+/// All that the hub needs of a [`Function`](super::Function), which has a share of the hub and so
+/// lies above it. Nothing else implements this.
+pub(super) trait Member: Sized + 'static {
+    type Platform: RuntimePlatform;
+
+    fn platform(&self) -> &Self::Platform;
+
+    fn tenure(&self) -> &Tenure<Self>;
+
+    fn tenure_mut(&mut self) -> &mut Tenure<Self>;
+
+    /// How many are visiting the group that it leads.
+    fn visitors(&self) -> &Cell<u16>;
+
+    /// How much it has of the heap.
+    fn bytes(&self) -> usize;
+
+    /// The ways of its inline caches.
+    fn ways(&self) -> impl Iterator<Item = &Way>;
+
+    /// Marks it as retired and takes it out of its entry cell, or gives false if that was done. The
+    /// caller holds the lock.
+    fn withdraw(&self) -> bool;
+
+    /// Takes it out of the index and its assumptions. The caller holds the lock.
+    fn unlist(&self);
+
+    /// The pointer through which its group is freed.
+    fn leader_ptr(&self) -> NonNull<Self> {
+        self.tenure().leader
+    }
+
+    fn leader(&self) -> &Self {
+        // SAFETY: whoever asks has a function that is in a group, whose members are freed together.
+        unsafe { self.leader_ptr().as_ref() }
+    }
+
+    /// The members of its group, in the order in which they were added.
+    fn members(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self.leader()), |one| {
+            // SAFETY: the same.
+            Some(unsafe { one.tenure().next_member?.as_ref() })
+        })
+    }
+}
+
 /// The part of a function's record that concerns its lifetime.
-pub(super) struct Tenure<P: RuntimePlatform> {
-    leader: NonNull<Function<P>>,
-    next_member: Option<NonNull<Function<P>>>,
+pub(super) struct Tenure<F> {
+    leader: NonNull<F>,
+    next_member: Option<NonNull<F>>,
     /// The next function that the same invalidation has to tell the language of.
-    pub(super) next_invalidated: Cell<Option<NonNull<Function<P>>>>,
+    pub(super) next_invalidated: Cell<Option<NonNull<F>>>,
     // The rest counts only in a leader.
     pub(super) holds: AtomicUsize,
-    pub(super) among_living: Links<Function<P>>,
-    pub(super) among_waiting: Links<Function<P>>,
+    pub(super) among_living: Links<F>,
+    pub(super) among_waiting: Links<F>,
     pub(super) stage: Cell<Stage>,
 }
 
@@ -33,7 +82,7 @@ pub(super) enum Stage {
     Doomed(usize),
 }
 
-impl<P: RuntimePlatform> Tenure<P> {
+impl<F> Tenure<F> {
     pub(super) fn new() -> Self {
         Self {
             leader: NonNull::dangling(),
@@ -47,56 +96,36 @@ impl<P: RuntimePlatform> Tenure<P> {
     }
 }
 
-impl<P: RuntimePlatform> Function<P> {
-    /// The pointer through which its group is freed.
-    pub(super) fn leader_ptr(&self) -> NonNull<Self> {
-        self.tenure.leader
-    }
-
-    pub(super) fn leader(&self) -> &Self {
-        // SAFETY: whoever asks has a function that is in a group, whose members are freed together.
-        unsafe { self.tenure.leader.as_ref() }
-    }
-
-    /// The members of its group, in the order in which they were added.
-    pub(super) fn members(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self.leader()), |one| {
-            // SAFETY: the same.
-            Some(unsafe { one.tenure.next_member?.as_ref() })
-        })
-    }
-}
-
 /// The owner of a group that nothing else can reach: before it is published, or after it is doomed.
-pub(super) struct Group<P: RuntimePlatform> {
-    leader: Option<NonNull<Function<P>>>,
-    last: Option<NonNull<Function<P>>>,
+pub(super) struct Group<F: Member> {
+    leader: Option<NonNull<F>>,
+    last: Option<NonNull<F>>,
 }
 
-impl<P: RuntimePlatform> Group<P> {
+impl<F: Member> Group<F> {
     pub(super) fn new() -> Self {
         Self { leader: None, last: None }
     }
 
     /// # Safety
     ///
-    /// `leader` is a [`leader_ptr`](Function::leader_ptr), and nothing else can reach its group.
-    pub(super) unsafe fn from_leader(leader: NonNull<Function<P>>) -> Self {
+    /// `leader` is a [`leader_ptr`](Member::leader_ptr), and nothing else can reach its group.
+    pub(super) unsafe fn from_leader(leader: NonNull<F>) -> Self {
         Self { leader: Some(leader), last: None }
     }
 
-    pub(super) fn leader(&self) -> Option<&Function<P>> {
+    pub(super) fn leader(&self) -> Option<&F> {
         // SAFETY: the group owns it.
         self.leader.map(|leader| unsafe { leader.as_ref() })
     }
 
-    pub(super) fn add(&mut self, function: Boxed<Function<P>, P>) {
+    pub(super) fn add(&mut self, function: Boxed<F, F::Platform>) {
         let function = function.into_raw();
         // SAFETY: the group owns both, and is borrowed exclusively.
         unsafe {
-            (*function.as_ptr()).tenure.leader = *self.leader.get_or_insert(function);
+            (*function.as_ptr()).tenure_mut().leader = *self.leader.get_or_insert(function);
             if let Some(last) = self.last.replace(function) {
-                (*last.as_ptr()).tenure.next_member = Some(function);
+                (*last.as_ptr()).tenure_mut().next_member = Some(function);
             }
         }
     }
@@ -107,12 +136,12 @@ impl<P: RuntimePlatform> Group<P> {
     }
 }
 
-impl<P: RuntimePlatform> Drop for Group<P> {
+impl<F: Member> Drop for Group<F> {
     fn drop(&mut self) {
         while let Some(member) = self.leader {
             // SAFETY: the group owns what `add` unboxed.
-            let member = unsafe { Boxed::from_raw(member, member.as_ref().hub.platform().clone()) };
-            self.leader = member.tenure.next_member;
+            let member = unsafe { Boxed::from_raw(member, member.as_ref().platform().clone()) };
+            self.leader = member.tenure().next_member;
         }
     }
 }

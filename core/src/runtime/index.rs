@@ -10,11 +10,9 @@
 //! A fork strands the counts of the threads that it leaves behind. So the high half of a counter
 //! names the generation that it counts for, and to any other it reads as zero.
 
-use core::fmt;
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::{Function, Position, Runtime};
 use crate::collections::{Apart, List};
 use crate::memory::heap::GRANULE;
 use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
@@ -38,19 +36,19 @@ fn counted(word: usize, idle: usize) -> Option<usize> {
     Some(word ^ idle).filter(|count| count >> COUNT_BITS == 0)
 }
 
-type Leaf<P> = [AtomicPtr<Function<P>>; LEAF_WORDS];
+type Leaf<F> = [AtomicPtr<F>; LEAF_WORDS];
 
-pub(super) struct Index<P: RuntimePlatform> {
+pub(super) struct Index<F, P: RuntimePlatform> {
     range: Span,
-    leaves: List<AtomicPtr<Leaf<P>>, P>,
+    leaves: List<AtomicPtr<Leaf<F>>, P>,
     /// It changes under the runtime's lock.
     phase: Apart<AtomicUsize>,
     counts: Apart<[AtomicUsize; 2]>,
 }
 
-impl<P: RuntimePlatform> Index<P> {
+impl<F, P: RuntimePlatform> Index<F, P> {
     pub(super) fn new(platform: &P, range: Span) -> Result<Self, PlatformError> {
-        const { assert!(align_of::<Function<P>>() >= GRANULE) };
+        const { assert!(align_of::<F>() >= GRANULE) };
         let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
         let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
         let counts = Apart([idle(platform); 2].map(AtomicUsize::new));
@@ -62,8 +60,8 @@ impl<P: RuntimePlatform> Index<P> {
         let first = self.offset_of(code.start());
         let [first, last] = [first, first + code.len() - 1].map(|at| at / (LEAF_WORDS * GRANULE));
         for slot in self.leaves[first..=last].iter().filter(|slot| slot.load(Acquire).is_null()) {
-            let leaf = records::allocate(self.leaves.platform(), size_of::<Leaf<P>>())?;
-            let words = leaf.cast::<AtomicPtr<Function<P>>>();
+            let leaf = records::allocate(self.leaves.platform(), size_of::<Leaf<F>>())?;
+            let words = leaf.cast::<AtomicPtr<F>>();
             // SAFETY: the block is new and fits a leaf. If another thread was first, it stays unseen.
             unsafe {
                 (0..LEAF_WORDS).for_each(|at| words.add(at).write(AtomicPtr::new(ptr::null_mut())));
@@ -77,13 +75,24 @@ impl<P: RuntimePlatform> Index<P> {
     }
 
     /// Lists a function that was [prepared](Self::prepare) for. It must be removed before it goes.
-    pub(super) fn insert(&self, function: &Function<P>) {
+    pub(super) fn insert(&self, function: &F, code: Span) {
         let record = ptr::from_ref(function).cast_mut();
-        self.fill(function.code, |last| record.map_addr(|addr| addr | last));
+        self.fill(code, |last| record.map_addr(|addr| addr | last));
     }
 
-    pub(super) fn remove(&self, function: &Function<P>) {
-        self.fill(function.code, |_| ptr::null_mut());
+    pub(super) fn remove(&self, code: Span) {
+        self.fill(code, |_| ptr::null_mut());
+    }
+
+    /// Starts a look-up.
+    #[inline]
+    pub(super) fn read(&self) -> Reader<'_, F, P> {
+        let (count, idle) = (&self.counts[self.phase() % 2], idle(self.leaves.platform()));
+        let others = counted(count.fetch_add(1, Acquire), idle)
+            .unwrap_or_else(|| count_after_fork(count, idle));
+        let reader = Reader { index: self, count, idle };
+        assert!(others < MOST_LOOKUPS, "too many look-ups were leaked");
+        reader
     }
 
     pub(super) fn phase(&self) -> usize {
@@ -108,7 +117,7 @@ impl<P: RuntimePlatform> Index<P> {
     }
 
     /// Gives each granule of `code` the word for the last byte that is used of it.
-    fn fill(&self, code: Span, word: impl Fn(usize) -> *mut Function<P>) {
+    fn fill(&self, code: Span, word: impl Fn(usize) -> *mut F) {
         let start = self.offset_of(code.start());
         for offset in (0..code.len()).step_by(GRANULE) {
             let last = (code.len() - offset).min(GRANULE) - 1;
@@ -123,7 +132,7 @@ impl<P: RuntimePlatform> Index<P> {
     }
 
     #[inline]
-    fn word(&self, offset: usize) -> Option<&AtomicPtr<Function<P>>> {
+    fn word(&self, offset: usize) -> Option<&AtomicPtr<F>> {
         let granule = offset / GRANULE;
         // SAFETY: a leaf lives as long as the index.
         let leaf = unsafe { self.leaves.get(granule / LEAF_WORDS)?.load(Acquire).as_ref() }?;
@@ -133,41 +142,18 @@ impl<P: RuntimePlatform> Index<P> {
     /// # Safety
     ///
     /// `prepare` made `leaf`, and nothing uses it.
-    unsafe fn free(&self, leaf: NonNull<Leaf<P>>) {
+    unsafe fn free(&self, leaf: NonNull<Leaf<F>>) {
         // SAFETY: the caller's promise.
-        unsafe { records::free(self.leaves.platform(), leaf.cast(), size_of::<Leaf<P>>()) }
+        unsafe { records::free(self.leaves.platform(), leaf.cast(), size_of::<Leaf<F>>()) }
     }
 }
 
-impl<P: RuntimePlatform> Drop for Index<P> {
+impl<F, P: RuntimePlatform> Drop for Index<F, P> {
     fn drop(&mut self) {
         for leaf in self.leaves.iter().filter_map(|slot| NonNull::new(slot.load(Acquire))) {
             // SAFETY: nothing uses an index that is dropped.
             unsafe { self.free(leaf) };
         }
-    }
-}
-
-impl<P: RuntimePlatform> Runtime<P> {
-    /// Starts looking addresses up, on any thread, inside or not.
-    ///
-    /// This, all that a [`Lookup`] does and all that a [`Position`] does are safe in a signal handler,
-    /// whatever it interrupts: none of them locks, allocates or waits. So is reading the
-    /// [`Function`], but not holding, retiring, invalidating or patching it, nor anything that calls
-    /// a hook or visits its references.
-    ///
-    /// # Panics
-    ///
-    /// If 2³¹ look-ups are under way or were leaked, or 2¹⁵ on a 32-bit host.
-    #[inline]
-    pub fn lookup(&self) -> Lookup<'_, P> {
-        let index = &self.hub.index;
-        let (count, idle) = (&index.counts[index.phase() % 2], idle(self.hub.platform()));
-        let others = counted(count.fetch_add(1, Acquire), idle)
-            .unwrap_or_else(|| count_after_fork(count, idle));
-        let lookup = Lookup { index, count, idle };
-        assert!(others < MOST_LOOKUPS, "too many look-ups were leaked");
-        lookup
     }
 }
 
@@ -179,37 +165,32 @@ fn count_after_fork(count: &AtomicUsize, idle: usize) -> usize {
     count.fetch_add(1, Acquire) ^ idle
 }
 
-/// Finds functions by address, retired ones too. What it finds is not freed until it is dropped, so
-/// keep it briefly, and not across a `fork`.
-#[must_use]
-pub struct Lookup<'runtime, P: RuntimePlatform> {
-    index: &'runtime Index<P>,
-    count: &'runtime AtomicUsize,
+/// A look-up that is counted.
+pub(super) struct Reader<'index, F, P: RuntimePlatform> {
+    index: &'index Index<F, P>,
+    count: &'index AtomicUsize,
     idle: usize,
 }
 
-impl<P: RuntimePlatform> Lookup<'_, P> {
-    /// The instruction that `addr` is part of, such as one that was sampled or that faulted.
+impl<F, P: RuntimePlatform> Reader<'_, F, P> {
+    /// The function that has code at `addr`.
     #[inline]
-    pub fn at(&self, addr: Addr) -> Option<Position<'_, P>> {
+    pub(super) fn find(&self, addr: Addr) -> Option<&F> {
         let offset = self.index.offset_of(addr);
         let word = self.index.word(offset)?.load(Acquire);
         if offset % GRANULE > word.addr() % GRANULE {
             return None;
         }
         // SAFETY: a function that is in the index outlives every look-up that can find it (R4).
-        let function = unsafe { word.map_addr(|word| word - word % GRANULE).as_ref() }?;
-        Some(Position::new(function, addr))
+        unsafe { word.map_addr(|word| word - word % GRANULE).as_ref() }
     }
 
-    /// The call that returns to `addr`, which may lie just past its function.
-    #[inline]
-    pub fn returning_to(&self, addr: Addr) -> Option<Position<'_, P>> {
-        self.at(Addr::new(addr.get().checked_sub(1)?))
+    pub(super) fn range(&self) -> Span {
+        self.index.range
     }
 }
 
-impl<P: RuntimePlatform> Drop for Lookup<'_, P> {
+impl<F, P: RuntimePlatform> Drop for Reader<'_, F, P> {
     #[inline]
     fn drop(&mut self) {
         // The child of a fork never counted it.
@@ -219,27 +200,19 @@ impl<P: RuntimePlatform> Drop for Lookup<'_, P> {
     }
 }
 
-impl<P: RuntimePlatform> fmt::Debug for Lookup<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Lookup({})", self.index.range)
-    }
-}
-
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
     use super::*;
-    use crate::memory::heap::{Heap, HeapOptions};
     use crate::platform::fake::Fake;
 
     #[test]
     fn leaked_look_ups_cannot_wrap_their_count() {
-        let heap = Heap::on(&Fake::with_page_size(4096), HeapOptions::new().size(4 << 20));
-        let runtime = Runtime::new(heap.unwrap(), ()).unwrap();
-        let count = runtime.lookup().count;
+        let index = Index::<Apart<u8>, _>::new(&Fake::with_page_size(4096), Span::of(&[])).unwrap();
+        let count = index.read().count;
         count.store(MOST_LOOKUPS, Relaxed);
-        assert!(catch_unwind(AssertUnwindSafe(|| runtime.lookup())).is_err());
+        assert!(catch_unwind(AssertUnwindSafe(|| index.read())).is_err());
         assert_eq!(count.load(Relaxed), MOST_LOOKUPS);
     }
 }

@@ -1,5 +1,6 @@
 //! What the runtime asks of the language.
 
+use super::hub::Hooks;
 use super::{Function, Key};
 use crate::platform::RuntimePlatform;
 
@@ -30,3 +31,21 @@ pub trait Language<P: RuntimePlatform>: Send + Sync + 'static {
 
 /// A language with no objects to keep alive.
 impl<P: RuntimePlatform> Language<P> for () {}
+
+impl<P: RuntimePlatform, L: Language<P>> Hooks<Function<P>> for L {
+    fn retain(&self, object: Key) {
+        Language::retain(self, object);
+    }
+
+    fn release(&self, object: Key) {
+        Language::release(self, object);
+    }
+
+    fn invalidated(&self, function: &Function<P>) {
+        Language::invalidated(self, function);
+    }
+
+    fn guard_failed(&self, function: &Function<P>, exit: u32, count: u32) {
+        Language::guard_failed(self, function, exit, count);
+    }
+}

@@ -24,112 +24,75 @@
 
 #![allow(unsafe_code, reason = "machine code and signal handlers reach records by address")]
 
-mod assumption;
-mod builder;
+// The layers, from the bottom up. A module uses only its own layer and those before it.
+
+// 1. Plain records, which know no function.
+mod blueprint;
+mod cached;
 pub mod deopt;
-mod entry;
 mod epoch;
 mod error;
-mod exits;
-mod function;
-mod generator;
 mod globals;
+mod key;
+mod observer;
+mod pool;
+mod profile;
+mod table;
+
+// 2. The hub, which all handles share. It knows a function only as a `group::Member`.
 mod group;
-mod hold;
 mod hub;
 mod index;
-mod inline_cache;
-mod key;
+mod lifetimes;
+mod sweep;
+
+// 3. The function with its holds, and its parts that point at the hub.
+mod entry_word;
+mod function;
+mod subscription;
+mod ways;
+
+// 4. What the language starts from.
+mod builder;
+mod handle;
 mod language;
-mod observer;
+
+// 5. Operations. Each adds its own methods to `Runtime`, `Builder`, `Function` or `Guard`.
+mod assumption;
+mod entry;
+mod exits;
+mod generator;
+mod inline_cache;
+mod lookup;
 mod patch;
-mod pool;
 mod position;
-mod profile;
 mod publish;
 mod reclaim;
+mod recycle;
 mod references;
-mod table;
-#[cfg(all(test, not(loom)))]
-mod tests;
+mod shelf;
 mod thread;
 mod visit;
 
-use core::fmt;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 pub use assumption::Assumption;
 pub use builder::Builder;
+pub use cached::CacheEntry;
 pub use entry::EntryCell;
 pub use error::RuntimeError;
-pub use function::Function;
+pub use function::{Function, Hold};
 pub use generator::{Footer, Generator, GeneratorState};
 pub use globals::{GlobalCell, Globals};
-pub use hold::Hold;
-pub use index::Lookup;
-pub use inline_cache::{CacheEntry, CacheKind, CacheState, InlineCache};
+pub use handle::Runtime;
+pub use inline_cache::{CacheState, InlineCache};
 pub use key::{FrameState, Key};
 pub use language::Language;
+pub use lookup::Lookup;
 pub use observer::{Listing, Observer};
 pub use position::{Position, SourceFrame};
 pub use profile::{Keep, Profile, ProfileError, Profiles, TypeCounts};
 pub use reclaim::Backlog;
 pub use thread::{Guard, Thread};
-
-use self::hub::Hub;
-use crate::collections::Shared;
-use crate::memory::heap::Heap;
-use crate::platform::RuntimePlatform;
-
-/// A code heap, and all that is known about the functions in it. Any number of threads can share
-/// it.
-///
-/// Dropping it forgets every [`GlobalCell`], retires every function and reclaims those that have no
-/// [`Hold`]. Each of the others goes with its last hold.
-pub struct Runtime<P: RuntimePlatform> {
-    hub: Shared<Hub<P>, P>,
-}
-
-impl<P: RuntimePlatform> Runtime<P> {
-    /// A runtime for `language` that keeps its code in `heap`.
-    pub fn new(heap: Heap<P>, language: impl Language<P>) -> Result<Self, RuntimeError> {
-        Ok(Self { hub: Hub::new(heap, language, None::<()>)? })
-    }
-
-    /// Like [`new`](Self::new), and `observer` hears of every function.
-    pub fn observed(
-        heap: Heap<P>,
-        language: impl Language<P>,
-        observer: impl Observer,
-    ) -> Result<Self, RuntimeError> {
-        Ok(Self { hub: Hub::new(heap, language, Some(observer))? })
-    }
-
-    /// Where functions get their code and data.
-    pub fn heap(&self) -> &Heap<P> {
-        &self.hub.heap
-    }
-
-    /// Whether anything reads unwind tables. If not, a compiler need not make them.
-    pub fn wants_unwind_tables(&self) -> bool {
-        self.hub.observer.as_ref().is_some_and(|observer| observer.reads_unwind_tables())
-    }
-
-    /// The cells that cache global names.
-    pub fn globals(&self) -> &Globals<P> {
-        &self.hub.globals
-    }
-}
-
-impl<P: RuntimePlatform> Drop for Runtime<P> {
-    fn drop(&mut self) {
-        self.hub.globals.close();
-        self.hub.close();
-        self.release_references();
-    }
-}
-
-impl<P: RuntimePlatform> fmt::Debug for Runtime<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runtime").field("heap", self.heap()).finish_non_exhaustive()
-    }
-}
+pub use ways::CacheKind;

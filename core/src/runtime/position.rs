@@ -2,17 +2,10 @@
 
 use core::{fmt, iter};
 
+use super::function::Inlined;
 use super::table::{Rows, Table, bit_width};
 use super::{Builder, FrameState, Function, Key, RuntimeError};
 use crate::platform::{Addr, RuntimePlatform};
-
-/// A call that was inlined.
-#[derive(Clone, Copy)]
-pub(super) struct Inlined {
-    callee: Key,
-    caller: FrameState,
-    call_offset: u32,
-}
 
 /// One frame that the language would show in a backtrace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,8 +3,9 @@
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::group::Group;
+use super::group::{Group, Member};
 use super::hub::Books;
+use super::subscription::Subscription;
 use super::{Builder, Function, Hold, Listing, Runtime, RuntimeError};
 use crate::collections::Boxed;
 use crate::memory::heap::Block;
@@ -93,23 +94,26 @@ impl<P: RuntimePlatform> Runtime<P> {
     }
 }
 
-impl<P: RuntimePlatform> Books<P> {
+impl<P: RuntimePlatform> Books<Function<P>> {
     fn admit(&mut self, leader: &Function<P>) -> Result<(), RuntimeError> {
-        if !leader.members().all(Function::assumptions_stand) {
+        if !leader.members().flat_map(Function::subscriptions).all(Subscription::stands) {
             return Err(RuntimeError::AssumptionBroken);
         }
-        // SAFETY: the group is new. It leaves the queue, its assumptions and the index when doomed.
+        // SAFETY: the group is new, and its lists no longer change (R5). It leaves the queue, its
+        // assumptions and the index when doomed.
         unsafe {
             self.lifetimes.living.push(leader.leader_ptr());
             for member in leader.members() {
-                member.subscribe();
-                member.hub.index.insert(member);
+                member.subscriptions().for_each(|one| one.subscribe(member));
+                member.hub.index.insert(member, member.code);
             }
         }
         // Only now can a thread run one, and through it any other.
         for member in leader.members() {
-            if let Some(replaced) = member.cell.as_ref().and_then(|cell| cell.occupy(member)) {
-                self.lifetimes.retire(replaced);
+            if let Some(replaced) =
+                member.cell.as_ref().and_then(|cell| cell.occupy(member, member.code.start()))
+            {
+                self.lifetimes.retire(replaced, &member.hub.epoch);
             }
         }
         Ok(())

@@ -25,16 +25,6 @@ impl<P: RuntimePlatform> Function<P> {
         }
         self.caches().flat_map(|cache| cache.objects()).for_each(visit);
     }
-
-    /// Releases what the builder [referenced](Builder::reference), ahead of reclamation, so that a
-    /// collector can break a cycle. They are released only once.
-    pub fn release_references(&self) {
-        if let Some(extras) = &self.extras
-            && !extras.has_released.swap(true, Relaxed)
-        {
-            extras.references.iter().for_each(|&object| self.hub.language.release(object));
-        }
-    }
 }
 
 impl<P: RuntimePlatform> Runtime<P> {
@@ -65,8 +55,6 @@ impl<P: RuntimePlatform> Runtime<P> {
 
     /// Releases each reference that the runtime as a whole has. Dropping it does so too.
     pub fn release_references(&self) {
-        while let Some(node) = self.hub.locked(|books| books.references.pop_last()) {
-            self.hub.language.release(node.key());
-        }
+        self.hub.release_references();
     }
 }

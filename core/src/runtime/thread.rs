@@ -7,10 +7,10 @@ use core::marker::PhantomData;
 use core::ptr::{self, NonNull};
 
 use super::epoch::Presence;
-use super::generator::Shelves;
 use super::hub::Hub;
 use super::pool::Pool;
-use super::{Runtime, RuntimeError};
+use super::shelf::Shelves;
+use super::{Function, Runtime, RuntimeError};
 use crate::collections::{Boxed, Shared};
 use crate::platform::RuntimePlatform;
 
@@ -110,7 +110,7 @@ impl<P: RuntimePlatform> Runtime<P> {
     }
 }
 
-fn address_of<P: RuntimePlatform>(hub: &Hub<P>) -> usize {
+fn address_of<P: RuntimePlatform>(hub: &Hub<Function<P>>) -> usize {
     ptr::from_ref(hub).addr()
 }
 
@@ -130,7 +130,7 @@ impl<P: RuntimePlatform> Guard<'_, P> {
     }
 
     #[inline]
-    pub(super) fn is_in(&self, hub: &Hub<P>) -> bool {
+    pub(super) fn is_in(&self, hub: &Hub<Function<P>>) -> bool {
         self.local().presence.is_with(address_of(hub))
     }
 

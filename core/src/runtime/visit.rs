@@ -5,6 +5,7 @@
 
 use core::ptr::NonNull;
 
+use super::group::Member;
 use super::hub::Hub;
 use super::{Function, Runtime};
 use crate::platform::RuntimePlatform;
@@ -21,7 +22,7 @@ impl<P: RuntimePlatform> Runtime<P> {
 }
 
 struct Visitor<'hub, P: RuntimePlatform> {
-    hub: &'hub Hub<P>,
+    hub: &'hub Hub<Function<P>>,
     /// It counts this visitor, and so stays among the living (R4).
     leader: Option<NonNull<Function<P>>>,
 }
@@ -33,7 +34,7 @@ impl<P: RuntimePlatform> Visitor<'_, P> {
         hub.locked(|books| unsafe {
             let living = &books.lifetimes.living;
             let next = self.leader.map_or(living.first(), |last| living.after(last.as_ref()));
-            if let Some(visitors) = next.map(|next| &next.as_ref().visitors) {
+            if let Some(visitors) = next.map(|next| next.as_ref().visitors()) {
                 visitors.set(visitors.get().checked_add(1).expect("too many visits at once"));
             }
             if let Some(last) = core::mem::replace(&mut self.leader, next) {

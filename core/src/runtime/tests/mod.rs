@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
 use super::*;
-use crate::memory::heap::{HeapOptions, Section};
+use crate::memory::heap::{Heap, HeapOptions, Section};
 use crate::platform::fake::Fake;
 use crate::platform::{Addr, PlatformError};
 

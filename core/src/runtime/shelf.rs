@@ -7,14 +7,13 @@ use core::cell::Cell;
 use core::mem::ManuallyDrop;
 use core::ptr::{self, NonNull};
 
-use super::{Footer, Generator};
+use super::pool::{self, Pool};
+use super::{Footer, Function, Generator};
 use crate::platform::RuntimePlatform;
-use crate::runtime::Function;
-use crate::runtime::pool::{self, Pool};
 
 const SHELVES: usize = 8;
 
-pub(in crate::runtime) struct Shelves<P: RuntimePlatform>([Shelf<P>; SHELVES]);
+pub(super) struct Shelves<P: RuntimePlatform>([Shelf<P>; SHELVES]);
 
 /// A shelved frame starts with the link to the next one.
 type Link = Option<NonNull<Footer>>;
@@ -28,7 +27,7 @@ pub(super) struct Shelf<P: RuntimePlatform> {
 }
 
 impl<P: RuntimePlatform> Shelves<P> {
-    pub(in crate::runtime) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self(core::array::from_fn(|_| Shelf {
             function: Cell::new(ptr::null()),
             resume_entry: Cell::new(0),
@@ -54,7 +53,7 @@ impl<P: RuntimePlatform> Shelves<P> {
         shelf
     }
 
-    pub(in crate::runtime) fn clear(&self, pool: &Pool<P>) {
+    pub(super) fn clear(&self, pool: &Pool<P>) {
         self.0.iter().for_each(|shelf| shelf.clear(pool));
     }
 

@@ -6,22 +6,19 @@
 //!  | spill area ............. | Footer |
 //! ```
 
-mod blueprint;
-mod shelf;
-
 use core::fmt;
 use core::marker::PhantomData;
 use core::mem::{ManuallyDrop, offset_of};
 use core::ptr::NonNull;
 
-pub(super) use blueprint::Blueprint;
-pub(super) use shelf::Shelves;
-
-use self::blueprint::YieldPoint;
-use super::pool::Pool;
-use super::thread::Local;
-use super::{Function, Guard, Hold, Key, RuntimeError};
+use super::blueprint::{Blueprint, YieldPoint};
+use super::pool::{Pool, block_len};
+use super::{Builder, Function, Hold, Key, RuntimeError};
 use crate::platform::{Addr, RuntimePlatform, records};
+
+/// A footer is aligned as a stack is.
+const ALIGN: u32 = 16;
+const LARGEST_SPILL: u32 = 1 << 30;
 
 /// Where a generator is in its life. Machine code reads and writes these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +47,7 @@ pub struct Footer {
     state: u32,
     yield_point: u32,
     /// The frame has a hold on it.
-    function: NonNull<()>,
+    pub(super) function: NonNull<()>,
 }
 
 impl Footer {
@@ -70,102 +67,68 @@ impl Footer {
 
 /// The frame of one generator. It keeps its function from being reclaimed.
 ///
-/// Dropping it [finishes](Self::finish) it, on any thread. [`Guard::recycle`] does so faster.
-pub struct Generator<P: RuntimePlatform>(NonNull<Footer>, PhantomData<Hold<P>>);
+/// Dropping it [finishes](Self::finish) it, on any thread. [`Guard::recycle`](super::Guard::recycle)
+/// does so faster.
+pub struct Generator<P: RuntimePlatform>(pub(super) NonNull<Footer>, PhantomData<Hold<P>>);
 
 // SAFETY: the handle owns the frame, and a hold.
 unsafe impl<P: RuntimePlatform> Send for Generator<P> {}
 // SAFETY: a shared handle only reads the frame.
 unsafe impl<P: RuntimePlatform> Sync for Generator<P> {}
 
+impl<P: RuntimePlatform> Builder<'_, P> {
+    /// Makes it a generator, with no yield point yet, whose code is resumed at `resume_entry`.
+    ///
+    /// Each frame has a spill area of at least `spill_len` bytes, at most 1 GiB, and then a
+    /// [`Footer`]. This gives how far before the footer the spill area starts.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::TooLarge`].
+    pub fn generator(&mut self, spill_len: u32, resume_entry: u32) -> Result<u32, RuntimeError> {
+        if spill_len > LARGEST_SPILL {
+            return Err(RuntimeError::TooLarge("a generator's spill area is over 1 GiB"));
+        }
+        let (platform, spill_len) =
+            (self.runtime.hub.platform(), spill_len.next_multiple_of(ALIGN));
+        let block_len = block_len(spill_len as usize + size_of::<Footer>());
+        self.extras()?.generator =
+            Some(Blueprint::new(platform, spill_len as usize, block_len, resume_entry));
+        Ok(spill_len)
+    }
+
+    /// Adds a yield point, and gives its number: they count from 0.
+    ///
+    /// The code goes on at `resume`. While a frame is suspended there, each word of `slots` is zero or
+    /// a reference that the frame owns, and `delegate` is the word with what it yields from. Slots are
+    /// offsets from the start of the spill area.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::NotAGenerator`], or [`RuntimeError::BadSlot`].
+    pub fn yield_point(
+        &mut self,
+        resume: u32,
+        slots: &[u32],
+        delegate: Option<u32>,
+    ) -> Result<u32, RuntimeError> {
+        let generator = self.function.extras.as_mut().and_then(|extras| extras.generator.as_mut());
+        generator.ok_or(RuntimeError::NotAGenerator)?.add_point(resume, slots, delegate)
+    }
+}
+
 impl<P: RuntimePlatform> Function<P> {
     #[inline]
-    fn blueprint(&self) -> Option<&Blueprint<P>> {
+    pub(super) fn blueprint(&self) -> Option<&Blueprint<P>> {
         self.extras.as_deref()?.generator.as_ref()
     }
 
-    fn resume_entry(&self, blueprint: &Blueprint<P>) -> usize {
+    pub(super) fn resume_entry(&self, blueprint: &Blueprint<P>) -> usize {
         self.addr_at(blueprint.resume_entry).get() as usize
     }
 
     fn addr_at(&self, offset: u32) -> Addr {
         Addr::new(self.code.start().get() + u64::from(offset))
-    }
-}
-
-impl<P: RuntimePlatform> Guard<'_, P> {
-    /// A fresh frame of `function` from this thread's pool, with anything in its spill area. The
-    /// `owner` is the language's object for it, and is not retained.
-    ///
-    /// A frame that starts with references, such as its arguments, should have a yield point for
-    /// its start, and be [suspended](Generator::suspend) there at once.
-    ///
-    /// # Errors
-    ///
-    /// [`RuntimeError::NotAGenerator`], [`RuntimeError::Foreign`], [`RuntimeError::Reclaimed`] or
-    /// [`RuntimeError::Memory`].
-    #[inline]
-    pub fn generator(
-        &self,
-        function: &Function<P>,
-        owner: Option<Key>,
-    ) -> Result<Generator<P>, RuntimeError> {
-        if let Some(shelf) = self.local().shelves.find(function)
-            && let Some(frame) = shelf.take()
-        {
-            // SAFETY: a shelved frame is ours, and its footer still has its hold.
-            return Ok(unsafe {
-                let function = frame.as_ref().function;
-                Generator::start(frame, function, shelf.resume_entry.get(), owner)
-            });
-        }
-        self.generator_from_pool(function, owner)
-    }
-
-    #[cold]
-    fn generator_from_pool(
-        &self,
-        function: &Function<P>,
-        owner: Option<Key>,
-    ) -> Result<Generator<P>, RuntimeError> {
-        if !self.is_in(&function.hub) {
-            return Err(RuntimeError::Foreign("function"));
-        }
-        let blueprint = function.blueprint().ok_or(RuntimeError::NotAGenerator)?;
-        let hold = function.hold().ok_or(RuntimeError::Reclaimed)?;
-        let block = self.local().pool.take(blueprint.block_len)?;
-        let resume_entry = function.resume_entry(blueprint);
-        // SAFETY: the block is ours, and has room for an aligned footer after the spill area.
-        unsafe {
-            let frame = block.add(blueprint.spill_len).cast();
-            Ok(Generator::start(frame, hold.into_raw().cast(), resume_entry, owner))
-        }
-    }
-
-    /// Drops `generator`, and keeps its memory in this thread's pool.
-    #[inline]
-    pub fn recycle(&self, generator: Generator<P>) {
-        match self.local().shelves.find(generator.function()) {
-            // SAFETY: as just checked.
-            Some(shelf) if shelf.has_room() && !generator.is_suspended() => unsafe {
-                shelf.put(generator);
-            },
-            _ => self.finish_and_recycle(generator),
-        }
-    }
-
-    #[cold]
-    fn finish_and_recycle(&self, mut generator: Generator<P>) {
-        if !self.is_in(&generator.function().hub) {
-            return;
-        }
-        generator.finish();
-        let Local { shelves, pool, has_chores, .. } = self.local();
-        has_chores.set(true);
-        let shelf =
-            shelves.find(generator.function()).unwrap_or_else(|| shelves.claim(&generator, pool));
-        // SAFETY: the shelf is its function's, and the pool is of its runtime.
-        unsafe { if shelf.has_room() { shelf.put(generator) } else { generator.give_to(pool) } }
     }
 }
 
@@ -297,12 +260,12 @@ impl<P: RuntimePlatform> Generator<P> {
     }
 
     #[inline]
-    fn is_suspended(&self) -> bool {
+    pub(super) fn is_suspended(&self) -> bool {
         self.footer().state == GeneratorState::Suspended as u32
     }
 
     #[inline]
-    fn blueprint(&self) -> &Blueprint<P> {
+    pub(super) fn blueprint(&self) -> &Blueprint<P> {
         self.function().blueprint().expect("only a generator has frames")
     }
 
@@ -329,7 +292,7 @@ impl<P: RuntimePlatform> Generator<P> {
     ///
     /// The caller owns `frame`, whose footer has a hold on its function.
     #[inline]
-    unsafe fn at(frame: NonNull<Footer>) -> Self {
+    pub(super) unsafe fn at(frame: NonNull<Footer>) -> Self {
         Self(frame, PhantomData)
     }
 
@@ -337,7 +300,7 @@ impl<P: RuntimePlatform> Generator<P> {
     ///
     /// The caller gives up `frame`, which is laid out for `function`, and a hold on that.
     #[inline]
-    unsafe fn start(
+    pub(super) unsafe fn start(
         frame: NonNull<Footer>,
         function: NonNull<()>,
         resume_entry: usize,
@@ -358,7 +321,7 @@ impl<P: RuntimePlatform> Generator<P> {
     /// # Safety
     ///
     /// `pool` is of its runtime.
-    unsafe fn give_to(self, pool: &Pool<P>) {
+    pub(super) unsafe fn give_to(self, pool: &Pool<P>) {
         // SAFETY: the handle ends here, and its block is from a pool on the same platform.
         unsafe {
             let (block, len, _hold) = ManuallyDrop::new(self).dismantle();
