@@ -20,14 +20,16 @@ use crate::sync::{AtomicPtr, AtomicUsize};
 
 const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
 
-const COUNT_BITS: u32 = usize::BITS / 2;
+/// Tests leave the generation no more bits than a 32-bit host does.
+const COUNT_BITS: u32 = if cfg!(test) { usize::BITS - 16 } else { usize::BITS / 2 };
 /// The most look-ups in one counter. It leaves room for those that are about to be refused.
 const MOST_LOOKUPS: usize = 1 << (COUNT_BITS - 1);
 
-/// What a counter holds when it counts no look-up of this process.
+/// What a counter holds when it counts no look-up of `generation`. High bits may be lost, so a far
+/// ancestor's count can pass for its own, which only holds reclamation up.
 #[inline]
-fn idle(platform: &impl RuntimePlatform) -> usize {
-    (platform.generation() as usize) << COUNT_BITS
+fn idle(generation: u32) -> usize {
+    (generation as usize) << COUNT_BITS
 }
 
 /// How many look-ups a counter's `word` counts, unless it is of another generation than `idle`.
@@ -51,7 +53,7 @@ impl<F, P: RuntimePlatform> Index<F, P> {
         const { assert!(align_of::<F>() >= GRANULE) };
         let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
         let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
-        let counts = Apart([idle(platform); 2].map(AtomicUsize::new));
+        let counts = Apart([idle(platform.generation()); 2].map(AtomicUsize::new));
         Ok(Self { range, leaves, phase: Apart(AtomicUsize::new(0)), counts })
     }
 
@@ -87,10 +89,11 @@ impl<F, P: RuntimePlatform> Index<F, P> {
     /// Starts a look-up.
     #[inline]
     pub(super) fn read(&self) -> Reader<'_, F, P> {
-        let (count, idle) = (&self.counts[self.phase() % 2], idle(self.leaves.platform()));
+        let generation = self.generation();
+        let (count, idle) = (&self.counts[self.phase() % 2], idle(generation));
         let others = counted(count.fetch_add(1, Acquire), idle)
             .unwrap_or_else(|| count_after_fork(count, idle));
-        let reader = Reader { index: self, count, idle };
+        let reader = Reader { index: self, count, generation };
         assert!(others < MOST_LOOKUPS, "too many look-ups were leaked");
         reader
     }
@@ -106,7 +109,7 @@ impl<F, P: RuntimePlatform> Index<F, P> {
 
     /// Advances the phase as far as look-ups allow and is of use. The caller holds the lock.
     pub(super) fn wait_out_lookups(&self) {
-        let idle = idle(self.leaves.platform());
+        let idle = idle(self.generation());
         for _ in 0..2 {
             let next = self.phase().wrapping_add(1);
             // An update, so that a look-up which it misses is ordered after it, and sees the removals.
@@ -114,6 +117,11 @@ impl<F, P: RuntimePlatform> Index<F, P> {
                 self.phase.store(next, Relaxed);
             }
         }
+    }
+
+    #[inline]
+    fn generation(&self) -> u32 {
+        self.leaves.platform().generation()
     }
 
     /// Gives each granule of `code` the word for the last byte that is used of it.
@@ -169,7 +177,8 @@ fn count_after_fork(count: &AtomicUsize, idle: usize) -> usize {
 pub(super) struct Reader<'index, F, P: RuntimePlatform> {
     index: &'index Index<F, P>,
     count: &'index AtomicUsize,
-    idle: usize,
+    /// All of it, so that no descendant takes this look-up off a count of its own.
+    generation: u32,
 }
 
 impl<F, P: RuntimePlatform> Reader<'_, F, P> {
@@ -194,7 +203,7 @@ impl<F, P: RuntimePlatform> Drop for Reader<'_, F, P> {
     #[inline]
     fn drop(&mut self) {
         // The child of a fork never counted it.
-        if self.idle == idle(self.index.leaves.platform()) {
+        if self.generation == self.index.generation() {
             self.count.fetch_sub(1, Release);
         }
     }

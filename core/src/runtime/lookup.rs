@@ -16,7 +16,7 @@ impl<P: RuntimePlatform> Runtime<P> {
     ///
     /// # Panics
     ///
-    /// If 2³¹ look-ups are under way or were leaked, or 2¹⁵ on a 32-bit host.
+    /// It may if 2³¹ look-ups are under way or were leaked, or 2¹⁵ on a 32-bit host.
     #[inline]
     pub fn lookup(&self) -> Lookup<'_, P> {
         Lookup(self.hub.index.read())

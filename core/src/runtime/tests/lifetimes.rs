@@ -292,12 +292,18 @@ fn a_look_up_that_a_fork_strands_holds_up_no_later_descendant() {
 }
 
 #[test]
-fn ending_a_look_up_from_before_a_fork_ends_none_of_the_child() {
-    let rig = Rig::new();
-    let inherited = rig.runtime.lookup();
-    rig.fake().fork_into_child();
-    let _own = rig.runtime.lookup();
-    drop(inherited);
-    rig.publish("f", |_| Ok(())).retire();
-    assert_eq!(rig.reclaim(), 1);
+fn ending_a_look_up_from_before_a_fork_ends_none_of_a_descendant() {
+    // After the larger number, a counter names the same generation again.
+    for forks in [1, 1 << 16] {
+        let rig = Rig::new();
+        let inherited = rig.runtime.lookup();
+        for _ in 0..forks {
+            rig.fake().fork_into_child();
+            drop(rig.runtime.lookup());
+        }
+        let _own = rig.runtime.lookup();
+        drop(inherited);
+        rig.publish("f", |_| Ok(())).retire();
+        assert_eq!(rig.reclaim(), 1, "after {forks} forks");
+    }
 }
