@@ -27,6 +27,9 @@ impl<P: RuntimePlatform> Runtime<P> {
 
 impl<P: RuntimePlatform> Builder<'_, P> {
     /// Relies on `assumption` as it is now. Call this before reading the fact that it stands for.
+    ///
+    /// Earlier invalidations do not matter, since it now stands for the new fact. After a later one,
+    /// [`publish`](Self::publish) gives [`RuntimeError::AssumptionBroken`].
     pub fn assume(&mut self, assumption: &Assumption<P>) -> Result<(), RuntimeError> {
         if !assumption.0.hub.is(&self.runtime.hub) {
             return Err(RuntimeError::Foreign("assumption"));

@@ -90,8 +90,8 @@ impl<P: RuntimePlatform> InlineCache<P> {
     ///
     /// # Safety
     ///
-    /// `addr` came from [`Builder::cache`] of a function that was published,
-    /// and is not reclaimed during `'a`. That holds in a helper that the function's code has called.
+    /// `addr` came from [`Builder::cache`] of a function that was published, and is not reclaimed
+    /// during `'a`. That holds in a helper that the function's code has called.
     pub unsafe fn from_addr<'a>(addr: Addr) -> &'a Self {
         // SAFETY: the caller's promise.
         unsafe { &*addr.as_ptr() }

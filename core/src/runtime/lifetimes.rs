@@ -209,7 +209,7 @@ impl<F: Member> Lifetimes<F> {
         (!harvest.is_empty()).then_some(harvest)
     }
 
-    /// Ends a sweep that has freed only the blocks of `harvest` for certain. The next gets the rest.
+    /// Ends a sweep that a hook cut short after the blocks of `harvest`. The next gets the rest.
     pub(super) fn put_back(&mut self, harvest: &mut Harvest<F>) {
         // SAFETY: all harvests use the same links.
         unsafe { self.leftovers.groups.append(&mut harvest.groups) };

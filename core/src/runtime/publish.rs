@@ -15,6 +15,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     /// Publishes the function with `code` from the runtime's heap.
     ///
     /// The function stays until it is [retired](Function::retire), whatever becomes of the hold.
+    /// It is not freed, even then, while the hold is kept.
     ///
     /// # Errors
     ///

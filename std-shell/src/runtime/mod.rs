@@ -85,7 +85,8 @@ const _: () = assert!(size_of::<Function>() <= 256);
 pub struct Runtime(runtime::Runtime<Os>);
 
 impl Runtime {
-    /// A runtime for `language`, with a heap of the default options.
+    /// A runtime for `language`, with a heap of the default options. `()` is the language with no
+    /// objects.
     pub fn new(language: impl Language<Os>) -> Result<Self, RuntimeError> {
         Self::with_heap(CodeHeap::new()?, language)
     }
