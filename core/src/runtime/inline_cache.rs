@@ -32,7 +32,9 @@ pub enum CacheState {
 
 /// The cache of one site. Machine code reads a way once, and then both words of its [`CacheEntry`].
 #[repr(C)]
-pub struct InlineCache<P: RuntimePlatform>(Ways<Function<P>>);
+pub struct InlineCache<P: RuntimePlatform> {
+    ways: Ways<Function<P>>,
+}
 
 // SAFETY: its pointer to the hub is as good as a shared reference.
 unsafe impl<P: RuntimePlatform> Send for InlineCache<P> {}
@@ -79,7 +81,7 @@ impl<P: RuntimePlatform> Runtime<P> {
 
 impl<P: RuntimePlatform> InlineCache<P> {
     /// Where the ways are: a word each, which is never null.
-    pub const WAYS_OFFSET: usize = offset_of!(Self, 0.all);
+    pub const WAYS_OFFSET: usize = offset_of!(Self, ways.all);
 
     fn of(ways: &Ways<Function<P>>) -> &Self {
         // SAFETY: it is `repr(C)`, and has no other field.
@@ -99,13 +101,13 @@ impl<P: RuntimePlatform> InlineCache<P> {
 
     /// Its kind.
     pub fn kind(&self) -> CacheKind {
-        self.0.kind
+        self.ways.kind
     }
 
     /// How many keys it has met.
     pub fn state(&self) -> CacheState {
-        match self.0.usable().iter().filter(|way| way.load(Relaxed) != empty()).count() {
-            _ if self.0.has_overflowed.load(Relaxed) => CacheState::Megamorphic,
+        match self.ways.usable().iter().filter(|way| way.load(Relaxed) != empty()).count() {
+            _ if self.ways.has_overflowed.load(Relaxed) => CacheState::Megamorphic,
             0 => CacheState::Empty,
             1 => CacheState::Monomorphic,
             _ => CacheState::Polymorphic,
@@ -134,7 +136,7 @@ impl<P: RuntimePlatform> InlineCache<P> {
         let payload = resolve()?;
         if self.vacant_way().is_some() {
             self.remember(CacheEntry { key: key.get(), payload }, version);
-        } else if !self.0.has_overflowed.load(Relaxed) {
+        } else if !self.ways.has_overflowed.load(Relaxed) {
             // SAFETY: no entry leaves its way while the lock is held.
             self.hub().locked(|_| unsafe { self.way_for(key) });
         }
@@ -145,7 +147,7 @@ impl<P: RuntimePlatform> InlineCache<P> {
     fn remember(&self, seen: CacheEntry, version: usize) {
         let hub = self.hub();
         let Some(key) = Key::new(seen.key) else { return };
-        let object = Key::new(seen.payload).filter(|_| self.0.kind.has_objects);
+        let object = Key::new(seen.payload).filter(|_| self.ways.kind.has_objects);
         let Ok(entry) = Boxed::new(hub.platform(), Entry::new(seen, object)) else { return };
 
         object.into_iter().for_each(|object| hub.language.retain(object));
@@ -163,9 +165,9 @@ impl<P: RuntimePlatform> InlineCache<P> {
     pub(super) fn objects(&self) -> impl Iterator<Item = Key> {
         let payloads = || {
             // SAFETY: no entry leaves its way while the lock is held.
-            self.0.all.each_ref().map(|way| unsafe { (*way.load(Relaxed)).payload })
+            self.ways.all.each_ref().map(|way| unsafe { (*way.load(Relaxed)).payload })
         };
-        let payloads = self.0.kind.has_objects.then(|| self.hub().locked(|_| payloads()));
+        let payloads = self.ways.kind.has_objects.then(|| self.hub().locked(|_| payloads()));
         payloads.into_iter().flatten().filter_map(Key::new)
     }
 
@@ -175,7 +177,7 @@ impl<P: RuntimePlatform> InlineCache<P> {
     #[inline]
     unsafe fn find(&self, key: Key) -> Option<usize> {
         // SAFETY: the caller's promise.
-        let mut entries = self.0.usable().iter().map(|way| unsafe { &*way.load(Acquire) });
+        let mut entries = self.ways.usable().iter().map(|way| unsafe { &*way.load(Acquire) });
         entries.find(|entry| entry.key == key.get()).map(|entry| entry.payload)
     }
 
@@ -191,24 +193,24 @@ impl<P: RuntimePlatform> InlineCache<P> {
         }
         let way = self.vacant_way();
         if way.is_none() {
-            self.0.has_overflowed.store(true, Relaxed);
+            self.ways.has_overflowed.store(true, Relaxed);
         }
         way
     }
 
     fn vacant_way(&self) -> Option<&Way> {
-        self.0.usable().iter().find(|way| way.load(Relaxed) == empty())
+        self.ways.usable().iter().find(|way| way.load(Relaxed) == empty())
     }
 
     #[inline]
     fn hub(&self) -> &Hub<Function<P>> {
         // SAFETY: the function that has this cache keeps it alive.
-        unsafe { self.0.hub.as_ref() }
+        unsafe { self.ways.hub.as_ref() }
     }
 }
 
 impl<P: RuntimePlatform> fmt::Debug for InlineCache<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "InlineCache({}, {:?})", self.0.kind.id(), self.state())
+        write!(f, "InlineCache({}, {:?})", self.ways.kind.id(), self.state())
     }
 }

@@ -19,20 +19,22 @@ impl<P: RuntimePlatform> Runtime<P> {
     /// It may if 2³¹ look-ups are under way or were leaked, or 2¹⁵ on a 32-bit host.
     #[inline]
     pub fn lookup(&self) -> Lookup<'_, P> {
-        Lookup(self.hub.index.read())
+        Lookup { reader: self.hub.index.read() }
     }
 }
 
 /// Finds functions by address, retired ones too. What it finds is not freed until it is dropped, so
 /// keep it briefly, and not across a `fork`.
 #[must_use]
-pub struct Lookup<'runtime, P: RuntimePlatform>(Reader<'runtime, Function<P>, P>);
+pub struct Lookup<'runtime, P: RuntimePlatform> {
+    reader: Reader<'runtime, Function<P>, P>,
+}
 
 impl<P: RuntimePlatform> Lookup<'_, P> {
     /// The instruction that `addr` is part of, such as one that was sampled or that faulted.
     #[inline]
     pub fn at(&self, addr: Addr) -> Option<Position<'_, P>> {
-        Some(Position::new(self.0.find(addr)?, addr))
+        Some(Position::new(self.reader.find(addr)?, addr))
     }
 
     /// The call that returns to `addr`, which may lie just past its function.
@@ -44,6 +46,6 @@ impl<P: RuntimePlatform> Lookup<'_, P> {
 
 impl<P: RuntimePlatform> fmt::Debug for Lookup<'_, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Lookup({})", self.0.range())
+        write!(f, "Lookup({})", self.reader.range())
     }
 }
