@@ -1,11 +1,16 @@
 //! Calls over shared memory.
 
+pub mod handler;
 pub mod server;
 
 pub mod client;
 
 #[cfg(not(feature = "std"))]
 pub mod memory;
+#[cfg(not(feature = "std"))]
+mod memory_ends;
+#[cfg(feature = "std")]
+mod socket_ends;
 #[cfg(feature = "std")]
 pub mod sockets;
 #[cfg(feature = "std")]
@@ -17,9 +22,9 @@ use jitport_core::ports::Wait;
 use jitport_core::ports::ring::{Refusal, RingError};
 
 #[cfg(not(feature = "std"))]
-use self::memory as ports;
+use self::memory_ends as ports;
 #[cfg(feature = "std")]
-use self::sockets as ports;
+use self::socket_ends as ports;
 use crate::status::*;
 
 /// A timeout that never ends. A timeout of zero does not wait at all.
@@ -31,6 +36,10 @@ fn wait(timeout_ns: u64) -> Wait {
         JITPORT_FOREVER => Wait::Forever,
         _ => Wait::For(Duration::from_nanos(timeout_ns)),
     }
+}
+
+fn stopped() -> Failure {
+    Failure::new(JITPORT_ERROR_CLOSED, "the server has stopped")
 }
 
 fn status_for(error: RingError) -> jitport_status {

@@ -1,54 +1,15 @@
 //! Ports that are handed over on Unix sockets.
 
 use core::ffi::c_int;
-use core::time::Duration;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub(super) use jitport::ring::Client as ClientEnd;
-use jitport::ring::{self, Handle, Options};
+use std::os::fd::OwnedFd;
 
 use super::client::jitport_ring_client;
-use super::server::{jitport_ring_server, jitport_ring_server_options};
-use crate::arguments::{output, required, unless_zero};
+use super::server::jitport_ring_server;
+use super::socket_ends::ClientEnd;
+use crate::arguments::{output, required};
 use crate::descriptor::unix_socket;
 use crate::owned::into_handle;
 use crate::status::*;
-
-pub(super) struct ServerEnd {
-    server: Mutex<ring::Server<'static>>,
-    handle: Handle,
-    descriptor: c_int,
-}
-
-impl ServerEnd {
-    pub(super) fn new(options: jitport_ring_server_options) -> Result<Self> {
-        let mut builder = unless_zero(Options::new(), options.ring_len, Options::ring_len);
-        builder = unless_zero(builder, options.max_message()?, Options::max_message);
-        builder = unless_zero(builder, options.max_clients, Options::max_clients);
-        let mut server = ring::Server::new(builder)?;
-        server.register(options).expect("a new chain has room");
-        let (handle, descriptor) = (server.handle(), server.as_fd().as_raw_fd());
-        Ok(Self { server: Mutex::new(server), handle, descriptor })
-    }
-
-    fn lock(&self) -> MutexGuard<'_, ring::Server<'static>> {
-        self.server.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn run(&self) {
-        self.lock().run();
-    }
-
-    pub(super) fn poll(&self) -> Option<Duration> {
-        self.lock().poll()
-    }
-
-    pub(super) fn stop(&self) {
-        // The thread that runs the server may free it as soon as it hears this.
-        self.handle.clone().stop();
-    }
-}
 
 /// Offers a port to whoever holds the other end of a Unix socket, without waiting. A full server
 /// gives both sides `JITPORT_ERROR_OVER_LIMIT`, and one that has stopped `JITPORT_ERROR_CLOSED`.
