@@ -1,7 +1,9 @@
 //! How a platform says no.
 
+use core::fmt;
+
 /// A refusal by the platform. Its error code reaches the caller unchanged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("{call} failed: {reason} (error {code})")]
 pub struct PlatformError {
     call: &'static str,
@@ -46,5 +48,15 @@ impl PlatformError {
     /// The platform's error code: `errno` on Unix, `GetLastError` on Windows.
     pub const fn code(&self) -> i32 {
         self.code
+    }
+}
+
+impl fmt::Debug for PlatformError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PlatformError")
+            .field("call", &self.call)
+            .field("code", &self.code)
+            .field("reason", &self.reason)
+            .finish_non_exhaustive()
     }
 }

@@ -6,8 +6,11 @@ const NO_SWITCH: PlatformError =
     PlatformError::new("write_switch", PlatformError::UNSUPPORTED, "the host has no write switch");
 
 /// What a host answers that does not implement [`WriteSwitch::commit_switched`].
-pub(crate) const NO_SWITCHED_PAGES: PlatformError =
-    PlatformError::new("commit_switched", PlatformError::UNSUPPORTED, "not on this host");
+pub(crate) const NO_SWITCHED_PAGES: PlatformError = PlatformError::new(
+    "SwitchedPages",
+    PlatformError::UNSUPPORTED,
+    "this host has no per-thread write switch for code",
+);
 
 /// A per-thread write switch, such as a protection key. A host without one keeps the defaults.
 ///

@@ -137,10 +137,15 @@ fn check<P: Platform>(
             Some(pages) if permitted.covers(pages) => {}
             Some(pages) if platform.permits(pages, access) => permitted = pages,
             _ if access == Access::READ => {
-                return Err(call.error(format_args!("cannot read {len} bytes at {start}")));
+                return Err(
+                    call.error(format_args!("cannot read {len} bytes at {start}: not readable"))
+                );
             }
             _ => {
-                let text = Text::new(platform, format_args!("cannot write {len} bytes at {start}"));
+                let text = Text::new(
+                    platform,
+                    format_args!("cannot write {len} bytes at {start}: not writable"),
+                );
                 return Err(ReplyError::OfVoidFunction(text));
             }
         }
