@@ -11,14 +11,17 @@ use crate::dispatch::lock;
 
 /// It is killed and reaped only under its lock, so a signal never goes to a reused process id.
 pub(super) struct Child {
+    /// The program's name, for messages.
+    pub(super) program: String,
     process: Mutex<process::Child>,
     pid: Pid,
     exited: Condvar,
 }
 
 impl Child {
-    pub(super) fn new(process: process::Child) -> Self {
+    pub(super) fn new(program: String, process: process::Child) -> Self {
         Self {
+            program,
             pid: Pid::from_child(&process),
             process: Mutex::new(process),
             exited: Condvar::new(),

@@ -56,10 +56,16 @@ pub struct Death {
     pub status: Option<ExitStatus>,
     /// What it said as it died. LLVM's executor says nothing, and neither does one that is killed.
     pub report: Option<Report>,
+    /// What to call it, if it never sent a Setup and so may have been no executor at all.
+    pub(super) stranger: Option<String>,
 }
 
 impl fmt::Display for Death {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.stranger {
+            write!(f, "{name} ended before it introduced itself as an executor")?;
+            return self.status.map_or(Ok(()), |status| write!(f, " ({status})"));
+        }
         match (&self.report, self.status) {
             (Some(report), _) => report.fmt(f),
             (None, Some(status)) => match status.signal() {

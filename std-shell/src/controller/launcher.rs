@@ -163,11 +163,14 @@ impl Launcher {
             let keep = |fd| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty());
             Ok(keep(input).and(keep(output))?)
         };
+        let program = Escaped(command.get_program().as_encoded_bytes()).to_string();
         // SAFETY: the closure only makes system calls.
-        unsafe { command.pre_exec(inherit) }.spawn().map(Child::new).map_err(|error| {
-            let program = Escaped(command.get_program().as_encoded_bytes());
-            io::Error::new(error.kind(), format!("cannot start {program}: {error}"))
-        })
+        match unsafe { command.pre_exec(inherit) }.spawn() {
+            Ok(process) => Ok(Child::new(program, process)),
+            Err(error) => {
+                Err(io::Error::new(error.kind(), format!("cannot start {program}: {error}")))
+            }
+        }
     }
 
     fn command(&self) -> io::Result<Command> {

@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitStatus;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{io, thread};
 
 use jitport_core::connection::sps::{self, DecodeError};
-use jitport_core::connection::{Ending, IncomingCall, Reply, ReplyError, Setup, Violation};
+use jitport_core::connection::{
+    Connection, Ending, IncomingCall, Reply, ReplyError, Setup, Violation,
+};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
@@ -31,8 +33,15 @@ pub(super) struct Link {
     pub(super) tags_given: AtomicU64,
     setup: OnceLock<Introduction>,
     report: OnceLock<Report>,
-    interrupted: AtomicBool,
+    dismissal: OnceLock<Dismissal>,
     status: OnceLock<Option<ExitStatus>>,
+}
+
+/// Why this side hung up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Dismissal {
+    Interrupted,
+    Dropped,
 }
 
 /// The executor's Setup, owned.
@@ -51,7 +60,7 @@ impl Link {
             tags_given: AtomicU64::new(0),
             setup: OnceLock::new(),
             report: OnceLock::new(),
-            interrupted: AtomicBool::new(false),
+            dismissal: OnceLock::new(),
             status: OnceLock::new(),
         }
     }
@@ -76,14 +85,19 @@ impl Link {
         self.setup.get().expect("users get a `Remote` only after the Setup")
     }
 
-    pub(super) fn note_interrupt(&self) {
-        self.interrupted.store(true, Ordering::Relaxed);
+    /// Ends the connection for this reason, unless it has ended for another.
+    pub(super) fn hang_up(&self, connection: &mut Connection<Os>, why: Dismissal) {
+        if connection.ending().is_none() {
+            let _ = self.dismissal.set(why);
+        }
+        connection.hang_up();
     }
 
     /// What became of the executor. After this it no longer runs, if it is our child.
     pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
-        // The endpoint's lock orders this after `note_interrupt`, if that is why the call ended.
-        if self.interrupted.load(Ordering::Relaxed) {
+        // The endpoint's lock orders this after `hang_up`, if that is why the call ended.
+        let dismissal = self.dismissal.get().copied();
+        if dismissal == Some(Dismissal::Interrupted) {
             return ControllerError::Interrupted;
         }
         let went = matches!(ending, Ending::Closed | Ending::Violation(Violation::EndInsideFrame));
@@ -91,12 +105,15 @@ impl Link {
         let patience = if went || ending.is_clean() { PARTING_TIME } else { Duration::ZERO };
         let status = *self.status.get_or_init(|| self.child.as_ref()?.end_within(patience));
         if went || self.report.get().is_some() {
-            return ControllerError::Died(Box::new(Death {
-                status,
-                report: self.report.get().cloned(),
-            }));
+            let name = || self.child.as_ref().map_or("the peer", |child| &child.program).into();
+            let (report, stranger) =
+                (self.report.get().cloned(), self.setup.get().is_none().then(name));
+            return ControllerError::Died(Box::new(Death { status, report, stranger }));
         }
-        ControllerError::Disconnected(ending.to_string())
+        ControllerError::Disconnected(match dismissal {
+            Some(_) => "its Controller was dropped".into(),
+            None => ending.to_string(),
+        })
     }
 }
 

@@ -14,6 +14,7 @@ use super::{ControllerError, Remote};
 ///
 /// It is released once it and all of its regions are dropped.
 #[derive(Debug)]
+#[must_use = "dropping it releases the memory"]
 pub struct Slab(Arc<Reservation>);
 
 #[derive(Debug)]
@@ -24,6 +25,7 @@ struct Reservation {
 
 /// Segments of a slab that hold their contents and have their access. Dropping it frees them.
 #[derive(Debug)]
+#[must_use = "dropping it frees the memory"]
 pub struct Region {
     /// Absent once the region is freed.
     slab: Option<Arc<Reservation>>,
@@ -44,6 +46,9 @@ impl Remote {
 
     /// Loads position-independent code into a slab of its own.
     pub fn load(&self, code: &[u8]) -> Result<Region, ControllerError> {
+        if code.is_empty() {
+            return Err(ControllerError::Failed("there is no code to load".into()));
+        }
         let slab = self.reserve(code.len())?;
         let span = slab.span().split_at(code.len()).0;
         slab.initialize(&[Segment::new(span, Access::READ_EXECUTE, code)], &[])
@@ -117,6 +122,9 @@ impl Drop for Reservation {
 
 impl Region {
     /// The address of its lowest standard segment: for [`Remote::load`], that of the code.
+    ///
+    /// The address dies with the region, so keep that in a variable: `load(code)?.addr()` is stale
+    /// by the end of its statement.
     pub fn addr(&self) -> Addr {
         self.key
     }

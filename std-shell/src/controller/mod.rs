@@ -44,7 +44,7 @@ pub use remote::{Pending, Remote};
 use crate::dispatch::{Endpoint, Transport};
 use crate::extension;
 use child::Child;
-use link::Link;
+use link::{Dismissal, Link};
 
 /// Each call from the executor may take a thread here.
 const CONCURRENT_CALLBACKS: usize = 1024;
@@ -137,7 +137,7 @@ impl Drop for Controller {
             // The executor and the thread are the parent's.
             return std::mem::forget(self.supervisor.take());
         }
-        self.remote.0.update(Connection::hang_up);
+        self.remote.0.update(|connection| self.link().hang_up(connection, Dismissal::Dropped));
         if let Some(child) = &self.link().child {
             child.end_within(PARTING_TIME);
         }

@@ -12,7 +12,7 @@ use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
 use super::ControllerError;
-use super::link::{Link, MAX_DESCRIPTION_LEN};
+use super::link::{Dismissal, Link, MAX_DESCRIPTION_LEN};
 use crate::Os;
 use crate::dispatch::Endpoint;
 
@@ -124,12 +124,7 @@ impl Remote {
         if self.0.check_process().is_err() {
             return;
         }
-        self.0.update(|connection| {
-            if connection.ending().is_none() {
-                self.link().note_interrupt();
-            }
-            connection.hang_up();
-        });
+        self.0.update(|connection| self.link().hang_up(connection, Dismissal::Interrupted));
         if let Some(child) = &self.link().child {
             child.end_within(Duration::ZERO);
         }

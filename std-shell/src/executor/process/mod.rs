@@ -18,6 +18,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use jitport_core::Escaped;
@@ -126,8 +127,16 @@ fn add_extension(
     monitor: Arc<Monitor>,
 ) -> Result<(), PublishError<Os>> {
     services.add_value(extension::KEY, &sps::encode(&Os, &extension::VERSION)?)?;
+    // A controller that has said hello gets each error itself, and decides what to print.
+    static IS_GREETED: AtomicBool = AtomicBool::new(false);
+    services.set_reporter(|error| {
+        if !IS_GREETED.load(Ordering::Relaxed) {
+            stdio::complain(error);
+        }
+    })?;
     services.add_function(extension::HELLO, move |call| {
         let (call_timeout, max_memory): extension::Hello = call.args()?;
+        IS_GREETED.store(true, Ordering::Relaxed);
         call.controller().expect_explicit();
         call.reply(monitor.greeted(call_timeout.map(Duration::from_nanos), max_memory))
     })
