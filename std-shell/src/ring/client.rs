@@ -15,7 +15,7 @@ use crate::Os;
 ///
 /// The server handles messages in the order in which they were sent. A send that fails is never
 /// handled, and one that succeeds is handled once, even if the client is then dropped or killed,
-/// or the server is stopped.
+/// or the server is stopped. A [`call`](Self::call) can also fail after its send has succeeded.
 ///
 /// The child of a `fork` must neither use nor drop its copy: either would act on the parent's port.
 #[derive(Debug)]
@@ -46,8 +46,15 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// If the server turns this client away, or offers anything but a sealed port of this version.
-    /// A read timeout is [`ErrorKind::WouldBlock`], as for the socket itself.
+    /// | [`ErrorKind`] | The server |
+    /// |---|---|
+    /// | `ConnectionAborted` | has stopped |
+    /// | `QuotaExceeded` | is at its limit of clients |
+    /// | `PermissionDenied` | does not admit this process |
+    /// | `ConnectionRefused` | is out of memory or descriptors |
+    /// | `UnexpectedEof` | closed the socket first |
+    /// | `InvalidData` | offered anything but a sealed port of this version |
+    /// | `WouldBlock` | offered nothing before the socket's read timeout |
     pub fn over(socket: UnixStream) -> io::Result<Self> {
         let End { port, peer, own_futex, .. } = End::accept(socket)?;
         Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, peer))))
@@ -57,6 +64,7 @@ impl Client {
     /// [`receive`](Self::receive).
     ///
     /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
+    /// With [`Wait::Never`] that is the usual outcome: use [`request`](Self::request) instead.
     ///
     /// # Errors
     ///

@@ -1,6 +1,6 @@
 //! Reaching a server from other threads.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::handshake::Rebuff;
 use super::{Client, Deferred};
 
 pub(super) enum Command {
@@ -31,11 +32,15 @@ impl Handle {
     ///
     /// # Errors
     ///
-    /// As for [`Server::attach`](super::Server::attach), or if the server has been dropped.
+    /// As for [`Client::over`]. A server that has been dropped counts as stopped.
     pub fn client(&self) -> io::Result<Client> {
         let (near, far) = UnixStream::pair()?;
         self.attach(far);
-        Client::over(near)
+        // The other end is closed unanswered only when it is dropped with the server's queue.
+        Client::over(near).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => Rebuff::Stopped.into(),
+            _ => error,
+        })
     }
 
     /// Like [`Server::attach`](super::Server::attach). Only the client learns of a failure.

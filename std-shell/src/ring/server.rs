@@ -8,6 +8,7 @@ use std::{fmt, mem};
 
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
+use rustix::net::sockopt::socket_acceptconn;
 
 use super::clock::{Ticker, now};
 use super::handle::{Command, Commands};
@@ -100,8 +101,9 @@ impl<'h> Server<'h> {
     ///
     /// # Errors
     ///
-    /// If the server has stopped or is at its [limit](Options::max_clients), the peer has closed
-    /// the socket, or there is no memory or descriptor.
+    /// [`ErrorKind::ConnectionAborted`] if the server has stopped, and
+    /// [`ErrorKind::QuotaExceeded`] if it is at its [limit](Options::max_clients). Otherwise the
+    /// system's error: the peer has closed the socket, or there is no memory or descriptor.
     pub fn attach(&mut self, socket: UnixStream) -> io::Result<ClientId> {
         if self.is_stopped {
             return Err(Rebuff::Stopped.send(&socket));
@@ -122,8 +124,11 @@ impl<'h> Server<'h> {
     ///
     /// # Errors
     ///
-    /// If the kernel will not watch the listener.
+    /// If the socket is not listening, or the kernel will not watch it.
     pub fn listen(&mut self, listener: UnixListener) -> io::Result<()> {
+        if !socket_acceptconn(&listener)? {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "the socket is not listening"));
+        }
         listener.set_nonblocking(true)?;
         self.poller.watch(&listener, Source::Listener(self.listeners.len()))?;
         self.listeners.push(listener);
