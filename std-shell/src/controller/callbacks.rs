@@ -9,7 +9,8 @@ use jitport_core::platform::Addr;
 
 use super::link::Link;
 use super::{ControllerError, Remote};
-use crate::dispatch::{Endpoint, lock};
+use crate::dispatch::Endpoint;
+use crate::os::lock;
 use crate::{Os, extension};
 
 /// A function of this process that the executor's code can call, until this is dropped.

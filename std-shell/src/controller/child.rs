@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
-use crate::dispatch::lock;
+use crate::os::lock;
 
 /// It is killed and reaped only under its lock, so a signal never goes to a reused process id.
 pub(super) struct Child {

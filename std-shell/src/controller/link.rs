@@ -17,7 +17,8 @@ use jitport_core::{Bytes, Text};
 
 use super::child::Child;
 use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler, lock};
+use crate::dispatch::{Endpoint, Handler};
+use crate::os::lock;
 use crate::{Os, Report, extension};
 
 /// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times

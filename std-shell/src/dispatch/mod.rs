@@ -9,5 +9,5 @@ mod transport;
 pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
-pub(crate) use threads::{lock, spawn};
+pub(crate) use threads::spawn;
 pub use transport::Transport;

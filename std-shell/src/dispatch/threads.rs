@@ -14,7 +14,7 @@ use jitport_core::platform::{Lanes, Pages};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Os;
-pub(super) use crate::os::generation as forks;
+pub(super) use crate::os::{generation as forks, lock};
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -38,11 +38,6 @@ fn with_idle<R>(change: impl FnOnce(&mut Vec<Arc<Inbox>>) -> R) -> R {
         }
         change(workers)
     })
-}
-
-/// Locks `mutex`. A panic in one call is no reason to stop the others.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn wait<'a, T>(

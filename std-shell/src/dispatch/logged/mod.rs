@@ -12,8 +12,9 @@ use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{Deframer, Frame, Limits, Setup};
 use jitport_core::platform::{Addr, PlatformError};
 
-use super::{Transport, lock};
+use super::Transport;
 use crate::Os;
+use crate::os::lock;
 use shapes::{Blob, action_functions, found_addresses, show, signature, wanted_symbols};
 
 /// Wraps an executor's transport. It learns the names of functions from the Setup and the

@@ -21,9 +21,10 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use super::backtrace::Registers;
 use super::signals::{self, NOTICE_LEN, Notice};
 use super::{HELPER_STACK_LEN, stacks};
-use crate::dispatch::{Endpoint, lock, spawn};
+use crate::dispatch::{Endpoint, spawn};
 use crate::executor::services::shared_memory;
 use crate::executor::{Serving, stdio};
+use crate::os::lock;
 use crate::{Cause, Os, Report, extension};
 
 /// Code can dirty about 10 MiB in this time, which is how far it may overshoot the memory limit.

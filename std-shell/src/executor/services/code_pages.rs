@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
 use super::{debugger, take_within, unwind};
-use crate::dispatch::lock;
+use crate::os::lock;
 
 /// Every executable segment, by its start.
 static CODE: Mutex<BTreeMap<Addr, Span>> = Mutex::new(BTreeMap::new());

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::{readable_range, status_wrapper, take_within};
-use crate::dispatch::lock;
+use crate::os::lock;
 use crate::tools::gdb::Listed;
 
 /// By the address of their image.

@@ -11,8 +11,8 @@ use jitport_core::connection::llvm::Loader;
 use jitport_core::platform::Addr;
 
 use super::{EXPORTED, address_of};
-use crate::dispatch::lock;
 use crate::executor::stdio::complain;
+use crate::os::lock;
 use crate::os::memory_limit;
 
 /// LLVM's executor links these, so programs assume them. Loading them takes longer than all the

@@ -18,7 +18,7 @@ use rustix::shm;
 use super::code_pages::CodePages;
 use super::perf;
 use crate::Os;
-use crate::dispatch::lock;
+use crate::os::lock;
 use crate::os::{check_file_size, protection, refused};
 
 macro_rules! name {
