@@ -19,11 +19,16 @@ pub enum HeapError {
     #[error("out of reach: no room for a heap near {0}")]
     NoRoomNear(Addr),
     /// The block would take the heap past its budget.
-    #[error("over budget: {len} more bytes would take the heap past its budget of {budget} bytes")]
+    #[error(
+        "over budget: {len} more bytes, in whole chunks of {chunk}, would take the heap past its \
+         budget of {budget} bytes"
+    )]
     #[non_exhaustive]
     OverBudget {
         /// The length of the block.
         len: usize,
+        /// The unit in which the heap commits memory.
+        chunk: usize,
         /// The most that the heap may commit.
         budget: usize,
     },
