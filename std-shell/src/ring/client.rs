@@ -54,7 +54,7 @@ impl Client {
     /// | `ConnectionRefused` | is out of memory or descriptors |
     /// | `UnexpectedEof` | closed the socket first |
     /// | `InvalidData` | offered anything but a sealed port of this version |
-    /// | `WouldBlock` | offered nothing before the socket's read timeout |
+    /// | `TimedOut` | offered nothing before the socket's read timeout |
     pub fn over(socket: UnixStream) -> io::Result<Self> {
         let End { port, peer, own_futex, .. } = End::accept(socket)?;
         Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, peer))))

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use jitport_core::ports::ring::{Limits, Port};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -84,7 +84,12 @@ impl End {
         let mut attached = RecvAncillaryBuffer::new(&mut space);
         socket.set_nonblocking(false)?;
         let peer = Peer::new(socket)?;
-        peer.identify(RecvFlags::empty())?;
+        peer.identify(RecvFlags::empty()).map_err(|errno| match errno {
+            Errno::AGAIN => {
+                io::Error::new(ErrorKind::TimedOut, "timed out before a ring was offered")
+            }
+            errno => errno.into(),
+        })?;
         // Credentials would take the file's place.
         set_socket_passcred(peer.socket(), false)?;
         let received = retry_on_intr(|| {
