@@ -82,7 +82,7 @@ pub enum CallError<P: Platform> {
     #[error("no result came, because {0}")]
     Ended(Ending<P>),
     /// The arguments are over the frame size limit, so the call was not sent.
-    #[error("{len} bytes of arguments are over the frame size limit of {limit}")]
+    #[error("{len} bytes of arguments and a header are over the frame size limit of {limit}")]
     #[non_exhaustive]
     TooLong {
         /// The length of the arguments.

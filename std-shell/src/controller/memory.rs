@@ -8,6 +8,7 @@ use jitport_core::connection::sps::{self, DecodeError, Seq};
 use jitport_core::memory::slab::{ActionPair, Segment};
 use jitport_core::platform::{Access, Addr, Span};
 
+use super::remote::check_payload;
 use super::{ControllerError, Remote};
 
 /// Address space in the executor, readable and writable until regions are made in it.
@@ -56,6 +57,8 @@ impl Remote {
 
     /// Reads the executor's memory.
     pub fn read(&self, span: Span) -> Result<Vec<u8>, ControllerError> {
+        // The answer starts with a count and a length. The executor would copy it all first.
+        check_payload(span.len().saturating_add(2 * size_of::<u64>()))?;
         let answer = self.call_for_bytes(self.required(names::READ_BUFFERS.released)?, [span])?;
         let bytes = sps::decode::<Seq<&[u8]>>(&answer)?.next().filter(|it| it.len() == span.len());
         Ok(bytes.ok_or(DecodeError::Invalid("other bytes than were asked for"))?.to_vec())

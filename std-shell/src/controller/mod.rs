@@ -49,6 +49,9 @@ use link::{Dismissal, Link};
 /// Each call from the executor may take a thread here.
 const CONCURRENT_CALLBACKS: usize = 1024;
 
+/// The most bytes of a message in either direction, its header included.
+const MAX_FRAME_SIZE: usize = 1 << 30;
+
 /// How long dropping waits for the executor to exit by itself, and for callbacks to return.
 const PARTING_TIME: Duration = Duration::from_secs(1);
 
@@ -77,7 +80,7 @@ impl Controller {
         child: Option<Arc<Child>>,
         options: Options,
     ) -> Result<Self, ControllerError> {
-        let limits = Limits::new().max_calls(CONCURRENT_CALLBACKS);
+        let limits = Limits::new().max_frame_size(MAX_FRAME_SIZE).max_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
         let mut this = Self { remote: Remote(endpoint), supervisor: None };
         link::end_with_child(&this.remote.0)?;

@@ -11,8 +11,8 @@ use jitport_core::connection::{CallError, Peer, Ticket};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
-use super::ControllerError;
 use super::link::{Dismissal, Link, MAX_DESCRIPTION_LEN};
+use super::{ControllerError, MAX_FRAME_SIZE};
 use crate::Os;
 use crate::dispatch::Endpoint;
 
@@ -80,7 +80,7 @@ impl Remote {
         function: Addr,
         args: impl Encode,
     ) -> Result<Pending<R>, ControllerError> {
-        let args = sps::encode(&Os, &args)?;
+        let args = encode_args(args)?;
         let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
         let ticket = self.0.check_process().and_then(begin);
         let ticket = Some(ticket.map_err(|error| self.explain(error))?);
@@ -155,7 +155,7 @@ impl Remote {
         function: Addr,
         args: impl Encode,
     ) -> Result<Bytes<Os>, ControllerError> {
-        self.0.call(function, &sps::encode(&Os, &args)?).map_err(|error| self.explain(error))
+        self.0.call(function, &encode_args(args)?).map_err(|error| self.explain(error))
     }
 
     /// Calls a function that returns an `Expected`.
@@ -178,6 +178,25 @@ impl Remote {
         sps::decode::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
             .0
             .map_err(refusal)
+    }
+}
+
+/// The connection would refuse what is too long as well, but only once it has been copied.
+fn encode_args(args: impl Encode) -> Result<Bytes<Os>, ControllerError> {
+    let mut len = 0usize;
+    args.encode(&mut |part| len = len.saturating_add(part.len()));
+    check_payload(len)?;
+    Ok(sps::encode(&Os, &args)?)
+}
+
+/// Refuses a payload of `len` bytes if no frame can hold it.
+pub(super) fn check_payload(len: usize) -> Result<(), ControllerError> {
+    const HEADER_LEN: usize = 32;
+    match len.saturating_add(HEADER_LEN) {
+        ..=MAX_FRAME_SIZE => Ok(()),
+        size => Err(ControllerError::Failed(format!(
+            "a message of {size} bytes is over the frame size limit of {MAX_FRAME_SIZE}"
+        ))),
     }
 }
 
