@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicU32;
 
 use jitport_core::ports::ring::Word;
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::os::check_file_size;
@@ -45,7 +46,14 @@ impl Memory {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         // Hardened hosts insist on the last flag, and kernels before 6.3 do not know it.
         let file = fs::memfd_create(c"jitport-ring", flags | MemfdFlags::NOEXEC_SEAL)
-            .or_else(|_| fs::memfd_create(c"jitport-ring", flags))?;
+            .or_else(|_| fs::memfd_create(c"jitport-ring", flags))
+            .map_err(|errno| match errno {
+                Errno::NOSYS => io::Error::new(
+                    ErrorKind::Unsupported,
+                    "rings need memfd_create, from Linux 3.17",
+                ),
+                errno => errno.into(),
+            })?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SEALS)?;
         Ok((Self::map(&file, len)?, file))

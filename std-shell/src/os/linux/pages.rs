@@ -132,7 +132,13 @@ unsafe impl Pages for Os {
                 .and_then(|()| barrier()),
             outcome => outcome,
         }
-        .map_err(refused("membarrier"))
+        .map_err(|errno| match errno {
+            Errno::NOSYS | Errno::INVAL => {
+                let reason = "this kernel has no barrier for code, which needs Linux 4.16";
+                PlatformError::new("membarrier", errno.raw_os_error(), reason)
+            }
+            errno => refused("membarrier")(errno),
+        })
     }
 
     unsafe fn will_fill(&self, span: Span) {
