@@ -6,6 +6,7 @@ use std::slice;
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::{Os, file, probe, refused};
@@ -71,7 +72,15 @@ unsafe impl Pages for Os {
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { replace(span, Access::READ_WRITE) }
+        unsafe {
+            if getrlimit(Resource::Data).current.is_none() {
+                return replace(span, Access::READ_WRITE);
+            }
+            // A mapping that replaces another counts against this limit but is not held to it, so
+            // it would be the next `malloc` that fails.
+            replace(span, Access::empty())?;
+            mapping::protect(span, Access::READ_WRITE).map_err(refused("mprotect"))
+        }
     }
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
