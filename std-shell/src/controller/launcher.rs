@@ -92,7 +92,8 @@ type Configure = dyn Fn(&mut Command) + Send + Sync;
 /// How to start an executor. Keep it, to start a fresh one after a crash.
 ///
 /// The executor gets a socket. jitport's answers with a shared-memory ring; any other, such as
-/// `llvm-jitlink-executor`, is spoken to over the socket itself.
+/// `llvm-jitlink-executor`, is spoken to over the socket itself, as jitport's is on a host that
+/// allows no ring.
 #[derive(Clone)]
 pub struct Launcher {
     /// Absent for this program.
@@ -143,7 +144,9 @@ impl Launcher {
             (Box::new(Descriptors::new(input, output)?), child)
         } else {
             let (ours, theirs) = UnixStream::pair()?;
-            let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
+            // The child has the same kernel and limits, and would exit if it could make no ring.
+            let word = RingStream::can_be_offered().then_some(extension::RING_WORD);
+            let child = self.start([theirs.as_fd(); 2], word)?;
             drop(theirs);
             (self.ring_or_socket(ours)?, child)
         };

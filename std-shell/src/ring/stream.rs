@@ -51,6 +51,11 @@ impl RingStream {
         End::offer(socket, Limits::new()).map(Self::new)
     }
 
+    /// Whether the kernel and this process's limits allow the memory of an offer.
+    pub(crate) fn can_be_offered() -> bool {
+        Limits::new().region_len().is_ok_and(|len| Memory::create(len).is_ok())
+    }
+
     /// Waits for the peer's [`offer`](Self::offer), for no longer than the socket's read timeout.
     ///
     /// # Errors
