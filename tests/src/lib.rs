@@ -6,6 +6,7 @@
 //! | [`binaries`] | builds jitport's own programs |
 //! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
+//! | [`alone`] | runs each test in a process of its own |
 //! | [`emulator`] | starts programs that were built for another CPU |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`policy`] | hardens a child |
@@ -16,6 +17,7 @@
 //! | [`c_device`] | passes a C program off as a GPU |
 //! | [`report`] | measures jitport beside a peer, and prints the table |
 
+pub mod alone;
 pub mod binaries;
 pub mod c_device;
 pub mod c_library;

@@ -1,0 +1,25 @@
+//! What works, and what degrades, on older kernels.
+//!
+//! Each case runs in a process whose system calls are [answered](linux) as such a kernel would.
+
+#![allow(unsafe_code, reason = "runs the code that it publishes, and filters its system calls")]
+
+mod executor;
+#[allow(dead_code, reason = "shared with the tests of memory")]
+#[path = "../memory/host.rs"]
+mod host;
+mod linux;
+#[allow(dead_code, reason = "shared with the tests of memory")]
+#[path = "../memory/machine_code.rs"]
+mod machine_code;
+mod memory;
+mod ports;
+
+use std::process::ExitCode;
+
+use jitport_tests::alone;
+
+fn main() -> ExitCode {
+    jitport::controller::serve_if_spawned();
+    alone::run([linux::cases(), memory::cases(), ports::cases(), executor::cases()])
+}
