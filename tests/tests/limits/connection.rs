@@ -1,10 +1,11 @@
 //! Executors and controllers, with their default limits.
 
+use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fs, thread};
+use std::{fs, process, thread};
 
 use jitport::connection::sps::{self, Encode};
 use jitport::connection::{Connection, Deframer, Event, Limits};
@@ -25,6 +26,7 @@ cases![
     an_executor_is_spawned_whether_or_not_its_ring_fits_the_file_size_limit,
     a_setup_has_1_mib,
     a_report_has_1_mib,
+    a_backtrace_has_48_frames,
     a_controller_runs_1024_callbacks_at_once,
 ];
 
@@ -148,6 +150,31 @@ fn a_report_has_1_mib() -> Outcome {
         death.report.map(|report| report.cause)
     });
     assert_eq!((taken, refused), (Some(Cause::Exit(3)), None));
+    Ok(())
+}
+
+fn a_backtrace_has_48_frames() -> Outcome {
+    extern "C" fn abort_below(depth: i32) -> i32 {
+        if depth == 0 { process::abort() } else { black_box(abort_below(black_box(depth - 1))) }
+    }
+    // The executor is this program at another address, and that is the first in its map.
+    let base = |pid: u32| {
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        u64::from_str_radix(maps.split('-').next().unwrap(), 16).unwrap()
+    };
+    let offset = Addr::from_ptr(abort_below as *const ()).get() - base(process::id());
+    emulator::rule_out("the kernel to start this program")?;
+    set_limit(Resource::Core, 0);
+    let frames_at = |depth: usize| {
+        let executor = Launcher::this_program().spawn().unwrap();
+        let function = Addr::new(base(executor.process_id().unwrap()) + offset);
+        match executor.run_int(function, depth as i32) {
+            Err(ControllerError::Died(death)) => death.report.unwrap().backtrace.len(),
+            other => panic!("{other:?}"),
+        }
+    };
+    let room = 48 - frames_at(1);
+    assert_eq!([room, room + 1, room + 2].map(frames_at), [47, 48, 48]);
     Ok(())
 }
 
