@@ -8,12 +8,14 @@ use jitport_core::connection::sps::{self, DecodeError, Seq};
 use jitport_core::memory::slab::{ActionPair, Segment};
 use jitport_core::platform::{Access, Addr, Span};
 
+use super::remote::check_payload;
 use super::{ControllerError, Remote};
 
 /// Address space in the executor, readable and writable until regions are made in it.
 ///
 /// It is released once it and all of its regions are dropped.
 #[derive(Debug)]
+#[must_use = "dropping it releases the memory"]
 pub struct Slab(Arc<Reservation>);
 
 #[derive(Debug)]
@@ -24,6 +26,7 @@ struct Reservation {
 
 /// Segments of a slab that hold their contents and have their access. Dropping it frees them.
 #[derive(Debug)]
+#[must_use = "dropping it frees the memory"]
 pub struct Region {
     /// Absent once the region is freed.
     slab: Option<Arc<Reservation>>,
@@ -44,6 +47,9 @@ impl Remote {
 
     /// Loads position-independent code into a slab of its own.
     pub fn load(&self, code: &[u8]) -> Result<Region, ControllerError> {
+        if code.is_empty() {
+            return Err(ControllerError::Failed("there is no code to load".into()));
+        }
         let slab = self.reserve(code.len())?;
         let span = slab.span().split_at(code.len()).0;
         slab.initialize(&[Segment::new(span, Access::READ_EXECUTE, code)], &[])
@@ -51,6 +57,8 @@ impl Remote {
 
     /// Reads the executor's memory.
     pub fn read(&self, span: Span) -> Result<Vec<u8>, ControllerError> {
+        // The answer starts with a count and a length. The executor would copy it all first.
+        check_payload(span.len().saturating_add(2 * size_of::<u64>()))?;
         let answer = self.call_for_bytes(self.required(names::READ_BUFFERS.released)?, [span])?;
         let bytes = sps::decode::<Seq<&[u8]>>(&answer)?.next().filter(|it| it.len() == span.len());
         Ok(bytes.ok_or(DecodeError::Invalid("other bytes than were asked for"))?.to_vec())
@@ -117,6 +125,9 @@ impl Drop for Reservation {
 
 impl Region {
     /// The address of its lowest standard segment: for [`Remote::load`], that of the code.
+    ///
+    /// The address dies with the region, so keep that in a variable: `load(code)?.addr()` is stale
+    /// by the end of its statement.
     pub fn addr(&self) -> Addr {
         self.key
     }

@@ -44,10 +44,13 @@ pub use remote::{Pending, Remote};
 use crate::dispatch::{Endpoint, Transport};
 use crate::extension;
 use child::Child;
-use link::Link;
+use link::{Dismissal, Link};
 
 /// Each call from the executor may take a thread here.
 const CONCURRENT_CALLBACKS: usize = 1024;
+
+/// The most bytes of a message in either direction, its header included.
+const MAX_FRAME_SIZE: usize = 1 << 30;
 
 /// How long dropping waits for the executor to exit by itself, and for callbacks to return.
 const PARTING_TIME: Duration = Duration::from_secs(1);
@@ -77,7 +80,7 @@ impl Controller {
         child: Option<Arc<Child>>,
         options: Options,
     ) -> Result<Self, ControllerError> {
-        let limits = Limits::new().max_calls(CONCURRENT_CALLBACKS);
+        let limits = Limits::new().max_frame_size(MAX_FRAME_SIZE).max_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
         let mut this = Self { remote: Remote(endpoint), supervisor: None };
         link::end_with_child(&this.remote.0)?;
@@ -137,7 +140,7 @@ impl Drop for Controller {
             // The executor and the thread are the parent's.
             return std::mem::forget(self.supervisor.take());
         }
-        self.remote.0.update(Connection::hang_up);
+        self.remote.0.update(|connection| self.link().hang_up(connection, Dismissal::Dropped));
         if let Some(child) = &self.link().child {
             child.end_within(PARTING_TIME);
         }
