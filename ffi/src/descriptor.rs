@@ -34,10 +34,6 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         let code = error.raw_os_error().unwrap_or(0);
         let status = match (code, error.kind()) {
-            // This is how a socket's read timeout ends.
-            (_, ErrorKind::WouldBlock) => {
-                return Self::record(JITPORT_ERROR_TIMED_OUT, code, &"the socket timed out");
-            }
             (_, ErrorKind::TimedOut) => JITPORT_ERROR_TIMED_OUT,
             (_, ErrorKind::BrokenPipe) => JITPORT_ERROR_CLOSED,
             (_, ErrorKind::ConnectionReset) => JITPORT_ERROR_PEER,

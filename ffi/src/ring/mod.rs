@@ -47,7 +47,7 @@ fn status_for(error: RingError) -> jitport_status {
         RingError::WouldBlock | RingError::TimedOut | RingError::Interrupted => {
             JITPORT_ERROR_TIMED_OUT
         }
-        RingError::TooLarge { .. } | RingError::Refused(Refusal::ReplyTooLarge) => {
+        RingError::TooLarge { .. } | RingError::Refused(Refusal::ReplyTooLarge { .. }) => {
             JITPORT_ERROR_OVER_LIMIT
         }
         RingError::NothingInFlight => JITPORT_ERROR_INVALID,

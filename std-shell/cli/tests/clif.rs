@@ -307,7 +307,9 @@ fn each_mistake_gives_its_file_and_line() {
     assert_refused(&format!("{DOUBLE}; print: %double(1) == 3"), "t.clif:6: the command ends");
     assert_refused(&format!("{DOUBLE}; print: %double(1)==3"), "t.clif:6: the command ends");
     assert_refused(&format!("{DOUBLE}; run: %double(1) == 2+1"), "t.clif:6: the command ends");
-    assert_refused(&DOUBLE.replace("v1", "v99999999"), "t.clif:3: the number of v99999999");
+    run_text(DOUBLE.replace("v1", "v1000000") + "; run: %double(1) == 2").assert_status(0);
+    let too_high = "t.clif:3: the number of v1000001 is over 1000000";
+    assert_refused(&DOUBLE.replace("v1", "v1000001"), too_high);
     assert_refused("; nothing\n", "t.clif: it has no function");
 
     let caller = "function %f() {\n    fn0 = %double()\nblock0:\n    call fn0()\n    return\n}\n";

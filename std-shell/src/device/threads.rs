@@ -12,7 +12,7 @@ use std::{process, thread};
 use jitport_core::platform::PlatformError;
 use rustix::io::Errno;
 
-pub(super) use crate::dispatch::lock;
+pub(super) use crate::os::lock;
 pub(super) use crate::ring::now;
 pub(super) use crate::spin::Spinner;
 

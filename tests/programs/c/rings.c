@@ -226,7 +226,6 @@ static void a_handshake_that_fails_says_how(void) {
   CHECK(setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &brief, sizeof brief) == 0);
   FAILS(TIMED_OUT, "timed out", jitport_ring_client_new(ends[0], &client));
   FAILS(TIMED_OUT, "timed out", jitport_stream_accept(ends[0], &stream));
-  CHECK(jitport_last_error()->os_error == EAGAIN);
   close(ends[1]);
   FAILS(PEER, "closed the socket", jitport_stream_accept(ends[0], &stream));
   FAILS(CLOSED, "", jitport_stream_offer(ends[0], &stream));

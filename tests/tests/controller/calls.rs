@@ -124,9 +124,10 @@ fn a_missing_symbol_and_a_missing_library_are_told_apart(pair: Pair) -> Outcome 
 
 fn a_failed_call_says_why_and_the_next_works(pair: Pair) -> Outcome {
     emulator::rule_out("the kernel to tell what may be accessed")?;
-    let quiet =
-        pair.launcher()?.configure(|command| _ = command.stderr(std::process::Stdio::null()));
-    let executor = quiet.spawn().unwrap();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let stderr = log.reopen().unwrap();
+    let logged = pair.launcher()?.configure(move |it| _ = it.stderr(stderr.try_clone().unwrap()));
+    let executor = logged.spawn().unwrap();
     let wrappers = Wrappers::open(&executor)?;
     let (relay, dispatch) = (wrappers.get("relay"), executor.dispatch().unwrap());
     let panics = executor.callback::<(), ()>(|_, ()| std::panic::resume_unwind(Box::new(())));
@@ -141,7 +142,8 @@ fn a_failed_call_says_why_and_the_next_works(pair: Pair) -> Outcome {
         (executor.call(relay, (dispatch, panics.tag())), "panicked"),
         (executor.call(relay, (dispatch, removed)), "no callback has the tag"),
         (executor.run_int(stale, 0).map(drop), "there is no code at"),
-        (executor.write(Addr::new(8), b"x"), "cannot write 1 bytes at 0x8"),
+        (executor.write(Addr::new(8), b"x"), "cannot write 1 bytes at 0x8: not writable"),
+        (executor.load(&[]).map(drop), "there is no code to load"),
     ] {
         assert!(
             matches!(&outcome, Err(ControllerError::Failed(why)) if why.contains(reason)),
@@ -149,5 +151,6 @@ fn a_failed_call_says_why_and_the_next_works(pair: Pair) -> Outcome {
         );
     }
     assert_eq!(executor.call::<u8>(wrappers.get("echo"), 7u8).unwrap(), 7);
+    assert_eq!(std::fs::read_to_string(log).unwrap(), "", "it printed what it returned");
     Ok(())
 }

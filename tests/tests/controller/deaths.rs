@@ -81,7 +81,10 @@ fn dropping_leaves_no_process_even_if_it_spins_or_is_stopped(pair: Pair) -> Outc
         let outliving = executor.clone();
         drop(executor);
         assert!(!is_running(pid), "with the trouble {trouble}");
-        assert!(matches!(outliving.run(spin.addr()), Err(ControllerError::Disconnected(_))));
+        assert_eq!(
+            outliving.run(spin.addr()).unwrap_err().to_string(),
+            "the executor is disconnected: its Controller was dropped"
+        );
     }
     Ok(())
 }

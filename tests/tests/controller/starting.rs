@@ -55,6 +55,8 @@ fn a_program_that_is_no_executor_is_an_error_and_is_ended() -> Outcome {
             panic!()
         };
         assert_eq!(death.status.unwrap().code(), Some(1));
+        let why = "false ended before it introduced itself as an executor (exit status: 1)";
+        assert_eq!(death.to_string(), why);
 
         let folder = workshop.path().to_owned();
         let silent =

@@ -28,6 +28,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_limit_of_clients_holds_and_a_place_can_be_taken_again,
         a_server_without_descriptors_serves_on_and_recovers,
         a_bad_ring_length_is_refused_at_once,
+        a_dropped_server_and_a_socket_that_does_not_listen_are_named,
     ]
 }
 
@@ -130,6 +131,19 @@ fn the_limit_of_clients_holds_and_a_place_can_be_taken_again() -> Outcome {
     drop(first);
     server.until_detached();
     assert_served(&mut server.handle.client().unwrap());
+    Ok(())
+}
+
+fn a_dropped_server_and_a_socket_that_does_not_listen_are_named() -> Outcome {
+    let mut server = Server::new(Options::new()).unwrap();
+    let socket = std::os::fd::OwnedFd::from(UnixStream::pair().unwrap().0);
+    assert_eq!(
+        server.listen(socket.into()).unwrap_err().to_string(),
+        "the socket is not listening"
+    );
+    let handle = server.handle();
+    drop(server);
+    assert_eq!(handle.client().unwrap_err().to_string(), "the ring server has stopped");
     Ok(())
 }
 

@@ -23,8 +23,8 @@ impl HeapOptions {
         Self { size, reach: Reach::REL32, near: None, budget: usize::MAX, strategy: None }
     }
 
-    /// The most address space to take for the heap's range, up to 2 GiB. The default is 1 GiB, or
-    /// 64 MiB on a 32-bit host.
+    /// The most address space to take for the heap's range. More than 2 GiB is cut to that. The
+    /// default is 1 GiB, or 64 MiB on a 32-bit host.
     pub const fn size(self, size: usize) -> Self {
         Self { size, ..self }
     }
@@ -40,7 +40,7 @@ impl HeapOptions {
         Self { near: Some(addr), ..self }
     }
 
-    /// The most bytes of its range that the heap may commit. There is no default.
+    /// The most bytes of its range that the heap may commit, in whole chunks. There is no default.
     pub const fn budget(self, budget: usize) -> Self {
         Self { budget, ..self }
     }

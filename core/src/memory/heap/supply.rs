@@ -90,7 +90,7 @@ impl<P: HeapPlatform> Supply<P> {
     /// The error for a block of `len` bytes that finds no room.
     fn no_room(&self, ground: &Ground<P>, len: usize) -> HeapError {
         if len.div_ceil(ground.geometry.chunk_len()) > self.allowance(ground) {
-            HeapError::OverBudget { len, budget: self.budget }
+            HeapError::OverBudget { len, chunk: ground.geometry.chunk_len(), budget: self.budget }
         } else {
             HeapError::OutOfReach { len, range: ground.geometry.len() }
         }

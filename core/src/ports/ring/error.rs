@@ -66,8 +66,12 @@ pub enum Refusal {
     #[error("the handler failed with code {0}")]
     Failed(u32),
     /// The handler ran, but its reply is over the port's limit.
-    #[error("the reply is over the port's limit")]
-    ReplyTooLarge,
+    #[error("the reply is over the port's limit of {limit} bytes")]
+    #[non_exhaustive]
+    ReplyTooLarge {
+        /// The most bytes in a message.
+        limit: u32,
+    },
 }
 
 /// What a peer wrote that no honest peer would.

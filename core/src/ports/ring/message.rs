@@ -23,7 +23,7 @@ pub(super) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Envelope {
     pub(super) kind: Kind,
-    /// The opcode, or the code of a failure.
+    /// The opcode, the code of a failure, or the limit that a reply was over.
     pub(super) code: u32,
     /// The client's name for a request, which the reply repeats.
     pub(super) ticket: u32,
@@ -34,7 +34,7 @@ impl Envelope {
         let (kind, code) = match refusal {
             Refusal::Unhandled(opcode) => (Kind::Unhandled, opcode),
             Refusal::Failed(code) => (Kind::Failed, code),
-            Refusal::ReplyTooLarge => (Kind::ReplyTooLarge, 0),
+            Refusal::ReplyTooLarge { limit } => (Kind::ReplyTooLarge, limit),
         };
         Self { kind, code, ticket }
     }
@@ -65,7 +65,9 @@ impl Received {
         match self.first {
             first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
             first if first.is(Kind::Failed) => Ok(Refusal::Failed(self.code)),
-            first if first.is(Kind::ReplyTooLarge) => Ok(Refusal::ReplyTooLarge),
+            first if first.is(Kind::ReplyTooLarge) => {
+                Ok(Refusal::ReplyTooLarge { limit: self.code })
+            }
             _ => Err(Violation::RecordKind),
         }
     }

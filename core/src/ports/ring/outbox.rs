@@ -134,7 +134,10 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
             Ok(bytes) if bytes.len() <= self.max_message => {
                 (Envelope { kind: Kind::Reply, code: 0, ticket }, bytes)
             }
-            Ok(_) => (Envelope::refusing(ticket, Refusal::ReplyTooLarge), &[][..]),
+            Ok(_) => {
+                let refusal = Refusal::ReplyTooLarge { limit: self.max_message as u32 };
+                (Envelope::refusing(ticket, refusal), &[][..])
+            }
             Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
         };
         self.send(envelope, bytes);

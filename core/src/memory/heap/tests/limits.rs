@@ -16,7 +16,10 @@ fn reach_budget_and_memory_run_out_with_errors_of_their_own() {
 
     let budget = 700 * KIB;
     let heap = Heap::on(&fake, OPTIONS.budget(budget)).unwrap();
-    assert_eq!(fill(&heap), (640 * KIB, HeapError::OverBudget { len: KIB, budget }));
+    assert_eq!(
+        fill(&heap),
+        (640 * KIB, HeapError::OverBudget { len: KIB, chunk: 64 * KIB, budget })
+    );
 
     let heap = Heap::on(&fake, OPTIONS.size(MIB)).unwrap();
     fake.refuse_everything(PlatformError::OUT_OF_MEMORY);

@@ -13,7 +13,7 @@ fn a_call_gets_its_bytes_or_the_reason_why_not() {
 
     assert_eq!(call(UNKNOWN, 1), Err(Refusal::Unhandled(UNKNOWN).into()));
     assert_eq!(call(FAIL, 1), Err(Refusal::Failed(7).into()));
-    assert_eq!(call(INFLATE, 201), Err(Refusal::ReplyTooLarge.into()));
+    assert_eq!(call(INFLATE, 201), Err(Refusal::ReplyTooLarge { limit: 20_000 }.into()));
     assert_eq!(call(INFLATE, 200), Ok(20_000));
     assert_eq!(call(ECHO, 20_001), Err(RingError::TooLarge { len: 20_001, limit: 20_000 }));
     assert_eq!(call(ECHO, 0), Ok(0));
