@@ -9,8 +9,7 @@ use super::HeapPlatform;
 /// # Safety
 ///
 /// [`was_left_behind`](Self::was_left_behind) is true only of threads that will never run again in
-/// this process, and [`generation`](Self::generation) changes in the child of every fork,
-/// and nowhere else.
+/// this process, and [`generation`](Self::generation) changes only in the child of a fork.
 pub unsafe trait RuntimePlatform: HeapPlatform {
     /// How reports name a thread.
     type ThreadId: Copy + Debug + Send + Sync;

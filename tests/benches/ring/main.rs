@@ -23,6 +23,7 @@ use peer::Cores;
 fn main() -> ExitCode {
     match peer::role().as_deref() {
         Some(bare::ROLE) => bare::serve(),
+        Some(bare::RINGS_ROLE) => bare::serve_rings(),
         Some(ring::ROLE) => ring::serve(),
         Some(ring::IDLE_ROLE) => ring::idle(),
         Some(socket::ROLE) => socket::serve(),
@@ -43,6 +44,13 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     compare_latencies(report, "8-byte call", 1.0 / 1.25, || ring::round_trips(apart, 0), bare);
     let crowded = || ring::round_trips(apart, 63);
     compare_latencies(report, "8-byte call, 63 idle clients", 1.0 / 1.5, crowded, bare);
+
+    report.against("two bare rings");
+    report.compare(
+        Figure::seconds("8-byte call, median", Target::None),
+        || ring::round_trips(apart, 0).percentiles[50],
+        || bare::round_trips_over_rings(apart).percentiles[50],
+    );
 
     report.against("iceoryx2's request and response");
     match iceoryx2 {

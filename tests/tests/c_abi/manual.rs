@@ -13,7 +13,7 @@ const PAGE: &str = include_str!("../../../docs/c-abi.md");
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![for ["shared", "static"] => the_c_example_runs];
-    tests.extend(tests![the_lljit_examples_run]);
+    tests.extend(tests![the_readme_shows_the_same_c_example, the_lljit_examples_run]);
     tests
 }
 
@@ -36,6 +36,11 @@ fn the_c_example_runs(linking: &str) -> Outcome {
         cc.args(flags.into_iter().map(|it| if linking == "static" { archive(it) } else { it })),
     );
     assert_eq!(stdout_of(Command::new(program).env_remove("LD_LIBRARY_PATH")), "42\n");
+    Ok(())
+}
+
+fn the_readme_shows_the_same_c_example() -> Outcome {
+    assert!(include_str!("../../../README.md").contains(&format!("```c\n{}```", examples("c"))));
     Ok(())
 }
 

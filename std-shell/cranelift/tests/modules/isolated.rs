@@ -43,7 +43,6 @@ pub(crate) fn tests() -> Vec<Trial> {
         wrong_calls_are_errors_that_leave_the_executor_alone,
         a_library_is_opened_again_after_a_crash,
         llvms_executor_serves_too,
-        the_readme_shows_the_example_as_it_is,
     ]
 }
 
@@ -446,11 +445,5 @@ fn llvms_executor_serves_too() -> Outcome {
         matches!(&crash.ending, controller::ControllerError::Died(death) if death.report.is_none())
     );
     assert_eq!((&*crash.function, call(&module, outer, 5)), ("outer", 20));
-    Ok(())
-}
-
-fn the_readme_shows_the_example_as_it_is() -> Outcome {
-    let (_summary, code) = include_str!("../../examples/divide.rs").split_once("\n\n").unwrap();
-    assert!(include_str!("../../../../README.md").contains(code));
     Ok(())
 }
