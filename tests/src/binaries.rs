@@ -4,7 +4,8 @@
 //! Cargo again. Tests get a debug build; benchmarks and `cargo test --release` get a release build.
 //! They are built without Cranelift, which takes longer to compile than all the rest.
 //!
-//! In an [`emulator`], whoever built the test has built them too.
+//! That Cargo inherits the environment, so a [`sanitizer`](crate::sanitizer) is in them too. In an
+//! [`emulator`], whoever built the test has built them.
 
 use std::{
     collections::HashMap,
@@ -41,7 +42,8 @@ static BINARIES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
         return ["jitport", "jitport-executor"].map(launcher).into();
     }
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
-    let target = this.ancestors().nth(3).expect("it lies in TARGET/PROFILE/deps");
+    let depth = if env::var_os("CARGO_BUILD_TARGET").is_some() { 4 } else { 3 };
+    let target = this.ancestors().nth(depth).expect("it lies in TARGET/[TRIPLE/]PROFILE/deps");
     let cargo = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .args(["build", "--package", "jitport-cli", "--bins", "--profile", profile])

@@ -12,7 +12,7 @@ use std::{
 
 use jitport::controller::Launcher;
 
-use crate::{binaries, tools::Missing, workshop::source};
+use crate::{binaries, sanitizer, tools::Missing, workshop::source};
 
 const EXTENSION: &str = "emulated";
 
@@ -29,9 +29,15 @@ pub fn rule_out(needs: &str) -> Result<(), Missing> {
     }
 }
 
-/// How many of the `wanted` rounds of a long test to run. An emulator gets a fiftieth, or four.
+/// How many of the `wanted` rounds of a long test to run. An emulator gets a fiftieth and a
+/// [`sanitizer`] a tenth, or four.
 pub fn rounds(wanted: usize) -> usize {
-    if is_in_use() { wanted.div_ceil(50).max(wanted.min(4)) } else { wanted }
+    let slowdown = match () {
+        () if is_in_use() => 50,
+        () if sanitizer::is_in_use() => 10,
+        () => 1,
+    };
+    wanted.div_ceil(slowdown).max(wanted.min(4))
 }
 
 /// How the kernel shows the access to a child's code. An emulator only reads it.

@@ -7,6 +7,7 @@
 //! | [`c_library`] | builds and installs the C library |
 //! | [`harness`] | runs tests, and ignores those whose tool is absent |
 //! | [`emulator`] | starts programs that were built for another CPU |
+//! | [`sanitizer`] | rules out what cannot hold under a sanitizer |
 //! | [`process`] | runs child processes under a watchdog |
 //! | [`policy`] | hardens a child |
 //! | [`transcript`] | reads a child's output while it runs |
@@ -26,6 +27,7 @@ pub mod perf;
 pub mod policy;
 pub mod process;
 pub mod report;
+pub mod sanitizer;
 pub mod tools;
 pub mod transcript;
 pub mod workshop;

@@ -7,6 +7,7 @@ use std::ptr;
 use jitport::heap::CodeHeap;
 use jitport::runtime::deopt::{Register, Registers};
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::sanitizer;
 
 use crate::rig::{HOST, Trampoline};
 
@@ -158,9 +159,11 @@ fn an_unwinder_gets_from_the_handler_to_the_code_that_stopped() -> Outcome {
             backtrace()
         },
     );
-    // The first two frames are those of `backtrace` and of the closure that stops.
+    // The first two frames are those of `backtrace` and of the closure that stops. A sanitizer
+    // wraps the C library's function in one more.
+    let own = 2 + usize::from(sanitizer::is_in_use());
     let callers = inside.into_iter().skip_while(|address| address.addr() as u64 != stopped_at);
-    assert_eq!(callers.skip(1).collect::<Vec<_>>(), outside[2..]);
+    assert_eq!(callers.skip(1).collect::<Vec<_>>(), outside[own..]);
     assert!(outside.len() > 4);
     Ok(())
 }

@@ -11,6 +11,7 @@ use jitport::device::{
 use jitport_tests::c_device::{Bell, CDevice};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{self, PATIENCE, wait_until};
+use jitport_tests::sanitizer;
 use jitport_tests::tests;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -157,6 +158,7 @@ fn a_handler_may_drop_its_server_but_not_wait_for_it() -> Outcome {
 }
 
 fn a_stop_joins_the_thread_and_a_forked_child_starts_its_own() -> Outcome {
+    sanitizer::rule_out_thread("to start threads after a fork")?;
     process::run(&mut in_role(ROLE)).assert_status(0);
     Ok(())
 }
@@ -177,6 +179,9 @@ pub(crate) fn forking_server() {
             );
             assert_eq!(ask(&rig.load_host(HostOptions::new()).0, INCREMENT, 1), Ok(2));
             assert_eq!((rig.server.stop(), device.buffers.load(SeqCst)), (Ok(()), 2));
+            // SAFETY: it only skips what runs at exit. A leak checker would find there what the
+            // parent's thread owned.
+            unsafe { libc::_exit(0) }
         }
         child => {
             let (_, status) = waitpid(child, WaitOptions::empty()).unwrap().unwrap();

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{Finished, run, stdout_of};
+use jitport_tests::sanitizer::clear_environment;
 use jitport_tests::tools::{self, Missing};
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{binaries, tests};
@@ -29,7 +30,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 /// `jitport`, with no environment but the libraries in `workshop`.
 fn jitport(workshop: &Workshop, args: &[&str]) -> Command {
     let mut command = Command::new(binaries::jitport());
-    command.args(args).env_clear().env("LD_LIBRARY_PATH", workshop.path());
+    clear_environment(&mut command).args(args).env("LD_LIBRARY_PATH", workshop.path());
     command
 }
 
@@ -53,7 +54,9 @@ fn the_check_passes_from_one_copied_file() -> Outcome {
     // By another process, since a file that a fork of ours holds open for writing cannot be run.
     stdout_of(Command::new("cp").arg(binaries::jitport()).arg(machine.path()));
     let mut command = Command::new(machine.path().join("jitport"));
-    command.current_dir(machine.path()).env_clear().env("LD_LIBRARY_PATH", driver.path());
+    clear_environment(&mut command)
+        .current_dir(machine.path())
+        .env("LD_LIBRARY_PATH", driver.path());
     let finished = run(command.args(["check-gpu", "--warps=2050", "--round-trips=200"]));
 
     let lines: Vec<_> = finished.assert_status(0).assert_quiet().stdout.lines().collect();

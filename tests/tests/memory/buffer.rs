@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use jitport::buffer::{BufferError, CodeBuffer, DataBuffer};
 use jitport::{Addr, Span};
 use jitport_tests::harness::Outcome;
+use jitport_tests::sanitizer;
 use rustix::param::page_size;
 
 use crate::host::*;
@@ -60,8 +61,8 @@ fn data_outgrows_its_reservation_and_code_does_not() -> Outcome {
     (0..300).for_each(|_| _ = data.append_zeroed(MIB).unwrap());
     data.append(b"last").unwrap();
     assert!(data.starts_with(b"first\0") && data.ends_with(b"\0last"));
-    // Copying would have touched all those zeros.
-    assert!(resident_bytes() < before + 16 * MIB);
+    // Copying would have touched all those zeros. A sanitizer touches its shadow of them.
+    assert!(sanitizer::is_in_use() || resident_bytes() < before + 16 * MIB);
 
     let mut code = CodeBuffer::with_reservation(1).unwrap();
     let error = code.write_all(&vec![0; page_size() + 1]).unwrap_err();

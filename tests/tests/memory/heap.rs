@@ -7,8 +7,8 @@ use std::thread;
 use jitport::Addr;
 use jitport::buffer::DataBuffer;
 use jitport::heap::{CodeHeap, HeapOptions, Reach, Section};
-use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
+use jitport_tests::{emulator, sanitizer};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -80,6 +80,7 @@ fn any_size_and_alignment_runs() -> Outcome {
 }
 
 fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
+    sanitizer::rule_out("a true count of its mappings")?;
     let before = mappings().len();
     let heap = CodeHeap::new().unwrap();
     let data = |index: u32| {
@@ -154,6 +155,7 @@ fn freed_code_traps() -> Outcome {
 
 fn one_function_takes_little_memory() -> Outcome {
     emulator::rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     require_small_file_pages()?;
     let before = resident_bytes();
     let heap = CodeHeap::new().unwrap();
@@ -196,6 +198,7 @@ fn counters_agree_with_the_kernel() -> Outcome {
 
 fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
     emulator::rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     let heap = CodeHeap::new().unwrap();
     let mut live: Vec<_> = (0..500).map(|_| publish(&heap, 0)).collect();
     let mut churn = |turns: u32| {

@@ -2,9 +2,9 @@
 
 use jitport::buffer::{CodeBuffer, DataBuffer};
 use jitport::heap::{CodeHeap, HeapError, Section, Strategy};
-use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
+use jitport_tests::{emulator, sanitizer};
 use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
@@ -65,6 +65,7 @@ fn a_file_size_limit_that_comes_later_is_an_error() -> Outcome {
 
 fn an_address_space_limit_shrinks_the_range() -> Outcome {
     emulator::rule_out("a limit on address space")?;
+    sanitizer::rule_out("a limit on address space")?;
     set_limit(Resource::As, 256 * MIB);
     let heap = CodeHeap::new().unwrap();
     let range = heap.range().len();
@@ -78,6 +79,7 @@ fn an_address_space_limit_shrinks_the_range() -> Outcome {
 
 fn a_locked_memory_limit_shrinks_the_range() -> Outcome {
     emulator::rule_out("a limit on locked memory")?;
+    sanitizer::rule_out("`mlockall`, which a sanitizer skips")?;
     if getrlimit(Resource::Memlock).maximum.is_some_and(|most| most < 8 * MIB as u64) {
         return Err(Missing::from_host("less than 8 MiB of memory may be locked"));
     }
@@ -100,6 +102,7 @@ fn a_locked_memory_limit_shrinks_the_range() -> Outcome {
 
 fn running_out_of_mappings_is_out_of_memory() -> Outcome {
     emulator::rule_out("all the mappings of its process")?;
+    sanitizer::rule_out("all the mappings of its process")?;
     let heap = CodeHeap::new().unwrap();
     let older = publish(&heap, 1);
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();

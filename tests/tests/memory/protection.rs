@@ -9,7 +9,7 @@ use std::thread;
 use jitport::heap::{Block, CodeHeap, HeapError, HeapOptions, Reason, Section, Strategy};
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
-use rustix::process::Resource;
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -131,6 +131,7 @@ fn without_a_key_the_heap_says_that_it_is_unguarded() -> Outcome {
 }
 
 fn without_a_memory_file_the_heap_flips_pages() -> Outcome {
+    let limit = getrlimit(Resource::Nofile);
     set_limit(Resource::Nofile, 0);
     let heap = CodeHeap::new().unwrap();
     assert_eq!((heap.strategy(), call(&publish(&heap, 3))), (Strategy::FlippedPages, 3));
@@ -139,5 +140,7 @@ fn without_a_memory_file_the_heap_flips_pages() -> Outcome {
 
     let chosen = CodeHeap::with_options(HeapOptions::new().strategy(Strategy::TwoViews));
     assert_eq!(chosen.unwrap_err(), HeapError::Refused(error));
+    // A leak checker opens files as the process ends.
+    setrlimit(Resource::Nofile, limit).unwrap();
     Ok(())
 }

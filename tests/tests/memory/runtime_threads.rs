@@ -9,8 +9,8 @@ use std::{mem, ptr, thread};
 
 use jitport::Addr;
 use jitport::runtime::{CacheKind, EntryCell, FrameState, Guard, Key, Runtime};
-use jitport_tests::emulator;
 use jitport_tests::harness::Outcome;
+use jitport_tests::{emulator, sanitizer};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -187,6 +187,7 @@ fn a_thread_can_enter_and_leave_as_it_ends() -> Outcome {
 
 fn a_million_functions_that_come_and_go_leave_memory_flat() -> Outcome {
     emulator::rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     let cells: Vec<_> = (0..50).map(|_| new_cell(&RUNTIME)).collect();
     let (assumption, kind) = (RUNTIME.assumption().unwrap(), CacheKind::new(0, 1));
     let cycle = |number: u32| {

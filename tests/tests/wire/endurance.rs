@@ -5,7 +5,7 @@ use std::{process::Command, time::Instant};
 use jitport_tests::{
     binaries, emulator,
     harness::{Outcome, Trial},
-    tests,
+    sanitizer, tests,
     workshop::Workshop,
 };
 
@@ -57,6 +57,7 @@ fn load(executor: &mut Executor, debuggable: bool) -> Vec<u64> {
 
 fn nothing_grows_in_200_000_cycles() -> Outcome {
     emulator::rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     let mut executor = Executor::start(Channel::Pipes);
     let manager = executor.symbol(MEMORY_MANAGER);
     let mut cycle = |count: usize| {

@@ -8,7 +8,7 @@ use jitport_tests::{
     binaries, emulator,
     harness::{Outcome, Trial},
     policy::deny_write_execute,
-    tests,
+    sanitizer, tests,
 };
 use rustix::process::{Resource, Rlimit, setrlimit};
 
@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 
 fn it_works_in_256_mib_of_address_space(channel: Channel) -> Outcome {
     emulator::rule_out("a limit on address space")?;
+    sanitizer::rule_out("a limit on address space")?;
     const LIMIT: Rlimit = Rlimit { current: Some(256 << 20), maximum: Some(256 << 20) };
     let mut command = Command::new(binaries::executor());
     // SAFETY: the closure makes one system call, and neither allocates nor locks.

@@ -8,7 +8,7 @@ use jitport_tests::{
     binaries, emulator,
     harness::{Outcome, Trial},
     process::wait_until,
-    tests,
+    sanitizer, tests,
     tools::Missing,
     workshop::Workshop,
 };
@@ -51,6 +51,7 @@ fn limited(resource: Resource, bytes: u64) -> Command {
 
 fn in_256_mib() -> Result<Executor, Missing> {
     emulator::rule_out("a limit on address space")?;
+    sanitizer::rule_out("a limit on address space")?;
     Ok(Executor::start_from(limited(Resource::As, 256 << 20), Channel::Pipes))
 }
 
@@ -160,6 +161,7 @@ fn the_file_size_limit_is_named() -> Outcome {
 
 fn the_mapping_count_limit_is_named() -> Outcome {
     emulator::rule_out("all the mappings of its process")?;
+    sanitizer::rule_out("all the mappings of its process")?;
     let mut executor = Executor::start(Channel::Pipes);
     let habits = executor.load_habits()?;
     let base = executor.reserve(200 * PAGE).unwrap();
