@@ -142,7 +142,7 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t from, size_t siz
   assert(pool->allocates && (pool == host_pool || pool->flags == COARSE) && size && !flags);
   if (size > 1 << 30)
     return HSA_STATUS_ERROR_INVALID_ALLOCATION;
-  *start = aligned_alloc(4096, size);
+  *start = aligned_alloc(4096, (size + 4095) / 4096 * 4096);
   if (pool == host_pool)
     memset(*start, 0xa5, size);
   pthread_mutex_lock(&lock);

@@ -13,7 +13,7 @@ use jitport::executor::Executor;
 use jitport::{Cause, Descriptors};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::workshop::Workshop;
-use jitport_tests::{binaries, tests};
+use jitport_tests::{sanitizer, binaries, tests};
 
 use crate::{Pair, Wrappers, from_libc, is_running};
 
@@ -131,6 +131,7 @@ fn a_forked_child_leaves_its_parents_executor_alone() -> Outcome {
 
 #[allow(unsafe_code, reason = "forks")]
 fn only_the_parent_answers_for_a_callback_that_forks() -> Outcome {
+    sanitizer::rule_out_address("a forked child to leak what other threads own")?;
     let executor = Pair::Pipes.spawn()?;
     let relay = Wrappers::open(&executor)?.get("relay");
     // SAFETY: the child only returns. The parent waits for it, and the status has room.

@@ -64,6 +64,8 @@ fn in_a_child((name, variables, _): Case) -> Outcome {
     })?;
     let mut child = Command::new(env::current_exe().unwrap());
     child.args([CHILD, name]).current_dir(workshop.path()).env("LD_LIBRARY_PATH", workshop.path());
+    // These programs never destroy their executables, nor does ROCr as it shuts down.
+    child.env("LSAN_OPTIONS", "detect_leaks=0");
     run(child.envs(variables.iter().filter_map(|it| it.split_once('=')))).assert_status(0);
     Ok(())
 }

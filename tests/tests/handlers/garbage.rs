@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use jitport::device::{Blocking, Paths, StallError};
+use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::workshop::Workshop;
@@ -25,7 +26,7 @@ fn the_server_keeps_in_step_whatever_the_values() -> Outcome {
     let (workshop, mut rng) = (Workshop::new(), Rng::with_seed(3));
     let rig =
         Rig::new(|libc| libc.allow(Paths::beneath(workshop.path()).unwrap()).on_exit(|_, _| {}));
-    for round in 0..3000 {
+    for round in 0..rounds(3000) as u64 {
         let opcode = rng.usize(..STEPS.len());
         rig.lanes(rng.u64(..) & rng.u64(..) & rng.u64(..)).call(opcode as u32, |wave| {
             STEPS[opcode].chars().try_for_each(|step| take(step, wave, &mut rng))

@@ -2,7 +2,7 @@
 
 use std::{fmt, process::Command};
 
-use jitport_tests::{
+use jitport_tests::{sanitizer, 
     harness::{Outcome, Trial},
     process::{Finished, run},
     tests,
@@ -144,6 +144,7 @@ fn without_one_the_allocation_is_named(fault: Fault) -> Outcome {
 }
 
 fn a_corrupt_heap_is_reported() -> Outcome {
+    sanitizer::rule_out("the C library's own `malloc`")?;
     let finished = run(&mut faults(&Workshop::new(), "corrupt_heap")?);
     assert_ended(&finished, "", 128 + libc::SIGABRT);
     assert_blames(&finished, "corrupt_heap", "    block = malloc");
@@ -151,6 +152,7 @@ fn a_corrupt_heap_is_reported() -> Outcome {
 }
 
 fn a_crash_that_holds_mallocs_only_lock_is_reported_briefly() -> Outcome {
+    sanitizer::rule_out("the C library's own `malloc`")?;
     let finished = run(faults(&Workshop::new(), "free_twice")?.env("MALLOC_ARENA_MAX", "1"));
     assert_ended(&finished, "", 128 + libc::SIGABRT);
     finished.assert_complained_of("jitport: SIGABRT in code at 0x");

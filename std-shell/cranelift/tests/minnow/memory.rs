@@ -4,6 +4,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use jitport_tests::process::run;
+use jitport_tests::sanitizer;
 
 use super::vm;
 
@@ -43,5 +44,7 @@ fn memory_levels_off() {
     let ((heap, resident), (later_heap, later_resident)) = (churn(200), churn(600));
     assert!(vm.events.borrow()["functions compiled"] >= 800);
     assert_eq!((later_heap.blocks, later_heap.committed), (heap.blocks, heap.committed));
-    assert!(later_resident < resident + 64 * 1024, "{resident} grew to {later_resident}");
+    // A sanitizer holds on to what is freed.
+    let has_grown = later_resident >= resident + 64 * 1024 && !sanitizer::is_in_use();
+    assert!(!has_grown, "{resident} grew to {later_resident}");
 }

@@ -12,6 +12,7 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, IsolatedModule, JitError};
+use jitport_tests::sanitizer;
 use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -319,6 +320,7 @@ fn data_is_aligned_protected_and_relocated() -> Outcome {
 
 fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
     rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     let launcher = own_executor().options(Options::new().max_memory(128 << 20));
     let mut module = IsolatedModule::new(launcher).unwrap();
     let mut adders = Vec::new();

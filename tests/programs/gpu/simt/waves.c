@@ -12,6 +12,12 @@
 
 #include "check.c"
 
+// A sanitizer replaces the C library's jumps with ones that cannot change stacks.
+#ifdef __x86_64__
+#define _setjmp(buffer) __builtin_setjmp((void **)(buffer))
+#define _longjmp(buffer, one) __builtin_longjmp((void **)(buffer), one)
+#endif
+
 enum { STACK_SIZE = 16 << 10 };
 
 struct grid {
