@@ -61,8 +61,9 @@ fn a_function_is_linked_at_its_first_call(manager: MemoryManager) -> Outcome {
         workshop.object("arithmetic.c")?,
         workshop.object("unlinkable.c")?,
     ];
+    // Alone, since llvm-jitlink can hang if it gives up while another object is being linked.
     let mut eager = manager.jitlink_with_runtime()?;
-    run(eager.args([&program, &called, &uncalled])).assert_complained_of("defined_nowhere");
+    run(eager.arg("-entry=unlinkable").arg(&uncalled)).assert_complained_of("defined_nowhere");
 
     let mut lazy = manager.jitlink_with_runtime()?;
     lazy.arg(program).arg("-lazy").arg(called).arg("-lazy").arg(uncalled);

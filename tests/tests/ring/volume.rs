@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use jitport::ring::{
     Client, ClientId, Handle, Handled, Handler, Options, Request, RingError, Server, Wait,
 };
+use jitport_tests::sanitizer;
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -12,12 +13,16 @@ use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use crate::rig;
 
-const MESSAGES: usize = 10_000_000;
 /// One message in this many is a call. It is prime, so calls fall all over the ring.
 const CALL_EVERY: u64 = 1009;
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![ten_million_messages_arrive_whole_and_in_order, so_they_do_on_one_core]
+}
+
+/// ThreadSanitizer is slowest at atomics, with which every word is copied.
+fn messages() -> u64 {
+    if sanitizer::is_in_use() { 100_000 } else { rounds(10_000_000) as u64 }
 }
 
 /// Makes message `number`: of 8 to 63 bytes, so that it takes one line or two.
@@ -29,7 +34,7 @@ fn compose(buffer: &mut [u8; 64], number: u64) -> &[u8] {
 
 pub(crate) fn sender() {
     let (mut client, mut buffer) = (Client::over(rig::input()).unwrap(), [0; 64]);
-    for number in 0..rounds(MESSAGES) as u64 {
+    for number in 0..messages() {
         let (opcode, message) = (number as u32, compose(&mut buffer, number));
         if number % CALL_EVERY == 0 {
             assert_eq!(client.call(opcode, message, Wait::Forever), Ok(message));
@@ -70,7 +75,7 @@ fn ten_million_messages_arrive_whole_and_in_order() -> Outcome {
     drop(server);
 
     sender.finish().assert_status(0);
-    assert_eq!(received, rounds(MESSAGES) as u64);
+    assert_eq!(received, messages());
     Ok(())
 }
 

@@ -102,7 +102,7 @@ fn all_at_once(chores: &[Chore], seed: u64) {
         for &(times, chore) in chores {
             let mut random = seeds.fork();
             scope.spawn(move || {
-                (0..times * scale).for_each(|_| chore(&mut random));
+                (0..emulator::rounds(times) * scale).for_each(|_| chore(&mut random));
                 unfinished.fetch_sub(1, Relaxed);
                 while unfinished.load(Relaxed) > 0 {
                     chore(&mut random);

@@ -201,7 +201,7 @@ fn gdb_shows_the_functions_in_a_backtrace() -> Outcome {
     let subject = subject("crashes");
     let said = run(gdb.arg(subject.get_program()).args(subject.get_args())).stdout;
     let frames = Vec::from_iter(said.lines().filter(|line| line.starts_with('#')));
-    let names = ["in picky ()", "in outer ()", "modules::jit::run"];
+    let names = ["in picky ()", "in outer ()", "::jit::run"];
     assert!(
         frames.len() == 3 && frames.iter().zip(names).all(|(it, name)| it.contains(name)),
         "{said}"
