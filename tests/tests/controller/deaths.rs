@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use jitport::controller::{Controller, ControllerError, Death, Library, Options};
 use jitport::{Addr, Cause};
-use jitport_tests::emulator;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
+use jitport_tests::{emulator, sanitizer};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 
 use crate::code::{FORK_A_SLEEPER, RECURSE, STORE_TO_EIGHT};
@@ -118,6 +118,7 @@ fn a_stack_overflow_and_an_exit_are_named(pair: Pair) -> Outcome {
 }
 
 fn a_call_timeout_says_where_the_code_was(pair: Pair) -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
     let limit = Duration::from_secs(1);
     let executor = pair.launcher()?.options(Options::new().call_timeout(limit)).spawn().unwrap();
     let spin = executor.load(SPIN).unwrap();

@@ -9,6 +9,7 @@ use jitport::connection::sps::Encode;
 use jitport::controller::{Controller, ControllerError, Options};
 use jitport::{Addr, Descriptors, Span};
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::sanitizer;
 use jitport_tests::tests;
 
 use crate::Pair;
@@ -109,6 +110,7 @@ fn bad_answers_are_errors() -> Outcome {
 }
 
 fn code_that_scribbles_on_the_ring_is_cut_off() -> Outcome {
+    sanitizer::rule_out_thread("a data race")?;
     let quiet =
         Pair::Ring.launcher()?.configure(|command| _ = command.stderr(std::process::Stdio::null()));
     let executor = quiet.spawn().unwrap();

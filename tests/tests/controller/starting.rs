@@ -13,7 +13,7 @@ use jitport::executor::Executor;
 use jitport::{Cause, Descriptors};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::workshop::Workshop;
-use jitport_tests::{sanitizer, binaries, tests};
+use jitport_tests::{binaries, sanitizer, tests};
 
 use crate::{Pair, Wrappers, from_libc, is_running};
 

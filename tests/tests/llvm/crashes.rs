@@ -2,10 +2,10 @@
 
 use std::{fmt, process::Command};
 
-use jitport_tests::{sanitizer, 
+use jitport_tests::{
     harness::{Outcome, Trial},
     process::{Finished, run},
-    tests,
+    sanitizer, tests,
     tools::{self, Missing},
     workshop::Workshop,
 };
@@ -208,6 +208,7 @@ fn an_uncaught_exception_says_what_it_is() -> Outcome {
 }
 
 fn an_endless_call_is_ended_and_located() -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
     let finished = run(faults(&Workshop::new(), "spin")?.env("JITPORT_CALL_TIMEOUT", "1500ms"));
     assert_ended(&finished, "", 124);
     finished.assert_complained_of("a call ran past the call timeout of 1.5s");

@@ -5,9 +5,9 @@ use std::os::unix::net::UnixStream;
 use jitport::ring::{
     Client, ClientId, Handle, Handled, Handler, Options, Request, RingError, Server, Wait,
 };
-use jitport_tests::sanitizer;
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::sanitizer;
 use jitport_tests::tests;
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 

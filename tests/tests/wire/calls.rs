@@ -5,7 +5,7 @@ use std::{collections::HashSet, io::Write, thread, time::Duration};
 use jitport_tests::{
     harness::{Outcome, Trial},
     process::wait_until,
-    tests,
+    sanitizer, tests,
     tools::Missing,
 };
 
@@ -221,6 +221,7 @@ fn assert_comes_to_rest(executor: &Executor) {
 }
 
 fn an_idle_executor_does_not_run(channel: Channel) -> Outcome {
+    sanitizer::rule_out_thread("no thread but the executor's")?;
     let mut executor = Executor::start(channel);
     executor.assert_works();
     assert_comes_to_rest(&executor);
@@ -230,6 +231,7 @@ fn an_idle_executor_does_not_run(channel: Channel) -> Outcome {
 }
 
 fn an_executor_that_awaits_the_controller_does_not_run(channel: Channel) -> Outcome {
+    sanitizer::rule_out_thread("no thread but the executor's")?;
     let (mut executor, wrappers) = start(channel)?;
     let relay = executor.start_relay(wrappers.relay, b"take your time");
     assert_comes_to_rest(&executor);

@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::{env, fs};
 
+use jitport_tests::emulator::rounds;
 use jitport_tests::process::run;
 use jitport_tests::sanitizer;
 
@@ -41,8 +42,8 @@ fn memory_levels_off() {
         assert_eq!(vm.runtime.reclaim().functions, 1);
         (vm.runtime.heap().stats(), resident_bytes())
     };
-    let ((heap, resident), (later_heap, later_resident)) = (churn(200), churn(600));
-    assert!(vm.events.borrow()["functions compiled"] >= 800);
+    let ((heap, resident), (later_heap, later_resident)) = (churn(rounds(200)), churn(rounds(600)));
+    assert!(vm.events.borrow()["functions compiled"] >= rounds(800));
     assert_eq!((later_heap.blocks, later_heap.committed), (heap.blocks, heap.committed));
     // A sanitizer holds on to what is freed.
     let has_grown = later_resident >= resident + 64 * 1024 && !sanitizer::is_in_use();

@@ -48,7 +48,7 @@ fn damaged(seed: u64) -> String {
 #[test]
 fn damaged_text_is_refused_or_stays_within_its_registers_and_compiles() {
     let mut accepted = 0;
-    for seed in 0..10_000 {
+    for seed in 0..rounds(10_000) as u64 {
         let Ok(program) = parse(&damaged(seed)) else { continue };
         for function in &program.functions {
             let fits =
@@ -62,5 +62,5 @@ fn damaged_text_is_refused_or_stays_within_its_registers_and_compiles() {
             (0..vm.tiers.len()).for_each(|function| compiler::compile(&vm, function).unwrap());
         }
     }
-    assert!(accepted > 1000, "only {accepted} were programs");
+    assert!(accepted > rounds(1000), "only {accepted} were programs");
 }

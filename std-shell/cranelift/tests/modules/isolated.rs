@@ -12,9 +12,9 @@ use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, IsolatedModule, JitError};
-use jitport_tests::sanitizer;
 use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::sanitizer;
 use jitport_tests::tests;
 use jitport_tests::tools;
 use jitport_tests::workshop::Workshop;
@@ -123,6 +123,7 @@ fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
 }
 
 fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
     let limit = Duration::from_secs(1);
     let launcher = own_executor().options(Options::new().call_timeout(limit));
     let mut module = IsolatedModule::new(launcher).unwrap();
