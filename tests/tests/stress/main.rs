@@ -55,6 +55,12 @@ fn weather_two_storms() {
         std::process::abort();
     }));
     signals::start_profiling();
+    // ThreadSanitizer starts a thread of its own along with the first, and keeps it.
+    thread::spawn(|| {
+        loop {
+            thread::park();
+        }
+    });
     // The first storm opens what a process keeps for good.
     let threads = threads_besides_workers();
     let descriptors = [1, 2].map(|seed| {

@@ -43,7 +43,7 @@ fn memory_levels_off() {
         (vm.runtime.heap().stats(), resident_bytes())
     };
     let ((heap, resident), (later_heap, later_resident)) = (churn(rounds(200)), churn(rounds(600)));
-    assert!(vm.events.borrow()["functions compiled"] >= rounds(800));
+    assert!(vm.events.borrow()["functions compiled"] >= rounds(800) as u64);
     assert_eq!((later_heap.blocks, later_heap.committed), (heap.blocks, heap.committed));
     // A sanitizer holds on to what is freed.
     let has_grown = later_resident >= resident + 64 * 1024 && !sanitizer::is_in_use();

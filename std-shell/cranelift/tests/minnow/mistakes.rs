@@ -1,5 +1,7 @@
 //! Programs that are wrong.
 
+use jitport_tests::emulator::rounds;
+
 use crate::syntax::parse;
 use crate::vm::Vm;
 use crate::{NEVER, SAMPLE, compiler};
