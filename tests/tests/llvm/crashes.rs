@@ -5,7 +5,7 @@ use std::{fmt, process::Command};
 use jitport_tests::{
     harness::{Outcome, Trial},
     process::{Finished, run},
-    tests,
+    sanitizer, tests,
     tools::{self, Missing},
     workshop::Workshop,
 };
@@ -144,6 +144,7 @@ fn without_one_the_allocation_is_named(fault: Fault) -> Outcome {
 }
 
 fn a_corrupt_heap_is_reported() -> Outcome {
+    sanitizer::rule_out("the C library's own `malloc`")?;
     let finished = run(&mut faults(&Workshop::new(), "corrupt_heap")?);
     assert_ended(&finished, "", 128 + libc::SIGABRT);
     assert_blames(&finished, "corrupt_heap", "    block = malloc");
@@ -151,6 +152,7 @@ fn a_corrupt_heap_is_reported() -> Outcome {
 }
 
 fn a_crash_that_holds_mallocs_only_lock_is_reported_briefly() -> Outcome {
+    sanitizer::rule_out("the C library's own `malloc`")?;
     let finished = run(faults(&Workshop::new(), "free_twice")?.env("MALLOC_ARENA_MAX", "1"));
     assert_ended(&finished, "", 128 + libc::SIGABRT);
     finished.assert_complained_of("jitport: SIGABRT in code at 0x");
@@ -206,6 +208,7 @@ fn an_uncaught_exception_says_what_it_is() -> Outcome {
 }
 
 fn an_endless_call_is_ended_and_located() -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
     let finished = run(faults(&Workshop::new(), "spin")?.env("JITPORT_CALL_TIMEOUT", "1500ms"));
     assert_ended(&finished, "", 124);
     finished.assert_complained_of("a call ran past the call timeout of 1.5s");

@@ -55,6 +55,12 @@ fn weather_two_storms() {
         std::process::abort();
     }));
     signals::start_profiling();
+    // ThreadSanitizer starts a thread of its own along with the first, and keeps it.
+    thread::spawn(|| {
+        loop {
+            thread::park();
+        }
+    });
     // The first storm opens what a process keeps for good.
     let threads = threads_besides_workers();
     let descriptors = [1, 2].map(|seed| {
@@ -102,7 +108,7 @@ fn all_at_once(chores: &[Chore], seed: u64) {
         for &(times, chore) in chores {
             let mut random = seeds.fork();
             scope.spawn(move || {
-                (0..times * scale).for_each(|_| chore(&mut random));
+                (0..emulator::rounds(times) * scale).for_each(|_| chore(&mut random));
                 unfinished.fetch_sub(1, Relaxed);
                 while unfinished.load(Relaxed) > 0 {
                     chore(&mut random);

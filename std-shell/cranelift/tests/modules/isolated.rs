@@ -14,6 +14,7 @@ use jitport::{Addr, Cause, Span};
 use jitport_cranelift::{Crash, IsolatedModule, JitError};
 use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::sanitizer;
 use jitport_tests::tests;
 use jitport_tests::tools;
 use jitport_tests::workshop::Workshop;
@@ -121,6 +122,7 @@ fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
 }
 
 fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
     let limit = Duration::from_secs(1);
     let launcher = own_executor().options(Options::new().call_timeout(limit));
     let mut module = IsolatedModule::new(launcher).unwrap();
@@ -318,6 +320,7 @@ fn data_is_aligned_protected_and_relocated() -> Outcome {
 
 fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
     rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
     let launcher = own_executor().options(Options::new().max_memory(128 << 20));
     let mut module = IsolatedModule::new(launcher).unwrap();
     let mut adders = Vec::new();
