@@ -21,6 +21,7 @@ mod lanes;
 mod lock;
 mod mmu;
 mod pages;
+mod poison;
 pub(crate) mod records;
 mod region;
 mod switch;

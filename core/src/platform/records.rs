@@ -7,7 +7,7 @@ use core::fmt;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-use super::{Addr, Lock, Platform, PlatformError, Span, map_pages};
+use super::{Addr, Lock, Platform, PlatformError, Span, map_pages, poison};
 
 const SMALLEST: usize = 16;
 const LARGEST: usize = 64 * 1024;
@@ -65,6 +65,7 @@ impl Records {
 
     fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
         let block = self.free[class.0]?;
+        poison::allow(block, size_of::<Link>());
         // SAFETY: `push` stored a link at the start of the block.
         self.free[class.0] = unsafe { block.cast::<Link>().read() };
         Some(block)
@@ -74,8 +75,10 @@ impl Records {
     ///
     /// `block` is of this class, and nothing else uses it.
     unsafe fn push(&mut self, class: Class, block: NonNull<u8>) {
+        poison::allow(block, size_of::<Link>());
         // SAFETY: the smallest class has the size and alignment of a link.
         unsafe { block.cast::<Link>().write(self.free[class.0]) };
+        poison::forbid(block, class.block_len());
         self.free[class.0] = Some(block);
     }
 }
@@ -96,6 +99,13 @@ impl Class {
 
     fn block_len(self) -> usize {
         SMALLEST << self.0
+    }
+
+    /// What the class adds to `len` stays out of bounds.
+    fn hand_out(self, block: NonNull<u8>, len: usize) -> NonNull<u8> {
+        poison::forbid(block, self.block_len());
+        poison::allow(block, len);
+        block
     }
 }
 
@@ -118,7 +128,7 @@ pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u
         return map_pages(platform, len).map(first_byte);
     };
     let chunk_len = match with_records(platform, |it| it.take(class).ok_or(it.chunk_len(class))) {
-        Ok(block) => return Ok(block),
+        Ok(block) => return Ok(class.hand_out(block, len)),
         Err(chunk_len) => chunk_len,
     };
     let chunk = map_pages(platform, chunk_len)?;
@@ -131,7 +141,7 @@ pub(crate) fn allocate(platform: &impl Platform, len: usize) -> Result<NonNull<u
         records.class_bytes += chunk.len();
         records.live_blocks += 1;
     });
-    Ok(first)
+    Ok(class.hand_out(first, len))
 }
 
 /// Like [`allocate`], but the bytes are zero. Pages of their own stay untouched.
@@ -230,6 +240,20 @@ mod tests {
         // SAFETY: allocated above with this length.
         blocks.into_iter().for_each(|block| unsafe { free(&platform, block, 256) });
         platform.assert_nothing_held();
+    }
+
+    #[test]
+    #[cfg(sanitizer = "address")]
+    fn address_sanitizer_allows_only_the_bytes_that_are_in_use() {
+        let platform = Fake::with_page_size(4096);
+        for len in [100, 65, 128] {
+            let block = allocate(&platform, len).unwrap();
+            let allowed = || (0..128).filter(|&at| poison::allows(block, at)).collect::<Vec<_>>();
+            assert!(allowed().into_iter().eq(0..len));
+            // SAFETY: allocated above with this length.
+            unsafe { free(&platform, block, len) };
+            assert_eq!(allowed(), []);
+        }
     }
 
     proptest! {
