@@ -3,6 +3,7 @@
 //! The platform is asked about every address first, so that a wrong one is an error where LLVM's
 //! executor would crash, and a batch of writes happens whole or not at all.
 
+use core::sync::atomic::{self, Ordering::Relaxed};
 use core::{iter, mem, slice};
 
 use super::{Function, Launch, names};
@@ -91,24 +92,26 @@ impl Word {
     ///
     /// The word at `addr` is the caller's to write.
     unsafe fn store(self, addr: Addr, value: u64) {
-        /// An aligned word takes one store, since other threads may be jumping through it.
-        unsafe fn store<W>(place: *mut W, word: W) {
-            // SAFETY: the promise made to the method.
-            unsafe {
-                if place.is_aligned() {
-                    place.write_volatile(word)
-                } else {
-                    place.write_unaligned(word)
+        /// An aligned word takes an atomic store, since other threads may be jumping through it.
+        /// Those that race to a lazy function also each have its pointer written.
+        macro_rules! store {
+            ($atomic:ty, $word:expr) => {
+                match addr.as_ptr::<$atomic>() {
+                    place if place.is_aligned() => (*place).store($word, Relaxed),
+                    place => place.write_unaligned(<$atomic>::new($word)),
                 }
-            }
+            };
         }
         // SAFETY: the caller's promise.
         unsafe {
             match self.in_memory {
-                1 => store(addr.as_ptr(), value as u8),
-                2 => store(addr.as_ptr(), value as u16),
-                4 => store(addr.as_ptr(), value as u32),
-                _ => store(addr.as_ptr(), value),
+                1 => store!(atomic::AtomicU8, value as u8),
+                2 => store!(atomic::AtomicU16, value as u16),
+                4 => store!(atomic::AtomicU32, value as u32),
+                #[cfg(target_has_atomic = "64")]
+                _ => store!(atomic::AtomicU64, value),
+                #[cfg(not(target_has_atomic = "64"))]
+                _ => addr.as_ptr::<u64>().write_unaligned(value),
             }
         }
     }
