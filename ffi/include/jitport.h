@@ -359,7 +359,7 @@ typedef struct jitport_device_server_options {
 #if defined(JITPORT_HOSTED)
 // Code that is loaded on a device, and the driver's calls for it. Every `address` is as the device
 // sees it. The first four callbacks are required, and all are used until the image is detached.
-// None may call the server, which can be locked meanwhile.
+// None may call the server: such a call fails with `JITPORT_BUSY`.
 typedef struct jitport_image {
   // `sizeof(jitport_image)`.
   size_t size;
@@ -381,6 +381,9 @@ typedef struct jitport_image {
   int (*allocate)(void *context, uint64_t len, uint64_t *address);
   // Frees such memory. It must not wait for kernels.
   int (*deallocate)(void *context, uint64_t address);
+  // Null if the devices of this process share one address space, as GPUs do. Otherwise any
+  // pointer that names this device's, so that its images are told apart from another's.
+  const void *address_space;
 } jitport_image;
 #endif
 

@@ -12,7 +12,7 @@ use crate::status;
 
 /// Code that is loaded on a device, and the driver's calls for it. Every `address` is as the device
 /// sees it. The first four callbacks are required, and all are used until the image is detached.
-/// None may call the server, which can be locked meanwhile.
+/// None may call the server: such a call fails with `JITPORT_BUSY`.
 #[repr(C)]
 pub struct jitport_image {
     /// `sizeof(jitport_image)`.
@@ -58,6 +58,9 @@ pub struct jitport_image {
         Option<unsafe extern "C" fn(context: *mut c_void, len: u64, address: *mut u64) -> c_int>,
     /// Frees such memory. It must not wait for kernels.
     pub deallocate: Option<unsafe extern "C" fn(context: *mut c_void, address: u64) -> c_int>,
+    /// Null if the devices of this process share one address space, as GPUs do. Otherwise any
+    /// pointer that names this device's, so that its images are told apart from another's.
+    pub address_space: *const c_void,
 }
 
 // SAFETY: it is `repr(C)`, and starts with its size.
@@ -90,6 +93,10 @@ unsafe impl Device for jitport_image {
 
     fn resident_waves(&self) -> u32 {
         self.resident_waves
+    }
+
+    fn address_space(&self) -> Addr {
+        Addr::from_ptr(self.address_space)
     }
 
     fn allocate_shared(&self, len: usize) -> Result<SharedMemory, PlatformError> {

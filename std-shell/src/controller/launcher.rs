@@ -144,9 +144,7 @@ impl Launcher {
             (Box::new(Descriptors::new(input, output)?), child)
         } else {
             let (ours, theirs) = UnixStream::pair()?;
-            // The child has the same kernel and limits, and would exit if it could make no ring.
-            let word = RingStream::can_be_offered().then_some(extension::RING_WORD);
-            let child = self.start([theirs.as_fd(); 2], word)?;
+            let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
             drop(theirs);
             (self.ring_or_socket(ours)?, child)
         };

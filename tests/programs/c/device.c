@@ -11,6 +11,7 @@ static jitport_device_server *server;
 static size_t image;
 static _Atomic int buffers, complaints, exit_status;
 static int refusal;
+static const void *address_space;
 
 static int find(void *context, const char *name, uint64_t *address, size_t *len) {
   if (context && !strcmp(name, "__llvm_rpc_client"))
@@ -34,7 +35,8 @@ static void free_shared(void *context, void *host, size_t len) { free(host), buf
 static jitport_status attach(process *variable, size_t *id) {
   jitport_image *table = SIZED(jitport_image, .context = variable, .width = WIDTH,
                                .resident_waves = 8, .find = find, .write = write_variable,
-                               .allocate_shared = allocate_shared, .free_shared = free_shared);
+                               .allocate_shared = allocate_shared, .free_shared = free_shared,
+                               .address_space = address_space);
   return jitport_device_server_attach(server, table, id);
 }
 
@@ -158,6 +160,9 @@ int main(void) {
   OK(jitport_device_server_detach(server, image));
   FAILS(NOT_LIVE, "", jitport_device_server_detach(server, image));
   CHECK(buffers == 0);
+  OK(attach(&client, &image));
+  CHECK(attach(&client, &(size_t){0}) != JITPORT_OK);
+  address_space = &address_space;
   OK(attach(&client, &image));
   OK(jitport_device_server_free(server));
   CHECK(buffers == 0);

@@ -3,6 +3,7 @@
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, process, thread};
@@ -121,8 +122,16 @@ fn an_executor_is_spawned_whether_or_not_its_ring_fits_the_file_size_limit() -> 
     const PORT_LEN: usize = 256 + MIB;
     emulator::rule_out("the kernel to start this program")?;
     let has_ring = [PORT_LEN, PORT_LEN - 1].map(|limit| {
-        set_limit(Resource::Fsize, limit);
-        let executor = Launcher::this_program().spawn().unwrap();
+        // Only the executor has the limit, as under a wrapper script.
+        let restrict = move || {
+            set_limit(Resource::Fsize, limit);
+            Ok(())
+        };
+        #[allow(unsafe_code, reason = "sets a limit in the child")]
+        // SAFETY: the closure only makes system calls.
+        let launcher =
+            Launcher::this_program().configure(move |it| _ = unsafe { it.pre_exec(restrict) });
+        let executor = launcher.spawn().unwrap();
         executor.reserve(1).unwrap().release().unwrap();
         let maps = fs::read_to_string(format!("/proc/{}/maps", executor.process_id().unwrap()));
         maps.unwrap().contains("jitport-ring")

@@ -75,7 +75,11 @@ impl Channel {
             Self::Ring(socket) => {
                 check_open(socket)?;
                 // SAFETY: it is open, and by the caller's promise ours.
-                return Ok(Box::new(RingStream::offer(unsafe { take(socket) }?.into())?));
+                let socket = unsafe { take(socket) }?;
+                if RingStream::can_be_offered() {
+                    return Ok(Box::new(RingStream::offer(socket.into())?));
+                }
+                Descriptors::socket(socket)
             }
             Self::Listen(ref address, _) => {
                 let accepted = listen::accept_one(address, admitted);
