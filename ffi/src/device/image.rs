@@ -12,7 +12,7 @@ use crate::status;
 
 /// Code that is loaded on a device, and the driver's calls for it. Every `address` is as the device
 /// sees it. The first four callbacks are required, and all are used until the image is detached.
-/// None may call the server: such a call fails with `JITPORT_BUSY`.
+/// None may call the server: such a call fails with `JITPORT_ERROR_BUSY`.
 #[repr(C)]
 pub struct jitport_image {
     /// `sizeof(jitport_image)`.
