@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-const WIDTH: usize = 900;
+const WIDTH: usize = 960;
 const LINE: usize = 16;
 /// Where the two sides are level, and how far a bar grows when its ratio doubles.
 const LEVEL: f64 = 520.0;

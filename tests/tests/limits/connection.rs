@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, process, thread};
@@ -129,9 +130,8 @@ fn an_executor_is_spawned_whether_or_not_its_ring_fits_the_file_size_limit() -> 
         };
         #[allow(unsafe_code, reason = "sets a limit in the child")]
         // SAFETY: the closure only makes system calls.
-        let launcher =
-            Launcher::this_program().configure(move |it| _ = unsafe { it.pre_exec(restrict) });
-        let executor = launcher.spawn().unwrap();
+        let configure = move |command: &mut Command| _ = unsafe { command.pre_exec(restrict) };
+        let executor = Launcher::this_program().configure(configure).spawn().unwrap();
         executor.reserve(1).unwrap().release().unwrap();
         let maps = fs::read_to_string(format!("/proc/{}/maps", executor.process_id().unwrap()));
         maps.unwrap().contains("jitport-ring")
