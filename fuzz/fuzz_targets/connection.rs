@@ -7,10 +7,13 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::io::Read;
 
 use arbitrary::Arbitrary;
-use jitport_core::connection::llvm::{Launch, MemoryAccess, MemoryManager, names};
+use jitport_core::connection::llvm::{
+    DylibManager, Launch, Loader, MemoryAccess, MemoryManager, names,
+};
 use jitport_core::connection::sps::{self, Encode, Expected, SeqOf};
 use jitport_core::connection::{Channel, Ending, Limits, Services, Setup};
 use jitport_core::platform::Addr;
@@ -37,6 +40,20 @@ enum Step {
     Frame { opcode: u8, sequence: u8, tag: u8, payload: Vec<u8> },
     Garbage(Vec<u8>),
     FailPlatformAfter(u8),
+    LookUp { function: Word, instance_and_handle: Vec<Word>, names: Vec<(Vec<u8>, bool)> },
+}
+
+/// Has the libraries with an odd handle, and the symbols with a short name.
+struct Libraries;
+
+impl Loader for Libraries {
+    fn open(&self, path: &[u8]) -> Result<Addr, impl Display> {
+        path.first().map(|&handle| Addr::new(handle.into())).ok_or("no such library")
+    }
+
+    fn library(&self, handle: Addr) -> Option<impl Fn(&[u8]) -> Option<Addr>> {
+        (handle.get() % 2 == 1).then_some(move |name: &[u8]| (name.len() < 4).then_some(handle))
+    }
 }
 
 struct Controller {
@@ -109,6 +126,10 @@ impl Controller {
             Step::Call(function, args) => {
                 self.send(3, 1, self.value(&function), &self.packed(&args))
             }
+            Step::LookUp { function, instance_and_handle, names } => {
+                let args = [self.packed(&instance_and_handle), bytes_of(SeqOf(names.iter()))];
+                self.send(3, 1, self.value(&function), &args.concat());
+            }
             Step::Frame { opcode, sequence, tag, payload } => {
                 self.send((opcode % 5).into(), (sequence % 4).into(), (tag % 3).into(), &payload);
             }
@@ -163,6 +184,7 @@ fuzz_target!(|steps: Vec<Step>| {
     });
     let mut services = Services::new(&fake);
     services.add_service(MemoryManager::new(&fake, fake.clone(), 64 * PAGE as usize)).unwrap();
+    services.add_service(DylibManager::new(Libraries)).unwrap();
     services.add_service(MemoryAccess(Launch::Development)).unwrap();
     services
         .add_function("relay", |call| {
