@@ -1,9 +1,10 @@
 //! What the controller hears when its executor ends, and what is left afterwards.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use jitport::controller::{Controller, ControllerError, Death, Library, Options};
+use jitport::controller::{ControllerError, Death, Options};
 use jitport::{Addr, Cause};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
@@ -131,19 +132,14 @@ fn a_call_timeout_says_where_the_code_was(pair: Pair) -> Outcome {
     Ok(())
 }
 
-/// Opens `programs/spins_unasked.c`, compiled so that it spins at this stage.
-fn open_spinning(
-    executor: &Controller,
-    stage: &str,
-) -> Result<Result<Library, ControllerError>, Missing> {
-    let workshop = Workshop::new();
-    let library =
-        workshop.compile("spins_unasked.c", "so", ["-shared", &format!("-DSTAGE={stage}")])?;
-    Ok(executor.open(library))
+/// `programs/spins_unasked.c`, compiled so that it spins at this stage.
+fn spinning_library(workshop: &Workshop, stage: &str) -> Result<PathBuf, Missing> {
+    workshop.compile("spins_unasked.c", "so", ["-shared", &format!("-DSTAGE={stage}")])
 }
 
 fn a_constructor_that_never_returns_blocks_no_call_and_no_limit(pair: Pair) -> Outcome {
-    let limit = Duration::from_secs(2);
+    let (workshop, limit) = (Workshop::new(), Duration::from_secs(2));
+    let library = spinning_library(&workshop, "constructor")?;
     let executor = pair.launcher()?.options(Options::new().call_timeout(limit)).spawn().unwrap();
     let increment = executor.load(INCREMENT).unwrap();
     let outcome = std::thread::scope(|scope| {
@@ -152,8 +148,8 @@ fn a_constructor_that_never_returns_blocks_no_call_and_no_limit(pair: Pair) -> O
                 std::thread::sleep(Duration::from_millis(20));
             }
         });
-        open_spinning(&executor, "constructor")
-    })?;
+        executor.open(library)
+    });
     assert_eq!(death(outcome).report.unwrap().cause, Cause::CallTimeout(limit));
     Ok(())
 }
@@ -161,7 +157,7 @@ fn a_constructor_that_never_returns_blocks_no_call_and_no_limit(pair: Pair) -> O
 fn limits_still_hold_after_exit_is_called(pair: Pair) -> Outcome {
     let options = Options::new().call_timeout(Duration::from_secs(2));
     let executor = pair.launcher()?.options(options).spawn().unwrap();
-    open_spinning(&executor, "destructor")?.unwrap();
+    executor.open(spinning_library(&Workshop::new(), "destructor")?).unwrap();
     assert_eq!(
         death(executor.run_int(from_libc(&executor, "exit"), 0)).status.unwrap().code(),
         Some(124)
