@@ -3,10 +3,15 @@
 //! An arena owns chunks, and divides them into blocks and holes without regard to their borders.
 //! Neighbouring holes join, and a chunk that falls wholly inside one goes back to the supply.
 //!
+//! A growing arena takes chunks *ahead* of need, as many as it has. So a thread seldom needs the
+//! supply, and goes on publishing while another holds that to have the system provide memory.
+//!
 //! Where fetching is coherent, publishing needs no barrier, provided that no core has run the
 //! address since the last one. So freed code *waits*, and one barrier serves a batch of it.
 
-use super::geometry::{Alignment, Extent, GRANULE};
+use core::mem;
+
+use super::geometry::{Alignment, Extent, GRANULE, Run};
 use super::holes::{HoleId, Holes};
 use super::ledger::{Owner, Tag, Tags};
 use super::{Heap, HeapError, Section};
@@ -23,6 +28,8 @@ pub(super) struct Arena<P: HeapPlatform> {
     /// How many of the waiting blocks have lost their tags. The later ones still read as live.
     untagged: usize,
     chunks: usize,
+    /// Taken from the supply, but not yet owned or counted in `chunks`.
+    ahead: Run,
     /// Drafts and published blocks.
     pub(super) blocks: usize,
     /// The sum of their lengths.
@@ -31,8 +38,16 @@ pub(super) struct Arena<P: HeapPlatform> {
 
 impl<P: HeapPlatform> Arena<P> {
     pub(super) fn new(platform: &P) -> Self {
-        let (holes, waiting) = (Holes::new(platform), List::new(platform));
-        Self { holes, waiting, waiting_bytes: 0, untagged: 0, chunks: 0, blocks: 0, live: 0 }
+        Self {
+            holes: Holes::new(platform),
+            waiting: List::new(platform),
+            waiting_bytes: 0,
+            untagged: 0,
+            chunks: 0,
+            ahead: 0..0,
+            blocks: 0,
+            live: 0,
+        }
     }
 }
 
@@ -136,8 +151,14 @@ impl<P: HeapPlatform> Locked<'_, P> {
         }
     }
 
+    /// Makes all that holds no block fit for reuse, and all whole chunks of it by any arena.
+    pub(super) fn let_go(&mut self) -> Result<(), PlatformError> {
+        self.give_ahead();
+        self.end_waiting()
+    }
+
     /// Makes the waiting blocks fit for reuse.
-    pub(super) fn end_waiting(&mut self) -> Result<(), PlatformError> {
+    fn end_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
             self.untag_waiting();
             self.heap.platform().sync_cores()?;
@@ -162,14 +183,34 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Takes chunks for `request`, and returns them joined with their neighbouring holes.
     #[cold]
     fn grow(&mut self, request: Request) -> Result<Extent, HeapError> {
-        let (ground, section) = (&self.heap.ground, section_of(self.owner));
-        let Request { footprint, alignment, .. } = request;
-        let run =
-            self.heap.supply.with(|supply| supply.take(ground, section, footprint, alignment))?;
+        let (ground, run) = (&self.heap.ground, self.take(request)?);
         // SAFETY: this arena's lock is held, and the supply has committed the tags.
         unsafe { ground.ledger.set_owner(run.clone(), Some(self.owner)) };
         self.arena.chunks += run.len();
         Ok(self.joined(ground.geometry.extent_of(&run)))
+    }
+
+    fn take(&mut self, Request { footprint, alignment, .. }: Request) -> Result<Run, HeapError> {
+        let (ground, section) = (&self.heap.ground, section_of(self.owner));
+        let (chunk_len, ahead) = (ground.geometry.chunk_len(), &mut self.arena.ahead);
+        let run = ahead.start..ahead.start + footprint.div_ceil(chunk_len);
+        if run.end <= ahead.end && alignment.unit <= chunk_len {
+            ahead.start = run.end;
+            return Ok(run);
+        }
+        self.give_ahead();
+        self.heap.supply.with(|supply| {
+            let run = supply.take(ground, section, footprint, alignment)?;
+            self.arena.ahead = supply.take_after(ground, section, &run, self.arena.chunks);
+            Ok(run)
+        })
+    }
+
+    fn give_ahead(&mut self) {
+        let (ahead, section) = (mem::take(&mut self.arena.ahead), section_of(self.owner));
+        if !ahead.is_empty() {
+            self.heap.supply.with(|supply| supply.give(&self.heap.ground, section, ahead));
+        }
     }
 
     fn reuse(&mut self, extent: Extent) {
@@ -182,6 +223,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.arena.chunks -= run.len();
         // SAFETY: this arena's lock is held.
         unsafe { ground.ledger.set_owner(run.clone(), None) };
+        self.give_ahead();
         self.heap.supply.with(|supply| supply.give(ground, section, run));
     }
 

@@ -185,7 +185,7 @@ impl<P: HeapPlatform> Heap<P> {
     /// back.
     pub fn trim(&self) -> Result<(), HeapError> {
         self.enter(|_| {
-            let barrier = self.end_waiting();
+            let barrier = self.let_go();
             self.supply.with(|supply| supply.trim(&self.ground));
             Ok(barrier?)
         })
@@ -235,9 +235,9 @@ impl<P: HeapPlatform> Heap<P> {
         })
     }
 
-    fn end_waiting(&self) -> Result<(), PlatformError> {
+    fn let_go(&self) -> Result<(), PlatformError> {
         (0..self.arenas.len() as Owner)
-            .try_for_each(|owner| self.with_arena(owner, |arena| arena.end_waiting()))
+            .try_for_each(|owner| self.with_arena(owner, |arena| arena.let_go()))
     }
 }
 

@@ -170,7 +170,7 @@ impl<P: HeapPlatform> Heap<P> {
         Ok(Request { len, footprint: round_up(len, unit), alignment, slack: alignment.unit - unit })
     }
 
-    /// The last resort: what waits for a barrier, and then the holes of every lane.
+    /// The last resort: what arenas hold back, and then the holes of every lane.
     #[cold]
     fn allocate_anywhere(
         &self,
@@ -178,7 +178,7 @@ impl<P: HeapPlatform> Heap<P> {
         request: Request,
         error: HeapError,
     ) -> Result<(Owner, usize), HeapError> {
-        let barrier = self.end_waiting();
+        let barrier = self.let_go();
         (0..P::LANES)
             .map(|lane| owner_of(lane, section))
             .find_map(|owner| {

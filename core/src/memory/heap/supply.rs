@@ -1,8 +1,8 @@
-//! The chunks that no arena owns.
+//! The chunks that no arena has.
 //!
 //! ```text
 //!          provide            take
-//!  vacant ---------> spare ---------> owned by an arena
+//!  vacant ---------> spare ---------> an arena's
 //!         <---------       <---------
 //!          withdraw           give
 //! ```
@@ -71,6 +71,20 @@ impl<P: HeapPlatform> Supply<P> {
                 Err(error)
             }
         })
+    }
+
+    /// Takes the spare chunks that follow `run`, up to `most` of them.
+    pub(super) fn take_after(
+        &mut self,
+        ground: &Ground<P>,
+        section: Section,
+        run: &Run,
+        most: usize,
+    ) -> Run {
+        let (spare, chunks) = (&mut self.spare[section as usize], ground.geometry.chunks);
+        let len = (run.end..chunks).take(most).take_while(|&chunk| spare.contains(chunk)).count();
+        spare.remove(run.end..run.end + len);
+        run.end..run.end + len
     }
 
     /// Takes back chunks that hold no block and no tag, and that no core has run since a barrier.
