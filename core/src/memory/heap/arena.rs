@@ -3,8 +3,8 @@
 //! An arena owns chunks, and divides them into blocks and holes without regard to their borders.
 //! Neighbouring holes join, and a chunk that falls wholly inside one goes back to the supply.
 //!
-//! A growing arena takes chunks *ahead* of need, as many as it has. So a thread seldom needs the
-//! supply, and goes on publishing while another holds that to have the system provide memory.
+//! A growing arena takes chunks *ahead* of need. So a thread seldom needs the supply, and goes on
+//! publishing while another holds that to have the system provide memory.
 //!
 //! Where fetching is coherent, publishing needs no barrier, provided that no core has run the
 //! address since the last one. So freed code *waits*, and one barrier serves a batch of it.
@@ -30,6 +30,9 @@ pub(super) struct Arena<P: HeapPlatform> {
     chunks: usize,
     /// Taken from the supply, but not yet owned or counted in `chunks`.
     ahead: Run,
+    /// The chunks gained since one was last given back, and the most to take ahead. Arenas that
+    /// only hover would otherwise empty the supply and flood it by turns.
+    growth: usize,
     /// Drafts and published blocks.
     pub(super) blocks: usize,
     /// The sum of their lengths.
@@ -45,6 +48,7 @@ impl<P: HeapPlatform> Arena<P> {
             untagged: 0,
             chunks: 0,
             ahead: 0..0,
+            growth: 0,
             blocks: 0,
             live: 0,
         }
@@ -187,6 +191,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         // SAFETY: this arena's lock is held, and the supply has committed the tags.
         unsafe { ground.ledger.set_owner(run.clone(), Some(self.owner)) };
         self.arena.chunks += run.len();
+        self.arena.growth += run.len();
         Ok(self.joined(ground.geometry.extent_of(&run)))
     }
 
@@ -201,7 +206,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.give_ahead();
         self.heap.supply.with(|supply| {
             let run = supply.take(ground, section, footprint, alignment)?;
-            self.arena.ahead = supply.take_after(ground, section, &run, self.arena.chunks);
+            self.arena.ahead = supply.take_after(ground, section, &run, self.arena.growth);
             Ok(run)
         })
     }
@@ -221,6 +226,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.insert_hole(hole.start..empty.start);
         self.insert_hole(empty.end..hole.end);
         self.arena.chunks -= run.len();
+        self.arena.growth = 0;
         // SAFETY: this arena's lock is held.
         unsafe { ground.ledger.set_owner(run.clone(), None) };
         self.give_ahead();

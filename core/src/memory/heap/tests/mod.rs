@@ -1,6 +1,7 @@
 //! The heap on the fake platform.
 
 mod fork;
+mod lanes;
 mod limits;
 mod model;
 mod visibility;
