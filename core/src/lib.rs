@@ -21,6 +21,7 @@ pub mod connection;
 pub mod memory;
 pub mod platform;
 pub mod ports;
+mod prefetch;
 pub mod runtime;
 mod sync;
 

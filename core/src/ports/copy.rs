@@ -8,6 +8,7 @@
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
+use crate::prefetch::{will_load, will_store};
 use crate::sync::AtomicU32;
 
 pub(super) const WORD: usize = size_of::<u32>();
@@ -103,8 +104,8 @@ fn store_lines(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
 
 #[inline(always)]
 fn look_ahead<F, T>(from: &[F; LINE_BLOCKS], to: &[T; LINE_BLOCKS]) {
-    will_load(ptr::from_ref(from).wrapping_add(LEAD).cast());
-    will_store(ptr::from_ref(to).wrapping_add(LEAD).cast());
+    will_load(ptr::from_ref(from).wrapping_add(LEAD));
+    will_store(ptr::from_ref(to).wrapping_add(LEAD));
 }
 
 /// Loads a word that a port's rules have handed to the reader.
@@ -149,20 +150,6 @@ cfg_select! {
                 );
             }
         }
-
-        /// A hint that the line at `word` will be loaded from.
-        #[inline(always)]
-        pub(super) fn will_load(word: *const AtomicU32) {
-            // SAFETY: a prefetch changes nothing, and never faults.
-            unsafe { asm!("prefetcht0 [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
-        }
-
-        /// A hint that the line at `word` will be stored to.
-        #[inline(always)]
-        pub(super) fn will_store(word: *const AtomicU32) {
-            // SAFETY: as above. A CPU without this prefetch skips it.
-            unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) }
-        }
     }
     _ => {
         #[inline]
@@ -178,12 +165,6 @@ cfg_select! {
                 word.store(u32::from_ne_bytes(*bytes), Relaxed);
             }
         }
-
-        #[inline]
-        pub(super) fn will_load(_word: *const AtomicU32) {}
-
-        #[inline]
-        pub(super) fn will_store(_word: *const AtomicU32) {}
     }
 }
 

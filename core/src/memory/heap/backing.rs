@@ -15,6 +15,7 @@ use super::space::Space;
 use super::{HeapError, HeapOptions, Section, Strategy};
 use crate::memory::reservation::part;
 use crate::platform::{HeapPlatform, PlatformError, Span, Views};
+use crate::prefetch::will_load;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Method {
@@ -239,6 +240,14 @@ impl<P: HeapPlatform> Backing<P> {
             // SAFETY: the chunks are still executable. This makes the traps take effect.
             unsafe { self.platform().sync_instruction_cache(span) };
         }
+    }
+
+    /// A hint that a block at `offset`, of a length not yet known, is about to be written.
+    pub(super) fn prefetch(&self, offset: usize) {
+        const LIKELY_GRANULES: usize = 8;
+        let view = self.alias.as_ref().unwrap_or(&self.main).span.start().as_ptr::<u8>();
+        (0..LIKELY_GRANULES)
+            .for_each(|index| will_load(view.wrapping_add(offset + index * GRANULE)));
     }
 
     pub(super) fn span(&self, extent: &Extent) -> Span {

@@ -12,6 +12,7 @@ use super::holes::HoleId;
 use crate::collections::List;
 use crate::memory::reservation::{Reservation, part};
 use crate::platform::{Platform, PlatformError, Span};
+use crate::prefetch::will_load;
 
 const BYTES_PER_TAG_BYTE: usize = GRANULE / size_of::<u32>();
 const NO_OWNER: u8 = u8::MAX;
@@ -67,12 +68,7 @@ impl<P: Platform> Ledger<P> {
 
     /// A hint that the tag at `offset`, which may be any, is about to be used.
     pub(super) fn prefetch(&self, offset: usize) {
-        let _tag = self.tags.span().start().as_ptr::<u32>().wrapping_add(offset / GRANULE);
-        #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-        // SAFETY: prefetching cannot fault.
-        unsafe {
-            core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(_tag.cast());
-        }
+        will_load(self.tags.span().start().as_ptr::<u32>().wrapping_add(offset / GRANULE));
     }
 
     /// The arena that had the chunk at `offset` a moment ago.

@@ -133,6 +133,11 @@ impl<P: HeapPlatform> Heap<P> {
     /// Takes the right to free the published block at `start`. Of several callers, one gets it.
     pub(super) fn claim(&self, start: usize) -> Option<Live> {
         let owner = self.ground.ledger.owner_at(start)?;
+        // Neither is likely to be in the cache, and the traps must wait for the length in the tag.
+        self.ground.ledger.prefetch(start);
+        if section_of(owner) == Section::Code {
+            self.ground.backing.prefetch(start);
+        }
         let len = self.with_arena(owner, |arena| arena.claim(start))?;
         Some(Live { start: start as u32, len: len as u32 })
     }

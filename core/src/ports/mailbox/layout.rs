@@ -15,7 +15,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use super::{DeviceError, Mask};
 use crate::platform::{Addr, Wiring};
-use crate::ports::copy::{WORD, load_word, will_load};
+use crate::ports::copy::{WORD, load_word};
+use crate::prefetch::will_load;
 use crate::sync::AtomicU32;
 
 /// The variable through which an image finds its ports.
@@ -195,8 +196,8 @@ impl<'a> Buffer<'a> {
     /// A hint that a port's header and first packet will be read.
     #[inline]
     pub(super) fn prefetch(&self, port: usize) {
-        will_load(self.headers.as_ptr().wrapping_add(port).cast());
-        will_load(self.packets.as_ptr().wrapping_add(port * self.geometry.width).cast());
+        will_load(self.headers.as_ptr().wrapping_add(port));
+        will_load(self.packets.as_ptr().wrapping_add(port * self.geometry.width));
     }
 
     /// A port's opcode and active lanes.

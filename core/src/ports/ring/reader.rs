@@ -8,6 +8,7 @@ use super::record::{Gate, Record};
 use super::{RingError, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::wait::{Awaited, wake_sleeper};
+use crate::prefetch;
 use crate::sync::AtomicU32;
 
 pub(super) struct Reader<R> {
@@ -75,8 +76,8 @@ impl<R: Region> Reader<R> {
     #[inline(always)]
     pub(super) fn read_ahead(&self) {
         let ahead = self.ring.lines_ahead(self.position);
-        copy::will_load(ahead);
-        copy::will_load(ahead.wrapping_add(LINE_WORDS));
+        prefetch::will_load(ahead);
+        prefetch::will_load(ahead.wrapping_add(LINE_WORDS));
     }
 
     /// Turns the writer away. What it has sent with success can still be read (R5).

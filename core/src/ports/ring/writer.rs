@@ -7,6 +7,7 @@ use super::record::{Gate, Kind, Record, lines_for, payload_of};
 use super::{RingError, Violation, copy};
 use crate::platform::Doorbell;
 use crate::ports::wait::{Awaited, wake_sleeper};
+use crate::prefetch;
 
 /// The reader starts on a long message once this much of it is written.
 const LONGEST_RECORD: u32 = (32 << 10) / LINE as u32;
@@ -100,8 +101,8 @@ impl<R: Region> Writer<R> {
 
         wake_sleeper(control.reader_asleep, doorbell);
         // That fence waited for the stores, so have the lines of later ones at hand.
-        copy::will_store(ahead);
-        copy::will_store(ahead.wrapping_add(LINE_WORDS));
+        prefetch::will_store(ahead);
+        prefetch::will_store(ahead.wrapping_add(LINE_WORDS));
         // R5. The fence of the wake-up also orders this load after the stamp.
         if control.gate.load(Relaxed) == Gate::OPEN { Ok(()) } else { self.race_for_gate() }
     }
@@ -109,7 +110,7 @@ impl<R: Region> Writer<R> {
     /// Starts to take the next record's line from a reader that polls it, ahead of the record.
     #[inline(always)]
     pub(super) fn will_write(&self) {
-        copy::will_store(self.ring.stamp(self.position));
+        prefetch::will_store(self.ring.stamp(self.position));
     }
 
     /// Tells the reader that no more will come.
