@@ -539,7 +539,7 @@ jitport_status jitport_heap_publish(const struct jitport_heap *heap,
 // address is `JITPORT_ERROR_NOT_LIVE`.
 jitport_status jitport_heap_release(const struct jitport_heap *heap, const void *entry);
 
-// Gives back the few empty chunks that the heap keeps for its next blocks.
+// Gives back the empty chunks that the heap keeps for its next blocks.
 jitport_status jitport_heap_trim(const struct jitport_heap *heap);
 
 // Fills `*info`. A failure leaves it as it was.

@@ -155,7 +155,7 @@ pub unsafe extern "C" fn jitport_heap_release(
     guard(|| Ok(unsafe { required(heap, "heap")?.heap.release(Addr::from_ptr(entry)) }?))
 }
 
-/// Gives back the few empty chunks that the heap keeps for its next blocks.
+/// Gives back the empty chunks that the heap keeps for its next blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_heap_trim(heap: Option<&jitport_heap>) -> jitport_status {
     guard(|| Ok(required(heap, "heap")?.heap.trim()?))

@@ -11,7 +11,7 @@
 
 use core::mem;
 
-use super::geometry::{Alignment, Extent, GRANULE, Run};
+use super::geometry::{Alignment, Extent, GRANULE, LARGE_PAGE, Run};
 use super::holes::{HoleId, Holes};
 use super::ledger::{Owner, Tag, Tags};
 use super::{Heap, HeapError, Section};
@@ -30,8 +30,7 @@ pub(super) struct Arena<P: HeapPlatform> {
     chunks: usize,
     /// Taken from the supply, but not yet owned or counted in `chunks`.
     ahead: Run,
-    /// The chunks gained since one was last given back, and the most to take ahead. Arenas that
-    /// only hover would otherwise empty the supply and flood it by turns.
+    /// The chunks gained since any was last given back.
     growth: usize,
     /// Drafts and published blocks.
     pub(super) blocks: usize,
@@ -155,14 +154,14 @@ impl<P: HeapPlatform> Locked<'_, P> {
         }
     }
 
-    /// Makes all that holds no block fit for reuse, and all whole chunks of it by any arena.
-    pub(super) fn let_go(&mut self) -> Result<(), PlatformError> {
+    /// Gives back what was taken ahead, and takes no more until the arena has grown for a while.
+    pub(super) fn stop_growing(&mut self) {
+        self.arena.growth = 0;
         self.give_ahead();
-        self.end_waiting()
     }
 
     /// Makes the waiting blocks fit for reuse.
-    fn end_waiting(&mut self) -> Result<(), PlatformError> {
+    pub(super) fn end_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
             self.untag_waiting();
             self.heap.platform().sync_cores()?;
@@ -206,7 +205,10 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.give_ahead();
         self.heap.supply.with(|supply| {
             let run = supply.take(ground, section, footprint, alignment)?;
-            self.arena.ahead = supply.take_after(ground, section, &run, self.arena.growth);
+            // Arenas that hover by less than the supply keeps would empty and flood it by turns.
+            if self.arena.growth >= ground.geometry.chunk_at(LARGE_PAGE) {
+                self.arena.ahead = supply.take_after(ground, section, &run);
+            }
             Ok(run)
         })
     }
@@ -226,10 +228,9 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.insert_hole(hole.start..empty.start);
         self.insert_hole(empty.end..hole.end);
         self.arena.chunks -= run.len();
-        self.arena.growth = 0;
         // SAFETY: this arena's lock is held.
         unsafe { ground.ledger.set_owner(run.clone(), None) };
-        self.give_ahead();
+        self.stop_growing();
         self.heap.supply.with(|supply| supply.give(ground, section, run));
     }
 

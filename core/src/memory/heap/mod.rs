@@ -177,7 +177,7 @@ impl<P: HeapPlatform> Heap<P> {
         })
     }
 
-    /// Gives back the few empty chunks that the heap keeps for its next blocks.
+    /// Gives back the empty chunks that the heap keeps for its next blocks.
     ///
     /// # Errors
     ///
@@ -235,9 +235,11 @@ impl<P: HeapPlatform> Heap<P> {
         })
     }
 
+    /// Makes what the arenas hold back fit for reuse.
     fn let_go(&self) -> Result<(), PlatformError> {
-        (0..self.arenas.len() as Owner)
-            .try_for_each(|owner| self.with_arena(owner, |arena| arena.let_go()))
+        let mut owners = 0..self.arenas.len() as Owner;
+        owners.clone().for_each(|owner| self.with_arena(owner, |arena| arena.stop_growing()));
+        owners.try_for_each(|owner| self.with_arena(owner, |arena| arena.end_waiting()))
     }
 }
 

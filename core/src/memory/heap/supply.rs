@@ -19,6 +19,9 @@ use crate::platform::{HeapPlatform, PlatformError};
 /// However small a section is, it may keep this many spare chunks.
 const FEW_SPARES: usize = 2;
 
+/// An arena takes no more than one part in this many of the range ahead of need.
+const SHARE_AHEAD: usize = 512;
+
 pub(super) struct Supply<P: HeapPlatform> {
     vacant: ChunkSet<P>,
     spare: [ChunkSet<P>; Section::ALL.len()],
@@ -73,18 +76,13 @@ impl<P: HeapPlatform> Supply<P> {
         })
     }
 
-    /// Takes the spare chunks that follow `run`, up to `most` of them.
-    pub(super) fn take_after(
-        &mut self,
-        ground: &Ground<P>,
-        section: Section,
-        run: &Run,
-        most: usize,
-    ) -> Run {
+    /// Takes spare chunks that follow `run`, but too few to leave a large gap in the range.
+    pub(super) fn take_after(&mut self, ground: &Ground<P>, section: Section, run: &Run) -> Run {
         let (spare, chunks) = (&mut self.spare[section as usize], ground.geometry.chunks);
-        let len = (run.end..chunks).take(most).take_while(|&chunk| spare.contains(chunk)).count();
-        spare.remove(run.end..run.end + len);
-        run.end..run.end + len
+        let following = (run.end..chunks).take(chunks / SHARE_AHEAD);
+        let after = run.end..run.end + following.take_while(|&chunk| spare.contains(chunk)).count();
+        spare.remove(after.clone());
+        after
     }
 
     /// Takes back chunks that hold no block and no tag, and that no core has run since a barrier.
