@@ -24,16 +24,51 @@ const PAGE: u64 = 4096;
 
 #[derive(Arbitrary, Debug)]
 enum Word {
+    NewestSlab,
     Small(u8),
     Symbol(u8),
     InSlab { slab: u8, page: u8 },
     Any(u64),
 }
 
+/// What follows each address in a call that reads or writes memory.
+#[derive(Clone, Copy)]
+enum Operand {
+    Nothing,
+    Integer { len: usize },
+    Bytes,
+    End,
+}
+
+const ACCESSES: [(names::Renamed, Operand); 13] = [
+    (names::WRITE_UINT8S, Operand::Integer { len: 1 }),
+    (names::WRITE_UINT16S, Operand::Integer { len: 2 }),
+    (names::WRITE_UINT32S, Operand::Integer { len: 4 }),
+    (names::WRITE_UINT64S, Operand::Integer { len: 8 }),
+    (names::WRITE_POINTERS, Operand::Integer { len: 8 }),
+    (names::WRITE_BUFFERS, Operand::Bytes),
+    (names::READ_UINT8S, Operand::Nothing),
+    (names::READ_UINT16S, Operand::Nothing),
+    (names::READ_UINT32S, Operand::Nothing),
+    (names::READ_UINT64S, Operand::Nothing),
+    (names::READ_POINTERS, Operand::Nothing),
+    (names::READ_BUFFERS, Operand::End),
+    (names::READ_STRINGS, Operand::Nothing),
+];
+
+#[derive(Arbitrary, Debug)]
+struct Request {
+    segments: Vec<(u8, Word, u16, Vec<u8>)>,
+    actions: Vec<[(Word, Vec<Word>); 2]>,
+}
+
 #[derive(Arbitrary, Debug)]
 enum Step {
     Reserve(u16),
-    Initialize { segments: Vec<(u8, Word, u16, Vec<u8>)>, actions: Vec<[(Word, Vec<Word>); 2]> },
+    Initialize(Request),
+    Finalize(Request),
+    LoadOnePage { access: u8 },
+    Access { function: u8, places: Vec<(Word, i8, u16)> },
     Deinitialize(Vec<Word>),
     Release(Vec<Word>),
     Call(Word, Vec<Word>),
@@ -58,7 +93,7 @@ impl Loader for Libraries {
 
 struct Controller {
     fake: Fake,
-    steps: std::vec::IntoIter<Step>,
+    steps: VecDeque<Step>,
     unread: VecDeque<u8>,
     symbols: Vec<(Vec<u8>, u64)>,
     slabs: Vec<u64>,
@@ -76,6 +111,7 @@ fn bytes_of(value: impl Encode) -> Vec<u8> {
 impl Controller {
     fn value(&self, word: &Word) -> u64 {
         match *word {
+            Word::NewestSlab => *self.slabs.last().unwrap(),
             Word::Small(value) => value.into(),
             Word::Symbol(index) => self.symbols[usize::from(index) % self.symbols.len()].1,
             Word::InSlab { slab, page } => {
@@ -96,33 +132,62 @@ impl Controller {
         self.unread.extend(payload);
     }
 
-    fn call_memory_manager(&mut self, name: [&str; 2], args: &[u8]) {
-        let find = |name: &str| self.symbols.iter().find(|it| it.0 == name.as_bytes()).unwrap().1;
-        let (function, instance) = (find(name[0]), find(names::MEMORY_INSTANCE[0]));
+    fn find(&self, name: &str) -> u64 {
+        self.symbols.iter().find(|it| it.0 == name.as_bytes()).unwrap().1
+    }
+
+    fn call_memory_manager(&mut self, name: &str, args: &[u8]) {
+        let (function, instance) = (self.find(name), self.find(names::MEMORY_INSTANCE[0]));
         self.send(3, 0, function, &[&instance.to_le_bytes(), args].concat());
+    }
+
+    fn request(&mut self, name: &str, Request { segments, actions }: &Request) {
+        let segments = segments.iter().map(|(flags, start, len, content)| {
+            (flags % 17, self.value(start), u64::from(len % 9000), content)
+        });
+        let action = |(function, args): &(_, Vec<_>)| (self.value(function), self.packed(args));
+        let actions = actions.iter().map(|[finalize, dealloc]| (action(finalize), action(dealloc)));
+        self.call_memory_manager(name, &bytes_of((SeqOf(segments), SeqOf(actions))));
+    }
+
+    /// The fuzzer seldom finds these two steps by itself, and an access needs both before it.
+    fn load_one_page(&mut self, access: u8) {
+        let segments = vec![(access, Word::NewestSlab, PAGE as u16, b"text".to_vec())];
+        self.steps.push_front(Step::Initialize(Request { segments, actions: Vec::new() }));
+        self.play(Step::Reserve(PAGE as u16));
+    }
+
+    /// Each place is a little off its word, so that some straddle two pages.
+    fn access(&mut self, function: u8, places: &[(Word, i8, u16)]) {
+        let (name, operand) = ACCESSES[usize::from(function) % ACCESSES.len()];
+        let mut args = bytes_of(places.len() as u64);
+        for &(ref near, offset, number) in places {
+            let start = self.value(near).wrapping_add_signed(offset.into());
+            args.extend(bytes_of(start));
+            args.extend(match operand {
+                Operand::Nothing => Vec::new(),
+                Operand::Integer { len } => u64::from(number).to_le_bytes()[..len].to_vec(),
+                Operand::Bytes => bytes_of(vec![1_u8; usize::from(number % 9000)]),
+                Operand::End => bytes_of(start.wrapping_add(number.into())),
+            });
+        }
+        self.send(3, 1, self.find(name.released), &args);
     }
 
     fn play(&mut self, step: Step) {
         let list = |words: &[Word]| bytes_of(SeqOf(words.iter().map(|word| self.value(word))));
         match step {
             Step::Reserve(len) => {
-                self.call_memory_manager(names::RESERVE, &bytes_of(u64::from(len)))
+                self.call_memory_manager(names::RESERVE[0], &bytes_of(u64::from(len)))
             }
-            Step::Initialize { segments, actions } => {
-                let segments = segments.iter().map(|(flags, start, len, content)| {
-                    (flags % 17, self.value(start), u64::from(len % 9000), content)
-                });
-                let action =
-                    |(function, args): &(_, Vec<_>)| (self.value(function), self.packed(args));
-                let actions =
-                    actions.iter().map(|[finalize, dealloc]| (action(finalize), action(dealloc)));
-                self.call_memory_manager(
-                    names::INITIALIZE,
-                    &bytes_of((SeqOf(segments), SeqOf(actions))),
-                );
+            Step::Initialize(request) => self.request(names::INITIALIZE[0], &request),
+            Step::Finalize(request) => self.request(names::FINALIZE, &request),
+            Step::LoadOnePage { access } => self.load_one_page(access),
+            Step::Access { function, places } => self.access(function, &places),
+            Step::Deinitialize(keys) => {
+                self.call_memory_manager(names::DEINITIALIZE[0], &list(&keys))
             }
-            Step::Deinitialize(keys) => self.call_memory_manager(names::DEINITIALIZE, &list(&keys)),
-            Step::Release(bases) => self.call_memory_manager(names::RELEASE, &list(&bases)),
+            Step::Release(bases) => self.call_memory_manager(names::RELEASE[0], &list(&bases)),
             Step::Call(function, args) => {
                 self.send(3, 1, self.value(&function), &self.packed(&args))
             }
@@ -150,7 +215,7 @@ impl Channel for &mut Controller {
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Infallible> {
         while self.unread.is_empty()
-            && let Some(step) = self.steps.next()
+            && let Some(step) = self.steps.pop_front()
         {
             self.play(step);
         }
@@ -194,7 +259,7 @@ fuzz_target!(|steps: Vec<Step>| {
 
     let mut controller = Controller {
         fake: fake.clone(),
-        steps: steps.into_iter(),
+        steps: steps.into(),
         unread: VecDeque::new(),
         symbols: Vec::new(),
         slabs: vec![0],
