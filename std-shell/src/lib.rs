@@ -22,6 +22,8 @@ pub mod buffer;
 #[cfg(target_os = "linux")]
 pub mod controller;
 #[cfg(target_os = "linux")]
+mod deadline;
+#[cfg(target_os = "linux")]
 pub mod device;
 #[cfg(target_os = "linux")]
 mod dispatch;

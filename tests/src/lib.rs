@@ -10,6 +10,7 @@
 //! | [`emulator`] | starts programs that were built for another CPU |
 //! | [`sanitizer`] | rules out what cannot hold under a sanitizer |
 //! | [`process`] | runs child processes under a watchdog |
+//! | [`habits`] | closes descriptors and sends signals, as real programs do |
 //! | [`policy`] | hardens a child |
 //! | [`transcript`] | reads a child's output while it runs |
 //! | [`perf`] | profiles a child |
@@ -24,6 +25,7 @@ pub mod c_device;
 pub mod c_library;
 pub mod driver;
 pub mod emulator;
+pub mod habits;
 pub mod harness;
 pub mod perf;
 pub mod policy;

@@ -34,6 +34,8 @@ pub const LLVM_EXECUTOR: Tool = Tool::llvm("llvm-jitlink-executor", 22, "llvm").
 pub const GCC: Tool = Tool::program("gcc", "gcc").native();
 /// The debugger.
 pub const GDB: Tool = Tool::program("gdb", "gdb").native();
+/// The checker that translates the code which it runs.
+pub const VALGRIND: Tool = Tool::program("valgrind", "valgrind").native();
 
 /// A program that may or may not be installed.
 #[derive(Clone, Copy, Debug)]
@@ -139,6 +141,14 @@ pub fn llvm_libunwind() -> Result<PathBuf, Missing> {
     emulator::rule_out("LLVM's libunwind")?;
     existing("/usr/lib/llvm-19/lib/libunwind.so.1")
         .ok_or_else(|| Missing::new("LLVM's libunwind", "libunwind-19"))
+}
+
+/// LLVM 14's unwinder, which Debian 12 installs by default.
+pub fn old_llvm_libunwind() -> Result<PathBuf, Missing> {
+    emulator::rule_out("LLVM's libunwind")?;
+    env::var_os("JITPORT_LIBUNWIND_14")
+        .and_then(existing)
+        .ok_or_else(|| Missing::because("JITPORT_LIBUNWIND_14 names no file; source .ci/install"))
 }
 
 /// A file on [`CLANG`]'s library path, from the Debian package `package`.

@@ -27,7 +27,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 
 #[cfg(target_os = "linux")]
-pub(crate) use host::{above_standard_streams, check_file_size, memory_limit, refused};
+pub(crate) use host::{
+    Descriptor, Waker, above_standard_streams, check_file_size, memory_limit, refused,
+};
 pub use thread::OsThread;
 #[cfg(target_os = "linux")]
 pub(crate) use unix::{generation, protection};

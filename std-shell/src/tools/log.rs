@@ -19,7 +19,7 @@ pub(super) struct Log {
 impl Log {
     /// `file` is open for appending.
     pub(super) fn new(file: File) -> io::Result<Self> {
-        let file = File::from(above_standard_streams(file.into()).map_err(io::Error::other)?);
+        let file = File::from(above_standard_streams(file.into())?);
         let len = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
         Ok(Self { file: ManuallyDrop::new(file), len, writer: process::id() })
     }

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsRawFd, OwnedFd};
 
 use jitport_core::platform::PlatformError;
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::refused;
+use super::{above_standard_streams, refused};
 
 /// Refuses a file of `len` bytes if the kernel would answer it with `SIGXFSZ`.
 pub(crate) fn check_file_size(len: usize) -> Result<(), PlatformError> {
@@ -26,16 +25,9 @@ pub(super) fn memory_file(contents: &[u8]) -> Result<File, PlatformError> {
     // Kernels before 6.3 do not know it.
     let file = memfd_create(c"jitport", MemfdFlags::CLOEXEC | MemfdFlags::NOEXEC_SEAL)
         .or_else(|_| memfd_create(c"jitport", MemfdFlags::CLOEXEC));
-    let mut file = File::from(above_standard_streams(file.map_err(refused("memfd_create"))?)?);
+    let file = above_standard_streams(file.map_err(refused("memfd_create"))?);
+    let mut file = File::from(file.map_err(refused("fcntl"))?);
     file.write_all(contents)
         .map_err(|error| refused("write")(Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
     Ok(file)
-}
-
-/// Where a standard stream is closed, a new file takes its number, and with it all that is printed.
-pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, PlatformError> {
-    if file.as_raw_fd() > libc::STDERR_FILENO {
-        return Ok(file);
-    }
-    fcntl_dupfd_cloexec(&file, libc::STDERR_FILENO + 1).map_err(refused("fcntl"))
 }

@@ -1,5 +1,6 @@
 //! Linux: second views of a memory file, behind a protection key where there is one.
 
+mod descriptor;
 mod error;
 mod file;
 mod key;
@@ -7,9 +8,10 @@ mod pages;
 mod probe;
 mod views;
 
+pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
 pub(crate) use error::{memory_limit, refused};
-pub(crate) use file::{above_standard_streams, check_file_size};
+pub(crate) use file::check_file_size;
 
 use super::Os;
 

@@ -1,0 +1,187 @@
+//! Descriptors that jitport keeps in someone else's process.
+//!
+//! A program may close any descriptor, as daemons do with `closefrom`, and the next file that it
+//! opens then gets the same number. So a [`Descriptor`] remembers which file it is, and checks that
+//! before each use and before closing.
+//!
+//! Another thread could still close and reopen the number between the check and the use. Writers
+//! therefore prefer sockets and `send`, which a regular file refuses.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use libc::c_int;
+use rustix::fs::{FileType, fstat};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+/// An owned descriptor that the program may close without telling us.
+#[derive(Debug)]
+pub(crate) struct Descriptor {
+    number: RawFd,
+    identity: Identity,
+}
+
+impl Descriptor {
+    /// Takes `file` over, and moves it if it has the number of a standard stream.
+    pub(crate) fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
+        let file = above_standard_streams(file.into())?;
+        if Identity::of(file.as_fd())?.mark.is_some() {
+            set_mark(file.as_fd());
+        }
+        Ok(Self { identity: Identity::of(file.as_fd())?, number: file.into_raw_fd() })
+    }
+
+    /// The descriptor, or an error if the program has closed it. This costs a system call. Ask
+    /// again after anything that waits.
+    pub(crate) fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        // SAFETY: a number that is closed, or is another file's, only fails the comparison.
+        let file = unsafe { BorrowedFd::borrow_raw(self.number) };
+        if Identity::of(file) == Ok(self.identity) {
+            return Ok(file);
+        }
+        Err(io::Error::other(LostDescriptor(self.number)))
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        if self.get().is_ok() {
+            // SAFETY: it is still the file that `new` took over.
+            drop(unsafe { OwnedFd::from_raw_fd(self.number) });
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the program has closed descriptor {0}, which belonged to jitport")]
+struct LostDescriptor(RawFd);
+
+/// What tells one open file from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Identity {
+    device: u64,
+    inode: u64,
+    /// The inode is enough for a socket or a pipe. But all epoll sets share one, and the program
+    /// may open the same regular file as we did.
+    mark: Option<c_int>,
+}
+
+impl Identity {
+    fn of(file: BorrowedFd<'_>) -> Result<Self, Errno> {
+        use FileType::{CharacterDevice, Fifo, Socket};
+        let status = fstat(file)?;
+        let kind = FileType::from_raw_mode(status.st_mode);
+        // SAFETY: this only reads a setting.
+        let mark = || unsafe { libc::fcntl(file.as_raw_fd(), F_GETSIG) };
+        let mark = (!matches!(kind, Socket | Fifo | CharacterDevice)).then(mark);
+        Ok(Self { device: status.st_dev, inode: status.st_ino, mark })
+    }
+}
+
+// The `libc` crate lacks these two.
+const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
+
+/// Marks an open file by choosing its signal for asynchronous I/O, which is never switched on.
+/// The marks rotate, so that a lost descriptor is also told from our own next one.
+fn set_mark(file: BorrowedFd<'_>) {
+    static NEXT: AtomicU8 = AtomicU8::new(0);
+    let signal = c_int::from(NEXT.fetch_add(1, Ordering::Relaxed) % 64) + 1;
+    // SAFETY: the setting has no effect without `O_ASYNC`. If it is refused, the inode must do.
+    unsafe { libc::fcntl(file.as_raw_fd(), F_SETSIG, signal) };
+}
+
+/// Where a standard stream is closed, a new file takes its number, and with it all that is printed.
+pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
+    if file.as_raw_fd() > libc::STDERR_FILENO {
+        return Ok(file);
+    }
+    fcntl_dupfd_cloexec(&file, libc::STDERR_FILENO + 1)
+}
+
+/// Wakes a thread that waits in `poll`. It is a socket pair, since an eventfd needs `write`.
+#[derive(Debug)]
+pub(crate) struct Waker {
+    sender: Descriptor,
+    receiver: Descriptor,
+}
+
+impl Waker {
+    pub(crate) fn new() -> io::Result<Self> {
+        let (sender, receiver) = UnixStream::pair()?;
+        Ok(Self { sender: Descriptor::new(sender)?, receiver: Descriptor::new(receiver)? })
+    }
+
+    /// Makes [`receiver`](Self::receiver) readable. Closing the sender does so too, so a waiting
+    /// thread also wakes when the program closes every descriptor.
+    pub(crate) fn wake(&self) {
+        if let Ok(sender) = self.sender.get() {
+            // A socket that is full is readable already.
+            let _ = send(sender, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+
+    /// What to poll.
+    pub(crate) fn receiver(&self) -> io::Result<BorrowedFd<'_>> {
+        self.sender.get()?;
+        self.receiver.get()
+    }
+
+    /// Makes the receiver unreadable until the next [`wake`](Self::wake).
+    pub(crate) fn clear(&self) -> io::Result<()> {
+        let receiver = self.receiver()?;
+        while matches!(recv(receiver, &mut [0; 64], RecvFlags::DONTWAIT), Ok((64, _))) {}
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use rustix::event::epoll;
+    use rustix::io::{dup2, fcntl_getfd};
+
+    use super::*;
+
+    /// Gives the descriptor's number to `other`, as closing it and opening a file would.
+    fn replace(descriptor: &Descriptor, other: impl AsFd) -> OwnedFd {
+        // SAFETY: the descriptor is about to be lost, so it will not close the number.
+        let mut number = unsafe { OwnedFd::from_raw_fd(descriptor.number) };
+        dup2(other, &mut number).unwrap();
+        number
+    }
+
+    #[test]
+    fn a_number_that_another_file_has_taken_is_neither_used_nor_closed() {
+        let kinds: [fn() -> OwnedFd; 4] = [
+            || UnixStream::pair().unwrap().0.into(),
+            || io::pipe().unwrap().1.into(),
+            || epoll::create(epoll::CreateFlags::CLOEXEC).unwrap(),
+            || File::open("/").unwrap().into(),
+        ];
+        for open in kinds {
+            let ours = Descriptor::new(open()).unwrap();
+            assert!(ours.get().is_ok());
+            let theirs = replace(&ours, open());
+            assert!(ours.get().unwrap_err().to_string().contains("has closed descriptor"));
+            drop(ours);
+            assert!(fcntl_getfd(&theirs).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_waker_is_readable_from_a_wake_until_it_is_cleared() {
+        let waker = Waker::new().unwrap();
+        let peek = RecvFlags::DONTWAIT | RecvFlags::PEEK;
+        let is_readable = || recv(waker.receiver().unwrap(), &mut [0], peek).is_ok();
+        assert!(!is_readable());
+        (0..1000).for_each(|_| waker.wake());
+        assert!(is_readable());
+        waker.clear().unwrap();
+        assert!(!is_readable());
+    }
+}
