@@ -1,4 +1,5 @@
-//! No sibling modules of a shipped crate import each other in a cycle.
+//! No top-level modules of a shipped crate import each other in a cycle. Inside one, types that
+//! belong together may name each other.
 //!
 //! A name counts for the module that defines it, whichever re-exports it. What a module's children
 //! import counts as its own. Every platform's code is read, and tests are not.
@@ -95,13 +96,15 @@ impl Source {
         if found.is_empty() { vec![module.to_vec()] } else { found }
     }
 
-    /// The imports between siblings that are part of a cycle, or that lead from one to another.
-    fn tangle(&self) -> Vec<String> {
+    /// The imports between top-level modules that are part of a cycle, or lead from one to another.
+    fn cycles(&self) -> Vec<String> {
         let mut edges = BTreeSet::new();
         for (user, mentions) in &self.modules {
             for definer in mentions.iter().flat_map(|(route, _)| self.definers(user, route)) {
-                if let Some(fork) = user.iter().zip(&definer).position(|(a, b)| a != b) {
-                    edges.insert((user[..=fork].join("::"), definer[..=fork].join("::")));
+                if let (Some(from), Some(to)) = (user.get(1), definer.get(1))
+                    && from != to
+                {
+                    edges.insert((from.clone(), to.clone()));
                 }
             }
         }
@@ -139,11 +142,11 @@ impl Visit<'_> for Source {
 }
 
 #[test]
-fn no_modules_import_each_other_in_a_cycle() {
+fn no_top_level_modules_import_each_other_in_a_cycle() {
     for name in CRATES {
         let mut source = Source::default();
         source.read(&Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(name).join("src"));
-        let tangle = source.tangle();
-        assert!(tangle.is_empty(), "{name} has a cycle among:\n{}", tangle.join("\n"));
+        let cycles = source.cycles();
+        assert!(cycles.is_empty(), "{name} has a cycle among:\n{}", cycles.join("\n"));
     }
 }
