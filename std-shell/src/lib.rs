@@ -31,6 +31,8 @@ mod dispatch;
 pub mod executor;
 #[cfg(target_os = "linux")]
 mod extension;
+#[cfg(target_os = "linux")]
+mod fork_locks;
 pub mod heap;
 mod os;
 #[cfg(target_os = "linux")]

@@ -105,7 +105,7 @@ impl jitport_device_server_options {
     ///
     /// C1, for the directory.
     unsafe fn libc(&self) -> Result<Libc> {
-        let (mut libc, context) = (Libc::new(), Context::new(self.context));
+        let (mut libc, context) = (Libc::new().c_stdin(), Context::new(self.context));
         // SAFETY: the caller's promise.
         if let Some(directory) = unsafe { c_string(self.directory) } {
             let paths = Paths::beneath(OsStr::from_bytes(directory.to_bytes())).map_err(|error| {

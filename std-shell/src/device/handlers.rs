@@ -1,6 +1,6 @@
 //! A server's handlers and log, which outlast its thread and may be lent to liboffload's.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
@@ -12,15 +12,17 @@ use std::{future, mem, ptr};
 use jitport_core::ports::{Chain, mailbox};
 
 use super::blocking::Napper;
-use super::threads::lock;
 use super::{
     Device, DeviceError, Event, EventKind, Exchange, Handled, Handler, Image, ImageId, Options,
 };
+use crate::fork_locks::locked;
 use crate::{Addr, Os};
 
 thread_local! {
     /// The servers that this thread is inside: it runs their handlers, or calls an image for them.
     static ENTERED: RefCell<Vec<Addr>> = const { RefCell::new(Vec::new()) };
+    /// Whether this thread runs the exit handlers for a handler, and so is inside every server.
+    pub(super) static IS_EXITING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Marks this thread as inside a server, until it is dropped.
@@ -44,11 +46,15 @@ pub(super) struct Shared {
 impl Shared {
     /// A server with all the handlers so far, which this thread runs for the rest of its life.
     pub(super) fn build(self: Arc<Self>) -> Result<Core, DeviceError> {
-        let mut handlers = lock(&self.handlers).clone();
+        let mut handlers = self.handlers();
         mem::forget(self.enter());
         let mut core = Core::new(&Os, self.options.limits, move |event| self.log(event))?;
         handlers.iter_mut().try_for_each(|handler| handler.install(&mut core))?;
         Ok(core)
+    }
+
+    pub(super) fn handlers(&self) -> Chain<Registered> {
+        locked(&self.handlers, |handlers| handlers.clone())
     }
 
     pub(super) fn enter(&self) -> Entered {
@@ -58,7 +64,9 @@ impl Shared {
     }
 
     pub(super) fn is_entered(&self) -> bool {
-        ENTERED.try_with(|entered| entered.borrow().contains(&Addr::from_ptr(self))) == Ok(true)
+        IS_EXITING.get()
+            || ENTERED.try_with(|entered| entered.borrow().contains(&Addr::from_ptr(self)))
+                == Ok(true)
     }
 
     pub(super) fn log(&self, event: Event<'_>) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use jitport_core::platform::{Addr, Image};
 
-use super::per_process::PerProcess;
+use crate::fork_locks::PerProcess;
 
 /// An address space, and where a client is in it.
 type Client = (Addr, Addr);

@@ -13,9 +13,8 @@ use std::sync::{Arc, Weak};
 use jitport_core::ports::mailbox::{CallbackFn, UNHANDLED, answer_callback};
 
 use super::handlers::Shared;
-use super::per_process::PerProcess;
-use super::threads::lock;
 use super::{Event, StallError};
+use crate::fork_locks::PerProcess;
 
 static LENDERS: PerProcess<Vec<Weak<Lent>>> = PerProcess::for_static(Vec::new());
 
@@ -73,7 +72,7 @@ unsafe extern "C" fn callback(port: *mut c_void, _width: u32) -> u32 {
     for lent in lenders.iter().filter_map(Weak::upgrade) {
         let (shared, _entered) = (&lent.shared, lent.shared.enter());
         let (limits, log) = (shared.options.limits, &|event: Event<'_>| shared.log(event));
-        let mut handlers = lock(&shared.handlers).clone();
+        let mut handlers = shared.handlers();
         for handler in handlers.iter_mut() {
             // SAFETY: the port is liboffload's, and the handlers before have left it alone.
             match unsafe { answer_callback(port, limits, log, |it| handler.handle_blocking(it)) } {

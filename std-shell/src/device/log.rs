@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::io::Write;
 use std::mem;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use jitport_core::ports::mailbox::Event;
 
 use super::console::HostOutput;
-use super::threads::{lock, now};
+use super::threads::now;
+use crate::fork_locks::PerProcess;
 
 const LINES_PER_PERIOD: u32 = 10;
 const PERIOD: Duration = Duration::from_secs(1);
@@ -21,9 +21,9 @@ pub(super) fn print(message: impl Display) {
 }
 
 pub(super) fn to_stderr() -> impl Fn(Event<'_>) + Send + Sync {
-    let throttle = Mutex::new(Throttle::default());
+    let throttle = PerProcess::<Throttle>::default();
     move |event| {
-        let skipped = lock(&throttle).admit(now());
+        let skipped = throttle.lock().admit(now());
         match skipped {
             None => {}
             Some(0) => print(event),

@@ -46,7 +46,6 @@ mod libc;
 mod liboffload;
 mod log;
 mod options;
-mod per_process;
 mod sanitizers;
 mod server;
 mod threads;

@@ -2,13 +2,12 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::Mutex;
 
 use jitport_core::platform::{Addr, Device};
 use jitport_core::ports::mailbox::sanitizer::{Check, Finding, Peer};
 
-use super::threads::lock;
 use super::{Exchange, Handled, Handler, ImageId, log};
+use crate::fork_locks::PerProcess;
 
 /// The most places that are remembered. Findings at further ones are printed each time.
 const REMEMBERED: usize = 1 << 16;
@@ -23,7 +22,7 @@ type OnFinding = dyn Fn(Option<ImageId>, &Finding) + Send + Sync;
 #[must_use]
 pub struct Sanitizers {
     on_finding: Option<Box<OnFinding>>,
-    printed: Mutex<HashSet<(Option<ImageId>, Place)>>,
+    printed: PerProcess<HashSet<(Option<ImageId>, Place)>>,
 }
 
 /// What makes findings the same bug, whatever their values and threads.
@@ -36,7 +35,7 @@ enum Place {
 impl Sanitizers {
     /// The defaults.
     pub fn new() -> Self {
-        Self { on_finding: None, printed: Mutex::default() }
+        Self { on_finding: None, printed: PerProcess::default() }
     }
 
     /// Prints nothing, and calls `handler` on the server's thread with every lane's finding,
@@ -66,7 +65,7 @@ impl Sanitizers {
             }
             _ => return true,
         };
-        let (key, mut printed) = ((image, place), lock(&self.printed));
+        let (key, mut printed) = ((image, place), self.printed.lock());
         if printed.len() < REMEMBERED { printed.insert(key) } else { !printed.contains(&key) }
     }
 }
@@ -87,7 +86,7 @@ impl Handler for Sanitizers {
     }
 
     fn detached(&self, image: ImageId, _: &dyn Device) {
-        lock(&self.printed).retain(|(of, _)| *of != Some(image));
+        self.printed.lock().retain(|(of, _)| *of != Some(image));
     }
 }
 

@@ -10,11 +10,11 @@ use jitport_core::ports::mailbox::Mailbox;
 use super::handlers::{Entered, Registered, Shared};
 use super::lease::Lease;
 use super::liboffload::Loan;
-use super::per_process::PerProcess;
-use super::threads::lock;
 use super::worker::Worker;
 use super::{DeviceError, Handler, Image, ImageId, Options};
 use crate::Os;
+use crate::fork_locks::PerProcess;
+use crate::fork_locks::locked;
 
 /// Serves any number of images, on any number of devices, from one thread.
 ///
@@ -84,12 +84,11 @@ impl Server {
         handler: Arc<impl Handler + Send + Sync + 'static>,
     ) -> Result<(), DeviceError> {
         let (_entered, state) = self.state()?;
-        let (handler, mut handlers) =
-            (Registered::new(handler), lock(&self.shared.handlers).clone());
+        let (handler, mut handlers) = (Registered::new(handler), self.shared.handlers());
         if let (true, State::Running(running)) = (handlers.push_once(handler.clone())?, &*state) {
             running.worker.ask(move |core, _| handler.install(core))?;
         }
-        *lock(&self.shared.handlers) = handlers;
+        locked(&self.shared.handlers, |list| *list = handlers);
         Ok(())
     }
 

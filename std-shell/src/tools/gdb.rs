@@ -15,7 +15,8 @@ use std::sync::{Arc, Mutex};
 
 use jitport_core::platform::Span;
 
-use super::{elf, locked};
+use super::elf;
+use crate::fork_locks::locked;
 
 const ADDED: u32 = 1;
 const REMOVED: u32 = 2;

@@ -15,9 +15,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::fields::{Fields, MACHINE};
-use super::locked;
 use super::log::{Log, failed};
 use crate::Os;
+use crate::fork_locks::locked;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
 const VERSION: u32 = 1;
@@ -45,8 +45,9 @@ pub(crate) fn with<R>(change: impl FnOnce(&mut Option<Dump>) -> R) -> R {
     })
 }
 
-/// Starts the dump, unless it has been.
+/// Starts a dump, unless there is one that the program has not closed.
 pub(crate) fn started(dump: &mut Option<Dump>) -> io::Result<&mut Dump> {
+    dump.take_if(|dump| dump.log.descriptor().is_err());
     match dump {
         Some(dump) => Ok(dump),
         None => Ok(dump.insert(Dump::create()?)),
@@ -86,9 +87,10 @@ impl Dump {
         dump.log.append(&Fields::default().u32s(&header).u64s(&[time, 0]).0)?;
 
         let (len, code) = (Os.page_size(), ProtFlags::READ | ProtFlags::EXEC);
+        let file = dump.log.descriptor()?;
         // SAFETY: the kernel picks the address, and the mapping is never used. It stays, so that
         // a perf that attaches later sees it too.
-        unsafe { mm::mmap(ptr::null_mut(), len, code, MapFlags::PRIVATE, dump.log.file(), 0)? };
+        unsafe { mm::mmap(ptr::null_mut(), len, code, MapFlags::PRIVATE, file, 0)? };
         Ok(dump)
     }
 

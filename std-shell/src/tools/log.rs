@@ -2,16 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::mem::ManuallyDrop;
+use std::os::fd::BorrowedFd;
 use std::process;
 
 use jitport_core::platform::PlatformError;
 use rustix::io::Errno;
 
-use crate::os::{above_standard_streams, check_file_size, refused};
+use crate::os::{Descriptor, check_file_size, refused};
 
 pub(super) struct Log {
-    file: ManuallyDrop<File>,
+    file: Descriptor,
     len: usize,
     writer: u32,
 }
@@ -19,9 +19,8 @@ pub(super) struct Log {
 impl Log {
     /// `file` is open for appending.
     pub(super) fn new(file: File) -> io::Result<Self> {
-        let file = File::from(above_standard_streams(file.into())?);
         let len = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
-        Ok(Self { file: ManuallyDrop::new(file), len, writer: process::id() })
+        Ok(Self { file: Descriptor::new(file)?, len, writer: process::id() })
     }
 
     /// The process that opened it.
@@ -38,29 +37,22 @@ impl Log {
         self.len
     }
 
-    pub(super) fn file(&self) -> &File {
-        &self.file
+    /// Fails if the program has closed it.
+    pub(super) fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
+        self.file.get()
     }
 
     /// Adds all of `record` or none, since half of one would spoil those that follow.
     pub(super) fn append(&mut self, record: &[u8]) -> io::Result<()> {
-        // Another JIT in this process may write to the same file.
-        let before = self.file.metadata()?.len();
-        let len = usize::try_from(before).map_err(io::Error::other)? + record.len();
-        check_file_size(len).map_err(io::Error::other)?;
-        self.file.write_all(record).inspect_err(|_| drop(self.file.set_len(before)))?;
-        self.len = len;
+        self.len = self.file.with_file(|mut file| {
+            // Another JIT in this process may write to the same file.
+            let before = file.metadata()?.len();
+            let len = usize::try_from(before).map_err(io::Error::other)? + record.len();
+            check_file_size(len).map_err(io::Error::other)?;
+            file.write_all(record).inspect_err(|_| drop(file.set_len(before)))?;
+            Ok(len)
+        })?;
         Ok(())
-    }
-}
-
-impl Drop for Log {
-    fn drop(&mut self) {
-        // A forked daemon closes all that it inherited, and then the number is someone else's.
-        if !self.is_inherited() {
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.file) };
-        }
     }
 }
 

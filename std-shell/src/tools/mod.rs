@@ -26,15 +26,12 @@ mod perf_map;
 mod table;
 pub(crate) mod unwinder;
 
-use std::sync::Mutex;
 use std::{fmt, slice};
 
 use jitport_core::Escaped;
-use jitport_core::platform::{Lanes, PlatformError, Span};
+use jitport_core::platform::{PlatformError, Span};
 pub use jitport_core::runtime::{Listing, Observer};
 
-use crate::Os;
-use crate::os::lock;
 use table::UnwindTable;
 
 /// Which tools hear of each function. All are off at first.
@@ -139,13 +136,4 @@ pub(crate) unsafe fn bytes_of<'a>(span: Span) -> &'a [u8] {
         // SAFETY: the caller's promise.
         len => unsafe { slice::from_raw_parts(span.start().as_ptr(), len) },
     }
-}
-
-/// Holds forks off during `operation`, so that no child inherits a lock that it takes.
-fn between_forks<R>(operation: impl FnOnce() -> R) -> R {
-    Os.enter(|_| operation())
-}
-
-fn locked<T, R>(mutex: &Mutex<T>, change: impl FnOnce(&mut T) -> R) -> R {
-    between_forks(|| change(&mut lock(mutex)))
 }

@@ -9,8 +9,8 @@ use std::sync::Mutex;
 use jitport_core::platform::{PlatformError, Span};
 use rustix::process::geteuid;
 
-use super::locked;
 use super::log::{Log, failed};
+use crate::fork_locks::locked;
 
 static MAP: Mutex<Option<Log>> = Mutex::new(None);
 
@@ -18,9 +18,9 @@ static MAP: Mutex<Option<Log>> = Mutex::new(None);
 pub(super) fn add(name: &str, code: Span) -> Result<(), PlatformError> {
     let line = format!("{:x} {:x} {name}\n", code.start().get(), code.len());
     let append = |map: &mut Option<Log>| match map {
-        Some(map) if !map.is_inherited() => map.append(line.as_bytes()),
+        Some(map) if !map.is_inherited() && map.descriptor().is_ok() => map.append(line.as_bytes()),
         _ => {
-            let own = start(map.as_ref())?;
+            let own = start(map.as_ref().filter(|map| map.is_inherited()))?;
             map.insert(own).append(line.as_bytes())
         }
     };

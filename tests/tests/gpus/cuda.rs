@@ -29,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_kernel_notices_a_wrong_answer,
         a_context_of_the_programs_is_neither_retained_nor_left_current,
         each_call_may_fail_and_nothing_leaks,
+        a_forked_child_never_calls_its_parents_driver,
     ]
 }
 
@@ -203,5 +204,26 @@ fn each_call_may_fail_and_nothing_leaks() -> Outcome {
     });
     assert_eq!(failed, cuda_functions().collect());
     assert_eq!(c!(rig.mock, mock_depth() -> i32), 0);
+    Ok(())
+}
+
+fn a_forked_child_never_calls_its_parents_driver() -> Outcome {
+    let rig = Rig::new()?;
+    let context = rig.context(0);
+    context.allocate(SLAB).unwrap();
+    let (held, mut status) = (rig.mock.held(), 0);
+    let mock_held: extern "C" fn() -> i32 = rig.mock.function("mock_held");
+    // SAFETY: the child uses only `malloc`, jitport and its own copy of the mock.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let is_refused =
+                context.allocate(SLAB).is_err_and(|it| it.to_string().contains("fork"));
+            drop(context);
+            libc::_exit((!is_refused || mock_held() != held).into());
+        }
+        libc::waitpid(child, &raw mut status, 0);
+    }
+    assert_eq!(status, 0);
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Standard input, which may be long in coming.
 
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::sync::mpsc;
 use std::thread;
@@ -20,17 +21,22 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]
 }
 
-/// Gives one of its pieces to each read.
-struct Pieces(std::vec::IntoIter<io::Result<&'static str>>);
+/// No read goes past the end of one of its pieces.
+struct Pieces(VecDeque<io::Result<&'static str>>);
 
 impl Read for Pieces {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.next().expect("no read beyond what the device asks for")?.as_bytes().read(buffer)
+        let piece = self.0.pop_front().expect("no read beyond what the device asks for")?;
+        let len = piece.as_bytes().read(buffer)?;
+        if len < piece.len() {
+            self.0.push_front(Ok(&piece[len..]));
+        }
+        Ok(len)
     }
 }
 
 fn reading(pieces: impl Into<Vec<io::Result<&'static str>>>) -> Rig {
-    Rig::new(|libc| libc.stdin(Pieces(pieces.into().into_iter())))
+    Rig::new(|libc| libc.stdin(Pieces(pieces.into().into())))
 }
 
 fn lanes_take_lines_in_turn() -> Outcome {

@@ -9,6 +9,7 @@ use crate::formats::Call;
 pub(crate) const NOOP: u32 = 0;
 pub(crate) const EXIT: u32 = 1;
 pub(crate) const PUTS: u32 = 5;
+pub(crate) const FGETS: u32 = 7;
 pub(crate) const FCLOSE: u32 = 9;
 pub(crate) const MALLOC: u32 = 10;
 pub(crate) const FREE: u32 = 11;
@@ -142,7 +143,7 @@ impl Kernel {
 
     /// The lines are without their NULs.
     pub(crate) fn fgets_each(&self, stream: u64, capacity: i32) -> Vec<Option<Vec<u8>>> {
-        let mut lines = self.call(7, |wave| {
+        let mut lines = self.call(FGETS, |wave| {
             wave.send(|_| packet(&[capacity as u64, stream]))?;
             wave.recv_bytes()
         });

@@ -6,6 +6,7 @@ mod engine;
 mod files;
 mod formats;
 mod garbage;
+mod host;
 mod input;
 mod kernel;
 mod output;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
             engine::tests(),
             files::tests(),
             garbage::tests(),
+            host::tests(),
             input::tests(),
             output::tests(),
             process::tests(),
@@ -37,7 +39,7 @@ fn main() -> ExitCode {
         "abort" => process::ending(kernel::ABORT),
         "exit" => process::ending(kernel::EXIT),
         "reporting" => sanitizers::reporting(),
-        _ => panic!("there is no role {role:?}"),
+        _ => host::play(&role),
     }
     ExitCode::SUCCESS
 }

@@ -5,6 +5,7 @@ use std::{fs, process};
 
 use jitport::heap::CodeHeap;
 use jitport::tools::{Listing, Observer, Tools};
+use jitport_tests::habits::{OwnFiles, without_standard_streams};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::run;
 use jitport_tests::tests;
@@ -15,12 +16,13 @@ use crate::code::{Known, SPIN, caller, unwind_table};
 use crate::unwinding::unwinder_knows;
 use crate::{in_child, subject};
 
-subjects![writes_maps, fails_to_write, has_no_room];
+subjects![writes_maps, fails_to_write, has_no_room, closes_descriptors];
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         each_process_has_its_own_map_with_a_line_for_each_function,
         a_jitdump_that_cannot_be_started_leaves_no_file,
+        the_files_are_opened_again_after_the_program_closes_them,
     ];
     tests.extend(tests![for ["map", "jitdump"] => a_failure_to_write_undoes_the_registration]);
     tests
@@ -97,5 +99,25 @@ fn a_jitdump_that_cannot_be_started_leaves_no_file() -> Outcome {
     let workshop = Workshop::new();
     run(subject("has_no_room", "").env("JITDUMPDIR", workshop.path())).assert_status(0);
     assert_eq!(fs::read_dir(workshop.path().join(".debug/jit")).unwrap().count(), 0);
+    Ok(())
+}
+
+fn closes_descriptors(_: &str) {
+    let heap = CodeHeap::new().unwrap();
+    let register = |name| drop(Known::leaf(&heap, MAP.jitdump(true), name, SPIN));
+    without_standard_streams(|| register("before"));
+    // SAFETY: this process has opened nothing of its own.
+    let files = unsafe { OwnFiles::after_closing_all() };
+    register("after");
+    files.assert_intact();
+    let map = take_map(process::id());
+    let names: Vec<_> = map.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    assert_eq!(names, ["before", "after"]);
+}
+
+fn the_files_are_opened_again_after_the_program_closes_them() -> Outcome {
+    let workshop = Workshop::new();
+    run(subject("closes_descriptors", "").env("JITDUMPDIR", workshop.path())).assert_status(0);
+    assert_eq!(fs::read_dir(workshop.path().join(".debug/jit")).unwrap().count(), 2);
     Ok(())
 }

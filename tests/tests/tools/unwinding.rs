@@ -2,8 +2,9 @@
 
 use std::ffi::{CString, c_void};
 use std::panic::{catch_unwind, resume_unwind};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{mem, thread};
+use std::{env, mem, thread};
 
 use jitport::heap::CodeHeap;
 use jitport::tools::{Listing, Observer, Tools};
@@ -11,6 +12,7 @@ use jitport::{Addr, Span};
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::run;
+use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{tests, tools};
 use rustix::process::Signal;
@@ -18,7 +20,7 @@ use rustix::process::Signal;
 use crate::code::{Caller, Known, caller, unwind_table};
 use crate::{in_child, subject};
 
-subjects![panics, throws, forks_while_others_register];
+subjects![panics, throws, loads_an_unwinder_late, forks_while_others_register];
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
@@ -27,7 +29,12 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_bad_table_is_refused_with_its_fault,
         a_forked_child_finds_no_lock_held,
     ];
-    tests.extend(tests![for ["libgcc", "libunwind"] => exceptions_pass_code_that_comes_and_goes]);
+    let ahead = ["libgcc", "libunwind", "libunwind-14"];
+    let behind = ["libgcc,libunwind", "libgcc,libunwind-14"];
+    tests.extend(tests![for ahead.into_iter().chain(behind) =>
+        exceptions_pass_code_that_comes_and_goes]);
+    tests.extend(tests![for ["libunwind", "libunwind-14"] =>
+        an_unwinder_that_is_loaded_later_gets_the_earlier_tables]);
     tests
 }
 
@@ -74,13 +81,49 @@ fn throws(library: &str) {
     }
 }
 
-fn exceptions_pass_code_that_comes_and_goes(unwinder: &str) -> Outcome {
+fn path_of(unwinder: &str) -> Result<PathBuf, Missing> {
+    match unwinder {
+        "libgcc" => Ok("libgcc_s.so.1".into()),
+        "libunwind" => tools::llvm_libunwind(),
+        _ => tools::old_llvm_libunwind(),
+    }
+}
+
+/// The unwinders are loaded in the order given, and the first one throws.
+fn exceptions_pass_code_that_comes_and_goes(unwinders: &str) -> Outcome {
     let workshop = Workshop::new();
     let mut subject = subject("throws", workshop.shared_library("catches.cpp")?.to_str().unwrap());
-    if unwinder == "libunwind" {
-        subject.env("LD_PRELOAD", tools::llvm_libunwind()?);
+    if unwinders != "libgcc" {
+        let paths = unwinders.split(',').map(path_of).collect::<Result<Vec<_>, _>>()?;
+        subject.env("LD_PRELOAD", env::join_paths(paths).unwrap());
     }
     run(&mut subject).assert_status(0).assert_quiet();
+    Ok(())
+}
+
+fn loads_an_unwinder_late(path: &str) {
+    type Find = extern "C" fn(*const c_void, *mut [usize; 3]) -> *const c_void;
+    let heap = CodeHeap::new().unwrap();
+    let early = Known::caller(&heap, UNWINDER, "early", 1);
+    // SAFETY: it is LLVM's libunwind.
+    let library = unsafe { libloading::Library::new(path) }.unwrap();
+    // SAFETY: that is the function's type.
+    let find: Find = *unsafe { library.get("_Unwind_Find_FDE") }.unwrap();
+    let knows =
+        |addr: Addr| !find(addr.as_ptr::<c_void>().wrapping_byte_add(2), &mut [0; 3]).is_null();
+    let late = Known::caller(&heap, UNWINDER, "late", 3);
+    // The program may close the library, but its functions must stay for the removals.
+    drop(library);
+    for Known { registration, block } in [early, late] {
+        assert!(knows(block.addr()) && unwinder_knows(block.addr()));
+        drop(registration);
+        assert!(!knows(block.addr()) && !unwinder_knows(block.addr()));
+    }
+}
+
+fn an_unwinder_that_is_loaded_later_gets_the_earlier_tables(unwinder: &str) -> Outcome {
+    let path = path_of(unwinder)?;
+    run(&mut subject("loads_an_unwinder_late", path.to_str().unwrap())).assert_status(0);
     Ok(())
 }
 

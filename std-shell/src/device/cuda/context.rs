@@ -143,7 +143,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.is_retained {
             // SAFETY: this gives up the count that `primary` took.
-            unsafe { (self.gpu.api.cuDevicePrimaryCtxRelease_v2)(self.gpu.device) };
+            _ = unsafe { call!(self.gpu.api, cuDevicePrimaryCtxRelease_v2(self.gpu.device)) };
         }
     }
 }

@@ -112,7 +112,7 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         // SAFETY: this gives up the count that `start` took. All that we made holds the session.
-        unsafe { (self.api.hsa_shut_down)() };
+        _ = unsafe { call!(self.api, hsa_shut_down()) };
     }
 }
 

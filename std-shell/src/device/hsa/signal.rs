@@ -81,6 +81,6 @@ impl Signal for HsaSignal {
 impl Drop for HsaSignal {
     fn drop(&mut self) {
         // SAFETY: the signal is ours, and every image that was wired to it held `self`.
-        unsafe { (self.session.api.hsa_signal_destroy)(self.signal) };
+        _ = unsafe { call!(self.session.api, hsa_signal_destroy(self.signal)) };
     }
 }

@@ -33,6 +33,10 @@ pub(super) enum Fault {
     ReadOnly(Quoted),
     #[error("{0} is absolute or leads out of the allowed directory")]
     Outside(Quoted),
+    #[error("{0} is refused, since the program has closed the allowed directory's descriptor")]
+    DirectoryClosed(Quoted),
+    #[error("the stream was in use when this process was forked")]
+    InUseAtFork,
     #[error("{0} is not run, since Libc::on_system has set no handler")]
     NoShell(Quoted),
     #[error("{0:#x} is not called, since Libc::on_host_call has set no handler")]

@@ -1,18 +1,17 @@
 //! The slabs that a device's `malloc` asks the host for.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
 
 use jitport_core::platform::{Addr, Device};
 
 use super::fault::Fault;
 use super::wave::Wave;
 use crate::device::ImageId;
-use crate::device::threads::lock;
+use crate::fork_locks::PerProcess;
 
 /// What each image holds, so that it can free nothing else and leaves nothing behind.
 #[derive(Default)]
-pub(super) struct Heap(Mutex<HashMap<ImageId, HashSet<Addr>>>);
+pub(super) struct Heap(PerProcess<HashMap<ImageId, HashSet<Addr>>>);
 
 impl Heap {
     pub(super) async fn malloc(&self, mut wave: Wave<'_, '_>) {
@@ -33,7 +32,7 @@ impl Heap {
     }
 
     pub(super) fn free_all_of(&self, image: ImageId, device: &dyn Device) {
-        let held = lock(&self.0).remove(&image);
+        let held = self.0.lock().remove(&image);
         for address in held.into_iter().flatten() {
             // A device that has faulted refuses, and its memory goes with its context.
             let _ = device.free(address);
@@ -43,13 +42,13 @@ impl Heap {
     fn allocate(&self, wave: &Wave, len: u64) -> Result<Addr, Fault> {
         let (image, device) = owner(wave)?;
         let address = device.allocate(len)?;
-        lock(&self.0).entry(image).or_default().insert(address);
+        self.0.lock().entry(image).or_default().insert(address);
         Ok(address)
     }
 
     fn release(&self, wave: &Wave, address: Addr) -> Result<(), Fault> {
         let (image, device) = owner(wave)?;
-        if !lock(&self.0).get_mut(&image).is_some_and(|held| held.remove(&address)) {
+        if !self.0.lock().get_mut(&image).is_some_and(|held| held.remove(&address)) {
             return Err(Fault::NotAllocated(address.get()));
         }
         Ok(device.free(address)?)

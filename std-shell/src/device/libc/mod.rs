@@ -1,5 +1,6 @@
 //! The host's half of LLVM's C library for GPUs.
 
+mod c_stdin;
 mod fault;
 mod files;
 mod heap;
@@ -84,9 +85,17 @@ impl Libc {
     }
 
     /// Takes the device's standard input from `source`. It is read on a thread of its own, so it
-    /// may block, and only when a wave is waiting for input.
+    /// may block, and only as far as a wave has asked. Lines are read a byte at a time, so wrap a
+    /// file in a `BufReader` if no one else reads it.
     pub fn stdin(mut self, source: impl Read + Send + 'static) -> Self {
-        self.streams.stdin = Mutex::new(Stream::input(source));
+        self.streams.stdin = Mutex::new(Stream::input(Box::new(source) as Box<dyn Read + Send>));
+        self
+    }
+
+    /// Shares standard input with C's `stdin` rather than Rust's. Each has a buffer of its own, so
+    /// choose the one that the host reads.
+    pub fn c_stdin(mut self) -> Self {
+        self.streams.stdin = Mutex::new(Stream::input(c_stdin::CStdin));
         self
     }
 

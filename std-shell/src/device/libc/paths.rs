@@ -1,6 +1,5 @@
 //! Which files a device may name.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -9,6 +8,7 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::fault::Fault;
+use crate::os::Descriptor;
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGICLINKS);
@@ -16,7 +16,7 @@ const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_MAGI
 /// The files that device code may open, remove and rename. See [`Libc::allow`](super::Libc::allow).
 #[derive(Debug)]
 pub struct Paths {
-    root: Option<OwnedFd>,
+    root: Option<Descriptor>,
     is_read_only: bool,
 }
 
@@ -37,7 +37,7 @@ impl Paths {
         fs::openat2(&root, ".", DIRECTORY, Mode::empty(), CONFINED).map_err(|errno| {
             io::Error::new(errno.kind(), format!("openat2, which confines paths, failed: {errno}"))
         })?;
-        Ok(Self { root: Some(root), is_read_only: false })
+        Ok(Self { root: Some(Descriptor::new(root)?), is_read_only: false })
     }
 
     /// Allows only opening for reading.
@@ -46,13 +46,13 @@ impl Paths {
         Self { is_read_only: true, ..self }
     }
 
-    pub(super) fn open(&self, path: &[u8], flags: OFlags) -> Result<File, Fault> {
+    pub(super) fn open(&self, path: &[u8], flags: OFlags) -> Result<Descriptor, Fault> {
         if flags.intersects(OFlags::WRONLY | OFlags::RDWR) {
             self.check_writable(path)?;
         }
         // Without `NONBLOCK`, a FIFO or a terminal would stop the server for every wave.
         let flags = flags | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
-        self.resolve(path, flags).map(File::from).map_err(explain(path))
+        Ok(Descriptor::new(self.resolve(path, flags, path)?)?)
     }
 
     /// Removes a file or an empty directory.
@@ -78,27 +78,27 @@ impl Paths {
             Some(slash) => path.split_at(slash + 1),
             None => (&b"."[..], path),
         };
-        Ok((self.resolve(directory, DIRECTORY).map_err(explain(path))?, name))
+        Ok((self.resolve(directory, DIRECTORY, path)?, name))
     }
 
-    fn resolve(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
+    /// Opens `path`, which is all or part of the device's `whole_path`.
+    fn resolve(&self, path: &[u8], flags: OFlags, whole_path: &[u8]) -> Result<OwnedFd, Fault> {
         let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
         let Some(root) = &self.root else {
-            return fs::openat(CWD, path, flags, mode);
+            return Ok(fs::openat(CWD, path, flags, mode)?);
         };
+        let root = root.get().map_err(|_| Fault::DirectoryClosed(whole_path.into()))?;
         // A rename anywhere on the machine makes the kernel doubt a `..`, and ask for another try.
-        let attempts = (0..100).map(|_| fs::openat2(root, path, flags, mode, CONFINED));
-        let mut settled = attempts.filter(|attempt| !matches!(attempt, Err(Errno::AGAIN)));
-        settled.next().unwrap_or(Err(Errno::AGAIN))
+        let mut attempts = (0..100).map(|_| fs::openat2(root, path, flags, mode, CONFINED));
+        match attempts.find(|attempt| !matches!(attempt, Err(Errno::AGAIN))) {
+            Some(Err(Errno::XDEV)) => Err(Fault::Outside(whole_path.into())),
+            outcome => Ok(outcome.ok_or(Fault::Ordinary)??),
+        }
     }
 
     fn check_writable(&self, path: &[u8]) -> Result<(), Fault> {
         if self.is_read_only { Err(Fault::ReadOnly(path.into())) } else { Ok(()) }
     }
-}
-
-fn explain(path: &[u8]) -> impl Fn(Errno) -> Fault {
-    |errno| if errno == Errno::XDEV { Fault::Outside(path.into()) } else { errno.into() }
 }
 
 /// What a mode of `fopen` asks of `open`. As in glibc, letters without a meaning are passed over.

@@ -1,10 +1,14 @@
 //! The exchanges that reach for the host's process: ending it, its shell, and its functions.
 
+use std::time::Duration;
+use std::{process, thread};
+
 use super::Libc;
 use super::fault::Fault;
 use super::wave::{FAILED, Wave, bytes_of};
-use crate::device::ImageId;
 use crate::device::console::flush_stdout;
+use crate::device::handlers::IS_EXITING;
+use crate::device::{ImageId, log, threads};
 
 /// How device code asked for the program to end. See [`Libc::on_exit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,17 +20,34 @@ pub enum Exit {
     Abort,
 }
 
-/// Exit handlers are left out: a GPU runtime's would wait for the kernel, or for this very thread.
+/// How long the host's exit handlers may take. A GPU runtime's may wait for the kernel, which waits
+/// for the thread that is ending the process.
+const EXIT_GRACE: Duration = Duration::from_secs(5);
+
+/// Ends the process as the same call in host code would.
+#[allow(unsafe_code, reason = "only libc can flush C's streams")]
 pub(super) fn end_process(_: Option<ImageId>, exit: Exit) {
-    #[allow(unsafe_code, reason = "only libc has quick_exit")]
     unsafe extern "C" {
-        safe fn quick_exit(status: i32) -> !;
+        fn fcloseall() -> i32;
     }
-    flush_stdout();
-    match exit {
-        Exit::Status(status) => quick_exit(status),
-        Exit::Abort => std::process::abort(),
+    let Exit::Status(status) = exit else {
+        flush_stdout();
+        process::abort();
+    };
+    // The streams are flushed first, in case a handler never returns. `fflush(NULL)` would wait
+    // for a thread that is reading `stdin`.
+    // SAFETY: glibc closes nothing here. It flushes each stream, and leaves it open and unbuffered.
+    unsafe { fcloseall() };
+    let run_handlers = move || {
+        IS_EXITING.set(true);
+        process::exit(status)
+    };
+    if threads::spawn(run_handlers).is_ok() {
+        thread::sleep(EXIT_GRACE);
+        log::print("the device called exit, and the host's exit handlers did not finish in time");
     }
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(status) }
 }
 
 impl Libc {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 
-const CHUNK: usize = 16 * 1024;
+pub(super) const CHUNK: usize = 16 * 1024;
 /// `ungetc` fails once this much is waiting. C promises room for one byte.
 const MOST_PUSHED_BACK: usize = 1 << 20;
 
@@ -65,7 +65,7 @@ impl ReadAhead {
 }
 
 /// What one `read` gives: no bytes at the end.
-pub(super) fn read_chunk(source: &mut dyn Read) -> io::Result<Vec<u8>> {
+pub(super) fn read_chunk(mut source: impl Read) -> io::Result<Vec<u8>> {
     let mut chunk = vec![0; CHUNK];
     loop {
         match source.read(&mut chunk) {

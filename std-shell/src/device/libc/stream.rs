@@ -1,17 +1,17 @@
 //! What C calls a `FILE`. Output is never held back, so none is lost however the process ends.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::task::{Poll, ready};
 
 use rustix::fs::OFlags;
 
 use super::fault::Fault;
-use super::input::SlowInput;
+use super::input::{SlowInput, Source};
 use super::read_ahead::{ReadAhead, Until, read_chunk};
+use crate::os::Descriptor;
 
 enum End {
-    File { file: File, is_readable: bool },
+    File { file: Descriptor, is_readable: bool },
     Input(SlowInput),
     Output(Box<dyn Write + Send>),
 }
@@ -26,15 +26,15 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn file(mut file: File, flags: OFlags) -> Self {
+    pub(super) fn file(file: Descriptor, flags: OFlags) -> Self {
         if flags.contains(OFlags::APPEND | OFlags::WRONLY) {
             // Only `ftell` can tell, and it fails too on what cannot seek.
-            let _ = file.seek(SeekFrom::End(0));
+            let _ = file.with_file(|mut file| file.seek(SeekFrom::End(0)));
         }
         Self::new(End::File { file, is_readable: !flags.contains(OFlags::WRONLY) })
     }
 
-    pub(super) fn input(source: impl Read + Send + 'static) -> Self {
+    pub(super) fn input(source: impl Source + 'static) -> Self {
         Self::new(End::Input(SlowInput::new(Box::new(source))))
     }
 
@@ -50,7 +50,9 @@ impl Stream {
     pub(super) fn write(&mut self, bytes: &[u8]) -> usize {
         self.give_back();
         let written = match &mut self.end {
-            End::File { file, .. } => write_most(file, bytes),
+            End::File { file, .. } => {
+                file.with_file(|mut file| Ok(write_most(&mut file, bytes))).unwrap_or(0)
+            }
             End::Output(sink) => write_most(sink, bytes),
             End::Input(_) => 0,
         };
@@ -68,8 +70,8 @@ impl Stream {
                 break self.ahead.len();
             }
             let chunk = match &mut self.end {
-                End::File { file, .. } => read_chunk(file),
-                End::Input(input) => ready!(input.poll_chunk()),
+                End::File { file, .. } => file.with_file(|file| read_chunk(file)),
+                End::Input(input) => ready!(input.poll_chunk(len - self.ahead.len(), until)),
                 End::Output(_) => Err(io::ErrorKind::Unsupported.into()),
             };
             let Ok(chunk) = chunk else {
@@ -80,6 +82,13 @@ impl Stream {
             self.ahead.extend(&chunk);
         };
         Poll::Ready(self.ahead.take(len))
+    }
+
+    /// Leaves the standard input that has not come yet to the host.
+    pub(super) fn cancel_read(&mut self) {
+        if let End::Input(input) = &mut self.end {
+            input.cancel();
+        }
     }
 
     pub(super) fn unread(&mut self, byte: u8) -> Result<(), Fault> {
@@ -94,7 +103,7 @@ impl Stream {
     /// The standard streams have no position.
     pub(super) fn position(&mut self) -> Result<u64, Fault> {
         let ahead = self.ahead.len() as u64;
-        Ok(self.seekable()?.stream_position()?.saturating_sub(ahead))
+        Ok(self.seek_file(SeekFrom::Current(0))?.saturating_sub(ahead))
     }
 
     /// `whence` is C's: 0 from the start, 1 from here, 2 from the end.
@@ -119,14 +128,14 @@ impl Stream {
     }
 
     fn move_to(&mut self, target: SeekFrom) -> Result<(), Fault> {
-        self.seekable()?.seek(target)?;
+        self.seek_file(target)?;
         self.ahead = ReadAhead::default();
         Ok(())
     }
 
-    fn seekable(&mut self) -> Result<&mut File, Fault> {
-        match &mut self.end {
-            End::File { file, .. } => Ok(file),
+    fn seek_file(&self, target: SeekFrom) -> Result<u64, Fault> {
+        match &self.end {
+            End::File { file, .. } => Ok(file.with_file(|mut file| file.seek(target))?),
             End::Input(_) | End::Output(_) => Err(Fault::Ordinary),
         }
     }

@@ -6,13 +6,14 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Mutex;
+use std::sync::{Mutex, TryLockError};
 
 use super::fault::Fault;
 use super::stream::Stream;
 use crate::device::ImageId;
 use crate::device::console::HostOutput;
-use crate::device::threads::lock;
+use crate::fork_locks::PerProcess;
+use crate::os::{generation, lock};
 
 const TAG_BITS: u32 = 2;
 const STDIN: u64 = 1;
@@ -24,7 +25,8 @@ pub(super) struct Table {
     pub(super) stdout: Mutex<Stream>,
     pub(super) stderr: Mutex<Stream>,
     pub(super) max_files: usize,
-    files: Mutex<Files>,
+    files: PerProcess<Files>,
+    made_in: u32,
 }
 
 #[derive(Default)]
@@ -45,7 +47,8 @@ impl Table {
             stdout: Mutex::new(Stream::output(HostOutput::Stdout)),
             stderr: Mutex::new(Stream::output(HostOutput::Stderr)),
             max_files,
-            files: Mutex::default(),
+            files: PerProcess::default(),
+            made_in: generation(),
         }
     }
 
@@ -59,11 +62,17 @@ impl Table {
             STDOUT => &self.stdout,
             STDERR => &self.stderr,
             _ => {
-                let mut files = lock(&self.files);
+                let mut files = self.files.lock();
                 let file = files.open.get_mut(&handle).ok_or(Fault::NotOpen(handle))?;
                 return Ok(act(&mut file.stream));
             }
         };
+        // In a forked child, the holder of the lock may be a thread that was left behind.
+        if self.made_in != generation()
+            && matches!(standard.try_lock(), Err(TryLockError::WouldBlock))
+        {
+            return Err(Fault::InUseAtFork);
+        }
         Ok(act(&mut lock(standard)))
     }
 
@@ -73,7 +82,7 @@ impl Table {
         opener: Option<ImageId>,
         open: impl FnOnce() -> Result<Stream, Fault>,
     ) -> Result<u64, Fault> {
-        let mut files = lock(&self.files);
+        let mut files = self.files.lock();
         if files.open.len() >= self.max_files {
             return Err(Fault::TooManyFiles(self.max_files));
         }
@@ -85,10 +94,11 @@ impl Table {
     }
 
     pub(super) fn close(&self, handle: u64) -> Result<(), Fault> {
-        lock(&self.files).open.remove(&handle).map(drop).ok_or(Fault::NotOpen(handle))
+        self.files.lock().open.remove(&handle).map(drop).ok_or(Fault::NotOpen(handle))
     }
 
     pub(super) fn close_all_of(&self, image: ImageId) {
-        lock(&self.files).open.retain(|_, file| file.opener != Some(image));
+        self.files.lock().open.retain(|_, file| file.opener != Some(image));
+        let _ = self.with(STDIN, Stream::cancel_read);
     }
 }

@@ -1,34 +1,21 @@
-//! The `.eh_frame` sections that a controller registers.
-
-use std::collections::BTreeMap;
-use std::sync::Mutex;
+//! The `.eh_frame` sections that a controller, or the ORC runtime, registers.
 
 use jitport_core::platform::{Addr, RawResult, Span};
 
-use super::{readable_range, status_wrapper, take_within};
-use crate::os::lock;
+use super::{readable_range, status_wrapper};
+use crate::executor::stdio::complain;
 use crate::tools::unwinder;
-
-/// The sections that are registered. libgcc aborts when asked to remove any other.
-static SECTIONS: Mutex<BTreeMap<Addr, ()>> = Mutex::new(BTreeMap::new());
+pub(super) use crate::tools::unwinder::remove_within as forget;
 
 const WHAT: &str = "the unwind table";
 
 /// From a range to an `Error`.
 pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResult {
-    let body = |args: &[u8]| {
-        let section = readable_range(args, WHAT)?;
-        if section.is_empty() {
-            return Ok(());
-        }
-        let mut sections = lock(&SECTIONS);
-        if sections.contains_key(&section.start()) {
-            return Err(format!("{WHAT} at {section} is already registered"));
-        }
+    let body = |args: &[u8]| match readable_range(args, WHAT)? {
+        section if section.is_empty() => Ok(()),
         // SAFETY: the controller answers for the contents, and `forget` runs before they go.
-        unsafe { unwinder::add(section.start()) }.map_err(|error| error.to_string())?;
-        sections.insert(section.start(), ());
-        Ok(())
+        section => unsafe { unwinder::add(section.start()) }
+            .map_err(|error| format!("{WHAT} at {section}: {error}")),
     };
     // SAFETY: a wrapper function's caller passes `len` bytes.
     unsafe { status_wrapper(args, len, body) }
@@ -47,9 +34,22 @@ pub(super) unsafe extern "C" fn deregister(args: *const u8, len: usize) -> RawRe
     unsafe { status_wrapper(args, len, body) }
 }
 
-/// Deregisters the sections that start in `span`, and counts them.
-pub(super) fn forget(span: Span) -> usize {
-    // SAFETY: each was registered, and is still there.
-    let remove = |(start, ()): &(Addr, ())| unsafe { unwinder::remove(*start) };
-    take_within(&mut lock(&SECTIONS), span).inspect(remove).count()
+/// The ORC runtime tells only one unwinder: LLVM's libunwind, if it finds these two functions of
+/// that library. It gets ours, which tell them all.
+pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+    let function: unsafe extern "C" fn(*const u8) = match name {
+        b"__unw_add_dynamic_eh_frame_section" => add_section,
+        b"__unw_remove_dynamic_eh_frame_section" => remove_section,
+        _ => return None,
+    };
+    Some(Addr::from_ptr(function as *const ()))
+}
+
+unsafe extern "C" fn add_section(section: *const u8) {
+    // SAFETY: the caller passes a section, as libunwind requires.
+    unsafe { unwinder::add(Addr::from_ptr(section)) }.unwrap_or_else(complain);
+}
+
+extern "C" fn remove_section(section: *const u8) {
+    forget(Span::new(Addr::from_ptr(section), 1).unwrap_or_default());
 }

@@ -7,7 +7,9 @@
 //! Another thread could still close and reopen the number between the check and the use. Writers
 //! therefore prefer sockets and `send`, which a regular file refuses.
 
+use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -43,6 +45,12 @@ impl Descriptor {
             return Ok(file);
         }
         Err(io::Error::other(LostDescriptor(self.number)))
+    }
+
+    /// Lends the descriptor as a [`File`], unless the program has closed it.
+    pub(crate) fn with_file<T>(&self, act: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
+        // SAFETY: it is open, and this `File` never closes it.
+        act(&ManuallyDrop::new(unsafe { File::from_raw_fd(self.get()?.as_raw_fd()) }))
     }
 }
 
@@ -140,8 +148,6 @@ impl Waker {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
-
     use rustix::event::epoll;
     use rustix::io::{dup2, fcntl_getfd};
 

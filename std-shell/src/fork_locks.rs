@@ -1,14 +1,22 @@
-//! A lock that may be held for long, and so at a `fork`, by a thread that the child will not have.
+//! Two ways to keep a forked child from inheriting a lock that one of its parent's threads holds.
 
 use std::mem;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::threads::lock;
-use crate::os::generation;
+use jitport_core::platform::Lanes;
 
-/// A value under a lock. The child of a `fork` gets a new lock and the default value, and neither
-/// touches nor drops its parent's.
-pub(super) struct PerProcess<T: Default> {
+use crate::os::{Os, generation, lock};
+
+/// Runs `change` under a lock that is held briefly. A `fork` waits until it is released.
+///
+/// `change` must not use a heap, or call this again.
+pub(crate) fn locked<T, R>(mutex: &Mutex<T>, change: impl FnOnce(&mut T) -> R) -> R {
+    Os.enter(|_| change(&mut lock(mutex)))
+}
+
+/// A value under a lock that may be held for long. The child of a `fork` gets a new lock and the
+/// default value, and neither touches nor drops its parent's.
+pub(crate) struct PerProcess<T: Default> {
     generation: u32,
     value: Mutex<T>,
     in_child: OnceLock<Box<Self>>,
@@ -16,11 +24,11 @@ pub(super) struct PerProcess<T: Default> {
 
 impl<T: Default> PerProcess<T> {
     /// For a `static`, which is older than any fork.
-    pub(super) const fn for_static(value: T) -> Self {
+    pub(crate) const fn for_static(value: T) -> Self {
         Self { generation: 0, value: Mutex::new(value), in_child: OnceLock::new() }
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, T> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         if self.generation == generation() {
             lock(&self.value)
         } else {
