@@ -4,7 +4,7 @@
 
 #include "../../programs/footprint.h"
 
-#include <asmjit/core.h>
+#include <asmjit/x86.h>
 #include <jitport.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -203,6 +203,54 @@ double measure(const std::string &work, Options... options) {
          }) / CHURNS;
 }
 
+// asmjit's runtime, with jitport's heap in place of its allocator.
+class HeapRuntime : public asmjit::JitRuntime {
+  jitport_heap *heap;
+
+public:
+  HeapRuntime() { require(jitport_heap_new(nullptr, &heap) == JITPORT_OK, "jitport_heap_new"); }
+
+  asmjit::Error _add(void **entry, asmjit::CodeHolder *code) noexcept override {
+    require(!code->flatten() && !code->resolveUnresolvedLinks(), "laying the code out");
+    jitport_draft *draft;
+    const void *address;
+    require(!jitport_draft_new(heap, JITPORT_SECTION_CODE, code->codeSize(), 0, &draft, &address),
+            "jitport_draft_new");
+    *entry = const_cast<void *>(address);
+    require(!code->relocateToBase(reinterpret_cast<uintptr_t>(address)), "relocating");
+    for (asmjit::Section *section : code->sections())
+      require(!jitport_draft_write(draft, section->offset(), section->data(), section->bufferSize()),
+              "jitport_draft_write");
+    require(!jitport_draft_publish(draft), "jitport_draft_publish");
+    return asmjit::kErrorOk;
+  }
+
+  asmjit::Error _release(void *entry) noexcept override {
+    require(jitport_heap_release(heap, entry) == JITPORT_OK, "jitport_heap_release");
+    return asmjit::kErrorOk;
+  }
+};
+
+// Assembles, adds and calls every function, and then releases them all.
+double whole_life(asmjit::JitRuntime &&runtime) {
+  Compiler compiler(1);
+  std::vector<uint32_t (*)()> functions(FUNCTIONS);
+  return seconds([&] {
+           for (auto &function : functions) {
+             uint32_t value = compiler.random();
+             asmjit::CodeHolder code;
+             code.init(runtime.environment());
+             asmjit::x86::Assembler assembler(&code);
+             while (assembler.offset() < 58 + value % 961)
+               assembler.mov(asmjit::x86::eax, value);
+             assembler.ret();
+             require(!runtime.add(&function, &code) && function() == value, "a call");
+           }
+           for (auto function : functions)
+             require(!runtime.release(function), "release");
+         }) / FUNCTIONS;
+}
+
 // Grows a buffer to 64 MiB. `grow` makes room for one more MiB and returns the buffer's start.
 template <class Grow> double append_64_times(Grow grow) {
   std::vector<uint8_t> piece(MIB, 7);
@@ -236,6 +284,8 @@ double run(const std::string &peer, const std::string &work) {
   }
   if (work == "grow")
     return append_64_times(map_copy_unmap);
+  if (work == "life")
+    return peer == "c" ? whole_life(HeapRuntime()) : whole_life(asmjit::JitRuntime());
   if (peer == "limit")
     return measure<Prefaulted>(work);
   if (peer == "mmap")

@@ -68,6 +68,8 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     for (figure, work, peers) in asmjit_rows("from C: ") {
         report.compare(figure, || from_c(work), || best(work, peers));
     }
+    let life = time("through JitRuntime: assemble, add, call, release", 1.0);
+    report.compare(life, || from_c("life"), || best("life", &["rwx"]));
 
     report.against("the same with 20,000 functions");
     for (name, work) in [("publish and call", "publish"), ("churn", "churn")] {

@@ -36,6 +36,15 @@ fn main() -> ExitCode {
             (Figure::seconds("define from bytes, finalize and call", Target::Ratio(6.0)), "define"),
             (Figure::seconds("the same with compilation", Target::None), "compile"),
             (Figure::bytes("memory for 20,000 functions", Target::Ratio(5.0)), "memory"),
+            (
+                Figure::seconds("100 to a finalize: from bytes", Target::Ratio(1.0)),
+                "define-batched",
+            ),
+            (
+                Figure::seconds("100 to a finalize: with compilation", Target::None),
+                "compile-batched",
+            ),
+            (Figure::bytes("100 to a finalize: memory", Target::Ratio(0.91)), "memory-batched"),
             (Figure::seconds("run: each of them in turn", Target::Ratio(1.0)), "run-all"),
             (Figure::seconds("run: a recursive call", SAME), "run-recursive"),
             (Figure::seconds("run: a replaceable recursive call", Target::None), "run-replaceable"),

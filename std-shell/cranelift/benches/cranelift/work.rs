@@ -13,6 +13,7 @@ use jitport_cranelift::host_isa;
 use crate::sides::{Side, as_function};
 
 const FUNCTIONS: usize = 20_000;
+const BATCH: usize = 100;
 const REDEFINITIONS: usize = 200_000;
 
 pub(crate) fn measure<S: Side>(work: &str) -> f64 {
@@ -22,10 +23,11 @@ pub(crate) fn measure<S: Side>(work: &str) -> f64 {
     let at_first = resident_bytes();
     let mut module = S::new(isa);
     let redefine = |module: &mut S, count| redefine(module, isa, &shapes, count);
+    let (work, batch) = work.strip_suffix("-batched").map_or((work, 1), |work| (work, BATCH));
     match work {
-        "define" | "compile" => define_all(&mut module, &shapes, work == "compile").1,
+        "define" | "compile" => define_all(&mut module, &shapes, work == "compile", batch).1,
         "memory" => {
-            define_all(&mut module, &shapes, false);
+            define_all(&mut module, &shapes, false, batch);
             resident_bytes() - at_first
         }
         "run-all" => run_all(&mut module, &shapes),
@@ -101,21 +103,31 @@ fn declare(module: &mut impl Module, index: usize, like: &Function) -> FuncId {
     module.declare_function(&format!("function_{index}"), Linkage::Export, &like.signature).unwrap()
 }
 
-/// The functions, and the time to define, finalize and call each.
-fn define_all(module: &mut impl Side, shapes: &[Shape], compile: bool) -> (Vec<FuncId>, f64) {
+/// The functions, and the time to define, finalize and call each. `batch` are finalized together.
+fn define_all(
+    module: &mut impl Side,
+    shapes: &[Shape],
+    compile: bool,
+    batch: usize,
+) -> (Vec<FuncId>, f64) {
     let ids = Vec::from_iter((0..FUNCTIONS).map(|index| declare(module, index, &shapes[0].ir)));
     let mut context = module.make_context();
     let time = seconds_each(FUNCTIONS, || {
-        for ((&id, shape), argument) in ids.iter().zip(shapes.iter().cycle()).zip(1..) {
-            if compile {
-                context.clear();
-                context.func.clone_from(&shape.ir);
-                module.define_function(id, &mut context).unwrap();
-            } else {
-                shape.define(module, id);
+        for first in (0..FUNCTIONS).step_by(batch) {
+            let members = (first..first + batch).map(|at| (ids[at], &shapes[at % shapes.len()]));
+            for (id, shape) in members.clone() {
+                if compile {
+                    context.clear();
+                    context.func.clone_from(&shape.ir);
+                    module.define_function(id, &mut context).unwrap();
+                } else {
+                    shape.define(module, id);
+                }
             }
             module.finalize();
-            assert_eq!(module.call(id, argument), shape.expected(argument));
+            for ((id, shape), argument) in members.zip(first as i64 + 1..) {
+                assert_eq!(module.call(id, argument), shape.expected(argument));
+            }
         }
     });
     (ids, time)
@@ -123,7 +135,7 @@ fn define_all(module: &mut impl Side, shapes: &[Shape], compile: bool) -> (Vec<F
 
 fn run_all(module: &mut impl Side, shapes: &[Shape]) -> f64 {
     const PASSES: i64 = 50;
-    let ids = define_all(module, shapes, false).0;
+    let ids = define_all(module, shapes, false, 1).0;
     let functions = Vec::from_iter(ids.iter().map(|&id| as_function(module.code(id))));
     let expected = |pass| {
         let results = shapes.iter().cycle().take(FUNCTIONS).map(|shape| shape.expected(pass));
