@@ -111,3 +111,14 @@ pub(super) fn model(story: impl Fn() + Send + Sync + 'static) {
 pub(super) fn forks() -> u32 {
     0
 }
+
+/// Signals play no part in the models.
+pub(super) struct Mask;
+
+impl Mask {
+    pub(super) fn current() -> Self {
+        Self
+    }
+}
+
+pub(super) fn prepare_for_code(_: &Mask) {}

@@ -9,7 +9,7 @@ use jitport_core::platform::Addr;
 
 use super::link::Link;
 use super::{ControllerError, Remote};
-use crate::dispatch::Endpoint;
+use crate::dispatch::{Endpoint, Mask};
 use crate::os::lock;
 use crate::{Os, extension};
 
@@ -42,6 +42,7 @@ impl Remote {
     /// Lets the executor's code call `function` with SPS arguments.
     ///
     /// It runs on a thread of jitport's, beside other callbacks, and may call the executor in turn.
+    /// Meanwhile that thread has the signal mask that this one has now.
     /// Arguments that do not decode, and a panic, reach the code as an out-of-band error.
     pub fn callback<A: for<'a> Decode<'a>, R: Encode>(
         &self,
@@ -49,8 +50,11 @@ impl Remote {
     ) -> Callback {
         let earlier = self.link().tags_given.fetch_add(1, Ordering::Relaxed);
         let tag = Addr::new(extension::REPORT.get() + 1 + earlier);
+        // Workers block every signal, and a program that the function starts would inherit that.
+        let mask = Mask::current();
         let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
-            Ok(sps::encode(&Os, &function(&Remote(endpoint.shared()), sps::decode(args)?))?)
+            let (remote, args) = (Remote(endpoint.shared()), sps::decode(args)?);
+            Ok(sps::encode(&Os, &mask.around(|| function(&remote, args)))?)
         };
         // The child of a `fork` gets no calls, and may have caught the lock held.
         if self.0.check_process().is_ok() {

@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "passes descriptors to a child, and takes them over there")]
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
@@ -20,6 +20,7 @@ use super::child::Child;
 use super::{Controller, ControllerError};
 use crate::dispatch::{Descriptors, Transport};
 use crate::extension;
+use crate::os::above_standard_streams;
 use crate::ring::RingStream;
 
 /// The first argument of a program that is started as its own executor.
@@ -139,14 +140,15 @@ impl Launcher {
     /// If it cannot start, does not introduce itself in time, or cannot enforce the limits.
     pub fn spawn(&self) -> Result<Controller, ControllerError> {
         let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
-            let ((their_input, output), (input, their_output)) = (io::pipe()?, io::pipe()?);
+            let (their_input, output) = both_above_standard_streams(io::pipe()?)?;
+            let (input, their_output) = both_above_standard_streams(io::pipe()?)?;
             let child = self.start([their_input.as_fd(), their_output.as_fd()], None)?;
             (Box::new(Descriptors::new(input, output)?), child)
         } else {
-            let (ours, theirs) = UnixStream::pair()?;
+            let (ours, theirs) = both_above_standard_streams(UnixStream::pair()?)?;
             let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
             drop(theirs);
-            (self.ring_or_socket(ours)?, child)
+            (self.ring_or_socket(ours.into())?, child)
         };
         Controller::start(transport, Some(Arc::new(child)), self.options)
     }
@@ -210,6 +212,13 @@ impl Launcher {
             Box::new(Descriptors::socket(socket)?)
         })
     }
+}
+
+/// Otherwise what this process or the executor prints would go into the channel.
+fn both_above_standard_streams(
+    (one, other): (impl Into<OwnedFd>, impl Into<OwnedFd>),
+) -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok((above_standard_streams(one.into())?, above_standard_streams(other.into())?))
 }
 
 impl fmt::Debug for Launcher {

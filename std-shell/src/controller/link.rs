@@ -17,7 +17,7 @@ use jitport_core::{Bytes, Text};
 
 use super::child::Child;
 use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler};
+use crate::dispatch::{Endpoint, Handler, with_signals_blocked};
 use crate::os::lock;
 use crate::{Os, Report, extension};
 
@@ -119,6 +119,8 @@ impl Link {
 }
 
 impl Handler for Link {
+    const RUNS_CODE: bool = false;
+
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
         let this = &endpoint.handler;
         if call.function() != extension::REPORT {
@@ -157,5 +159,6 @@ pub(super) fn end_with_child(endpoint: &Arc<Endpoint<Link>>) -> io::Result<()> {
         thread::sleep(LAST_RESULTS);
         endpoint.upgrade().inspect(|endpoint| endpoint.update(|it| it.end(Ending::Closed)));
     };
-    thread::Builder::new().name("jitport-reaper".into()).spawn(watch).map(drop)
+    with_signals_blocked(|| thread::Builder::new().name("jitport-reaper".into()).spawn(watch))
+        .map(drop)
 }

@@ -41,7 +41,7 @@ pub use library::Library;
 pub use memory::{Region, Slab};
 pub use remote::{Pending, Remote};
 
-use crate::dispatch::{Endpoint, Transport};
+use crate::dispatch::{Endpoint, Transport, with_signals_blocked};
 use crate::extension;
 use child::Child;
 use link::{Dismissal, Link};
@@ -87,11 +87,12 @@ impl Controller {
 
         let (greeting, greeted) = mpsc::channel::<()>();
         let remote = this.remote.clone();
-        let timer = thread::Builder::new().spawn(move || {
+        let keep_time = move || {
             let is_late =
                 greeted.recv_timeout(options.start_timeout) == Err(RecvTimeoutError::Timeout);
             is_late.then(|| remote.interrupt())
-        })?;
+        };
+        let timer = with_signals_blocked(|| thread::Builder::new().spawn(keep_time))?;
         let outcome = this.greet(options);
         drop(greeting);
         match timer.join() {
@@ -104,10 +105,11 @@ impl Controller {
         let endpoint = Arc::clone(&self.remote.0);
         self.link().learn(&endpoint.read_setup().map_err(|ending| self.link().fate(&ending))?)?;
         let supervisor = thread::Builder::new().name("jitport-controller".into());
-        self.supervisor = Some(supervisor.spawn(move || {
+        let supervise = move || {
             endpoint.supervise();
             endpoint.drain(PARTING_TIME);
-        })?);
+        };
+        self.supervisor = Some(with_signals_blocked(|| supervisor.spawn(supervise))?);
         self.say_hello(options)
     }
 

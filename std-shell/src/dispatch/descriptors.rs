@@ -1,36 +1,55 @@
 //! A transport over pipes or a socket.
 
-use std::io::{self, IoSlice};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::fs::{FileType, fstat};
-use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
-use rustix::net::{SendFlags, send, sockopt};
+use jitport_core::platform::Lanes;
+use rustix::event::{PollFd, PollFlags, Secs, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::pipe::fcntl_setpipe_size;
 use rustix::thread::sched_getaffinity;
 
 use super::Transport;
+use super::writer::Writer;
+use crate::Os;
+use crate::deadline::Deadline;
+use crate::os::{Descriptor, Waker, generation};
 
 /// About as long as falling asleep and being woken takes. The next message is often nearer.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// How long a write waits for room after an interrupt.
-const LAST_WRITES: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const LAST_WRITES: Duration = Duration::from_secs(1);
+
+/// `poll` looks its descriptors up by number each time it wakes. If the program has given those
+/// numbers to files that stay quiet, nothing ends the wait, so it must end by itself. The number of
+/// seconds doubles between these two, so that an idle process hardly runs.
+const FIRST_RECHECK: Secs = 2;
+const LAST_RECHECK: Secs = 64;
 
 /// The most that an unprivileged process may ask for by default.
 const PIPE_LEN: usize = 1 << 20;
 
 /// A [`Transport`] over file descriptors, blocking or not. Their flags are left as they are.
 ///
-/// Writing to a pipe that the peer has closed raises `SIGPIPE`, which Rust programs ignore.
+/// It never raises `SIGPIPE`. If the program closes the descriptors, reading and writing fail, and
+/// files that get the same numbers are left alone. Across a `fork` it works only in the process
+/// that used it first.
 #[derive(Debug)]
 pub struct Descriptors {
-    input: OwnedFd,
-    output: OwnedFd,
-    output_type: FileType,
-    interrupted: OwnedFd,
+    input: Arc<Descriptor>,
+    output: Arc<Descriptor>,
+    writer: Writer,
+    /// Holds one byte until a process claims the transport by taking it. After that it becomes
+    /// readable only through an interrupt, or when the program closes it.
+    waker: Waker,
+    /// The [`generation`] of the process that took the byte, or `None` if another process did.
+    owner: OnceLock<Option<u32>>,
+    is_interrupted: AtomicBool,
     /// On one CPU the peer cannot run while this side spins.
     spins: bool,
 }
@@ -42,21 +61,10 @@ impl Descriptors {
     ///
     /// If the process has no descriptor to spare.
     pub fn new(input: impl Into<OwnedFd>, output: impl Into<OwnedFd>) -> io::Result<Self> {
-        let (input, output) = (input.into(), output.into());
-        let output_type = FileType::from_raw_mode(fstat(&output)?.st_mode);
-        // Either only makes it faster, and fails on other kinds of file.
-        let _ = match output_type {
-            FileType::Socket => sockopt::set_tcp_nodelay(&output, true),
-            _ => fcntl_setpipe_size(&input, PIPE_LEN).map(drop),
-        };
-        Ok(Self {
-            output_type,
-            input,
-            output,
-            interrupted: eventfd(0, EventfdFlags::CLOEXEC)?,
-            // The call fails where there are more CPUs than its set has room for.
-            spins: sched_getaffinity(None).map_or(true, |cpus| cpus.count() > 1),
-        })
+        let input = Descriptor::new(input)?;
+        // This only makes it faster, and fails on other kinds of file.
+        let _ = fcntl_setpipe_size(input.get()?, PIPE_LEN);
+        Self::over(Arc::new(input), Arc::new(Descriptor::new(output)?))
     }
 
     /// Reads from and writes to one socket.
@@ -65,62 +73,100 @@ impl Descriptors {
     ///
     /// If the process has no descriptor to spare.
     pub fn socket(socket: impl Into<OwnedFd>) -> io::Result<Self> {
-        let socket = socket.into();
-        Self::new(socket.try_clone()?, socket)
+        let socket = Arc::new(Descriptor::new(socket)?);
+        Self::over(Arc::clone(&socket), socket)
     }
 
-    /// Returns `false` if it was interrupted.
-    fn wait_for_input(&self) -> io::Result<bool> {
-        let mut both = [&self.input, &self.interrupted].map(|fd| PollFd::new(fd, PollFlags::IN));
+    fn over(input: Arc<Descriptor>, output: Arc<Descriptor>) -> io::Result<Self> {
+        let waker = Waker::new()?;
+        waker.wake();
+        Ok(Self {
+            writer: Writer::new(output.get()?)?,
+            input,
+            output,
+            waker,
+            owner: OnceLock::new(),
+            is_interrupted: AtomicBool::new(false),
+            // The call fails where there are more CPUs than its set has room for.
+            spins: sched_getaffinity(None).map_or(true, |cpus| cpus.count() > 1),
+        })
+    }
+
+    /// Fails unless this process is the first to use the transport. A program may well make both
+    /// ends of a channel, fork, and use one end in each process.
+    fn claim(&self) -> io::Result<()> {
+        let (this_process, mut owner) = (generation(), self.owner.get());
+        if owner.is_none() {
+            let receiver = self.waker.receiver()?;
+            let take_byte = || matches!(recv(receiver, &mut [0], RecvFlags::DONTWAIT), Ok((1, _)));
+            // Holds forks off, so that no child inherits the cell half set.
+            owner =
+                Some(Os.enter(|_| self.owner.get_or_init(|| take_byte().then_some(this_process))));
+        }
+        if owner == Some(&Some(this_process)) {
+            return Ok(());
+        }
+        Err(io::Error::other("the descriptors belong to the process on the other side of a fork"))
+    }
+
+    /// The input once it is ready, or `None` after an interrupt.
+    fn wait_for_input(&self) -> io::Result<Option<BorrowedFd<'_>>> {
         let start = Instant::now();
         while self.spins && start.elapsed() < SPIN {
-            if retry_on_intr(|| poll(&mut both[..1], Some(&Timespec::default())))? > 0 {
-                return Ok(true);
+            let input = self.input.get()?;
+            let watched = &mut [PollFd::new(&input, PollFlags::IN)];
+            if poll(watched, Some(&Timespec::default())).is_ok() && is_ready(&watched[0]) {
+                return Ok(Some(input));
             }
             std::thread::yield_now();
         }
-        retry_on_intr(|| poll(&mut both, None))?;
-        Ok(both[1].revents().is_empty())
+        self.sleep(&self.input, PollFlags::IN)
     }
 
-    fn write_without_waiting(&self, bytes: &[u8]) -> rustix::io::Result<usize> {
-        const CURRENT_OFFSET: u64 = u64::MAX;
-        let (output, slices) = (&self.output, [IoSlice::new(bytes)]);
-        match self.output_type {
-            FileType::Socket => send(output, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT),
-            FileType::Fifo => {
-                match pwritev2(output, &slices, CURRENT_OFFSET, ReadWriteFlags::NOWAIT) {
-                    // Named pipes cannot do it, nor can any before Linux 6.4.
-                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => rustix::io::write(output, bytes),
-                    outcome => outcome,
-                }
+    /// `file` once it is ready, or `None` after an interrupt.
+    fn sleep<'a>(
+        &self,
+        file: &'a Descriptor,
+        events: PollFlags,
+    ) -> io::Result<Option<BorrowedFd<'a>>> {
+        let (mut ready, mut recheck) = (None, FIRST_RECHECK);
+        // The flag guards no other data, and the waker wakes a thread that has missed it.
+        while !self.is_interrupted.load(Ordering::Relaxed) {
+            let checked = file.get()?;
+            if ready == Some(checked.as_raw_fd()) {
+                return Ok(Some(checked));
             }
-            _ => rustix::io::write(output, bytes),
+            let waker = self.waker.receiver()?;
+            let mut both = [PollFd::new(&checked, events), PollFd::new(&waker, PollFlags::IN)];
+            match poll(&mut both, Some(&Timespec { tv_sec: recheck, tv_nsec: 0 })) {
+                Ok(0) => recheck = LAST_RECHECK.min(2 * recheck),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+            ready = is_ready(&both[0]).then(|| checked.as_raw_fd());
         }
+        Ok(None)
     }
 
     fn wait_for_room(&self) -> io::Result<()> {
-        let mut both = [
-            PollFd::new(&self.output, PollFlags::OUT),
-            PollFd::new(&self.interrupted, PollFlags::IN),
-        ];
-        retry_on_intr(|| poll(&mut both, None))?;
-        if both[0].revents().is_empty()
-            && retry_on_intr(|| poll(&mut both[..1], Some(&LAST_WRITES)))? == 0
-        {
-            return Err(Errno::PIPE.into());
-        }
-        Ok(())
+        let has_room = self.sleep(&self.output, PollFlags::OUT)?.is_some()
+            || Deadline::after(LAST_WRITES)
+                .poll(&mut [PollFd::new(&self.output.get()?, PollFlags::OUT)])?;
+        if has_room { Ok(()) } else { Err(Errno::PIPE.into()) }
     }
 }
 
 impl Transport for Descriptors {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.wait_for_input()? {
-            match rustix::io::read(&self.input, &mut *buffer) {
+        self.claim()?;
+        let mut may_retry = true;
+        while let Some(input) = self.wait_for_input()? {
+            match rustix::io::read(input, &mut *buffer) {
                 Err(Errno::INTR | Errno::AGAIN) => {}
                 // The peer closed a socket in which it had left something unread.
                 Err(Errno::CONNRESET) => break,
+                // The program may have closed it since the check. The next check tells.
+                Err(Errno::BADF) if mem::take(&mut may_retry) => {}
                 outcome => return Ok(outcome?),
             }
         }
@@ -128,13 +174,17 @@ impl Transport for Descriptors {
     }
 
     fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        self.claim()?;
+        let mut may_retry = true;
         while !bytes.is_empty() {
-            match self.write_without_waiting(bytes) {
+            match self.writer.write(self.output.get()?, bytes) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(len) => bytes = &bytes[len..],
                 Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => self.wait_for_room()?,
                 Err(Errno::CONNRESET) => return Err(Errno::PIPE.into()),
+                // The program may have closed it since the check. The next check tells.
+                Err(Errno::BADF | Errno::NOTSOCK) if mem::take(&mut may_retry) => {}
                 Err(error) => return Err(error.into()),
             }
         }
@@ -142,7 +192,13 @@ impl Transport for Descriptors {
     }
 
     fn interrupt(&self) {
-        // Only a counter that is about to overflow refuses, and that is readable already.
-        let _ = rustix::io::write(&self.interrupted, &1u64.to_ne_bytes());
+        if self.claim().is_ok() && !self.is_interrupted.swap(true, Ordering::Relaxed) {
+            // Unlike a byte, this leaves nothing for another process to claim the transport with.
+            let _ = self.waker.receiver().map(|receiver| shutdown(receiver, Shutdown::Read));
+        }
     }
+}
+
+fn is_ready(watched: &PollFd<'_>) -> bool {
+    !watched.revents().difference(PollFlags::NVAL).is_empty()
 }

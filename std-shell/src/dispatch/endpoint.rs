@@ -27,7 +27,9 @@ use jitport_core::platform::{Addr, PlatformError};
 use jitport_core::{Bytes, Text};
 
 use super::Transport;
-use super::threads::{Condvar, Mutex, MutexGuard, forks, lock, run_on_worker, wait};
+use super::threads::{
+    Condvar, Mask, Mutex, MutexGuard, forks, lock, prepare_for_code, run_on_worker, wait,
+};
 use crate::Os;
 
 const READ_BUFFER_LEN: usize = 128 * 1024;
@@ -50,6 +52,10 @@ const LOOK_AFTER_STALL: Look = Look { after: Duration::from_micros(100), stalled
 
 /// What runs the peer's calls.
 pub(crate) trait Handler: Send + Sync + Sized + 'static {
+    /// Whether the calls are JIT'd code. It gets the signal mask of the thread that made the
+    /// endpoint, as if that thread had called it.
+    const RUNS_CODE: bool = true;
+
     /// Runs one call, on a worker and with no lock held. It must not unwind.
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os>;
 }
@@ -61,6 +67,7 @@ pub(crate) struct Endpoint<H> {
     supervisor: Condvar,
     this: Weak<Self>,
     forks: u32,
+    mask: Mask,
 }
 
 struct State {
@@ -107,6 +114,7 @@ impl<H: Handler> Endpoint<H> {
             supervisor,
             this: this.clone(),
             forks: forks(),
+            mask: Mask::current(),
         }))
     }
 
@@ -278,9 +286,11 @@ impl<H: Handler> Endpoint<H> {
     fn work(&self) {
         let mut state = lock(&self.state);
         let mut call = state.handed_over.pop_front().flatten();
+        let mut code_mask = H::RUNS_CODE.then_some(&self.mask);
         loop {
             if let Some(call) = call {
                 drop(state);
+                code_mask.take().into_iter().for_each(prepare_for_code);
                 let reply = H::serve(self, &call);
                 state = lock(&self.state);
                 state.connection.finish_call(call, &reply);

@@ -3,11 +3,15 @@
 mod descriptors;
 mod endpoint;
 mod logged;
+mod signals;
 mod threads;
 mod transport;
+mod writer;
 
 pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
-pub(crate) use threads::spawn;
+pub(crate) use signals::{Mask, with_signals_blocked, without_sigpipe};
+#[allow(unused_imports, reason = "only an executor that owns its process sets the hook")]
+pub(crate) use threads::{BETWEEN_JOBS, spawn};
 pub use transport::Transport;

@@ -1,22 +1,39 @@
 //! The threads that run calls, and the locks between them. The loom models replace this file.
 //!
-//! Workers are shared by all connections and never exit. JIT'd code leaves thread-local
-//! destructors on them, which would run after that code is gone.
+//! Workers are shared by all connections, and block signals except while they run calls. One that
+//! has run JIT'd code never exits: that code leaves thread-local destructors on it, which would run
+//! after the code is gone.
 
 pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
 
+use std::cell::Cell;
+use std::collections::VecDeque;
 use std::ffi::{CStr, c_void};
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
 use jitport_core::platform::{Lanes, Pages};
 use rustix::process::{Resource, getrlimit};
 
+pub(super) use super::signals::Mask;
+use super::with_signals_blocked;
 use crate::Os;
+use crate::deadline::Deadline;
 pub(super) use crate::os::{generation as forks, lock};
 
 type Job = Box<dyn FnOnce() + Send>;
+
+/// How long an idle worker waits for a job before it exits.
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
+/// Runs on a worker when it starts and after each job. An executor that owns its process blocks
+/// the worker's signals with it.
+pub(crate) static BETWEEN_JOBS: OnceLock<fn()> = OnceLock::new();
+
+thread_local! {
+    static HAS_RUN_CODE: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Where an idle worker waits for its next job.
 #[derive(Default)]
@@ -26,10 +43,10 @@ struct Inbox {
 }
 
 /// The idle workers, the warmest last, and the value of [`forks`] in the process that has them.
-static IDLE: Mutex<(Vec<Arc<Inbox>>, u32)> = Mutex::new((Vec::new(), 0));
+static IDLE: Mutex<(VecDeque<Arc<Inbox>>, u32)> = Mutex::new((VecDeque::new(), 0));
 
 /// Holds forks off meanwhile, so that no child inherits the lock.
-fn with_idle<R>(change: impl FnOnce(&mut Vec<Arc<Inbox>>) -> R) -> R {
+fn with_idle<R>(change: impl FnOnce(&mut VecDeque<Arc<Inbox>>) -> R) -> R {
     let forks = forks();
     Os.enter(|_| {
         let (workers, generation) = &mut *lock(&IDLE);
@@ -55,7 +72,7 @@ pub(super) fn wait<'a, T>(
 
 /// Runs `job` on an idle worker, or on a new one.
 pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    if let Some(inbox) = with_idle(Vec::pop) {
+    if let Some(inbox) = with_idle(VecDeque::pop_back) {
         *lock(&inbox.job) = Some(Box::new(job));
         inbox.filled.notify_one();
         return Ok(());
@@ -68,6 +85,12 @@ pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<(
             None => error,
         }
     })
+}
+
+/// Gives this worker `mask` for the rest of its job, in which it will run JIT'd code.
+pub(super) fn prepare_for_code(mask: &Mask) {
+    HAS_RUN_CODE.set(true);
+    mask.install();
 }
 
 /// A stack that only just fits the address space would make the next `malloc` abort the process.
@@ -84,8 +107,9 @@ fn check_room(stack_len: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// Starts a detached thread. Unlike one of `std`'s, it does not begin by taking the loader's lock,
-/// which a library's constructor may hold for as long as it likes. A panic in it aborts.
+/// Starts a detached thread that takes none of the program's signals. Unlike one of `std`'s, it
+/// does not begin by taking the loader's lock, which a library's constructor may hold for as long
+/// as it likes. A panic in it aborts.
 #[allow(unsafe_code, reason = "only libc has bare threads")]
 pub(crate) fn spawn(
     name: &'static CStr,
@@ -106,8 +130,9 @@ pub(crate) fn spawn(
         libc::pthread_attr_init(&raw mut attributes);
         libc::pthread_attr_setstacksize(&raw mut attributes, stack_len);
         libc::pthread_attr_setdetachstate(&raw mut attributes, libc::PTHREAD_CREATE_DETACHED);
-        let error =
-            libc::pthread_create(&raw mut thread, &raw const attributes, start, errand.cast());
+        let error = with_signals_blocked(|| {
+            libc::pthread_create(&raw mut thread, &raw const attributes, start, errand.cast())
+        });
         libc::pthread_attr_destroy(&raw mut attributes);
         if error != 0 {
             drop(Box::from_raw(errand));
@@ -117,18 +142,43 @@ pub(crate) fn spawn(
     Ok(())
 }
 
-fn work(mut job: Job) -> ! {
-    let inbox = Arc::new(Inbox::default());
-    loop {
+fn work(first: Job) {
+    let between_jobs = || BETWEEN_JOBS.get().into_iter().for_each(|hook| hook());
+    let (inbox, mut next) = (Arc::new(Inbox::default()), Some(first));
+    between_jobs();
+    while let Some(job) = next {
         job();
-        with_idle(|workers| workers.push(Arc::clone(&inbox)));
-        let mut slot = lock(&inbox.job);
-        job = loop {
-            match slot.take() {
-                Some(next) => break next,
-                None => slot = wait(&inbox.filled, slot, None),
-            }
+        if HAS_RUN_CODE.get() {
+            Mask::block_all();
+        }
+        between_jobs();
+        next = wait_for_job(&inbox);
+    }
+}
+
+/// Returns `None` if the worker should exit.
+fn wait_for_job(inbox: &Arc<Inbox>) -> Option<Job> {
+    with_idle(|workers| workers.push_back(Arc::clone(inbox)));
+    if !HAS_RUN_CODE.get() {
+        let leave = |workers: &mut VecDeque<_>| {
+            workers.remove(workers.iter().position(|it| Arc::ptr_eq(it, inbox))?)
         };
+        let job = inbox.take(Deadline::after(IDLE_TIME));
+        // A worker that is no longer listed has been picked, and its job is on the way.
+        if job.is_some() || with_idle(leave).is_some() {
+            return job;
+        }
+    }
+    inbox.take(Deadline::after(Duration::MAX))
+}
+
+impl Inbox {
+    fn take(&self, deadline: Deadline) -> Option<Job> {
+        let mut slot = lock(&self.job);
+        while slot.is_none() && deadline.remaining() != Some(Duration::ZERO) {
+            slot = wait(&self.filled, slot, deadline.remaining());
+        }
+        slot.take()
     }
 }
 

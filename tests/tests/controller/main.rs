@@ -3,24 +3,30 @@
 mod calls;
 mod code;
 mod deaths;
+mod descriptors;
 mod hostile;
 mod memory;
 mod starting;
 
-use std::fmt;
 use std::process::ExitCode;
+use std::{env, fmt};
 
 use jitport::Addr;
 use jitport::connection::sps::{Decode, DecodeError, Encode};
 use jitport::controller::{self, Controller, Launcher, Library};
+use jitport_tests::harness::Trial;
 use jitport_tests::tools::{LLVM_EXECUTOR, Missing};
 use jitport_tests::workshop::Workshop;
-use jitport_tests::{binaries, emulator, harness};
+use jitport_tests::{alone, binaries, emulator, harness, process};
 
 use crate::code::{INCREMENT, SPIN};
 
 fn main() -> ExitCode {
     controller::serve_if_spawned();
+    let cases = [descriptors::cases()];
+    if env::args().nth(1).is_some_and(|first| first == ALONE) {
+        return alone::run(cases);
+    }
     binaries::build();
     harness::run([
         calls::tests(),
@@ -28,7 +34,20 @@ fn main() -> ExitCode {
         deaths::tests(),
         starting::tests(),
         hostile::tests(),
+        cases.into_iter().flatten().map(in_new_process).collect(),
     ])
+}
+
+/// The argument with which [`alone::run`] runs one case.
+const ALONE: &str = "--in-this-process";
+
+/// For a case that changes the whole process. None of them needs a tool.
+fn in_new_process((name, _): alone::Case) -> Trial {
+    harness::test(name.clone(), move || {
+        emulator::rule_out("the kernel to start this program")?;
+        process::run(emulator::this_program().args([ALONE, &name])).assert_status(0);
+        Ok(())
+    })
 }
 
 /// An executor, and the way to it.
@@ -70,6 +89,14 @@ impl Pair {
     }
 }
 
+/// How this program is reached as its own executor.
+const CHANNELS: [&str; 2] = ["ring", "pipes"];
+
+fn this_program_over(channel: &str) -> Launcher {
+    let launcher = Launcher::this_program();
+    if channel == "pipes" { launcher.over_pipes() } else { launcher }
+}
+
 /// `programs/wrappers.c`, opened in an executor.
 struct Wrappers(Library);
 
@@ -106,4 +133,20 @@ impl Decode<'_> for Raw {
     fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
         Ok(Self(std::mem::take(input).to_vec()))
     }
+}
+
+/// Runs `body` in the child of a `fork`, and panics if it does.
+#[allow(unsafe_code, reason = "forks")]
+fn in_forked_child(body: impl FnOnce()) {
+    // SAFETY: the child never returns to the caller. The status has room.
+    let status = unsafe {
+        let mut status = libc::fork();
+        if status == 0 {
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+            libc::_exit(outcome.is_err().into());
+        }
+        libc::waitpid(status, &raw mut status, 0);
+        status
+    };
+    assert_eq!(status, 0);
 }

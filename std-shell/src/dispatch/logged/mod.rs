@@ -73,7 +73,8 @@ impl Transport for Logged {
 }
 
 fn print(line: &str) {
-    let _ = io::stderr().write_all(format!("jitport: {line}\n").as_bytes());
+    let line = format!("jitport: {line}\n");
+    let _ = super::without_sigpipe(|| io::stderr().write_all(line.as_bytes()));
 }
 
 impl Log {
