@@ -26,6 +26,8 @@ mod deadline;
 #[cfg(target_os = "linux")]
 pub mod device;
 #[cfg(target_os = "linux")]
+mod diagnostics;
+#[cfg(target_os = "linux")]
 mod dispatch;
 #[cfg(target_os = "linux")]
 pub mod executor;

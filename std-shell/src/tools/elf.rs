@@ -7,65 +7,71 @@
 //! `.text` has an address and no contents: gdb reads the code from the process.
 
 use jitport_core::platform::{PlatformError, Span};
+use object::elf::{self, FileHeader64, SectionHeader64, Sym64};
+use object::pod::{bytes_of, bytes_of_slice};
+use object::{NativeEndian, U16, U32, U64};
 
-use super::fields::{Fields, MACHINE};
 use super::table::UnwindTable;
 
-const HEADER_LEN: u16 = 64;
-const SECTION_LEN: u16 = 64;
-const SYMBOL_LEN: u64 = 24;
+type Header = FileHeader64<NativeEndian>;
+type Section = SectionHeader64<NativeEndian>;
+type Symbol = Sym64<NativeEndian>;
+
+/// This host's architecture, as ELF and jitdump headers name it.
+pub(super) const MACHINE: u16 = cfg_select! {
+    target_arch = "x86_64" => elf::EM_X86_64,
+    target_arch = "aarch64" => elf::EM_AARCH64,
+    _ => elf::EM_NONE,
+};
 
 /// The sections' names, which the function's follows.
 const NAMES: &str = "\0.text\0.eh_frame\0.symtab\0.strtab\0";
 const TEXT_INDEX: u16 = 1;
 const STRINGS_INDEX: u16 = 4;
-const SECTIONS: u16 = 5;
+const SECTIONS: usize = 5;
 
-const PROGBITS: u32 = 1;
-const SYMTAB: u32 = 2;
-const STRTAB: u32 = 3;
-const NOBITS: u32 = 8;
-const ALLOC_EXECINSTR: u64 = 0x6;
-const GLOBAL_FUNC: u8 = 0x12;
-
+/// `name` holds no NUL.
 pub(super) fn describing(
     name: &str,
     code: Span,
     table: Option<&UnwindTable>,
 ) -> Result<Vec<u8>, PlatformError> {
-    if MACHINE == libc::EM_NONE {
+    if MACHINE == elf::EM_NONE {
         let reason = "only x86-64 and AArch64 code can be described";
         return Err(PlatformError::new("registering with gdb", libc::ENOSYS, reason));
     }
-    let table = table.map_or(&[][..], UnwindTable::bytes);
-    let (start, code_len) = (code.start().get(), code.len() as u64);
-    let (symbols_at, symbols_len) = ((HEADER_LEN + SECTIONS * SECTION_LEN).into(), 2 * SYMBOL_LEN);
-    let (table_at, table_len) = (symbols_at + symbols_len, table.len() as u64);
-    let (strings_at, strings_len) = (table_at + table_len, (NAMES.len() + name.len() + 1) as u64);
-
-    // Name and type; flags, address, offset and size; link and info; alignment and entry size.
-    let section = |name, kind, place: [u64; 4], link: [u32; 2], entry_len| {
-        let name = NAMES.find(name).unwrap_or_default() as u32;
-        Fields::default().u32s(&[name, kind]).u64s(&place).u32s(&link).u64s(&[1, entry_len]).0
+    let function = Symbol {
+        st_name: U32::new(NativeEndian, NAMES.len() as u32),
+        st_info: elf::STB_GLOBAL << 4 | elf::STT_FUNC,
+        st_shndx: U16::new(NativeEndian, TEXT_INDEX),
+        st_size: word(code.len()),
+        ..Symbol::default()
     };
-    let symbols = [0, 0, symbols_at, symbols_len];
-    let sections = [
-        vec![0; SECTION_LEN.into()],
-        section(".text", NOBITS, [ALLOC_EXECINSTR, start, 0, code_len], [0, 0], 0),
-        section(".eh_frame", PROGBITS, [0, 0, table_at, table_len], [0, 0], 0),
-        section(".symtab", SYMTAB, symbols, [STRINGS_INDEX.into(), 1], SYMBOL_LEN),
-        section(".strtab", STRTAB, [0, 0, strings_at, strings_len], [0, 0], 0),
+    let symbols = [Symbol::default(), function];
+    let (symbols, table) = (bytes_of_slice(&symbols), table.map_or(&[][..], UnwindTable::bytes));
+    let strings = format!("{NAMES}{name}\0");
+
+    let symbols_at = size_of::<Header>() + size_of::<[Section; SECTIONS]>();
+    let table_at = symbols_at + symbols.len();
+    let sections: [Section; SECTIONS] = [
+        section("", elf::SHT_NULL, 0, 0),
+        Section {
+            sh_flags: U64::new(NativeEndian, (elf::SHF_ALLOC | elf::SHF_EXECINSTR).into()),
+            sh_addr: U64::new(NativeEndian, code.start().get()),
+            ..section(".text", elf::SHT_NOBITS, 0, code.len())
+        },
+        section(".eh_frame", elf::SHT_PROGBITS, table_at, table.len()),
+        Section {
+            sh_link: U32::new(NativeEndian, STRINGS_INDEX.into()),
+            // The index of the first global symbol.
+            sh_info: U32::new(NativeEndian, 1),
+            sh_entsize: word(size_of::<Symbol>()),
+            ..section(".symtab", elf::SHT_SYMTAB, symbols_at, symbols.len())
+        },
+        section(".strtab", elf::SHT_STRTAB, table_at + table.len(), strings.len()),
     ];
-    let name_at = NAMES.len() as u32;
-    let symbol = Fields::default().u32s(&[name_at]).bytes(&[GLOBAL_FUNC, 0]).u16s(&[TEXT_INDEX]);
-    let image = header()
-        .bytes(&sections.concat())
-        .bytes(&[0; SYMBOL_LEN as usize])
-        .bytes(&symbol.u64s(&[0, code_len]).0)
-        .bytes(table)
-        .bytes(NAMES.as_bytes())
-        .text(name.as_bytes());
-    Ok(image.0)
+    Ok([bytes_of(&header()), bytes_of_slice(&sections), symbols, table, strings.as_bytes()]
+        .concat())
 }
 
 /// An image that describes nothing.
@@ -73,15 +79,49 @@ pub(super) fn empty() -> Vec<u8> {
     describing("", Span::default(), None).unwrap_or_default()
 }
 
-fn header() -> Fields {
-    let order = if cfg!(target_endian = "little") { libc::ELFDATA2LSB } else { libc::ELFDATA2MSB };
-    Fields::default()
-        .bytes(b"\x7fELF")
-        .bytes(&[libc::ELFCLASS64, order, libc::EV_CURRENT as u8])
-        .bytes(&[0; 9])
-        .u16s(&[libc::ET_REL, MACHINE])
-        .u32s(&[libc::EV_CURRENT])
-        .u64s(&[0, 0, HEADER_LEN.into()])
-        .u32s(&[0])
-        .u16s(&[HEADER_LEN, 0, 0, SECTION_LEN, SECTIONS, STRINGS_INDEX])
+fn word(value: usize) -> U64<NativeEndian> {
+    U64::new(NativeEndian, value as u64)
+}
+
+fn section(name: &str, kind: u32, offset: usize, len: usize) -> Section {
+    Section {
+        sh_name: U32::new(NativeEndian, NAMES.find(name).unwrap_or_default() as u32),
+        sh_type: U32::new(NativeEndian, kind),
+        sh_flags: word(0),
+        sh_addr: word(0),
+        sh_offset: word(offset),
+        sh_size: word(len),
+        sh_link: U32::default(),
+        sh_info: U32::default(),
+        sh_addralign: word(0),
+        sh_entsize: word(0),
+    }
+}
+
+fn header() -> Header {
+    let half = |value: usize| U16::new(NativeEndian, value as u16);
+    Header {
+        e_ident: elf::Ident {
+            magic: elf::ELFMAG,
+            class: elf::ELFCLASS64,
+            data: if cfg!(target_endian = "little") { elf::ELFDATA2LSB } else { elf::ELFDATA2MSB },
+            version: elf::EV_CURRENT,
+            os_abi: elf::ELFOSABI_NONE,
+            abi_version: 0,
+            padding: [0; 7],
+        },
+        e_type: U16::new(NativeEndian, elf::ET_REL),
+        e_machine: U16::new(NativeEndian, MACHINE),
+        e_version: U32::new(NativeEndian, elf::EV_CURRENT.into()),
+        e_entry: word(0),
+        e_phoff: word(0),
+        e_shoff: word(size_of::<Header>()),
+        e_flags: U32::default(),
+        e_ehsize: half(size_of::<Header>()),
+        e_phentsize: half(0),
+        e_phnum: half(0),
+        e_shentsize: half(size_of::<Section>()),
+        e_shnum: half(SECTIONS),
+        e_shstrndx: U16::new(NativeEndian, STRINGS_INDEX),
+    }
 }

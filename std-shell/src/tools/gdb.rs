@@ -5,8 +5,8 @@
 //!
 //! Every JIT library defines those two names, so ours are weak aliases that this file never uses.
 //! If another definition wins, its list is left alone. If ours wins, the other library adds to the
-//! head of our list, under a lock of its own. So the images of [`Owned`] lie between two fences,
-//! where no link is shared with it.
+//! head of our list, under a lock of its own. So the images of [`Owned`] lie between two sentinel
+//! entries, where the other library never changes their links.
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,7 +59,7 @@ std::arch::global_asm!(
     breakpoint = sym breakpoint,
 );
 
-/// The lock of the list. It holds the front and back fences, once they are needed.
+/// The lock of the list. It holds the front and back sentinels, once they are needed.
 static LIST: Mutex<Option<[Listed; 2]>> = Mutex::new(None);
 
 /// An image that the debugger knows until this is dropped.
@@ -129,9 +129,9 @@ pub(super) struct Owned {
 
 impl Owned {
     pub(super) fn add(image: Vec<u8>) -> Self {
-        // SAFETY: the lock is held, and the fences stay in the list.
-        let listed = locked(&LIST, |fences| unsafe {
-            let [front, _] = fences.get_or_insert_with(|| {
+        // SAFETY: the lock is held, and the sentinels stay in the list.
+        let listed = locked(&LIST, |sentinels| unsafe {
+            let [front, _] = sentinels.get_or_insert_with(|| {
                 let nothing = Span::of(elf::empty().leak());
                 let front = Listed::after(null_mut(), nothing);
                 let back = Listed::after(front.entry(), nothing);

@@ -14,7 +14,7 @@ use jitport_core::platform::{Addr, Pages, PlatformError};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::fields::{Fields, MACHINE};
+use super::elf::MACHINE;
 use super::log::{Log, failed};
 use crate::Os;
 use crate::fork_locks::locked;
@@ -145,4 +145,36 @@ impl Dump {
 fn now() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Fields one after another, in the host's byte order.
+#[derive(Default)]
+struct Fields(Vec<u8>);
+
+impl Fields {
+    fn u32s(mut self, values: &[u32]) -> Self {
+        self.0.extend(values.iter().flat_map(|value| value.to_ne_bytes()));
+        self
+    }
+
+    fn u64s(mut self, values: &[u64]) -> Self {
+        self.0.extend(values.iter().flat_map(|value| value.to_ne_bytes()));
+        self
+    }
+
+    fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// A zero inside would shift every field after it, so the text ends there.
+    fn text(self, text: &[u8]) -> Self {
+        self.bytes(text.split(|&byte| byte == 0).next().unwrap_or_default()).bytes(&[0])
+    }
+
+    /// Adds zeros up to a multiple of 8 bytes.
+    fn aligned(mut self) -> Self {
+        self.0.resize(self.0.len().next_multiple_of(8), 0);
+        self
+    }
 }

@@ -18,7 +18,6 @@
 #![allow(unsafe_code, reason = "unwinders and debuggers read raw memory")]
 
 mod elf;
-mod fields;
 pub(crate) mod gdb;
 pub(crate) mod jitdump;
 mod log;
