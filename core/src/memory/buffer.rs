@@ -3,8 +3,10 @@
 //! A buffer reserves address space and commits it as it grows, so growth copies nothing.
 //!
 //! ```text
-//! | len ............ | committed ...... | reserved ................................... |
+//! | prefix | len ............ | committed ...... | reserved .......................... |
 //! ```
+//!
+//! Only code has a prefix, and only where the platform needs the bytes before a function readable.
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
@@ -13,10 +15,13 @@ use core::marker::PhantomData;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use super::reservation::{Reservation, as_large_as_fits, part};
+use super::reservation::{Reservation, as_large_as_fits, code_prefix_len, part};
 use crate::platform::{Access, Addr, Platform, PlatformError};
 
 const DEFAULT_RESERVATION: usize = if usize::BITS < 64 { 16 << 20 } else { 1 << 30 };
+
+/// A large buffer is committed up to addresses that are multiples of this.
+const LARGE_PAGE: usize = 2 << 20;
 
 /// What a buffer holds: [`Code`] or [`Data`].
 pub trait Contents: private::Sealed {}
@@ -69,6 +74,10 @@ pub enum BufferError {
 /// A buffer that is being filled. It dereferences to the bytes so far.
 pub struct Buffer<C: Contents, P: Platform> {
     pages: Reservation<P>,
+    /// How far into `pages` the buffer starts. These bytes are committed and sealed with the first
+    /// of its own, so they take no mapping, and are never written, so they take no memory.
+    prefix: usize,
+    /// Counted from the end of the prefix.
     committed: usize,
     len: usize,
     contents: PhantomData<C>,
@@ -79,29 +88,29 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     /// 32-bit host.
     pub fn new(platform: &P) -> Result<Self, BufferError> {
         let is_shortage = PlatformError::is_out_of_memory;
-        let reserve = |len| Reservation::new(platform, len);
-        let pages =
-            as_large_as_fits(DEFAULT_RESERVATION, platform.page_size(), is_shortage, reserve);
-        Ok(Self::over(pages?))
+        let reserve = |len| Self::reserving(platform, len);
+        Ok(as_large_as_fits(DEFAULT_RESERVATION, platform.page_size(), is_shortage, reserve)?)
     }
 
     /// An empty buffer that stays where it is until it exceeds `len` bytes, rounded up to pages.
     pub fn with_reservation(platform: &P, len: usize) -> Result<Self, BufferError> {
-        Ok(Self::over(Reservation::new(platform, len)?))
+        Ok(Self::reserving(platform, len)?)
     }
 
-    fn over(pages: Reservation<P>) -> Self {
-        Self { pages, committed: 0, len: 0, contents: PhantomData }
+    fn reserving(platform: &P, len: usize) -> Result<Self, PlatformError> {
+        let prefix = if C::IS_CODE && len > 0 { code_prefix_len(platform) } else { 0 };
+        let pages = Reservation::new(platform, len.saturating_add(prefix))?;
+        Ok(Self { pages, prefix, committed: 0, len: 0, contents: PhantomData })
     }
 
     /// Where the first byte is, or will be. Null if nothing is reserved.
     pub fn addr(&self) -> Addr {
-        self.pages.span().start()
+        Addr::new(self.pages.span().start().get() + self.prefix as u64)
     }
 
     /// How long the buffer can grow at its present address.
     pub fn reservation(&self) -> usize {
-        self.pages.span().len()
+        self.pages.span().len() - self.prefix
     }
 
     /// Makes room, so that appending `additional` bytes can neither fail nor move the buffer.
@@ -151,7 +160,10 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     ///
     /// The platform's refusal. That may leave the pages with any access, so it releases the buffer.
     pub fn seal(mut self) -> Result<Sealed<C, P>, BufferError> {
-        let used = self.len.next_multiple_of(self.pages.platform().page_size());
+        if self.len == 0 {
+            self.prefix = 0;
+        }
+        let used = self.prefix + self.len.next_multiple_of(self.pages.platform().page_size());
         // SAFETY: only the first `len` bytes were ever lent out.
         unsafe { self.pages.truncate(used) }?;
         if used > 0 {
@@ -173,8 +185,9 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
     /// Commits at least `needed` bytes of the reservation.
     fn commit(&mut self, needed: usize) -> Result<(), PlatformError> {
         let platform = self.pages.platform();
+        let start = if self.committed == 0 { 0 } else { self.prefix + self.committed };
         let commit_up_to = |end| {
-            let more = part(self.pages.span(), self.committed..end);
+            let more = part(self.pages.span(), start..self.prefix + end);
             // SAFETY: these pages lie beyond all that is in use.
             unsafe {
                 platform.commit(more)?;
@@ -182,9 +195,14 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
             }
             Ok::<_, PlatformError>(end)
         };
-        // Doubling keeps the calls few, and lines the parts up with large pages.
+        // Doubling keeps the calls few.
         let least = needed.next_multiple_of(platform.page_size());
-        let ample = least.next_power_of_two().min(self.reservation());
+        let mut ample = least.next_power_of_two();
+        if ample >= LARGE_PAGE {
+            // So that no large page is split between two calls.
+            ample += (self.addr().get() as usize).wrapping_neg() % LARGE_PAGE;
+        }
+        let ample = ample.min(self.reservation());
         self.committed = match commit_up_to(ample) {
             Err(_) if least < ample => commit_up_to(least),
             outcome => outcome,
@@ -203,8 +221,8 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
             return Ok(());
         }
 
-        let reserve = |len| Reservation::new(self.pages.platform(), len);
-        let mut moved = Self::over(reserve(ample).or_else(|_| reserve(needed))?);
+        let reserve = |len| Self::reserving(self.pages.platform(), len);
+        let mut moved = reserve(ample).or_else(|_| reserve(needed))?;
         moved.commit(needed)?;
         moved.len = self.len;
         moved.copy_from_slice(self);

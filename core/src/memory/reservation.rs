@@ -83,6 +83,11 @@ impl<P: Platform + SecondView> Reservation<P> {
     }
 }
 
+/// How many bytes to keep readable below the first function of a reservation: a page, or none.
+pub(super) fn code_prefix_len(platform: &impl Platform) -> usize {
+    if platform.code_needs_readable_prefix() { platform.page_size() } else { 0 }
+}
+
 fn whole_pages(platform: &impl Platform, len: usize) -> Option<usize> {
     len.checked_next_multiple_of(platform.page_size()).filter(|&len| isize::try_from(len).is_ok())
 }

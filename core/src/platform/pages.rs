@@ -98,6 +98,24 @@ pub unsafe trait Pages {
     /// `span` is owned.
     unsafe fn discard(&self, span: Span) -> Result<(), PlatformError>;
 
+    /// Whether the bytes before a function must be readable. A program that is built with clang's
+    /// `-fsanitize=function` reads eight of them at each indirect call. The answer never changes.
+    fn code_needs_readable_prefix(&self) -> bool {
+        false
+    }
+
+    /// Like [`discard`](Self::discard). If code
+    /// [needs a readable prefix](Self::code_needs_readable_prefix), `span` reads as zeros
+    /// afterwards, and neither this nor `commit` makes it unreadable even for a moment.
+    ///
+    /// # Safety
+    ///
+    /// `span` is owned.
+    unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.discard(span) }
+    }
+
     /// Ends a reservation.
     ///
     /// # Safety
@@ -150,9 +168,23 @@ pub unsafe trait Pages {
     /// `span`, which need not be whole pages, is the caller's, and committed.
     unsafe fn will_fill(&self, _span: Span) {}
 
+    /// A hint whether a core dump should hold `span`. It should hold what is committed, until this
+    /// says otherwise.
+    ///
+    /// # Safety
+    ///
+    /// `span` is whole pages of the caller's, and committed.
+    unsafe fn set_dumped(&self, _span: Span, _is_dumped: bool) {}
+
     /// `false` if `access` to some byte of `span` would surely fault. Any span may be asked about.
     fn permits(&self, span: Span, _access: Access) -> bool {
         may_exist(span)
+    }
+
+    /// Runs `operation`, during which the process does not fork. It is the core's own code, takes a
+    /// lock that a child must not inherit, and neither calls this again nor enters a heap.
+    fn hold_off_forks<R>(&self, operation: impl FnOnce() -> R) -> R {
+        operation()
     }
 }
 

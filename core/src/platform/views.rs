@@ -30,7 +30,8 @@ pub struct Views {
 ///
 /// The methods do what they say, and a store to one view shows in the other.
 pub unsafe trait SecondView: Pages {
-    /// A file that grows as it is mapped. Its views outlive it.
+    /// A file that grows as it is mapped. Its views outlive it. A host that gives each pair of
+    /// views memory of its own needs none, and sets this to `()`.
     type File: Send;
 
     /// Whether views need reservations from [`reserve_pair`](Self::reserve_pair), because the host
@@ -48,17 +49,13 @@ pub unsafe trait SecondView: Pages {
         Err(NO_SECOND_VIEW)
     }
 
-    /// How long a file may grow.
-    fn max_file_len(&self) -> usize {
-        usize::MAX
-    }
-
     /// Makes an empty file.
     fn create_file(&self) -> Result<Self::File, PlatformError> {
         Err(NO_SECOND_VIEW)
     }
 
-    /// Maps both views and backs them with memory, so that no later access can fail.
+    /// Maps both views and backs them with memory, so that no later access can fail. After a
+    /// failure, `file` keeps no memory for them.
     ///
     /// # Safety
     ///
@@ -82,11 +79,23 @@ pub unsafe trait SecondView: Pages {
         Err(NO_SECOND_VIEW)
     }
 
-    /// Leaves both spans reserved. With a `file`, that part of it also gives its memory back.
+    /// Makes the code at `main` run as it was last stored through its alias, where
+    /// [`Pages::sync_instruction_cache`] is not enough: an emulator may watch only `main`.
     ///
     /// # Safety
     ///
-    /// Both spans are owned, in the sense of [`Pages`]. No other process has a view of `file`.
+    /// `main`, which need not be whole pages, lies in executable main views of the caller's.
+    unsafe fn sync_views(&self, _main: Span) -> Result<(), PlatformError> {
+        Ok(())
+    }
+
+    /// Leaves both spans reserved, and `main` as [`Pages::discard_to_zeros`] would. With a `file`,
+    /// the memory that they show goes back too.
+    ///
+    /// # Safety
+    ///
+    /// Both spans are owned, in the sense of [`Pages`]. With a `file`, they show a part of it, and
+    /// no other process has a view of it.
     unsafe fn unmap_views(
         &self,
         _file: Option<&mut Self::File>,

@@ -14,6 +14,7 @@ mod near;
 #[cfg(any(test, not(target_os = "linux")))]
 mod regions;
 mod thread;
+mod tsan;
 #[cfg(unix)]
 mod unix;
 
@@ -79,7 +80,11 @@ unsafe impl<T: Send> Lock<T> for OsLock<T> {
     }
 
     fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> R {
-        f(&mut lock(&self.0))
+        let mut value = lock(&self.0);
+        Os::happens_after(self);
+        let outcome = f(&mut value);
+        Os::happens_before(self);
+        outcome
     }
 }
 

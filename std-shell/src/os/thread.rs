@@ -12,15 +12,18 @@ pub struct OsThread {
 }
 
 impl OsThread {
-    /// The system's id for it when it first entered, which debuggers show. That is what `gettid`,
+    /// The system's id for it, which debuggers show. That is what `gettid`,
     /// `pthread_threadid_np` or `GetCurrentThreadId` gives.
     pub fn tid(self) -> u64 {
-        self.tid
+        cfg_select! {
+            unix => { super::unix::tid_of(self) }
+            _ => { self.tid }
+        }
     }
 }
 
 impl fmt::Display for OsThread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "thread {}", self.tid)
+        write!(f, "thread {}", self.tid())
     }
 }

@@ -3,23 +3,22 @@
 use jitport::Addr;
 use jitport::buffer::{CodeBuffer, DataBuffer};
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Section, Strategy};
-use jitport::runtime::{Runtime, RuntimeError};
+use jitport::runtime::Runtime;
 use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
 
-use crate::host::{KIB, MIB, in_child, memory_files};
+use crate::host::{KIB, MIB, in_child};
 use crate::linux::{ALL, Linux};
 use crate::machine_code::*;
 
 cases![for ALL =>
     a_heap_takes_the_best_strategy_there_is_and_says_why,
-    a_heap_backs_its_memory_and_survives_a_fork,
+    a_heap_grows_and_survives_a_fork,
     freed_code_is_reused_only_with_the_barrier,
     buffers_work,
-    patching_needs_a_memory_file_and_syncing_needs_the_barrier,
+    patching_works_and_syncing_needs_the_barrier,
 ];
 
-const MEMORY_FILES: Linux = Linux(3, 17);
 const BARRIER: Linux = Linux(4, 16);
 const NO_BARRIER: &str =
     "membarrier failed: this kernel has no barrier for code, which needs Linux 4.16";
@@ -27,9 +26,7 @@ const NO_BARRIER: &str =
 fn a_heap_takes_the_best_strategy_there_is_and_says_why(linux: Linux) -> Outcome {
     linux.pretend()?;
     let heap = CodeHeap::new().unwrap();
-    let (strategies, reason): (&[_], _) = if linux < MEMORY_FILES {
-        (&[Strategy::FlippedPages], "memfd_create failed: not supported by this kernel")
-    } else if linux < Linux(4, 9) {
+    let (strategies, reason): (&[_], _) = if linux < Linux(4, 9) {
         (&[Strategy::TwoViews], "pkey_alloc failed")
     } else {
         // The CPU decides.
@@ -41,13 +38,12 @@ fn a_heap_takes_the_best_strategy_there_is_and_says_why(linux: Linux) -> Outcome
     Ok(())
 }
 
-fn a_heap_backs_its_memory_and_survives_a_fork(linux: Linux) -> Outcome {
+fn a_heap_grows_and_survives_a_fork(linux: Linux) -> Outcome {
     linux.pretend()?;
     let heap = CodeHeap::new().unwrap();
     // This is large enough to be offered huge pages.
-    let _untouched = heap.draft(Section::ReadOnly, 8 * MIB).unwrap();
-    let backed: usize = memory_files().iter().map(|&(_, bytes)| bytes).sum();
-    assert_eq!(backed >= 8 * MIB, linux >= MEMORY_FILES, "{backed}");
+    let mut large = heap.draft(Section::ReadOnly, 8 * MIB).unwrap();
+    large.write_at(8 * MIB - 1, &[1]).unwrap();
 
     let older = publish(&heap, 1);
     let both_run = |value| assert_eq!([call(&publish(&heap, value)), call(&older)], [value, 1]);
@@ -90,7 +86,7 @@ fn buffers_work(linux: Linux) -> Outcome {
     Ok(())
 }
 
-fn patching_needs_a_memory_file_and_syncing_needs_the_barrier(linux: Linux) -> Outcome {
+fn patching_works_and_syncing_needs_the_barrier(linux: Linux) -> Outcome {
     linux.pretend()?;
     let ((lead, nop), runtime) = (LEAD_AND_NOP, Runtime::new(()).unwrap());
     let first = [lead, nop, &returning(1, 12)].concat();
@@ -98,18 +94,14 @@ fn patching_needs_a_memory_file_and_syncing_needs_the_barrier(linux: Linux) -> O
     let code = runtime.heap().publish(&[first, returning(2, 12)].concat()).unwrap();
 
     let (cell, mut builder) = (new_cell(&runtime), runtime.builder("switch").unwrap());
-    let site = builder.patch_site(lead.len() as u32, nop.len());
+    builder.patch_site(lead.len() as u32, nop.len()).unwrap();
     builder.install_in(&cell).unwrap();
     let function = builder.publish(code).unwrap();
     assert_eq!(call_through(&runtime, &cell, 0), 1);
 
-    if linux < MEMORY_FILES {
-        assert!(matches!(site, Err(RuntimeError::CannotPatch)));
-    } else {
-        // SAFETY: both are whole instructions, and lead to a return.
-        unsafe { function.patch(lead.len() as u32, &jump) }.unwrap();
-        assert_eq!(call_through(&runtime, &cell, 0), 2);
-    }
+    // SAFETY: both are whole instructions, and lead to a return.
+    unsafe { function.patch(lead.len() as u32, &jump) }.unwrap();
+    assert_eq!(call_through(&runtime, &cell, 0), 2);
     match runtime.sync_cores() {
         Ok(()) => assert!(linux >= BARRIER),
         Err(error) => {

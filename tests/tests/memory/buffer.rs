@@ -35,6 +35,7 @@ fn sealed_code_runs_and_keeps_only_its_pages() -> Outcome {
     assert_eq!(mapping_at(reservation.split_at(2 * page_size()).1.start()), None);
     drop(code);
     assert_eq!(mapping_at(reservation.start()), None);
+    assert_eq!(mapping_at(Addr::new(reservation.start().get() - 1)), None);
     Ok(())
 }
 

@@ -1,19 +1,20 @@
 //! Parent and child each go their own way.
 
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use jitport::Os;
+use jitport::buffer::CodeBuffer;
 use jitport::heap::{CodeHeap, Section};
+use jitport::{Addr, Os};
 use jitport_core::platform::{Lock, Platform};
 use jitport_tests::harness::Outcome;
+use jitport_tests::{emulator, sanitizer};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -25,7 +26,11 @@ cases![
     a_fork_may_come_while_other_threads_use_the_heap,
     a_fork_waits_for_the_allocator_of_the_core,
     fork_and_exec_copies_nothing,
-    a_child_may_close_what_it_inherited,
+    neither_side_changes_the_code_of_the_other_on_memory_files,
+    chunks_that_one_side_gives_back_stay_whole_for_the_other,
+    a_child_of_a_bare_clone_leaves_the_code_of_its_parent_alone,
+    fork_handlers_from_before_the_first_heap_may_use_it,
+    dropping_what_was_inherited_leaves_it_to_the_other_side,
     a_child_without_standard_streams_cannot_print_over_its_code,
     three_generations_keep_their_own_code,
 ];
@@ -134,7 +139,6 @@ fn a_fork_waits_for_the_allocator_of_the_core() -> Outcome {
 }
 
 fn fork_and_exec_copies_nothing() -> Outcome {
-    require_small_file_pages()?;
     let heap = CodeHeap::new().unwrap();
     let large = heap.publish(&returning(1, 8 * MIB)).unwrap();
     let before = mapping_at(large.addr());
@@ -144,23 +148,83 @@ fn fork_and_exec_copies_nothing() -> Outcome {
     assert_eq!(mapping_at(large.addr()), before);
 
     let _small = publish(&heap, 2);
-    assert!(matches!(memory_files()[..], [(_, bytes)] if bytes <= 2 * MIB));
+    assert!(sanitizer::is_in_use() || emulator::is_in_use() || resident_bytes() < 12 * MIB);
     assert_eq!(mapping_at(large.addr()).unwrap().inode, before.unwrap().inode);
     Ok(())
 }
 
-fn a_child_may_close_what_it_inherited() -> Outcome {
+fn neither_side_changes_the_code_of_the_other_on_memory_files() -> Outcome {
+    refuse_to_duplicate_mappings()?;
+    neither_side_changes_the_code_of_the_other()
+}
+
+/// Constants are freed without being written, so their chunks go back while they are still shared.
+fn chunks_that_one_side_gives_back_stay_whole_for_the_other() -> Outcome {
+    for child_goes_first in [true, false] {
+        let heap = CodeHeap::new().unwrap();
+        let constant = || {
+            let mut draft = heap.draft(Section::ReadOnly, 64 * KIB).unwrap();
+            draft.write_at(0, &[7]).unwrap();
+            draft.publish().unwrap()
+        };
+        let inherited: Vec<_> = (0..16).map(|_| constant()).collect();
+        let give_back = |mut inherited: Vec<_>| {
+            let own = constant();
+            inherited.truncate(12);
+            drop(own);
+            heap.trim().unwrap();
+        };
+        in_turn(child_goes_first, inherited, give_back, |inherited| {
+            // SAFETY: the blocks are readable.
+            assert!(inherited.iter().all(|it| unsafe { it.addr().as_ptr::<u8>().read() } == 7));
+        });
+    }
+    Ok(())
+}
+
+fn a_child_of_a_bare_clone_leaves_the_code_of_its_parent_alone() -> Outcome {
+    emulator::rule_out("`MADV_WIPEONFORK`")?;
+    sanitizer::rule_out("to fork without telling the C library")?;
     let heap = CodeHeap::new().unwrap();
-    let block = publish(&heap, 1);
-    let daemon = || {
-        let (number, (reader, _writer)) = (memory_files()[0].0, io::pipe().unwrap());
-        // SAFETY: this closes the heap's descriptor and reuses its number, as a daemon would.
-        unsafe { libc::dup2(reader.as_raw_fd(), number) };
-        assert_eq!((call(&publish(&heap, 2)), call(&block)), (2, 1));
-        let target = std::fs::read_link(format!("/proc/self/fd/{number}")).unwrap();
-        assert!(target.to_string_lossy().starts_with("pipe:"));
-    };
-    assert!(in_child(daemon).success());
+    let (kept, freed) = (publish(&heap, 1), publish(&heap, 2));
+    let fork = Fork::bare();
+    if fork.is_child() {
+        drop(freed);
+        heap.trim().unwrap();
+        fork.join(i32::from([call(&publish(&heap, 3)), call(&kept)] != [3, 1]));
+        unreachable!("the child has ended");
+    }
+    assert!(fork.join(0).success());
+    assert_eq!([call(&kept), call(&freed)], [1, 2]);
+    Ok(())
+}
+
+fn fork_handlers_from_before_the_first_heap_may_use_it() -> Outcome {
+    static HEAP: OnceLock<CodeHeap> = OnceLock::new();
+    extern "C" fn handler() {
+        publish(HEAP.get().unwrap(), 1).into_addr();
+    }
+    // SAFETY: the handler may run at any fork from the next line on.
+    unsafe { libc::pthread_atfork(Some(handler), Some(handler), Some(handler)) };
+    let heap = HEAP.get_or_init(|| CodeHeap::new().unwrap());
+    assert!(in_child(|| assert_eq!(heap.stats().blocks, 2)).success());
+    assert_eq!(heap.stats().blocks, 2);
+    Ok(())
+}
+
+fn dropping_what_was_inherited_leaves_it_to_the_other_side() -> Outcome {
+    for child_goes_first in [true, false] {
+        with_each_strategy(|heap| {
+            let function = publish(&heap, 1).into_addr();
+            let mut buffer = CodeBuffer::new().unwrap();
+            buffer.append(&returning(2, 12)).unwrap();
+            in_turn(child_goes_first, (heap, buffer), drop, |(heap, buffer)| {
+                assert_eq!(call_at(function), 1);
+                assert_eq!(call_at(Addr::from_ptr(buffer.seal().unwrap().as_ptr())), 2);
+                assert_eq!(call(&publish(&heap, 3)), 3);
+            });
+        });
+    }
     Ok(())
 }
 

@@ -6,8 +6,9 @@ use std::thread;
 
 use jitport::Addr;
 use jitport::buffer::DataBuffer;
-use jitport::heap::{CodeHeap, HeapOptions, Reach, Section};
+use jitport::heap::{CodeHeap, HeapOptions, Reach, Section, Strategy};
 use jitport_tests::harness::Outcome;
+use jitport_tests::tools::Missing;
 use jitport_tests::{emulator, sanitizer};
 
 use crate::host::*;
@@ -23,6 +24,9 @@ cases![
     freed_code_traps,
     one_function_takes_little_memory,
     counters_agree_with_the_kernel,
+    counters_agree_with_the_kernel_on_memory_files,
+    memory_goes_back_although_it_is_locked,
+    a_large_heap_has_large_pages_where_the_kernel_gives_them,
     publishing_and_freeing_for_long_leaves_memory_flat,
 ];
 
@@ -90,11 +94,11 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
     let count = emulator::rounds(100_000);
     let mut objects: Vec<_> =
         (0..count as u32).map(|index| (publish(&heap, index), data(index))).collect();
-    assert!(mappings().len() - before < 40);
+    assert!(mappings().len() - before < 60);
 
     objects.retain(|(code, _)| call(code).is_multiple_of(2));
     assert_eq!(heap.stats().blocks, count);
-    assert!(mappings().len() - before < 40);
+    assert!(mappings().len() - before < 60);
     Ok(())
 }
 
@@ -156,7 +160,6 @@ fn freed_code_traps() -> Outcome {
 fn one_function_takes_little_memory() -> Outcome {
     emulator::rule_out("a true count of its memory")?;
     sanitizer::rule_out("a true count of its memory")?;
-    require_small_file_pages()?;
     let before = resident_bytes();
     let heap = CodeHeap::new().unwrap();
     let block = publish(&heap, 1);
@@ -167,16 +170,19 @@ fn one_function_takes_little_memory() -> Outcome {
 
 fn counters_agree_with_the_kernel() -> Outcome {
     emulator::rule_out("the kernel to back pages ahead of their use")?;
-    require_small_file_pages()?;
+    let descriptors = open_descriptors();
     with_each_strategy(|heap| {
         let check = |blocks: usize, private: usize| {
             let stats = heap.stats();
             assert_eq!((stats.blocks, stats.live), (blocks, blocks * 3000));
             assert_eq!(stats.reserved, heap.range().len());
-            assert_eq!(stats.committed, accessible_bytes(heap.range()));
-            for (_, bytes) in memory_files() {
+            assert_eq!(stats.committed, provided_bytes(heap.range()));
+            if let Ok(bytes) = shared_bytes(heap.range())
+                && heap.strategy() != Strategy::FlippedPages
+            {
                 assert_eq!(bytes, stats.committed - private);
             }
+            assert_eq!(open_descriptors(), descriptors);
         };
         check(0, 0);
         let mut code: Vec<_> = (0..2000).map(|_| heap.publish(&[1; 3000]).unwrap()).collect();
@@ -192,8 +198,53 @@ fn counters_agree_with_the_kernel() -> Outcome {
         check(0, 0);
         assert_eq!(heap.stats().committed, 0);
     });
-    assert_eq!(memory_files(), []);
+    assert!(!mappings().iter().any(|mapping| mapping.access == "rw-s"));
+    // Without the right to measure it, the test has not checked the shared memory.
+    let heap = CodeHeap::new().unwrap();
+    shared_bytes(publish(&heap, 1).span()).map(drop)
+}
+
+fn counters_agree_with_the_kernel_on_memory_files() -> Outcome {
+    refuse_to_duplicate_mappings()?;
+    counters_agree_with_the_kernel()
+}
+
+fn memory_goes_back_although_it_is_locked() -> Outcome {
+    emulator::rule_out("the kernel to back pages ahead of their use")?;
+    let heap = CodeHeap::new().unwrap();
+    let mut blocks: Vec<_> = (0..64).map(|_| heap.publish(&[1; 64 * KIB]).unwrap()).collect();
+    for mapping in mappings().iter().filter(|mapping| mapping.access.ends_with('s')) {
+        // SAFETY: locking changes no contents, and on fault it reads none.
+        let status = unsafe { libc::mlock2(mapping.span.start().as_ptr(), mapping.span.len(), 1) };
+        if status != 0 {
+            return Err(Missing::from_host("8 MiB of memory may not be locked"));
+        }
+    }
+    blocks.drain(..63).for_each(drop);
+    heap.trim().unwrap();
+    assert_eq!(shared_bytes(heap.range())?, 64 * KIB);
     Ok(())
+}
+
+fn a_large_heap_has_large_pages_where_the_kernel_gives_them() -> Outcome {
+    emulator::rule_out("large pages")?;
+    let large_kib = || {
+        let rollup = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let rest = rollup.split("ShmemPmdMapped:").nth(1).unwrap_or("0");
+        rest.split_whitespace().next().unwrap().parse::<usize>().unwrap()
+    };
+    let heap = CodeHeap::new().unwrap();
+    let _first = publish(&heap, 1);
+    let _unaligned = heap.draft(Section::Code, 8 * MIB).unwrap();
+    if large_kib() > 0 {
+        // Three large pages lie wholly inside it, and each has two views.
+        assert_eq!(large_kib(), 12 * KIB);
+        return Ok(());
+    }
+    let aligned = heap.draft_aligned(Section::Code, 2 * MIB, 2 * MIB).unwrap();
+    // SAFETY: `MADV_COLLAPSE` changes no contents.
+    assert_ne!(unsafe { libc::madvise(aligned.addr().as_ptr(), 2 * MIB, 25) }, 0);
+    Err(Missing::from_host("the kernel gives shared memory no large pages"))
 }
 
 fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
@@ -208,10 +259,9 @@ fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
             assert_eq!(call(&block), turn);
             live[random / 1000 % 500] = block;
         }
-        (resident_bytes(), mappings().len(), memory_files().len())
+        (resident_bytes(), mappings().len())
     };
     let (early, late) = (churn(20_000), churn(180_000));
     assert!(late.0 < early.0 + 256 * KIB && late.1 < early.1 + 8, "from {early:?} to {late:?}");
-    assert_eq!(late.2, 1);
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! What the kernel says about this process, and copies of it.
 
-use std::os::fd::RawFd;
+use std::collections::HashMap;
+use std::mem::offset_of;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::panic::{self, AssertUnwindSafe};
@@ -40,22 +41,49 @@ pub(crate) fn mapping_at(addr: Addr) -> Option<Mapping> {
     mappings().into_iter().find(|mapping| mapping.span.contains(addr))
 }
 
-/// The bytes of `range` that can be read.
-pub(crate) fn accessible_bytes(range: Span) -> usize {
+/// The bytes of `range` that show shared memory, or that are private and not empty address space.
+pub(crate) fn provided_bytes(range: Span) -> usize {
     let common =
         |span: Span| Span::between(span.start().max(range.start()), span.end().min(range.end()));
-    let readable = mappings().into_iter().filter(|mapping| mapping.access.starts_with('r'));
-    readable.filter_map(|mapping| common(mapping.span)).map(Span::len).sum()
+    let is_provided = |mapping: &Mapping| !matches!(&*mapping.access, "---p" | "r--p");
+    mappings().into_iter().filter(is_provided).filter_map(|it| common(it.span)).map(Span::len).sum()
 }
 
-/// The descriptor of each open memory file, and the bytes of memory that it holds.
-pub(crate) fn memory_files() -> Vec<(RawFd, usize)> {
-    let describe = |entry: fs::DirEntry| {
-        fs::read_link(entry.path()).ok()?.to_str()?.strip_prefix("/memfd:jitport")?;
-        let bytes = fs::metadata(entry.path()).ok()?.blocks() as usize * 512;
-        Some((entry.file_name().to_str()?.parse().ok()?, bytes))
-    };
-    fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(describe).collect()
+/// The bytes of memory behind the shared mappings that `range` shows, whether they are mapped or not.
+pub(crate) fn shared_bytes(range: Span) -> Result<usize, Missing> {
+    let is_shown = |it: &Mapping| it.access.ends_with('s') && range.overlaps(it.span);
+    let mut bytes_by_inode = HashMap::new();
+    for Mapping { span, inode, .. } in mappings().into_iter().filter(is_shown) {
+        let link = format!("/proc/self/map_files/{:x}-{:x}", span.start().get(), span.end().get());
+        let file = fs::metadata(link).map_err(|_| Missing::from_host("map_files needs root"))?;
+        bytes_by_inode.insert(inode, file.blocks() as usize * 512);
+    }
+    Ok(bytes_by_inode.values().sum())
+}
+
+pub(crate) fn open_descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// From now on the kernel refuses `mremap` with an old length of zero, as Valgrind does.
+pub(crate) fn refuse_to_duplicate_mappings() -> Result<(), Missing> {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data};
+    emulator::rule_out("a seccomp filter")?;
+    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, offset_of!(seccomp_data, nr) as u32, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_mremap as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, offset_of!(seccomp_data, args) as u32 + 8, 0),
+        step(BPF_JMP | BPF_JEQ, 0, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the program outlives the call, and only narrows what this process may do.
+    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) };
+    (status == 0).then_some(()).ok_or_else(|| Missing::from_host("no seccomp filters"))
 }
 
 /// PSS without the program's and the libraries' own files.
@@ -77,15 +105,6 @@ pub(crate) fn deny_write_execute() -> Result<(), Missing> {
     (status == 0).then_some(()).ok_or_else(|| Missing::from_host("PR_SET_MDWE needs Linux 6.3"))
 }
 
-/// Memory files take only the pages that they are asked for, unless the host is set otherwise.
-pub(crate) fn require_small_file_pages() -> Result<(), Missing> {
-    let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
-    match setting.is_ok_and(|modes| modes.contains("[always]") || modes.contains("[force]")) {
-        true => Err(Missing::from_host("shmem_enabled gives every memory file huge pages")),
-        false => Ok(()),
-    }
-}
-
 /// One side's view of a fork.
 pub(crate) struct Fork(libc::pid_t);
 
@@ -95,6 +114,16 @@ impl Fork {
         let pid = unsafe { libc::fork() };
         assert!(pid >= 0);
         Self(pid)
+    }
+
+    /// Runs no fork handlers, like `_Fork`.
+    pub(crate) fn bare() -> Self {
+        // SAFETY: the process has one thread, so the child inherits no lock that is held.
+        let pid = unsafe {
+            libc::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0usize, 0usize, 0usize, 0usize)
+        };
+        assert!(pid >= 0);
+        Self(pid as libc::pid_t)
     }
 
     pub(crate) fn is_child(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Resource limits end in errors. A signal would end the case's process.
 
 use jitport::buffer::{CodeBuffer, DataBuffer};
-use jitport::heap::{CodeHeap, HeapError, Section, Strategy};
+use jitport::heap::{CodeHeap, HeapError, HeapOptions, Section, Strategy};
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
 use jitport_tests::{emulator, sanitizer};
@@ -14,9 +14,8 @@ use crate::host::*;
 use crate::machine_code::*;
 
 cases![
-    a_file_size_limit_shrinks_the_range,
-    a_file_size_limit_of_zero_means_flipping_pages,
-    a_file_size_limit_that_comes_later_is_an_error,
+    a_file_size_limit_does_not_concern_the_heap,
+    a_file_size_limit_is_an_error_on_memory_files,
     an_address_space_limit_shrinks_the_range,
     a_locked_memory_limit_shrinks_the_range,
     running_out_of_mappings_is_out_of_memory,
@@ -36,30 +35,26 @@ fn fill(heap: &CodeHeap) -> (usize, HeapError) {
     }
 }
 
-fn a_file_size_limit_shrinks_the_range() -> Outcome {
-    set_limit(Resource::Fsize, MIB);
-    let heap = CodeHeap::new().unwrap();
-    assert_eq!(heap.range().len(), MIB);
-    drop(heap.draft(Section::ReadOnly, 100).unwrap());
-    heap.trim().unwrap();
-    assert!(matches!(heap.draft(Section::Code, 1 << 30), Err(HeapError::OutOfReach { .. })));
-    assert!(matches!(fill(&heap), (MIB, HeapError::OutOfReach { .. })));
+fn a_file_size_limit_does_not_concern_the_heap() -> Outcome {
+    emulator::rule_out("to do without memory files")?;
+    set_limit(Resource::Fsize, 0);
+    let heap = CodeHeap::with_options(HeapOptions::new().size(16 * MIB)).unwrap();
+    assert_ne!(heap.strategy(), Strategy::FlippedPages);
+    assert!(matches!(fill(&heap), (bytes, HeapError::OutOfReach { .. }) if bytes == 16 * MIB));
     Ok(())
 }
 
-fn a_file_size_limit_of_zero_means_flipping_pages() -> Outcome {
+fn a_file_size_limit_is_an_error_on_memory_files() -> Outcome {
+    refuse_to_duplicate_mappings()?;
+    let heap = CodeHeap::new().unwrap();
+    set_limit(Resource::Fsize, MIB);
+    let Err(HeapError::Refused(error)) = heap.draft(Section::Code, 8 * MIB) else { panic!() };
+    assert_eq!((error.code(), call(&publish(&heap, 1))), (libc::EFBIG, 1));
+
     set_limit(Resource::Fsize, 0);
     let heap = CodeHeap::new().unwrap();
     assert_eq!((heap.strategy(), call(&publish(&heap, 1))), (Strategy::FlippedPages, 1));
     assert!(heap.reason().to_string().contains("file-size limit"), "{}", heap.reason());
-    Ok(())
-}
-
-fn a_file_size_limit_that_comes_later_is_an_error() -> Outcome {
-    let heap = CodeHeap::new().unwrap();
-    set_limit(Resource::Fsize, 3 * MIB);
-    let (bytes, HeapError::Refused(error)) = fill(&heap) else { panic!("another error") };
-    assert_eq!((bytes, error.code()), (3 * MIB, libc::EFBIG));
     Ok(())
 }
 
@@ -105,6 +100,7 @@ fn running_out_of_mappings_is_out_of_memory() -> Outcome {
     sanitizer::rule_out("all the mappings of its process")?;
     let heap = CodeHeap::new().unwrap();
     let older = publish(&heap, 1);
+    let freed_late = heap.publish(&returning(2, 4 * MIB)).unwrap();
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     let pages = limit.trim().parse::<usize>().unwrap() + 2;
     if pages > 2 << 20 {
@@ -118,7 +114,11 @@ fn running_out_of_mappings_is_out_of_memory() -> Outcome {
     }
 
     let outcome = heap.draft(Section::ReadOnly, 1);
+    drop(freed_late);
+    heap.trim().unwrap();
     drop(obstacle);
+    // Although the kernel would not unmap the chunks, their memory has gone back.
+    assert!(shared_bytes(heap.range()).unwrap_or(0) <= 128 * KIB);
     let Err(HeapError::OutOfMemory(error)) = outcome else { panic!("{outcome:?}") };
     assert!(error.to_string().contains("vm.max_map_count"), "{error}");
     assert!(call(&older) == 1 && heap.draft(Section::ReadOnly, 1).is_ok());

@@ -61,6 +61,12 @@ pub(crate) fn call(block: &Block) -> u32 {
     (unsafe { block.entry::<extern "C" fn() -> u32>() })()
 }
 
+/// Calls one of the functions above.
+pub(crate) fn call_at(addr: Addr) -> u32 {
+    // SAFETY: the tests only pass such addresses, while they are live.
+    (unsafe { std::mem::transmute::<*mut u8, extern "C" fn() -> u32>(addr.as_ptr()) })()
+}
+
 /// Runs `test` on a heap with the host's best strategy, and with each one that any Linux has.
 pub(crate) fn with_each_strategy(test: impl Fn(CodeHeap)) {
     let chosen = |strategy| HeapOptions::new().strategy(strategy);

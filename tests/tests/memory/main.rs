@@ -9,6 +9,7 @@ extern crate jitport_tests;
 
 mod buffer;
 mod fork;
+mod guest;
 mod heap;
 mod host;
 mod limits;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
     alone::run([
         buffer::cases(),
         fork::cases(),
+        guest::cases(),
         heap::cases(),
         limits::cases(),
         patches::cases(),

@@ -21,7 +21,7 @@ cases![
     old_threads_and_more_heaps_than_keys_are_guarded,
     a_signal_handler_can_read_code,
     without_a_key_the_heap_says_that_it_is_unguarded,
-    without_a_memory_file_the_heap_flips_pages,
+    without_a_second_view_the_heap_flips_pages,
 ];
 
 fn assert_never_writable_and_executable() {
@@ -130,7 +130,8 @@ fn without_a_key_the_heap_says_that_it_is_unguarded() -> Outcome {
     Ok(())
 }
 
-fn without_a_memory_file_the_heap_flips_pages() -> Outcome {
+fn without_a_second_view_the_heap_flips_pages() -> Outcome {
+    refuse_to_duplicate_mappings()?;
     let limit = getrlimit(Resource::Nofile);
     set_limit(Resource::Nofile, 0);
     let heap = CodeHeap::new().unwrap();

@@ -6,6 +6,9 @@
 //! | views | mapped twice | through the alias | changes nothing |
 //! | switched | committed | in place, with the switch on | changes nothing |
 //! | flipped | only reserved | in place, on pages committed for it | protects its pages |
+//!
+//! Some programs read the bytes before a function that they call, and those may be a neighbour's.
+//! So what is given up is discarded *to zeros*, and stays readable on the hosts of such programs.
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
@@ -93,6 +96,9 @@ impl<P: HeapPlatform> Backing<P> {
         // SAFETY: nothing uses vacant chunks, or their part of the alias and of the file.
         let outcome = unsafe {
             match self.method(section) {
+                Method::Flipped if platform.code_needs_readable_prefix() => {
+                    return platform.discard_to_zeros(span);
+                }
                 Method::Flipped => return Ok(()),
                 Method::Private => platform.commit(span),
                 Method::Switched => platform.commit_switched(span, section.access()),
@@ -103,15 +109,26 @@ impl<P: HeapPlatform> Backing<P> {
         };
         self.committed.fetch_add(chunks.len(), Relaxed);
         // SAFETY: nothing uses the chunks yet.
-        outcome.inspect_err(|_| unsafe { self.withdraw(file.as_mut(), section, chunks) })
+        outcome.inspect_err(|_| unsafe { self.withdraw(None, section, chunks) })
     }
 
-    /// Undoes [`provide`](Self::provide). If the platform refuses, there is no one to tell: the
-    /// chunks keep their memory until they are provided again.
+    /// Makes the bytes just below `chunks` readable, if the platform needs that of code.
     ///
     /// # Safety
     ///
-    /// `chunks` hold no block, and no other process has a view of `file`.
+    /// The chunk below is vacant, or there is none.
+    pub(super) unsafe fn provide_prefix(&self, chunks: &Extent) -> Result<(), PlatformError> {
+        let prefix = self.main.prefix_of(chunks.start);
+        // SAFETY: nothing uses a vacant chunk, or what is reserved below the range.
+        prefix.map_or(Ok(()), |prefix| unsafe { self.platform().discard_to_zeros(prefix) })
+    }
+
+    /// Undoes [`provide`](Self::provide). If the platform refuses, there is no one to tell, and the
+    /// next `provide` replaces whatever is left.
+    ///
+    /// # Safety
+    ///
+    /// `chunks` hold no block. With a `file`, they lie in it, and no other process has a view of it.
     pub(super) unsafe fn withdraw(
         &self,
         file: Option<&mut P::File>,
@@ -122,7 +139,9 @@ impl<P: HeapPlatform> Backing<P> {
         let _ = unsafe {
             match self.method(section) {
                 Method::Flipped => return,
-                Method::Private | Method::Switched => self.platform().discard(self.span(&chunks)),
+                Method::Private | Method::Switched => {
+                    self.platform().discard_to_zeros(self.span(&chunks))
+                }
                 Method::Views => self.platform().unmap_views(file, self.views(section, &chunks)),
             }
         };
@@ -217,7 +236,7 @@ impl<P: HeapPlatform> Backing<P> {
         }
         if section == Section::Code {
             // SAFETY: the block is executable by now.
-            unsafe { platform.sync_instruction_cache(span) };
+            unsafe { self.sync_code(span) }?;
             if !platform.fetch_is_coherent() {
                 platform.sync_cores()?;
             }
@@ -234,11 +253,26 @@ impl<P: HeapPlatform> Backing<P> {
         let span = self.span(block);
         if self.method(section) == Method::Flipped {
             // SAFETY: the block has pages of its own. If they stay, the next block replaces them.
-            let _ = unsafe { self.platform().discard(span) };
+            let _ = unsafe { self.platform().discard_to_zeros(span) };
             self.committed.fetch_sub(block.len(), Relaxed);
         } else if section == Section::Code {
-            // SAFETY: the chunks are still executable. This makes the traps take effect.
-            unsafe { self.platform().sync_instruction_cache(span) };
+            // SAFETY: the chunks are still executable. This makes the traps take effect. If it
+            // fails, the next block to be sealed here tries again.
+            let _ = unsafe { self.sync_code(span) };
+        }
+    }
+
+    /// Makes instruction fetches from `code` see what was stored.
+    ///
+    /// # Safety
+    ///
+    /// `code` is executable, and lies in a block that stays meanwhile.
+    #[inline]
+    pub(super) unsafe fn sync_code(&self, code: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise. With an alias, all code lies in main views.
+        unsafe {
+            self.platform().sync_instruction_cache(code);
+            if self.alias.is_some() { self.platform().sync_views(code) } else { Ok(()) }
         }
     }
 

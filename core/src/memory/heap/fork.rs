@@ -6,7 +6,7 @@
 
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::geometry::Run;
+use super::geometry::{LARGE_PAGE, Run};
 use super::supply::Supply;
 use super::{Ground, Section};
 use crate::platform::{HeapPlatform, PlatformError};
@@ -47,14 +47,22 @@ impl<P: HeapPlatform> Supply<P> {
         }
     }
 
-    fn move_out(&mut self, ground: &Ground<P>, run: Run) -> Result<(), PlatformError> {
-        for chunk in run.filter(|&chunk| ground.frozen.chunks[chunk].load(Relaxed)) {
-            let holds = |&section: &Section| self.provided[section as usize].contains(chunk);
-            let section = Section::ALL.into_iter().find(holds).expect("a frozen chunk is provided");
-            let extent = ground.geometry.extent_of(&(chunk..chunk + 1));
-            // SAFETY: the chunk is frozen, and holds `section`.
+    /// Neighbours move together, up to a large page, since each move may leave mappings of its own.
+    fn move_out(&mut self, ground: &Ground<P>, mut rest: Run) -> Result<(), PlatformError> {
+        let is_frozen = |&chunk: &usize| ground.frozen.chunks[chunk].load(Relaxed);
+        let large = ground.geometry.chunk_at(LARGE_PAGE).max(1);
+        while let Some(first) = rest.clone().find(is_frozen) {
+            let holds = |section: Section, chunk| self.provided[section as usize].contains(chunk);
+            let section = Section::ALL.into_iter().find(|&section| holds(section, first));
+            let section = section.expect("a frozen chunk is provided");
+            let most = first..rest.end.min((first + 1).next_multiple_of(large));
+            let alike = most.take_while(|chunk| is_frozen(chunk) && holds(section, *chunk));
+            let run = first..first + alike.count();
+            let extent = ground.geometry.extent_of(&run);
+            // SAFETY: the chunks are frozen, and hold `section`.
             unsafe { ground.backing.move_to(&mut self.file, section, extent) }?;
-            self.inheritance.leave(&ground.frozen, chunk..chunk + 1);
+            rest.start = run.end;
+            self.inheritance.leave(&ground.frozen, run);
         }
         Ok(())
     }

@@ -27,6 +27,13 @@ impl<P: Platform> Frozen<P> {
     pub(super) fn any_of(&self, run: Run) -> bool {
         self.chunks[run].iter().any(|frozen| frozen.load(Acquire))
     }
+
+    /// The longest end of `run` whose chunks are all frozen or all not, and which of the two.
+    pub(super) fn last_alike(&self, run: Run) -> (Run, bool) {
+        let is_frozen = self.chunks[run.end - 1].load(Acquire);
+        let is_alike = |&chunk: &usize| self.chunks[chunk].load(Acquire) == is_frozen;
+        (run.end - run.clone().rev().take_while(is_alike).count()..run.end, is_frozen)
+    }
 }
 
 /// How much of the files from before a fork is still of use, in chunks.

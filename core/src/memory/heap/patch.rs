@@ -36,9 +36,8 @@ impl<P: HeapPlatform> Heap<P> {
                 self.ground.backing.store(Section::Code, &(start..start + WORD), |word| {
                     let _ = AtomicUsize::from_ptr(word.cast()).try_update(Release, Relaxed, merge);
                 });
-                self.platform().sync_instruction_cache(site);
+                self.ground.backing.sync_code(site)
             }
-            Ok(())
         })
     }
 }

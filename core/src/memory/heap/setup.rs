@@ -9,14 +9,10 @@ use super::supply::Supply;
 use super::{Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
 use crate::collections::{Apart, List};
 use crate::memory::reservation::as_large_as_fits;
-use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES, PlatformError};
+use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES};
 
 /// A host's limits shrink a range down to this many pages.
 const FEWEST_PAGES: usize = 16;
-
-/// The code is `EFBIG`.
-const FILE_TOO_SMALL: PlatformError =
-    PlatformError::new("create_file", 27, "the file-size limit leaves no room for a heap");
 
 pub(super) struct Setup<'a, P> {
     pub(super) platform: &'a P,
@@ -46,19 +42,13 @@ impl<P: HeapPlatform> Setup<'_, P> {
 
     fn largest_heap(&self, strategy: Strategy, reason: Reason) -> Result<Heap<P>, HeapError> {
         let page_size = self.platform.page_size();
-        let mut wanted = self.options.size.min(self.options.reach.range_len());
+        let wanted = self.options.size.min(self.options.reach.range_len());
         if wanted < page_size {
             return Err(HeapError::OutOfReach { len: page_size, range: wanted });
         }
         let least = wanted.min(FEWEST_PAGES * page_size);
         if strategy == Strategy::GuardedViews {
             self.platform.can_guard_views()?;
-        }
-        if strategy.has_views() {
-            wanted = wanted.min(self.platform.max_file_len());
-            if wanted < least {
-                return Err(FILE_TOO_SMALL.into());
-            }
         }
 
         let wanted = Geometry::new(wanted, page_size).len();

@@ -2,10 +2,10 @@
 
 use super::geometry::Geometry;
 use super::{HeapError, HeapOptions};
-use crate::memory::reservation::{Reservation, part};
+use crate::memory::reservation::{Reservation, code_prefix_len, part};
 use crate::platform::{HeapPlatform, PlatformError, Span};
 
-/// A range, inside a reservation that has room to align it.
+/// A range, inside a reservation that has room to align it and for the prefix of its first byte.
 pub(super) struct Space<P: HeapPlatform> {
     pub(super) span: Span,
     reservation: Reservation<P>,
@@ -22,7 +22,7 @@ impl<P: HeapPlatform> Space<P> {
             None => Reservation::new(platform, len).map(Some),
             Some(window) => Reservation::within(platform, len, window),
         })?;
-        Ok(Self::inside(geometry, slack(geometry, reservation.span()), reservation))
+        Ok(Self::inside(geometry, slack(geometry, &reservation), reservation))
     }
 
     /// A range as `options` ask, and one for its aliases that may lie anywhere.
@@ -37,7 +37,7 @@ impl<P: HeapPlatform> Space<P> {
         }
         let len = Self::padded_len(platform, geometry);
         let pair = placed(options, |window| Reservation::pair(platform, len, window))?;
-        let slack = slack(geometry, pair[0].span());
+        let slack = slack(geometry, &pair[0]);
         Ok(pair.map(|reservation| Self::inside(geometry, slack, reservation)))
     }
 
@@ -45,8 +45,15 @@ impl<P: HeapPlatform> Space<P> {
         self.reservation.platform()
     }
 
+    /// The [prefix](code_prefix_len) of the byte at `offset`, if the platform has such things.
+    pub(super) fn prefix_of(&self, offset: usize) -> Option<Span> {
+        let (reserved, len) = (self.reservation.span(), code_prefix_len(self.platform()));
+        let end = (self.span.start().get() - reserved.start().get()) as usize + offset;
+        (len > 0).then(|| part(reserved, end - len..end))
+    }
+
     fn padded_len(platform: &P, geometry: Geometry) -> usize {
-        geometry.len() + geometry.alignment() - platform.page_size()
+        geometry.len() + geometry.alignment() - platform.page_size() + code_prefix_len(platform)
     }
 
     fn inside(geometry: Geometry, slack: usize, reservation: Reservation<P>) -> Self {
@@ -55,9 +62,10 @@ impl<P: HeapPlatform> Space<P> {
 }
 
 /// How far into `reserved` an aligned range starts.
-fn slack(geometry: Geometry, reserved: Span) -> usize {
-    let start = reserved.start().get();
-    (start.next_multiple_of(geometry.alignment() as u64) - start) as usize
+fn slack(geometry: Geometry, reserved: &Reservation<impl HeapPlatform>) -> usize {
+    let start = reserved.span().start().get();
+    let earliest = start + code_prefix_len(reserved.platform()) as u64;
+    (earliest.next_multiple_of(geometry.alignment() as u64) - start) as usize
 }
 
 /// Calls `reserve` with the window that `options` confine the range to, if there is one.

@@ -166,6 +166,9 @@ impl<P: HeapPlatform> Supply<P> {
         // SAFETY: the chunks are vacant, so nothing uses them or these tags. `file` is ours (H4).
         unsafe {
             tags.map_or(Ok(()), |tags| platform.commit(tags))?;
+            if section == Section::Code && (run.start == 0 || self.vacant.contains(run.start - 1)) {
+                ground.backing.provide_prefix(&extent)?;
+            }
             ground.backing.provide(&mut self.file, section, extent)?;
         }
         self.vacant.remove(run.clone());
@@ -179,15 +182,17 @@ impl<P: HeapPlatform> Supply<P> {
         while let Some(run) =
             self.spare[index].last_run(self.spare[index].len().saturating_sub(most))
         {
+            // The memory of a frozen chunk may be in use in another process, and must stay.
+            let (run, is_frozen) = ground.frozen.last_alike(run);
             self.spare[index].remove(run.clone());
             self.provided[index].remove(run.clone());
             self.vacant.insert(run.clone());
             let extent = ground.geometry.extent_of(&run);
             let tags = ground.ledger.pages_only_for(&run, |chunk| self.vacant.contains(chunk));
-            // SAFETY: spare chunks hold no block and no tag. `file` is ours (H4), and has nothing
-            // where a chunk is frozen. Tags that the platform will not discard stay blank.
+            // SAFETY: spare chunks hold no block and no tag. Those that are not frozen lie in
+            // `file`, which is ours (H4). Tags that the platform will not discard stay blank.
             unsafe {
-                ground.backing.withdraw(self.file.as_mut(), section, extent);
+                ground.backing.withdraw(self.file.as_mut().filter(|_| !is_frozen), section, extent);
                 let _ = tags.map(|tags| ground.backing.platform().discard(tags));
             }
             self.inheritance.leave(&ground.frozen, run);

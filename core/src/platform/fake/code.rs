@@ -3,6 +3,7 @@
 //! Heap memory cannot be mapped twice, so a store under the switch is copied to the main view.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::thread::{self, ThreadId};
 
 use super::{Event, Fake, Page};
@@ -167,7 +168,10 @@ unsafe impl SecondView for Fake {
         let event = Event::UnmapViews(views.main);
         self.change_pages("unmap_views", views.main, event, |_, _| Page::Reserved)?;
         let code = &mut self.state().code;
-        file.inspect(|file| code.assert_private(file));
+        if file.is_some() {
+            let shown = code.aliases.range(views.alias.start()..views.alias.end());
+            shown.for_each(|(_, (_, file))| code.assert_private(file));
+        }
         code.forget(views.alias);
         Ok(())
     }
@@ -231,4 +235,16 @@ unsafe impl RuntimePlatform for Fake {
     fn generation(&self) -> u32 {
         self.state().code.generation
     }
+
+    fn thread_token(&self) -> usize {
+        token_of(thread::current().id())
+    }
+
+    fn token_was_left_behind(&self, token: usize, _generation: u32) -> bool {
+        self.state().code.survivor.is_some_and(|survivor| token_of(survivor) != token)
+    }
+}
+
+fn token_of(thread: ThreadId) -> usize {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(thread) as usize | 1
 }

@@ -16,10 +16,11 @@ pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
             return PlatformError::out_of_memory(call, errno.raw_os_error(), reason);
         }
         let reason = match errno {
-            Errno::NOMEM => {
-                memory_limit(!matches!(call, "mprotect" | "munmap" | "madvise" | "membarrier"))
-                    .unwrap_or("out of memory or address space")
-            }
+            Errno::NOMEM => memory_limit(!matches!(
+                call,
+                "mprotect" | "mremap" | "munmap" | "madvise" | "membarrier"
+            ))
+            .unwrap_or("out of memory or address space"),
             Errno::ACCESS | Errno::PERM => "not permitted on this host",
             Errno::FBIG => "over the file-size limit (ulimit -f)",
             Errno::NOSPC => "no space left",
@@ -52,8 +53,8 @@ pub(crate) fn memory_limit(grows: bool) -> Option<&'static str> {
 }
 
 fn mappings_are_used_up() -> Option<bool> {
-    /// One call may need a few, and undo what it had split.
-    const SLACK: usize = 4;
+    /// One call may need a few, and undo what it had split. `mremap` wants six to spare.
+    const SLACK: usize = 8;
     let (mut limit, mut count) = (0usize, 0);
     each_byte(c"/proc/sys/vm/max_map_count", |byte| {
         if byte.is_ascii_digit() {

@@ -1,4 +1,4 @@
-//! Linux: second views of a memory file, behind a protection key where there is one.
+//! Linux: second views of shared memory, behind a protection key where there is one.
 
 mod descriptor;
 mod error;
@@ -6,6 +6,8 @@ mod file;
 mod key;
 mod pages;
 mod probe;
+mod shared;
+mod translator;
 mod views;
 
 pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::slice;
 
-use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+use jitport_core::platform::{Access, Addr, Lanes, Pages, PlatformError, Span};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -38,6 +38,33 @@ unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     })
 }
 
+/// Gives the memory of `span` back, and leaves it with `access` and out of core dumps.
+///
+/// # Safety
+///
+/// `span` is owned, in the sense of [`Pages`].
+unsafe fn vacate(span: Span, access: Access) -> Result<(), PlatformError> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        replace(span, access).inspect_err(|_| {
+            // With no mapping to spare, private memory can still go back.
+            let _ = mm::madvise(span.start().as_ptr(), span.len(), Advice::LinuxDontNeed);
+        })?;
+        Os.set_dumped(span, false);
+    }
+    Ok(())
+}
+
+/// Keeps a new reservation out of core dumps, to which gdb would write every byte of it. Small ones
+/// are committed at once, so the call would be wasted on them.
+fn undumped(reservation: Span) -> Span {
+    if reservation.len() > 64 << 10 {
+        // SAFETY: the reservation is new.
+        unsafe { Os.set_dumped(reservation, false) };
+    }
+    reservation
+}
+
 /// Puts an executable copy in the place of `span`. Hosts that forbid making written memory
 /// executable, such as systemd's `MemoryDenyWriteExecute`, allow mapping a file.
 ///
@@ -63,11 +90,11 @@ unsafe impl Pages for Os {
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        mapping::reserve(Addr::NULL, len)
+        mapping::reserve(Addr::NULL, len).map(undumped)
     }
 
     fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
-        mapping::reserve_within(len, window)
+        Ok(mapping::reserve_within(len, window)?.map(undumped))
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
@@ -78,7 +105,7 @@ unsafe impl Pages for Os {
             }
             // A mapping that replaces another counts against this limit but is not held to it, so
             // it would be the next `malloc` that fails.
-            replace(span, Access::empty())?;
+            replace(span, Access::READ)?;
             mapping::protect(span, Access::READ_WRITE).map_err(refused("mprotect"))
         }
     }
@@ -97,7 +124,16 @@ unsafe impl Pages for Os {
 
     unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { replace(span, Access::empty()) }
+        unsafe { vacate(span, Access::empty()) }
+    }
+
+    fn code_needs_readable_prefix(&self) -> bool {
+        true
+    }
+
+    unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { vacate(span, Access::READ) }
     }
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
@@ -118,7 +154,7 @@ unsafe impl Pages for Os {
         let moved = unsafe {
             // Only one mapping can be remapped, and `will_fill` may have split it in two.
             let _ = mm::madvise(start, old_len, Advice::LinuxHugepage);
-            mm::mremap(start, old_len, len, MremapFlags::MAYMOVE)
+            mapping::in_order(|| mm::mremap(start, old_len, len, MremapFlags::MAYMOVE))
         };
         Span::new(Addr::from_ptr(moved.ok()?), len)
     }
@@ -127,6 +163,8 @@ unsafe impl Pages for Os {
         unsafe extern "C" {
             fn __clear_cache(start: *mut c_void, end: *mut c_void);
         }
+        #[cfg(target_arch = "x86_64")]
+        super::translator::tell_valgrind(span);
         if cfg!(not(any(target_arch = "x86", target_arch = "x86_64"))) {
             // SAFETY: the span is mapped and readable.
             unsafe { __clear_cache(span.start().as_ptr(), span.end().as_ptr()) }
@@ -156,6 +194,16 @@ unsafe impl Pages for Os {
             let _ =
                 unsafe { mm::madvise(huge.start().as_ptr(), huge.len(), Advice::LinuxHugepage) };
         }
+    }
+
+    unsafe fn set_dumped(&self, span: Span, is_dumped: bool) {
+        let advice = if is_dumped { Advice::LinuxDoDump } else { Advice::LinuxDontDump };
+        // SAFETY: the advice changes no contents.
+        let _ = unsafe { mm::madvise(span.start().as_ptr(), span.len(), advice) };
+    }
+
+    fn hold_off_forks<R>(&self, operation: impl FnOnce() -> R) -> R {
+        self.enter(|_| operation())
     }
 
     fn permits(&self, span: Span, access: Access) -> bool {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+use jitport_core::platform::{Access, Addr, Lanes, Pages, PlatformError, Span};
 
 use super::{refused, task};
 use crate::Os;
@@ -42,6 +42,15 @@ unsafe impl Pages for Os {
         unsafe { mapping::replace(span, Access::empty()) }
     }
 
+    fn code_needs_readable_prefix(&self) -> bool {
+        true
+    }
+
+    unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { mapping::replace(span, Access::READ) }
+    }
+
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
         unsafe { mapping::unmap(span) }
@@ -60,6 +69,10 @@ unsafe impl Pages for Os {
 
     fn sync_cores(&self) -> Result<(), PlatformError> {
         task::interrupt_every_thread()
+    }
+
+    fn hold_off_forks<R>(&self, operation: impl FnOnce() -> R) -> R {
+        self.enter(|_| operation())
     }
 
     fn permits(&self, span: Span, access: Access) -> bool {

@@ -7,12 +7,13 @@
 use std::array;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard};
 
 use jitport_core::platform::{Caller, Lanes, Records, RuntimePlatform};
 
+use super::generation::{self, generation};
 use super::threads;
 use crate::os::lanes::{self, LANES};
 use crate::os::{Os, OsThread, RECORDS, lock};
@@ -27,13 +28,14 @@ static GATES: [Gate; LANES] = [const { Gate(Mutex::new(0)) }; LANES];
 static TURNSTILE: Mutex<()> = Mutex::new(());
 static FORK_IS_WAITING: AtomicBool = AtomicBool::new(false);
 
-static GENERATION: AtomicU32 = AtomicU32::new(0);
+static INSTALLED: AtomicBool = AtomicBool::new(false);
 
 /// What a thread holds while it forks.
 struct Held {
     _records: MutexGuard<'static, Records>,
     gates: [MutexGuard<'static, usize>; LANES],
     _turnstile: MutexGuard<'static, ()>,
+    generation: u32,
 }
 
 thread_local! {
@@ -41,12 +43,24 @@ thread_local! {
     static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
 }
 
+/// The handlers that are registered first take their locks last, and release them first. Ours are
+/// registered as the library loads, so that the program's own may use a heap, or take a lock that
+/// is held around calls to one. Priorities from 101 on are the program's.
+#[cfg(target_os = "linux")]
+#[used]
+#[unsafe(link_section = ".init_array.00099")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn at_load() {
+        install_handlers();
+    }
+    at_load
+};
+
 /// Must precede the first use of a lock that a fork waits for.
 ///
 /// A `Once` is a lock too, so threads race instead, and the handlers bear being installed twice.
 #[inline]
 pub(in crate::os) fn install_handlers() {
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(Acquire) {
         // SAFETY: the handlers are sound to call at any fork.
         let status = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) };
@@ -56,11 +70,14 @@ pub(in crate::os) fn install_handlers() {
 }
 
 extern "C" fn before() {
+    // The thread that registered this may not have said so yet, and a handler must register none.
+    INSTALLED.store(true, Release);
     HELD.set(HELD.take().or_else(|| {
         let turnstile = lock(&TURNSTILE);
         FORK_IS_WAITING.store(true, Relaxed);
         let gates = array::from_fn(|lane| lock(&GATES[lane].0));
-        Some(ManuallyDrop::new(Held { _records: lock(&RECORDS.0), gates, _turnstile: turnstile }))
+        let (_records, generation) = (lock(&RECORDS.0), generation());
+        Some(ManuallyDrop::new(Held { _records, gates, _turnstile: turnstile, generation }))
     }));
 }
 
@@ -72,20 +89,16 @@ extern "C" fn after() {
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
-    threads::note_survivor();
-    after();
+    if let Some(held) = HELD.take() {
+        generation::wipe();
+        threads::note_survivor(held.generation);
+        HELD.set(Some(held));
+        after();
+    }
 }
 
-/// A number that changes in the child of a `fork`, which has none of its parent's other threads.
-/// Unlike the count that heaps see, it stays the same in the parent.
-#[inline]
-pub(crate) fn generation() -> u32 {
-    install_handlers();
-    GENERATION.load(Relaxed)
-}
-
-// SAFETY: a fork holds every gate, and changes the count behind each before it lets go.
+// SAFETY: a fork holds every gate, and changes the count behind each before it lets go. One
+// that runs no handlers changes the generation in the child, and the manual tells what is left.
 unsafe impl Lanes for Os {
     const LANES: usize = LANES;
 
@@ -96,11 +109,13 @@ unsafe impl Lanes for Os {
             drop(lock(&TURNSTILE));
         }
         let forks = lock(&GATES[lane].0);
-        operation(Caller::new(lane, *forks))
+        let caller = Caller::new(lane, forks.wrapping_add(generation() as usize));
+        // Blocks are written outside the heap's locks, in an order that rests on atomics.
+        Os::unchecked_for_races(|| operation(caller))
     }
 }
 
-// SAFETY: `in_child` runs in the child of every fork, and nowhere else.
+// SAFETY: `in_child` runs only in the child of a fork. Without it, no thread counts as left behind.
 unsafe impl RuntimePlatform for Os {
     type ThreadId = OsThread;
 
@@ -116,5 +131,14 @@ unsafe impl RuntimePlatform for Os {
     #[inline]
     fn generation(&self) -> u32 {
         generation()
+    }
+
+    #[inline]
+    fn thread_token(&self) -> usize {
+        threads::token()
+    }
+
+    fn token_was_left_behind(&self, token: usize, generation: u32) -> bool {
+        threads::token_was_left_behind(token, generation)
     }
 }

@@ -4,7 +4,7 @@ use jitport_core::platform::{Access, Addr, PlatformError, Span};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::os::host::refused;
-use crate::os::near;
+use crate::os::{Os, near};
 
 /// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
 pub(in crate::os) const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -19,10 +19,48 @@ pub(crate) fn protection(access: Access) -> ProtFlags {
     flags
 }
 
+/// Runs a call that may give addresses up or take them. The kernel orders such calls, so one thread
+/// may use what another used before, but ThreadSanitizer does not see ours.
+pub(in crate::os) fn in_order<R>(call: impl FnOnce() -> R) -> R {
+    static ADDRESS_SPACE: u64 = 0;
+    Os::happens_before(&ADDRESS_SPACE);
+    let outcome = call();
+    Os::happens_after(&ADDRESS_SPACE);
+    outcome
+}
+
 /// Reserves `len` bytes at `hint`, or anywhere if that is null or in use.
+///
+/// libgcc 12 takes an unwind entry for deleted if the low 32 bits of its function's address are
+/// zero, and any byte may start a function. So no reservation of up to 3 GiB holds a multiple of
+/// 4 GiB, and a longer one does not start at one.
 pub(in crate::os) fn reserve(hint: Addr, len: usize) -> Result<Span, PlatformError> {
+    const FOUR_GIB: u64 = 1 << 32;
+    // Few gaps could hold a longer reservation without a multiple.
+    const LONGEST_WITHOUT: u64 = 3 << 30;
+    let span = reserve_as_it_comes(hint, len)?;
+    let offset = span.start().get().wrapping_neg() % FOUR_GIB;
+    if offset >= len as u64 || (len as u64 > LONGEST_WITHOUT && offset > 0) {
+        return Ok(span);
+    }
+    // While the page at the multiple stays mapped, the kernel cannot offer it again.
+    let (below, rest) = span.split_at(offset as usize);
+    let (obstacle, above) = rest.split_at(rustix::param::page_size());
+    let give_back = |part: Span| {
+        // SAFETY: the mapping is new, so nothing uses it. A part that stays is only addresses.
+        let _ = (!part.is_empty()).then(|| unsafe { unmap(part) });
+    };
+    give_back(below);
+    give_back(above);
+    let elsewhere = reserve(hint, len);
+    give_back(obstacle);
+    elsewhere
+}
+
+fn reserve_as_it_comes(hint: Addr, len: usize) -> Result<Span, PlatformError> {
     // SAFETY: without `MAP_FIXED` the kernel picks addresses that are not in use.
-    let start = unsafe { mm::mmap_anonymous(hint.as_ptr(), len, ProtFlags::empty(), LAZY) };
+    let start =
+        in_order(|| unsafe { mm::mmap_anonymous(hint.as_ptr(), len, ProtFlags::empty(), LAZY) });
     let start = Addr::from_ptr(start.map_err(refused("mmap"))?);
     Ok(Span::new(start, len).expect("a mapping does not wrap around"))
 }
@@ -50,7 +88,7 @@ pub(in crate::os) fn reserve_within(
 pub(in crate::os) unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED);
     // SAFETY: the caller's promise.
-    unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) }
+    in_order(|| unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) })
         .map(drop)
         .map_err(refused("mmap"))
 }
@@ -71,5 +109,5 @@ pub(in crate::os) unsafe fn protect(span: Span, access: Access) -> rustix::io::R
 /// As for [`replace`], and `span` is not used again.
 pub(in crate::os) unsafe fn unmap(span: Span) -> Result<(), PlatformError> {
     // SAFETY: the caller's promise.
-    unsafe { mm::munmap(span.start().as_ptr(), span.len()) }.map_err(refused("munmap"))
+    in_order(|| unsafe { mm::munmap(span.start().as_ptr(), span.len()) }).map_err(refused("munmap"))
 }

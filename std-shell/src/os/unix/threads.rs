@@ -1,24 +1,38 @@
 //! Knowing which threads a fork has left behind.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
+use super::generation::generation;
 use crate::os::{OsThread, host};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
 /// The threads from before the last fork have serials below this, and only the survivor is here.
 static FIRST_NATIVE: AtomicU64 = AtomicU64::new(0);
 static SURVIVOR: AtomicU64 = AtomicU64::new(0);
+static SURVIVOR_TID: AtomicU64 = AtomicU64::new(0);
+static SURVIVOR_TOKEN: AtomicUsize = AtomicUsize::new(0);
+/// The generation from which every fork is known to have been made by the thread with that token.
+static SURVIVOR_SINCE: AtomicU32 = AtomicU32::new(0);
+/// The generation in which these were noted. After a fork without handlers they are out of date.
+static NOTED_IN: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static SERIAL: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Called in the child of a fork, while it has one thread.
-pub(super) fn note_survivor() {
+pub(super) fn note_survivor(parent_generation: u32) {
     FIRST_NATIVE.store(NEXT_SERIAL.load(Relaxed), Relaxed);
     SURVIVOR.store(SERIAL.get(), Relaxed);
+    SURVIVOR_TID.store(host::thread_id(), Relaxed);
+    let last_survivor = SURVIVOR_TOKEN.swap(token(), Relaxed);
+    if NOTED_IN.swap(generation(), Relaxed) != parent_generation {
+        SURVIVOR_SINCE.store(0, Relaxed);
+    } else if last_survivor != token() {
+        SURVIVOR_SINCE.store(parent_generation, Relaxed);
+    }
 }
 
 pub(super) fn current() -> OsThread {
@@ -30,4 +44,21 @@ pub(super) fn current() -> OsThread {
 
 pub(super) fn was_left_behind(thread: OsThread) -> bool {
     thread.serial < FIRST_NATIVE.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
+}
+
+/// The system's id for `thread`, which a fork changes for the thread that survives it.
+pub(in crate::os) fn tid_of(thread: OsThread) -> u64 {
+    if thread.serial == SURVIVOR.load(Relaxed) { SURVIVOR_TID.load(Relaxed) } else { thread.tid }
+}
+
+/// Not a thread-local, whose first use in a library that `dlopen` loaded may allocate.
+#[inline]
+pub(super) fn token() -> usize {
+    // SAFETY: `pthread_self` has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+pub(super) fn token_was_left_behind(token: usize, had_it_in: u32) -> bool {
+    NOTED_IN.load(Relaxed) == generation()
+        && (token != SURVIVOR_TOKEN.load(Relaxed) || had_it_in < SURVIVOR_SINCE.load(Relaxed))
 }

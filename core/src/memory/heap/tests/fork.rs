@@ -35,7 +35,9 @@ fn a_few_survivors_do_not_pin_a_large_inherited_file() {
     let mut blocks = publish_many(&heap, 16, 64 * KIB);
     fake.fork();
     blocks.truncate(1);
-    assert!(fake.take_events().contains(&Event::MoveViews(blocks[0].span())));
+    let moves_it =
+        |event: &Event| matches!(event, Event::MoveViews(span) if span.covers(blocks[0].span()));
+    assert!(fake.take_events().iter().any(moves_it));
 }
 
 #[test]
