@@ -710,11 +710,13 @@ jitport_status jitport_ring_server_new(const struct jitport_ring_server_options 
                                        struct jitport_ring_server **server);
 
 // Serves until `jitport_ring_server_stop`, and sleeps while idle. If the server is being run or
-// polled already, the result is `JITPORT_ERROR_BUSY`.
+// polled already, the result is `JITPORT_ERROR_BUSY`. It is `JITPORT_ERROR_REFUSED` in a forked
+// child, and if the server has stopped because the program closed one of its descriptors.
 jitport_status jitport_ring_server_run(const struct jitport_ring_server *server);
 
 // Does what can be done without waiting. Call it again within `*timeout_ns`, or when the server's
-// descriptor is readable. Once the server has stopped, the result is `JITPORT_ERROR_CLOSED`.
+// descriptor is readable. Once the server has stopped, the result is `JITPORT_ERROR_CLOSED`, or
+// the failure that `jitport_ring_server_run` would give.
 jitport_status jitport_ring_server_poll(const struct jitport_ring_server *server,
                                         uint64_t *timeout_ns);
 
@@ -723,8 +725,9 @@ jitport_status jitport_ring_server_poll(const struct jitport_ring_server *server
 // has stopped it may be freed, even if this has yet to return.
 jitport_status jitport_ring_server_stop(const struct jitport_ring_server *server);
 
-// Closes the server's ports without handling what they hold, and frees it. While it is being run,
-// this does nothing and returns `JITPORT_ERROR_BUSY`.
+// Stops the server, which calls the handler for every message that was sent with success, and
+// frees it. While it is being run, this does nothing and returns `JITPORT_ERROR_BUSY`. In a forked
+// child it calls nothing, and leaves the parent's server alone.
 jitport_status jitport_ring_server_free(struct jitport_ring_server *server);
 
 // Answers with bytes, without waiting. Only the first answer counts, and a post takes none.

@@ -99,6 +99,17 @@ impl ServerEnd {
         })
     }
 
+    /// Memory that the caller provides is neither lost nor known to be inherited.
+    pub(super) fn check(&self) -> Result {
+        Ok(())
+    }
+
+    /// Handles what has been sent, and frees the ports.
+    pub(super) fn finish(&self) {
+        self.stop.0.store(true, SeqCst);
+        self.ports.with(wind_down);
+    }
+
     pub(super) fn stop(&self) {
         self.stop.0.store(true, SeqCst);
         self.stop.ring();

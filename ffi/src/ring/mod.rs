@@ -55,6 +55,10 @@ fn status_for(error: RingError) -> jitport_status {
         RingError::Refused(_) => JITPORT_ERROR_FAILED,
         RingError::Closed => JITPORT_ERROR_CLOSED,
         RingError::Platform(_) => JITPORT_ERROR_NO_MEMORY,
+        #[cfg(feature = "std")]
+        RingError::Inherited | RingError::LostDescriptor => JITPORT_ERROR_REFUSED,
+        #[cfg(feature = "std")]
+        RingError::OwnServer => JITPORT_ERROR_BUSY,
         _ => JITPORT_ERROR_PEER,
     }
 }

@@ -29,6 +29,10 @@ impl jitport_ring_server {
                 self.0.store(false, Release);
             }
         }
+        #[cfg(feature = "std")]
+        if self.ports.is_inherited() {
+            self.ports.check()?;
+        }
         if self.is_held.swap(true, Acquire) {
             return Err(Failure::new(JITPORT_ERROR_BUSY, "the server is being run"));
         }
@@ -55,19 +59,21 @@ pub unsafe extern "C" fn jitport_ring_server_new(
 }
 
 /// Serves until `jitport_ring_server_stop`, and sleeps while idle. If the server is being run or
-/// polled already, the result is `JITPORT_ERROR_BUSY`.
+/// polled already, the result is `JITPORT_ERROR_BUSY`. It is `JITPORT_ERROR_REFUSED` in a forked
+/// child, and if the server has stopped because the program closed one of its descriptors.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_run(server: Option<&jitport_ring_server>) -> jitport_status {
     guard(|| {
         required(server, "server")?.hold(|ports| {
             ports.run();
-            Ok(())
+            ports.check()
         })
     })
 }
 
 /// Does what can be done without waiting. Call it again within `*timeout_ns`, or when the server's
-/// descriptor is readable. Once the server has stopped, the result is `JITPORT_ERROR_CLOSED`.
+/// descriptor is readable. Once the server has stopped, the result is `JITPORT_ERROR_CLOSED`, or
+/// the failure that `jitport_ring_server_run` would give.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_poll(
     server: Option<&jitport_ring_server>,
@@ -75,7 +81,9 @@ pub extern "C" fn jitport_ring_server_poll(
 ) -> jitport_status {
     guard(|| {
         let timeout_ns = output(timeout_ns, "timeout_ns")?;
-        let timeout = required(server, "server")?.hold(|ports| ports.poll().ok_or_else(stopped))?;
+        let timeout = required(server, "server")?.hold(|ports| {
+            ports.poll().ok_or_else(|| ports.check().err().unwrap_or_else(stopped))
+        })?;
         *timeout_ns = nanoseconds(timeout);
         Ok(())
     })
@@ -86,18 +94,36 @@ pub extern "C" fn jitport_ring_server_poll(
 /// has stopped it may be freed, even if this has yet to return.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_ring_server_stop(server: Option<&jitport_ring_server>) -> jitport_status {
-    guard(|| required(server, "server").map(|server| server.ports.stop()))
+    guard(|| {
+        let ports = &required(server, "server")?.ports;
+        // Afterwards the server may have been freed.
+        let outcome = ports.check();
+        ports.stop();
+        outcome
+    })
 }
 
-/// Closes the server's ports without handling what they hold, and frees it. While it is being run,
-/// this does nothing and returns `JITPORT_ERROR_BUSY`.
+/// Stops the server, which calls the handler for every message that was sent with success, and
+/// frees it. While it is being run, this does nothing and returns `JITPORT_ERROR_BUSY`. In a forked
+/// child it calls nothing, and leaves the parent's server alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_ring_server_free(
     server: *mut jitport_ring_server,
 ) -> jitport_status {
     // SAFETY: C2.
     guard(|| unsafe {
-        server.as_ref().map_or(Ok(()), |server| server.hold(|_| Ok(())))?;
+        let Some(live) = server.as_ref() else { return Ok(()) };
+        #[cfg(feature = "std")]
+        if live.ports.is_inherited() {
+            // A copy that was in use at the fork may be half changed, so it is left as it is.
+            let is_idle = live.ports.server.try_lock().is_ok();
+            return if is_idle { free_handle(server) } else { Ok(()) };
+        }
+        // The handler may still use the handle.
+        live.hold(|ports| {
+            ports.finish();
+            Ok(())
+        })?;
         free_handle(server)
     })
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(super) use jitport::ring::Client as ClientEnd;
-use jitport::ring::{self, Handle, Options};
+use jitport::ring::{self, Handle, Options, RingError};
 
 use super::handler::jitport_ring_server_options;
 use crate::arguments::unless_zero;
@@ -33,12 +33,27 @@ impl ServerEnd {
         self.server.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether this is a forked child, where a thread that is gone may hold the lock.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.handle.failure() == Some(RingError::Inherited)
+    }
+
+    /// Fails in a forked child, and once the server has lost a descriptor.
+    pub(super) fn check(&self) -> Result {
+        self.handle.failure().map_or(Ok(()), |why| Err(why.into()))
+    }
+
     pub(super) fn run(&self) {
         self.lock().run();
     }
 
     pub(super) fn poll(&self) -> Option<Duration> {
         self.lock().poll()
+    }
+
+    /// Handles what has been sent, and frees the ports.
+    pub(super) fn finish(&self) {
+        self.lock().stop();
     }
 
     pub(super) fn stop(&self) {

@@ -26,7 +26,7 @@ pub extern "C" fn jitport_ring_server_attach(
             Ok(mut server) => drop(server.attach(socket)?),
             Err(_) => ports.handle.attach(socket),
         }
-        Ok(())
+        ports.check()
     })
 }
 
@@ -53,7 +53,9 @@ pub extern "C" fn jitport_ring_server_descriptor(
     guard(|| {
         let descriptor = required(descriptor, "descriptor")?;
         *descriptor = -1;
-        *descriptor = required(server, "server")?.ports.descriptor;
+        let ports = &required(server, "server")?.ports;
+        ports.check()?;
+        *descriptor = ports.descriptor;
         Ok(())
     })
 }

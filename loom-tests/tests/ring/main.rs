@@ -8,7 +8,9 @@ use std::mem;
 use std::sync::{Arc, Mutex};
 
 use jitport_core::platform::fake::Fake;
-use jitport_core::ports::ring::{Client, Handler, Receiver, Request, RingError, Sender, Server};
+use jitport_core::ports::ring::{
+    Client, Handler, Receiver, Refusal, Request, RingError, Sender, Server,
+};
 use jitport_core::ports::{Handled, Wait};
 
 use rig::{Bell, Words, model, port, spawn};
@@ -139,6 +141,34 @@ fn an_event_loop_that_may_sleep_is_rung() {
         assert!(server.poll());
         assert_eq!(*handled.lock().unwrap(), [7]);
         poster.join().unwrap().unwrap();
+    });
+}
+
+/// The release that pushes a dropped request, and the acquire that takes the stack.
+#[test]
+fn requests_that_other_threads_drop_all_fail() {
+    model(|| {
+        let ((near, far), platform) = (port(), Fake::with_page_size(256));
+        let deferred = Mutex::new(Vec::new());
+        let mut server = Server::new(&platform);
+        let defer = |request: &mut Request<'_>| {
+            deferred.lock().unwrap().extend(request.defer());
+            Handled::Yes
+        };
+        server.register(defer).unwrap();
+        server.attach(near, Bell::default()).unwrap();
+        let mut client = Client::new(&platform, far, Bell::default());
+        (0..2).for_each(|_| _ = client.request(0, &[], Wait::Never).unwrap());
+        server.poll();
+
+        let requests = mem::take(&mut *deferred.lock().unwrap());
+        let dropper = spawn(move || drop(requests));
+        server.poll();
+        dropper.join().unwrap();
+        server.poll();
+        for _ in 0..2 {
+            assert_eq!(client.receive(Wait::Never).unwrap().outcome, Err(Refusal::Unanswered));
+        }
     });
 }
 

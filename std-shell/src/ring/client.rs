@@ -2,14 +2,24 @@
 
 use std::io::{self, ErrorKind};
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
 
 use jitport_core::ports::{Wait, ring};
 
+use super::descriptor::OwnDescriptor;
 use super::doorbell::FutexDoorbell;
-use super::handshake::End;
+use super::fork::Origin;
+use super::handshake::{self, End};
 use super::memory::Memory;
+use super::peer::Peer;
+use super::status::Status;
 use super::{Credentials, Reply, RingError, Ticket};
 use crate::Os;
+use crate::deadline::Deadline;
+
+/// How long [`Client::connect`] waits for a place in the backlog and for the offer, together.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One port of a [`Server`](super::Server). Give each thread that calls its own.
 ///
@@ -17,27 +27,34 @@ use crate::Os;
 /// handled, and one that succeeds is handled once, even if the client is then dropped or killed,
 /// or the server is stopped. A [`call`](Self::call) can also fail after its send has succeeded.
 ///
-/// The child of a `fork` must neither use nor drop its copy: either would act on the parent's port.
+/// In the child of a `fork`, every method fails with [`RingError::Inherited`], and dropping it
+/// leaves the parent's port alone.
 #[derive(Debug)]
-pub struct Client(ring::Client<Os, Memory, FutexDoorbell>);
+pub struct Client {
+    port: ring::Client<Os, Memory, FutexDoorbell>,
+    origin: Origin,
+    peer: Peer,
+}
 
 impl Client {
     /// Attaches to the server that listens at `address`, if this user or root runs it.
     ///
-    /// For any other server, or for a timeout, connect a socket and use [`over`](Self::over).
+    /// It waits for up to 10 seconds. For any other server or timeout, connect a socket and use
+    /// [`over`](Self::over).
     ///
     /// # Errors
     ///
     /// If no one listens there, another user does, or as for [`over`](Self::over).
     pub fn connect(address: &SocketAddr) -> io::Result<Self> {
-        let socket = UnixStream::connect_addr(address)?;
+        let deadline = Deadline::after(CONNECT_TIMEOUT);
+        let socket = handshake::connect(address, deadline)?;
         // Anyone can take a name in the abstract namespace.
-        let server = Credentials::of(&socket)?;
+        let server = Credentials::of(socket.for_io()?)?;
         if !server.is_same_user() && server.uid != 0 {
             let why = format!("the ring server belongs to another user (uid {})", server.uid);
             return Err(io::Error::new(ErrorKind::PermissionDenied, why));
         }
-        Self::over(socket)
+        Ok(Self::new(End::accept_by(socket, deadline)?, None))
     }
 
     /// Attaches to the server at the other end of `socket`, which may have been inherited.
@@ -56,8 +73,18 @@ impl Client {
     /// | `InvalidData` | offered anything but a sealed port of this version |
     /// | `TimedOut` | offered nothing before the socket's read timeout |
     pub fn over(socket: UnixStream) -> io::Result<Self> {
-        let End { port, peer, own_futex, .. } = End::accept(socket)?;
-        Ok(Self(ring::Client::new(&Os, port, FutexDoorbell::new(own_futex, peer))))
+        Ok(Self::new(End::accept(socket)?, None))
+    }
+
+    /// Takes the port that `server` has offered already.
+    pub(super) fn of_local_server(socket: OwnDescriptor, server: &Arc<Status>) -> io::Result<Self> {
+        let end = End::accept_by(socket, Deadline::after(Duration::ZERO))?;
+        Ok(Self::new(end, Some(Arc::clone(server))))
+    }
+
+    fn new(End { port, peer, own_futex, .. }: End, server: Option<Arc<Status>>) -> Self {
+        let doorbell = FutexDoorbell::new(own_futex, peer.clone(), server);
+        Self { port: ring::Client::new(&Os, port, doorbell), origin: Origin::here(), peer }
     }
 
     /// Sends a request and waits for its reply. Other replies are kept for
@@ -72,7 +99,8 @@ impl Client {
     /// the server answers with an error.
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
-        self.0.call(opcode, bytes, wait)
+        self.origin.check()?;
+        self.port.call(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// Sends a message that gets no reply.
@@ -83,7 +111,8 @@ impl Client {
     /// The message is then never handled.
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
-        self.0.post(opcode, bytes, wait)
+        self.origin.check()?;
+        self.port.post(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
@@ -94,7 +123,8 @@ impl Client {
     /// As for [`post`](Self::post).
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
-        self.0.request(opcode, bytes, wait)
+        self.origin.check()?;
+        self.port.request(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// The next reply, in the order in which the server answered.
@@ -104,6 +134,24 @@ impl Client {
     /// If no request is in flight, no reply comes within the wait, or the port has ended.
     #[inline]
     pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
-        self.0.receive(wait)
+        self.origin.check()?;
+        self.port.receive(wait).map_err(|error| explain(error, &self.peer, wait))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // In a child, this keeps the closing that follows from reaching the parent's port.
+        let _ = self.origin.check();
+    }
+}
+
+/// Names the causes that the core does not know.
+#[cold]
+fn explain(error: RingError, peer: &Peer, wait: Wait) -> RingError {
+    match error {
+        RingError::Interrupted if wait == Wait::Never => RingError::WouldBlock,
+        RingError::Interrupted => RingError::OwnServer,
+        _ => peer.explain(error),
     }
 }

@@ -7,6 +7,7 @@
 //! Clients and stream writers sleep on a futex; servers and stream readers on the socket.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use rustix::thread::futex;
 
 use super::clock::{Ticker, now, timespec};
 use super::memory::Memory;
-use super::peer::Peer;
+use super::peer::{Heard, Peer};
+use super::status::Status;
 use crate::spin::Spinner;
 
 /// A shared word that is not zero while a ring is unheard.
@@ -56,12 +58,14 @@ pub(super) struct FutexDoorbell {
     spinner: Spinner,
     ticker: Ticker,
     is_gone: Cell<bool>,
+    /// The server, if it is known to be in this process.
+    server: Option<Arc<Status>>,
 }
 
 impl FutexDoorbell {
-    pub(super) fn new(own: Futex, peer: Peer) -> Self {
+    pub(super) fn new(own: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
         let (spinner, ticker, is_gone) = Default::default();
-        Self { own, peer, spinner, ticker, is_gone }
+        Self { own, peer, spinner, ticker, is_gone, server }
     }
 
     #[cold]
@@ -95,6 +99,11 @@ impl Doorbell for FutexDoorbell {
         }
         self.is_gone.get()
     }
+
+    /// A server cannot answer while one of its handlers sleeps here.
+    fn is_interrupted(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.is_served_here())
+    }
 }
 
 /// Sleeps by polling the socket, and rings a peer that sleeps on a futex.
@@ -118,7 +127,7 @@ impl Doorbell for SocketDoorbell {
     }
 
     fn wait(&self, timeout: Duration) {
-        if self.own.poll(PollFlags::IN, timeout) && !self.own.silence() {
+        if self.own.poll(PollFlags::IN, timeout) && self.own.silence() == Heard::End {
             self.is_gone.set(true);
         }
     }

@@ -1,97 +1,141 @@
 //! Reaching a server from other threads.
 
-use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{fmt, io, mem};
 
-use rustix::event::{EventfdFlags, eventfd};
+use jitport_core::ports::ring::Limits;
 
-use super::handshake::Rebuff;
-use super::{Client, Deferred};
+use super::descriptor::OwnDescriptor;
+use super::handshake::{End, Rebuff, socket_pair};
+use super::poller::Bell;
+use super::status::{Place, Status};
+use super::{Client, Deferred, RingError};
+use crate::os::lock;
 
 pub(super) enum Command {
-    Attach(UnixStream),
+    Attach(OwnDescriptor),
+    /// Serve a port whose client exists already, and may have sent messages.
+    Seat(Box<End>, Place),
     Answer(Deferred, Result<Vec<u8>, u32>),
-    Stop,
+}
+
+#[derive(Default)]
+struct Queue {
+    commands: VecDeque<Command>,
+    /// No more clients are taken.
+    is_stopping: bool,
+    /// Nor are answers.
+    is_closed: bool,
 }
 
 /// Asks things of a [`Server`](super::Server) from any thread, or from a handler.
 ///
-/// The server carries them out in order. Once it is dropped, they do nothing.
-#[derive(Clone, Debug)]
+/// The server carries them out in order. Once it has stopped they do nothing, and nor do they in
+/// the child of a `fork`.
+#[derive(Clone)]
 pub struct Handle {
-    commands: Sender<Command>,
-    bell: Arc<OwnedFd>,
+    status: Arc<Status>,
+    bell: Arc<Bell>,
+    queue: Arc<Mutex<Queue>>,
+    limits: Limits,
 }
 
 impl Handle {
-    /// A new client. This waits for the server, so another thread must be running it: in one of
-    /// the server's own handlers it never returns.
+    pub(super) fn new(status: &Arc<Status>, bell: &Arc<Bell>, limits: Limits) -> Self {
+        Self { status: Arc::clone(status), bell: Arc::clone(bell), queue: Arc::default(), limits }
+    }
+
+    /// A new client. This does not wait for the server.
     ///
     /// # Errors
     ///
-    /// As for [`Client::over`]. A server that has been dropped counts as stopped.
+    /// As for [`Server::attach`](super::Server::attach).
     pub fn client(&self) -> io::Result<Client> {
-        let (near, far) = UnixStream::pair()?;
-        self.attach(far);
-        // The other end is closed unanswered only when it is dropped with the server's queue.
-        Client::over(near).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Rebuff::Stopped.into(),
-            _ => error,
-        })
+        self.status.check().map_err(io::Error::other)?;
+        let place = self.status.take_place().ok_or(Rebuff::Full)?;
+        let [near, far] = socket_pair()?;
+        let end = End::offer(far, self.limits)?;
+        let client = Client::of_local_server(near, &self.status)?;
+        self.send(Command::Seat(Box::new(end), place)).map_err(|_| Rebuff::Stopped)?;
+        Ok(client)
     }
 
     /// Like [`Server::attach`](super::Server::attach). Only the client learns of a failure.
     pub fn attach(&self, socket: UnixStream) {
-        self.send(Command::Attach(socket));
+        if let Ok(socket) = OwnDescriptor::new(socket)
+            && let Err(Command::Attach(socket)) = self.send(Command::Attach(socket))
+        {
+            Rebuff::Stopped.send(&socket);
+        }
     }
 
     /// Like [`Server::answer`](super::Server::answer).
     pub fn answer(&self, request: Deferred, outcome: Result<Vec<u8>, u32>) {
-        self.send(Command::Answer(request, outcome));
+        let _ = self.send(Command::Answer(request, outcome));
     }
 
     /// Makes the server [`stop`](super::Server::stop), even if it has yet to start.
     pub fn stop(&self) {
-        self.send(Command::Stop);
+        self.refuse_clients();
+        self.bell.ring();
     }
 
-    fn send(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
-            self.ring();
+    /// Like [`Server::failure`](super::Server::failure).
+    pub fn failure(&self) -> Option<RingError> {
+        self.status.check().err()
+    }
+
+    /// Gives `command` back if the server will not carry it out.
+    fn send(&self, command: Command) -> Result<(), Command> {
+        let is_answer = matches!(command, Command::Answer(..));
+        match self
+            .queue()
+            .filter(|queue| !if is_answer { queue.is_closed } else { queue.is_stopping })
+        {
+            Some(mut queue) => queue.commands.push_back(command),
+            None => return Err(command),
+        }
+        self.bell.ring();
+        Ok(())
+    }
+
+    /// `None` in a forked child, where a thread that is gone may hold the lock.
+    fn queue(&self) -> Option<MutexGuard<'_, Queue>> {
+        self.status.origin.check().ok().map(|()| lock(&self.queue))
+    }
+}
+
+/// The server's side.
+impl Handle {
+    pub(super) fn commands_waiting(&self) -> usize {
+        self.queue().map_or(0, |queue| queue.commands.len())
+    }
+
+    pub(super) fn next_command(&self) -> Option<Command> {
+        self.queue()?.commands.pop_front()
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.queue().is_some_and(|queue| queue.is_stopping)
+    }
+
+    pub(super) fn refuse_clients(&self) {
+        if let Some(mut queue) = self.queue() {
+            queue.is_stopping = true;
         }
     }
 
-    pub(super) fn ring(&self) {
-        // This fails only if 2⁶⁴ rings are unheard.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    /// Drops the answers that came too late, and every later one.
+    pub(super) fn close(&self) {
+        let closed = Queue { is_stopping: true, is_closed: true, ..Queue::default() };
+        let _late = self.queue().map(|mut queue| mem::replace(&mut *queue, closed));
     }
 }
 
-/// The server's end of its handles.
-pub(super) struct Commands {
-    pub(super) handle: Handle,
-    queue: Receiver<Command>,
-}
-
-impl Commands {
-    pub(super) fn new() -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let (commands, queue) = mpsc::channel();
-        Ok(Self { handle: Handle { commands, bell }, queue })
-    }
-
-    /// Takes the commands that have come. Any that come later ring anew.
-    pub(super) fn take(&self) -> Vec<Command> {
-        let _ = rustix::io::read(self, &mut [0; 8]);
-        self.queue.try_iter().collect()
-    }
-}
-
-impl AsFd for Commands {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.bell.as_fd()
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle").field("failure", &self.failure()).finish_non_exhaustive()
     }
 }

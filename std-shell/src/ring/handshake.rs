@@ -3,19 +3,30 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Duration;
 
 use jitport_core::ports::ring::{Limits, Port};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::sockopt::set_socket_passcred;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, set_socket_passcred, set_socket_timeout};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recvmsg, sendmsg,
+    socket_with,
 };
 
+use super::descriptor::OwnDescriptor;
 use super::doorbell::Futex;
 use super::memory::Memory;
 use super::peer::Peer;
+use crate::deadline::Deadline;
+use crate::os::above_standard_streams;
+
+/// Closing a descriptor does not wake a thread that waits on it, so no wait is longer than this.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
 const WELCOME: u8 = b'R';
 
@@ -31,8 +42,8 @@ pub(super) enum Rebuff {
 
 impl Rebuff {
     /// Tells the peer, if it still listens, and returns the error that the peer will see.
-    pub(super) fn send(self, socket: &UnixStream) -> io::Error {
-        let _ = send(socket, self as u8, &[]);
+    pub(super) fn send(self, socket: &OwnDescriptor) -> io::Error {
+        let _ = socket.for_io().and_then(|socket| send(socket, self as u8, &[]));
         self.into()
     }
 
@@ -67,41 +78,47 @@ pub(super) struct End {
 
 impl End {
     /// Creates a port and sends it to the peer, without waiting for the peer.
-    pub(super) fn offer(socket: UnixStream, limits: Limits) -> io::Result<Self> {
+    pub(super) fn offer(socket: OwnDescriptor, limits: Limits) -> io::Result<Self> {
         let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
         let (memory, file) = Memory::create(limits.region_len().map_err(invalid)?)
             .inspect_err(|_| drop(Rebuff::NoResources.send(&socket)))?;
         let port = Port::create(memory.clone(), limits).map_err(invalid)?;
         let peer = Peer::new(socket)?;
-        welcome(peer.socket(), &file)?;
+        welcome(peer.socket().for_io()?, &file)?;
         Ok(Self::new(port, &memory, peer))
     }
 
     /// Waits for the peer's offer, for no longer than the socket's read timeout, and checks it.
     pub(super) fn accept(socket: UnixStream) -> io::Result<Self> {
+        let deadline = Deadline::after(socket.read_timeout()?.unwrap_or(Duration::MAX));
+        Self::accept_by(OwnDescriptor::new(socket)?, deadline)
+    }
+
+    /// Waits for the peer's offer until `deadline`, and checks it.
+    pub(super) fn accept_by(socket: OwnDescriptor, deadline: Deadline) -> io::Result<Self> {
+        let peer = Peer::new(socket)?;
+        let socket = loop {
+            let socket = peer.socket().for_io()?;
+            match peer.identify(socket) {
+                Ok(()) => break socket,
+                Err(Errno::AGAIN) => _ = peer.poll(PollFlags::IN, next_wait(deadline)?),
+                Err(errno) => return Err(errno.into()),
+            }
+        };
+        // Credentials would take the file's place.
+        set_socket_passcred(socket, false)?;
         let mut greeting = [0];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut attached = RecvAncillaryBuffer::new(&mut space);
-        socket.set_nonblocking(false)?;
-        let peer = Peer::new(socket)?;
-        peer.identify(RecvFlags::empty()).map_err(|errno| match errno {
-            Errno::AGAIN => {
-                io::Error::new(ErrorKind::TimedOut, "timed out before a ring was offered")
-            }
-            errno => errno.into(),
-        })?;
-        // Credentials would take the file's place.
-        set_socket_passcred(peer.socket(), false)?;
-        let received = retry_on_intr(|| {
-            let bytes = &mut [IoSliceMut::new(&mut greeting)];
-            recvmsg(peer.socket(), bytes, &mut attached, RecvFlags::CMSG_CLOEXEC)
-        })?;
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let received =
+            recvmsg(socket, &mut [IoSliceMut::new(&mut greeting)], &mut attached, flags)?;
         let file = attached.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
         let memory = match (&greeting[..received.bytes], file) {
-            ([WELCOME], Some(file)) => Memory::open(&file)?,
+            ([WELCOME], Some(file)) => Memory::open(&above_standard_streams(file)?)?,
             (other, _) => return Err(no_offer(other)),
         };
         let port = Port::open(memory.clone())
@@ -117,11 +134,45 @@ impl End {
     }
 }
 
-pub(super) fn welcome(socket: &UnixStream, file: impl AsFd) -> io::Result<()> {
-    send(socket, WELCOME, &[file.as_fd()])
+pub(super) fn socket_pair() -> io::Result<[OwnDescriptor; 2]> {
+    let (one, other) = UnixStream::pair()?;
+    Ok([OwnDescriptor::new(one)?, OwnDescriptor::new(other)?])
 }
 
-fn send(socket: &UnixStream, byte: u8, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Connects to `address`. While the listener's backlog is full, this waits until `deadline`.
+pub(super) fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<OwnDescriptor> {
+    let address = match (address.as_pathname(), address.as_abstract_name()) {
+        (Some(path), _) => SocketAddrUnix::new(path.as_os_str().as_bytes())?,
+        (None, Some(name)) => SocketAddrUnix::new_abstract_name(name)?,
+        (None, None) => SocketAddrUnix::new_unnamed(),
+    };
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let own = OwnDescriptor::new(socket)?;
+    loop {
+        let socket = own.for_io()?;
+        set_socket_timeout(socket, Timeout::Send, Some(next_wait(deadline)?))?;
+        match rustix::net::connect(socket, &address) {
+            Ok(()) => return Ok(own),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+}
+
+fn next_wait(deadline: Deadline) -> io::Result<Duration> {
+    match deadline.remaining().unwrap_or(Duration::MAX) {
+        Duration::ZERO => {
+            Err(io::Error::new(ErrorKind::TimedOut, "timed out before a ring was offered"))
+        }
+        left => Ok(left.min(LONGEST_WAIT)),
+    }
+}
+
+pub(super) fn welcome(socket: impl AsFd, file: impl AsFd) -> io::Result<()> {
+    send(socket.as_fd(), WELCOME, &[file.as_fd()])
+}
+
+fn send(socket: BorrowedFd<'_>, byte: u8, files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {

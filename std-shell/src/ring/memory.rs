@@ -14,7 +14,8 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::os::check_file_size;
+use super::fork;
+use crate::os::{above_standard_streams, check_file_size};
 
 /// With these no page can vanish from under a mapping, and no seal can be added to spoil one.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
@@ -54,6 +55,7 @@ impl Memory {
                 ),
                 errno => errno.into(),
             })?;
+        let file = above_standard_streams(file)?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SEALS)?;
         Ok((Self::map(&file, len)?, file))
@@ -84,8 +86,14 @@ impl Memory {
 
     fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks addresses that are not in use.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        // SAFETY: the kernel picks addresses that are not in use. The `Mapping` takes them off the
+        // list again.
+        let start = unsafe {
+            fork::with_mappings(|mappings| {
+                mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)
+                    .inspect(|start| _ = mappings.insert(start.addr(), len))
+            })
+        }?;
         let start = NonNull::new(start.cast()).expect("a mapping is never at address zero");
         let words = NonNull::slice_from_raw_parts(start, len / size_of::<Word>());
         Ok(Self { words, _owner: Arc::new(Mapping(words)) })
@@ -105,7 +113,11 @@ impl Deref for Memory {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>()) };
+        // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it. It leaves the
+        // list first, so no child replaces what is mapped there next.
+        unsafe {
+            fork::with_mappings(|mappings| mappings.remove(&self.0.addr().get()));
+            let _ = mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>());
+        }
     }
 }

@@ -34,14 +34,18 @@
 
 mod client;
 mod clock;
+mod descriptor;
 mod doorbell;
+mod fork;
 mod handle;
+mod handler;
 mod handshake;
 mod memory;
 mod options;
 mod peer;
 mod poller;
 mod server;
+mod status;
 mod stream;
 
 pub use client::Client;

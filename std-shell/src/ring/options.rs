@@ -1,7 +1,6 @@
 //! How a server is set up, and whom it lets in.
 
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fmt, io};
 
 use jitport_core::ports::ring::Limits;
@@ -80,7 +79,7 @@ impl Credentials {
     }
 
     #[allow(unsafe_code, reason = "rustix's type for this cannot hold a process id of 0")]
-    pub(super) fn of(socket: &UnixStream) -> io::Result<Self> {
+    pub(super) fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
         let mut len = size_of_val(&peer) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes to `peer`, which is that long.

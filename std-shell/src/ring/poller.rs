@@ -1,10 +1,11 @@
 //! The server's doorbell: one descriptor that stands for every client, listener and handle.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::Duration;
 
 use jitport_core::platform::Doorbell;
@@ -12,12 +13,45 @@ use jitport_core::ports::ring::ClientId;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::clock::{now, timespec};
+use super::descriptor::OwnDescriptor;
 use super::doorbell::Futex;
 use super::peer::Peer;
+use super::status::{Place, Status};
+use crate::os::Waker;
 use crate::spin::Spinner;
 
 /// Events taken at once. Any others are still there the next time.
 const BATCH: usize = 256;
+
+/// A descriptor that the program closes leaves the set without an event. So this often, the poller
+/// checks those that no client would miss.
+const CHECK_EVERY: Duration = Duration::from_millis(200);
+
+/// Wakes the server from any thread of its process.
+pub(super) struct Bell {
+    waker: Waker,
+    status: Arc<Status>,
+}
+
+impl Bell {
+    pub(super) fn ring(&self) {
+        if self.status.origin.check().is_ok() {
+            self.waker.wake();
+        }
+    }
+
+    pub(super) fn silence(&self) {
+        if self.status.origin.check().is_ok() {
+            self.status.require(self.waker.clear());
+        }
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}
 
 /// What a descriptor of the set belongs to.
 #[derive(Clone, Copy)]
@@ -47,29 +81,69 @@ impl Source {
 
 /// An epoll set, and the events that it has reported and that have not been dealt with.
 pub(super) struct Poller {
-    epoll: Arc<OwnedFd>,
+    set: Arc<Set>,
+    number: RawFd,
+    pub(super) bell: Arc<Bell>,
+    pub(super) listeners: Vec<OwnDescriptor>,
     events: RefCell<Vec<Source>>,
+    next_check: Cell<Duration>,
     spinner: Spinner,
 }
 
+struct Set {
+    epoll: OwnDescriptor,
+    status: Arc<Status>,
+}
+
+impl Set {
+    fn unwatch(&self, descriptor: &OwnDescriptor) {
+        if let Some(epoll) = self.status.require(self.epoll.get())
+            && let Some(descriptor) = self.status.require(descriptor.get())
+        {
+            let _ = epoll::delete(epoll, descriptor);
+        }
+    }
+}
+
 impl Poller {
-    pub(super) fn new() -> io::Result<Self> {
-        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-        let events = RefCell::new(Vec::new());
-        Ok(Self { epoll, events, spinner: Spinner::default() })
+    pub(super) fn new(status: &Arc<Status>) -> io::Result<Self> {
+        let epoll = OwnDescriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
+        let bell = Arc::new(Bell { waker: Waker::new()?, status: Arc::clone(status) });
+        let number = epoll.for_io()?.as_raw_fd();
+        let set = Arc::new(Set { epoll, status: Arc::clone(status) });
+        let (listeners, events, next_check, spinner) = Default::default();
+        let poller = Self { set, number, bell, listeners, events, next_check, spinner };
+        poller.add(poller.bell.waker.receiver()?, Source::Handle)?;
+        Ok(poller)
     }
 
-    pub(super) fn watch(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
-        Ok(epoll::add(self, descriptor, source.emit(), EventFlags::IN)?)
+    pub(super) fn watch(&self, descriptor: &OwnDescriptor, source: Source) -> io::Result<()> {
+        self.add(descriptor.for_io()?, source)
     }
 
-    pub(super) fn unwatch(&self, descriptor: impl AsFd) {
-        let _ = epoll::delete(self, descriptor);
+    fn add(&self, descriptor: BorrowedFd<'_>, source: Source) -> io::Result<()> {
+        Ok(epoll::add(self.set.epoll.for_io()?, descriptor, source.emit(), EventFlags::IN)?)
+    }
+
+    pub(super) fn unwatch(&self, descriptor: &OwnDescriptor) {
+        self.set.unwatch(descriptor);
     }
 
     /// The server's doorbell on one client's port.
-    pub(super) fn doorbell(&self, peer: Peer, client: Futex) -> SeatDoorbell {
-        SeatDoorbell { peer, client, epoll: Arc::clone(&self.epoll) }
+    pub(super) fn doorbell(&self, peer: Peer, client: Futex, place: Place) -> SeatDoorbell {
+        SeatDoorbell { peer, client, set: Arc::clone(&self.set), _place: place }
+    }
+
+    /// The epoll set, unless the server has failed.
+    fn checked(&self) -> Option<BorrowedFd<'_>> {
+        let (Set { epoll, status }, now) = (&*self.set, now());
+        status.check().ok()?;
+        if now >= self.next_check.get() {
+            self.next_check.set(now + CHECK_EVERY);
+            status.require(self.bell.waker.receiver())?;
+            status.require(self.listeners.iter().try_for_each(|it| it.get().map(drop)))?;
+        }
+        status.require(epoll.get())
     }
 
     #[inline]
@@ -83,9 +157,13 @@ impl Doorbell for Poller {
     fn ring(&self) {}
 
     fn wait(&self, timeout: Duration) {
+        let Some(epoll) = self.checked() else {
+            // Any event makes the server look at its status.
+            return self.events.borrow_mut().push(Source::Handle);
+        };
         let mut buffer = [MaybeUninit::uninit(); BATCH];
         // Only a signal makes this fail, and that is an early return.
-        if let Ok((events, _)) = epoll::wait(self, &mut buffer, Some(&timespec(timeout))) {
+        if let Ok((events, _)) = epoll::wait(epoll, &mut buffer, Some(&timespec(timeout))) {
             self.events.borrow_mut().extend(events.iter().map(|event| Source::parse(event.data)));
         }
     }
@@ -105,8 +183,10 @@ impl Doorbell for Poller {
 }
 
 impl AsFd for Poller {
+    #[allow(unsafe_code, reason = "`AsFd` has no way to report a lost descriptor")]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        // SAFETY: the poller keeps the number open, unless the program itself closes it.
+        unsafe { BorrowedFd::borrow_raw(self.number) }
     }
 }
 
@@ -114,7 +194,8 @@ impl AsFd for Poller {
 pub(super) struct SeatDoorbell {
     pub(super) peer: Peer,
     client: Futex,
-    epoll: Arc<OwnedFd>,
+    set: Arc<Set>,
+    _place: Place,
 }
 
 impl Doorbell for SeatDoorbell {
@@ -133,8 +214,8 @@ impl Doorbell for SeatDoorbell {
 impl Drop for SeatDoorbell {
     fn drop(&mut self) {
         // Closing would not end the watch while a forked child holds a copy of the descriptor.
-        for descriptor in self.peer.process().into_iter().chain([self.peer.socket().as_fd()]) {
-            let _ = epoll::delete(&self.epoll, descriptor);
+        for descriptor in self.peer.process().into_iter().chain([self.peer.socket()]) {
+            self.set.unwatch(descriptor);
         }
     }
 }

@@ -3,21 +3,29 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, mem};
+use std::{fmt, mem, thread};
 
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
+use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
+use rustix::net::{SocketFlags, accept_with};
 
 use super::clock::{Ticker, now};
-use super::handle::{Command, Commands};
-use super::handshake::{End, Rebuff};
+use super::descriptor::OwnDescriptor;
+use super::handle::Command;
+use super::handler::AnyHandler;
+use super::handshake::{End, Rebuff, socket_pair};
 use super::memory::Memory;
+use super::peer::Heard;
 use super::poller::{Poller, SeatDoorbell, Source};
+use super::status::{Place, Status};
 use super::{
-    ChainFullError, Client, ClientId, Credentials, Deferred, Handle, Handled, Handler, Options,
-    Request, RingError, Wait,
+    ChainFullError, Client, ClientId, Credentials, Deferred, Handle, Handler, Options, RingError,
+    Wait,
 };
 use crate::Os;
 
@@ -30,15 +38,14 @@ const LISTENER_REST: Duration = Duration::from_millis(250);
 /// Serves many [`Client`]s on one thread. Each has a sealed memory file of its own.
 ///
 /// Give it a thread with [`run`](Self::run), or a place in an event loop with
-/// [`poll`](Self::poll). Handlers may borrow for `'h`. Dropping a server closes its ports without
-/// handling what they hold; [`stop`](Self::stop) handles it.
+/// [`poll`](Self::poll). Handlers may borrow for `'h`. Dropping a server [stops](Self::stop) it.
 ///
-/// After a `fork` only one of the two processes may use or drop it.
+/// It serves only in the process that made it. See [`failure`](Self::failure).
 pub struct Server<'h> {
     ports: ring::Server<Os, Memory, SeatDoorbell, AnyHandler<'h>>,
     poller: Poller,
-    commands: Commands,
-    listeners: Vec<UnixListener>,
+    handle: Handle,
+    status: Arc<Status>,
     /// Listeners that are not watched, and until when.
     resting: Vec<(usize, Duration)>,
     options: Options,
@@ -56,15 +63,14 @@ impl<'h> Server<'h> {
     pub fn new(options: Options) -> io::Result<Self> {
         let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
         options.limits.region_len().map_err(invalid)?;
-        let (poller, commands) = (Poller::new()?, Commands::new()?);
-        poller.watch(&commands, Source::Handle)?;
-        let (ports, listeners, resting) = (ring::Server::new(&Os), Vec::new(), Vec::new());
+        let status = Status::new(options.max_clients);
+        let poller = Poller::new(&status)?;
         Ok(Self {
-            ports,
+            ports: ring::Server::with_waker(&Os, Arc::clone(&poller.bell).into()),
+            handle: Handle::new(&status, &poller.bell, options.limits),
             poller,
-            commands,
-            listeners,
-            resting,
+            status,
+            resting: Vec::new(),
             options,
             is_stopped: false,
             may_be_asleep: false,
@@ -77,12 +83,13 @@ impl<'h> Server<'h> {
     ///
     /// If there are 32 handlers already.
     pub fn register(&mut self, handler: impl Handler + Send + 'h) -> Result<(), ChainFullError> {
-        self.ports.register(AnyHandler(Box::new(handler)))
+        let server = Arc::clone(&self.status);
+        self.ports.register(AnyHandler { handler: Box::new(handler), server })
     }
 
     /// A way to reach the server while it runs.
     pub fn handle(&self) -> Handle {
-        self.commands.handle.clone()
+        self.handle.clone()
     }
 
     /// A new client, for another thread.
@@ -91,9 +98,9 @@ impl<'h> Server<'h> {
     ///
     /// As for [`attach`](Self::attach).
     pub fn client(&mut self) -> io::Result<Client> {
-        let (near, far) = UnixStream::pair()?;
-        self.attach(far)?;
-        Client::over(near)
+        let [near, far] = socket_pair()?;
+        self.offer(far)?;
+        Client::of_local_server(near, &self.status)
     }
 
     /// Offers a port to whoever holds the other end of `socket`, such as a child process, and calls
@@ -102,20 +109,11 @@ impl<'h> Server<'h> {
     /// # Errors
     ///
     /// [`ErrorKind::ConnectionAborted`] if the server has stopped, and
-    /// [`ErrorKind::QuotaExceeded`] if it is at its [limit](Options::max_clients). Otherwise the
-    /// system's error: the peer has closed the socket, or there is no memory or descriptor.
+    /// [`ErrorKind::QuotaExceeded`] if it is at its [limit](Options::max_clients). Otherwise its
+    /// [`failure`](Self::failure), or the system's error: the peer has closed the socket, or there
+    /// is no memory or descriptor.
     pub fn attach(&mut self, socket: UnixStream) -> io::Result<ClientId> {
-        if self.is_stopped {
-            return Err(Rebuff::Stopped.send(&socket));
-        } else if self.ports.clients() >= self.options.max_clients {
-            return Err(Rebuff::Full.send(&socket));
-        }
-        let End { port, peer, peer_futex, .. } = End::offer(socket, self.options.limits)?;
-        let doorbell = self.poller.doorbell(peer.clone(), peer_futex);
-        let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
-        self.ask_for_poll();
-        let watched = self.poller.watch(peer.socket(), Source::Client(client));
-        watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
+        self.offer(OwnDescriptor::new(socket)?)
     }
 
     /// Attaches those who connect to `listener` and whom [`Options::admit`] lets in.
@@ -124,22 +122,29 @@ impl<'h> Server<'h> {
     ///
     /// # Errors
     ///
-    /// If the socket is not listening, or the kernel will not watch it.
+    /// If the socket is not listening, the kernel will not watch it, or the server has stopped or
+    /// [failed](Self::failure).
     pub fn listen(&mut self, listener: UnixListener) -> io::Result<()> {
-        if !socket_acceptconn(&listener)? {
+        self.status.check().map_err(io::Error::other)?;
+        if self.is_stopped {
+            return Err(Rebuff::Stopped.into());
+        } else if !socket_acceptconn(&listener)? {
             return Err(io::Error::new(ErrorKind::InvalidInput, "the socket is not listening"));
         }
         listener.set_nonblocking(true)?;
-        self.poller.watch(&listener, Source::Listener(self.listeners.len()))?;
-        self.listeners.push(listener);
+        let listener = OwnDescriptor::new(listener)?;
+        self.poller.watch(&listener, Source::Listener(self.poller.listeners.len()))?;
+        self.poller.listeners.push(listener);
         Ok(())
     }
 
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
     /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
-        self.ports.answer(request, outcome);
-        self.ask_for_poll();
+        if self.status.origin.check().is_ok() {
+            self.ports.answer(request, outcome);
+            self.ask_for_poll();
+        }
     }
 
     /// How many clients are attached.
@@ -152,9 +157,22 @@ impl<'h> Server<'h> {
         self.ports.unhandled()
     }
 
-    /// Serves until [`Handle::stop`]. It spins for 50 µs after each message, and then sleeps.
+    /// Why the server has stopped by itself, or will as soon as it is run or polled.
+    ///
+    /// After [`RingError::LostDescriptor`] it handles what had been sent, as in any stop.
+    /// [`RingError::Inherited`] means that this is a forked child, where the server handles
+    /// nothing, and nothing that is done with it reaches the parent's.
+    pub fn failure(&self) -> Option<RingError> {
+        self.status.check().err()
+    }
+
+    /// Serves until [`Handle::stop`] or a [`failure`](Self::failure). It spins for 50 µs after each
+    /// message, and then sleeps.
     pub fn run(&mut self) {
-        let ticker = Ticker::default();
+        let (ticker, _serving) = (Ticker::default(), self.status.serve_here());
+        if self.failure().is_some() {
+            self.stop();
+        }
         while !self.is_stopped {
             let wait =
                 if self.resting.is_empty() { Wait::Forever } else { Wait::For(LISTENER_REST) };
@@ -173,6 +191,7 @@ impl<'h> Server<'h> {
     /// Call it again when the server's [descriptor](AsFd) is readable, or after the time that it
     /// returns, which is zero if there is more to do. `None` means that the server has stopped.
     pub fn poll(&mut self) -> Option<Duration> {
+        let _serving = self.status.serve_here();
         self.may_be_asleep = false;
         self.look_around();
         self.attend_to_events();
@@ -183,26 +202,54 @@ impl<'h> Server<'h> {
 
     /// Turns all clients away for good, and handles each message that was sent with success.
     ///
-    /// It waits up to a second for clients to read long replies. Requests that are still deferred
-    /// fail with [`RingError::Closed`].
+    /// It waits up to a second for clients to read long replies. Answers that a [`Handle`] was
+    /// given by then are sent. Requests that are still deferred fail with [`RingError::Closed`].
     pub fn stop(&mut self) {
+        let _serving = self.status.serve_here();
+        self.handle.refuse_clients();
+        self.obey_handles();
         self.is_stopped = true;
         self.resting.clear();
-        self.listeners.drain(..).for_each(|listener| self.poller.unwatch(listener));
+        mem::take(&mut self.poller.listeners).iter().for_each(|it| self.poller.unwatch(it));
+        self.ports.handle_remaining();
+        self.obey_handles();
         let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
-        while let Some(left) = deadline.checked_sub(now())
+        while self.failure().is_none()
+            && let Some(left) = deadline.checked_sub(now())
             && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(RingError::Interrupted)
         {
             self.attend_to_events();
         }
         self.ports.stop();
+        self.handle.close();
+    }
+
+    fn offer(&mut self, socket: OwnDescriptor) -> io::Result<ClientId> {
+        if self.is_stopped || self.failure().is_some() {
+            let stopped = Rebuff::Stopped.send(&socket);
+            return Err(self.failure().map_or(stopped, io::Error::other));
+        }
+        let place = self.status.take_place().ok_or_else(|| Rebuff::Full.send(&socket))?;
+        self.seat(End::offer(socket, self.options.limits)?, place)
+    }
+
+    fn seat(
+        &mut self,
+        End { port, peer, peer_futex, .. }: End,
+        place: Place,
+    ) -> io::Result<ClientId> {
+        let doorbell = self.poller.doorbell(peer.clone(), peer_futex, place);
+        let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
+        self.ask_for_poll();
+        let watched = self.poller.watch(peer.socket(), Source::Client(client));
+        watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
     }
 
     /// What the last poll announced to the clients is out of date.
     fn ask_for_poll(&mut self) {
         if mem::take(&mut self.may_be_asleep) {
-            self.commands.handle.ring();
+            self.poller.bell.ring();
         }
     }
 
@@ -210,7 +257,10 @@ impl<'h> Server<'h> {
     fn look_around(&mut self) {
         self.resting.retain(|&(index, until)| {
             now() < until
-                || self.poller.watch(&self.listeners[index], Source::Listener(index)).is_err()
+                || self
+                    .poller
+                    .watch(&self.poller.listeners[index], Source::Listener(index))
+                    .is_err()
         });
         self.poller.wait(Duration::ZERO);
     }
@@ -225,8 +275,13 @@ impl<'h> Server<'h> {
     #[inline(never)]
     fn attend_to(&mut self, source: Source) {
         match source {
+            _ if self.status.check().is_err() && self.is_stopped => {}
+            _ if self.status.check().is_err() => self.stop(),
             Source::Handle => {
-                self.commands.take().into_iter().for_each(|command| self.obey(command))
+                self.obey_handles();
+                if self.handle.is_stopping() && !self.is_stopped {
+                    self.stop();
+                }
             }
             Source::Listener(index) => self.accept(index),
             Source::Client(client) => self.hear(client),
@@ -236,7 +291,14 @@ impl<'h> Server<'h> {
     fn hear(&mut self, client: ClientId) {
         let Some(SeatDoorbell { peer, .. }) = self.ports.doorbell(client) else { return };
         let was_watched = peer.process().is_some();
-        if !peer.silence() {
+        let heard = peer.silence();
+        if heard == Heard::Nothing
+            && let Some(process) = peer.process()
+        {
+            // The event may be that of a descriptor which only a forked child still has.
+            self.status.require(process.get());
+        }
+        if heard == Heard::End {
             self.ports.hang_up(client);
         } else if !was_watched && let Some(process) = peer.process() {
             // If this fails, the socket still tells of most deaths.
@@ -244,30 +306,55 @@ impl<'h> Server<'h> {
         }
     }
 
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Attach(socket) => drop(self.attach(socket)),
-            Command::Answer(request, outcome) => {
-                self.answer(request, outcome.as_deref().map_err(|&code| code));
+    /// Carries out the commands that have come. They are taken one at a time and the bell is
+    /// silenced last, so that a handler's panic loses none.
+    fn obey_handles(&mut self) {
+        for _ in 0..self.handle.commands_waiting() {
+            match self.handle.next_command() {
+                Some(Command::Attach(socket)) => drop(self.offer(socket)),
+                Some(Command::Seat(end, place)) => drop(self.seat(*end, place)),
+                Some(Command::Answer(request, outcome)) => {
+                    self.answer(request, outcome.as_deref().map_err(|&code| code));
+                }
+                None => break,
             }
-            Command::Stop if self.is_stopped => {}
-            Command::Stop => self.stop(),
+        }
+        self.poller.bell.silence();
+        if self.handle.commands_waiting() > 0 {
+            self.poller.bell.ring();
         }
     }
 
     /// Takes one connection. Whatever goes wrong with it is that client's affair alone.
     fn accept(&mut self, index: usize) {
-        let Some(listener) = self.listeners.get(index) else { return };
-        match listener.accept() {
-            Ok((socket, _)) if Credentials::of(&socket).is_ok_and(&self.options.admit) => {
-                drop(self.attach(socket));
+        let Some(listener) = self.poller.listeners.get(index) else { return };
+        let Some(listening) = self.status.require(listener.get()) else { return };
+        match accept_with(listening, SocketFlags::CLOEXEC).map(OwnDescriptor::new) {
+            Ok(Ok(socket))
+                if socket.for_io().and_then(Credentials::of).is_ok_and(&self.options.admit) =>
+            {
+                drop(self.offer(socket));
             }
-            Ok((socket, _)) => drop(Rebuff::NotAdmitted.send(&socket)),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(_) => {
+            Ok(Ok(socket)) => drop(Rebuff::NotAdmitted.send(&socket)),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(Err(_)) | Err(_) => {
                 self.poller.unwatch(listener);
                 self.resting.push((index, now() + LISTENER_REST));
             }
+        }
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        // A panic must not cost the other messages, nor abort a thread that is unwinding already.
+        // Each one uses up a message or a client, so this ends.
+        let mut first_panic = None;
+        while let Err(cause) = panic::catch_unwind(AssertUnwindSafe(|| self.stop())) {
+            first_panic.get_or_insert(cause);
+        }
+        if let Some(cause) = first_panic.filter(|_| !thread::panicking()) {
+            panic::resume_unwind(cause);
         }
     }
 }
@@ -282,22 +369,5 @@ impl AsFd for Server<'_> {
 impl fmt::Debug for Server<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("clients", &self.clients()).finish_non_exhaustive()
-    }
-}
-
-struct AnyHandler<'h>(Box<dyn Handler + Send + 'h>);
-
-impl Handler for AnyHandler<'_> {
-    #[inline]
-    fn handle(&mut self, request: &mut Request<'_>) -> Handled {
-        self.0.handle(request)
-    }
-
-    fn attached(&mut self, client: ClientId) {
-        self.0.attached(client);
-    }
-
-    fn detached(&mut self, client: ClientId, why: RingError) {
-        self.0.detached(client, why);
     }
 }

@@ -11,7 +11,9 @@ use std::time::Duration;
 use jitport_core::ports::Wait;
 use jitport_core::ports::ring::{Limits, Receiver, RingError, Sender};
 
+use super::descriptor::OwnDescriptor;
 use super::doorbell::{FutexDoorbell, SocketDoorbell};
+use super::fork::Origin;
 use super::handshake::End;
 use super::memory::Memory;
 use super::peer::Peer;
@@ -23,11 +25,15 @@ const LINGER: Wait = Wait::For(Duration::from_millis(500));
 ///
 /// One thread may read while another writes. A second reader or writer waits for the first. It is
 /// used as a [`Transport`](crate::Transport).
+///
+/// In the child of a `fork`, reads and writes fail, and nothing affects the parent's stream.
 pub struct RingStream {
     /// `None` once a write has been given up half way.
     sender: Half<Option<Sender<Memory, FutexDoorbell>>>,
     receiver: Half<Receiver<Memory, SocketDoorbell>>,
     peer: Peer,
+    /// Checked before a lock is taken, since a forked child lacks the thread that may hold it.
+    origin: Origin,
     is_interrupted: AtomicBool,
 }
 
@@ -48,7 +54,7 @@ impl RingStream {
     ///
     /// If the peer has closed the socket, or there is no memory or descriptor.
     pub fn offer(socket: UnixStream) -> io::Result<Self> {
-        End::offer(socket, Limits::new()).map(Self::new)
+        End::offer(OwnDescriptor::new(socket)?, Limits::new()).map(Self::new)
     }
 
     /// Whether the kernel and this process's limits allow the memory of an offer.
@@ -67,11 +73,17 @@ impl RingStream {
 
     fn new(End { port, peer, own_futex, peer_futex }: End) -> Self {
         let (sender, receiver) = port.into_stream(
-            FutexDoorbell::new(own_futex, peer.clone()),
+            FutexDoorbell::new(own_futex, peer.clone(), None),
             SocketDoorbell::new(peer.clone(), peer_futex),
         );
         let (sender, receiver) = (Half(Mutex::new(Some(sender))), Half(Mutex::new(receiver)));
-        Self { sender, receiver, peer, is_interrupted: AtomicBool::new(false) }
+        Self {
+            sender,
+            receiver,
+            peer,
+            origin: Origin::here(),
+            is_interrupted: AtomicBool::new(false),
+        }
     }
 
     /// Waits for bytes, and returns what is there.
@@ -79,12 +91,15 @@ impl RingStream {
     /// Returns 0 once the peer has closed or died and all that it wrote has been read, and after
     /// [`interrupt`](Self::interrupt). Garbage in the ring is [`ErrorKind::InvalidData`].
     pub(crate) fn read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.origin.check().map_err(io::Error::other)?;
         if self.is_interrupted.load(Relaxed) {
             return Ok(0);
         }
         match self.receiver.lock().read(buf, Wait::Forever) {
             Ok(len) => Ok(len),
-            Err(RingError::Closed | RingError::PeerGone) => Ok(0),
+            Err(RingError::Closed | RingError::PeerGone) => {
+                self.peer.check().map(|()| 0).map_err(io::Error::other)
+            }
             Err(error) => Err(io::Error::new(ErrorKind::InvalidData, error)),
         }
     }
@@ -94,6 +109,7 @@ impl RingStream {
     /// Fails with [`ErrorKind::BrokenPipe`] if the peer has closed, has died over a clock tick ago,
     /// or makes no room for half a second after an [`interrupt`](Self::interrupt).
     pub(crate) fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        self.origin.check().map_err(io::Error::other)?;
         let mut half = self.sender.lock();
         while !bytes.is_empty() {
             let is_last_try = self.is_interrupted.load(Relaxed);
@@ -103,6 +119,7 @@ impl RingStream {
                 Err(RingError::TimedOut) if is_last_try => *half = None,
                 Err(RingError::TimedOut) => {}
                 Err(error @ (RingError::Closed | RingError::PeerGone)) => {
+                    self.peer.check().map_err(io::Error::other)?;
                     return Err(io::Error::new(ErrorKind::BrokenPipe, error));
                 }
                 Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),
@@ -116,6 +133,13 @@ impl RingStream {
     pub(crate) fn interrupt(&self) {
         self.is_interrupted.store(true, Relaxed);
         self.peer.stop_listening();
+    }
+}
+
+impl Drop for RingStream {
+    fn drop(&mut self) {
+        // In a child, this keeps the closing that follows from reaching the parent's port.
+        let _ = self.origin.check();
     }
 }
 
@@ -147,7 +171,8 @@ mod tests {
 
     /// What the peer sees of a killed process: the socket closes, and the ring does not.
     fn die(stream: RingStream) {
-        rustix::net::shutdown(stream.peer.socket(), rustix::net::Shutdown::Both).unwrap();
+        rustix::net::shutdown(stream.peer.socket().get().unwrap(), rustix::net::Shutdown::Both)
+            .unwrap();
         mem::forget(stream);
     }
 

@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 enum { ECHO, FLOOD, ADD, TOTAL, REFUSE, STOP, UNKNOWN };
@@ -258,6 +259,73 @@ static void a_stream_is_read_to_its_end(void) {
   OK(jitport_stream_free(near));
 }
 
+static jitport_ring_client *client_of(state *s) {
+  int ends[2];
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  OK(jitport_ring_server_attach(s->server, ends[0]));
+  CHECK(close(ends[0]) == 0);
+  return client_on(ends[1]);
+}
+
+static void a_server_that_is_freed_handles_what_was_posted(void) {
+  state s;
+  start(&s);
+  jitport_ring_client *client = client_of(&s);
+  for (int count = 0; count < 50; count++) OK(jitport_ring_client_post(client, ADD, "\3", 1, 0));
+  OK(jitport_ring_client_post(client, STOP, NULL, 0, 0));
+  OK(jitport_ring_server_free(s.server));
+  CHECK(s.total == 150 && s.farewell == JITPORT_ERROR_CLOSED);
+  OK(jitport_ring_client_free(client));
+}
+
+static void *run(void *server) {
+  OK(jitport_ring_server_run(server));
+  return NULL;
+}
+
+static void a_child_can_only_free_what_it_inherits(pid_t (*split)(void), bool is_running) {
+  state s;
+  pthread_t thread;
+  jitport_ring_reply reply;
+  start(&s);
+  jitport_ring_client *client = client_of(&s);
+  OK(jitport_ring_client_post(client, ADD, "\3", 1, 0));
+  if (is_running) {
+    pthread_create(&thread, NULL, run, s.server);
+    OK(ask(client, ECHO, &reply));
+  }
+  pid_t child = split();
+  if (child == 0) {
+    OK(jitport_ring_client_free(client));
+    FAILS(REFUSED, "forked", jitport_ring_server_run(s.server));
+    FAILS(REFUSED, "forked", jitport_ring_server_stop(s.server));
+    OK(jitport_ring_server_free(s.server));
+    _exit(s.farewell);
+  }
+  await_success(child);
+  if (!is_running) pthread_create(&thread, NULL, run, s.server);
+  OK(ask(client, TOTAL, &reply));
+  CHECK(!memcmp(reply.bytes, &(uint64_t){3}, 8));
+  OK(jitport_ring_server_stop(s.server));
+  pthread_join(thread, NULL);
+  OK(jitport_ring_client_free(client) || jitport_ring_server_free(s.server));
+}
+
+static pid_t fork_without_handlers(void) { return syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0); }
+
+static void closed_descriptors_are_named(void) {
+  state s;
+  jitport_ring_reply reply;
+  start(&s);
+  jitport_ring_client *client = client_of(&s);
+  OK(jitport_ring_client_post(client, ADD, "\3", 1, 0));
+  closefrom(3);
+  FAILS(REFUSED, "has closed a descriptor", jitport_ring_server_run(s.server));
+  FAILS(REFUSED, "has closed a descriptor", ask(client, ECHO, &reply));
+  CHECK(s.total == 3);
+  OK(jitport_ring_client_free(client) || jitport_ring_server_free(s.server));
+}
+
 int main(void) {
   a_server_runs_until_its_handler_stops_it();
   an_event_loop_sees_a_client_come_and_die();
@@ -267,4 +335,9 @@ int main(void) {
   a_server_is_freed_while_another_thread_stops_it();
   a_handshake_that_fails_says_how();
   a_stream_is_read_to_its_end();
+  a_server_that_is_freed_handles_what_was_posted();
+  a_child_can_only_free_what_it_inherits(fork, false);
+  a_child_can_only_free_what_it_inherits(fork, true);
+  a_child_can_only_free_what_it_inherits(fork_without_handlers, false);
+  closed_descriptors_are_named();
 }

@@ -175,7 +175,7 @@ fn a_server_without_descriptors_serves_on_and_recovers() -> Outcome {
     Ok(())
 }
 
-/// How many sockets are in the epoll sets of `process`.
+/// How many sockets are in the epoll set of `process`, besides that of its handles.
 fn watched_sockets(process: &Process) -> usize {
     let files = fs::read_dir(format!("/proc/{}/fdinfo", process.id())).unwrap();
     let text: String = files.flat_map(|file| fs::read_to_string(file.unwrap().path())).collect();
@@ -184,6 +184,7 @@ fn watched_sockets(process: &Process) -> usize {
         .flat_map(|number| fs::read_link(format!("/proc/{}/fd/{number}", process.id())))
         .filter(|file| file.to_string_lossy().starts_with("socket:"))
         .count()
+        - 1
 }
 
 fn a_bad_ring_length_is_refused_at_once() -> Outcome {

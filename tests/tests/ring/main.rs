@@ -2,29 +2,54 @@
 
 mod attaching;
 mod deaths;
+mod descriptors;
+mod endings;
+mod fork;
+#[allow(dead_code, unsafe_code, reason = "shared with the tests of memory")]
+#[path = "../memory/host.rs"]
+mod host;
 mod hostile;
 mod rig;
 mod serving;
+mod signals;
 mod volume;
 
 use std::env;
+use std::fs::File;
 use std::process::ExitCode;
 
-use jitport_tests::harness;
+use jitport_tests::alone::Case;
+use jitport_tests::harness::{self, Trial};
+
+/// The tests that change their whole process.
+fn cases() -> impl Iterator<Item = Case> {
+    [descriptors::cases(), fork::cases(), signals::cases()].into_iter().flatten()
+}
+
+fn in_own_process((name, _): Case) -> Trial {
+    let role = format!("case {name}");
+    harness::test(name, move || {
+        rig::spawn(&role, File::open("/dev/null").unwrap()).finish().assert_status(0);
+        Ok(())
+    })
+}
 
 fn main() -> ExitCode {
     let Ok(role) = env::var(rig::ROLE) else {
         return harness::run([
             attaching::tests(),
             deaths::tests(),
+            endings::tests(),
             hostile::tests(),
             serving::tests(),
             volume::tests(),
+            cases().map(in_own_process).collect(),
         ]);
     };
     let (part, detail) = role.split_once(' ').unwrap_or((&role, ""));
     match part {
         "caller" => attaching::caller(detail),
+        "case" => cases().find(|(name, _)| name == detail).unwrap().1().unwrap(),
         "cramped-server" => attaching::cramped_server(),
         "doomed-client" => deaths::doomed_client(detail),
         "sender" => volume::sender(),

@@ -11,7 +11,8 @@ use std::time::Duration;
 use std::{fs, io};
 
 use jitport::ring::{
-    Client, ClientId, Deferred, Handle, Handled, Handler, Options, Request, RingError, Server, Wait,
+    Client, ClientId, Deferred, Handle, Handled, Handler, Options, Request, RingError, RingStream,
+    Server, Wait,
 };
 use jitport_tests::process::{PATIENCE, Process, wait_until};
 use rustix::process::{Pid, Signal, getpid, kill_process};
@@ -78,6 +79,22 @@ pub(crate) fn new_server(options: Options) -> (Server<'static>, Receiver<Event>)
     let (mut server, (reporter, events)) = (Server::new(options).unwrap(), mpsc::channel());
     server.register(Reporter(reporter)).unwrap();
     (server, events)
+}
+
+/// The notes that have been reported so far.
+pub(crate) fn notes(events: &Receiver<Event>) -> Vec<Vec<u8>> {
+    let note = |event| if let Event::Noted(note) = event { Some(note) } else { None };
+    events.try_iter().filter_map(note).collect()
+}
+
+/// Posts a hundred notes, and returns them.
+pub(crate) fn post_notes(client: &mut Client) -> Vec<Vec<u8>> {
+    (0..100).map(numbered).inspect(|note| client.post(NOTE, note, Wait::Never).unwrap()).collect()
+}
+
+pub(crate) fn stream_pair() -> (RingStream, RingStream) {
+    let (one, other) = UnixStream::pair().unwrap();
+    (RingStream::offer(one).unwrap(), RingStream::accept(other).unwrap())
 }
 
 /// A server that listens, on a thread of this process.
@@ -165,7 +182,8 @@ pub(crate) fn input<T: From<OwnedFd>>() -> T {
 }
 
 pub(crate) fn serve_input() {
-    let (mut server, _) = new_server(Options::new());
+    // The events hold the deferred requests, which would fail if they were dropped.
+    let (mut server, _events) = new_server(Options::new());
     server.listen(input()).unwrap();
     server.run();
 }

@@ -1,6 +1,5 @@
 //! Running, polling and stopping a server.
 
-use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
@@ -11,7 +10,8 @@ use jitport_tests::tests;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::rig::{
-    self, DEFER, ECHO, Event, FLOOD, LONG, NOTE, Running, assert_served, new_server, numbered,
+    self, DEFER, ECHO, Event, FLOOD, LONG, NOTE, Running, assert_served, new_server, notes,
+    numbered,
 };
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -24,11 +24,6 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_stop_amid_senders_handles_exactly_the_sends_that_succeeded,
         a_stop_lets_a_long_reply_finish_and_turns_newcomers_away,
     ]
-}
-
-fn notes(events: &Receiver<Event>) -> Vec<Vec<u8>> {
-    let note = |event| if let Event::Noted(note) = event { Some(note) } else { None };
-    events.try_iter().filter_map(note).collect()
 }
 
 fn is_readable(server: &Server<'_>, timeout: Option<Timespec>) -> bool {

@@ -42,6 +42,19 @@ pub enum RingError {
     /// There was no memory for a message.
     #[error(transparent)]
     Platform(#[from] PlatformError),
+    /// This process is the child of a `fork`, and the handle is its parent's.
+    #[cfg(not(target_os = "none"))]
+    #[error("the ring belongs to the process that this one was forked from")]
+    Inherited,
+    /// The program closed a descriptor that the port or the server needs.
+    #[cfg(not(target_os = "none"))]
+    #[error("the program has closed a descriptor that belonged to jitport")]
+    LostDescriptor,
+    /// A handler waited for its own server, which cannot go on until it returns. The port is still
+    /// usable, as after a timeout.
+    #[cfg(not(target_os = "none"))]
+    #[error("a handler cannot wait for its own server")]
+    OwnServer,
 }
 
 impl From<Unready> for RingError {
@@ -72,6 +85,9 @@ pub enum Refusal {
         /// The most bytes in a message.
         limit: u32,
     },
+    /// The request's [`Deferred`](super::Deferred) was dropped, or its handler panicked.
+    #[error("the server dropped the request unanswered")]
+    Unanswered,
 }
 
 /// What a peer wrote that no honest peer would.

@@ -2,33 +2,14 @@
 
 use core::fmt;
 
-use super::{Refusal, RingError};
+use super::{ClientId, Deferred, Refusal, RingError};
 use crate::ports::Handled;
-
-/// Names one client. No name is given again in a process until 2³² clients later.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ClientId {
-    pub(super) serial: u32,
-    pub(super) slot: u32,
-}
-
-impl ClientId {
-    /// The name as a number, which is never below 2³².
-    pub fn to_bits(self) -> u64 {
-        u64::from(self.serial) << 32 | u64::from(self.slot)
-    }
-
-    /// The inverse of [`to_bits`](Self::to_bits).
-    pub fn from_bits(bits: u64) -> Self {
-        Self { serial: (bits >> 32) as u32, slot: bits as u32 }
-    }
-}
 
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
 ///
 /// Handlers run on the server's thread, so one that cannot answer soon should
 /// [`defer`](Request::defer). A handler's panic unwinds through the call that serves, and its request
-/// gets no answer.
+/// fails with [`Refusal::Unanswered`].
 pub trait Handler {
     /// Deals with `request`, if its opcode is one of this handler's.
     ///
@@ -52,6 +33,9 @@ impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
 /// Where the answers for one client go.
 pub(super) trait Answers {
     fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>);
+
+    /// Arranges for `request` to fail if it is dropped.
+    fn defer(&mut self, request: &mut Deferred);
 }
 
 /// A request or a one-way message, copied out of the client's reach.
@@ -97,9 +81,11 @@ impl<'a> Request<'a> {
     }
 
     /// Leaves the answer for later. Returns `None` if none is owed.
-    #[must_use = "the client waits until the request is answered"]
+    #[must_use = "dropping it fails the request"]
     pub fn defer(&mut self) -> Option<Deferred> {
-        self.ticket.take().map(|ticket| Deferred { client: self.client, ticket })
+        let mut request = Deferred::new(self.client, self.ticket.take()?);
+        self.answers.defer(&mut request);
+        Some(request)
     }
 
     #[inline]
@@ -117,20 +103,5 @@ impl fmt::Debug for Request<'_> {
             .field("opcode", &self.opcode)
             .field("len", &self.bytes.len())
             .finish_non_exhaustive()
-    }
-}
-
-/// The duty to answer a request, through the server that it came from.
-#[derive(Debug)]
-#[must_use = "the client waits until the request is answered"]
-pub struct Deferred {
-    pub(super) client: ClientId,
-    pub(super) ticket: u32,
-}
-
-impl Deferred {
-    /// Who waits for the answer.
-    pub fn client(&self) -> ClientId {
-        self.client
     }
 }

@@ -35,6 +35,7 @@ impl Envelope {
             Refusal::Unhandled(opcode) => (Kind::Unhandled, opcode),
             Refusal::Failed(code) => (Kind::Failed, code),
             Refusal::ReplyTooLarge { limit } => (Kind::ReplyTooLarge, limit),
+            Refusal::Unanswered => (Kind::Failed, u32::MAX),
         };
         Self { kind, code, ticket }
     }
@@ -64,6 +65,10 @@ impl Received {
     fn refusal(self) -> Result<Refusal, Violation> {
         match self.first {
             first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
+            // No failure that a handler chooses has any bytes.
+            first if first.is(Kind::Failed) && first.len() > ENVELOPE_LEN => {
+                Ok(Refusal::Unanswered)
+            }
             first if first.is(Kind::Failed) => Ok(Refusal::Failed(self.code)),
             first if first.is(Kind::ReplyTooLarge) => {
                 Ok(Refusal::ReplyTooLarge { limit: self.code })

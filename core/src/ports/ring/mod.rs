@@ -8,6 +8,8 @@
 //! what breaks the protocol ends that port and no other.
 
 mod client;
+mod client_id;
+mod deferred;
 mod error;
 mod flights;
 mod handler;
@@ -27,9 +29,11 @@ mod writer;
 use super::copy;
 
 pub use client::{Client, Reply};
+pub use client_id::ClientId;
+pub use deferred::Deferred;
 pub use error::{Refusal, RingError, Violation};
 pub use flights::Ticket;
-pub use handler::{ClientId, Deferred, Handler, Request};
+pub use handler::{Handler, Request};
 pub use layout::{LayoutError, Limits, Port, Region, Word};
 pub use server::Server;
 pub use stream::{Receiver, Sender};

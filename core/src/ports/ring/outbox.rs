@@ -1,11 +1,14 @@
 //! A server's replies to one client. Sending never waits for that client.
 
+use core::task::Waker;
+
+use super::deferred::Deferrals;
 use super::handler::Answers;
 use super::layout::Region;
 use super::message::{ENVELOPE_LEN, Envelope, LARGEST_IDLE_BUFFER, Unsent};
 use super::record::Kind;
 use super::writer::Writer;
-use super::{Refusal, RingError};
+use super::{Deferred, Refusal, RingError};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
 
@@ -29,6 +32,7 @@ enum State {
 pub(super) struct Outbox<P: Platform, R, D> {
     pub(super) writer: Writer<R>,
     pub(super) doorbell: D,
+    pub(super) deferrals: Deferrals<P>,
     held: List<Held, P>,
     /// How many of `held` have been sent since.
     sent: usize,
@@ -38,9 +42,16 @@ pub(super) struct Outbox<P: Platform, R, D> {
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
-    pub(super) fn new(platform: &P, writer: Writer<R>, doorbell: D, max_message: usize) -> Self {
+    pub(super) fn new(
+        platform: &P,
+        writer: Writer<R>,
+        doorbell: D,
+        waker: Waker,
+        max_message: usize,
+    ) -> Self {
         let (held, bytes) = (List::new(platform), List::new(platform));
-        Self { writer, doorbell, held, sent: 0, bytes, state: State::Open, max_message }
+        let deferrals = Deferrals::new(waker);
+        Self { writer, doorbell, deferrals, held, sent: 0, bytes, state: State::Open, max_message }
     }
 
     #[inline]
@@ -69,6 +80,14 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
             }
         }
         self.clear();
+    }
+
+    /// Fails the requests whose [`Deferred`] has been dropped.
+    #[inline(never)]
+    pub(super) fn fail_dropped(&mut self) {
+        for ticket in self.deferrals.take_dropped(self.held.platform()) {
+            self.answer(ticket, Err(Refusal::Unanswered));
+        }
     }
 
     /// Drops what is held, and every later reply.
@@ -138,8 +157,18 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
                 let refusal = Refusal::ReplyTooLarge { limit: self.max_message as u32 };
                 (Envelope::refusing(ticket, refusal), &[][..])
             }
-            Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
+            Err(refusal) => {
+                // One byte tells this from a handler's own failure.
+                let len = usize::from(matches!(refusal, Refusal::Unanswered)).min(self.max_message);
+                (Envelope::refusing(ticket, refusal), &[0][..len])
+            }
         };
         self.send(envelope, bytes);
+    }
+
+    fn defer(&mut self, request: &mut Deferred) {
+        if let Err(error) = self.deferrals.link(self.held.platform(), request) {
+            self.give_up(error.into());
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The server's end of one port.
 
-use core::hint;
+use core::task::Waker;
+use core::{hint, mem};
 
 use super::layout::{Port, Region};
 use super::message::{Inbox, Received};
@@ -26,6 +27,21 @@ const LONGEST_HEAD_START: u32 = 128;
 pub(super) struct Dispatch<H> {
     pub(super) chain: Chain<H>,
     pub(super) unhandled: u64,
+    pub(super) has_panicked: bool,
+}
+
+/// A request that a handler holds. This is dropped only if the handler panics.
+struct InHandler<'a> {
+    request: Request<'a>,
+    has_panicked: &'a mut bool,
+}
+
+impl Drop for InHandler<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        *self.has_panicked = true;
+        self.request.answer(Err(Refusal::Unanswered));
+    }
 }
 
 pub(super) struct Seat<P: Platform, R: Region, D: Doorbell> {
@@ -37,14 +53,20 @@ pub(super) struct Seat<P: Platform, R: Region, D: Doorbell> {
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
-    pub(super) fn new(platform: &P, client: ClientId, port: Port<R>, doorbell: D) -> Self {
+    pub(super) fn new(
+        platform: &P,
+        client: ClientId,
+        port: Port<R>,
+        doorbell: D,
+        waker: Waker,
+    ) -> Self {
         let writer = Writer::new(port.outgoing());
         Self {
             client,
             reader: Reader::new(port.incoming()),
             inbox: Inbox::new(platform, port.max_message()),
             posts_in_a_row: 0,
-            outbox: Outbox::new(platform, writer, doorbell, port.max_message()),
+            outbox: Outbox::new(platform, writer, doorbell, waker, port.max_message()),
         }
     }
 
@@ -59,6 +81,9 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     ) -> Result<u32, RingError> {
         if self.outbox.is_backed_up() {
             self.outbox.flush();
+        }
+        if self.outbox.deferrals.any_ended() {
+            self.outbox.fail_dropped();
         }
         self.outbox.check()?;
         let mut records = 0;
@@ -127,14 +152,18 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
         self.posts_in_a_row =
             if ticket.is_none() { self.posts_in_a_row.saturating_add(1) } else { 0 };
         let (client, bytes) = (self.client, self.inbox.bytes());
-        let mut request = Request { client, opcode, bytes, ticket, answers: &mut self.outbox };
-        match dispatch.chain.offer(|handler| handler.handle(&mut request)) {
-            Handled::Yes => request.reply(&[]),
+        let mut held = InHandler {
+            request: Request { client, opcode, bytes, ticket, answers: &mut self.outbox },
+            has_panicked: &mut dispatch.has_panicked,
+        };
+        match dispatch.chain.offer(|handler| handler.handle(&mut held.request)) {
+            Handled::Yes => held.request.reply(&[]),
             Handled::No => {
                 dispatch.unhandled += 1;
-                request.answer(Err(Refusal::Unhandled(opcode)));
+                held.request.answer(Err(Refusal::Unhandled(opcode)));
             }
         }
+        mem::forget(held);
         self.outbox.check()
     }
 }
@@ -142,7 +171,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
 /// Whatever [`Seat::serve`] needs to get on.
 impl<P: Platform, R: Region, D: Doorbell> Awaited for Seat<P, R, D> {
     #[inline(always)]
-    fn is_ready(&mut self) -> bool {
+    fn glance(&mut self) -> bool {
         if self.outbox.is_backed_up() {
             return self.outbox.writer.is_ready();
         }
@@ -152,6 +181,11 @@ impl<P: Platform, R: Region, D: Doorbell> Awaited for Seat<P, R, D> {
             self.outbox.writer.will_write();
         }
         is_ready
+    }
+
+    #[inline]
+    fn is_ready(&mut self) -> bool {
+        self.glance() || self.outbox.deferrals.any_ended()
     }
 
     fn set_asleep(&mut self, asleep: bool) {

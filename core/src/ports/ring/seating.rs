@@ -6,6 +6,7 @@
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
+use core::task::Waker;
 
 use super::ClientId;
 use super::layout::{Port, Region};
@@ -41,7 +42,12 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
         0..self.seats.len()
     }
 
-    pub(super) fn add(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
+    pub(super) fn add(
+        &mut self,
+        port: Port<R>,
+        doorbell: D,
+        waker: Waker,
+    ) -> Result<ClientId, PlatformError> {
         // One count for all servers, so that an answer given to the wrong one reaches no stranger.
         static SERIAL: AtomicU32 = AtomicU32::new(1);
 
@@ -49,7 +55,7 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
         let slot = self.seats.iter().position(Option::is_none).unwrap_or(self.seats.len());
         let client = ClientId { serial, slot: slot as u32 };
         // If there is no room, dropping the seat tells the client.
-        let seat = Some(Seat::new(self.seats.platform(), client, port, doorbell));
+        let seat = Some(Seat::new(self.seats.platform(), client, port, doorbell, waker));
         match self.seats.get_mut(slot) {
             Some(vacancy) => *vacancy = seat,
             None => self.seats.push(seat)?,
@@ -104,20 +110,32 @@ impl<P: Platform, R: Region, D: Doorbell> Seating<P, R, D> {
     }
 
     #[inline(always)]
-    fn look_at_next(&mut self) -> bool {
+    fn glance_at(&mut self, slot: usize) -> bool {
+        self.found = slot;
+        self.at(slot).is_some_and(Seat::glance)
+    }
+
+    #[inline(always)]
+    fn rotate(&mut self) -> usize {
         self.cursor = if self.cursor + 1 < self.seats.len() { self.cursor + 1 } else { 0 };
-        self.look_at(self.cursor)
+        self.cursor
     }
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Awaited for Seating<P, R, D> {
     #[inline(always)]
     fn glance(&mut self) -> bool {
-        (0..self.recent.len()).any(|index| self.look_at(self.recent[index])) || self.look_at_next()
+        (0..self.recent.len()).any(|index| self.glance_at(self.recent[index])) || {
+            let next = self.rotate();
+            self.glance_at(next)
+        }
     }
 
     fn is_ready(&mut self) -> bool {
-        self.slots().any(|_| self.look_at_next())
+        self.slots().any(|_| {
+            let next = self.rotate();
+            self.look_at(next)
+        })
     }
 
     fn set_asleep(&mut self, asleep: bool) {

@@ -1,5 +1,6 @@
 //! The side of many ports that answers.
 
+use core::task::Waker;
 use core::time::Duration;
 use core::{fmt, mem};
 
@@ -18,21 +19,33 @@ pub(super) const SWEEP_AFTER: u32 = 256;
 /// Serves any number of ports on one thread, and never waits for any one client.
 ///
 /// Either call [`serve`](Self::serve) in a loop, or drive it from an event loop with
-/// [`poll`](Self::poll) and [`announce_sleep`](Self::announce_sleep). End with
-/// [`stop`](Self::stop): dropping a server closes its ports without handling what they hold.
-pub struct Server<P: Platform, R: Region, D: Doorbell, H> {
+/// [`poll`](Self::poll) and [`announce_sleep`](Self::announce_sleep).
+///
+/// Dropping it [stops](Self::stop) it, unless a handler has ever panicked: a second panic during
+/// the unwinding would abort. Whoever catches such a panic calls `stop` itself.
+pub struct Server<P: Platform, R: Region, D: Doorbell, H: Handler> {
     seating: Seating<P, R, D>,
     dispatch: Dispatch<H>,
+    waker: Waker,
     records_since_sweep: u32,
     has_announced_sleep: bool,
 }
 
 impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// A server without clients or handlers. Copies of messages take their memory from `platform`.
+    ///
+    /// While it sleeps, it notices a dropped [`Deferred`] within 250 ms.
     pub fn new(platform: &P) -> Self {
+        Self::with_waker(platform, Waker::noop().clone())
+    }
+
+    /// Like [`new`](Self::new). A [`Deferred`] that is dropped uses `waker` to end the server's
+    /// sleep, and may do so after the server is gone.
+    pub fn with_waker(platform: &P, waker: Waker) -> Self {
         Self {
             seating: Seating::new(platform),
-            dispatch: Dispatch { chain: Chain::new(), unhandled: 0 },
+            dispatch: Dispatch { chain: Chain::new(), unhandled: 0, has_panicked: false },
+            waker,
             records_since_sweep: 0,
             has_announced_sleep: false,
         }
@@ -53,7 +66,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     ///
     /// If the platform has no memory. The client finds the port closed.
     pub fn attach(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
-        let client = self.seating.add(port, doorbell)?;
+        let client = self.seating.add(port, doorbell, self.waker.clone())?;
         self.dispatch.chain.iter_mut().for_each(|handler| handler.attached(client));
         Ok(client)
     }
@@ -88,10 +101,14 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
     /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
-        let Some(seat) = self.seating.of(request.client) else { return };
+        let client = request.client;
+        // If it is another server's, dropping it tells that one.
+        let Some(seat) = self.seating.of(client) else { return };
         seat.outbox.answer(request.ticket, outcome.map_err(Refusal::Failed));
+        request.settle();
+        seat.outbox.fail_dropped();
         if let Err(why) = seat.outbox.check() {
-            self.detach(request.client.slot as usize, why);
+            self.detach(client.slot as usize, why);
         }
     }
 
@@ -140,6 +157,22 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     pub fn announce_sleep(&mut self) -> Duration {
         self.has_announced_sleep = self.seating.announce_sleep();
         if self.has_announced_sleep { LONGEST_SLEEP } else { Duration::ZERO }
+    }
+
+    /// Turns every client away, and handles what it can without waiting. The ports stay open for
+    /// answers until the server next serves.
+    #[doc(hidden)] // For the shell, whose handlers answer through a queue.
+    pub fn handle_remaining(&mut self) {
+        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
+        for slot in self.seating.slots() {
+            while let Some(seat) = self.seating.at(slot) {
+                match seat.serve(&mut self.dispatch) {
+                    Ok(0) | Err(RingError::Closed) => break,
+                    Ok(_) => {}
+                    Err(why) => self.detach(slot, why),
+                }
+            }
+        }
     }
 
     /// Turns every client away, and serves until each has been sent all its replies.
@@ -205,12 +238,22 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     #[cold]
     fn detach(&mut self, slot: usize, why: RingError) {
         if let Some(client) = self.seating.remove(slot).map(|seat| seat.client) {
+            let had_panicked = mem::replace(&mut self.dispatch.has_panicked, true);
             self.dispatch.chain.iter_mut().for_each(|handler| handler.detached(client, why));
+            self.dispatch.has_panicked = had_panicked;
         }
     }
 }
 
-impl<P: Platform, R: Region, D: Doorbell, H> fmt::Debug for Server<P, R, D, H> {
+impl<P: Platform, R: Region, D: Doorbell, H: Handler> Drop for Server<P, R, D, H> {
+    fn drop(&mut self) {
+        if !self.dispatch.has_panicked {
+            self.stop();
+        }
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell, H: Handler> fmt::Debug for Server<P, R, D, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("clients", &self.seating.taken()).finish_non_exhaustive()
     }

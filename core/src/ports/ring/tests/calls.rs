@@ -227,4 +227,5 @@ fn an_answer_that_is_given_to_the_wrong_server_reaches_no_one() {
     let request = rigs[0].log.borrow_mut().deferred.remove(0);
     rigs[1].server.borrow_mut().answer(request, Ok(b"secret"));
     assert_eq!(guests[1].client.receive(Wait::Never), Err(RingError::WouldBlock));
+    assert_eq!(guests[0].client.receive(Wait::Forever).unwrap().outcome, Err(Refusal::Unanswered));
 }

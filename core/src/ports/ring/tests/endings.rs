@@ -1,6 +1,7 @@
 //! Stopping, leaving, dying and running out of memory.
 
 use core::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::*;
 
@@ -16,6 +17,53 @@ fn stopping_handles_what_every_client_posted_exactly_once() {
     assert_eq!(rig.take_handled(), sent);
     assert_eq!(rig.detached(), ids);
     assert_eq!(guests[0].client.post(ECHO, b"", Wait::Forever), Err(RingError::Closed));
+}
+
+#[test]
+fn dropping_a_server_handles_what_was_posted() {
+    let rig = Rig::new();
+    let Guest { mut client, id, .. } = rig.ignored_guest(SMALL);
+    let sent = fill(&mut client);
+    drop(rig.server);
+    assert!(rig.log.borrow().handled.iter().map(|(_, bytes)| bytes).eq(&sent));
+    assert_eq!(rig.log.borrow().detached, [(id, RingError::Closed)]);
+}
+
+#[test]
+fn a_handlers_panic_fails_its_request_and_the_drop_does_not_panic_again() {
+    let (platform, words) = (Fake::with_page_size(4096), words_for(SMALL));
+    let mut server = Server::new(&platform);
+    server.register(|_: &mut Request<'_>| -> Handled { panic!("as intended") }).unwrap();
+    server.attach(Port::create(words.clone(), SMALL).unwrap(), Bell::default()).unwrap();
+    let mut client = Client::new(&platform, Port::open(words).unwrap(), Bell::default());
+    (0..2).for_each(|_| _ = client.request(ECHO, b"", Wait::Never).unwrap());
+
+    assert!(catch_unwind(AssertUnwindSafe(move || server.poll())).is_err());
+    assert_eq!(client.receive(Wait::Never).unwrap().outcome, Err(Refusal::Unanswered));
+    assert_eq!(client.receive(Wait::Forever), Err(RingError::Closed));
+}
+
+#[test]
+fn a_dropped_deferred_fails_its_request_alone_and_may_outlive_the_server() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    let tickets = [(); 4].map(|()| client.request(DEFER, b"", Wait::Never).unwrap());
+    rig.settle();
+    let [dropped, failed, unseen, late] = rig.log.take().deferred.try_into().unwrap();
+
+    drop(dropped);
+    assert_eq!(rig.server.borrow_mut().announce_sleep(), Duration::ZERO);
+    rig.settle();
+    rig.server.borrow_mut().answer(failed, Err(u32::MAX));
+    for (ticket, why) in tickets.into_iter().zip([Refusal::Unanswered, Refusal::Failed(u32::MAX)]) {
+        assert_eq!(client.receive(Wait::Never), Ok(Reply { ticket, outcome: Err(why) }));
+    }
+    rig.settle();
+    assert_eq!(client.receive(Wait::Never), Err(RingError::WouldBlock));
+
+    let platform = rig.platform.clone();
+    drop((rig, client, unseen, late));
+    platform.assert_nothing_held();
 }
 
 #[test]

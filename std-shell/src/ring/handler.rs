@@ -1,0 +1,32 @@
+//! A server's handlers, of any type.
+
+use std::sync::Arc;
+
+use super::status::Status;
+use super::{ClientId, Handled, Handler, Request, RingError};
+
+pub(super) struct AnyHandler<'h> {
+    pub(super) handler: Box<dyn Handler + Send + 'h>,
+    pub(super) server: Arc<Status>,
+}
+
+impl Handler for AnyHandler<'_> {
+    #[inline]
+    fn handle(&mut self, request: &mut Request<'_>) -> Handled {
+        self.handler.handle(request)
+    }
+
+    fn attached(&mut self, client: ClientId) {
+        self.handler.attached(client);
+    }
+
+    fn detached(&mut self, client: ClientId, why: RingError) {
+        match (self.server.check(), why) {
+            // The client is still the parent's.
+            (Err(RingError::Inherited), _) => {}
+            (Err(why), RingError::Closed | RingError::PeerGone) | (_, why) => {
+                self.handler.detached(client, why);
+            }
+        }
+    }
+}

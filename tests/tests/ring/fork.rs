@@ -1,0 +1,129 @@
+//! A forked child gets errors from what it inherits, and its parent notices nothing.
+
+use std::{io, thread};
+
+use jitport::Transport;
+use jitport::ring::{Client, Handled, Options, Request, RingError, Wait};
+use jitport_tests::cases;
+use jitport_tests::harness::Outcome;
+
+use crate::host::{Fork, in_child};
+use crate::rig::{
+    self, DEFER, ECHO, Event, NOTE, Running, assert_served, new_server, notes, post_notes,
+};
+
+cases![
+    a_child_cannot_use_a_client_or_a_handle_and_attaches_its_own,
+    a_child_cannot_use_a_server_and_may_drop_it,
+    a_child_cannot_use_a_stream_that_another_thread_reads,
+    the_child_of_a_handler_neither_answers_nor_serves_on,
+];
+
+#[track_caller]
+fn assert_inherited<T>(outcome: io::Result<T>) {
+    assert_eq!(outcome.err().unwrap().to_string(), RingError::Inherited.to_string());
+}
+
+fn a_child_cannot_use_a_client_or_a_handle_and_attaches_its_own() -> Outcome {
+    let server = Running::start(Options::new());
+    let mut client = server.handle.client().unwrap();
+    client.request(DEFER, b"", Wait::Never).unwrap();
+    let mut inherited = Some((client, server.until_deferred()));
+    let child = in_child(|| {
+        let (mut client, request) = inherited.take().unwrap();
+        assert_eq!(client.call(ECHO, b"child", Wait::Forever), Err(RingError::Inherited));
+        assert_eq!(client.post(NOTE, b"child", Wait::Forever), Err(RingError::Inherited));
+        assert_eq!(client.request(ECHO, b"child", Wait::Forever), Err(RingError::Inherited));
+        assert_eq!(client.receive(Wait::Forever), Err(RingError::Inherited));
+        assert_inherited(server.handle.client());
+        server.handle.answer(request, Ok(b"child".into()));
+        server.handle.stop();
+        drop(client);
+        assert_served(&mut Client::connect(&rig::address(&server.name)).unwrap());
+    });
+    assert!(child.success());
+
+    let (mut client, request) = inherited.unwrap();
+    assert_served(&mut client);
+    server.handle.answer(request, Ok(b"parent".into()));
+    assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"parent"[..]));
+    Ok(())
+}
+
+fn a_child_cannot_use_a_server_and_may_drop_it() -> Outcome {
+    let ((mut server, events), (listener, name)) = (new_server(Options::new()), rig::listener());
+    server.listen(listener).unwrap();
+    let (mut client, handle) = (server.client().unwrap(), server.handle());
+    let (sent, mut inherited) = (post_notes(&mut client), Some(server));
+    for is_used in [false, true] {
+        let child = in_child(|| {
+            let mut server = inherited.take().unwrap();
+            if is_used {
+                assert_inherited(server.client());
+                server.run();
+                assert_eq!((server.poll(), server.failure()), (None, Some(RingError::Inherited)));
+            }
+            drop(server);
+            assert!(events.try_iter().all(|event| matches!(event, Event::Attached)));
+        });
+        assert!(child.success());
+    }
+
+    // Only the epoll set can tell it of the newcomer, and of the stop.
+    let serving = thread::spawn(move || inherited.unwrap().run());
+    assert_served(&mut client);
+    assert_served(&mut Client::connect(&rig::address(&name)).unwrap());
+    handle.stop();
+    serving.join().unwrap();
+    assert_eq!(notes(&events), sent);
+    Ok(())
+}
+
+fn a_child_cannot_use_a_stream_that_another_thread_reads() -> Outcome {
+    let (near, far) = rig::stream_pair();
+    let mut inherited = Some(far);
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| (0..20).map(|_| near.read(&mut [0]).unwrap()).sum::<usize>());
+        for _ in 0..20 {
+            let child = in_child(|| {
+                assert_inherited(near.read(&mut [0]));
+                near.interrupt();
+                assert_inherited(inherited.take().unwrap().write_all(b"child"));
+            });
+            assert!(child.success());
+            inherited.as_ref().unwrap().write_all(b"p").unwrap();
+        }
+        assert_eq!(reader.join().unwrap(), 20);
+    });
+    Ok(())
+}
+
+fn the_child_of_a_handler_neither_answers_nor_serves_on() -> Outcome {
+    let ((mut server, events), (listener, _)) = (new_server(Options::new()), rig::listener());
+    server.listen(listener).unwrap();
+    let handle = server.handle();
+    let handler = move |request: &mut Request| {
+        let fork = Fork::now();
+        if fork.is_child() {
+            request.reply(b"the child's reply");
+        } else {
+            assert!(fork.join(0).success());
+            request.reply(b"parent");
+            handle.stop();
+        }
+        Handled::Yes
+    };
+    server.register(handler).unwrap();
+    let mut client = server.client().unwrap();
+    client.request(99, b"", Wait::Never).unwrap();
+    let sent = post_notes(&mut client);
+
+    server.run();
+    if server.failure() == Some(RingError::Inherited) {
+        drop((server, client));
+        std::process::exit(notes(&events).len() as i32);
+    }
+    assert_eq!(client.receive(Wait::Never).unwrap().outcome, Ok(&b"parent"[..]));
+    assert_eq!(notes(&events), sent);
+    Ok(())
+}
