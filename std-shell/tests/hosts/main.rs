@@ -1,6 +1,4 @@
 //! What every host has: the slab map, buffers, the code heap and the runtime, running real code.
-//!
-//! A test with `reused` in its name writes over code that has run, which QEMU 7 does not notice.
 
 #![cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #![allow(unsafe_code, reason = "runs the code that it publishes")]

@@ -1,6 +1,7 @@
 //! The C library as its users meet it: installed, and called from C and from LLJIT.
 
 mod areas;
+mod checkers;
 mod freestanding;
 mod header;
 mod listing;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
         header::tests(),
         listing::tests(),
         areas::tests(),
+        checkers::tests(),
         freestanding::tests(),
         lljit::tests(),
         manual::tests(),

@@ -17,7 +17,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests
 }
 
-fn examples(language: &str) -> String {
+pub(crate) fn examples(language: &str) -> String {
     let blocks = PAGE.split("```").skip(1).step_by(2);
     blocks.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
 }

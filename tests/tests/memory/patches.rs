@@ -2,12 +2,14 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
+use std::{env, thread};
 
 use jitport::Addr;
 use jitport::runtime::{EntryCell, Hold, Runtime};
 use jitport_tests::emulator::rounds;
 use jitport_tests::harness::Outcome;
+use jitport_tests::tools::{Tool, VALGRIND};
+use jitport_tests::{process, sanitizer};
 
 use crate::host::*;
 use crate::machine_code::*;
@@ -17,6 +19,9 @@ cases![
     two_threads_run_a_site_while_a_third_patches_it_a_million_times,
     a_patch_stays_on_its_side_of_a_fork,
     a_patch_stays_on_its_side_of_a_fork_under_mdwe,
+    each_patch_runs_on_both_sides_of_a_fork,
+    each_patch_runs_under_valgrind,
+    each_patch_runs_under_qemu,
 ];
 
 /// A function whose one patch site decides whether it returns 1 or 2.
@@ -90,4 +95,35 @@ fn a_patch_stays_on_its_side_of_a_fork() -> Outcome {
 fn a_patch_stays_on_its_side_of_a_fork_under_mdwe() -> Outcome {
     deny_write_execute()?;
     a_patch_stays_on_its_side_of_a_fork()
+}
+
+fn each_patch_runs_on_both_sides_of_a_fork() -> Outcome {
+    let switch = Switch::new();
+    let flip = || {
+        for value in [1, 2].repeat(10) {
+            switch.set(value);
+            switch.runtime.sync_cores().unwrap();
+            assert_eq!(switch.call(), value);
+        }
+    };
+    flip();
+    assert!(in_child(flip).success());
+    flip();
+    Ok(())
+}
+
+fn each_patch_runs_under(translator: Tool) -> Outcome {
+    sanitizer::rule_out("to run under another tool")?;
+    let case = ["--in-this-process", "patches::each_patch_runs_on_both_sides_of_a_fork"];
+    process::run(translator.command()?.arg(env::current_exe().unwrap()).args(case))
+        .assert_status(0);
+    Ok(())
+}
+
+fn each_patch_runs_under_valgrind() -> Outcome {
+    each_patch_runs_under(VALGRIND)
+}
+
+fn each_patch_runs_under_qemu() -> Outcome {
+    each_patch_runs_under(Tool::program("qemu-x86_64", "qemu-user").native())
 }

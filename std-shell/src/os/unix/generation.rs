@@ -12,19 +12,23 @@ use super::install_handlers;
 /// Stays zero, so that the first call takes the slow path.
 static UNSET: AtomicU32 = AtomicU32::new(0);
 /// Holds the number on a host without such pages, where only the fork handler wipes it.
-static UNWIPED: AtomicU32 = AtomicU32::new(0);
+static UNWIPED: AtomicU32 = AtomicU32::new(FIRST);
 /// One of those two, or the start of a page that is never unmapped.
 static CURRENT: AtomicPtr<AtomicU32> = AtomicPtr::new(ptr::from_ref(&UNSET).cast_mut());
-/// The highest number that this process or an ancestor has picked.
-static LATEST: AtomicU32 = AtomicU32::new(0);
+/// The highest value that the word has had in this process or an ancestor.
+static LATEST: AtomicU32 = AtomicU32::new(FIRST);
+
+/// The word holds the generation plus this.
+const FIRST: u32 = 1;
 
 /// A number that changes in the child of a fork, which has none of its parent's other threads.
-/// Unlike the count that heaps see, it stays the same in the parent. This takes no lock.
+/// It starts at zero. Unlike the count that heaps see, it stays the same in the parent. This takes
+/// no lock.
 #[inline]
 pub(crate) fn generation() -> u32 {
     match current().load(Acquire) {
-        0 => pick(),
-        generation => generation,
+        0 => pick() - FIRST,
+        word => word - FIRST,
     }
 }
 
@@ -44,8 +48,9 @@ fn pick() -> u32 {
     install_handlers();
     if ptr::eq(current(), &UNSET) {
         let word = wiped_word().unwrap_or(ptr::from_ref(&UNWIPED).cast_mut());
-        // A thread that loses this race leaves a page that was never touched.
+        // A thread that loses this race leaves its page behind.
         let _ = CURRENT.compare_exchange(ptr::from_ref(&UNSET).cast_mut(), word, AcqRel, Acquire);
+        return generation() + FIRST;
     }
     let next = LATEST.fetch_add(1, Relaxed) + 1;
     current().compare_exchange(0, next, AcqRel, Acquire).map_or_else(|theirs| theirs, |_| next)
@@ -61,6 +66,7 @@ fn wiped_word() -> Option<*mut AtomicU32> {
         let page = mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE).ok()?;
         // Before Linux 4.14 it is an ordinary page.
         let _ = madvise(page, len, Advice::LinuxWipeOnFork);
+        page.cast::<AtomicU32>().write(AtomicU32::new(FIRST));
         Some(page.cast())
     }
 }
