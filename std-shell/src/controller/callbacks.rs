@@ -8,6 +8,7 @@ use jitport_core::connection::sps::{self, Decode, Encode};
 use jitport_core::platform::Addr;
 
 use super::link::Link;
+use super::remote::decode_all;
 use super::{ControllerError, Remote};
 use crate::dispatch::{Endpoint, Mask};
 use crate::os::lock;
@@ -43,7 +44,7 @@ impl Remote {
     ///
     /// It runs on a thread of jitport's, beside other callbacks, and may call the executor in turn.
     /// Meanwhile that thread has the signal mask that this one has now.
-    /// Arguments that do not decode, and a panic, reach the code as an out-of-band error.
+    /// Arguments that are not exactly an `A`, and a panic, reach the code as an out-of-band error.
     pub fn callback<A: for<'a> Decode<'a>, R: Encode>(
         &self,
         function: impl Fn(&Remote, A) -> R + Send + Sync + 'static,
@@ -53,7 +54,7 @@ impl Remote {
         // Workers block every signal, and a program that the function starts would inherit that.
         let mask = Mask::current();
         let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
-            let (remote, args) = (Remote(endpoint.shared()), sps::decode(args)?);
+            let (remote, args) = (Remote(endpoint.shared()), decode_all(args)?);
             Ok(sps::encode(&Os, &mask.around(|| function(&remote, args)))?)
         };
         // The child of a `fork` gets no calls, and may have caught the lock held.

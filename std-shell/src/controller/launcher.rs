@@ -1,53 +1,26 @@
 //! Starting an executor's process.
 
-#![allow(unsafe_code, reason = "passes descriptors to a child, and takes them over there")]
-
 use std::ffi::OsString;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{self, Command, ExitCode};
+use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{fmt, io};
 
 use jitport_core::Escaped;
-use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::retry_on_intr;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, recvmsg};
 
 use super::child::Child;
-use super::{Controller, ControllerError};
+use super::own_executor::{self, THIS_PROGRAM};
+use super::{Controller, ControllerError, spawning};
+use crate::deadline::Deadline;
 use crate::dispatch::{Descriptors, Transport};
 use crate::extension;
 use crate::os::above_standard_streams;
 use crate::ring::RingStream;
-
-/// The first argument of a program that is started as its own executor.
-const AS_EXECUTOR: &str = "--jitport-executor";
-
-static CAN_SERVE: AtomicBool = AtomicBool::new(false);
-
-/// If [`Launcher::this_program`] started this process, serves as its executor and exits.
-///
-/// Call it first in `main`. Whoever chooses the program's first argument can then run any code in
-/// it, so do not call it in one that `sudo` or a service runs with a stranger's arguments.
-///
-/// It does nothing in a program that runs with more privileges than the
-/// user who started it, since that user could then run any code with them.
-pub fn serve_if_spawned() {
-    // SAFETY: `getauxval` has no preconditions.
-    if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
-        return;
-    }
-    let mut args = env::args_os().skip(1);
-    if args.next().is_some_and(|first| first == AS_EXECUTOR) {
-        // SAFETY: the process was started for this alone, and its starter is its controller.
-        let status = unsafe { crate::executor::main(args) };
-        process::exit(i32::from(status != ExitCode::SUCCESS));
-    }
-    CAN_SERVE.store(true, Ordering::Relaxed);
-}
 
 /// What a controller asks of its executor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +83,7 @@ impl Launcher {
         Self { program: Some(program.into()), ..Self::this_program() }
     }
 
-    /// Starts this very program again, which must call [`serve_if_spawned`].
+    /// Starts this very program again, which must call [`serve_if_spawned`](super::serve_if_spawned).
     pub fn this_program() -> Self {
         Self { program: None, options: Options::new(), over_pipes: false, configure: None }
     }
@@ -139,6 +112,7 @@ impl Launcher {
     ///
     /// If it cannot start, does not introduce itself in time, or cannot enforce the limits.
     pub fn spawn(&self) -> Result<Controller, ControllerError> {
+        let deadline = Deadline::after(self.options.start_timeout);
         let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
             let (their_input, output) = both_above_standard_streams(io::pipe()?)?;
             let (input, their_output) = both_above_standard_streams(io::pipe()?)?;
@@ -148,27 +122,25 @@ impl Launcher {
             let (ours, theirs) = both_above_standard_streams(UnixStream::pair()?)?;
             let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
             drop(theirs);
-            (self.ring_or_socket(ours.into())?, child)
+            (self.ring_or_socket(ours.into(), deadline)?, child)
         };
-        Controller::start(transport, Some(Arc::new(child)), self.options)
+        Controller::start(transport, Some(Arc::new(child)), self.options, deadline)
     }
 
     fn start(&self, channel: [BorrowedFd<'_>; 2], word: Option<&str>) -> io::Result<Child> {
-        let mut command = self.command()?;
         let [input, output] = channel.map(|fd| fd.as_raw_fd());
+        let (mut command, others) = match &self.program {
+            Some(program) => (Command::new(program), Vec::new()),
+            None => own_executor::command()?,
+        };
+        let inherited = others.iter().map(AsRawFd::as_raw_fd).chain([input, output]).collect();
         command.arg(format!("filedescs={input},{output}")).args(word);
         if let Some(configure) = &self.configure {
             configure(&mut command);
         }
-        // Only this child inherits the channel, whatever other threads spawn meanwhile.
-        let inherit = move || {
-            // SAFETY: both stay open until `spawn` has returned.
-            let keep = |fd| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty());
-            Ok(keep(input).and(keep(output))?)
-        };
-        let program = Escaped(command.get_program().as_encoded_bytes()).to_string();
-        // SAFETY: the closure only makes system calls.
-        match unsafe { command.pre_exec(inherit) }.spawn() {
+        let program = self.program.as_deref().unwrap_or(THIS_PROGRAM.as_ref());
+        let program = Escaped(program.as_encoded_bytes()).to_string();
+        match spawning::spawn(command, inherited) {
             Ok(process) => Ok(Child::new(program, process)),
             Err(error) => {
                 Err(io::Error::new(error.kind(), format!("cannot start {program}: {error}")))
@@ -176,36 +148,20 @@ impl Launcher {
         }
     }
 
-    fn command(&self) -> io::Result<Command> {
-        if let Some(program) = &self.program {
-            return Ok(Command::new(program));
-        }
-        // Without the call, each child would run `main` and spawn another.
-        if !CAN_SERVE.load(Ordering::Relaxed) {
-            return Err(io::Error::other(
-                "to be its own executor, a program must call `serve_if_spawned` first in `main`, \
-                 and must not be setuid",
-            ));
-        }
-        // This names the running program even after its file was replaced.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0(env::args_os().next().unwrap_or_default()).arg(AS_EXECUTOR);
-        Ok(command)
-    }
-
     /// An offer of a ring carries a descriptor, and a Setup does not.
-    fn ring_or_socket(&self, socket: UnixStream) -> Result<Box<dyn Transport>, ControllerError> {
-        let timeout = self.options.start_timeout;
-        socket.set_read_timeout(Some(timeout.max(Duration::from_micros(1))))?;
+    fn ring_or_socket(
+        &self,
+        socket: UnixStream,
+        deadline: Deadline,
+    ) -> Result<Box<dyn Transport>, ControllerError> {
+        if !deadline.poll(&mut [PollFd::new(&socket, PollFlags::IN)])? {
+            return Err(ControllerError::Silent(self.options.start_timeout));
+        }
         let peek = || {
             let no_room = &mut RecvAncillaryBuffer::default();
             recvmsg(&socket, &mut [io::IoSliceMut::new(&mut [0])], no_room, RecvFlags::PEEK)
         };
-        let first = match retry_on_intr(peek) {
-            Err(Errno::AGAIN) => return Err(ControllerError::Silent(timeout)),
-            first => first.map_err(io::Error::from)?,
-        };
-        socket.set_read_timeout(None)?;
+        let first = retry_on_intr(peek).map_err(io::Error::from)?;
         Ok(if first.flags.contains(ReturnFlags::CTRUNC) {
             Box::new(RingStream::accept(socket)?)
         } else {

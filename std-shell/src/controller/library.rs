@@ -39,8 +39,10 @@ impl Library {
             let manager = remote.required(names::DYLIB_INSTANCE[1])?;
             remote.ask(names::RESOLVE[1], (manager, handle, optional))?
         } else {
-            // LLVM 22 adds two bytes of flags. With one answer, they are only surplus.
-            remote.ask(names::RESOLVE[0], (handle, optional))?
+            // LLVM 22 adds two bytes of flags.
+            let (count, answer): (u64, Option<(Addr, u16)>) =
+                remote.ask(names::RESOLVE[0], (handle, optional))?;
+            (count, answer.map(|(addr, _)| addr))
         };
         match count {
             1 => Ok(answer.filter(|addr| !addr.is_null())),

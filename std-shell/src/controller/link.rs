@@ -16,6 +16,7 @@ use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
 use super::child::Child;
+use super::quarantine::Quarantine;
 use super::{ControllerError, Death, PARTING_TIME};
 use crate::dispatch::{Endpoint, Handler, with_signals_blocked};
 use crate::os::lock;
@@ -32,6 +33,7 @@ pub(super) struct Link {
     pub(super) callbacks: Mutex<HashMap<Addr, Arc<Callback>>>,
     /// Tags are never reused, so that stale code cannot reach a newer callback.
     pub(super) tags_given: AtomicU64,
+    pub(super) quarantine: Quarantine,
     setup: OnceLock<Introduction>,
     report: OnceLock<Report>,
     dismissal: OnceLock<Dismissal>,
@@ -59,6 +61,7 @@ impl Link {
             child,
             callbacks: Mutex::default(),
             tags_given: AtomicU64::new(0),
+            quarantine: Quarantine::default(),
             setup: OnceLock::new(),
             report: OnceLock::new(),
             dismissal: OnceLock::new(),

@@ -4,12 +4,19 @@ use std::mem;
 use std::sync::Arc;
 
 use jitport_core::connection::llvm::names;
-use jitport_core::connection::sps::{self, DecodeError, Seq};
-use jitport_core::memory::slab::{ActionPair, Segment};
+use jitport_core::connection::sps::{DecodeError, Seq};
+use jitport_core::memory::slab::{ActionPair, DEFAULT_RANGE, Segment};
 use jitport_core::platform::{Access, Addr, Span};
 
-use super::remote::check_payload;
+use super::remote::{check_payload, decode_all};
 use super::{ControllerError, Remote};
+use crate::extension;
+
+/// Up to this length, jitport's executor keeps a released slab's addresses out of use by itself.
+const LARGEST_IN_RANGE: usize = DEFAULT_RANGE / 8;
+
+/// Up to this length, a slab goes into quarantine with its memory, which takes no extra message.
+const LARGEST_KEPT: usize = 1 << 20;
 
 /// Address space in the executor, readable and writable until regions are made in it.
 ///
@@ -40,8 +47,14 @@ impl Remote {
         let len = len.and_then(|len| usize::try_from(len).ok());
         let len =
             len.ok_or_else(|| ControllerError::Failed("the slab would be too large".into()))?;
-        let base = self.ask(names::RESERVE[0], (self.memory_manager()?, len as u64))?;
-        let span = Span::new(base, len).ok_or(DecodeError::Invalid("a slab that wraps around"))?;
+        let span = match self.reserve_pages(len) {
+            // The quarantine may be what has used up the executor's address space.
+            Err(ControllerError::Failed(_)) if self.link().quarantine.was_used() => {
+                self.release_slabs(&self.link().quarantine.clear())?;
+                self.reserve_pages(len)
+            }
+            outcome => outcome,
+        }?;
         Ok(Slab(Arc::new(Reservation { remote: self.clone(), span })))
     }
 
@@ -59,14 +72,49 @@ impl Remote {
     pub fn read(&self, span: Span) -> Result<Vec<u8>, ControllerError> {
         // The answer starts with a count and a length. The executor would copy it all first.
         check_payload(span.len().saturating_add(2 * size_of::<u64>()))?;
+        self.check_not_released(span.start(), span.len())?;
         let answer = self.call_for_bytes(self.required(names::READ_BUFFERS.released)?, [span])?;
-        let bytes = sps::decode::<Seq<&[u8]>>(&answer)?.next().filter(|it| it.len() == span.len());
+        let mut buffers = decode_all::<Seq<&[u8]>>(&answer)?;
+        let bytes = buffers.next().filter(|it| it.len() == span.len() && buffers.len() == 0);
         Ok(bytes.ok_or(DecodeError::Invalid("other bytes than were asked for"))?.to_vec())
     }
 
     /// Writes the executor's memory, which must be writable there.
     pub fn write(&self, addr: Addr, bytes: &[u8]) -> Result<(), ControllerError> {
+        self.check_not_released(addr, bytes.len())?;
         self.call(self.required(names::WRITE_BUFFERS.released)?, [(addr, bytes)])
+    }
+
+    /// Fails if any of the `len` bytes from `start` on are in the quarantine.
+    pub(super) fn check_not_released(
+        &self,
+        start: Addr,
+        len: usize,
+    ) -> Result<(), ControllerError> {
+        let quarantine = &self.link().quarantine;
+        if !quarantine.was_used() {
+            return Ok(());
+        }
+        self.check_process()?;
+        let Some(slab) = quarantine.find(start, len) else { return Ok(()) };
+        self.check()?;
+        Err(ControllerError::Failed(format!("cannot use {start}: the slab {slab} was released")))
+    }
+
+    fn reserve_pages(&self, len: usize) -> Result<Span, ControllerError> {
+        let base = self.ask(names::RESERVE[0], (self.memory_manager()?, len as u64))?;
+        Ok(Span::new(base, len).ok_or(DecodeError::Invalid("a slab that wraps around"))?)
+    }
+
+    fn release_slabs(&self, starts: &[Addr]) -> Result<(), ControllerError> {
+        if starts.is_empty() {
+            return Ok(());
+        }
+        self.tell(names::RELEASE[0], (self.memory_manager()?, starts))
+    }
+
+    fn deinitialize(&self, key: Addr) -> Result<(), ControllerError> {
+        self.tell(names::DEINITIALIZE[0], (self.memory_manager()?, [key]))
     }
 
     fn memory_manager(&self) -> Result<Addr, ControllerError> {
@@ -103,23 +151,40 @@ impl Slab {
 
     /// Drops it, and returns the errors that dropping would hide.
     pub fn release(self) -> Result<(), ControllerError> {
-        Arc::into_inner(self.0).map_or(Ok(()), |mut last| last.release())
+        Arc::into_inner(self.0).map_or(Ok(()), |mut last| last.release(None))
     }
 }
 
 impl Reservation {
-    fn release(&mut self) -> Result<(), ControllerError> {
-        let span = mem::take(&mut self.span);
+    /// Releases the slab, and with it the one region that it may still have.
+    fn release(&mut self, region: Option<Addr>) -> Result<(), ControllerError> {
+        let (remote, span) = (&self.remote, mem::take(&mut self.span));
         if span.is_empty() {
             return Ok(());
         }
-        self.remote.tell(names::RELEASE[0], (self.remote.memory_manager()?, [span.start()]))
+        if span.len() <= LARGEST_IN_RANGE && remote.value(extension::KEY).is_some() {
+            return remote.release_slabs(&[span.start()]);
+        }
+        remote.check()?;
+        let quarantine = &remote.link().quarantine;
+        let (outcome, to_release) = if span.len() <= LARGEST_KEPT {
+            (region.map_or(Ok(()), |key| remote.deinitialize(key)), quarantine.add(span, false))
+        } else {
+            // An executor that reuses addresses at once gives the same ones back, without memory.
+            let outcome = remote.release_slabs(&[span.start()]);
+            let to_release = match remote.reserve_pages(span.len()) {
+                Ok(empty) if empty.overlaps(span) => quarantine.add(empty, true),
+                other => other.iter().map(|elsewhere| elsewhere.start()).collect(),
+            };
+            (outcome, to_release)
+        };
+        outcome.and(remote.release_slabs(&to_release))
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let _ = self.release();
+        let _ = self.release(None);
     }
 }
 
@@ -127,7 +192,7 @@ impl Region {
     /// The address of its lowest standard segment: for [`Remote::load`], that of the code.
     ///
     /// The address dies with the region, so keep that in a variable: `load(code)?.addr()` is stale
-    /// by the end of its statement.
+    /// by the end of its statement, and using it is an error.
     pub fn addr(&self) -> Addr {
         self.key
     }
@@ -140,11 +205,8 @@ impl Region {
     fn free(&mut self) -> Result<(), ControllerError> {
         match self.slab.take().map(Arc::try_unwrap) {
             None => Ok(()),
-            // Releasing the slab ends its regions too.
-            Some(Ok(mut last)) => last.release(),
-            Some(Err(slab)) => slab
-                .remote
-                .tell(names::DEINITIALIZE[0], (slab.remote.memory_manager()?, [self.key])),
+            Some(Ok(mut last)) => last.release(Some(self.key)),
+            Some(Err(slab)) => slab.remote.deinitialize(self.key),
         }
     }
 }

@@ -24,7 +24,10 @@ mod launcher;
 mod library;
 mod link;
 mod memory;
+mod own_executor;
+mod quarantine;
 mod remote;
+mod spawning;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -36,11 +39,13 @@ use jitport_core::connection::{Connection, Limits};
 
 pub use callbacks::Callback;
 pub use error::{ControllerError, Death};
-pub use launcher::{Launcher, Options, serve_if_spawned};
+pub use launcher::{Launcher, Options};
 pub use library::Library;
 pub use memory::{Region, Slab};
+pub use own_executor::serve_if_spawned;
 pub use remote::{Pending, Remote};
 
+use crate::deadline::Deadline;
 use crate::dispatch::{Endpoint, Transport, with_signals_blocked};
 use crate::extension;
 use child::Child;
@@ -54,6 +59,12 @@ const MAX_FRAME_SIZE: usize = 1 << 30;
 
 /// How long dropping waits for the executor to exit by itself, and for callbacks to return.
 const PARTING_TIME: Duration = Duration::from_secs(1);
+
+/// A number that changes in the child of a `fork`. It is for jitport-cranelift.
+#[doc(hidden)]
+pub fn process_generation() -> u32 {
+    crate::os::generation()
+}
 
 /// The owner of a connection to an executor, and of its process if it spawned one.
 ///
@@ -72,13 +83,14 @@ impl Controller {
     ///
     /// If no executor introduces itself in time, or it cannot enforce the limits in `options`.
     pub fn connect(transport: impl Transport, options: Options) -> Result<Self, ControllerError> {
-        Self::start(Box::new(transport), None, options)
+        Self::start(Box::new(transport), None, options, Deadline::after(options.start_timeout))
     }
 
     fn start(
         transport: Box<dyn Transport>,
         child: Option<Arc<Child>>,
         options: Options,
+        deadline: Deadline,
     ) -> Result<Self, ControllerError> {
         let limits = Limits::new().max_frame_size(MAX_FRAME_SIZE).max_calls(CONCURRENT_CALLBACKS);
         let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
@@ -88,8 +100,8 @@ impl Controller {
         let (greeting, greeted) = mpsc::channel::<()>();
         let remote = this.remote.clone();
         let keep_time = move || {
-            let is_late =
-                greeted.recv_timeout(options.start_timeout) == Err(RecvTimeoutError::Timeout);
+            let is_late = greeted.recv_timeout(deadline.remaining().unwrap_or(Duration::MAX))
+                == Err(RecvTimeoutError::Timeout);
             is_late.then(|| remote.interrupt())
         };
         let timer = with_signals_blocked(|| thread::Builder::new().spawn(keep_time))?;

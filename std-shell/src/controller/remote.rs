@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitport_core::connection::llvm::names;
-use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status};
+use jitport_core::connection::sps::{self, Decode, DecodeError, Encode, Expected, SeqOf, Status};
 use jitport_core::connection::{CallError, Peer, Ticket};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
@@ -65,13 +65,15 @@ impl Remote {
 
     /// Calls a wrapper function or a service's function, and waits for its result.
     ///
-    /// Several arguments go as a tuple. Nothing on the wire checks the types.
+    /// Several arguments go as a tuple. Nothing on the wire names the types, but a result that is
+    /// longer or shorter than an `R` is an error.
     pub fn call<R: for<'a> Decode<'a>>(
         &self,
         function: Addr,
         args: impl Encode,
     ) -> Result<R, ControllerError> {
-        Ok(sps::decode(&self.call_for_bytes(function, args)?)?)
+        self.check_not_released(function, 1)?;
+        Ok(decode_all(&self.call_for_bytes(function, args)?)?)
     }
 
     /// Starts a [`call`](Self::call). Any number may be in flight, and they may run in any order.
@@ -80,6 +82,7 @@ impl Remote {
         function: Addr,
         args: impl Encode,
     ) -> Result<Pending<R>, ControllerError> {
+        self.check_not_released(function, 1)?;
         let args = encode_args(args)?;
         let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
         let ticket = self.0.check_process().and_then(begin);
@@ -89,11 +92,13 @@ impl Remote {
 
     /// Calls an `int (void)`.
     pub fn run(&self, function: Addr) -> Result<i32, ControllerError> {
+        self.check_not_released(function, 1)?;
         self.call(self.required(names::RUN_AS_VOID_FUNCTION.released)?, function)
     }
 
     /// Calls an `int (int)`.
     pub fn run_int(&self, function: Addr, argument: i32) -> Result<i32, ControllerError> {
+        self.check_not_released(function, 1)?;
         self.call(self.required(names::RUN_AS_INT_FUNCTION.released)?, (function, argument))
     }
 
@@ -103,6 +108,7 @@ impl Remote {
         function: Addr,
         args: &[impl AsRef<[u8]>],
     ) -> Result<i32, ControllerError> {
+        self.check_not_released(function, 1)?;
         let args = SeqOf(args.iter().map(AsRef::as_ref));
         // It is an `int`, widened.
         self.call(self.required(names::RUN_AS_MAIN.released)?, (function, args))
@@ -111,7 +117,7 @@ impl Remote {
 
     /// Fails as any operation would, if the executor is known to be gone. It sends nothing.
     pub fn check(&self) -> Result<(), ControllerError> {
-        self.0.check_process().map_err(|error| self.explain(error))?;
+        self.check_process()?;
         let ending = self.0.update(|connection| connection.ending().cloned());
         ending.map_or(Ok(()), |ending| Err(self.link().fate(&ending)))
     }
@@ -132,6 +138,11 @@ impl Remote {
 
     pub(super) fn link(&self) -> &Link {
         &self.0.handler
+    }
+
+    /// Fails in the child of a `fork`, which must not take the link's locks.
+    pub(super) fn check_process(&self) -> Result<(), ControllerError> {
+        self.0.check_process().map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: CallError<Os>) -> ControllerError {
@@ -164,7 +175,7 @@ impl Remote {
         name: &'static str,
         args: impl Encode,
     ) -> Result<T, ControllerError> {
-        sps::decode::<Expected<T, Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
+        decode_all::<Expected<T, Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
             .0
             .map_err(refusal)
     }
@@ -175,10 +186,17 @@ impl Remote {
         name: &'static str,
         args: impl Encode,
     ) -> Result<(), ControllerError> {
-        sps::decode::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
+        decode_all::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
             .0
             .map_err(refusal)
     }
+}
+
+/// Unlike [`sps::decode`], this refuses bytes after the value. They mean that the sender has
+/// another type in mind, so the value is wrong too.
+pub(super) fn decode_all<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> {
+    let value = T::decode(&mut bytes)?;
+    bytes.is_empty().then_some(value).ok_or(DecodeError::Invalid("more than the type asked for"))
 }
 
 /// The connection would refuse what is too long as well, but only once it has been copied.
@@ -214,7 +232,7 @@ impl<R: for<'a> Decode<'a>> Pending<R> {
     /// Waits for the result.
     pub fn wait(mut self) -> Result<R, ControllerError> {
         let answer = self.remote.0.wait(self.ticket.take().expect("only dropping follows a wait"));
-        Ok(sps::decode(&answer.map_err(|error| self.remote.explain(error))?)?)
+        Ok(decode_all(&answer.map_err(|error| self.remote.explain(error))?)?)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Calls in both directions.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
 
 use jitport::Addr;
@@ -26,6 +26,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         many_calls_are_in_flight_from_many_threads,
         a_call_that_never_returns_blocks_no_other,
         callbacks_nest,
+        a_value_that_is_longer_than_its_type_is_an_error,
         a_missing_symbol_and_a_missing_library_are_told_apart,
     ];
     all.extend(tests![for OURS => a_failed_call_says_why_and_the_next_works]);
@@ -108,6 +109,28 @@ fn callbacks_nest(pair: Pair) -> Outcome {
     });
     let route = route.get_or_init(|| (executor.dispatch().unwrap(), triangle.tag()));
     assert_eq!(executor.call::<u64>(relays[0], (route, 40u64)).unwrap(), 820);
+    Ok(())
+}
+
+fn a_value_that_is_longer_than_its_type_is_an_error(pair: Pair) -> Outcome {
+    let executor = pair.spawn()?;
+    let (wrappers, wide) = (Wrappers::open(&executor)?, 0x1_0000_0007u64);
+    let (echo, relay) = (wrappers.get("echo"), wrappers.get("relay"));
+    assert_eq!(executor.call::<u64>(echo, wide).unwrap(), wide);
+    for outcome in [
+        executor.call::<u32>(echo, wide).map(drop),
+        executor.start::<u32>(echo, wide).unwrap().wait().map(drop),
+        executor.call::<()>(echo, 0u8),
+    ] {
+        assert!(matches!(outcome, Err(ControllerError::Decode(_))), "{outcome:?}");
+    }
+
+    let (heard, arguments) = mpsc::channel();
+    let narrow = executor.callback(move |_, value: u32| heard.send(value).is_ok());
+    let route = (executor.dispatch().unwrap(), narrow.tag());
+    assert!(executor.call::<bool>(relay, (route, 5u32)).unwrap());
+    assert!(executor.call::<bool>(relay, (route, wide)).is_err());
+    assert_eq!(Vec::from_iter(arguments.try_iter()), [5]);
     Ok(())
 }
 

@@ -158,7 +158,25 @@ mod transports {
 mod launchers {
     use super::*;
 
-    cases![for &CHANNELS[1..] => closed_standard_streams_stay_closed];
+    cases![for &CHANNELS[1..] =>
+        closed_standard_streams_stay_closed,
+        a_controller_names_its_lost_descriptors_and_ends_its_executor,
+    ];
+
+    fn a_controller_names_its_lost_descriptors_and_ends_its_executor(channel: &str) -> Outcome {
+        let executor = this_program_over(channel).spawn().unwrap();
+        let (pid, code) = (executor.process_id().unwrap(), executor.load(INCREMENT).unwrap());
+        // SAFETY: this test owns no descriptor but through the controller.
+        let files = unsafe { OwnFiles::after_closing_all() };
+        // A ring may still carry a few calls.
+        wait_until("a call fails", || executor.run_int(code.addr(), 1).is_err());
+        let error = executor.check().unwrap_err().to_string();
+        assert!(error.contains(LOST), "{error}");
+        drop((code, executor));
+        assert!(!crate::is_running(pid));
+        files.assert_intact();
+        Ok(())
+    }
 
     fn closed_standard_streams_stay_closed(channel: &str) -> Outcome {
         let executor = without_standard_streams(|| this_program_over(channel).spawn().unwrap());

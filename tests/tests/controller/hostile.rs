@@ -24,7 +24,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]
 }
 
-fn frame(opcode: u64, sequence: u64, payload: impl Encode) -> Vec<u8> {
+pub(crate) fn frame(opcode: u64, sequence: u64, payload: impl Encode) -> Vec<u8> {
     let mut bytes = Vec::new();
     (0u64, opcode, sequence, 0u64, payload).encode(&mut |part| bytes.extend_from_slice(part));
     let size = bytes.len() as u64;
@@ -32,7 +32,7 @@ fn frame(opcode: u64, sequence: u64, payload: impl Encode) -> Vec<u8> {
     bytes
 }
 
-fn setup(page_size: u64, names: &[&str]) -> Vec<u8> {
+pub(crate) fn setup(page_size: u64, names: &[&str]) -> Vec<u8> {
     frame(
         0,
         0,

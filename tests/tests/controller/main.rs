@@ -1,11 +1,15 @@
 //! The Rust controller, against jitport's executor over each transport and against LLVM's.
 
+mod admission;
 mod calls;
 mod code;
 mod deaths;
 mod descriptors;
+mod forks;
 mod hostile;
 mod memory;
+mod signals;
+mod stale;
 mod starting;
 
 use std::process::ExitCode;
@@ -23,7 +27,10 @@ use crate::code::{INCREMENT, SPIN};
 
 fn main() -> ExitCode {
     controller::serve_if_spawned();
-    let cases = [descriptors::cases()];
+    let cases = [descriptors::cases(), signals::cases(), forks::cases()];
+    if let Some(status) = admission::be_subject_if_asked() {
+        return status;
+    }
     if env::args().nth(1).is_some_and(|first| first == ALONE) {
         return alone::run(cases);
     }
@@ -34,6 +41,8 @@ fn main() -> ExitCode {
         deaths::tests(),
         starting::tests(),
         hostile::tests(),
+        stale::tests(),
+        admission::tests(),
         cases.into_iter().flatten().map(in_new_process).collect(),
     ])
 }

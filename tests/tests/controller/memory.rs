@@ -73,7 +73,10 @@ fn a_slab_lasts_until_its_last_region_is_dropped(pair: Pair) -> Outcome {
     drop((slab, first));
     assert_eq!(executor.run_int(second.addr(), 1).unwrap(), 2);
     drop(second);
-    assert_ne!(permissions(&executor, halves[1].start()), access_to_code());
+    assert!(matches!(executor.run_int(halves[1].start(), 1), Err(ControllerError::Failed(_))));
+    if OURS.contains(&pair) {
+        assert_eq!(permissions(&executor, halves[1].start()), "---");
+    }
     Ok(())
 }
 

@@ -24,7 +24,6 @@ pub(crate) fn tests() -> Vec<Trial> {
         limits_are_refused_by_an_executor_that_cannot_keep_them,
         a_listening_executor_reports_its_crash_over_tcp,
         an_embedded_executor_offers_its_own_functions,
-        a_forked_child_leaves_its_parents_executor_alone,
         only_the_parent_answers_for_a_callback_that_forks,
     ]
 }
@@ -109,25 +108,6 @@ fn an_embedded_executor_offers_its_own_functions() -> Outcome {
     assert_eq!(executor.call::<u64>(executor.symbol("double").unwrap(), 21u64).unwrap(), 42);
     drop(executor);
     assert_eq!(serving.join().unwrap().unwrap().to_string(), "the connection was hung up");
-    Ok(())
-}
-
-#[allow(unsafe_code, reason = "forks")]
-fn a_forked_child_leaves_its_parents_executor_alone() -> Outcome {
-    let executor = Pair::Ring.spawn()?;
-    let code = executor.load(crate::INCREMENT).unwrap();
-    // SAFETY: the child only uses the handles, and then exits without unwinding.
-    let mut status = unsafe { libc::fork() };
-    if status == 0 {
-        let refused =
-            matches!(executor.run_int(code.addr(), 1), Err(ControllerError::Disconnected(_)));
-        drop((code, executor));
-        // SAFETY: `_exit` has no preconditions.
-        unsafe { libc::_exit(i32::from(!refused)) }
-    }
-    // SAFETY: it is our child, and the status has room.
-    unsafe { libc::waitpid(status, &raw mut status, 0) };
-    assert_eq!((status, executor.run_int(code.addr(), 1).unwrap()), (0, 2));
     Ok(())
 }
 

@@ -1,10 +1,20 @@
 //! One reservation, shared out among small slabs so that they stay within reach of each other.
+//!
+//! A released slab's addresses wait in a quarantine, so that a stale one faults and does not reach
+//! another slab's code. It has two generations: when the newer is full, the older becomes free.
+
+use core::mem;
 
 use crate::collections::{Node, Tree};
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 
 /// A slab is small if the range could hold this many of its size.
 const SMALL_SLABS: usize = 8;
+
+/// A generation is full when it has this share of the range, or this many separate parts. Each
+/// part may keep the kernel from joining the mappings on either side, and mappings are limited.
+const GENERATIONS_IN_RANGE: usize = 4;
+const GENERATION_PARTS: usize = 2048;
 
 pub(super) fn is_small(len: usize, range_len: usize) -> bool {
     len <= range_len / SMALL_SLABS
@@ -13,8 +23,16 @@ pub(super) fn is_small(len: usize, range_len: usize) -> bool {
 /// The range and its gaps. The best-fitting gap is used, and freed neighbours join.
 pub(super) struct Range<P: Platform> {
     span: Span,
-    gaps_by_start: Tree<Addr, Span, P>,
-    gaps_by_len: Tree<(usize, Addr), (), P>,
+    free: Gaps<P>,
+    older: Gaps<P>,
+    newer: Gaps<P>,
+}
+
+struct Gaps<P: Platform> {
+    by_start: Tree<Addr, Span, P>,
+    by_len: Tree<(usize, Addr), (), P>,
+    count: usize,
+    total_len: usize,
 }
 
 /// A part of the range. It carries the records of the gap that it will leave, so that giving it
@@ -55,8 +73,8 @@ impl<P: Platform> Range<P> {
                 Err(_) => page_count /= 2,
             }
         };
-        let mut range = Self { span, gaps_by_start: Tree::new(), gaps_by_len: Tree::new() };
-        range.add_gap(Lease { span, ..lease });
+        let mut range = Self { span, free: Gaps::new(), older: Gaps::new(), newer: Gaps::new() };
+        range.free.insert(Lease { span, ..lease });
         Ok(range)
     }
 
@@ -65,7 +83,7 @@ impl<P: Platform> Range<P> {
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        self.gaps_by_start.get(self.span.start()) == Some(&self.span)
+        self.free.total_len + self.older.total_len + self.newer.total_len == self.span.len()
     }
 
     /// Takes `len` bytes, if some gap holds them.
@@ -75,39 +93,75 @@ impl<P: Platform> Range<P> {
         len: usize,
     ) -> Result<Option<Lease<P>>, PlatformError> {
         let spare = Lease::empty(platform)?;
-        let best = self.gaps_by_len.at_or_above((len, Addr::NULL)).map(|((_, start), ())| start);
-        Ok(best.and_then(|start| self.remove_gap(start)).map(|gap| {
+        while self.free.best_for(len).is_none() && self.older.count + self.newer.count > 0 {
+            self.end_generation();
+        }
+        Ok(self.free.best_for(len).and_then(|start| self.free.remove(start)).map(|gap| {
             // Address space is handed out downwards, so the top is nearest to the C library.
             let (rest, taken) = gap.span.split_at(gap.span.len() - len);
             if !rest.is_empty() {
-                self.add_gap(Lease { span: rest, ..spare });
+                self.free.insert(Lease { span: rest, ..spare });
             }
             Lease { span: taken, ..gap }
         }))
     }
 
     pub(super) fn give_back(&mut self, lease: Lease<P>) {
+        if self.newer.total_len >= self.span.len() / GENERATIONS_IN_RANGE
+            || self.newer.count >= GENERATION_PARTS
+        {
+            self.end_generation();
+        }
+        self.newer.join(lease);
+    }
+
+    fn end_generation(&mut self) {
+        while let Some((start, _)) = self.older.by_start.at_or_above(Addr::NULL)
+            && let Some(gap) = self.older.remove(start)
+        {
+            self.free.join(gap);
+        }
+        mem::swap(&mut self.older, &mut self.newer);
+    }
+}
+
+impl<P: Platform> Gaps<P> {
+    const fn new() -> Self {
+        Self { by_start: Tree::new(), by_len: Tree::new(), count: 0, total_len: 0 }
+    }
+
+    /// The start of the shortest gap that holds `len` bytes.
+    fn best_for(&self, len: usize) -> Option<Addr> {
+        self.by_len.at_or_above((len, Addr::NULL)).map(|((_, start), ())| start)
+    }
+
+    /// Adds a gap, and joins it with its neighbours.
+    fn join(&mut self, lease: Lease<P>) {
         let (start, end) = (lease.span.start(), lease.span.end());
-        let below = self.gaps_by_start.at_or_below(start).filter(|(_, gap)| gap.end() == start);
-        let below = below.map(|(start, _)| start).and_then(|start| self.remove_gap(start));
-        let above = self.remove_gap(end);
+        let below = self.by_start.at_or_below(start).filter(|(_, gap)| gap.end() == start);
+        let below = below.map(|(start, _)| start).and_then(|start| self.remove(start));
+        let above = self.remove(end);
         let joined = Span::between(
             below.map_or(start, |gap| gap.span.start()),
             above.map_or(end, |gap| gap.span.end()),
         );
-        self.add_gap(Lease { span: joined.expect("neighbours are in order"), ..lease });
+        self.insert(Lease { span: joined.expect("neighbours are in order"), ..lease });
     }
 
-    fn add_gap(&mut self, Lease { span, mut by_start, by_len }: Lease<P>) {
+    fn insert(&mut self, Lease { span, mut by_start, by_len }: Lease<P>) {
         *by_start.value_mut() = span;
-        self.gaps_by_start.insert(by_start.with_key(span.start()));
-        self.gaps_by_len.insert(by_len.with_key((span.len(), span.start())));
+        self.by_start.insert(by_start.with_key(span.start()));
+        self.by_len.insert(by_len.with_key((span.len(), span.start())));
+        self.count += 1;
+        self.total_len += span.len();
     }
 
-    fn remove_gap(&mut self, start: Addr) -> Option<Lease<P>> {
-        let by_start = self.gaps_by_start.remove(start)?;
+    fn remove(&mut self, start: Addr) -> Option<Lease<P>> {
+        let by_start = self.by_start.remove(start)?;
         let span = *by_start.value();
-        Some(Lease { span, by_start, by_len: self.gaps_by_len.remove((span.len(), start))? })
+        self.count -= 1;
+        self.total_len -= span.len();
+        Some(Lease { span, by_start, by_len: self.by_len.remove((span.len(), start))? })
     }
 }
 
@@ -117,4 +171,51 @@ fn reserve_leaving_as_much(pages: &impl Pages, len: usize) -> Result<Span, Platf
     // SAFETY: the reservation is new, and unused.
     unsafe { pages.release(probe)? };
     pages.reserve(len)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::vec::Vec;
+
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+    use crate::platform::fake::Fake;
+    use crate::testing::seeded;
+
+    const PAGE: usize = 256;
+
+    proptest! {
+        #![proptest_config(seeded(32))]
+
+        /// So little is leased at once that there is always room outside the quarantine.
+        #[test]
+        fn addresses_come_back_only_after_a_quarter_of_the_range(
+            steps in prop::collection::vec((1..4usize, any::<Index>()), 1000),
+        ) {
+            let fake = Fake::with_page_size(PAGE);
+            let mut range = Range::reserve(&fake, &fake, 512 * PAGE).unwrap();
+            let (mut leases, mut released) = (Vec::<Lease<Fake>>::new(), Vec::<Span>::new());
+            for (pages, pick) in steps {
+                let lease = range.take(&fake, pages * PAGE).unwrap().unwrap();
+                prop_assert!(leases.iter().all(|other| !other.span.overlaps(lease.span)));
+                if let Some(last) = released.iter().rposition(|it| it.overlaps(lease.span)) {
+                    let since: usize = released[last + 1..].iter().map(|it| it.len()).sum();
+                    prop_assert!(since >= 128 * PAGE, "after {since} bytes");
+                }
+                leases.push(lease);
+                if leases.len() > 8 {
+                    let lease = leases.swap_remove(pick.index(leases.len()));
+                    released.push(lease.span);
+                    range.give_back(lease);
+                }
+            }
+            prop_assert!(!range.is_unused());
+            leases.into_iter().for_each(|lease| range.give_back(lease));
+            prop_assert!(range.is_unused());
+            let whole = range.take(&fake, 512 * PAGE).unwrap();
+            prop_assert_eq!(whole.map(|it| it.span), Some(range.span()));
+        }
+    }
 }

@@ -3,7 +3,7 @@
 mod shapes;
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io;
 use std::sync::Mutex;
 
 use jitport_core::Escaped;
@@ -14,6 +14,7 @@ use jitport_core::platform::{Addr, PlatformError};
 
 use super::Transport;
 use crate::Os;
+use crate::diagnostics::print;
 use crate::os::lock;
 use shapes::{Blob, action_functions, found_addresses, show, signature, wanted_symbols};
 
@@ -59,22 +60,17 @@ impl Transport for Logged {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.transport
             .read(buffer)
-            .inspect(|&len| lock(&self.log).feed(Direction::In, &buffer[..len], print))
+            .inspect(|&len| lock(&self.log).feed(Direction::In, &buffer[..len], |line| print(line)))
     }
 
     fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
-        lock(&self.log).feed(Direction::Out, bytes, print);
+        lock(&self.log).feed(Direction::Out, bytes, |line| print(line));
         self.transport.write_all(bytes)
     }
 
     fn interrupt(&self) {
         self.transport.interrupt();
     }
-}
-
-fn print(line: &str) {
-    let line = format!("jitport: {line}\n");
-    let _ = super::without_sigpipe(|| io::stderr().write_all(line.as_bytes()));
 }
 
 impl Log {

@@ -1,0 +1,145 @@
+//! A program that is its own executor, and how it knows that its own launcher started it.
+//!
+//! Arguments prove nothing, since they may be a stranger's. So they only name an inherited socket,
+//! the *voucher*. It holds a message that nothing but a launcher sends, and the kernel says which
+//! process made it. That must be a process of this user, or of root, that runs this program.
+
+#![allow(unsafe_code, reason = "takes an inherited descriptor over, and serves a controller")]
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, mem};
+
+use rustix::net::sockopt::socket_type;
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
+};
+use rustix::process::{Pid, geteuid, getppid};
+
+use crate::diagnostics;
+use crate::os::above_standard_streams;
+
+/// The first argument. The voucher's number follows, and then the executor's arguments.
+const AS_EXECUTOR: &str = "--jitport-executor";
+
+const MESSAGE: &[u8] = b"started by jitport's Launcher::this_program";
+
+/// This names the running program even after its file was replaced.
+pub(super) const THIS_PROGRAM: &str = "/proc/self/exe";
+
+static CAN_SERVE: AtomicBool = AtomicBool::new(false);
+
+/// If this program's [`Launcher::this_program`](super::Launcher::this_program) started this
+/// process, serves as its executor and exits. Call it first in `main`.
+///
+/// Otherwise it returns, whatever the arguments and the environment are. A program that runs with
+/// more privileges than the user who started it, such as a setuid one, cannot be its own executor.
+pub fn serve_if_spawned() {
+    // SAFETY: `getauxval` has no preconditions.
+    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    let mut args = env::args_os().skip(1);
+    let claim = args.next().filter(|first| first == AS_EXECUTOR);
+    let Some(voucher) = claim.and_then(|_| find_voucher(args.next()?.to_str()?.parse().ok()?))
+    else {
+        return CAN_SERVE.store(!is_privileged, Ordering::Relaxed);
+    };
+    let status = match vouches(voucher) {
+        // Another program has imitated a launcher. In case that is a misjudgement, `main` may not
+        // launch in turn, or each process would start the next.
+        Ok(false) => return,
+        Ok(true) if !is_privileged => {
+            // SAFETY: our launcher made the voucher, and started this process for this alone.
+            unsafe {
+                drop(OwnedFd::from_raw_fd(voucher.as_raw_fd()));
+                crate::executor::main(args)
+            }
+        }
+        // This may well be a real launcher's child, which must not run `main` a second time.
+        refusal => {
+            let why = refusal.err().unwrap_or("this process has more privileges than its user");
+            diagnostics::print(format_args!("cannot be an executor: {why}"));
+            ExitCode::FAILURE
+        }
+    };
+    process::exit(i32::from(status != ExitCode::SUCCESS));
+}
+
+/// The descriptor `number`, if it looks like a voucher. It is left as it is.
+fn find_voucher(number: RawFd) -> Option<BorrowedFd<'static>> {
+    // SAFETY: a number that is not open only fails the checks.
+    let socket =
+        (number > libc::STDERR_FILENO).then(|| unsafe { BorrowedFd::borrow_raw(number) })?;
+    socket_type(socket).ok().filter(|&kind| kind == SocketType::SEQPACKET)?;
+    let mut message = [0; MESSAGE.len() + 1];
+    let (len, _) = recv(socket, &mut message, RecvFlags::PEEK | RecvFlags::DONTWAIT).ok()?;
+    (message[..len] == *MESSAGE).then_some(socket)
+}
+
+/// Whether a process that runs this program made the voucher, or why it cannot be served anyway.
+fn vouches(voucher: BorrowedFd<'_>) -> Result<bool, &'static str> {
+    // SAFETY: it is made of integers, and the call is told its length. rustix's type cannot hold
+    // the process id 0, which stands for a process in another namespace.
+    let (outcome, maker) = unsafe {
+        let (mut maker, mut len) = (mem::zeroed::<libc::ucred>(), size_of::<libc::ucred>() as _);
+        let (socket, value) = (voucher.as_raw_fd(), (&raw mut maker).cast());
+        (libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut len), maker)
+    };
+    // Root may have its executor run as someone else.
+    if outcome != 0 || ![geteuid().as_raw(), 0].contains(&maker.uid) {
+        return Err("its launcher belongs to another user");
+    }
+    let runs_this_program = runs_this_program(maker.pid);
+    // Asked last, so that the answer above was about the maker and not a successor to its id.
+    if Pid::as_raw(getppid()) != maker.pid {
+        return Err("its launcher has gone");
+    }
+    // The kernel hides the program of root, and of a process that may not be traced. Either could
+    // run any code as this user without our help.
+    Ok(runs_this_program.unwrap_or(true))
+}
+
+fn runs_this_program(pid: libc::pid_t) -> io::Result<bool> {
+    let (ours, theirs) = (fs::metadata(THIS_PROGRAM)?, fs::metadata(format!("/proc/{pid}/exe"))?);
+    if (ours.dev(), ours.ino()) == (theirs.dev(), theirs.ino()) {
+        return Ok(true);
+    }
+    // Under Valgrind or qemu-user, the process's program is that tool, which has mapped this one.
+    let inode = ours.ino().to_string();
+    let maps_it = |line: String| line.split(' ').nth(4) == Some(&inode);
+    let maps = BufReader::new(File::open(format!("/proc/{pid}/maps"))?);
+    Ok(maps.lines().map_while(Result::ok).any(maps_it))
+}
+
+/// A command that starts this program as an executor, and the descriptors that it must inherit.
+pub(super) fn command() -> io::Result<(Command, Vec<OwnedFd>)> {
+    // Without the call, each child would run `main` and spawn another.
+    if !CAN_SERVE.load(Ordering::Relaxed) {
+        return Err(io::Error::other(
+            "to be its own executor, a program must call `serve_if_spawned` first in `main`, \
+             and must not be setuid",
+        ));
+    }
+    let (sender, voucher) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    send(sender, MESSAGE, SendFlags::NOSIGNAL)?;
+    let (voucher, program) = (above_standard_streams(voucher)?, program_behind_tool());
+    let mut command = match &program {
+        Some(program) => Command::new(format!("/proc/self/fd/{}", program.as_raw_fd())),
+        None => Command::new(THIS_PROGRAM),
+    };
+    command.arg0(env::args_os().next().unwrap_or_default());
+    command.arg(AS_EXECUTOR).arg(voucher.as_raw_fd().to_string());
+    Ok((command, program.into_iter().chain([voucher]).collect()))
+}
+
+/// Under Valgrind, starting [`THIS_PROGRAM`] starts Valgrind, but opening it gives the program.
+fn program_behind_tool() -> Option<OwnedFd> {
+    let opened = File::open(THIS_PROGRAM).ok()?;
+    let differs = opened.metadata().ok()?.ino() != fs::metadata(THIS_PROGRAM).ok()?.ino();
+    differs.then(|| above_standard_streams(opened.into()).ok())?
+}
