@@ -209,6 +209,24 @@ block0(v0: f64):
     }
 }
 
+#[test]
+fn a_function_of_the_file_hides_the_hosts_of_that_name() {
+    for name in ["abs", "Memcmp"] {
+        let text = format!(
+            "{}function %user(i32) -> i32 {{
+    fn0 = %{name}(i32) -> i32
+block0(v0: i32):
+    v1 = call fn0(v0)
+    return v1
+}}
+; run: %user(-4) == -8
+",
+            DOUBLE.replace("double", name)
+        );
+        run_text(text).assert_status(0);
+    }
+}
+
 /// A `target` line gives none of the CPU's extensions, so on x86-64 this takes a library call.
 #[test]
 fn a_plain_target_rearranges_vectors() {

@@ -1,6 +1,7 @@
 //! What both modules know: the declarations, and which definition each one has now.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use cranelift_codegen::entity::{EntityRef, SecondaryMap};
 use cranelift_codegen::ir::LibCall;
@@ -26,6 +27,8 @@ pub(crate) struct Definitions<T> {
     /// The node that references to each get. It is held.
     functions: SecondaryMap<FuncId, PackedOption<NodeId>>,
     data: SecondaryMap<DataId, PackedOption<NodeId>>,
+    /// The `Preemptible` names that have had a definition, and so are no weak imports.
+    freed_preemptible: HashSet<FuncOrDataId>,
 }
 
 /// Where a reference leads.
@@ -42,7 +45,7 @@ impl<S> Binding<S> {
     }
 }
 
-/// A name that the module has no definition for.
+/// A name that is looked for outside the module.
 pub(crate) struct Import<'a> {
     pub(crate) name: &'a str,
     /// Whether it is null if no one defines it.
@@ -59,6 +62,7 @@ impl<T> Definitions<T> {
             libcall_names,
             functions: SecondaryMap::new(),
             data: SecondaryMap::new(),
+            freed_preemptible: HashSet::new(),
         }
     }
 
@@ -80,7 +84,12 @@ impl<T> Definitions<T> {
 
     /// Takes the definition of `item` away from its name.
     pub(crate) fn take(&mut self, item: FuncOrDataId) -> Result<NodeId, JitError> {
-        self.node(item).and_then(|_| self.replace(item, None)).ok_or_else(|| self.undefined(item))
+        let node = self.node(item).ok_or_else(|| self.undefined(item))?;
+        self.replace(item, None);
+        if matches!(self.declaration(item), Some((_, Linkage::Preemptible))) {
+            self.freed_preemptible.insert(item);
+        }
+        Ok(node)
     }
 
     pub(crate) fn undefined(&self, item: FuncOrDataId) -> JitError {
@@ -109,7 +118,8 @@ impl<T> Definitions<T> {
         }
     }
 
-    /// Where a reference of `user` leads now. `resolve` is asked about all that is not defined here.
+    /// Where a reference of `user` leads now. `resolve` is asked only about imports. Any other name
+    /// is the module's own, and the host's symbol of that name is something else.
     pub(crate) fn bind<S>(
         &self,
         user: &str,
@@ -133,8 +143,13 @@ impl<T> Definitions<T> {
         };
         match (self.node(item), self.declaration(item), target) {
             (Some(node), ..) => Ok(Binding::Node(node)),
-            (None, Some((Some(name), linkage)), Target::Declared(_)) => {
-                import(Import { name, is_weak: linkage == Linkage::Preemptible, target })
+            (None, Some((Some(name), Linkage::Import)), Target::Declared(_)) => {
+                import(Import { name, is_weak: false, target })
+            }
+            (None, Some((Some(name), Linkage::Preemptible)), Target::Declared(_))
+                if !self.freed_preemptible.contains(&item) =>
+            {
+                import(Import { name, is_weak: true, target })
             }
             _ => Err(unresolved(&self.name(item))),
         }

@@ -16,7 +16,8 @@ use crate::Crash;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum JitError {
-    /// A definition refers to a name that neither the module nor the host defines.
+    /// A definition refers to an import that the host lacks, or to another name that has no
+    /// definition in the module.
     #[error("{} refers to {}, which is not defined", shown(user), shown(symbol))]
     #[non_exhaustive]
     Unresolved {

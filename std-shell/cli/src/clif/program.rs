@@ -134,8 +134,11 @@ impl Program {
         // A gap in the numbering of either is filled with an entry that has no name.
         let gap = ExternalName::testcase("");
         for (entity, name) in callees.chain(symbols) {
-            if matches!(name, ExternalName::User(_) | ExternalName::TestCase(_)) && *name != gap {
-                let id = self.declare(&name.display(Some(params)).to_string(), line(entity))?;
+            let spelled = name.display(Some(params)).to_string();
+            // The reader takes a name such as `%Memset` for a library call, even if the file has it.
+            let is_plain = matches!(name, ExternalName::User(_) | ExternalName::TestCase(_));
+            if *name != gap && (is_plain || self.module.get_name(&spelled).is_some()) {
+                let id = self.declare(&spelled, line(entity))?;
                 *name = ExternalName::user(
                     params.ensure_user_func_name(UserExternalName::new(0, id.as_u32())),
                 );

@@ -16,7 +16,7 @@ use cranelift_codegen::ir::{LibCall, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
 use jitport::Span;
-use jitport::controller::{Launcher, Remote};
+use jitport::controller::{Launcher, Remote, process_generation};
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
@@ -47,6 +47,8 @@ type HostError = Box<dyn std::error::Error + Send + Sync>;
 /// calls, one use fails first, so that the loss of its data is noticed.
 ///
 /// Any number of threads may call at once. A crash fails all the calls that are in flight.
+///
+/// In the child of a `fork`, all that needs the executor fails with [`JitError::Invalid`].
 pub struct IsolatedModule {
     definitions: Definitions<Definition>,
     pending: Vec<NodeId>,
@@ -55,6 +57,8 @@ pub struct IsolatedModule {
     libraries: Vec<PathBuf>,
     /// Absent between a crash and the next use.
     executor: Mutex<Option<Arc<Executor>>>,
+    /// The [`process_generation`] of the process that made it.
+    owner: u32,
 }
 
 /// All that it takes to load a function or data again.
@@ -104,6 +108,7 @@ impl IsolatedModule {
             host_functions: HashMap::new(),
             libraries: Vec::new(),
             executor: Mutex::new(None),
+            owner: process_generation(),
         };
         this.running()?;
         Ok(this)
@@ -251,6 +256,7 @@ impl IsolatedModule {
     }
 
     fn free(&mut self, item: FuncOrDataId) -> Result<(), JitError> {
+        self.check_process()?;
         let node = self.definitions.take(item)?;
         if let Definition { bindings: None, index, .. } = self.definitions.graph[node] {
             self.pending.swap_remove(index);
@@ -302,7 +308,14 @@ impl IsolatedModule {
         })
     }
 
+    /// The executor is the parent's, and the `fork` may have caught any lock held.
+    fn check_process(&self) -> Result<(), JitError> {
+        let refusal = || "the module belongs to the parent of this forked process".into();
+        if self.owner == process_generation() { Ok(()) } else { Err(JitError::Invalid(refusal())) }
+    }
+
     fn running(&self) -> Result<Arc<Executor>, JitError> {
+        self.check_process()?;
         let mut present = lock(&self.executor);
         if let Some(executor) = &*present {
             return Ok(Arc::clone(executor));

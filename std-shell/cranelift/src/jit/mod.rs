@@ -10,9 +10,11 @@ mod placing;
 mod symbols;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::mem::{self, ManuallyDrop};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::{fmt, ptr};
 
 use cranelift_codegen::ir::Signature;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleRelocTarget, ModuleResult};
@@ -291,9 +293,15 @@ impl fmt::Debug for JitModule {
 
 /// Programs make a module for each query or file, and a heap is too large for that.
 fn shared_runtime() -> Result<Arc<Runtime>, JitError> {
-    static SHARED: OnceLock<Arc<Runtime>> = OnceLock::new();
-    Ok(Arc::clone(match SHARED.get() {
-        Some(runtime) => runtime,
-        None => Runtime::new(()).map(|runtime| SHARED.get_or_init(|| Arc::new(runtime)))?,
-    }))
+    // Not a `OnceLock`: the child of a `fork` would wait for ever for a thread that was setting it.
+    static SHARED: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
+    if SHARED.load(Acquire).is_null() {
+        let new = Arc::into_raw(Arc::new(Runtime::new(())?)).cast_mut();
+        if SHARED.compare_exchange(ptr::null_mut(), new, Release, Acquire).is_err() {
+            // SAFETY: it was made just above, and another thread's is the shared one.
+            drop(unsafe { Arc::from_raw(new) });
+        }
+    }
+    // SAFETY: it came from `Arc::into_raw`, and that reference is never given up.
+    Ok(Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(SHARED.load(Acquire)) })))
 }

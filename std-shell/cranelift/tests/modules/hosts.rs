@@ -31,6 +31,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests![
         both_modules_work_where_memory_may_not_become_executable,
         each_side_of_a_fork_redefines_by_itself,
+        an_isolated_module_belongs_to_the_parent_of_a_fork,
         a_signal_handler_learns_the_function_trap_and_source,
         a_panic_unwinds_through_the_code,
         gdb_shows_the_functions_in_a_backtrace,
@@ -45,6 +46,7 @@ pub(crate) fn be_subject_if_asked() {
         match name.as_str() {
             "hardened" => hardened(),
             "forks" => forks(),
+            "forks-isolated" => forks_isolated(),
             "traps" => traps(),
             "panics" => panics(),
             "crashes" => crashes(),
@@ -136,6 +138,35 @@ fn forks() {
         assert_eq!(call(&module, step, 0), version);
     }
     println!("{}", if is_child { "child" } else { "parent" });
+}
+
+fn an_isolated_module_belongs_to_the_parent_of_a_fork() -> Outcome {
+    emulator::rule_out("the kernel to start this program")?;
+    run(&mut subject("forks-isolated")).assert_status(0);
+    Ok(())
+}
+
+fn forks_isolated() {
+    let mut module = IsolatedModule::new(Launcher::this_program()).unwrap();
+    define_bytes(&mut module, "total", true, &[0; 8]);
+    let add = define(&mut module, "add", &accumulates("total"));
+    module.finalize_definitions().unwrap();
+    assert_eq!(module.call(add, &[5i64.into()]).unwrap(), [5i64.into()]);
+
+    // SAFETY: the child only uses the module.
+    let mut status = unsafe { libc::fork() };
+    if status == 0 {
+        let calls = [(); 2].map(|()| module.call(add, &[1i64.into()]).map(drop));
+        for outcome in calls.into_iter().chain([module.free_function(add)]) {
+            assert!(outcome.unwrap_err().to_string().contains("belongs to the parent"));
+        }
+        drop(module);
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(0) }
+    }
+    // SAFETY: it is our child, and the status has room.
+    unsafe { libc::waitpid(status, &raw mut status, 0) };
+    assert_eq!((status, module.call(add, &[5i64.into()]).unwrap()), (0, vec![10i64.into()]));
 }
 
 fn a_signal_handler_learns_the_function_trap_and_source() -> Outcome {

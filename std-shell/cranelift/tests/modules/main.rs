@@ -8,6 +8,7 @@ mod isolated;
 mod jit;
 mod lifetimes;
 mod linking;
+mod names;
 mod positions;
 
 use std::process::ExitCode;
@@ -19,6 +20,7 @@ fn main() -> ExitCode {
     hosts::be_subject_if_asked();
     harness::run([
         linking::tests(),
+        names::tests(),
         lifetimes::tests(),
         positions::tests(),
         hosts::tests(),
