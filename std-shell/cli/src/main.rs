@@ -7,6 +7,7 @@ compile_error!("jitport's programs need Linux");
 mod clif;
 mod doctor;
 mod gpu;
+mod inherited;
 mod llvm;
 mod run;
 
@@ -49,6 +50,7 @@ enum Command {
 
 fn main() -> ExitCode {
     jitport::controller::serve_if_spawned();
+    inherited::allow_waiting_for_children();
     let outcome = if env::args_os().nth(1).is_some_and(|first| names_a_channel(&first)) {
         run::hand_over_channel().unwrap_or_else(|| Ok(serve(env::args_os().skip(1))))
     } else {
@@ -96,7 +98,8 @@ fn names_a_channel(word: &OsString) -> bool {
 
 #[allow(unsafe_code, reason = "running a controller's code is this program's purpose")]
 fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    inherited::restore();
     // SAFETY: this runs once, on descriptors that are inherited or given up for it, and whoever
     // starts the program chooses its controller.
-    unsafe { jitport::executor::main(args) }
+    unsafe { jitport::executor::Executor::main_as_started(args) }
 }

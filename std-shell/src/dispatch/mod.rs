@@ -12,6 +12,5 @@ pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
 pub(crate) use signals::{Mask, with_signals_blocked, without_sigpipe};
-#[allow(unused_imports, reason = "only an executor that owns its process sets the hook")]
 pub(crate) use threads::{BETWEEN_JOBS, spawn};
 pub use transport::Transport;

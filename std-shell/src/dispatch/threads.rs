@@ -27,8 +27,8 @@ type Job = Box<dyn FnOnce() + Send>;
 /// How long an idle worker waits for a job before it exits.
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
-/// Runs on a worker when it starts and after each job. An executor that owns its process blocks
-/// the worker's signals with it.
+/// Set by an executor that owns its process, which gives workers their signal masks itself. It runs
+/// on a worker after each job, and blocks its signals.
 pub(crate) static BETWEEN_JOBS: OnceLock<fn()> = OnceLock::new();
 
 thread_local! {
@@ -90,7 +90,9 @@ pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<(
 /// Gives this worker `mask` for the rest of its job, in which it will run JIT'd code.
 pub(super) fn prepare_for_code(mask: &Mask) {
     HAS_RUN_CODE.set(true);
-    mask.install();
+    if BETWEEN_JOBS.get().is_none() {
+        mask.install();
+    }
 }
 
 /// A stack that only just fits the address space would make the next `malloc` abort the process.
@@ -143,15 +145,14 @@ pub(crate) fn spawn(
 }
 
 fn work(first: Job) {
-    let between_jobs = || BETWEEN_JOBS.get().into_iter().for_each(|hook| hook());
     let (inbox, mut next) = (Arc::new(Inbox::default()), Some(first));
-    between_jobs();
     while let Some(job) = next {
         job();
-        if HAS_RUN_CODE.get() {
-            Mask::block_all();
+        match BETWEEN_JOBS.get() {
+            Some(hook) => hook(),
+            None if HAS_RUN_CODE.get() => _ = Mask::block_all(),
+            None => {}
         }
-        between_jobs();
         next = wait_for_job(&inbox);
     }
 }

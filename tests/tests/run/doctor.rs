@@ -9,7 +9,7 @@ use jitport_tests::workshop::Workshop;
 use jitport_tests::{binaries, tests};
 
 pub(crate) fn tests() -> Vec<Trial> {
-    tests![it_finds_llvm_and_a_strategy, it_names_a_limit_what_that_rules_out_and_what_to_install]
+    tests![it_finds_llvm_and_a_strategy, it_names_a_limit_and_what_to_install]
 }
 
 #[track_caller]
@@ -29,15 +29,13 @@ fn it_finds_llvm_and_a_strategy() -> Outcome {
     Ok(())
 }
 
-fn it_names_a_limit_what_that_rules_out_and_what_to_install() -> Outcome {
+fn it_names_a_limit_and_what_to_install() -> Outcome {
     let empty = Workshop::new();
     let mut command = Command::new("sh");
     command.args(["-c", "ulimit -f 0; exec \"$0\" doctor"]).arg(binaries::jitport());
     let report = stdout_of(command.env("JITPORT_LLVM_BIN", empty.path()));
     assert_eq!(row(&report, "file size"), "0 bytes");
-    let two_views = row(&report, "TwoViews");
-    assert!(two_views.starts_with("refused") && two_views.contains("file-size limit"), "{report}");
-    assert!(row(&report, "default").starts_with("FlippedPages"), "{report}");
+    assert!(row(&report, "TwoViews").starts_with("works"), "{report}");
     assert_eq!(row(&report, "llvm-jitlink"), "not found");
     assert!(report.contains("apt install"), "{report}");
     Ok(())

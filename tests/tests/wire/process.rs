@@ -3,9 +3,10 @@
 use std::{path::Path, process::Command};
 
 use jitport_tests::{
-    binaries,
+    binaries, emulator,
     harness::{Outcome, Trial},
     tests,
+    tools::Missing,
     transcript::Transcript,
     workshop::Workshop,
 };
@@ -20,7 +21,7 @@ use crate::controller::{
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         output_without_a_newline_is_there_when_the_call_returns,
-        a_broken_pipe_does_not_kill,
+        a_broken_pipe_kills_as_it_does_natively,
         signals_do_not_disturb_a_frame_in_tiny_pieces,
         the_programs_threads_end_in_every_way_and_leave_nothing,
         a_stuck_exit_handler_cannot_keep_it_alive,
@@ -29,6 +30,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests.extend(tests![for ["store", "give_up", "trap", "overflow", "leave"] =>
         a_death_on_a_second_worker_is_reported_and_leaves_no_name,
     ]);
+    tests.extend(tests![for Channel::ALL => the_channel_outlives_a_library_that_closes_it]);
     tests
 }
 
@@ -44,10 +46,26 @@ fn output_without_a_newline_is_there_when_the_call_returns() -> Outcome {
     Ok(())
 }
 
-fn a_broken_pipe_does_not_kill() -> Outcome {
+fn a_broken_pipe_kills_as_it_does_natively() -> Outcome {
     let mut executor = Executor::start(Channel::Pipes);
-    let habits = executor.load_habits()?;
-    assert_eq!(executor.run(habits.write_to_broken_pipe), 1);
+    let write = executor.load_habits()?.write_to_broken_pipe;
+    let call = executor.new_call(executor.symbol(RUN_AS_VOID), &encode(write));
+    executor.send([&call]);
+    executor.wait().assert_killed_by(Signal::PIPE);
+    Ok(())
+}
+
+fn the_channel_outlives_a_library_that_closes_it(channel: Channel) -> Outcome {
+    emulator::rule_out("a thread with a descriptor table of its own")?;
+    let (workshop, mut executor) = (Workshop::new(), Executor::start(channel));
+    let library = workshop.shared_library("guest/calls.c")?;
+    let library = executor.open(library.to_str().unwrap()).unwrap();
+    let close_everything = executor.address_of(library, "close_everything");
+    if executor.run(close_everything) != 0 {
+        return Err(Missing::from_host("no close_range"));
+    }
+    executor.assert_works();
+    assert_eq!(executor.run(close_everything), 0);
     executor.close_cleanly();
     Ok(())
 }

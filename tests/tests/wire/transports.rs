@@ -3,10 +3,12 @@
 #![expect(unsafe_code, reason = "a namespace is entered between fork and exec")]
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Read},
     net::{SocketAddr, TcpListener, TcpStream},
     os::unix::process::CommandExt,
     process::Command,
+    thread,
 };
 
 use jitport_tests::{
@@ -32,9 +34,11 @@ pub(crate) fn tests() -> Vec<Trial> {
         it_connects,
         another_user_is_turned_away,
         another_user_can_be_let_in,
+        another_users_listener_needs_permission,
     ];
     tests.extend(tests![
         a_listener_beyond_loopback_needs_permission,
+        connecting_beyond_loopback_needs_permission,
         an_address_that_cannot_be_used_is_named,
         a_hangup_ends_it_while_the_peer_stays_open_and_calls_are_stuck,
     ]);
@@ -139,6 +143,34 @@ fn another_user_can_be_let_in(host: &str) -> Outcome {
     Ok(())
 }
 
+/// A socket belongs to the user of the thread that made it, and the raw call changes one thread's.
+fn as_nobody<T: Send>(act: impl FnOnce() -> T + Send) -> T {
+    let become_nobody_and_act = || {
+        rustix::thread::set_thread_uid(rustix::thread::Uid::from_raw(NOBODY)).unwrap();
+        act()
+    };
+    thread::scope(|scope| scope.spawn(become_nobody_and_act).join().unwrap())
+}
+
+fn another_users_listener_needs_permission(host: &str) -> Outcome {
+    be_root()?;
+    let listener = as_nobody(|| bind(host))?;
+    let argument = format!("tcp:connect={}", listener.local_addr().unwrap());
+    let bytes_received = || {
+        as_nobody(|| listener.accept().unwrap().0.take(32).read_to_end(&mut Vec::new()).unwrap())
+    };
+    for accepts_at_once in [false, true] {
+        let process = Process::spawn(&mut executor(&[&argument]));
+        let early = accepts_at_once.then(bytes_received);
+        process.finish().assert_status(1).assert_complained_of("belongs to user 65534");
+        assert_eq!(early.unwrap_or_else(bytes_received), 0);
+    }
+    let process = Process::spawn(&mut executor(&[&argument, "--allow-other-users"]));
+    assert_eq!(bytes_received(), 32);
+    process.finish().assert_status(0).assert_quiet();
+    Ok(())
+}
+
 /// Gives `command` a network of its own with nothing in it, so that it can expose nothing.
 fn cut_off(mut command: Command) -> Command {
     let user = if rustix::process::geteuid().is_root() { 0 } else { libc::CLONE_NEWUSER };
@@ -152,10 +184,26 @@ fn cut_off(mut command: Command) -> Command {
     command
 }
 
+fn can_cut_off() -> Outcome {
+    let status = cut_off(Command::new("true")).status();
+    status.map(drop).map_err(|error| Missing::from_host(format!("no network namespace: {error}")))
+}
+
+/// The unspecified address is not a loopback address, and yet leads to no other host.
+fn connecting_beyond_loopback_needs_permission() -> Outcome {
+    can_cut_off()?;
+    let listener = bind("127.0.0.1")?;
+    let argument = format!("tcp:connect=0.0.0.0:{}", listener.local_addr().unwrap().port());
+    run(&mut cut_off(executor(&[&argument])))
+        .assert_status(1)
+        .assert_complained_of("--allow-remote");
+    let process = Process::spawn(&mut executor(&[&argument, "--allow-remote"]));
+    Executor::over_tcp(process, listener.accept().unwrap().0).close_cleanly();
+    Ok(())
+}
+
 fn a_listener_beyond_loopback_needs_permission() -> Outcome {
-    cut_off(Command::new("true"))
-        .status()
-        .map_err(|error| Missing::from_host(format!("no network namespace: {error}")))?;
+    can_cut_off()?;
     for channel in ["listen=0.0.0.0:0", "listen=[::]:0", "tcp:listen=0.0.0.0:0"] {
         run(&mut cut_off(executor(&[channel])))
             .assert_status(1)

@@ -10,18 +10,14 @@ use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
+use jitport::executor::Executor;
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
     // SAFETY: `argv` is as C has it. The process is new, and whoever starts it chooses its
     // controller.
     unsafe {
-        // As Rust's `main` would, keep later descriptors from standing in for a closed stream.
-        for stream in 0..3 {
-            if libc::fcntl(stream, libc::F_GETFD) == -1 {
-                libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
-            }
-        }
         let arg = |index| OsStr::from_bytes(CStr::from_ptr(*argv.offset(index)).to_bytes()).into();
-        c_int::from(jitport::executor::main((1..argc as isize).map(arg)) != ExitCode::SUCCESS)
+        c_int::from(Executor::main_as_started((1..argc as isize).map(arg)) != ExitCode::SUCCESS)
     }
 }

@@ -31,8 +31,8 @@ pub(super) struct Input {
     pub(super) path: PathBuf,
     /// The name that the user knows.
     pub(super) name: String,
-    /// Keeps a compiled object alive.
-    _object: Option<OwnedFd>,
+    /// A compiled object, for the linker to inherit.
+    pub(super) object: Option<OwnedFd>,
 }
 
 /// A file that the user named, checked.
@@ -82,10 +82,10 @@ struct Job(Option<Child>, Input);
 impl Job {
     fn compile(mut clang: Command, name: String) -> Result<Self, Error> {
         let object = memfd_create("object", MemfdFlags::CLOEXEC)?;
-        let path = format!("/proc/{}/fd/{}", std::process::id(), object.as_raw_fd()).into();
+        let path = format!("/proc/self/fd/{}", object.as_raw_fd()).into();
         clang.args(FLAGS).stdout(object.try_clone()?);
         let child = clang.spawn().map_err(|error| format!("cannot start clang: {error}"))?;
-        Ok(Self(Some(child), Input { path, name, _object: Some(object) }))
+        Ok(Self(Some(child), Input { path, name, object: Some(object) }))
     }
 
     fn finish(self) -> Result<Input, Error> {
@@ -103,7 +103,7 @@ pub(super) fn prepare(clang: &Path, sources: &[Source<'_>]) -> Result<Vec<Input>
     let start = |source: &Source<'_>| {
         let name = shown(source.path).to_string();
         let Some(language) = source.language else {
-            return Ok(Job(None, Input { path: source.argument(), name, _object: None }));
+            return Ok(Job(None, Input { path: source.argument(), name, object: None }));
         };
         let mut command = Command::new(clang);
         command.args(["-Wno-override-module", "-x", language]);

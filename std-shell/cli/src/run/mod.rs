@@ -8,11 +8,15 @@ mod inputs;
 
 use std::env;
 use std::ffi::OsString;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::fd::IntoRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+
+use jitport::executor::Executor;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::Error;
 use crate::llvm::{Toolchain, shown};
@@ -21,46 +25,36 @@ use inputs::{Input, Source};
 pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Error> {
     let sources: Vec<_> = files.iter().map(|file| Source::new(file)).collect::<Result<_, _>>()?;
     let toolchain = Toolchain::find()?;
-    let inputs = inputs::prepare(&toolchain.clang, &sources)?;
+    let mut inputs = inputs::prepare(&toolchain.clang, &sources)?;
 
+    // Unlike a pipe, a file needs no thread to read it while the program runs.
+    let messages = memfd_create("messages", MemfdFlags::CLOEXEC)?;
     let mut command = linker(&toolchain, &inputs, &files[0], args)?;
-    let (socket, inherited) = handover::offer(&mut command)?;
+    command.stderr(messages.try_clone()?);
+    let (socket, theirs) = handover::offer(&mut command)?;
+    let objects: Vec<_> = inputs.iter_mut().filter_map(|input| input.object.take()).collect();
+    objects.iter().try_for_each(|object| fcntl_setfd(object, FdFlags::empty()))?;
     let cannot_start = |error| format!("cannot start {}: {error}", shown(&toolchain.jitlink));
-    let mut linker = command.spawn().map_err(cannot_start)?;
-    drop(inherited);
-    let mut messages = linker.stderr.take().expect("it is piped");
-    linker.wait()?;
-    leave_signals_to_the_program();
-    let messages = std::thread::spawn(move || {
-        let mut bytes = Vec::new();
-        messages.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
-    });
+    command.spawn().map_err(cannot_start)?.wait()?;
+    drop((command, theirs, objects));
 
-    if let Some((input, output)) = handover::receive(&socket)? {
+    let channel = handover::receive(&socket)?;
+    let (socket, messages) = (Executor::keep_file(socket.into())?, Executor::keep_file(messages)?);
+    if let Some((input, output)) = channel {
         let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
         if crate::serve([channel.into(), "--quiet-exit".into()]) != ExitCode::SUCCESS {
             // It has said why. The channel may still be open, so the linker ends only after us.
             return Ok(ExitCode::FAILURE);
         }
     }
-    eprint!("{}", in_users_terms(messages.join().expect("reading does not panic")?, &inputs));
+    // The linker has said everything once its end of the socket has closed.
+    let mut text = Vec::new();
+    socket()?.read_to_end(&mut text)?;
+    let mut messages = messages()?;
+    messages.rewind()?;
+    messages.read_to_end(&mut text)?;
+    eprint!("{}", in_users_terms(String::from_utf8_lossy(&text).into_owned(), &inputs));
     Err("cannot link the program".into())
-}
-
-/// Blocks the signals that go to any thread of a process, here and in the threads that start from
-/// here. The start-up code unblocks them in the program's.
-#[allow(unsafe_code, reason = "only libc has signal masks")]
-fn leave_signals_to_the_program() {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU};
-    // SAFETY: the set is filled before it is used.
-    unsafe {
-        let mut blocked = std::mem::zeroed();
-        libc::sigfillset(&raw mut blocked);
-        for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU] {
-            libc::sigdelset(&raw mut blocked, fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut());
-    }
 }
 
 /// If `jitport run` is behind this start as an executor, lets that process be the executor.
@@ -86,7 +80,7 @@ fn linker(
     // The start-up code takes the marks off again.
     let args = std::iter::once(name.as_os_str()).chain(args.iter().map(AsRef::as_ref));
     command.arg("--args").args(args.map(|arg| joined("+", arg)));
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command.stdin(Stdio::null()).stdout(Stdio::null());
     // It has a group of its own, so that a program that handles Ctrl-C keeps its linker.
     command.process_group(0);
     // It is no child of ours, so that the program's `wait` does not see it. It exits when we do,

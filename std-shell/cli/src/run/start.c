@@ -1,6 +1,5 @@
 // Makes a JIT'd program start and end as a compiled one does.
 
-#include <signal.h>
 #include <stdlib.h>
 
 extern char **environ;
@@ -45,13 +44,6 @@ _Thread_local void *once_callable __asm__("_ZSt15__once_callable");
 _Thread_local void (*once_call)(void) __asm__("_ZSt11__once_call");
 
 void __once_proxy(void) { once_call(); }
-
-__attribute__((constructor(101))) static void take_signals(void) {
-  sigset_t none;
-  sigemptyset(&none);
-  signal(SIGPIPE, SIG_DFL);
-  pthread_sigmask(SIG_SETMASK, &none, 0);
-}
 
 int jitport_start(int argc, char **argv) {
   // Each argument has a mark in front, so that the linker takes none for its own.

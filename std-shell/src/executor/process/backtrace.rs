@@ -10,7 +10,6 @@ use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameOffset, NativeEndian, Register, RegisterRule,
     UnwindContext, UnwindSection,
 };
-use jitport_core::connection::sps::{Decode, DecodeError, Encode};
 use jitport_core::platform::{Access, Addr, Pages, Span};
 
 use super::symbols;
@@ -145,21 +144,4 @@ fn load(addr: u64) -> Option<u64> {
     let word = Span::new(Addr::new(addr), 8).filter(|&word| Os.permits(word, Access::READ))?;
     // SAFETY: it is readable.
     Some(unsafe { word.start().as_ptr::<u64>().read_unaligned() })
-}
-
-impl Encode for Registers {
-    fn encode(&self, put: &mut impl FnMut(&[u8])) {
-        self.pc.encode(put);
-        self.general.iter().for_each(|value| value.encode(put));
-    }
-}
-
-impl Decode<'_> for Registers {
-    fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
-        let mut registers = Self { pc: u64::decode(input)?, general: [0; 32] };
-        for value in &mut registers.general {
-            *value = u64::decode(input)?;
-        }
-        Ok(registers)
-    }
 }

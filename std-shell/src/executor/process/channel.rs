@@ -2,15 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use jitport_core::connection::llvm::Launch;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr};
 
-use super::listen::{self, Admitted};
 use super::shown;
+use super::tcp::{self, Admitted};
 use crate::dispatch::{Descriptors, Transport};
 use crate::extension;
 use crate::ring::RingStream;
@@ -82,11 +81,11 @@ impl Channel {
                 Descriptors::socket(socket)
             }
             Self::Listen(ref address, _) => {
-                let accepted = listen::accept_one(address, admitted);
+                let accepted = tcp::accept_one(address, admitted);
                 Descriptors::socket(accepted.map_err(|error| failed("listen on", address, &error))?)
             }
             Self::Connect(ref address) => {
-                let connected = TcpStream::connect(address);
+                let connected = tcp::connect(address, admitted);
                 Descriptors::socket(
                     connected.map_err(|error| failed("connect to", address, &error))?,
                 )

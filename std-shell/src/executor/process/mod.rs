@@ -3,19 +3,26 @@
 #![allow(unsafe_code, reason = "takes over descriptors and signals")]
 
 mod backtrace;
+mod call_clock;
 mod channel;
 #[cfg(feature = "symbolize")]
 mod debug_object;
-mod listen;
+mod descriptors;
+mod event;
+mod masks;
 mod monitor;
 mod options;
+mod resident;
 mod signals;
 mod stacks;
 mod symbols;
+mod tcp;
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,9 +34,11 @@ use jitport_core::platform::Addr;
 
 pub(super) use monitor::Monitor;
 
-use super::{Executor, stdio};
+use super::Executor;
 use crate::dispatch::Logged;
+use crate::os::Descriptor;
 use crate::{Os, extension};
+use descriptors::print;
 use options::{Options, Request};
 
 /// The stack of each thread that helps with a report.
@@ -37,8 +46,8 @@ const HELPER_STACK_LEN: usize = 1 << 20;
 
 /// Runs this process as `jitport-executor` with these arguments, which omit the program's name.
 ///
-/// It takes over the fatal signals, and the descriptors that the arguments name. Return what it
-/// returns from `main`.
+/// It takes over the fatal signals, and the descriptors that the arguments name. It gives `SIGPIPE`
+/// its default action, which Rust's runtime takes away. Return what it returns from `main`.
 ///
 /// # Safety
 ///
@@ -58,6 +67,45 @@ pub unsafe fn main_with(
     args: impl IntoIterator<Item = OsString>,
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> ExitCode {
+    // SAFETY: the default action is always sound, and the rest is the caller's promise.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        run(args, add)
+    }
+}
+
+/// For jitport's own programs.
+#[doc(hidden)]
+impl Executor {
+    /// Like [`main`], in a process whose signals are as its parent left them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`main`].
+    pub unsafe fn main_as_started(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+        // SAFETY: the caller's promise.
+        unsafe { run(args, |_| Ok(())) }
+    }
+
+    /// Keeps `file` out of the way of the program that this process is about to run. The result
+    /// gives it back.
+    ///
+    /// # Errors
+    ///
+    /// If the process has no descriptor to spare.
+    pub fn keep_file(file: OwnedFd) -> io::Result<impl FnOnce() -> io::Result<File>> {
+        Descriptor::start_keeping();
+        Descriptor::new(file).map(|file| move || file.with_file(File::try_clone))
+    }
+}
+
+/// # Safety
+///
+/// As for [`main`].
+unsafe fn run(
+    args: impl IntoIterator<Item = OsString>,
+    add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
+) -> ExitCode {
     let served = match Request::parse(args, |name| std::env::var_os(name)) {
         Ok(Request::Print(text)) => writeln!(io::stdout(), "{text}").map_err(Into::into),
         // SAFETY: the caller's promise.
@@ -66,7 +114,7 @@ pub unsafe fn main_with(
     };
     served.map_or_else(
         |error| {
-            stdio::complain(error);
+            print(error);
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -80,8 +128,7 @@ unsafe fn serve(
     options: &Options,
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> Result<(), Box<dyn Error>> {
-    // SAFETY: ignoring a signal is always sound. A controller that goes is seen by its close.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let fillers = descriptors::fill_closed_streams();
     spare_address_space();
     let monitor = Monitor::new(options.settings.watch);
     let mut executor =
@@ -89,15 +136,19 @@ unsafe fn serve(
     add_extension(executor.services(), Arc::clone(&monitor))?;
     add(executor.services())?;
 
+    Descriptor::start_keeping();
     // SAFETY: the caller's promise about the descriptors.
     let mut transport = unsafe { options.channel.open(options.settings.admitted) }?;
     if options.settings.watch.max_memory.is_some() {
-        monitor::open_memory_counts()
+        resident::open()
             .map_err(|error| format!("cannot enforce the memory limit without /proc: {error}"))?;
     }
     if options.settings.log {
         transport = Box::new(Logged::new(transport, options.settings.limits)?);
     }
+    drop(fillers);
+    masks::start();
+    let transport = Box::new(masks::Masking(transport));
     // SAFETY: the caller's promise about the controller.
     let outcome = unsafe { executor.serve_monitored(transport, Some(Arc::clone(&monitor))) };
     monitor.finished();
@@ -107,10 +158,12 @@ unsafe fn serve(
     }
 }
 
-/// What JIT'd code gets in place of libc's function of this name, for the sake of crash reports.
+/// What JIT'd code gets in place of libc's function of this name.
 fn stand_in(name: &[u8]) -> Option<Addr> {
-    (name == b"pthread_create" && signals::are_reported())
-        .then(|| Addr::from_ptr(stacks::create_thread as *const ()))
+    if name == b"pthread_create" && signals::are_reported() {
+        return Some(Addr::from_ptr(stacks::create_thread as *const ()));
+    }
+    descriptors::stand_in(name)
 }
 
 /// glibc sets 64 MiB aside for each thread that allocates, which soon uses up a limit.
@@ -131,7 +184,7 @@ fn add_extension(
     static IS_GREETED: AtomicBool = AtomicBool::new(false);
     services.set_reporter(|error| {
         if !IS_GREETED.load(Ordering::Relaxed) {
-            stdio::complain(error);
+            print(error);
         }
     })?;
     services.add_function(extension::HELLO, move |call| {

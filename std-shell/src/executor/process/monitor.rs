@@ -4,23 +4,19 @@
 //! limits to enforce it sleeps until a thread is dying.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::mem::ManuallyDrop;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use jitport_core::connection::{Peer, sps};
-use jitport_core::platform::Pages;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::backtrace::Registers;
-use super::signals::{self, NOTICE_LEN, Notice};
-use super::{HELPER_STACK_LEN, stacks};
+use super::call_clock::{CallClock, Worker};
+use super::descriptors::print;
+use super::signals::{self, NEWS};
+use super::{HELPER_STACK_LEN, descriptors, masks, resident, stacks};
+use crate::deadline::Deadline;
 use crate::dispatch::{Endpoint, spawn};
 use crate::executor::services::shared_memory;
 use crate::executor::{Serving, stdio};
@@ -65,20 +61,21 @@ pub(in crate::executor) struct Monitor {
 struct State {
     watch: Watch,
     /// When each timed call started, and on which worker.
-    calls: BTreeSet<(Instant, libc::pthread_t)>,
+    calls: BTreeSet<(Instant, Worker)>,
     endpoint: Weak<Endpoint<Serving>>,
     controller_takes_reports: bool,
     exit_by: Option<Instant>,
 }
 
-/// A call that is timed until this is dropped.
-pub(in crate::executor) struct WatchedCall<'a>(&'a Monitor, Option<(Instant, libc::pthread_t)>);
+/// A call that is timed, and takes the program's signals, until this is dropped.
+pub(in crate::executor) struct WatchedCall<'a>(&'a Monitor, Option<(Instant, Worker)>);
 
 impl Drop for WatchedCall<'_> {
     fn drop(&mut self) {
         if let Some(call) = &self.1 {
             lock(&self.0.state).calls.remove(call);
         }
+        masks::end_call();
     }
 }
 
@@ -104,15 +101,18 @@ impl Monitor {
         state.watch.max_memory = state.watch.max_memory.into_iter().chain(max_memory).min();
         self.times_calls.store(state.watch.call_timeout.is_some(), Ordering::Relaxed);
         drop(state);
-        let can_count = max_memory.is_none() || open_memory_counts().is_ok();
-        signals::notify(&(None, None)).is_some() && can_count
+        let can_count = max_memory.is_none() || resident::open().is_ok();
+        NEWS.signal();
+        signals::are_reported() && can_count
     }
 
     pub(in crate::executor) fn disconnected(&self) {
         // What runs from here on may crash or hang, and no one is left to open the names.
         shared_memory::unlink_names();
         lock(&self.state).exit_by = Some(Instant::now() + LINGER);
-        signals::notify(&(None, None));
+        NEWS.signal();
+        // This thread runs the program's exit handlers.
+        masks::begin_call();
     }
 
     pub(super) fn finished(&self) {
@@ -122,13 +122,13 @@ impl Monitor {
     /// Called on a worker before each call.
     pub(in crate::executor) fn watch_call(self: &Arc<Self>) -> WatchedCall<'_> {
         self.started.get_or_init(|| {
-            let cannot = |error| stdio::complain(format_args!("cannot watch the process: {error}"));
+            let cannot = |error| print(format_args!("cannot watch the process: {error}"));
             self.start().map_err(cannot).is_ok()
         });
         stacks::prepare_worker();
+        masks::begin_call();
         let call = self.times_calls.load(Ordering::Relaxed).then(|| {
-            // SAFETY: `pthread_self` has no preconditions.
-            let call = (Instant::now(), unsafe { libc::pthread_self() });
+            let call = (Instant::now(), Worker::current());
             lock(&self.state).calls.insert(call);
             call
         });
@@ -136,55 +136,37 @@ impl Monitor {
     }
 
     fn start(self: &Arc<Self>) -> io::Result<()> {
-        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-        let (ours, theirs) = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         let this = Arc::clone(self);
-        // JIT'd code may close it and reuse its number, so it is never closed here.
-        let ours = ManuallyDrop::new(ours);
-        spawn(c"jitport-monitor", HELPER_STACK_LEN, move || this.run(&ours))?;
-        signals::install(theirs)
+        spawn(c"jitport-monitor", HELPER_STACK_LEN, move || this.run())?;
+        signals::install()?;
+        descriptors::protect()
     }
 
-    fn run(self: &Arc<Self>, socket: &OwnedFd) {
+    fn run(&self) {
+        let mut clock = CallClock::default();
         loop {
-            let sleep = self.enforce_limits(socket);
-            match receive(socket, sleep) {
-                Ok((Some(cause), registers)) => {
-                    self.report(cause, registers);
-                    let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL);
-                }
-                Ok((None, _)) => {}
-                // JIT'd code has closed descriptors that were not its own.
-                Err(_) => return,
-            }
+            let seen = NEWS.count();
+            signals::attend(|cause, registers| self.report(cause, registers));
+            NEWS.wait(seen, self.enforce_limits(&mut clock).map(Deadline::after));
         }
     }
 
     /// Ends the process if it is over a limit. Otherwise returns how long it surely stays within.
-    fn enforce_limits(self: &Arc<Self>, socket: &OwnedFd) -> Option<Duration> {
-        let (watch, oldest, exit_by) = {
+    fn enforce_limits(&self, clock: &mut CallClock) -> Option<Duration> {
+        let (watch, exit_by) = {
             let state = lock(&self.state);
-            (state.watch, state.calls.first().copied(), state.exit_by)
+            (state.watch, state.exit_by)
         };
         let now = Instant::now();
         let lingering = exit_by.map(|deadline| deadline.saturating_duration_since(now));
         if lingering.is_some_and(|left| left.is_zero()) {
-            stdio::complain(format_args!("still not done {LINGER:?} after the controller went"));
+            print(format_args!("still not done {LINGER:?} after the controller went"));
             exit_at_once(libc::EXIT_FAILURE);
         }
-        if let Some(limit) = watch.max_memory.filter(|&limit| resident_bytes() > limit) {
+        if let Some(limit) = watch.max_memory.filter(|&limit| resident::bytes() > limit) {
             self.end_runaway(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, || None);
         }
-        let running_for = oldest.map_or(Duration::ZERO, |(start, _)| now - start);
-        let time_left = watch.call_timeout.map(|limit| limit.saturating_sub(running_for));
-        if let (Some(Duration::ZERO), Some(limit), Some((_, worker))) =
-            (time_left, watch.call_timeout, oldest)
-        {
-            self.end_runaway(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
-                signals::ask_where(worker);
-                receive(socket, Some(REPORT_TIME / 8)).ok()?.1
-            });
-        }
+        let time_left = watch.call_timeout.map(|limit| self.enforce_call_timeout(limit, clock));
         [lingering, time_left, watch.max_memory.and(Some(MEMORY_CHECK_INTERVAL))]
             .into_iter()
             .flatten()
@@ -192,13 +174,35 @@ impl Monitor {
             .map(|sleep| sleep.max(SHORTEST_SLEEP))
     }
 
+    fn enforce_call_timeout(&self, limit: Duration, clock: &mut CallClock) -> Duration {
+        // Of the calls that are younger than the limit, only the oldest matters.
+        let calls: Vec<_> = {
+            let (state, now) = (lock(&self.state), Instant::now());
+            let old = state.calls.iter().take_while(|(start, _)| now - *start >= limit).count();
+            state.calls.iter().take(old + 1).copied().collect()
+        };
+        let (began, mut soonest) = (Instant::now(), limit);
+        for call in calls {
+            let time_left = clock.time_left(call, limit);
+            if time_left.is_none() && lock(&self.state).calls.contains(&call) {
+                self.end_runaway(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
+                    signals::stop_worker(call.1.thread, Deadline::after(REPORT_TIME / 8))
+                });
+            }
+            soonest = soonest.min(time_left.unwrap_or_default());
+            // Looking at thousands of calls takes a while, and a dying thread does not wait long.
+            signals::attend(|cause, registers| self.report(cause, registers));
+        }
+        soonest.saturating_sub(began.elapsed())
+    }
+
     /// Reports and exits, unless a thread is dying already and waits for its own report.
     fn end_runaway(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Option<Registers>) {
         if signals::begin_dying() {
-            let _ = open_memory_counts();
+            let _ = resident::open();
             let _ = spawn(c"jitport-backstop", HELPER_STACK_LEN, move || {
-                let (start, most) = (Instant::now(), resident_bytes() + REPORT_MEMORY);
-                while start.elapsed() < REPORT_TIME && resident_bytes() < most {
+                let (start, most) = (Instant::now(), resident::bytes() + REPORT_MEMORY);
+                while start.elapsed() < REPORT_TIME && resident::bytes() < most {
                     thread::sleep(MEMORY_CHECK_INTERVAL);
                 }
                 signals::report_briefly(cause, None);
@@ -226,37 +230,9 @@ impl Monitor {
                 .is_ok_and(|args| controller.call(extension::REPORT, &args).is_ok())
         });
         if !(delivered || quiet_exit && matches!(cause, Cause::Exit(_))) {
-            stdio::complain(format_args!("{report:#}"));
+            print(format_args!("{report:#}"));
         }
     }
-}
-
-/// The next notice, or an empty one after `timeout`.
-fn receive(socket: &OwnedFd, timeout: Option<Duration>) -> io::Result<Notice> {
-    let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-    match poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout.as_ref()) {
-        Ok(0) | Err(rustix::io::Errno::INTR) => return Ok((None, None)),
-        ready => ready?,
-    };
-    let mut message = [0; NOTICE_LEN];
-    let (len, _) = rustix::net::recv(socket, &mut message, RecvFlags::empty())?;
-    sps::decode(&message[..len]).map_err(io::Error::other)
-}
-
-/// Kept open, since the code that is to be limited may use up every descriptor.
-static MEMORY_COUNTS: OnceLock<File> = OnceLock::new();
-
-/// A memory limit is enforced only after this.
-pub(super) fn open_memory_counts() -> io::Result<()> {
-    File::open("/proc/self/statm").map(|file| _ = MEMORY_COUNTS.set(file))
-}
-
-fn resident_bytes() -> u64 {
-    let mut counts = [0; 64];
-    let len = MEMORY_COUNTS.get().and_then(|file| file.read_at(&mut counts, 0).ok());
-    let counts = str::from_utf8(&counts[..len.unwrap_or(0)]).unwrap_or_default();
-    let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());
-    pages.unwrap_or(0) * Os.page_size() as u64
 }
 
 /// Exit handlers are JIT'd code too, and may be what is stuck.

@@ -8,9 +8,9 @@ use std::fmt::Write;
 use jitport_core::connection::Limits;
 
 use super::channel::Channel;
-use super::listen::Admitted;
 use super::monitor::Watch;
 use super::shown;
+use super::tcp::Admitted;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Request {
@@ -68,13 +68,13 @@ const FLAGS: &[Flag] = &[
     Flag {
         name: "allow-remote",
         value: None,
-        help: "listen beyond loopback; whoever connects can run any code",
+        help: "use TCP beyond loopback; the peer can run any code",
         set: |to, text| switch(text).map(|on| to.admitted.remote = on),
     },
     Flag {
         name: "allow-other-users",
         value: None,
-        help: "accept connections from this host's other users",
+        help: "serve this host's other users over TCP",
         set: |to, text| switch(text).map(|on| to.admitted.other_users = on),
     },
     Flag {

@@ -1,47 +1,48 @@
 //! What a dying thread does: tell the monitor, wait for it, and die.
 //!
-//! The thread may hold any lock, `malloc`'s included, so this code takes none and allocates
-//! nothing. The monitor does the rest on its own thread, and is not waited for if it gets stuck.
+//! The thread may hold any lock, `malloc`'s included, so this code waits for none and
+//! allocates nothing. The monitor does the rest on its own thread, and is not waited for if it gets stuck.
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{mem, process, ptr};
 
-use jitport_core::connection::sps::Encode;
 use jitport_core::platform::Addr;
-use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 
 use super::backtrace::Registers;
+use super::descriptors::write_message_from_handler;
+use super::event::Event;
 use super::stacks;
 use crate::Cause;
+use crate::deadline::Deadline;
 use crate::executor::services::code_pages::try_segment_at;
+use crate::os::lock;
 use crate::report::FATAL_SIGNALS;
 
 /// How long a dying thread waits for the monitor.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Sent to a thread that has run past its time, to learn where it is.
-const WHERE_ARE_YOU: c_int = libc::SIGXCPU;
+pub(super) const WHERE_ARE_YOU: c_int = libc::SIGXCPU;
 
-/// A message to the monitor. With neither part, it only wakes the monitor up.
-pub(super) type Notice = (Option<Cause>, Option<Registers>);
-pub(super) const NOTICE_LEN: usize = 512;
+/// The monitor has something new to look at.
+pub(super) static NEWS: Event = Event::new();
+static REPORTED: Event = Event::new();
 
-/// The socket to the monitor, and the process that has one. A forked child does not.
-static MONITOR: OnceLock<(OwnedFd, u32)> = OnceLock::new();
+/// What to report. Only the monitor and the one thread that has claimed the report take this lock.
+static DEATH: Mutex<Option<(Cause, Option<Registers>)>> = Mutex::new(None);
+
+/// The process that has a monitor. A forked child does not.
+static MONITORED: OnceLock<u32> = OnceLock::new();
 static DYING: AtomicBool = AtomicBool::new(false);
 static EXIT_IS_OURS: AtomicBool = AtomicBool::new(false);
 
-/// Sends fatal signals and calls of `exit` to the monitor at the other end of `socket`.
-pub(super) fn install(socket: OwnedFd) -> io::Result<()> {
-    sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(PATIENCE))?;
-    MONITOR
-        .set((socket, process::id()))
-        .map_err(|_| io::Error::other("it has a monitor already"))?;
+/// Sends fatal signals and calls of `exit` to the monitor.
+pub(super) fn install() -> io::Result<()> {
+    MONITORED.set(process::id()).map_err(|_| io::Error::other("it has a monitor already"))?;
     FATAL_SIGNALS.iter().for_each(|&(signal, _)| handle(signal, on_fatal_signal));
     #[cfg(target_env = "gnu")]
     {
@@ -71,14 +72,26 @@ pub(super) fn begin_dying() -> bool {
 
 /// Whether this process reports its crashes.
 pub(super) fn are_reported() -> bool {
-    MONITOR.get().is_some_and(|(_, owner)| *owner == process::id())
+    MONITORED.get().is_some_and(|&monitored| monitored == process::id())
 }
 
-/// Has a worker send its registers and stop for good.
-pub(super) fn ask_where(worker: libc::pthread_t) {
+/// Has the monitor `report` the death of a thread, if one waits for that, and lets the thread go on.
+pub(super) fn attend(report: impl FnOnce(Cause, Option<Registers>)) {
+    let death = lock(&DEATH).take();
+    if let Some((cause, registers)) = death {
+        report(cause, registers);
+        REPORTED.signal();
+    }
+}
+
+/// Stops a worker for good, and returns its registers if they come in time.
+pub(super) fn stop_worker(worker: libc::pthread_t, deadline: Deadline) -> Option<Registers> {
+    static PLACE: OnceLock<Option<Registers>> = OnceLock::new();
+    static STOPPED: Event = Event::new();
     extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
         // SAFETY: the kernel passes the context of the interrupted code.
-        notify(&(None, unsafe { Registers::of(context) }));
+        let _ = PLACE.set(unsafe { Registers::of(context) });
+        STOPPED.signal();
         loop {
             std::thread::sleep(PATIENCE);
         }
@@ -86,14 +99,8 @@ pub(super) fn ask_where(worker: libc::pthread_t) {
     handle(WHERE_ARE_YOU, answer);
     // SAFETY: workers never exit, so the thread exists.
     unsafe { libc::pthread_kill(worker, WHERE_ARE_YOU) };
-}
-
-/// Sends `notice` if this process has a monitor, and returns the socket to it.
-pub(super) fn notify(notice: &Notice) -> Option<&'static OwnedFd> {
-    let (socket, _) = MONITOR.get().filter(|(_, owner)| *owner == process::id())?;
-    let mut message = io::Cursor::new([0; NOTICE_LEN]);
-    notice.encode(&mut |part| _ = message.write(part));
-    send(socket, message.get_ref(), SendFlags::NOSIGNAL).ok().map(|_| socket)
+    STOPPED.wait(0, Some(deadline));
+    *PLACE.get()?
 }
 
 fn handle(signal: c_int, handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
@@ -135,9 +142,10 @@ fn last_words(cause: Cause, registers: Option<Registers>) {
         // The first cause is the one to die of.
         return std::thread::sleep(PATIENCE + Duration::from_secs(1));
     }
-    let heard = notify(&(Some(cause), registers)).is_some_and(|socket| {
-        rustix::io::retry_on_intr(|| recv(socket, &mut [0], RecvFlags::empty())).is_ok()
-    });
+    let reports = REPORTED.count();
+    *lock(&DEATH) = Some((cause, registers));
+    NEWS.signal();
+    let heard = REPORTED.wait(reports, Some(Deadline::after(PATIENCE)));
     if matches!(cause, Cause::Exit(_)) {
         // The libraries' destructors are still to come, and may crash or run away.
         DYING.store(false, Ordering::Relaxed);
@@ -158,5 +166,5 @@ pub(super) fn report_briefly(cause: Cause, pc: Option<Addr>) {
         None => Ok(()),
     };
     let _ = writeln!(line, "\nno backtrace: the process is too damaged");
-    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+    write_message_from_handler(&line.get_ref()[..line.position() as usize]);
 }

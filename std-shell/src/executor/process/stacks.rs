@@ -4,12 +4,21 @@ use std::cell::{Cell, OnceCell};
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
-use jitport_core::platform::{Addr, Pages, Span};
+use jitport_core::platform::{Addr, Pages};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use crate::Os;
 
-/// Room for the kernel's frame with the largest vector registers, and for the handler.
-const SIGNAL_STACK_LEN: usize = 64 * 1024;
+/// Room for the kernel's frame with the largest vector registers, and for our handler.
+const SMALLEST_SIGNAL_STACK: usize = 64 * 1024;
+
+/// Under a limit on address space or data, one signal stack takes at most one part in this many.
+const SHARE_OF_LIMIT: u64 = 128;
+
+/// The inaccessible pages below a signal stack. The kernel keeps as many below a main thread's
+/// stack, since a large frame can step over a single page.
+const SIGNAL_STACK_GUARD: usize = 1 << 20;
 
 /// How far below its stack a thread may touch when it overflows.
 const GUARD_LEN: u64 = 64 * 1024;
@@ -26,18 +35,18 @@ thread_local! {
 /// would take the loader's lock.
 pub(super) fn prepare_worker() {
     if STACK_LIMIT.get() == 0 {
-        note_stack_limit();
-        mem::forget(SignalStack::install());
+        mem::forget(SignalStack::install(note_stack_limit()));
     }
 }
 
 /// Lets a thread of the code's own report a stack overflow.
 fn prepare_thread() {
-    note_stack_limit();
-    SIGNAL_STACK.with(|stack| _ = stack.get_or_init(SignalStack::install));
+    let stack_len = note_stack_limit();
+    SIGNAL_STACK.with(|stack| _ = stack.get_or_init(|| SignalStack::install(stack_len)));
 }
 
-fn note_stack_limit() {
+/// Returns the length of the stack.
+fn note_stack_limit() -> usize {
     // SAFETY: the attributes are initialised before they are read.
     unsafe {
         let (mut attributes, mut lowest, mut len) = (mem::zeroed(), ptr::null_mut(), 0);
@@ -46,6 +55,7 @@ fn note_stack_limit() {
             libc::pthread_attr_destroy(&raw mut attributes);
         }
         STACK_LIMIT.set(Addr::from_ptr(lowest).get().max(1));
+        len
     }
 }
 
@@ -60,24 +70,44 @@ pub(super) fn is_overflow(address: Addr, stack_pointer: Option<u64>) -> bool {
     (lowest..limit).contains(&address.get())
 }
 
-struct SignalStack(Span);
+struct SignalStack {
+    mapping: *mut c_void,
+    guard_len: usize,
+    len: usize,
+}
 
 impl SignalStack {
-    fn install() -> Option<Self> {
-        let stack = Self(Os.reserve(SIGNAL_STACK_LEN).ok()?);
+    /// A handler of the program's with `SA_ONSTACK` runs here too, where natively it would run on
+    /// the thread's stack. So this one is as long as that. Only the pages that get used take memory.
+    fn install(stack_len: usize) -> Option<Self> {
+        let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+        let share = limits.into_iter().flatten().min().map(|limit| limit / SHARE_OF_LIMIT);
+        let most = share.and_then(|share| share.try_into().ok()).unwrap_or(usize::MAX);
+        let len = stack_len.min(most).max(SMALLEST_SIGNAL_STACK).next_multiple_of(Os.page_size());
+        let guard_len = len.min(SIGNAL_STACK_GUARD);
+        // A mapping that only just fits a limit would make the next `malloc` abort the process.
+        let room = if share.is_some() { SIGNAL_STACK_GUARD } else { 0 };
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
         // SAFETY: the pages are new, and stay until they are uninstalled.
         unsafe {
-            Os.commit(stack.0).ok()?;
+            let total = guard_len + len + room;
+            let mapping = mmap_anonymous(ptr::null_mut(), total, ProtFlags::empty(), flags).ok()?;
+            let stack = Self { mapping, guard_len, len };
+            if room > 0 {
+                let _ = munmap(mapping.byte_add(guard_len + len), room);
+            }
+            let writable = MprotectFlags::READ | MprotectFlags::WRITE;
+            mprotect(mapping.byte_add(guard_len), len, writable).ok()?;
             stack.tell_kernel(0);
+            Some(stack)
         }
-        Some(stack)
     }
 
     /// # Safety
     ///
     /// The pages are committed, or `flags` disables them.
     unsafe fn tell_kernel(&self, flags: c_int) -> bool {
-        let (ss_sp, ss_size) = (self.0.start().as_ptr(), self.0.len());
+        let (ss_sp, ss_size) = (self.mapping.wrapping_byte_add(self.guard_len), self.len);
         // SAFETY: the caller's promise.
         unsafe {
             libc::sigaltstack(&libc::stack_t { ss_sp, ss_flags: flags, ss_size }, ptr::null_mut())
@@ -92,7 +122,7 @@ impl Drop for SignalStack {
         // Otherwise nothing uses them any more.
         unsafe {
             if self.tell_kernel(libc::SS_DISABLE) {
-                let _ = Os.release(self.0);
+                let _ = munmap(self.mapping, self.guard_len + self.len);
             }
         }
     }

@@ -8,6 +8,8 @@
 //! therefore prefer sockets and `send`, which a regular file refuses.
 
 use std::fs::File;
+mod keeper;
+
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -19,32 +21,46 @@ use rustix::fs::{FileType, fstat};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
+use keeper::Kept;
+
 /// An owned descriptor that the program may close without telling us.
 #[derive(Debug)]
 pub(crate) struct Descriptor {
     number: RawFd,
     identity: Identity,
+    /// Set in an executor's own process, where a descriptor that is lost can be restored.
+    kept: Option<&'static Kept>,
 }
 
 impl Descriptor {
     /// Takes `file` over, and moves it if it has the number of a standard stream.
     pub(crate) fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
-        let file = above_standard_streams(file.into())?;
+        let file = file.into();
         if Identity::of(file.as_fd())?.mark.is_some() {
             set_mark(file.as_fd());
         }
-        Ok(Self { identity: Identity::of(file.as_fd())?, number: file.into_raw_fd() })
+        Self::shared(file)
+    }
+
+    /// Like [`new`](Self::new), for a file that other processes have open too and so cannot be marked.
+    pub(crate) fn shared(file: OwnedFd) -> io::Result<Self> {
+        let file = above_standard_streams(file)?;
+        let identity = Identity::of(file.as_fd())?;
+        let (file, kept) = Kept::adopt(file, identity);
+        Ok(Self { number: file.into_raw_fd(), identity, kept })
     }
 
     /// The descriptor, or an error if the program has closed it. This costs a system call. Ask
     /// again after anything that waits.
     pub(crate) fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        let file = self.kept.map_or_else(|| self.unmoved(), Kept::get);
+        file.ok_or_else(|| io::Error::other(LostDescriptor(self.number)))
+    }
+
+    fn unmoved(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: a number that is closed, or is another file's, only fails the comparison.
         let file = unsafe { BorrowedFd::borrow_raw(self.number) };
-        if Identity::of(file) == Ok(self.identity) {
-            return Ok(file);
-        }
-        Err(io::Error::other(LostDescriptor(self.number)))
+        (Identity::of(file) == Ok(self.identity)).then_some(file)
     }
 
     /// Lends the descriptor as a [`File`], unless the program has closed it.
@@ -56,7 +72,9 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if self.get().is_ok() {
+        if let Some(kept) = self.kept {
+            kept.close();
+        } else if self.unmoved().is_some() {
             // SAFETY: it is still the file that `new` took over.
             drop(unsafe { OwnedFd::from_raw_fd(self.number) });
         }

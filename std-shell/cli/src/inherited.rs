@@ -1,0 +1,52 @@
+//! What this process inherited, which a program that runs in it must find as it was.
+//!
+//! Before `main`, Rust's runtime ignores `SIGPIPE` and opens the standard streams that are closed.
+
+#![allow(unsafe_code, reason = "runs before `main`, and only libc has signal actions")]
+
+use std::sync::OnceLock;
+use std::{mem, ptr};
+
+use libc::{SIG_DFL, SIGCHLD, SIGPIPE, c_int, sighandler_t};
+
+struct Inherited {
+    /// Each is the default or ignored, since `exec` removes handlers.
+    actions: [(c_int, sighandler_t); 2],
+    is_closed: [bool; 3],
+}
+
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static RECORD: extern "C" fn() = record;
+
+extern "C" fn record() {
+    // SAFETY: both calls only read.
+    let inherited = unsafe {
+        let actions = [SIGPIPE, SIGCHLD].map(|signal| {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(signal, ptr::null(), &raw mut action);
+            (signal, action.sa_sigaction)
+        });
+        Inherited { actions, is_closed: [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1) }
+    };
+    let _ = INHERITED.set(inherited);
+}
+
+/// While `SIGCHLD` is ignored the kernel throws a child's status away, so every tool seems to fail.
+pub(crate) fn allow_waiting_for_children() {
+    // SAFETY: the default action is always sound.
+    unsafe { libc::signal(SIGCHLD, SIG_DFL) };
+}
+
+/// Puts it all back. That also discards a `SIGCHLD` that is pending from our own children.
+pub(crate) fn restore() {
+    let Some(Inherited { actions, is_closed }) = INHERITED.get() else { return };
+    // SAFETY: neither action is a handler. Nothing owns the runtime's streams, and `std` takes a
+    // closed one for empty.
+    unsafe {
+        actions.iter().for_each(|&(signal, action)| _ = libc::signal(signal, action));
+        (0..).zip(is_closed).filter(|(_, closed)| **closed).for_each(|(fd, _)| _ = libc::close(fd));
+    }
+}

@@ -1,0 +1,126 @@
+//! Sharing a descriptor table with a program that believes it has it alone.
+//!
+//! The executor's descriptors have high numbers. JIT'd code gets functions for closing that pass
+//! them over, as if they were not open. Where a library or a raw system call closes one all the
+//! same, [`Descriptor`] restores it.
+
+use std::ffi::{c_int, c_uint};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
+
+use jitport_core::platform::Addr;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::stdio::stderr;
+
+use super::{HELPER_STACK_LEN, masks};
+use crate::dispatch::{spawn, without_sigpipe};
+use crate::os::Descriptor;
+
+/// Standard error as it was before the program ran, since number 2 may later be one of its files.
+static MESSAGES: OnceLock<Option<Descriptor>> = OnceLock::new();
+
+/// Fills the standard streams that are closed, so that no new descriptor takes their numbers
+/// until the result is dropped.
+pub(super) fn fill_closed_streams() -> Vec<OwnedFd> {
+    let filler = |_| {
+        let file = File::open("/dev/null").ok()?;
+        (file.as_raw_fd() <= libc::STDERR_FILENO).then(|| file.into())
+    };
+    // SAFETY: asking for the flags of any number is harmless.
+    let is_closed = |&stream: &c_int| unsafe { libc::fcntl(stream, libc::F_GETFD) } == -1;
+    (0..=libc::STDERR_FILENO).filter(is_closed).filter_map(filler).collect()
+}
+
+/// Called once, before any of the program's code runs.
+pub(super) fn protect() -> io::Result<()> {
+    match fcntl_dupfd_cloexec(stderr(), libc::STDERR_FILENO + 1) {
+        Ok(copy) => _ = MESSAGES.set(Some(Descriptor::shared(copy)?)),
+        Err(Errno::BADF) => _ = MESSAGES.set(None),
+        Err(error) => return Err(error.into()),
+    }
+    // A child that lives on, as a daemon does, would keep the controller waiting for the channel.
+    extern "C" fn in_child() {
+        Descriptor::close_kept_in_child();
+    }
+    // SAFETY: the handler is async-signal-safe.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    Descriptor::start_keeper(|keep| {
+        masks::spawn_deaf(|| spawn(c"jitport-keeper", HELPER_STACK_LEN, keep))
+    })
+}
+
+/// Writes one of jitport's own messages to standard error. It never raises `SIGPIPE`.
+pub(super) fn print(message: impl std::fmt::Display) {
+    write_to_messages(format!("jitport: {message}\n").as_bytes(), |messages| messages.get().ok());
+}
+
+/// Like [`print`], and async-signal-safe.
+pub(super) fn write_message_from_handler(text: &[u8]) {
+    write_to_messages(text, Descriptor::get_in_place);
+}
+
+fn write_to_messages(mut text: &[u8], get: fn(&Descriptor) -> Option<BorrowedFd<'_>>) {
+    while !text.is_empty() {
+        let file = match MESSAGES.get() {
+            None => Some(stderr()),
+            Some(None) => None,
+            // A forked child has closed the copy, and standard error may still be the same file.
+            Some(Some(copy)) => get(copy).or_else(|| copy.is_same_file(stderr()).then(stderr)),
+        };
+        match file.map(|file| without_sigpipe(|| rustix::io::write(file, text))) {
+            Some(Ok(len @ 1..)) => text = &text[len..],
+            Some(Err(Errno::INTR)) => {}
+            // There is no one left to tell.
+            _ => return,
+        }
+    }
+}
+
+/// What JIT'd code gets in place of libc's function of this name.
+pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+    match name {
+        b"close" => Some(Addr::from_ptr(close as *const ())),
+        b"closefrom" => Some(Addr::from_ptr(closefrom as *const ())),
+        b"close_range" => Some(Addr::from_ptr(close_range as *const ())),
+        _ => None,
+    }
+}
+
+/// A thread that is cancelled in `close` unwinds through it.
+unsafe extern "C-unwind" fn close(number: c_int) -> c_int {
+    unsafe extern "C-unwind" {
+        #[link_name = "close"]
+        fn libc_close(number: c_int) -> c_int;
+    }
+    // SAFETY: this is the call that the program made, or one that only fails with `EBADF`.
+    unsafe { libc_close(if Descriptor::is_kept(number) { -1 } else { number }) }
+}
+
+unsafe extern "C" fn close_range(mut first: c_uint, last: c_uint, flags: c_int) -> c_int {
+    // SAFETY: this is the call that the program made, for a part of its range.
+    let call = |first: c_uint, last: c_uint| unsafe {
+        libc::syscall(libc::SYS_close_range, first, last, flags) as c_int
+    };
+    while let Some(kept) = Descriptor::next_kept(first).filter(|&kept| kept <= last) {
+        if first < kept && call(first, kept - 1) != 0 {
+            return -1;
+        } else if kept == last {
+            return 0;
+        }
+        first = kept + 1;
+    }
+    call(first, last)
+}
+
+unsafe extern "C" fn closefrom(first: c_int) {
+    let first = first.max(0);
+    // SAFETY: the program has asked for these to be closed.
+    unsafe {
+        if close_range(first.cast_unsigned(), c_uint::MAX, 0) != 0 {
+            // Linux has that call from 5.9 on.
+            (first..libc::getdtablesize()).for_each(|number| _ = close(number));
+        }
+    }
+}
