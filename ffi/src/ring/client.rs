@@ -6,6 +6,7 @@ use core::ops::Range;
 
 use jitport_core::ports::ring::{Refusal, RingError};
 
+use super::ordering::{TO_CLIENT, TO_SERVER};
 use super::{ports, wait};
 use crate::arguments::{array, output, required};
 use crate::owned::{Scratch, free_handle};
@@ -39,6 +40,7 @@ impl jitport_ring_client {
         len: usize,
         copy: &'a mut Option<Scratch<u8>>,
     ) -> Result<&'a [u8]> {
+        TO_SERVER.release();
         // SAFETY: the caller's promise.
         let message = unsafe { array(bytes.cast(), len, "bytes") }?;
         if mem::take(&mut self.lent).contains(&bytes.addr()) {
@@ -66,6 +68,7 @@ impl jitport_ring_reply {
     /// Returns the addresses that it lends.
     #[inline]
     fn fill(&mut self, outcome: core::result::Result<&[u8], RingError>) -> Result<Range<usize>> {
+        TO_CLIENT.acquire();
         if let Err(RingError::Refused(Refusal::Failed(code))) = outcome {
             self.code = code;
         }
@@ -155,6 +158,7 @@ pub extern "C" fn jitport_ring_client_receive(
 pub unsafe extern "C" fn jitport_ring_client_free(
     client: *mut jitport_ring_client,
 ) -> jitport_status {
+    TO_SERVER.release();
     // SAFETY: C2.
     guard(|| unsafe { free_handle(client) })
 }

@@ -5,6 +5,7 @@ use core::ffi::c_void;
 use jitport_core::ports::Handled;
 use jitport_core::ports::ring::{ClientId, Handler, Request, RingError};
 
+use super::ordering::{TO_CLIENT, TO_SERVER};
 use super::status_for;
 use crate::arguments::{Growing, narrow};
 use crate::status::*;
@@ -62,15 +63,18 @@ impl Handler for jitport_ring_server_options {
         let (client, opcode, bytes) =
             (request.client().to_bits(), request.opcode(), request.bytes());
         let (request, start) = (&mut jitport_ring_request(request), bytes.as_ptr().cast());
+        TO_SERVER.acquire();
         // SAFETY: C3.
         let is_known = self.handler.is_some_and(|handler| unsafe {
             handler(self.context, request, client, opcode, start, bytes.len())
         });
+        TO_CLIENT.release();
         if is_known { Handled::Yes } else { Handled::No }
     }
 
     fn detached(&mut self, client: ClientId, why: RingError) {
         if let Some(detached) = self.detached {
+            TO_SERVER.acquire();
             // SAFETY: C3.
             unsafe { detached(self.context, client.to_bits(), status_for(why)) }
         }

@@ -9,6 +9,7 @@ pub mod client;
 pub mod memory;
 #[cfg(not(feature = "std"))]
 mod memory_ends;
+mod ordering;
 #[cfg(feature = "std")]
 mod socket_ends;
 #[cfg(feature = "std")]

@@ -5,6 +5,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::handler::{jitport_ring_request, jitport_ring_server_options};
+use super::ordering::{TO_CLIENT, TO_SERVER};
 use super::{ports, stopped};
 use crate::arguments::{Growing, array, output, required};
 use crate::host::nanoseconds;
@@ -26,6 +27,9 @@ impl jitport_ring_server {
         struct Held<'a>(&'a AtomicBool);
         impl Drop for Held<'_> {
             fn drop(&mut self) {
+                // For a stop that has been heard, and for the thread that holds it next.
+                TO_SERVER.acquire();
+                TO_SERVER.release();
                 self.0.store(false, Release);
             }
         }
@@ -37,6 +41,7 @@ impl jitport_ring_server {
             return Err(Failure::new(JITPORT_ERROR_BUSY, "the server is being run"));
         }
         let _held = Held(&self.is_held);
+        TO_SERVER.acquire();
         operation(&self.ports)
     }
 }
@@ -98,6 +103,7 @@ pub extern "C" fn jitport_ring_server_stop(server: Option<&jitport_ring_server>)
         let ports = &required(server, "server")?.ports;
         // Afterwards the server may have been freed.
         let outcome = ports.check();
+        TO_SERVER.release();
         ports.stop();
         outcome
     })
@@ -136,6 +142,7 @@ pub unsafe extern "C" fn jitport_ring_request_reply(
     len: usize,
 ) -> jitport_status {
     guard(|| {
+        TO_CLIENT.release();
         // SAFETY: C1.
         required(request, "request")?.0.reply(unsafe { array(bytes.cast(), len, "bytes") }?);
         Ok(())
@@ -148,5 +155,6 @@ pub extern "C" fn jitport_ring_request_fail(
     request: Option<&mut jitport_ring_request<'_, '_>>,
     code: u32,
 ) -> jitport_status {
+    TO_CLIENT.release();
     guard(|| required(request, "request").map(|request| request.0.fail(code)))
 }

@@ -5,6 +5,7 @@ use core::time::Duration;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use jitport::Os;
 pub(super) use jitport::ring::Client as ClientEnd;
 use jitport::ring::{self, Handle, Options, RingError};
 
@@ -58,6 +59,6 @@ impl ServerEnd {
 
     pub(super) fn stop(&self) {
         // The thread that runs the server may free it as soon as it hears this.
-        self.handle.clone().stop();
+        Os::unchecked_for_races(|| self.handle.clone().stop());
     }
 }

@@ -3,7 +3,10 @@
 use core::ffi::c_int;
 use std::os::fd::OwnedFd;
 
+use jitport::Os;
+
 use super::client::jitport_ring_client;
+use super::ordering::TO_SERVER;
 use super::server::jitport_ring_server;
 use super::socket_ends::ClientEnd;
 use crate::arguments::{output, required};
@@ -21,12 +24,16 @@ pub extern "C" fn jitport_ring_server_attach(
 ) -> jitport_status {
     guard(|| {
         let ports = &required(server, "server")?.ports;
-        let socket = unix_socket(socket, "socket")?;
-        match ports.server.try_lock() {
-            Ok(mut server) => drop(server.attach(socket)?),
-            Err(_) => ports.handle.attach(socket),
-        }
-        ports.check()
+        TO_SERVER.release();
+        // The sanitizer sees neither the lock nor the queue.
+        Os::unchecked_for_races(|| {
+            let socket = unix_socket(socket, "socket")?;
+            match ports.server.try_lock() {
+                Ok(mut server) => drop(server.attach(socket)?),
+                Err(_) => ports.handle.attach(socket),
+            }
+            ports.check()
+        })
     })
 }
 

@@ -5,9 +5,10 @@ use core::slice;
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use jitport::Transport;
 use jitport::ring::RingStream;
+use jitport::{Os, Transport};
 
+use super::ordering::STREAMS;
 use crate::arguments::{array, output, required};
 use crate::descriptor::unix_socket;
 use crate::owned::{free_handle, into_handle};
@@ -64,7 +65,10 @@ pub unsafe extern "C" fn jitport_stream_read(
             // SAFETY: as above.
             capacity => unsafe { slice::from_raw_parts_mut(buffer.cast(), capacity) },
         };
-        *len = stream.0.read(buffer)?;
+        // The sanitizer does not see the locks that readers, and writers, share.
+        let read = Os::unchecked_for_races(|| stream.0.read(buffer));
+        STREAMS.acquire();
+        *len = read?;
         Ok(())
     })
 }
@@ -80,19 +84,23 @@ pub unsafe extern "C" fn jitport_stream_write(
     guard(|| {
         // SAFETY: C1.
         let bytes = unsafe { array(bytes.cast(), len, "bytes") }?;
-        Ok(required(stream, "stream")?.0.write_all(bytes)?)
+        let stream = required(stream, "stream")?;
+        STREAMS.release();
+        Ok(Os::unchecked_for_races(|| stream.0.write_all(bytes))?)
     })
 }
 
 /// Ends a read that waits, and every later one. Writes go on for as long as the peer reads.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_stream_interrupt(stream: Option<&jitport_stream>) -> jitport_status {
+    STREAMS.release();
     guard(|| required(stream, "stream").map(|stream| stream.0.interrupt()))
 }
 
 /// Closes the stream, and frees it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_stream_free(stream: *mut jitport_stream) -> jitport_status {
+    STREAMS.release();
     // SAFETY: C2.
     guard(|| unsafe { free_handle(stream) })
 }
