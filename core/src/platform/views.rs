@@ -30,8 +30,8 @@ pub struct Views {
 ///
 /// The methods do what they say, and a store to one view shows in the other.
 pub unsafe trait SecondView: Pages {
-    /// A file that grows as it is mapped. Its views outlive it. A host that gives each pair of
-    /// views memory of its own needs none, and sets this to `()`.
+    /// A file that grows as it is mapped. Its views outlive it. A host that needs no file keeps
+    /// here whatever it must forget at a fork.
     type File: Send;
 
     /// Whether views need reservations from [`reserve_pair`](Self::reserve_pair), because the host

@@ -28,6 +28,7 @@ cases![
     fork_and_exec_copies_nothing,
     neither_side_changes_the_code_of_the_other_on_memory_files,
     chunks_that_one_side_gives_back_stay_whole_for_the_other,
+    both_sides_grow_into_memory_of_their_own,
     a_child_of_a_bare_clone_leaves_the_code_of_its_parent_alone,
     fork_handlers_from_before_the_first_heap_may_use_it,
     dropping_what_was_inherited_leaves_it_to_the_other_side,
@@ -179,6 +180,21 @@ fn chunks_that_one_side_gives_back_stay_whole_for_the_other() -> Outcome {
             assert!(inherited.iter().all(|it| unsafe { it.addr().as_ptr::<u8>().read() } == 7));
         });
     }
+    Ok(())
+}
+
+fn both_sides_grow_into_memory_of_their_own() -> Outcome {
+    let heap = CodeHeap::new().unwrap();
+    let function = |value| heap.publish(&returning(value, 64 * KIB)).unwrap();
+    let _inherited = function(1);
+    let fork = Fork::now();
+    let own = function(if fork.is_child() { 2 } else { 3 });
+    assert!(fork.join(0).success());
+    assert_eq!(call(&own), 3);
+    assert!(in_child(|| _ = function(4).into_addr()).success());
+    let next = heap.draft(Section::Code, 64 * KIB).unwrap();
+    // SAFETY: a draft in views is readable.
+    assert_eq!(unsafe { next.addr().as_ptr::<u64>().read() }, 0);
     Ok(())
 }
 

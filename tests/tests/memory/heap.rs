@@ -94,11 +94,11 @@ fn code_and_data_make_few_mappings_even_with_holes() -> Outcome {
     let count = emulator::rounds(100_000);
     let mut objects: Vec<_> =
         (0..count as u32).map(|index| (publish(&heap, index), data(index))).collect();
-    assert!(mappings().len() - before < 60);
+    assert!(mappings().len() - before < 40);
 
     objects.retain(|(code, _)| call(code).is_multiple_of(2));
     assert_eq!(heap.stats().blocks, count);
-    assert!(mappings().len() - before < 60);
+    assert!(mappings().len() - before < 40);
     Ok(())
 }
 
@@ -237,8 +237,8 @@ fn a_large_heap_has_large_pages_where_the_kernel_gives_them() -> Outcome {
     let _first = publish(&heap, 1);
     let _unaligned = heap.draft(Section::Code, 8 * MIB).unwrap();
     if large_kib() > 0 {
-        // Three large pages lie wholly inside it, and each has two views.
-        assert_eq!(large_kib(), 12 * KIB);
+        // Three lie wholly inside it, in two views each. It also completes the first.
+        assert!(large_kib() >= 14 * KIB, "{} KiB", large_kib());
         return Ok(());
     }
     let aligned = heap.draft_aligned(Section::Code, 2 * MIB, 2 * MIB).unwrap();

@@ -89,6 +89,7 @@ fn a_locked_memory_limit_shrinks_the_range() -> Outcome {
     assert!((MIB / 2..4 * MIB).contains(&range) && heap.strategy() != Strategy::FlippedPages);
     assert!(matches!(fill(&heap), (bytes, HeapError::OutOfReach { .. }) if bytes == range));
 
+    assert!(shared_bytes(heap.range()).unwrap_or(0) <= range);
     assert!(CodeBuffer::new().unwrap().reservation() >= MIB / 2);
     let error = DataBuffer::with_reservation(1 << 30).unwrap_err();
     assert!(error.to_string().contains("ulimit -l"), "{error}");

@@ -1,4 +1,4 @@
-//! New memory that is mapped twice, and that no descriptor keeps.
+//! Memory that is mapped twice, and that no descriptor keeps.
 //!
 //! A program may close any descriptor and reuse its number, so the heap holds none. It maps shared
 //! anonymous memory and has `mremap` duplicate the mapping. Valgrind and qemu-user refuse that, and
@@ -6,12 +6,13 @@
 
 use std::ffi::c_void;
 use std::fs::File;
-use std::{mem, ptr};
+use std::mem::{self, ManuallyDrop};
+use std::ptr;
 
 use jitport_core::platform::{Access, PlatformError, Span};
 use rustix::fs::{FallocateFlags, fallocate, ftruncate};
-use rustix::io::retry_on_intr;
-use rustix::mm::{self, MapFlags, MremapFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags};
 
 use super::{check_file_size, file, refused};
 use crate::os::unix::protection;
@@ -25,14 +26,38 @@ pub(super) enum SharedMemory {
 
 impl SharedMemory {
     /// Each view starts with `access`, since `PR_SET_MDWE` lets none become executable later.
-    pub(super) fn new(len: usize, access: Access) -> Result<Self, PlatformError> {
-        if let Ok(views) = Unplaced::pair(len, access) {
-            return Ok(Self::Anonymous(views.map(Some)));
+    ///
+    /// Up to `spare` more bytes follow those that the views show, for
+    /// [`following`](Self::following). They take no memory. Also returns how many do.
+    pub(super) fn new(
+        len: usize,
+        spare: usize,
+        access: Access,
+    ) -> Result<(Self, usize), PlatformError> {
+        let anonymous = |spare| Ok((Unplaced::new(len, spare, access)?.doubled()?, spare));
+        let outcome =
+            anonymous(spare).or_else(|e: Errno| if spare > 0 { anonymous(0) } else { Err(e) });
+        if let Ok(memory) = outcome {
+            return Ok(memory);
         }
         check_file_size(len)?;
         let file = file::memory_file(&[])?;
         ftruncate(&file, len as u64).map_err(refused("ftruncate"))?;
-        Ok(Self::File(file))
+        Ok((Self::File(file), 0))
+    }
+
+    /// The `len` bytes that follow those which `view` ends with, with the same access. The kernel
+    /// joins their views with those before.
+    ///
+    /// # Safety
+    ///
+    /// `view` is the caller's, and at least `len` spare bytes follow it.
+    pub(super) unsafe fn following(view: Span, len: usize) -> Option<Self> {
+        let page_size = rustix::param::page_size();
+        let last_page = view.split_at(view.len() - page_size).1.start().as_ptr();
+        // SAFETY: the caller's promise.
+        let longer = unsafe { Unplaced::duplicate(last_page, page_size + len) }.ok()?;
+        longer.split_at(page_size).1.doubled().ok()
     }
 
     /// Replaces `span` with one of the two views, in one step.
@@ -83,16 +108,40 @@ pub(super) struct Unplaced {
 }
 
 impl Unplaced {
-    fn pair(len: usize, access: Access) -> rustix::io::Result<[Self; 2]> {
-        // SAFETY: neither call replaces anything. An old length of zero asks for a second mapping
-        // of the same pages.
-        unsafe {
-            let start =
-                mm::mmap_anonymous(ptr::null_mut(), len, protection(access), MapFlags::SHARED)?;
-            let first = Self { start, len };
-            let second = Self { start: mm::mremap(start, 0, len, MremapFlags::MAYMOVE)?, len };
-            Ok([first, second])
+    fn new(len: usize, spare: usize, access: Access) -> rustix::io::Result<Self> {
+        let (whole, access) = (len + spare, protection(access));
+        // SAFETY: the kernel picks addresses that are not in use.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), whole, access, MapFlags::SHARED) }?;
+        let view = Self { start, len: whole };
+        if spare == 0 {
+            return Ok(view);
         }
+        // After `mlockall` the spare bytes have taken memory, and the kernel refuses this.
+        // SAFETY: the mapping is new.
+        unsafe { mm::madvise(start, whole, Advice::LinuxDontNeed) }?;
+        Ok(view.split_at(len).0)
+    }
+
+    /// A new view of the `len` bytes of shared memory from the one that `start` shows.
+    ///
+    /// # Safety
+    ///
+    /// `start` is a page of the caller's.
+    unsafe fn duplicate(start: *mut c_void, len: usize) -> rustix::io::Result<Self> {
+        // SAFETY: with an old length of zero, the call leaves the old mapping as it is.
+        Ok(Self { start: unsafe { mm::mremap(start, 0, len, MremapFlags::MAYMOVE) }?, len })
+    }
+
+    fn doubled(self) -> rustix::io::Result<SharedMemory> {
+        // SAFETY: the view is this value's.
+        let second = unsafe { Self::duplicate(self.start, self.len) }?;
+        Ok(SharedMemory::Anonymous([Some(self), Some(second)]))
+    }
+
+    fn split_at(self, len: usize) -> (Self, Self) {
+        let Self { start, len: whole } = *ManuallyDrop::new(self);
+        (Self { start, len }, Self { start: start.wrapping_byte_add(len), len: whole - len })
     }
 
     /// # Safety

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use jitport_core::platform::{Access, Pages, PlatformError, Span};
 use rustix::io::Errno;
 
+use super::shared::SharedMemory;
 use super::views::Pair;
 use super::{Os, refused};
 use crate::os::unix::mapping;
@@ -100,8 +101,10 @@ unsafe fn experiment(main: Span, alias: Span) -> Result<u8, PlatformError> {
     // SAFETY: this runs once a function of this type is there.
     let call = || unsafe { transmute::<*mut u8, extern "C" fn() -> u32>(main.start().as_ptr()) }();
 
+    let access = Access::READ_EXECUTE;
+    let (memory, _) = SharedMemory::new(main.len(), 0, access)?;
     // SAFETY: the caller's promise.
-    unsafe { Pair { main, access: Access::READ_EXECUTE, alias, guarded: false }.map() }?;
+    unsafe { Pair { main, access, alias, guarded: false }.map(memory) }?;
     if rewrite(1).is_none() {
         return Ok(SEES_WRITES);
     }

@@ -1,6 +1,11 @@
-//! Two views of shared memory. Each pair has memory of its own.
+//! Two views of shared memory.
+//!
+//! Each piece of shared memory costs two mappings, and a huge page must lie in one piece. So a piece
+//! is made longer than what is asked for, and a section that grows goes on into the rest of it.
 
-use jitport_core::platform::{Access, Addr, Pages, PlatformError, SecondView, Span, Views};
+use std::ffi::c_void;
+
+use jitport_core::platform::{Access, Pages, PlatformError, SecondView, Span, Views};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice};
 
@@ -13,6 +18,23 @@ use crate::os::unix::mapping;
 /// `MADV_COLLAPSE`, from Linux 6.1.
 const COLLAPSE: i32 = 25;
 
+/// While a section grows, each piece is twice as long as the last, up to this.
+const LONGEST_AHEAD: usize = 64 << 20;
+
+/// The piece that a heap last made for code, and the one for constants. A heap drops this at a
+/// fork, and so never goes on into a piece that another process shares.
+#[derive(Debug, Default)]
+pub struct LastPieces([Option<Piece>; 2]);
+
+#[derive(Clone, Copy, Debug)]
+struct Piece {
+    len: usize,
+    /// The main view of the last part that is in use.
+    last: Span,
+    /// How many bytes after that have never had a view.
+    spare: usize,
+}
+
 /// The main view and the alias of one [`SharedMemory`].
 #[derive(Clone, Copy)]
 pub(super) struct Pair {
@@ -23,30 +45,61 @@ pub(super) struct Pair {
 }
 
 impl Pair {
-    /// Splits `views` into its whole huge pages and what lies on either side, since the kernel
-    /// counts huge pages from the start of a piece of shared memory.
-    fn all_of(views: Views) -> impl Iterator<Item = Self> {
-        let Views { main, access, alias, guarded, .. } = views;
-        let offset_of = |addr: Addr| (addr.get() - main.start().get()) as usize;
-        let huge = main.round_in(HUGE_PAGE).unwrap_or(main);
-        let (start, end) = (offset_of(huge.start()), offset_of(huge.end()));
-        let parts = [0..start, start..end, end..main.len()];
-        parts.into_iter().filter(|part| !part.is_empty()).map(move |part| {
-            let [main, alias] =
-                [main, alias].map(|view| view.split_at(part.end).0.split_at(part.start).1);
-            Self { main, access, alias, guarded }
-        })
+    fn of(Views { main, access, alias, guarded, .. }: Views) -> Self {
+        Self { main, access, alias, guarded }
     }
 
-    /// Makes both views show new memory.
+    fn split_at(self, len: usize) -> (Self, Self) {
+        let (main, alias) = (self.main.split_at(len), self.alias.split_at(len));
+        (
+            Self { main: main.0, alias: alias.0, ..self },
+            Self { main: main.1, alias: alias.1, ..self },
+        )
+    }
+
+    /// Maps as much from the start as one piece can hold: `before`, if it goes on here, or a new one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`map`](Self::map). The last view of `before` is still in place.
+    unsafe fn map_some(self, before: Option<Piece>) -> Result<Piece, PlatformError> {
+        let (start, wanted) = (self.main.start(), self.main.len());
+        let before = before.filter(|before| before.last.end() == start);
+        if let Some(before) = before.filter(|before| before.spare > 0) {
+            let len = wanted.min(before.spare);
+            // SAFETY: the caller's promise, and that many bytes are spare.
+            if let Some(memory) = unsafe { SharedMemory::following(before.last, len) } {
+                let part = self.split_at(len).0;
+                // SAFETY: the caller's promise.
+                unsafe { part.map(memory) }?;
+                return Ok(Piece { last: part.main, spare: before.spare - len, ..before });
+            }
+        }
+
+        // The kernel counts huge pages from the start of a piece, so a long one starts at one.
+        let (len, whole) = match (start.get() as usize).wrapping_neg() % HUGE_PAGE {
+            0 => {
+                let ample = before.map_or(0, |before| before.len.min(LONGEST_AHEAD / 2) * 2);
+                (wanted, wanted.max(ample).next_multiple_of(HUGE_PAGE))
+            }
+            to_huge_page => (wanted.min(to_huge_page), wanted.min(to_huge_page)),
+        };
+        let (memory, spare) = SharedMemory::new(len, whole - len, self.access)?;
+        let part = self.split_at(len).0;
+        // SAFETY: the caller's promise.
+        unsafe { part.map(memory) }?;
+        Ok(Piece { len: len + spare, last: part.main, spare })
+    }
+
+    /// Makes both views show `memory`, which was made for them.
     ///
     /// # Safety
     ///
     /// Both spans are owned, in the sense of [`Pages`].
-    pub(super) unsafe fn map(self) -> Result<(), PlatformError> {
+    pub(super) unsafe fn map(self, mut memory: SharedMemory) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
         unsafe {
-            let mut memory = self.map_alias()?;
+            self.map_alias(&mut memory)?;
             if self.access.contains(Access::EXECUTE) {
                 // perf hears of `mmap` but not of `mremap`. This tells it that here is anonymous
                 // code, which it looks up in the perf map.
@@ -66,10 +119,11 @@ impl Pair {
     /// As for [`SecondView::move_views`].
     unsafe fn unshare(self) -> Result<(), PlatformError> {
         let (from, to) = (self.main.start().as_ptr::<u8>(), self.alias.start().as_ptr::<u8>());
+        let (mut memory, _) = SharedMemory::new(self.main.len(), 0, self.access)?;
         // SAFETY: nothing uses the alias. The kernel replaces the main view in one step, with the
         // same bytes, so threads that run it only see a page fault.
         unsafe {
-            let mut memory = self.map_alias()?;
+            self.map_alias(&mut memory)?;
             with_switch_on(|| {
                 to.copy_from_nonoverlapping(from, self.main.len());
                 // Before the mapping, since other threads run the copy from then on. The kernel
@@ -80,14 +134,13 @@ impl Pair {
         }
     }
 
-    /// Makes the alias show new memory, which is backed.
+    /// Makes the alias show `memory`, and backs that.
     ///
     /// # Safety
     ///
     /// The alias is owned, in the sense of [`Pages`].
-    unsafe fn map_alias(self) -> Result<SharedMemory, PlatformError> {
+    unsafe fn map_alias(self, memory: &mut SharedMemory) -> Result<(), PlatformError> {
         let alias = self.alias;
-        let mut memory = SharedMemory::new(alias.len(), self.access)?;
         // SAFETY: the caller's promise.
         unsafe {
             memory.show_at(alias, self.access)?;
@@ -99,14 +152,13 @@ impl Pair {
             // A core dump has these bytes from the main view.
             Os.set_dumped(alias, false);
         }
-        with_switch_on(|| back(&memory, alias))?;
-        Ok(memory)
+        with_switch_on(|| back(memory, alias))
     }
 }
 
 /// Takes the page faults of `alias` in one go, with an error in place of `SIGBUS`.
 fn back(memory: &SharedMemory, alias: Span) -> Result<(), PlatformError> {
-    choose_page_size(alias);
+    try_huge_pages(alias);
     match populate(alias, Advice::LinuxPopulateWrite) {
         // Kernels before 5.14 do not know the advice.
         Err(Errno::INVAL) => memory.allocate(alias.len()),
@@ -120,27 +172,24 @@ fn populate(span: Span, advice: Advice) -> rustix::io::Result<()> {
     retry_on_intr(|| unsafe { mm::madvise(span.start().as_ptr(), span.len(), advice) })
 }
 
-/// Asks for huge pages if `alias` is made of them and for small ones if not, whatever the default
-/// for shared memory is. A huge page costs a sixth of the small pages that it replaces, which serve
-/// if the kernel declines.
-fn choose_page_size(alias: Span) {
-    let start = alias.start().as_ptr();
-    // SAFETY: no advice here changes any contents.
-    unsafe {
-        if alias.round_in(HUGE_PAGE) != Some(alias) {
-            let _ = mm::madvise(start, alias.len(), Advice::LinuxNoHugepage);
-            return;
-        }
-        for page in (0..alias.len()).step_by(HUGE_PAGE).map(|offset| start.byte_add(offset)) {
-            // The kernel collapses only what is not wholly empty.
-            let _ = mm::madvise(page, Os.page_size(), Advice::LinuxPopulateWrite);
-            libc::madvise(page, HUGE_PAGE, COLLAPSE);
+/// Makes a huge page of each one that ends in `alias`, whatever the default for shared memory is.
+/// It costs a sixth of the small pages that it replaces, which serve if the kernel declines.
+fn try_huge_pages(alias: Span) {
+    let ends = (alias.start().get() + 1).next_multiple_of(HUGE_PAGE as u64)..=alias.end().get();
+    for end in ends.step_by(HUGE_PAGE) {
+        let before_end = |len: usize| (end as usize - len) as *mut c_void;
+        let page_size = Os.page_size();
+        // SAFETY: neither advice changes any contents. The kernel collapses only what is all one
+        // mapping, and not wholly empty.
+        unsafe {
+            let _ = mm::madvise(before_end(page_size), page_size, Advice::LinuxPopulateWrite);
+            libc::madvise(before_end(HUGE_PAGE), HUGE_PAGE, COLLAPSE);
         }
     }
 }
 
-/// Frees the memory behind `alias`, which would otherwise stay until every view of its
-/// [`SharedMemory`] has gone. This needs no new mapping, so it works when those have run out.
+/// Frees the memory behind `alias`, which would otherwise stay until every view of its piece has
+/// gone. This needs no new mapping, so it works when those have run out.
 ///
 /// # Safety
 ///
@@ -159,20 +208,28 @@ unsafe fn remove(alias: Span) -> Result<(), PlatformError> {
 
 // SAFETY: both views are shared mappings of the same memory.
 unsafe impl SecondView for Os {
-    type File = ();
+    type File = LastPieces;
 
-    fn create_file(&self) -> Result<(), PlatformError> {
-        translator::examine()
+    fn create_file(&self) -> Result<LastPieces, PlatformError> {
+        translator::examine().map(|()| LastPieces::default())
     }
 
-    unsafe fn map_views(&self, (): &mut (), views: Views) -> Result<(), PlatformError> {
-        // SAFETY: the caller's promise.
-        Pair::all_of(views).try_for_each(|pair| unsafe { pair.map() })
+    unsafe fn map_views(&self, file: &mut LastPieces, views: Views) -> Result<(), PlatformError> {
+        let slot = &mut file.0[usize::from(views.access.contains(Access::EXECUTE))];
+        let mut rest = Pair::of(views);
+        while !rest.main.is_empty() {
+            // SAFETY: the caller's promise. A piece is forgotten when its last view is unmapped,
+            // which includes after a failure here.
+            let piece = unsafe { rest.map_some(slot.take()) }?;
+            rest = rest.split_at(piece.last.len()).1;
+            *slot = Some(piece);
+        }
+        Ok(())
     }
 
-    unsafe fn move_views(&self, (): &mut (), views: Views) -> Result<(), PlatformError> {
+    unsafe fn move_views(&self, _: &mut LastPieces, views: Views) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        Pair::all_of(views).try_for_each(|pair| unsafe { pair.unshare() })
+        unsafe { Pair::of(views).unshare() }
     }
 
     #[inline]
@@ -181,12 +238,20 @@ unsafe impl SecondView for Os {
         unsafe { translator::report_write_through_alias(main) }
     }
 
-    unsafe fn unmap_views(&self, file: Option<&mut ()>, views: Views) -> Result<(), PlatformError> {
+    unsafe fn unmap_views(
+        &self,
+        file: Option<&mut LastPieces>,
+        views: Views,
+    ) -> Result<(), PlatformError> {
+        let is_ours_alone = file.is_some();
+        for slot in file.into_iter().flat_map(|file| &mut file.0) {
+            slot.take_if(|piece| piece.last.overlaps(views.main));
+        }
         // SAFETY: the caller's promise, which with a file is that no other process has a view.
         // The main view goes first, since a neighbour's caller that read it would fault a page in.
         unsafe {
             let unmapped = self.discard_to_zeros(views.main);
-            let removed = file.map_or(Ok(()), |()| remove(views.alias));
+            let removed = if is_ours_alone { remove(views.alias) } else { Ok(()) };
             unmapped.and(removed).and(self.discard(views.alias))
         }
     }
