@@ -15,6 +15,10 @@ use crate::os::Descriptor;
 /// How soon a call is looked at again when a look cannot tell how much it has used.
 const SECOND_LOOK: Duration = Duration::from_millis(10);
 
+/// A loop that yields on a busy host does little but wait for a CPU. So a call may take at most this
+/// many times the limit, for each call that has run beside it and for itself.
+const MOST_SLOWDOWN: u32 = 4;
+
 /// A thread that runs calls.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Worker {
@@ -66,6 +70,8 @@ struct Account {
     /// The worker's waits that came before the call.
     waited_before: Duration,
     last_look: Option<Look>,
+    /// The most calls that were seen running at once.
+    most_calls: u32,
 }
 
 impl Account {
@@ -74,11 +80,12 @@ impl Account {
     fn open(start: Instant, earlier: Option<Look>, look: Look) -> Self {
         let known = earlier.map_or(Duration::ZERO, |earlier| earlier.waited);
         let waited_before = known.max(look.waited.saturating_sub(look.at - start));
-        Self { start, safe_age: Duration::ZERO, waited_before, last_look: None }
+        Self { start, safe_age: Duration::ZERO, waited_before, last_look: None, most_calls: 1 }
     }
 
     /// Returns whether the call has surely used all of `limit`.
-    fn update(&mut self, look: Look, limit: Duration) -> bool {
+    fn update(&mut self, look: Look, limit: Duration, calls: u32) -> bool {
+        self.most_calls = self.most_calls.max(calls);
         let waited = look.waited.saturating_sub(self.waited_before);
         let used_by = |moment: Instant| (moment - self.start).saturating_sub(waited);
         // A runnable thread may be in a wait that is not counted yet. If it has run since the last
@@ -90,7 +97,8 @@ impl Account {
         };
         let left = limit.checked_sub(used_by(look.at)).unwrap_or(SECOND_LOOK);
         self.safe_age = (look.at - self.start).saturating_add(left);
-        used_by(counted_until) >= limit
+        let oldest = limit.saturating_mul(MOST_SLOWDOWN.saturating_mul(self.most_calls));
+        used_by(counted_until) >= limit || look.at - self.start >= oldest
     }
 }
 
@@ -100,11 +108,12 @@ pub(super) struct CallClock(BTreeMap<Worker, Account>);
 
 impl CallClock {
     /// How long the call that `worker` began at `start` surely stays within `limit`, or `None` if
-    /// it has used that up. The call may have ended meanwhile.
+    /// it has used that up. `calls` are running, though this one may have ended meanwhile.
     pub(super) fn time_left(
         &mut self,
         (start, worker): (Instant, Worker),
         limit: Duration,
+        calls: u32,
     ) -> Option<Duration> {
         let account = self.0.get(&worker);
         let safe_age = account.filter(|it| it.start == start).map_or(limit, |it| it.safe_age);
@@ -118,7 +127,8 @@ impl CallClock {
         if account.start != start {
             *account = open();
         }
-        (!account.update(look, limit)).then(|| account.safe_age.saturating_sub(start.elapsed()))
+        (!account.update(look, limit, calls))
+            .then(|| account.safe_age.saturating_sub(start.elapsed()))
     }
 }
 
@@ -134,6 +144,22 @@ mod tests {
         Running,
         Waiting,
         Asleep,
+    }
+
+    #[test]
+    fn a_call_that_only_waits_is_ended_by_how_many_run_beside_it() {
+        let (start, limit) = (Instant::now(), Duration::from_secs(1));
+        let look = |seconds: u32| Look {
+            at: start + limit * seconds,
+            is_runnable: true,
+            ran: Duration::from_micros(seconds.into()),
+            waited: limit * seconds,
+        };
+        let ends = [1, 10].map(|calls| {
+            let mut account = Account::open(start, None, look(1));
+            (1..100).find(|&seconds| account.update(look(seconds), limit, calls))
+        });
+        assert_eq!(ends, [Some(4), Some(40)]);
     }
 
     proptest! {
@@ -166,7 +192,7 @@ mod tests {
                 }
                 if look.at - start >= account.as_ref().map_or(LIMIT, |it| it.safe_age) {
                     let account = account.get_or_insert(Account::open(start, None, look));
-                    if account.update(look, LIMIT) {
+                    if account.update(look, LIMIT, u32::MAX) {
                         break;
                     }
                 }

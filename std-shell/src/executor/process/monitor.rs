@@ -176,14 +176,14 @@ impl Monitor {
 
     fn enforce_call_timeout(&self, limit: Duration, clock: &mut CallClock) -> Duration {
         // Of the calls that are younger than the limit, only the oldest matters.
-        let calls: Vec<_> = {
+        let (calls, running): (Vec<_>, _) = {
             let (state, now) = (lock(&self.state), Instant::now());
             let old = state.calls.iter().take_while(|(start, _)| now - *start >= limit).count();
-            state.calls.iter().take(old + 1).copied().collect()
+            (state.calls.iter().take(old + 1).copied().collect(), state.calls.len() as u32)
         };
         let (began, mut soonest) = (Instant::now(), limit);
         for call in calls {
-            let time_left = clock.time_left(call, limit);
+            let time_left = clock.time_left(call, limit, running);
             if time_left.is_none() && lock(&self.state).calls.contains(&call) {
                 self.end_runaway(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
                     signals::stop_worker(call.1.thread, Deadline::after(REPORT_TIME / 8))
