@@ -7,6 +7,8 @@ use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
+use intrusive_collections::UnsafeRef;
+
 use crate::platform::{Platform, PlatformError, records};
 
 /// `Box`, on the core's allocator.
@@ -44,9 +46,28 @@ impl<T, P: Platform> Boxed<T, P> {
 
     /// # Safety
     ///
-    /// `value` came from [`into_raw`](Self::into_raw) of a box on `platform`, and has no other user.
+    /// `value` came from [`into_raw`](Self::into_raw) of a box on `platform`, and has no other
+    /// user.
     pub(crate) unsafe fn from_raw(value: NonNull<T>, platform: P) -> Self {
         Self { value, platform, owns: PhantomData }
+    }
+
+    /// Gives up the box, for an intrusive list to link the value.
+    pub(crate) fn into_unsafe_ref(self) -> UnsafeRef<T> {
+        // SAFETY: the value stays in place until `from_unsafe_ref`, whose caller has the only
+        // pointer.
+        unsafe { UnsafeRef::from_raw(self.into_raw().as_ptr()) }
+    }
+
+    /// # Safety
+    ///
+    /// `value` came from [`into_unsafe_ref`](Self::into_unsafe_ref) of a box on `platform`, and has
+    /// no other user.
+    pub(crate) unsafe fn from_unsafe_ref(value: UnsafeRef<T>, platform: &P) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Self::from_raw(NonNull::new_unchecked(UnsafeRef::into_raw(value)), platform.clone())
+        }
     }
 
     /// Turns the box into one of a trait object.

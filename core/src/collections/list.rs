@@ -51,7 +51,7 @@ impl<T, P: Platform> List<T, P> {
             return Ok(());
         }
         let (block, capacity) = (self.items.cast(), &mut self.capacity);
-        // SAFETY: the block is the list's, and this is its shape.
+        // SAFETY: the block is the list's, and was allocated for `capacity` items.
         let block =
             unsafe { grow(&self.platform, block, size_of::<T>(), self.len, capacity, additional) };
         self.items = block?.cast();
@@ -72,7 +72,7 @@ impl<T, P: Platform> List<T, P> {
         Some(unsafe { self.items.add(self.len).read() })
     }
 
-    /// Keeps the items that `keep` approves of, in any order.
+    /// Keeps the items for which `keep` is true. It may reorder them.
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
         for index in (0..self.len).rev() {
             if !keep(&self[index]) {
@@ -145,7 +145,7 @@ impl<P: Platform> List<u8, P> {
         Ok(())
     }
 
-    /// `len` zero bytes that are about to be overwritten. Many take memory only as they are.
+    /// `len` zero bytes that are about to be overwritten. A large block gets its pages only then.
     pub(crate) fn to_fill(platform: &P, len: usize) -> Result<Self, PlatformError> {
         let mut list = Self::new(platform);
         if len > 0 {

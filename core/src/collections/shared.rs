@@ -1,15 +1,16 @@
-//! One value with several owners.
+//! A reference-counted value. `alloc`'s `Arc` needs a global allocator, and cannot report a
+//! failure.
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
 use core::marker::PhantomData;
 use core::ops::Deref;
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::Boxed;
 use crate::platform::{Platform, PlatformError};
+use crate::sync::AtomicUsize;
 
 /// `Arc`, on the core's allocator.
 pub(crate) struct Shared<T, P: Platform>(NonNull<Counted<T, P>>, PhantomData<Counted<T, P>>);
@@ -31,11 +32,6 @@ impl<T, P: Platform> Shared<T, P> {
         Ok(Self(Boxed::new(platform, counted)?.into_raw(), PhantomData))
     }
 
-    /// Whether both own the same value.
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-
     fn counted(&self) -> &Counted<T, P> {
         // SAFETY: this owner is counted.
         unsafe { self.0.as_ref() }
@@ -45,7 +41,7 @@ impl<T, P: Platform> Shared<T, P> {
 impl<T, P: Platform> Clone for Shared<T, P> {
     fn clone(&self) -> Self {
         let owners = self.counted().owners.fetch_add(1, Relaxed);
-        // First, so that a panic takes it off the count again.
+        // The clone is made before the check, so that a panic takes it off the count again.
         let clone = Self(self.0, PhantomData);
         assert!(owners < usize::MAX / 2, "too many handles were leaked");
         clone
@@ -69,7 +65,7 @@ impl<T, P: Platform> Drop for Shared<T, P> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 

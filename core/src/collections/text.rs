@@ -21,7 +21,7 @@ impl<P: Platform> Text<P> {
 
     fn of(platform: &P, message: &dyn fmt::Display) -> Self {
         Self(Boxed::new(platform, heapless::String::new()).ok().map(|mut text| {
-            if write!(Cut(&mut text), "{message}").is_err() {
+            if write!(Truncating(&mut text), "{message}").is_err() {
                 let _ = text.push_str(ELLIPSIS);
             }
             text
@@ -55,9 +55,9 @@ impl<P: Platform> fmt::Debug for Text<P> {
 impl<P: Platform> core::error::Error for Text<P> {}
 
 /// Writes as much as leaves room for the ellipsis, and then fails.
-struct Cut<'a>(&'a mut heapless::String<CAPACITY>);
+struct Truncating<'a>(&'a mut heapless::String<CAPACITY>);
 
-impl Write for Cut<'_> {
+impl Write for Truncating<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         let fits = text.floor_char_boundary(CAPACITY - ELLIPSIS.len() - self.0.len());
         self.0.write_str(&text[..fits])?;

@@ -1,8 +1,9 @@
-//! An ordered map whose entries are allocated ahead.
+//! An AVL tree whose nodes are allocated before they are inserted.
 //!
 //! Inserting a [`Node`] cannot fail and removing one frees nothing, so an operation can take all
-//! the memory that it needs before it changes anything. The tree is AVL-balanced, which bounds
-//! the recursion here to about 30 levels for a million entries.
+//! the memory that it needs before it changes anything. A B-tree could not promise that, since
+//! it allocates when a node splits. Balancing bounds the recursion here to about 30 levels for a
+//! million entries.
 
 use core::cmp::Ordering;
 use core::mem;
@@ -10,7 +11,7 @@ use core::mem;
 use super::Boxed;
 use crate::platform::{Platform, PlatformError};
 
-type Link<K, V, P> = Option<Node<K, V, P>>;
+type Subtree<K, V, P> = Option<Node<K, V, P>>;
 
 const LOWER: usize = 0;
 const HIGHER: usize = 1;
@@ -18,10 +19,11 @@ const HIGHER: usize = 1;
 /// An entry that is in no tree.
 pub(crate) struct Node<K, V, P: Platform>(Boxed<Entry<K, V, P>, P>);
 
-/// With the value last, and no code below that drops one, trees of all values share their code.
+/// The value comes last, and no function here drops one. So the compiler can merge the code for
+/// trees that differ only in their values, which keeps a board's image small.
 #[repr(C)]
 struct Entry<K, V, P: Platform> {
-    children: [Link<K, V, P>; 2],
+    children: [Subtree<K, V, P>; 2],
     height: u8,
     key: K,
     value: V,
@@ -53,7 +55,7 @@ impl<K: Copy, V, P: Platform> Node<K, V, P> {
         self.0.children[side].as_ref().map_or(0, |child| child.0.height)
     }
 
-    fn measure(&mut self) {
+    fn update_height(&mut self) {
         self.0.height = 1 + self.height_of(LOWER).max(self.height_of(HIGHER));
     }
 
@@ -61,16 +63,16 @@ impl<K: Copy, V, P: Platform> Node<K, V, P> {
     fn rotate(&mut self, side: usize) {
         let Some(mut other) = self.0.children[side].take() else { return };
         mem::swap(&mut self.0.children[side], &mut other.0.children[1 - side]);
-        self.measure();
+        self.update_height();
         mem::swap(self, &mut other);
-        fill(&mut self.0.children[1 - side], Some(other));
-        self.measure();
+        attach(&mut self.0.children[1 - side], Some(other));
+        self.update_height();
     }
 
     fn balance(&mut self) {
         let tall = usize::from(self.height_of(HIGHER) > self.height_of(LOWER));
         if self.height_of(tall) - self.height_of(1 - tall) < 2 {
-            return self.measure();
+            return self.update_height();
         }
         if let Some(child) = &mut self.0.children[tall]
             && child.height_of(1 - tall) > child.height_of(tall)
@@ -81,13 +83,13 @@ impl<K: Copy, V, P: Platform> Node<K, V, P> {
     }
 }
 
-/// Assigns to a link that is empty.
-fn fill<K, V, P: Platform>(link: &mut Link<K, V, P>, with: Link<K, V, P>) {
-    debug_assert!(link.is_none());
-    mem::forget(mem::replace(link, with));
+/// Fills an empty subtree. A plain assignment would bring in the code to drop what was there.
+fn attach<K, V, P: Platform>(subtree: &mut Subtree<K, V, P>, with: Subtree<K, V, P>) {
+    debug_assert!(subtree.is_none());
+    mem::forget(mem::replace(subtree, with));
 }
 
-pub(crate) struct Tree<K, V, P: Platform>(Link<K, V, P>);
+pub(crate) struct Tree<K, V, P: Platform>(Subtree<K, V, P>);
 
 impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
     pub(crate) const fn new() -> Self {
@@ -132,8 +134,8 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
     }
 
     fn nearest(&self, key: K, side: usize) -> Option<(K, &V)> {
-        let (mut link, mut best) = (&self.0, None);
-        while let Some(node) = link {
+        let (mut subtree, mut best) = (&self.0, None);
+        while let Some(node) = subtree {
             let toward_key = match key.cmp(&node.key()) {
                 Ordering::Equal => return Some((key, node.value())),
                 Ordering::Less => LOWER,
@@ -142,20 +144,20 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
             if toward_key != side {
                 best = Some((node.key(), node.value()));
             }
-            link = &node.0.children[toward_key];
+            subtree = &node.0.children[toward_key];
         }
         best
     }
 
-    fn insert_below(link: &mut Link<K, V, P>, node: Node<K, V, P>) {
-        let Some(top) = link else { return fill(link, Some(node)) };
+    fn insert_below(subtree: &mut Subtree<K, V, P>, node: Node<K, V, P>) {
+        let Some(top) = subtree else { return attach(subtree, Some(node)) };
         let side = usize::from(node.key() > top.key());
         Self::insert_below(&mut top.0.children[side], node);
         top.balance();
     }
 
-    fn remove_below(link: &mut Link<K, V, P>, key: K) -> Option<Node<K, V, P>> {
-        let top = link.as_mut()?;
+    fn remove_below(subtree: &mut Subtree<K, V, P>, key: K) -> Option<Node<K, V, P>> {
+        let top = subtree.as_mut()?;
         if key != top.key() {
             let side = usize::from(key > top.key());
             let removed = Self::remove_below(&mut top.0.children[side], key);
@@ -163,29 +165,29 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
             return removed;
         }
         let Some(mut other) = Self::remove_highest(&mut top.0.children[LOWER]) else {
-            return Self::replace_with_child(link, HIGHER);
+            return Self::replace_with_child(subtree, HIGHER);
         };
         mem::swap(&mut top.0.children, &mut other.0.children);
         mem::swap(top, &mut other);
         top.balance();
-        other.measure();
+        other.update_height();
         Some(other)
     }
 
-    fn remove_highest(link: &mut Link<K, V, P>) -> Option<Node<K, V, P>> {
-        let top = link.as_mut()?;
+    fn remove_highest(subtree: &mut Subtree<K, V, P>) -> Option<Node<K, V, P>> {
+        let top = subtree.as_mut()?;
         let Some(highest) = Self::remove_highest(&mut top.0.children[HIGHER]) else {
-            return Self::replace_with_child(link, LOWER);
+            return Self::replace_with_child(subtree, LOWER);
         };
         top.balance();
         Some(highest)
     }
 
-    /// Removes a node that has no child but on `side`.
-    fn replace_with_child(link: &mut Link<K, V, P>, side: usize) -> Option<Node<K, V, P>> {
-        let mut top = link.take()?;
-        fill(link, top.0.children[side].take());
-        top.measure();
+    /// Removes a node whose only child, if it has one, is on `side`.
+    fn replace_with_child(subtree: &mut Subtree<K, V, P>, side: usize) -> Option<Node<K, V, P>> {
+        let mut top = subtree.take()?;
+        attach(subtree, top.0.children[side].take());
+        top.update_height();
         Some(top)
     }
 }
@@ -200,9 +202,9 @@ mod tests {
     use crate::platform::fake::Fake;
     use crate::testing::seeded;
 
-    /// The height below `link`, after checking that every node there is balanced and measured.
-    fn checked_height(link: &Link<u8, usize, Fake>) -> u8 {
-        let Some(node) = link else { return 0 };
+    /// The height below `subtree`, after checking that every node there is balanced and measured.
+    fn checked_height(subtree: &Subtree<u8, usize, Fake>) -> u8 {
+        let Some(node) = subtree else { return 0 };
         let [lower, higher] = node.0.children.each_ref().map(checked_height);
         assert!(lower.abs_diff(higher) < 2);
         assert_eq!(node.0.height, 1 + lower.max(higher));

@@ -1,4 +1,4 @@
-//! Why a runtime says no.
+//! Why a runtime refuses a request.
 
 use super::deopt::ExitError;
 use crate::memory::heap::HeapError;

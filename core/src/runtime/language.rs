@@ -1,20 +1,19 @@
 //! What the runtime asks of the language.
 
-use super::hub::Hooks;
 use super::{Function, Key};
 use crate::platform::RuntimePlatform;
 
 /// The embedder's hooks. None is called under a lock, so each may call back into the runtime.
 ///
-/// Safe code can make any [`Key`] and hand it to the runtime. A language that takes keys for pointers
-/// must keep its runtime, builders and generators from code that it does not trust.
+/// Safe code can make any [`Key`] and hand it to the runtime. A language that takes keys for
+/// pointers must keep its runtime, builders and generators from code that it does not trust.
 ///
-/// A hook's panic reaches whoever called the runtime, which stays fit for use. The rest of that group
-/// of functions leaks, or the rest of that invalidation goes untold.
+/// A hook's panic reaches whoever called the runtime, which can still be used. But the rest of a
+/// group of functions that was being freed is leaked, and the language is not told of the rest of
+/// an invalidation.
 ///
-/// The hooks live until the last handle into the runtime is dropped. So a language that itself keeps
-/// a [`Hold`](super::Hold), an [`Assumption`](super::Assumption) or an
-/// [`EntryCell`](super::EntryCell) must be made to drop it, or the heap is never freed.
+/// The hooks are dropped with the runtime or its last function. So a language that itself keeps a
+/// [`Hold`](super::Hold) makes a cycle of references, and must be made to drop it.
 pub trait Language<P: RuntimePlatform>: Send + Sync + 'static {
     /// Keeps `object` alive until a matching [`release`](Self::release).
     fn retain(&self, _object: Key) {}
@@ -31,21 +30,3 @@ pub trait Language<P: RuntimePlatform>: Send + Sync + 'static {
 
 /// A language with no objects to keep alive.
 impl<P: RuntimePlatform> Language<P> for () {}
-
-impl<P: RuntimePlatform, L: Language<P>> Hooks<Function<P>> for L {
-    fn retain(&self, object: Key) {
-        Language::retain(self, object);
-    }
-
-    fn release(&self, object: Key) {
-        Language::release(self, object);
-    }
-
-    fn invalidated(&self, function: &Function<P>) {
-        Language::invalidated(self, function);
-    }
-
-    fn guard_failed(&self, function: &Function<P>, exit: u32, count: u32) {
-        Language::guard_failed(self, function, exit, count);
-    }
-}

@@ -22,7 +22,7 @@ impl<'a> Listing<'a> {
     }
 }
 
-/// Hears of each function before it can run. The runtime holds no lock meanwhile.
+/// Is told of each function before it can run. The runtime holds no lock meanwhile.
 pub trait Observer: Send + Sync + 'static {
     /// Undoes a registration when it is dropped, which is before the code is freed.
     type Registration: Send + 'static;
@@ -53,34 +53,36 @@ impl Observer for () {
     }
 }
 
-/// Any observer's registration.
+/// Any observer's registration, which is only ever dropped.
 pub(super) type Registration<P> = Boxed<dyn Send, P>;
 
-/// An [`Observer`] whose type need not be known.
-pub(super) trait Registrar<P: Platform>: Send + Sync {
+/// [`Observer`] without its associated type, so that it can be a trait object.
+pub(super) trait DynObserver<P: Platform>: Send + Sync {
     fn reads_unwind_tables(&self) -> bool;
 
     /// # Safety
     ///
     /// As for [`Observer::register`].
-    unsafe fn list(
+    unsafe fn register_boxed(
         &self,
         platform: &P,
-        one: &Listing<'_>,
+        listing: &Listing<'_>,
     ) -> Result<Registration<P>, PlatformError>;
 }
 
-impl<P: Platform, O: Observer> Registrar<P> for O {
+impl<P: Platform, O: Observer> DynObserver<P> for O {
     fn reads_unwind_tables(&self) -> bool {
         self.wants_unwind_tables()
     }
 
-    unsafe fn list(
+    unsafe fn register_boxed(
         &self,
         platform: &P,
-        one: &Listing<'_>,
+        listing: &Listing<'_>,
     ) -> Result<Registration<P>, PlatformError> {
         // SAFETY: the caller's promise, and the closure only coerces.
-        unsafe { Ok(Boxed::new(platform, self.register(one)?)?.unsize::<dyn Send>(|done| done)) }
+        unsafe {
+            Ok(Boxed::new(platform, self.register(listing)?)?.unsize::<dyn Send>(|done| done))
+        }
     }
 }

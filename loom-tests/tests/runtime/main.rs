@@ -12,9 +12,9 @@ use std::sync::atomic::AtomicUsize;
 
 use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::fake::Fake;
-use jitport_core::platform::{Addr, RuntimePlatform};
+use jitport_core::platform::{Addr, PlatformError, RuntimePlatform};
 use jitport_core::runtime::{
-    Builder, CacheKind, EntryCell, Hold, Key, Language, Runtime, RuntimeError,
+    Builder, CacheKind, EntryCell, Hold, Key, Language, Listing, Observer, Runtime, RuntimeError,
 };
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicBool;
@@ -26,7 +26,11 @@ use platform::Modelled;
 std::thread_local! {
     /// loom runs all the threads of a model on one of the host's.
     static GENERATION: Cell<u32> = const { Cell::new(0) };
+    static TOKEN: Cell<usize> = const { Cell::new(SURVIVOR) };
 }
+
+/// The token of the thread that forks.
+const SURVIVOR: usize = 1;
 
 // SAFETY: a model pretends to fork only while it has one thread.
 unsafe impl RuntimePlatform for Modelled {
@@ -36,6 +40,14 @@ unsafe impl RuntimePlatform for Modelled {
 
     fn generation(&self) -> u32 {
         GENERATION.get()
+    }
+
+    fn thread_token(&self) -> usize {
+        TOKEN.get()
+    }
+
+    fn token_was_left_behind(&self, token: usize, _: u32) -> bool {
+        token != SURVIVOR
     }
 }
 
@@ -108,20 +120,22 @@ impl Scene {
     }
 }
 
-/// Each side of a race has a turn at going first, since loom overlooks a reader's race with a writer
-/// that loads before it stores.
-fn model(story: fn(&Scene)) {
+fn small_heap() -> Heap<Modelled> {
+    Heap::on(&Modelled::new(Fake::with_page_size(256)), HeapOptions::new().size(2048)).unwrap()
+}
+
+/// Each side of a race has a turn at going first, since loom overlooks a reader's race with a
+/// writer that loads before it stores.
+fn model(scenario: fn(&Scene)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = builder.preemption_bound.or(Some(3));
     builder.max_branches = 10_000;
     for is_swapped in [false, true] {
         let play = move || {
-            let platform = Modelled::new(Fake::with_page_size(256));
-            let heap = Heap::on(&platform, HeapOptions::new().size(2048)).unwrap();
             let object = OneObject(Arc::new((UnsafeCell::new(true), AtomicUsize::new(0))));
-            let runtime = Runtime::new(heap, object.clone()).unwrap();
+            let runtime = Runtime::new(small_heap(), object.clone()).unwrap();
             let cell = runtime.entry_cell(FALLBACK).unwrap();
-            story(&Scene { object, cell, runtime, is_swapped });
+            scenario(&Scene { object, cell, runtime, is_swapped });
         };
         builder.check(move || beside(|| (), play));
     }
@@ -161,7 +175,7 @@ fn no_valid_function_is_left_with_a_fact_that_was_invalidated() {
     });
 }
 
-/// Without either fence of the epochs, or the releasing store of a thread that leaves.
+/// Without either fence of the epochs, or the releasing store of a thread that unpins.
 #[test]
 fn a_thread_that_loads_an_entry_can_run_it() {
     model(|scene| {
@@ -182,7 +196,8 @@ fn a_thread_that_loads_an_entry_can_run_it() {
     });
 }
 
-/// Without the second advance of the phase, or the releasing count of a look-up that ends.
+/// Without the second advance of the phase, either fence of the readers, or the releasing store
+/// that frees a slot.
 #[test]
 fn a_look_up_can_read_what_it_finds() {
     model(|scene| {
@@ -196,18 +211,18 @@ fn a_look_up_can_read_what_it_finds() {
     });
 }
 
-/// If taking a counter over from the parent could wipe out a look-up of the child.
+/// Without the releasing count of a look-up that found no slot. The models have one slot, which a
+/// thread that the fork left behind has taken.
 #[test]
-fn the_first_look_ups_after_a_fork_can_read_what_they_find() {
+fn a_look_up_that_is_counted_can_read_what_it_finds() {
     model(|scene| {
         let entry = scene.publish_with_object().code().start();
         scene.cell.function().unwrap().retire();
+        TOKEN.set(SURVIVOR + 1);
         std::mem::forget(scene.runtime.lookup());
+        TOKEN.set(SURVIVOR);
         GENERATION.set(GENERATION.get() + 1);
-        let reclaim = || {
-            drop(scene.runtime.lookup());
-            scene.runtime.reclaim()
-        };
+        let reclaim = || scene.runtime.reclaim();
         scene.race(reclaim, || {
             assert!(scene.runtime.lookup().at(entry).is_none_or(|_| scene.object.is_alive()));
         });
@@ -215,7 +230,80 @@ fn the_first_look_ups_after_a_fork_can_read_what_they_find() {
     });
 }
 
-/// Without the doomed count, or the new stamp of a last hold.
+/// Without the releasing store that clears a slot's token, or the acquiring load of it.
+#[test]
+fn a_look_up_from_before_a_fork_can_read_what_it_found() {
+    model(|scene| {
+        let entry = scene.publish_with_object().code().start();
+        let lookup = scene.runtime.lookup();
+        lookup.at(entry).unwrap().function().retire();
+        GENERATION.set(GENERATION.get() + 1);
+        let reclaim = || scene.runtime.reclaim();
+        scene.race(reclaim, || {
+            assert!(scene.object.is_alive());
+            drop(lookup);
+        });
+        scene.assert_all_is_reclaimed();
+    });
+}
+
+/// Without the acquiring and releasing count of a language's users.
+#[test]
+fn a_language_is_dropped_after_its_last_hook_has_run() {
+    struct Dropped(OneObject);
+    impl Language<Modelled> for Dropped {
+        fn release(&self, _: Key) {
+            assert!(self.0.is_alive());
+        }
+    }
+    impl Drop for Dropped {
+        fn drop(&mut self) {
+            self.0.release(OBJECT);
+        }
+    }
+    model(|scene| {
+        scene.object.retain(OBJECT);
+        let runtime = Runtime::new(small_heap(), Dropped(scene.object.clone())).unwrap();
+        let builder = runtime.builder("").unwrap();
+        let function = builder.publish(runtime.heap().publish(&[7]).unwrap()).unwrap();
+        runtime.reference(OBJECT).unwrap();
+        scene.race(|| drop(runtime), || drop(function));
+        assert!(!scene.object.is_alive());
+    });
+}
+
+/// Without the acquiring and releasing count of a handle's owners. The observer is dropped with the
+/// last handle into its runtime.
+#[test]
+fn what_handles_share_is_dropped_after_the_last_use_of_it() {
+    struct Dropped(OneObject);
+    impl Observer for Dropped {
+        type Registration = ();
+
+        unsafe fn register(&self, _: &Listing<'_>) -> Result<(), PlatformError> {
+            Ok(())
+        }
+    }
+    impl Drop for Dropped {
+        fn drop(&mut self) {
+            self.0.release(OBJECT);
+        }
+    }
+    model(|scene| {
+        scene.object.retain(OBJECT);
+        let runtime = Runtime::observed(small_heap(), (), Dropped(scene.object.clone())).unwrap();
+        let (one, other) = runtime.assumption().map(|one| (one.clone(), one)).unwrap();
+        drop(runtime);
+        let use_and_drop = || {
+            assert!(scene.object.is_alive());
+            drop(other);
+        };
+        scene.race(|| drop(one), use_and_drop);
+        assert!(!scene.object.is_alive());
+    });
+}
+
+/// Without the dead count, or the new epoch that a last hold gives its group.
 #[test]
 fn a_hold_from_a_look_up_is_as_good_as_any() {
     model(|scene| {
@@ -232,7 +320,7 @@ fn a_hold_from_a_look_up_is_as_good_as_any() {
     });
 }
 
-/// Without the count of visitors, or the new stamp of a group whose turn came during a visit.
+/// Without the count of visitors, or the new epoch of a group whose old one expired during a visit.
 #[test]
 fn a_visitor_can_read_what_it_visits() {
     model(|scene| {
@@ -310,8 +398,8 @@ fn a_new_global_cell_ends_with_the_value_that_was_assigned_meanwhile() {
     });
 }
 
-/// Whoever finds a word written must see what came before. The models that use this fail without that
-/// word's releasing store or acquiring load.
+/// Whoever finds a word written must see what came before. The models that use this fail without
+/// that word's releasing store or acquiring load.
 fn hand_over(scene: &Scene, write: impl FnOnce(), is_written: impl FnOnce() -> bool) {
     let is_ready = AtomicBool::new(false);
     let write = || (is_ready.store(true, Relaxed), write());

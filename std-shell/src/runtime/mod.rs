@@ -31,7 +31,7 @@
 //!
 //! The methods of each alias are those of the type in [`jitport_core::runtime`] that it names.
 
-mod tickets;
+mod threads;
 
 use std::ops::Deref;
 
@@ -75,7 +75,7 @@ pub type Profile<'profiles> = runtime::Profile<'profiles, Os>;
 /// Type profiles, by function and bytecode offset.
 pub type Profiles = runtime::Profiles<Os>;
 
-// Users keep millions, and the next class of records is twice as large.
+// Users keep millions of functions, and the allocator's next size class is twice as large.
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Function>() <= 256);
 
@@ -96,7 +96,7 @@ impl Runtime {
         runtime::Runtime::new(heap, language).map(Self)
     }
 
-    /// Like [`with_heap`](Self::with_heap), and `observer` hears of every function. On Linux that
+    /// Like [`with_heap`](Self::with_heap), and `observer` is told of every function. On Linux that
     /// is usually [`Tools`](crate::tools::Tools).
     pub fn observed(
         heap: CodeHeap,
@@ -110,10 +110,10 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// Only a thread's first call can fail, for want of memory.
+    /// Only a thread's first call can fail, if memory is short.
     #[inline(always)]
     pub fn enter(&self) -> Result<Guard<'_>, RuntimeError> {
-        tickets::enter(&self.0)
+        threads::enter(&self.0)
     }
 }
 

@@ -3,18 +3,18 @@
 #![allow(unsafe_code, reason = "runs the code that it publishes")]
 
 mod capture;
+mod fork;
 mod generated;
 mod guard;
 mod object;
-mod profiles;
 mod program;
 mod rig;
 
 fn main() -> std::process::ExitCode {
     jitport_tests::harness::run([
         capture::tests(),
+        fork::tests(),
         generated::tests(),
         guard::tests(),
-        profiles::tests(),
     ])
 }

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::tables::{
-    Description, Mark, NO_VALUE, PackedExit, PackedFrame, Run, Tables, next_index,
+    Checkpoint, Description, NO_VALUE, PackedExit, PackedFrame, Run, Tables, next_index,
 };
 use super::{Epilogue, ExitError, LiveValue, Location, Operands, Ownership, Representation};
 use crate::platform::Platform;
@@ -21,8 +21,8 @@ use crate::runtime::FrameState;
 #[must_use = "the exit is added only by `finish`"]
 pub struct ExitDraft<'exits, P: Platform> {
     tables: &'exits mut Tables<P>,
-    /// What is dropped with the draft comes after this.
-    kept: Mark,
+    /// Dropping the draft rolls the tables back to this.
+    committed: Checkpoint,
     exit: Description,
     epilogue: Option<Epilogue>,
 }
@@ -38,7 +38,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
             epilogue: None,
             guilty: NO_VALUE,
         };
-        Ok(Self { kept: tables.mark(), tables, exit, epilogue: None })
+        Ok(Self { committed: tables.checkpoint(), tables, exit, epilogue: None })
     }
 
     /// Adds a live value, and returns its number.
@@ -54,7 +54,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
     ) -> Result<u16, ExitError> {
         let value = LiveValue { location, representation, ownership, uses: 0 };
         value.check()?;
-        let values = self.exit.values.longer("values in an exit")?;
+        let values = self.exit.values.grown("values in an exit")?;
         self.tables.push_value(value)?;
         if let Location::Stored(offset) = location {
             self.exit.stored_len = self.exit.stored_len.max(offset + representation.size() as u32);
@@ -125,7 +125,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
             let first = Run::after(&draft.tables.slots, "slots in a function")?;
             let locals = draft.push_slots(first, locals)?;
             let slots = draft.push_slots(locals, stack)?;
-            draft.exit.frames = draft.exit.frames.longer("frames in an exit")?;
+            draft.exit.frames = draft.exit.frames.grown("frames in an exit")?;
             let frame = PackedFrame { bytecode_offset, slots, locals: locals.len, state };
             Ok(draft.tables.frames.push(frame)?)
         })
@@ -167,7 +167,8 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
         self.count_uses()?;
         self.tables.exits.reserve(1)?;
         self.tables.by_return.reserve(self.exit.return_offset.iter().len())?;
-        self.exit.epilogue = self.epilogue.take().map(|new| self.share(new)).transpose()?;
+        self.exit.epilogue =
+            self.epilogue.take().map(|new| self.intern_epilogue(new)).transpose()?;
 
         if let Some(offset) = self.exit.return_offset {
             let (Ok(position) | Err(position)) = self.tables.search(offset);
@@ -175,7 +176,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
             self.tables.by_return[position..].rotate_right(1);
         }
         self.tables.exits.push(PackedExit::new(self.exit))?;
-        self.kept = self.tables.mark();
+        self.committed = self.tables.checkpoint();
         Ok(index)
     }
 
@@ -192,7 +193,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
         slots.into_iter().try_fold(before, |run, slot| {
             let slot = slot.map_or(Ok(NO_VALUE), |index| self.existing(index))?;
             self.tables.slots.push(slot)?;
-            run.longer("slots in a frame")
+            run.grown("slots in a frame")
         })
     }
 
@@ -209,8 +210,9 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
         Ok(())
     }
 
-    /// The index of `epilogue`. Most functions have one for all their exits.
-    fn share(&mut self, epilogue: Epilogue) -> Result<u16, ExitError> {
+    /// The index of `epilogue`, which is added unless an equal one is there. Most functions have
+    /// one for all their exits.
+    fn intern_epilogue(&mut self, epilogue: Epilogue) -> Result<u16, ExitError> {
         let known = &mut self.tables.epilogues;
         let position = known.iter().rposition(|other| *other == epilogue);
         let index = u16::try_from(position.unwrap_or(known.len()))
@@ -225,9 +227,9 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
         &mut self,
         step: impl FnOnce(&mut Self) -> Result<(), ExitError>,
     ) -> Result<(), ExitError> {
-        let (mark, exit) = (self.tables.mark(), self.exit);
+        let (checkpoint, exit) = (self.tables.checkpoint(), self.exit);
         step(self).inspect_err(|_| {
-            self.tables.roll_back(mark);
+            self.tables.roll_back(checkpoint);
             self.exit = exit;
         })
     }
@@ -235,7 +237,7 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
 
 impl<P: Platform> Drop for ExitDraft<'_, P> {
     fn drop(&mut self) {
-        self.tables.roll_back(self.kept);
+        self.tables.roll_back(self.committed);
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Epilogue {
     /// The caller's stack pointer is this far from where this register points.
     caller_stack: (Register, i32),
     return_address: i16,
-    /// By the register's rank. Zero, which is outside the frame, means that it was not saved.
+    /// By [`Register::ordinal`]. Zero, which is outside the frame, means that it was not saved.
     saved: [i16; Register::COUNT],
 }
 
@@ -57,7 +57,7 @@ impl Epilogue {
     ///
     /// [`ExitError::SavedOutsideFrame`].
     pub fn restoring(mut self, register: Register, offset: i32) -> Result<Self, ExitError> {
-        self.saved[register.rank()] = in_frame(offset.into())?;
+        self.saved[register.ordinal()] = in_frame(offset.into())?;
         Ok(self)
     }
 
@@ -120,7 +120,7 @@ impl Epilogue {
             match *rule {
                 RegisterRule::Undefined | RegisterRule::SameValue | RegisterRule::Constant(0) => {}
                 RegisterRule::Offset(at) => {
-                    epilogue.saved[captured(register.0)?.rank()] = in_frame(at)?;
+                    epilogue.saved[captured(register.0)?.ordinal()] = in_frame(at)?;
                 }
                 RegisterRule::Constant(_) => return Err(unusable("the return address is signed")),
                 _ => return Err(unusable("a register is saved elsewhere than on the stack")),

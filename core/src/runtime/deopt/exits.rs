@@ -9,7 +9,7 @@ use crate::collections::Boxed;
 use crate::platform::Platform;
 use crate::runtime::{FrameState, Key, TypeCounts};
 
-/// The places at which one function's code can give up, and what is live at each.
+/// The places at which one function's code can deoptimize, and what is live at each.
 ///
 /// Once shared, only the counts change, and nothing takes a lock or allocates.
 pub struct Exits<P: Platform> {
@@ -153,6 +153,7 @@ impl<'exits, P: Platform> Exit<'exits, P> {
     ) -> Result<(), ReadError> {
         let counted = || self.values().filter(|value| value.ownership != Ownership::Uncounted);
         counted().try_for_each(|value| value.read(machine).map(drop))?;
+        // For each object, the references that the code owned minus those that the frames need.
         let surpluses = || {
             counted().filter_map(|value| {
                 let Ok(Value::Object(Some(key))) = value.read(machine) else { return None };

@@ -1,6 +1,6 @@
-//! Leaving compiled code for the interpreter.
+//! Deoptimization: leaving compiled code for the interpreter.
 //!
-//! A compiler describes each place at which its code can give up, in [`Exits`]. When a guard
+//! A compiler describes each place at which its code can do so, in [`Exits`]. When a check
 //! fails, a handler finds the [`Exit`], reads its values from a [`Machine`], and builds the
 //! language's own frames from them.
 

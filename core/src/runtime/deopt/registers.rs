@@ -78,8 +78,8 @@ impl Register {
         (self.0 % PER_KIND) as usize
     }
 
-    /// Its rank among [`all`](Self::all).
-    pub(super) const fn rank(self) -> usize {
+    /// Its position in [`all`](Self::all).
+    pub(super) const fn ordinal(self) -> usize {
         self.0 as usize
     }
 

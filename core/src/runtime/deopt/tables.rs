@@ -6,7 +6,7 @@ use super::{Epilogue, ExitError, LiveValue, Location, Ownership, Register, Repre
 use crate::collections::List;
 use crate::platform::Platform;
 use crate::runtime::FrameState;
-use crate::runtime::profile::tally::{Counters, ROWS, Tally};
+use crate::runtime::profile::histogram::{Counters, Histogram, ROWS};
 use crate::sync::{AtomicU32, AtomicUsize};
 
 /// In place of a value's index: an empty slot, or no guilty value.
@@ -25,7 +25,7 @@ pub(super) struct Tables<P: Platform> {
     pub(super) by_return: List<(u32, u32), P>,
 }
 
-/// A stretch of one of the arrays.
+/// A range of one of the arrays, in fewer bytes than a `Range`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Run {
     pub(super) start: u32,
@@ -43,7 +43,7 @@ impl Run {
     }
 
     /// The run with one more of `what`.
-    pub(super) fn longer(self, what: &'static str) -> Result<Self, ExitError> {
+    pub(super) fn grown(self, what: &'static str) -> Result<Self, ExitError> {
         let too_many = ExitError::TooMany { what, limit: u16::MAX.into() };
         Ok(Self { len: self.len.checked_add(1).ok_or(too_many)?, ..self })
     }
@@ -56,6 +56,7 @@ pub(super) fn next_index<T>(array: &[T], what: &'static str) -> Result<u32, Exit
     index.ok_or(ExitError::TooMany { what, limit: LIMIT })
 }
 
+/// What the compiler says of an exit, which never changes afterwards.
 #[derive(Clone, Copy)]
 pub(super) struct Description {
     pub(super) reason: u32,
@@ -80,8 +81,8 @@ impl PackedExit {
         Self { description, failures, counters, offenders }
     }
 
-    pub(super) fn offenders(&self) -> Tally<'_> {
-        Tally::new(&self.counters, &self.offenders)
+    pub(super) fn offenders(&self) -> Histogram<'_> {
+        Histogram::new(&self.counters, &self.offenders)
     }
 }
 
@@ -178,12 +179,12 @@ impl<P: Platform> Tables<P> {
         self.by_return.binary_search_by_key(&offset, |&(offset, _)| offset)
     }
 
-    pub(super) fn mark(&self) -> Mark {
-        Mark([self.frames.len(), self.slots.len(), self.values.len(), self.constants.len()])
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        Checkpoint([self.frames.len(), self.slots.len(), self.values.len(), self.constants.len()])
     }
 
-    /// Drops the frames and values that came after `mark`.
-    pub(super) fn roll_back(&mut self, Mark([frames, slots, values, constants]): Mark) {
+    /// Drops the frames and values that came after `checkpoint`.
+    pub(super) fn roll_back(&mut self, Checkpoint([frames, slots, values, constants]): Checkpoint) {
         self.frames.truncate(frames);
         self.slots.truncate(slots);
         self.values.truncate(values);
@@ -191,5 +192,6 @@ impl<P: Platform> Tables<P> {
     }
 }
 
+/// The lengths of the arrays at one moment, to [roll back](Tables::roll_back) to.
 #[derive(Clone, Copy)]
-pub(super) struct Mark([usize; 4]);
+pub(super) struct Checkpoint([usize; 4]);

@@ -52,13 +52,13 @@ impl LiveValue {
     /// Reads the value from stopped code.
     pub fn read(&self, machine: &(impl Machine + ?Sized)) -> Result<Value, ReadError> {
         let size = self.representation.size();
-        let beside = |base, offset: i32| {
+        let base_plus = |base, offset: i32| {
             read_register(machine, base).map(|base| (base as u64).wrapping_add(offset as u64))
         };
         Ok(self.representation.decode(match self.location {
             Location::Register(register) => read_register(machine, register)?,
-            Location::Stack(base, offset) => read_memory(machine, beside(base, offset)?, size)?,
-            Location::Address(base, offset) => beside(base, offset)?.into(),
+            Location::Stack(base, offset) => read_memory(machine, base_plus(base, offset)?, size)?,
+            Location::Address(base, offset) => base_plus(base, offset)?.into(),
             Location::Stored(offset) => read_stored(machine, offset, size)?,
             Location::Constant(bits) => bits.into(),
             Location::Dead => return Ok(Value::Dead),

@@ -1,19 +1,23 @@
 //! The types that a language sees at each bytecode offset.
+//!
+//! A *place* is a function and a bytecode offset. Each has a [`site`], which holds its
+//! [`histogram`]. [`site_map`] finds a site without a lock, and [`table`] makes and forgets them
+//! under one.
 
-mod directory;
-mod ledger;
+pub(super) mod histogram;
 mod site;
-pub(super) mod tally;
+mod site_map;
+mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 use core::fmt;
 
-use directory::Directory;
-use ledger::Ledger;
+use histogram::MAX_ARITY;
+pub use histogram::TypeCounts;
 use site::Site;
-use tally::MAX_ARITY;
-pub use tally::TypeCounts;
+use site_map::SiteMap;
+use table::ProfileTable;
 
 use super::Key;
 use crate::platform::{Addr, Lanes, Lock, Platform, PlatformError};
@@ -56,8 +60,8 @@ pub enum ProfileError {
 /// Keys are weak: none is retained, so [`forget`](Self::forget) each before its object goes.
 /// Finding a profile, reading it, and recording a type that it already names take no lock.
 pub struct Profiles<P: Platform> {
-    directory: Directory<P>,
-    ledger: P::Lock<Ledger<P>>,
+    site_map: SiteMap<P>,
+    table: P::Lock<ProfileTable<P>>,
     keep: Keep,
     platform: P,
 }
@@ -65,23 +69,23 @@ pub struct Profiles<P: Platform> {
 impl<P: Platform + Lanes> Profiles<P> {
     /// No profiles yet. This allocates nothing.
     pub fn new(platform: &P, keep: Keep) -> Self {
-        let (directory, tables) = Directory::new(platform);
-        let ledger = Lock::new(Ledger::new(platform, tables));
-        Self { directory, ledger, keep, platform: platform.clone() }
+        let (site_map, tables) = SiteMap::new(platform);
+        let table = Lock::new(ProfileTable::new(platform, tables));
+        Self { site_map, table, keep, platform: platform.clone() }
     }
 
     /// The profile at `offset` in `function`, if it has been made.
     pub fn get(&self, function: Key, offset: u32) -> Option<Profile<'_, P>> {
-        let (site, generation) = self.directory.find((function, offset))?;
-        Some(Profile { profiles: self, site, generation })
+        let (site, version) = self.site_map.find((function, offset))?;
+        Some(Profile { profiles: self, site, version })
     }
 
     /// The profile at `offset` in `function`, for tuples of `arity` types. It is made if need be.
     ///
     /// # Errors
     ///
-    /// [`ProfileError::Arity`] unless `arity` is 1 to 16, [`ProfileError::OtherArity`], or a want
-    /// of memory.
+    /// [`ProfileError::Arity`] unless `arity` is 1 to 16, [`ProfileError::OtherArity`], or
+    /// [`ProfileError::Platform`] if memory is short.
     pub fn at(
         &self,
         function: Key,
@@ -91,13 +95,14 @@ impl<P: Platform + Lanes> Profiles<P> {
         if !(1..=MAX_ARITY).contains(&arity) {
             return Err(ProfileError::Arity(arity));
         }
-        let find_or_add =
-            |ledger: &mut Ledger<P>| match self.get(function, offset) {
-                Some(profile) => Ok(profile),
-                None => ledger
-                    .add(&self.directory, (function, offset), arity)
-                    .map(|site| Profile { profiles: self, site, generation: site.generation() }),
-            };
+        let find_or_add = |table: &mut ProfileTable<P>| match self.get(function, offset) {
+            Some(profile) => Ok(profile),
+            None => table.add(&self.site_map, (function, offset), arity).map(|site| Profile {
+                profiles: self,
+                site,
+                version: site.version(),
+            }),
+        };
         let found = self.get(function, offset);
         let profile = found.map_or_else(|| self.locked(find_or_add), Ok)?;
         match profile.arity() {
@@ -109,12 +114,12 @@ impl<P: Platform + Lanes> Profiles<P> {
     /// Drops the profiles of the function `key`, and turns the hits of every tuple that has the
     /// type `key` into overflow. It allocates nothing, and visits only those profiles.
     pub fn forget(&self, key: Key) {
-        self.locked(|ledger| ledger.forget(key));
+        self.locked(|table| table.forget(key));
     }
 
     /// How many profiles there are.
     pub fn len(&self) -> usize {
-        self.locked(|ledger| ledger.len())
+        self.locked(|table| table.len())
     }
 
     /// Whether there are none.
@@ -122,9 +127,9 @@ impl<P: Platform + Lanes> Profiles<P> {
         self.len() == 0
     }
 
-    /// A child of `fork` never finds the lock held, since no fork happens inside `enter`.
-    fn locked<R>(&self, change: impl FnOnce(&mut Ledger<P>) -> R) -> R {
-        self.platform.enter(|_| self.ledger.with(change))
+    /// A fork waits for `enter` to return, so a child never finds the lock held.
+    fn locked<R>(&self, change: impl FnOnce(&mut ProfileTable<P>) -> R) -> R {
+        self.platform.enter(|_| self.table.with(change))
     }
 }
 
@@ -140,12 +145,12 @@ impl<P: Platform> fmt::Debug for Profiles<P> {
 pub struct Profile<'profiles, P: Platform> {
     profiles: &'profiles Profiles<P>,
     site: Site,
-    generation: u32,
+    version: u32,
 }
 
 impl<P: Platform + Lanes> Profile<'_, P> {
     /// How many tuples a profile names.
-    pub const ROWS: usize = tally::ROWS;
+    pub const ROWS: usize = histogram::ROWS;
     /// Where the rows' tuples are, from [`addr`](Self::addr): one after another, a word to a type.
     /// A vacant row begins with zero.
     pub const TYPES_OFFSET: usize = site::TYPES_OFFSET;
@@ -160,24 +165,24 @@ impl<P: Platform + Lanes> Profile<'_, P> {
         if !self.is_current() {
             return;
         }
-        let tally = self.site.tally();
+        let histogram = self.site.histogram();
         if types.len() != self.arity() {
-            tally.count_overflow();
-        } else if !tally.count_known(types) {
+            histogram.count_overflow();
+        } else if !histogram.count_known(types) {
             self.record_unknown(types);
         }
     }
 
     /// What has been counted so far.
     pub fn read(self) -> TypeCounts {
-        let counts = self.site.tally().read();
-        // The site may have begun to serve another place meanwhile.
+        let counts = self.site.histogram().read();
+        // The site may have been assigned to another place meanwhile.
         if self.is_current() { counts } else { TypeCounts::default() }
     }
 
     /// Starts again from nothing.
     pub fn clear(self) {
-        self.change(|ledger| ledger.clear(self.site));
+        self.change(|table| table.clear(self.site));
     }
 
     /// How many types are in each of its tuples.
@@ -193,41 +198,42 @@ impl<P: Platform + Lanes> Profile<'_, P> {
     }
 
     fn record_unknown(self, types: &[Key]) {
-        let (site, tally) = (self.site, self.site.tally());
-        let has_room = tally.vacant_row().is_some();
+        let (site, histogram) = (self.site, self.site.histogram());
+        let has_room = histogram.vacant_row().is_some();
         if !has_room && !self.should_replace() {
-            tally.count_overflow();
+            histogram.count_overflow();
             return;
         }
-        self.change(|ledger| {
-            if tally.count_known(types) {
+        self.change(|table| {
+            if histogram.count_known(types) {
                 return;
             }
-            if !has_room && tally.vacant_row().is_none() {
-                ledger.evict(site, tally.coldest_row().0);
+            if !has_room && histogram.vacant_row().is_none() {
+                table.evict(site, histogram.coldest_row().0);
             }
-            if !tally.vacant_row().is_some_and(|row| ledger.admit(site, row, types)) {
-                tally.count_overflow();
+            if !histogram.vacant_row().is_some_and(|row| table.add_tuple(site, row, types)) {
+                histogram.count_overflow();
             }
         });
     }
 
-    /// True only at powers of two, so that even a megamorphic place takes the lock rarely.
+    /// Whether a tuple that has no row should evict the rarest. That is so only when the overflow
+    /// is a power of two, so that even a megamorphic place seldom takes the lock.
     fn should_replace(self) -> bool {
-        let tally = self.site.tally();
-        let overflow = tally.overflow();
+        let histogram = self.site.histogram();
+        let overflow = histogram.overflow();
         self.profiles.keep == Keep::Frequent
             && overflow.is_power_of_two()
-            && overflow > tally.coldest_row().1
+            && overflow > histogram.coldest_row().1
     }
 
-    fn change(self, change: impl FnOnce(&mut Ledger<P>)) {
-        self.profiles.locked(|ledger| self.is_current().then(|| change(ledger)));
+    fn change(self, change: impl FnOnce(&mut ProfileTable<P>)) {
+        self.profiles.locked(|table| self.is_current().then(|| change(table)));
     }
 
     #[inline]
     fn is_current(self) -> bool {
-        self.site.generation() == self.generation
+        self.site.version() == self.version
     }
 }
 

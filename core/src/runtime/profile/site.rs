@@ -1,9 +1,10 @@
-//! The memory of one profile.
+//! The memory of one profile, which is called a site.
 //!
-//! S1. A site is freed only with its [`Profiles`](super::Profiles). Before that it may be given to
-//!     another place of the same arity, so a stale pointer still leads to a site.
-//! S2. Its generation is even while it serves a place and odd while it is spare. Its place changes
-//!     only while it is spare, under the table's lock.
+//! Sites are type-stable memory: one is freed only with its [`Profiles`](super::Profiles). Until
+//! then it may be reused for another place of the same arity, so a stale pointer still leads to a
+//! site, and readers need neither a lock nor an epoch. They detect reuse by a seqlock: the site's
+//! version is even while it is assigned to a place and odd while it is free, and the place changes
+//! only while it is free, under the table's lock.
 
 #![allow(unsafe_code, reason = "a site's types follow it in memory")]
 
@@ -11,7 +12,7 @@ use core::mem::offset_of;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::tally::{Counters, ROWS, Tally};
+use super::histogram::{Counters, Histogram, ROWS};
 use crate::platform::{Platform, PlatformError, records};
 use crate::runtime::Key;
 use crate::sync::{AtomicPtr, AtomicU32, AtomicUsize, fence};
@@ -22,18 +23,18 @@ pub(super) type Place = (Key, u32);
 #[repr(C)]
 pub(super) struct Header {
     counters: Counters,
-    generation: AtomicU32,
+    version: AtomicU32,
     arity: u32,
     offset: AtomicU32,
     function: AtomicUsize,
-    next_spare: AtomicPtr<Header>,
+    next_free: AtomicPtr<Header>,
 }
 
 pub(super) const COUNTS_OFFSET: usize = offset_of!(Header, counters.counts);
 pub(super) const OVERFLOW_OFFSET: usize = offset_of!(Header, counters.overflow);
 pub(super) const TYPES_OFFSET: usize = size_of::<Header>();
 
-/// A header and the types after it. Nothing uses one after its table is gone (S1).
+/// A header and the types after it. Nothing uses one after its `Profiles` is dropped.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Site(NonNull<Header>);
 
@@ -43,18 +44,18 @@ unsafe impl Send for Site {}
 unsafe impl Sync for Site {}
 
 impl Site {
-    /// A spare site.
+    /// A free site.
     pub(super) fn new(platform: &impl Platform, arity: usize) -> Result<Self, PlatformError> {
         let site = Self(records::allocate(platform, Self::size(arity))?.cast());
         // SAFETY: the block is new, and has room for the header and the types.
         unsafe {
             site.0.write(Header {
                 counters: Counters::default(),
-                generation: AtomicU32::new(1),
+                version: AtomicU32::new(1),
                 arity: arity as u32,
                 offset: AtomicU32::new(0),
                 function: AtomicUsize::new(0),
-                next_spare: AtomicPtr::default(),
+                next_free: AtomicPtr::default(),
             });
             (0..ROWS * arity).for_each(|index| site.types().add(index).write(AtomicUsize::new(0)));
         }
@@ -87,51 +88,50 @@ impl Site {
     }
 
     #[inline]
-    pub(super) fn generation(self) -> u32 {
-        self.header().generation.load(Relaxed)
+    pub(super) fn version(self) -> u32 {
+        self.header().version.load(Relaxed)
     }
 
     #[inline]
-    pub(super) fn tally(&self) -> Tally<'_> {
+    pub(super) fn histogram(&self) -> Histogram<'_> {
         let types = NonNull::slice_from_raw_parts(self.types(), ROWS * self.arity());
-        // SAFETY: `new` wrote that many, and they live as long as the header (S1).
-        Tally::new(&self.header().counters, unsafe { types.as_ref() })
+        // SAFETY: `new` wrote that many, and they live as long as the header.
+        Histogram::new(&self.header().counters, unsafe { types.as_ref() })
     }
 
-    /// Its generation, if it serves `place`. This needs no lock.
-    pub(super) fn serving(self, (function, offset): Place) -> Option<u32> {
+    /// Its version, if it is assigned to `place`. This needs no lock.
+    pub(super) fn version_for(self, (function, offset): Place) -> Option<u32> {
         let header = self.header();
-        let generation = header.generation.load(Acquire);
+        let version = header.version.load(Acquire);
         let is_here = header.function.load(Relaxed) == function.get()
             && header.offset.load(Relaxed) == offset;
         fence(Acquire);
-        (is_here && generation.is_multiple_of(2) && self.generation() == generation)
-            .then_some(generation)
+        (is_here && version.is_multiple_of(2) && self.version() == version).then_some(version)
     }
 
-    /// Puts a spare site to work, with nothing counted.
-    pub(super) fn serve(self, (function, offset): Place) {
+    /// Assigns a free site to a place, with nothing counted.
+    pub(super) fn assign(self, (function, offset): Place) {
         let header = self.header();
-        self.tally().clear();
+        self.histogram().clear();
         fence(Release);
         header.function.store(function.get(), Relaxed);
         header.offset.store(offset, Relaxed);
-        header.generation.store(self.generation().wrapping_add(1), Release);
+        header.version.store(self.version().wrapping_add(1), Release);
     }
 
-    /// Makes the site spare, and links it to the `next` that is.
-    pub(super) fn dismiss(self, next: Option<Self>) {
-        self.header().generation.store(self.generation() | 1, Relaxed);
-        Self::store(next, &self.header().next_spare);
+    /// Makes the site free, and puts it before `next` on a free list.
+    pub(super) fn unassign(self, next: Option<Self>) {
+        self.header().version.store(self.version() | 1, Relaxed);
+        Self::store(next, &self.header().next_free);
     }
 
-    pub(super) fn next_spare(self) -> Option<Self> {
-        Self::load(&self.header().next_spare)
+    pub(super) fn next_free(self) -> Option<Self> {
+        Self::load(&self.header().next_free)
     }
 
     #[inline]
     fn header(&self) -> &Header {
-        // SAFETY: S1.
+        // SAFETY: a site is freed only with its `Profiles`.
         unsafe { self.0.as_ref() }
     }
 

@@ -86,8 +86,8 @@ fn invalidating_asks_nothing_of_the_platform_even_after_a_fork() {
 
 #[test]
 fn every_hook_can_call_back_into_the_runtime() {
-    let Rig { runtime, thread, audit } = Rig::new();
-    let (runtime, spy) = (Arc::new(runtime), audit.spy.clone());
+    let Rig { runtime, thread, leak_check } = Rig::new();
+    let (runtime, spy) = (Arc::new(runtime), leak_check.spy.clone());
     let assumption = runtime.assumption().unwrap();
     let mut builder = runtime.builder("f").unwrap();
     builder.assume(&assumption).and_then(|()| builder.reference(key(1))).unwrap();
@@ -109,8 +109,8 @@ fn every_hook_can_call_back_into_the_runtime() {
 #[test]
 fn so_can_an_observer_a_failed_guard_a_cache_and_a_generator() {
     const KIND: CacheKind = CacheKind::new(0, 1).of_objects();
-    let Rig { runtime, thread, audit } = Rig::observed();
-    let (runtime, spy) = (Arc::new(runtime), audit.spy.clone());
+    let Rig { runtime, thread, leak_check } = Rig::observed();
+    let (runtime, spy) = (Arc::new(runtime), leak_check.spy.clone());
     let inner = Arc::clone(&runtime);
     spy.set_hook(Some(Arc::new(move || {
         inner.heap().publish(&[7]).map(drop).unwrap();

@@ -4,7 +4,7 @@ use crate::memory::heap::HeapError;
 const KIND: CacheKind = CacheKind::new(0, 1).of_objects();
 
 /// Uses a little of everything.
-fn busy_story(rig: &Rig, cell: &EntryCell<Fake>) -> Result<(), RuntimeError> {
+fn use_every_feature(rig: &Rig, cell: &EntryCell<Fake>) -> Result<(), RuntimeError> {
     let assumption = rig.runtime.assumption()?;
     let global = rig.runtime.globals().cell(key(1), key(2), Some(key(3)), |_| None)?;
     let function = rig.try_publish("busy", 300_000, |builder| {
@@ -28,7 +28,7 @@ fn each_platform_call_can_fail_and_leave_earlier_functions_as_they_were() {
         let cell = rig.runtime.entry_cell(FALLBACK).unwrap();
         let earlier = rig.publish("earlier", |builder| builder.install_in(&cell));
         rig.fake().fail_after(successes, PlatformError::OUT_OF_MEMORY);
-        let outcome = busy_story(&rig, &cell);
+        let outcome = use_every_feature(&rig, &cell);
         if rig.fake().recover() {
             assert_eq!((outcome, successes.min(10)), (Ok(()), 10));
             break;

@@ -58,10 +58,10 @@ fn a_frame_keeps_its_function_wherever_it_ends() {
 }
 
 #[test]
-fn pools_serve_every_size_apart_and_keep_a_bounded_amount() {
+fn frames_of_any_size_do_not_overlap_and_the_cache_keeps_a_bounded_amount() {
     let rig = Rig::new();
-    let sizes = [32, 33, 80, 81, 1000, 4048, 4049, 70_000].into_iter().cycle().take(24);
-    let functions: Vec<_> = sizes.map(|len| (generator_function(&rig, len), len)).collect();
+    let sizes = [32, 33, 80, 81, 1000, 4048, 4049, 70_000];
+    let functions: Vec<_> = sizes.map(|len| (generator_function(&rig, len), len)).into();
     let (guard, before) = (rig.enter(), rig.fake().live_records());
     for _ in 0..2 {
         let frame = |(index, (function, len)): (usize, &(Hold<Fake>, u32))| {
@@ -77,8 +77,27 @@ fn pools_serve_every_size_apart_and_keep_a_bounded_amount() {
         }
     }
     drop(guard);
-    // Each size came 60 times. Only 32 of the largest that are pooled fit their class.
+    // Each size came 60 times. Only 32 of the largest that are cached fit a bin.
     assert_eq!(rig.fake().live_records() - before, 5 * 60 + 32);
+}
+
+#[test]
+fn cached_frames_outlast_their_guard_and_function_and_serve_the_next_of_their_bin() {
+    let rig = Rig::new();
+    let mut addrs = std::collections::BTreeSet::new();
+    // The spill areas differ, within one size class.
+    for spill_len in [96, 112, 160, 208].into_iter().cycle().take(40) {
+        let (function, guard) = (generator_function(&rig, spill_len), rig.enter());
+        for mut frame in [(); 3].map(|()| guard.generator(&function, None).unwrap()) {
+            frame.spill_mut().fill(usize::MAX);
+            addrs.insert(frame.addr());
+            guard.recycle(frame);
+        }
+        function.retire();
+        drop((function, guard));
+        assert_eq!(rig.reclaim(), 0);
+    }
+    assert_eq!(addrs.len(), 3);
 }
 
 proptest! {
@@ -89,7 +108,7 @@ proptest! {
         steps in prop::collection::vec((0..12usize, any::<bool>(), 0..3usize), 1..200),
     ) {
         let rig = Rig::new();
-        // More than there are shelves.
+        // Some share a size class, and some of those a bin.
         let functions: Vec<_> = (1..=12).map(|at| generator_function(&rig, at * 32)).collect();
         let (guard, mut frames) = (rig.enter(), Vec::new());
         for (owner, (pick, suspends, endings)) in (1..).map(key).zip(steps) {

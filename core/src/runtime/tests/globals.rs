@@ -41,11 +41,11 @@ fn a_forgotten_cell_is_freed_with_its_last_user() {
 
 #[test]
 fn a_cell_that_outlives_its_runtime_is_forgotten() {
-    let Rig { runtime, thread, audit } = Rig::new();
+    let Rig { runtime, thread, leak_check } = Rig::new();
     let cell = runtime.globals().cell(key(1), key(2), Some(key(3)), |_| Some(key(4))).unwrap();
     drop((runtime, thread));
     assert!(cell.is_forgotten() && cell.get().is_none());
-    drop((cell, audit));
+    drop((cell, leak_check));
 }
 
 proptest! {

@@ -49,7 +49,7 @@ fn a_function_stays_until_it_is_retired_and_then_all_of_it_goes_in_order() {
 }
 
 #[test]
-fn only_a_thread_that_was_inside_holds_a_function_up_and_is_named() {
+fn only_a_thread_that_had_a_guard_holds_a_function_up_and_is_named() {
     let rig = Rig::new();
     let function = rig.publish("f", |_| Ok(()));
     let (runtime, entry) = (&rig.runtime, function.code().start());
@@ -146,10 +146,10 @@ fn a_group_goes_when_its_last_member_can() {
     holds.iter().for_each(|hold| hold.retire());
     let last = holds.pop();
     drop(holds);
-    let mut living = Vec::new();
+    let mut live = Vec::new();
     assert_eq!(rig.reclaim(), 3);
-    rig.runtime.visit_functions(|function| living.push(String::from(function.name())));
-    assert_eq!(living, ["a", "b", "c"]);
+    rig.runtime.visit_functions(|function| live.push(String::from(function.name())));
+    assert_eq!(live, ["a", "b", "c"]);
     drop(last);
     assert_eq!(rig.reclaim(), 0);
 }
@@ -209,7 +209,7 @@ fn a_cell_lives_as_long_as_code_that_calls_through_it() {
 }
 
 #[test]
-fn a_retired_block_waits_for_the_threads_inside() {
+fn a_retired_block_waits_for_the_threads_with_guards() {
     let rig = Rig::new();
     let guard = rig.enter();
     rig.runtime.retire_block(rig.runtime.heap().publish(&[7; 10]).unwrap()).unwrap();
@@ -239,7 +239,7 @@ fn references_are_visited_and_released_once() {
 
 #[test]
 fn a_long_chain_of_callers_outlives_its_runtime_and_goes_without_recursion() {
-    let Rig { runtime, thread, audit } = Rig::new();
+    let Rig { runtime, thread, leak_check } = Rig::new();
     let top = (0..5000).fold(None, |callee, _| {
         let mut builder = runtime.builder("link").unwrap();
         callee.map(|callee| builder.calls(&callee).unwrap());
@@ -247,63 +247,31 @@ fn a_long_chain_of_callers_outlives_its_runtime_and_goes_without_recursion() {
         builder.publish(runtime.heap().publish(&[7]).unwrap()).ok()
     });
     drop(runtime);
-    assert!(thread.is_stale() && audit.spy.count(1) == 5000);
+    assert!(thread.is_stale() && leak_check.spy.count(1) == 5000);
     thread::Builder::new().stack_size(128 << 10).spawn(|| drop(top)).unwrap().join().unwrap();
     drop(thread);
 }
 
 #[test]
-fn the_child_of_a_fork_waits_for_no_thread_or_look_up_of_its_parent() {
-    let rig = Rig::new();
-    let runtime = &rig.runtime;
-    thread::scope(|scope| {
-        let ((entered, has_entered), (leave, must_leave)) =
-            (mpsc::channel(), mpsc::channel::<()>());
-        scope.spawn(move || {
-            let _inside = (runtime.enter_as(&runtime.register_thread().unwrap()), runtime.lookup());
-            entered.send(()).unwrap();
-            let _ = must_leave.recv();
-        });
-        has_entered.recv().unwrap();
-        let own = rig.enter();
-        rig.publish("f", |_| Ok(())).retire();
-
-        rig.fake().fork_into_child();
-        assert_eq!(runtime.reclaim().held_up_by, Some(thread::current().id()));
-        drop(own);
-        assert_eq!(rig.reclaim(), 0);
-        drop(leave);
-    });
-}
-
-#[test]
-fn a_look_up_that_a_fork_strands_holds_up_no_later_descendant() {
-    for forks in 1..10 {
-        let rig = Rig::new();
-        core::mem::forget(rig.runtime.lookup());
-        (0..forks).for_each(|_| rig.fake().fork_into_child());
-
-        let own = rig.runtime.lookup();
-        rig.publish("f", |_| Ok(())).retire();
-        assert_eq!(rig.reclaim(), 1);
-        drop(own);
-        assert_eq!(rig.reclaim(), 0, "after {forks} forks");
-    }
-}
-
-#[test]
-fn ending_a_look_up_from_before_a_fork_ends_none_of_a_descendant() {
-    // After the larger number, a counter names the same generation again.
-    for forks in [1, 1 << 16] {
-        let rig = Rig::new();
-        let inherited = rig.runtime.lookup();
-        for _ in 0..forks {
-            rig.fake().fork_into_child();
-            drop(rig.runtime.lookup());
+fn a_language_that_keeps_an_assumption_and_a_cell_is_dropped_with_the_last_function() {
+    type Kept = Arc<Mutex<Option<(Assumption<Fake>, EntryCell<Fake>)>>>;
+    struct Keeper(#[expect(dead_code, reason = "only dropped")] Kept, Spy);
+    impl Language<Fake> for Keeper {
+        fn release(&self, object: Key) {
+            self.1.note(format!("release {}", object.get()));
         }
-        let _own = rig.runtime.lookup();
-        drop(inherited);
-        rig.publish("f", |_| Ok(())).retire();
-        assert_eq!(rig.reclaim(), 1, "after {forks} forks");
     }
+    let (leak_check, kept) = (LeakCheck::new(), Kept::default());
+    let language = Keeper(Arc::clone(&kept), leak_check.spy.clone());
+    let runtime = Runtime::new(leak_check.heap(HeapOptions::new()), language).unwrap();
+    let handles = (runtime.assumption().unwrap(), runtime.entry_cell(FALLBACK).unwrap());
+    let mut builder = runtime.builder("f").unwrap();
+    builder.assume(&handles.0).and_then(|()| builder.reference(key(1))).unwrap();
+    let function = builder.publish(runtime.heap().publish(&[7]).unwrap()).unwrap();
+    *kept.lock().unwrap() = Some(handles);
+
+    drop((kept, runtime));
+    drop(function);
+    assert_eq!(leak_check.spy.take_events(), ["release 1"]);
+    leak_check.fake.assert_nothing_held();
 }

@@ -3,6 +3,7 @@
 mod assumptions;
 mod caches;
 mod failures;
+mod fork;
 mod generators;
 mod globals;
 mod lifetimes;
@@ -31,12 +32,12 @@ fn key(word: usize) -> Key {
 
 type Hook = Arc<dyn Fn() + Send + Sync>;
 
-/// A language, and an observer, that keep accounts.
+/// A language, and an observer, that record what they are asked.
 #[derive(Clone, Default)]
-struct Spy(Arc<Mutex<Accounts>>);
+struct Spy(Arc<Mutex<Log>>);
 
 #[derive(Default)]
-struct Accounts {
+struct Log {
     references: BTreeMap<usize, usize>,
     events: Vec<String>,
     /// Runs after each release and each invalidation.
@@ -58,9 +59,9 @@ impl Spy {
 
     fn note(&self, event: String) {
         let hook = {
-            let mut accounts = self.0.lock().unwrap();
-            accounts.events.push(event);
-            accounts.hook.clone()
+            let mut log = self.0.lock().unwrap();
+            log.events.push(event);
+            log.hook.clone()
         };
         hook.into_iter().for_each(|hook| hook());
     }
@@ -112,15 +113,15 @@ impl Observer for (Spy, Fake) {
 struct Rig {
     runtime: Runtime<Fake>,
     thread: Thread<Fake>,
-    audit: Audit,
+    leak_check: LeakCheck,
 }
 
-struct Audit {
+struct LeakCheck {
     fake: Fake,
     spy: Spy,
 }
 
-impl Drop for Audit {
+impl Drop for LeakCheck {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.fake.assert_nothing_held();
@@ -129,7 +130,7 @@ impl Drop for Audit {
     }
 }
 
-impl Audit {
+impl LeakCheck {
     fn new() -> Self {
         Self { fake: Fake::with_page_size(4096), spy: Spy::default() }
     }
@@ -139,7 +140,7 @@ impl Audit {
     }
 
     fn rig(self, runtime: Runtime<Fake>) -> Rig {
-        Rig { thread: runtime.register_thread().unwrap(), runtime, audit: self }
+        Rig { thread: runtime.register_thread().unwrap(), runtime, leak_check: self }
     }
 }
 
@@ -149,24 +150,24 @@ impl Rig {
     }
 
     fn with_options(options: HeapOptions) -> Self {
-        let audit = Audit::new();
-        let runtime = Runtime::new(audit.heap(options), audit.spy.clone()).unwrap();
-        audit.rig(runtime)
+        let leak_check = LeakCheck::new();
+        let runtime = Runtime::new(leak_check.heap(options), leak_check.spy.clone()).unwrap();
+        leak_check.rig(runtime)
     }
 
     fn observed() -> Self {
-        let audit = Audit::new();
-        let (heap, spy) = (audit.heap(HeapOptions::new()), audit.spy.clone());
-        let runtime = Runtime::observed(heap, spy.clone(), (spy, audit.fake.clone())).unwrap();
-        audit.rig(runtime)
+        let leak_check = LeakCheck::new();
+        let (heap, spy) = (leak_check.heap(HeapOptions::new()), leak_check.spy.clone());
+        let runtime = Runtime::observed(heap, spy.clone(), (spy, leak_check.fake.clone())).unwrap();
+        leak_check.rig(runtime)
     }
 
     fn spy(&self) -> &Spy {
-        &self.audit.spy
+        &self.leak_check.spy
     }
 
     fn fake(&self) -> &Fake {
-        &self.audit.fake
+        &self.leak_check.fake
     }
 
     fn enter(&self) -> Guard<'_, Fake> {

@@ -12,8 +12,8 @@ struct Modelled {
     callee: Option<usize>,
     assumption: usize,
     is_retired: bool,
-    /// The threads that have been inside since they could reach it.
-    inside: [bool; 2],
+    /// The threads that have had a guard since they could reach it.
+    pinned: [bool; 2],
 }
 
 /// Whether anything can lead a thread to each function. A caller is younger than its callee.
@@ -49,8 +49,8 @@ proptest! {
                         builder.reference(key(count + 1))
                     });
                     let (entry, hold) = (hold.as_ref().unwrap().code().start(), hold.ok());
-                    let (assumption, is_retired, inside) = (side, false, [false; 2]);
-                    functions.push(Modelled { entry, hold, callee, assumption, is_retired, inside });
+                    let (assumption, is_retired, pinned) = (side, false, [false; 2]);
+                    functions.push(Modelled { entry, hold, callee, assumption, is_retired, pinned });
                 }
                 (3, Some(one)) => {
                     let function = &mut functions[one];
@@ -68,12 +68,12 @@ proptest! {
 
             let is_root = |one: &Modelled| !one.is_retired || one.hold.is_some();
             for (index, is_reachable) in reachable(&functions, is_root).into_iter().enumerate() {
-                for (inside, guard) in functions[index].inside.iter_mut().zip(&guards) {
-                    *inside = guard.is_some() && (*inside || is_reachable);
+                for (pinned, guard) in functions[index].pinned.iter_mut().zip(&guards) {
+                    *pinned = guard.is_some() && (*pinned || is_reachable);
                 }
             }
             let backlog = rig.runtime.reclaim();
-            let must_stay = reachable(&functions, |one| is_root(one) || one.inside != [false; 2]);
+            let must_stay = reachable(&functions, |one| is_root(one) || one.pinned != [false; 2]);
             let stays: Vec<_> = (1..=functions.len()).map(|one| rig.spy().count(one) == 1).collect();
             for (index, function) in functions.iter().enumerate() {
                 prop_assert!(stays[index] || !must_stay[index]);

@@ -25,12 +25,13 @@ fn an_object_that_could_not_be_retained_is_not_released() {
             self.0.note(format!("release {}", object.get()));
         }
     }
-    let audit = Audit::new();
+    let leak_check = LeakCheck::new();
     let runtime =
-        Runtime::new(audit.heap(HeapOptions::new()), Refusing(audit.spy.clone())).unwrap();
+        Runtime::new(leak_check.heap(HeapOptions::new()), Refusing(leak_check.spy.clone()))
+            .unwrap();
     let refer = || runtime.builder("f").unwrap().reference(key(1));
     assert!(catch_unwind(AssertUnwindSafe(refer)).is_err());
-    assert!(audit.spy.take_events().is_empty());
+    assert!(leak_check.spy.take_events().is_empty());
 }
 
 #[test]
@@ -69,10 +70,10 @@ fn a_function_still_goes_with_its_last_hold_after_dropping_the_runtime_panicked(
     let rig = Rig::new();
     rig.publish("unheld", |builder| builder.reference(key(1)));
     let held = rig.publish("held", |builder| builder.reference(key(2)));
-    let Rig { runtime, thread, audit } = rig;
-    with_one_panic(&audit.spy, || drop(runtime));
+    let Rig { runtime, thread, leak_check } = rig;
+    with_one_panic(&leak_check.spy, || drop(runtime));
     drop((held, thread));
-    assert_eq!(audit.spy.take_events(), ["release 1", "release 2"]);
+    assert_eq!(leak_check.spy.take_events(), ["release 1", "release 2"]);
 }
 
 #[test]

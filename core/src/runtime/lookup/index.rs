@@ -1,0 +1,124 @@
+//! A two-level page table from an address to its function, like the page map of a `malloc`.
+//!
+//! Each granule of the heap has one word: the address of the record of the function whose code is
+//! there, with the offset of the granule's last byte of code in its low bits. Words are grouped in
+//! leaves, which are allocated when first needed and kept. A search tree would be smaller, but this
+//! is read in two loads and is consistent after every store, so a reader needs no lock.
+
+use core::ptr::{self, NonNull};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use crate::collections::List;
+use crate::memory::heap::GRANULE;
+use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
+use crate::runtime::Function;
+use crate::sync::AtomicPtr;
+
+const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
+
+type Leaf<P> = [AtomicPtr<Function<P>>; LEAF_WORDS];
+
+pub(crate) struct Index<P: RuntimePlatform> {
+    range: Span,
+    leaves: List<AtomicPtr<Leaf<P>>, P>,
+}
+
+impl<P: RuntimePlatform> Index<P> {
+    pub(crate) fn new(platform: &P, range: Span) -> Result<Self, PlatformError> {
+        const { assert!(align_of::<Function<P>>() >= GRANULE) };
+        let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
+        let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
+        Ok(Self { range, leaves })
+    }
+
+    pub(crate) fn range(&self) -> Span {
+        self.range
+    }
+
+    /// Makes the leaves for `code`, which is in the heap and not empty.
+    pub(crate) fn prepare(&self, code: Span) -> Result<(), PlatformError> {
+        let first = self.offset_of(code.start());
+        let [first, last] = [first, first + code.len() - 1].map(|at| at / (LEAF_WORDS * GRANULE));
+        for slot in self.leaves[first..=last].iter().filter(|slot| slot.load(Acquire).is_null()) {
+            let leaf = records::allocate(self.leaves.platform(), size_of::<Leaf<P>>())?;
+            let words = leaf.cast::<AtomicPtr<Function<P>>>();
+            // SAFETY: the block is new and fits a leaf. It is freed only if it was never shared.
+            unsafe {
+                (0..LEAF_WORDS).for_each(|at| words.add(at).write(AtomicPtr::new(ptr::null_mut())));
+                let (none, leaf) = (ptr::null_mut(), leaf.cast());
+                if slot.compare_exchange(none, leaf.as_ptr(), AcqRel, Acquire).is_err() {
+                    self.free(leaf);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a function whose code was [prepared](Self::prepare). It must be removed before it is
+    /// freed.
+    pub(crate) fn insert(&self, function: &Function<P>) {
+        let record = ptr::from_ref(function).cast_mut();
+        self.fill(function.code, |last| record.map_addr(|addr| addr | last));
+    }
+
+    pub(crate) fn remove(&self, code: Span) {
+        self.fill(code, |_| ptr::null_mut());
+    }
+
+    /// The function that has code at `addr`.
+    ///
+    /// # Safety
+    ///
+    /// A look-up is registered with the runtime's [`Readers`](super::Readers) while the result is
+    /// used.
+    #[inline]
+    pub(crate) unsafe fn find(&self, addr: Addr) -> Option<&Function<P>> {
+        let offset = self.offset_of(addr);
+        let word = self.word(offset)?.load(Acquire);
+        if offset % GRANULE > word.addr() % GRANULE {
+            return None;
+        }
+        // SAFETY: a function is freed only after the look-ups that could find it here have ended.
+        unsafe { word.map_addr(|word| word - word % GRANULE).as_ref() }
+    }
+
+    /// Sets the word of each granule of `code`, from the offset of the last byte of `code` in it.
+    fn fill(&self, code: Span, word: impl Fn(usize) -> *mut Function<P>) {
+        let start = self.offset_of(code.start());
+        for offset in (0..code.len()).step_by(GRANULE) {
+            let last = (code.len() - offset).min(GRANULE) - 1;
+            self.word(start + offset).expect("the leaf was prepared").store(word(last), Release);
+        }
+    }
+
+    /// The offset of `addr` in the heap. For an address outside, it is past the heap's end.
+    #[inline]
+    fn offset_of(&self, addr: Addr) -> usize {
+        usize::try_from(addr.get().wrapping_sub(self.range.start().get())).unwrap_or(usize::MAX)
+    }
+
+    #[inline]
+    fn word(&self, offset: usize) -> Option<&AtomicPtr<Function<P>>> {
+        let granule = offset / GRANULE;
+        // SAFETY: a leaf lives as long as the index.
+        let leaf = unsafe { self.leaves.get(granule / LEAF_WORDS)?.load(Acquire).as_ref() }?;
+        Some(&leaf[granule % LEAF_WORDS])
+    }
+
+    /// # Safety
+    ///
+    /// `prepare` made `leaf`, and nothing uses it.
+    unsafe fn free(&self, leaf: NonNull<Leaf<P>>) {
+        // SAFETY: the caller's promise.
+        unsafe { records::free(self.leaves.platform(), leaf.cast(), size_of::<Leaf<P>>()) }
+    }
+}
+
+impl<P: RuntimePlatform> Drop for Index<P> {
+    fn drop(&mut self) {
+        for leaf in self.leaves.iter().filter_map(|slot| NonNull::new(slot.load(Acquire))) {
+            // SAFETY: nothing uses an index that is dropped.
+            unsafe { self.free(leaf) };
+        }
+    }
+}
