@@ -55,7 +55,8 @@ impl Remote {
         let mask = Mask::current();
         let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
             let (remote, args) = (Remote(endpoint.shared()), decode_all(args)?);
-            Ok(sps::encode(&Os, &mask.around(|| function(&remote, args)))?)
+            mask.keep_on_worker();
+            Ok(sps::encode(&Os, &function(&remote, args))?)
         };
         // The child of a `fork` gets no calls, and may have caught the lock held.
         if self.0.check_process().is_ok() {

@@ -18,7 +18,7 @@ use jitport_core::{Bytes, Text};
 use super::child::Child;
 use super::quarantine::Quarantine;
 use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler, with_signals_blocked};
+use crate::dispatch::{Endpoint, Handler, Mask, with_signals_blocked};
 use crate::os::lock;
 use crate::{Os, Report, extension};
 
@@ -134,6 +134,10 @@ impl Handler for Link {
         }
         let _ = this.report.set(sps::decode(call.args())?);
         Ok(Bytes::new(&Os))
+    }
+
+    fn rest() {
+        Mask::end_keeping();
     }
 }
 

@@ -1,7 +1,8 @@
 //! A transport over pipes or a socket.
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, mem};
@@ -41,12 +42,13 @@ const PIPE_LEN: usize = 1 << 20;
 /// that used it first.
 #[derive(Debug)]
 pub struct Descriptors {
-    input: Arc<Descriptor>,
-    output: Arc<Descriptor>,
+    input: Arc<Polled>,
+    output: Arc<Polled>,
     writer: Writer,
     /// Holds one byte until a process claims the transport by taking it. After that it becomes
     /// readable only through an interrupt, or when the program closes it.
     waker: Waker,
+    waker_number: Number,
     /// The [`generation`] of the process that took the byte, or `None` if another process did.
     owner: OnceLock<Option<u32>>,
     is_interrupted: AtomicBool,
@@ -61,10 +63,10 @@ impl Descriptors {
     ///
     /// If the process has no descriptor to spare.
     pub fn new(input: impl Into<OwnedFd>, output: impl Into<OwnedFd>) -> io::Result<Self> {
-        let input = Descriptor::new(input)?;
+        let input = Polled::new(input)?;
         // This only makes it faster, and fails on other kinds of file.
         let _ = fcntl_setpipe_size(input.get()?, PIPE_LEN);
-        Self::over(Arc::new(input), Arc::new(Descriptor::new(output)?))
+        Self::over(Arc::new(input), Arc::new(Polled::new(output)?))
     }
 
     /// Reads from and writes to one socket.
@@ -73,15 +75,16 @@ impl Descriptors {
     ///
     /// If the process has no descriptor to spare.
     pub fn socket(socket: impl Into<OwnedFd>) -> io::Result<Self> {
-        let socket = Arc::new(Descriptor::new(socket)?);
+        let socket = Arc::new(Polled::new(socket)?);
         Self::over(Arc::clone(&socket), socket)
     }
 
-    fn over(input: Arc<Descriptor>, output: Arc<Descriptor>) -> io::Result<Self> {
+    fn over(input: Arc<Polled>, output: Arc<Polled>) -> io::Result<Self> {
         let waker = Waker::new()?;
         waker.wake();
         Ok(Self {
             writer: Writer::new(output.get()?)?,
+            waker_number: Number::of(waker.receiver()?),
             input,
             output,
             waker,
@@ -124,26 +127,25 @@ impl Descriptors {
     }
 
     /// `file` once it is ready, or `None` after an interrupt.
-    fn sleep<'a>(
-        &self,
-        file: &'a Descriptor,
-        events: PollFlags,
-    ) -> io::Result<Option<BorrowedFd<'a>>> {
-        let (mut ready, mut recheck) = (None, FIRST_RECHECK);
+    ///
+    /// Polling someone else's file does no harm, so the checks come only after the wait.
+    fn sleep<'a>(&self, file: &'a Polled, events: PollFlags) -> io::Result<Option<BorrowedFd<'a>>> {
+        let mut recheck = FIRST_RECHECK;
         // The flag guards no other data, and the waker wakes a thread that has missed it.
-        while !self.is_interrupted.load(Ordering::Relaxed) {
-            let checked = file.get()?;
-            if ready == Some(checked.as_raw_fd()) {
-                return Ok(Some(checked));
-            }
-            let waker = self.waker.receiver()?;
-            let mut both = [PollFd::new(&checked, events), PollFd::new(&waker, PollFlags::IN)];
+        while !self.is_interrupted.load(Relaxed) {
+            let (polled, waker) = (file.number.last(), self.waker_number.last());
+            let mut both = [PollFd::new(&polled, events), PollFd::new(&waker, PollFlags::IN)];
             match poll(&mut both, Some(&Timespec { tv_sec: recheck, tv_nsec: 0 })) {
                 Ok(0) => recheck = LAST_RECHECK.min(2 * recheck),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(error) => return Err(error.into()),
             }
-            ready = is_ready(&both[0]).then(|| checked.as_raw_fd());
+            let checked = file.get()?;
+            if !both[1].revents().is_empty() || !is_ready(&both[0]) {
+                self.waker_number.note(self.waker.receiver()?);
+            } else if checked.as_raw_fd() == polled.as_raw_fd() {
+                return Ok(Some(checked));
+            }
         }
         Ok(None)
     }
@@ -192,10 +194,49 @@ impl Transport for Descriptors {
     }
 
     fn interrupt(&self) {
-        if self.claim().is_ok() && !self.is_interrupted.swap(true, Ordering::Relaxed) {
+        if self.claim().is_ok() && !self.is_interrupted.swap(true, Relaxed) {
             // Unlike a byte, this leaves nothing for another process to claim the transport with.
             let _ = self.waker.receiver().map(|receiver| shutdown(receiver, Shutdown::Read));
         }
+    }
+}
+
+/// A descriptor that can be polled without the system call that checks it.
+#[derive(Debug)]
+struct Polled {
+    descriptor: Descriptor,
+    number: Number,
+}
+
+impl Polled {
+    fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
+        let descriptor = Descriptor::new(file)?;
+        Ok(Self { number: Number::of(descriptor.get()?), descriptor })
+    }
+
+    fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        self.descriptor.get().inspect(|&file| self.number.note(file))
+    }
+}
+
+/// The number that a descriptor had at its last check. An executor that recovers a lost descriptor
+/// may get it under another.
+#[derive(Debug)]
+struct Number(AtomicI32);
+
+impl Number {
+    fn of(file: BorrowedFd<'_>) -> Self {
+        Self(file.as_raw_fd().into())
+    }
+
+    fn note(&self, file: BorrowedFd<'_>) {
+        self.0.store(file.as_raw_fd(), Relaxed);
+    }
+
+    #[allow(unsafe_code, reason = "the number may no longer be ours")]
+    fn last(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is only polled, which is harmless for any number.
+        unsafe { BorrowedFd::borrow_raw(self.0.load(Relaxed)) }
     }
 }
 

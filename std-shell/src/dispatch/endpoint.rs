@@ -58,6 +58,10 @@ pub(crate) trait Handler: Send + Sync + Sized + 'static {
 
     /// Runs one call, on a worker and with no lock held. It must not unwind.
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os>;
+
+    /// Undoes what `serve` has left on this worker for the sake of the next call. A worker skips
+    /// it between calls only while some thread still waits for a result.
+    fn rest() {}
 }
 
 pub(crate) struct Endpoint<H> {
@@ -294,15 +298,22 @@ impl<H: Handler> Endpoint<H> {
                 let reply = H::serve(self, &call);
                 state = lock(&self.state);
                 state.connection.finish_call(call, &reply);
+                if state.sleepers == 0 {
+                    H::rest();
+                }
             }
             let more_at_hand = state.baton.as_ref().is_some_and(Deframer::has_call);
             if !more_at_hand || state.connection.output_len() >= BATCH_LEN {
                 state = self.flush(state);
             }
             // The one thread that was waiting will read its next result sooner by itself.
-            (state, call) = self.read(state, |state, woke| woke && state.sleepers == 1);
+            (state, call) = self.read(state, |state, woke| {
+                H::rest();
+                woke && state.sleepers == 1
+            });
             if call.is_none() {
-                return drop(self.flush(state));
+                drop(self.flush(state));
+                return H::rest();
             }
         }
     }

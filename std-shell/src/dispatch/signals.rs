@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "only libc has signal masks")]
 
+use std::cell::Cell;
 use std::{mem, ptr};
 
 use libc::{c_int, sigset_t};
@@ -9,6 +10,11 @@ use libc::{c_int, sigset_t};
 /// A thread that blocks one of these and then causes it is killed, and no handler runs.
 const FAULTS: [c_int; 6] =
     [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
+
+thread_local! {
+    /// What [`Mask::keep_on_worker`] has given this thread.
+    static KEPT: Cell<Option<Mask>> = const { Cell::new(None) };
+}
 
 /// A set of signals that a thread blocks.
 #[derive(Clone, Copy)]
@@ -37,6 +43,26 @@ impl Mask {
     pub(crate) fn around<R>(&self, body: impl FnOnce() -> R) -> R {
         let _restore = Restore(self.install());
         body()
+    }
+
+    /// Gives this worker the mask until [`end_keeping`](Self::end_keeping). A run of calls with
+    /// the same mask then takes no system call for each.
+    pub(crate) fn keep_on_worker(&self) {
+        if KEPT.replace(Some(*self)).is_none_or(|kept| kept.bytes() != self.bytes()) {
+            self.install();
+        }
+    }
+
+    /// Blocks this worker's signals again, if it has kept a mask.
+    pub(crate) fn end_keeping() {
+        if KEPT.take().is_some() {
+            Self::block_all();
+        }
+    }
+
+    fn bytes(self) -> [u8; size_of::<sigset_t>()] {
+        // SAFETY: a set is an array of integers.
+        unsafe { mem::transmute(self.0) }
     }
 
     fn of(signals: &[c_int]) -> Self {

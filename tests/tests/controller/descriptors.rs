@@ -22,7 +22,7 @@ pub(crate) fn cases() -> Vec<alone::Case> {
     [transports::cases(), launchers::cases()].into_iter().flatten().collect()
 }
 
-const LOST: &str = "the program has closed descriptor";
+const LOST: &str = "the program has closed";
 
 mod transports {
     use super::*;
@@ -158,7 +158,7 @@ mod transports {
 mod launchers {
     use super::*;
 
-    cases![for &CHANNELS[1..] =>
+    cases![for CHANNELS =>
         closed_standard_streams_stay_closed,
         a_controller_names_its_lost_descriptors_and_ends_its_executor,
     ];

@@ -10,7 +10,7 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 use std::{fs, io, mem, ptr, thread};
 
-use jitport::controller::{Controller, ControllerError, Launcher, Options};
+use jitport::controller::{Callback, Controller, ControllerError, Launcher, Options};
 use jitport::executor::Executor;
 use jitport::{Cause, Descriptors};
 use jitport_tests::habits::start_periodic_signal;
@@ -72,6 +72,7 @@ mod channels {
 
     cases![for CHANNELS =>
         a_periodic_signal_restarts_no_wait,
+        a_crash_is_reported_to_a_host_that_blocks_every_signal,
     ];
 
     fn a_periodic_signal_restarts_no_wait(channel: &str) -> Outcome {
@@ -94,6 +95,12 @@ mod channels {
         unsafe { libc::kill(pid as i32, libc::SIGSTOP) };
         drop(executor);
         assert!(!is_running(pid));
+        Ok(())
+    }
+
+    fn a_crash_is_reported_to_a_host_that_blocks_every_signal(channel: &str) -> Outcome {
+        block(1..32);
+        assert_eq!(assert_crash_is_reported(&this_program_over(channel)), Some(libc::SIGSEGV));
         Ok(())
     }
 }
@@ -158,6 +165,18 @@ mod threads {
         });
     }
 
+    fn call_back(controller: &mut UnixStream, callback: &Callback, sequence: u64) {
+        let mut call = frame(3, sequence, ());
+        call[24..].copy_from_slice(&callback.tag().get().to_le_bytes());
+        controller.write_all(&call).unwrap();
+    }
+
+    fn mask_in_result(controller: &mut UnixStream) -> u64 {
+        let mut result = [0; 40];
+        controller.read_exact(&mut result).unwrap();
+        u64::from_le_bytes(result[32..].try_into().unwrap())
+    }
+
     fn only_a_running_callback_takes_signals_and_its_thread_ends_when_idle() -> Outcome {
         const CROWD: usize = 8;
         let spawned = Launcher::this_program().spawn().unwrap();
@@ -169,16 +188,23 @@ mod threads {
         block([libc::SIGUSR2]);
         let crowd = Arc::new(Barrier::new(CROWD));
         let callback = connected.callback(move |_, (): ()| (crowd.wait(), own_mask()).1);
-        for sequence in 0..CROWD as u64 {
-            let mut call = frame(3, sequence, ());
-            call[24..].copy_from_slice(&callback.tag().get().to_le_bytes());
-            theirs.write_all(&call).unwrap();
-        }
-        for _ in 0..CROWD {
-            let mut result = [0; 40];
-            theirs.read_exact(&mut result).unwrap();
-            assert_eq!(result[32..], bit(libc::SIGUSR2).to_le_bytes());
-        }
+        (0..CROWD as u64).for_each(|sequence| call_back(&mut theirs, &callback, sequence));
+        (0..CROWD).for_each(|_| assert_eq!(mask_in_result(&mut theirs), bit(libc::SIGUSR2)));
+        assert_none_takes(libc::SIGTERM);
+
+        // A worker keeps the mask between the callbacks of one call, and no longer.
+        let plain = connected.callback(|_, (): ()| own_mask());
+        thread::scope(|scope| {
+            scope.spawn(|| connected.call::<()>(jitport::Addr::new(1), ()).unwrap());
+            let mut request = [0; 32];
+            theirs.read_exact(&mut request).unwrap();
+            for _ in 0..100 {
+                call_back(&mut theirs, &plain, 0);
+                assert_eq!(mask_in_result(&mut theirs), bit(libc::SIGUSR2));
+            }
+            let sequence = u64::from_le_bytes(request[16..24].try_into().unwrap());
+            theirs.write_all(&frame(2, sequence, ())).unwrap();
+        });
         assert_none_takes(libc::SIGTERM);
 
         drop((spawned, connected));
