@@ -1,3 +1,8 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
-pub use crate::ports::Chain;
+pub use crate::ports::chain::Chain;
+
+/// The device's side of the ports, and what the shell needs to run handlers outside a server.
+pub mod mailbox {
+    pub use crate::ports::mailbox::internal::*;
+}

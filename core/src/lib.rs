@@ -18,6 +18,8 @@ extern crate std;
 
 mod collections;
 pub mod connection;
+#[doc(hidden)]
+pub mod internal;
 pub mod memory;
 pub mod platform;
 pub mod ports;

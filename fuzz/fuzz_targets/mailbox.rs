@@ -12,12 +12,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
+use jitport_core::internal::mailbox::{FakeImage, FakeSignal, Geometry, block_on};
 use jitport_core::platform::fake::Fake;
 use jitport_core::platform::{Doorbell, Signal};
 use jitport_core::ports::Handled;
-use jitport_core::ports::mailbox::fake::{FakeImage, FakeSignal};
 use jitport_core::ports::mailbox::{
-    Exchange, Geometry, Handler, ImageId, Layout, Limits, Mailbox, Mask, Server,
+    Exchange, Handler, ImageId, Layout, Limits, Mailbox, Mask, Server,
 };
 use libfuzzer_sys::fuzz_target;
 
@@ -150,7 +150,7 @@ fn poll(server: &mut Server<Fake, FakeImage>, honest: &FakeImage, clock: &impl D
         assert!(server.poll());
         wave.recv(|_, packet| assert_eq!(packet[0], 42)).await;
     };
-    call.exchange().block_on(clock, wave).unwrap();
+    block_on(&mut call.exchange(), clock, wave).unwrap();
 }
 
 fuzz_target!(|input: Input| {
@@ -188,6 +188,6 @@ fuzz_target!(|input: Input| {
         }
     }
     drop(server);
-    assert!(!vandal.image.is_planted());
+    assert!(!vandal.image.has_buffer());
     platform.assert_nothing_held();
 });

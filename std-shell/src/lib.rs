@@ -20,6 +20,10 @@
 
 pub mod buffer;
 #[cfg(target_os = "linux")]
+mod c_stdout;
+#[cfg(target_os = "linux")]
+mod clock;
+#[cfg(target_os = "linux")]
 pub mod controller;
 #[cfg(target_os = "linux")]
 mod deadline;

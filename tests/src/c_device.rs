@@ -53,7 +53,7 @@ pub fn compile(
 
 /// How a [`CDevice`] wakes the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bell {
+pub enum SignalKind {
     /// It does not.
     Absent,
     /// It has a count, and no mailbox.
@@ -70,7 +70,7 @@ pub struct CDevice {
     memory: NonNull<u8>,
     width: u32,
     resident_waves: u32,
-    bell: Bell,
+    signal_kind: SignalKind,
     born: Instant,
     used: AtomicUsize,
     /// Shared memory that has not been freed.
@@ -88,7 +88,7 @@ unsafe impl Sync for CDevice {}
 
 impl CDevice {
     /// A device without images.
-    pub fn new(width: u32, resident_waves: u32, bell: Bell) -> Arc<Self> {
+    pub fn new(width: u32, resident_waves: u32, signal_kind: SignalKind) -> Arc<Self> {
         let file = memfd_create("device", MemfdFlags::CLOEXEC).expect("a memory file");
         ftruncate(&file, LEN as u64).expect("a sparse file");
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -103,7 +103,7 @@ impl CDevice {
             memory,
             width,
             resident_waves,
-            bell,
+            signal_kind,
             born,
             used,
             buffers,
@@ -197,7 +197,7 @@ unsafe impl Device for CDevice {
     }
 
     fn signal(&self) -> Option<&dyn Signal> {
-        if self.bell == Bell::Absent { None } else { Some(self) }
+        if self.signal_kind == SignalKind::Absent { None } else { Some(self) }
     }
 }
 
@@ -212,7 +212,8 @@ impl Doorbell for CDevice {
         let posted = self.mailbox().swap(0, SeqCst);
         assert!(matches!(posted, 0 | EVENT_ID), "the mailbox held {posted}");
         if self.count() == 0 {
-            let timeout = timeout.try_into().ok().filter(|_| self.bell != Bell::InterruptOnly);
+            let timeout =
+                timeout.try_into().ok().filter(|_| self.signal_kind != SignalKind::InterruptOnly);
             self.sleepers.fetch_add(1, SeqCst);
             let _ = futex::wait(self.mailbox(), futex::Flags::empty(), 0, timeout.as_ref());
             self.sleepers.fetch_sub(1, SeqCst);
@@ -235,7 +236,11 @@ impl Signal for CDevice {
     }
 
     fn wiring(&self) -> Wiring {
-        let mailbox = if self.bell == Bell::CountOnly { 0 } else { DEVICE_BASE + MAILBOX as u64 };
+        let mailbox = if self.signal_kind == SignalKind::CountOnly {
+            0
+        } else {
+            DEVICE_BASE + MAILBOX as u64
+        };
         Wiring::new(self.count_address()).interrupt(Addr::new(mailbox), EVENT_ID)
     }
 }
@@ -253,7 +258,7 @@ impl CImage {
         self.client.expect("the image has a client").start()
     }
 
-    /// The number of ports that has been planted.
+    /// The number of ports that the server has given the client.
     pub fn ports(&self) -> u32 {
         // SAFETY: the client is in the mapping, and no kernel writes its first field.
         unsafe { *self.device.host_address(self.client()) }

@@ -7,8 +7,9 @@ use super::{Addr, Doorbell, PlatformError, Span};
 
 /// A GPU, or whatever else runs waves of lanes. Every [`Addr`] here is as the device sees it.
 ///
-/// A driver may wait for a kernel that is waiting for the server. So the server's own thread calls
-/// only [`allocate`](Self::allocate), [`free`](Self::free) and the [`Signal`], which must not.
+/// A driver's call may wait for a kernel that is itself waiting for the server, which would
+/// deadlock the server's thread. So that thread calls only [`allocate`](Self::allocate),
+/// [`free`](Self::free) and the methods of the [`Signal`], and those must never wait for a kernel.
 ///
 /// # Safety
 ///
@@ -24,10 +25,11 @@ pub unsafe trait Device: Send + Sync {
     /// The most waves that can run at one time.
     fn resident_waves(&self) -> u32;
 
-    /// Names the address space that its images lie in. It is the same each time.
+    /// Identifies the address space that its images lie in. It is the same each time.
     ///
-    /// The default, null, is the one that GPUs' drivers give all the devices of a process. A device
-    /// with addresses of its own returns any that names it, such as that of its record on the host.
+    /// The default, null, stands for the one space that GPU drivers give to all the devices of a
+    /// process. A device with its own address space returns any value that is unique to it, such as
+    /// the address of its record on the host.
     fn address_space(&self) -> Addr {
         Addr::NULL
     }
@@ -179,8 +181,8 @@ impl Wiring {
         Self { count, interrupt: None }
     }
 
-    /// Adds the interrupt that a device raises by storing `event_id` at `mailbox`, unless that is
-    /// null.
+    /// Adds the interrupt that a device raises by storing `event_id` at `mailbox`, which is what
+    /// HSA calls a signal's event mailbox. A null `mailbox` means that there is no interrupt.
     pub const fn interrupt(self, mailbox: Addr, event_id: u32) -> Self {
         Self { interrupt: if mailbox.is_null() { None } else { Some((mailbox, event_id)) }, ..self }
     }

@@ -4,17 +4,15 @@
 //! handlers in turn until one says [`Handled::Yes`], and sleep on a
 //! [`Doorbell`](crate::platform::Doorbell).
 
-// Larger functions of the quick paths are forced inline only under an operating system. A board's
-// build may be for size.
+// The larger functions on the hot paths are `inline(always)` only where there is an operating
+// system, because a build for a bare board may be optimized for size.
 
-mod chain;
+pub(crate) mod chain;
 mod copy;
 pub mod mailbox;
 pub mod ring;
 mod wait;
 
-// For the shell, which keeps the handlers of a device server that is stopped.
-#[doc(hidden)]
-pub use chain::Chain;
+use chain::Chain;
 pub use chain::{ChainFullError, Handled};
 pub use wait::Wait;

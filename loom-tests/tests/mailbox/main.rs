@@ -1,23 +1,21 @@
-//! The mailbox ports and the server's thread as they ship, on loom's atomics. Each model names what
-//! it fails without.
+//! The mailbox ports and the server's thread as they ship, on loom's atomics. Each model's comment
+//! names the part of the code without which it fails.
 
 #![cfg(loom)]
 
 mod signal;
 mod threads;
-#[path = "../../../std-shell/src/device/worker.rs"]
+#[path = "../../../std-shell/src/device/server/worker.rs"]
 mod worker;
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
+use jitport_core::internal::mailbox::{FakeImage, Geometry, block_on};
 use jitport_core::platform::fake::Fake;
 use jitport_core::platform::{Doorbell, Signal};
 use jitport_core::ports::Handled;
-use jitport_core::ports::mailbox::fake::FakeImage;
-use jitport_core::ports::mailbox::{
-    Exchange, Geometry, ImageId, Layout, Limits, Mailbox, Mask, Server,
-};
+use jitport_core::ports::mailbox::{Exchange, ImageId, Layout, Limits, Mailbox, Mask, Server};
 use loom::sync::atomic::AtomicBool;
 use loom::thread::{self, JoinHandle};
 
@@ -94,7 +92,7 @@ fn call(image: &FakeImage, opcode: u32, work: impl AsyncFnOnce(&mut Exchange<'_>
     let client = image.client();
     loop {
         match client.try_open(opcode, Mask::first(1)) {
-            Some(mut call) => return call.exchange().block_on(&Yield, work).unwrap(),
+            Some(mut call) => return block_on(&mut call.exchange(), &Yield, work).unwrap(),
             None => thread::yield_now(),
         }
     }
@@ -156,9 +154,10 @@ fn two_waves_do_not_both_take_a_port() {
             let (image, opened) = (rig.image.clone(), opened.clone());
             spawn(move || {
                 if let Some(mut call) = image.client().try_open(NOTE, Mask::first(1)) {
-                    call.exchange()
-                        .block_on(&Yield, async |it| it.send(|_| [value; 8]).await)
-                        .unwrap();
+                    block_on(&mut call.exchange(), &Yield, async |it| {
+                        it.send(|_| [value; 8]).await
+                    })
+                    .unwrap();
                     opened.lock().unwrap().push(value);
                 }
             })
@@ -169,7 +168,7 @@ fn two_waves_do_not_both_take_a_port() {
     });
 }
 
-/// Taking off only the rings that were served, and napping in place of a sleep while one is left.
+/// Subtracting only the rings that were served, and polling instead of sleeping while one is left.
 #[test]
 fn a_ring_between_the_last_scan_and_the_sleep_is_heard() {
     model(|| {
@@ -190,12 +189,13 @@ fn a_ring_between_the_last_scan_and_the_sleep_is_heard() {
     });
 }
 
-/// The look at the jobs before a sleep, the ring for a sleeper, and the taking off of that ring.
+/// The check for jobs before a sleep, the ring that wakes a sleeper, and the subtraction of that
+/// ring.
 #[test]
 fn a_job_wakes_the_thread_and_leaves_no_count() {
     model(|| {
         let (rig, worker, signal) = Rig::started();
-        worker.ask(|server, bell| server.drain(None, bell)).unwrap();
+        worker.run(|server, doorbell| server.drain(None, doorbell)).unwrap();
         assert_eq!(signal.count(), 0);
         worker.detach(rig.id).1.unwrap();
         worker.stop(Vec::new()).1.unwrap();
@@ -209,7 +209,7 @@ fn a_message_that_was_posted_before_a_stop_is_handled() {
         let (rig, worker, signal) = Rig::started();
         post(&rig.image, 1);
         worker.stop(vec![rig.id]).1.unwrap();
-        assert_eq!((rig.notes(), signal.count(), rig.image.is_planted()), (vec![1], 0, false));
+        assert_eq!((rig.notes(), signal.count(), rig.image.has_buffer()), (vec![1], 0, false));
     });
 }
 

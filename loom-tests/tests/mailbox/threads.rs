@@ -9,7 +9,7 @@ pub(super) use loom::sync::{Condvar, Mutex, mpsc};
 pub(super) use loom::thread::JoinHandle;
 use loom::{sync::MutexGuard, thread};
 
-/// Longer than any nap.
+/// Longer than any polling interval.
 const LONG: Duration = Duration::from_millis(100);
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -20,7 +20,7 @@ pub(super) fn now() -> Duration {
     Duration::ZERO
 }
 
-/// A nap ends once another thread has run.
+/// A short wait ends once another thread has run.
 pub(super) fn wait<T>(condvar: &Condvar, guard: MutexGuard<'_, T>, timeout: Duration) {
     if timeout < LONG {
         drop(guard);

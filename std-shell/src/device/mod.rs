@@ -35,25 +35,12 @@
 //! A back end implements [`Device`] and [`Image`]. [`hsa`] is AMD's, [`cuda`] NVIDIA's,
 //! and [`HostDevice`] needs no GPU.
 
-mod blocking;
-mod console;
-pub mod cuda;
-mod handlers;
-mod host;
-pub mod hsa;
-mod lease;
+mod backend;
 mod libc;
-mod liboffload;
-mod log;
-mod options;
 mod sanitizers;
 mod server;
-mod threads;
-mod vendor;
-mod worker;
 
-pub use blocking::{Blocking, blocking};
-pub use host::{HostDevice, HostImage, HostOptions};
+pub use backend::{HostDevice, HostImage, HostOptions, LoadError, cuda, hsa};
 pub use jitport_core::platform::{Device, Doorbell, Image, SharedMemory, Signal, Wiring};
 pub use jitport_core::ports::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
@@ -64,7 +51,5 @@ pub use jitport_core::ports::mailbox::{
 };
 pub use jitport_core::ports::{ChainFullError, Handled};
 pub use libc::{Exit, Libc, Paths};
-pub use options::Options;
 pub use sanitizers::Sanitizers;
-pub use server::{Attached, Server};
-pub use vendor::LoadError;
+pub use server::{Attached, Blocking, Options, Server, blocking};

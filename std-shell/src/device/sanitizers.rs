@@ -6,11 +6,12 @@ use std::fmt;
 use jitport_core::platform::{Addr, Device};
 use jitport_core::ports::mailbox::sanitizer::{Check, Finding, Peer};
 
-use super::{Exchange, Handled, Handler, ImageId, log};
+use super::{Exchange, Handled, Handler, ImageId};
+use crate::diagnostics;
 use crate::fork_locks::PerProcess;
 
 /// The most places that are remembered. Findings at further ones are printed each time.
-const REMEMBERED: usize = 1 << 16;
+const MAX_SITES: usize = 1 << 16;
 
 type OnFinding = dyn Fn(Option<ImageId>, &Finding) + Send + Sync;
 
@@ -22,12 +23,12 @@ type OnFinding = dyn Fn(Option<ImageId>, &Finding) + Send + Sync;
 #[must_use]
 pub struct Sanitizers {
     on_finding: Option<Box<OnFinding>>,
-    printed: PerProcess<HashSet<(Option<ImageId>, Place)>>,
+    printed: PerProcess<HashSet<(Option<ImageId>, Site)>>,
 }
 
-/// What makes findings the same bug, whatever their values and threads.
+/// Findings at one site are the same bug, whatever their values and threads.
 #[derive(PartialEq, Eq, Hash)]
-enum Place {
+enum Site {
     Check(Addr, Check),
     Race(Addr, Addr),
 }
@@ -50,23 +51,23 @@ impl Sanitizers {
     fn report(&self, image: Option<ImageId>, finding: &Finding) {
         match &self.on_finding {
             Some(handler) => handler(image, finding),
-            None if self.is_news(image, finding) => log::print(finding),
+            None if self.is_first_at_site(image, finding) => diagnostics::print(finding),
             None => {}
         }
     }
 
-    fn is_news(&self, image: Option<ImageId>, finding: &Finding) -> bool {
-        let place = match finding {
-            Finding::UndefinedBehavior(found) => Place::Check(found.pc, found.check),
+    fn is_first_at_site(&self, image: Option<ImageId>, finding: &Finding) -> bool {
+        let site = match finding {
+            Finding::UndefinedBehavior(found) => Site::Check(found.pc, found.check),
             Finding::DataRace(race) => {
                 let peer = if let Peer::Access(peer) = race.peer { peer.pc } else { Addr::NULL };
                 // Either side may be the one that notices.
-                Place::Race(race.access.pc.min(peer), race.access.pc.max(peer))
+                Site::Race(race.access.pc.min(peer), race.access.pc.max(peer))
             }
             _ => return true,
         };
-        let (key, mut printed) = ((image, place), self.printed.lock());
-        if printed.len() < REMEMBERED { printed.insert(key) } else { !printed.contains(&key) }
+        let (key, mut printed) = ((image, site), self.printed.lock());
+        if printed.len() < MAX_SITES { printed.insert(key) } else { !printed.contains(&key) }
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use jitport::Addr;
 use jitport::device::{Device, Exchange, Handled, Layout, Options, Server};
-use jitport_tests::c_device::{self, Bell, CDevice, CImage};
+use jitport_tests::c_device::{self, CDevice, CImage, SignalKind};
 use jitport_tests::process::Process;
 use jitport_tests::report::{self, Figure, Report, Target, Unit};
 use jitport_tests::tools::Missing;
@@ -39,27 +39,27 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     let bench = Bench { cores: Cores::apart()?, kernel, plain_server };
 
     report.against("a C server that scans from port 0");
-    for (name, ports, bell, act, ratio) in [
-        ("round trip, 1 port", 1, Bell::Absent, "time-first", LEVEL),
-        ("round trip, 64 ports", 64, Bell::Absent, "time-first", LEVEL),
-        ("round trip, 64 ports and a doorbell", 64, Bell::Interrupt, "time-first", LEVEL),
-        ("round trip, 4,096 ports", 4096, Bell::Absent, "time-first", 4.0),
-        ("round trip, a random one of 4,096 ports", 4096, Bell::Absent, "time-random", 2.5),
+    for (name, ports, signal_kind, act, ratio) in [
+        ("round trip, 1 port", 1, SignalKind::Absent, "time-first", LEVEL),
+        ("round trip, 64 ports", 64, SignalKind::Absent, "time-first", LEVEL),
+        ("round trip, 64 ports and a doorbell", 64, SignalKind::Interrupt, "time-first", LEVEL),
+        ("round trip, 4,096 ports", 4096, SignalKind::Absent, "time-first", 4.0),
+        ("round trip, a random one of 4,096 ports", 4096, SignalKind::Absent, "time-random", 2.5),
     ] {
         report.compare(
             Figure::seconds(name, Target::Ratio(ratio)),
-            || bench.round_trip(bench.ours(ports, bell), act),
-            || bench.round_trip(bench.theirs(ports, bell), act),
+            || bench.round_trip(bench.ours(ports, signal_kind), act),
+            || bench.round_trip(bench.theirs(ports, signal_kind), act),
         );
     }
-    for (name, bell, most) in [
-        ("idle with a doorbell, millionths of a core", Bell::Interrupt, 1000.0),
-        ("idle without one, millionths of a core", Bell::Absent, 10_000.0),
+    for (name, signal_kind, most) in [
+        ("idle with a doorbell, millionths of a core", SignalKind::Interrupt, 1000.0),
+        ("idle without one, millionths of a core", SignalKind::Absent, 10_000.0),
     ] {
         report.compare(
             Figure::new(name, Unit::Count, Target::AtMost(most)),
-            || 1e6 * own_load(bench.ours(4096, bell)),
-            || 1e6 * peer::load(&[&bench.theirs(4096, bell).0]),
+            || 1e6 * own_load(bench.ours(4096, signal_kind)),
+            || 1e6 * peer::load(&[&bench.theirs(4096, signal_kind).0]),
         );
     }
     Ok(())
@@ -72,7 +72,7 @@ struct Bench {
 }
 
 impl Bench {
-    fn ours(&self, ports: u32, bell: Bell) -> (Server, CImage) {
+    fn ours(&self, ports: u32, signal_kind: SignalKind) -> (Server, CImage) {
         let increment = async |exchange: &mut Exchange<'_>| match exchange.opcode() {
             INCREMENT => {
                 exchange.recv_and_send(|_, packet| packet[0] = packet[0].wrapping_add(1)).await;
@@ -82,16 +82,17 @@ impl Bench {
         };
         let server = Server::new(Options::new());
         server.register(Arc::new(increment)).unwrap();
-        let image = CDevice::new(1, ports, bell).image(Some(Layout::V2.client_len()));
+        let image = CDevice::new(1, ports, signal_kind).image(Some(Layout::V2.client_len()));
         self.cores.start(|| server.attach(image.clone())).unwrap();
         (server, image)
     }
 
-    fn theirs(&self, ports: u32, bell: Bell) -> (Process, CImage) {
-        let device = CDevice::new(1, ports, bell);
+    fn theirs(&self, ports: u32, signal_kind: SignalKind) -> (Process, CImage) {
+        let device = CDevice::new(1, ports, signal_kind);
         let image = device.image(Some(Layout::V2.client_len()));
         let buffer = device.allocate_shared(64 + 88 * ports as usize).unwrap().address();
-        let count = if bell == Bell::Absent { Addr::NULL } else { device.count_address() };
+        let count =
+            if signal_kind == SignalKind::Absent { Addr::NULL } else { device.count_address() };
 
         let mut command = device.command(&self.plain_server);
         command.args(

@@ -8,7 +8,7 @@ use jitport::device::{
     Attached, Device, DeviceError, HostDevice, HostImage, HostOptions, Image, Layout, Server,
 };
 use jitport::{Addr, PlatformError, Span};
-use jitport_tests::c_device::{Bell, CDevice};
+use jitport_tests::c_device::{CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{process, tests};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -32,7 +32,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 }
 
 fn an_image_without_a_client_is_skipped() -> Outcome {
-    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, Bell::Absent));
+    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, SignalKind::Absent));
     assert_eq!(rig.server.attach(device.image(None)), Ok(Attached::Skipped));
     assert_eq!((device.buffers.load(SeqCst), Arc::strong_count(&device)), (0, 1));
     Ok(())
@@ -41,7 +41,7 @@ fn an_image_without_a_client_is_skipped() -> Outcome {
 fn what_cannot_be_served_is_refused_by_name() -> Outcome {
     let rig = Rig::new(options());
     let refusal = |width, resident_waves, client_len| {
-        let device = CDevice::new(width, resident_waves, Bell::Absent);
+        let device = CDevice::new(width, resident_waves, SignalKind::Absent);
         let error = rig.server.attach(device.image(Some(client_len))).unwrap_err();
         assert_eq!((device.buffers.load(SeqCst), Arc::strong_count(&device)), (0, 1));
         error.to_string()
@@ -57,13 +57,13 @@ fn what_cannot_be_served_is_refused_by_name() -> Outcome {
 
 fn there_is_a_port_for_each_resident_wave_up_to_the_limit() -> Outcome {
     let rig = Rig::new(options().max_ports(100));
-    let ports = |waves| rig.load(&CDevice::new(1, waves, Bell::Absent), Layout::V2).0.ports();
+    let ports = |waves| rig.load(&CDevice::new(1, waves, SignalKind::Absent), Layout::V2).0.ports();
     assert_eq!([99, 100, 101].map(ports), [99, 100, 100]);
     Ok(())
 }
 
 fn each_call_of_the_driver_can_fail_and_nothing_is_left() -> Outcome {
-    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, Bell::Interrupt));
+    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, SignalKind::Interrupt));
     let image = device.image(Some(Layout::V2.client_len()));
     for (successes, call) in ["find", "allocate_shared", "write"].into_iter().enumerate() {
         device.successes.store(successes, SeqCst);
@@ -85,7 +85,7 @@ fn a_thread_that_cannot_start_is_an_error_and_nothing_is_left() -> Outcome {
 
 /// Has too little address space for a thread's stack, and then enough.
 pub(crate) fn cramped_server() {
-    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, Bell::Interrupt));
+    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, SignalKind::Interrupt));
     let image = device.image(Some(Layout::V2.client_len()));
     let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
     let pages: u64 = sizes.split(' ').next().unwrap().parse().unwrap();
@@ -134,7 +134,7 @@ fn an_image_has_one_server_at_a_time() -> Outcome {
 fn devices_with_addresses_of_their_own_may_use_the_same() -> Outcome {
     let rig = Rig::new(options());
     let [one, other] = [(); 2].map(|()| {
-        let (image, _) = rig.load(&CDevice::new(1, 1, Bell::Absent), Layout::V1);
+        let (image, _) = rig.load(&CDevice::new(1, 1, SignalKind::Absent), Layout::V1);
         image.find(c"__llvm_rpc_client").unwrap().unwrap()
     });
     assert_eq!(one, other);

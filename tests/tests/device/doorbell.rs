@@ -1,7 +1,7 @@
 //! Sleeping and waking.
 
 use jitport::device::{Layout, Signal};
-use jitport_tests::c_device::{Bell, CDevice};
+use jitport_tests::c_device::{CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::wait_until;
 use jitport_tests::tests;
@@ -23,7 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 
 fn an_interrupt_alone_wakes_the_server_for_any_image() -> Outcome {
     let (rig, kernel) = (Rig::new(options()), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 8, Bell::InterruptOnly);
+    let device = CDevice::new(32, 8, SignalKind::InterruptOnly);
     let images = [rig.load(&device, Layout::V2).0, rig.load(&device, Layout::V2).0];
     for image in images.iter().cycle().take(4) {
         wait_for_sleep(&device);
@@ -34,7 +34,7 @@ fn an_interrupt_alone_wakes_the_server_for_any_image() -> Outcome {
 }
 
 fn the_host_wakes_the_server_and_leaves_no_count() -> Outcome {
-    let (rig, device) = (Rig::new(options()), CDevice::new(1, 1, Bell::InterruptOnly));
+    let (rig, device) = (Rig::new(options()), CDevice::new(1, 1, SignalKind::InterruptOnly));
     rig.load(&device, Layout::V2);
     for _ in 0..3 {
         wait_for_sleep(&device);
@@ -50,20 +50,20 @@ fn the_host_wakes_the_server_and_leaves_no_count() -> Outcome {
 /// The kernel stores to the mailbox without a look at its address.
 fn requests_are_served_with_half_a_doorbell_or_none() -> Outcome {
     let kernel = Kernel::build(Layout::V2)?;
-    for (bell, rings) in [(Bell::Absent, 0), (Bell::CountOnly, 1)] {
-        let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, bell));
+    for (signal_kind, rings) in [(SignalKind::Absent, 0), (SignalKind::CountOnly, 1)] {
+        let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, signal_kind));
         let (image, _) = rig.load(&device, Layout::V2);
         kernel.run(&image, "calls", 6);
         kernel.run(&image, "open", 0);
         rig.server.flush().unwrap();
-        assert_eq!(device.count(), rings, "with {bell:?}");
+        assert_eq!(device.count(), rings, "with {signal_kind:?}");
     }
     Ok(())
 }
 
 fn requests_are_served_when_every_interrupt_is_dropped() -> Outcome {
     let (rig, kernel) = (Rig::new(options()), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 8, Bell::Interrupt);
+    let device = CDevice::new(32, 8, SignalKind::Interrupt);
     let (image, _) = rig.load(&device, Layout::V2);
     wait_for_sleep(&device);
     kernel.run_without_interrupts(&image, "calls", 6);
@@ -73,7 +73,7 @@ fn requests_are_served_when_every_interrupt_is_dropped() -> Outcome {
 /// LLVM's server closes twice, which leaves the count at -1 and the next ring unheard.
 fn an_unhandled_request_of_two_packets_loses_no_later_wake_up() -> Outcome {
     let (rig, kernel) = (Rig::new(options()), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 8, Bell::InterruptOnly);
+    let device = CDevice::new(32, 8, SignalKind::InterruptOnly);
     let (image, _) = rig.load(&device, Layout::V2);
     kernel.run(&image, "unknown", 0);
     wait_for_sleep(&device);
@@ -85,7 +85,7 @@ fn an_unhandled_request_of_two_packets_loses_no_later_wake_up() -> Outcome {
 
 fn a_wave_that_rings_and_never_sends_is_forgotten_with_its_image() -> Outcome {
     let (rig, kernel) = (Rig::new(options()), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 8, Bell::InterruptOnly);
+    let device = CDevice::new(32, 8, SignalKind::InterruptOnly);
     let (image, id) = rig.load(&device, Layout::V2);
     kernel.run(&image, "open", 0);
     kernel.run(&image, "calls", 3);
@@ -96,7 +96,7 @@ fn a_wave_that_rings_and_never_sends_is_forgotten_with_its_image() -> Outcome {
 }
 
 fn an_image_that_cannot_ring_is_served_beside_one_that_can() -> Outcome {
-    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, Bell::InterruptOnly));
+    let (rig, device) = (Rig::new(options()), CDevice::new(32, 8, SignalKind::InterruptOnly));
     rig.load(&device, Layout::V2);
     wait_for_sleep(&device);
     let (image, id) = rig.load(&device, Layout::V1);
@@ -108,7 +108,7 @@ fn an_image_that_cannot_ring_is_served_beside_one_that_can() -> Outcome {
 
 fn signals_at_one_address_in_two_address_spaces_are_both_heard() -> Outcome {
     let rig = Rig::new(options());
-    let devices = [(); 2].map(|()| CDevice::new(32, 8, Bell::InterruptOnly));
+    let devices = [(); 2].map(|()| CDevice::new(32, 8, SignalKind::InterruptOnly));
     assert_eq!(devices[0].wiring(), devices[1].wiring());
     let images = devices.each_ref().map(|device| rig.load(device, Layout::V2).0);
     let kernel = Kernel::build(Layout::V2)?;

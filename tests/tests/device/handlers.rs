@@ -12,7 +12,7 @@ use jitport::device::{
     Libc, Options, Server, blocking,
 };
 use jitport::{Addr, PlatformError};
-use jitport_tests::c_device::{Bell, CDevice};
+use jitport_tests::c_device::{CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{self, wait_until};
 use jitport_tests::tests;
@@ -132,7 +132,7 @@ fn a_handler_that_blocks_serves_the_c_client() -> Outcome {
     let server = Server::new(options());
     server.register(blocking_echo()).unwrap();
     server.register(Arc::new(Libc::new())).unwrap();
-    let image = CDevice::new(64, 3, Bell::InterruptOnly).image(Some(Layout::V2.client_len()));
+    let image = CDevice::new(64, 3, SignalKind::InterruptOnly).image(Some(Layout::V2.client_len()));
     server.attach(image.clone()).unwrap();
     Kernel::build(Layout::V2)?.run(&image, "calls", 15);
     Ok(())

@@ -11,7 +11,7 @@ use jitport::device::{
     Attached, Callback, CallbackFn, DeviceError, Handled, HostDevice, HostOptions, Layout, Libc,
     Server, StallError, blocking,
 };
-use jitport_tests::c_device::{self, Bell, CDevice};
+use jitport_tests::c_device::{self, CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
@@ -153,7 +153,7 @@ fn a_callback_for_liboffload_is_a_handler() -> Outcome {
         let server = Server::new(options());
         server.register(Arc::new(callback)).unwrap();
         server.register(Arc::new(Libc::new())).unwrap();
-        let image = CDevice::new(32, 3, Bell::InterruptOnly).image(Some(layout.client_len()));
+        let image = CDevice::new(32, 3, SignalKind::InterruptOnly).image(Some(layout.client_len()));
         server.attach(image.clone()).unwrap();
         Kernel::build(layout)?.run(&image, "calls", 15);
     }

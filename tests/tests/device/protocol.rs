@@ -3,7 +3,7 @@
 use std::thread;
 
 use jitport::device::{HostOptions, Layout, Mask};
-use jitport_tests::c_device::{Bell, CDevice};
+use jitport_tests::c_device::{CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -28,7 +28,7 @@ fn sparse_lanes_and_uneven_streams_are_answered(width: u32) -> Outcome {
         let kernel = Kernel::build(layout)?;
         // Packets lie across cache lines with 1 and 3 ports, and 70 is a block and a part.
         for ports in [1, 3, 70] {
-            let (image, _) = rig.load(&CDevice::new(width, ports, Bell::Interrupt), layout);
+            let (image, _) = rig.load(&CDevice::new(width, ports, SignalKind::Interrupt), layout);
             kernel.run(&image, "calls", 30);
             rig.server.stop().unwrap();
         }
@@ -39,7 +39,8 @@ fn sparse_lanes_and_uneven_streams_are_answered(width: u32) -> Outcome {
 
 fn images_of_both_layouts_on_several_devices_run_at_once() -> Outcome {
     let rig = Rig::new(options());
-    let devices = [CDevice::new(32, 2, Bell::Absent), CDevice::new(64, 2, Bell::Interrupt)];
+    let devices =
+        [CDevice::new(32, 2, SignalKind::Absent), CDevice::new(64, 2, SignalKind::Interrupt)];
     let kernels =
         [(Layout::V1, Kernel::build(Layout::V1)?), (Layout::V2, Kernel::build(Layout::V2)?)];
     thread::scope(|scope| {
@@ -57,7 +58,7 @@ fn images_of_both_layouts_on_several_devices_run_at_once() -> Outcome {
 fn the_last_of_the_most_ports_is_served() -> Outcome {
     for (layout, most) in [(Layout::V1, 4096), (Layout::V2, 16384)] {
         let rig = Rig::new(options());
-        let (image, _) = rig.load(&CDevice::new(64, 100_000, Bell::Interrupt), layout);
+        let (image, _) = rig.load(&CDevice::new(64, 100_000, SignalKind::Interrupt), layout);
         assert_eq!(image.ports(), most);
         Kernel::build(layout)?.run(&image, "post", most.into());
         rig.server.flush().unwrap();
@@ -68,7 +69,7 @@ fn the_last_of_the_most_ports_is_served() -> Outcome {
 
 fn a_stream_over_the_limit_is_skipped_and_the_exchange_stays_in_step() -> Outcome {
     let (rig, kernel) = (Rig::new(options().max_stream(200)), Kernel::build(Layout::V2)?);
-    let (image, _) = rig.load(&CDevice::new(32, 1, Bell::Interrupt), Layout::V2);
+    let (image, _) = rig.load(&CDevice::new(32, 1, SignalKind::Interrupt), Layout::V2);
     kernel.run(&image, "overrun", 200);
     kernel.run(&image, "calls", 1);
     assert_eq!(rig.server.unhandled(), 0);
@@ -77,7 +78,7 @@ fn a_stream_over_the_limit_is_skipped_and_the_exchange_stays_in_step() -> Outcom
 
 fn waves_that_stall_hold_up_only_their_own_ports() -> Outcome {
     let (rig, kernel) = (Rig::new(options().patience(IMPATIENT)), Kernel::build(Layout::V2)?);
-    let (image, _) = rig.load(&CDevice::new(32, 4, Bell::InterruptOnly), Layout::V2);
+    let (image, _) = rig.load(&CDevice::new(32, 4, SignalKind::InterruptOnly), Layout::V2);
     kernel.run(&image, "stall", 57);
     kernel.run(&image, "stall", u64::MAX);
     kernel.run(&image, "open", 0);

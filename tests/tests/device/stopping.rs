@@ -8,7 +8,7 @@ use jitport::device::{
     Device, DeviceError, Exchange, Handled, Handler, HostDevice, HostOptions, ImageId, Layout,
     Server, StallError, blocking,
 };
-use jitport_tests::c_device::{Bell, CDevice};
+use jitport_tests::c_device::{CDevice, SignalKind};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{self, PATIENCE, wait_until};
 use jitport_tests::sanitizer;
@@ -41,7 +41,7 @@ pub(crate) fn tests() -> Vec<Trial> {
 /// The server sleeps through the whole kernel, whose interrupt is dropped.
 fn the_last_messages_of_a_kernel_are_handled_once(ending: &str) -> Outcome {
     let (mut rig, kernel) = (Rig::new(options()), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 130, Bell::InterruptOnly);
+    let device = CDevice::new(32, 130, SignalKind::InterruptOnly);
     let (image, id) = rig.load(&device, Layout::V2);
     wait_for_sleep(&device);
     kernel.run_without_interrupts(&image, "post", 130);
@@ -89,7 +89,7 @@ fn a_flush_ends_though_waves_keep_calling() -> Outcome {
 
 fn a_stalled_wave_is_given_up_and_its_ports_are_freed() -> Outcome {
     let (rig, kernel) = (Rig::new(options().patience(IMPATIENT)), Kernel::build(Layout::V2)?);
-    let device = CDevice::new(32, 8, Bell::InterruptOnly);
+    let device = CDevice::new(32, 8, SignalKind::InterruptOnly);
     let [(stalled, stalled_id), (_, healthy_id), _] =
         [(); 3].map(|()| rig.load(&device, Layout::V2));
     kernel.run(&stalled, "stall", 1000);
@@ -135,7 +135,7 @@ fn stops_race_starts_and_every_message_is_handled_once() -> Outcome {
 }
 
 fn a_handler_may_drop_its_server_but_not_wait_for_it() -> Outcome {
-    let (server, device) = (Server::new(options()), CDevice::new(1, 1, Bell::Absent));
+    let (server, device) = (Server::new(options()), CDevice::new(1, 1, SignalKind::Absent));
     let image = HostDevice::new(HostOptions::new()).image();
     let (slot, (told, outcomes)) =
         (Arc::new(Mutex::new(None::<(Server, ImageId)>)), mpsc::channel());
@@ -165,7 +165,7 @@ fn a_stop_joins_the_thread_and_a_forked_child_starts_its_own() -> Outcome {
 
 #[expect(unsafe_code, reason = "forks")]
 pub(crate) fn forking_server() {
-    let (rig, device) = (Rig::new(options()), CDevice::new(1, 1, Bell::InterruptOnly));
+    let (rig, device) = (Rig::new(options()), CDevice::new(1, 1, SignalKind::InterruptOnly));
     let (_, id) = rig.load(&device, Layout::V2);
     rig.load(&device, Layout::V2);
     assert_eq!(server_threads(), 1);

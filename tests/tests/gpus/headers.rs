@@ -5,10 +5,10 @@
 
 #[path = "../../../std-shell/cli/src/gpu/abi.rs"]
 mod check_abi;
-#[path = "../../../std-shell/src/device/cuda/abi.rs"]
+#[path = "../../../std-shell/src/device/backend/cuda/abi.rs"]
 mod cuda_abi;
 #[allow(dead_code, reason = "only the layouts of its records are looked at")]
-#[path = "../../../std-shell/src/device/hsa/abi.rs"]
+#[path = "../../../std-shell/src/device/backend/hsa/abi.rs"]
 mod hsa_abi;
 
 use std::ffi::c_void;

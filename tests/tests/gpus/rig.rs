@@ -145,7 +145,7 @@ impl Waves {
         Self(Library::open(path))
     }
 
-    /// Runs `count` waves of `check_calls` through the planted `client`, and returns their tally.
+    /// Runs `count` waves of `check_calls` through the installed `client`, and returns their tally.
     pub(crate) fn run(
         &self,
         device: &dyn Device,

@@ -1,7 +1,7 @@
 //! The HSA back end on AMD's real runtime, over a stand-in for its driver library.
 //!
 //! ROCr loads the device client's real code object for the stand-in's GPU. The client then runs
-//! on the host, through what was planted there. ROCr is one to a process, so each test has its own.
+//! on the host, through the client that was installed there. ROCr is one to a process, so each test has its own.
 
 use std::ffi::{CString, c_char, c_void};
 use std::path::Path;

@@ -7,16 +7,17 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, mem, ptr, thread};
 
-use jitport::device::{Libc, Options, Paths};
+use jitport::device::{DeviceError, Libc, Mask, Options, Paths};
 use jitport_tests::habits::{OwnFiles, without_standard_streams};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::{run, run_with_input};
-use jitport_tests::tests;
 use jitport_tests::workshop::Workshop;
+use jitport_tests::{sanitizer, tests};
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
-use crate::kernel::{EXIT, FCLOSE, FGETS, STDIN, packet};
+use crate::kernel::{EXIT, FCLOSE, FGETS, NOOP, STDIN, STDOUT, SYSTEM, UNGETC, packet};
 use crate::rig::{Rig, child};
 
 unsafe extern "C" {
@@ -27,9 +28,14 @@ pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         a_source_keeps_what_the_device_has_not_asked_for,
         files_that_the_program_has_closed_are_errors,
+        the_servers_threads_block_the_hosts_signals_but_not_for_system,
+        printing_to_a_closed_pipe_raises_sigpipe_as_it_does_on_the_host,
+        an_abandoned_read_leaves_cs_stdin_unlocked,
+        an_inherited_image_gives_errors_until_the_child_attaches_it,
     ];
     tests.extend(tests![for ["rust", "c"] =>
-        host_and_device_take_turns_at_standard_input, a_read_that_is_abandoned_takes_nothing]);
+        host_and_device_take_turns_at_standard_input, a_read_that_is_abandoned_takes_nothing,
+        a_byte_that_is_pushed_back_goes_to_the_host]);
     tests.extend(
         tests![for ["returns", "hangs"] => exit_flushes_the_hosts_files_and_runs_its_handlers],
     );
@@ -42,6 +48,11 @@ pub(crate) fn play(role: &str) {
         Some(("abandons", language)) => abandons_a_read(language),
         Some(("exits", handler)) => exits(handler),
         Some(("closes", _)) => closes_descriptors(),
+        Some(("ungets", language)) => pushes_back(language),
+        Some(("masks", _)) => masks_signals(),
+        Some(("breaks", _)) => breaks_a_pipe(),
+        Some(("flushes", _)) => flushes_after_an_abandoned_read(),
+        Some(("forks", _)) => forks(),
         _ => panic!("there is no role {role:?}"),
     }
 }
@@ -77,14 +88,143 @@ fn host_and_device_take_turns_at_standard_input(language: &str) -> Outcome {
     Ok(())
 }
 
-fn abandons_a_read(language: &str) {
-    let (reader, mut writer) = io::pipe().unwrap();
+/// As `scanf("%d")` does, which reads one byte too many.
+fn pushes_back(language: &str) {
+    let rig = Rig::serving(32, libc_for(language));
+    let unget = |byte: u8| assert_eq!(rig.ask(UNGETC, &[byte.into(), STDIN]), i64::from(byte));
+    assert_eq!([rig.fread(STDIN, 1), rig.fread(STDIN, 1)], [b"7", b"o"]);
+    unget(b'o');
+    assert_eq!(host_line(language), "one\n");
+
+    assert_eq!(rig.fread(STDIN, 1), b"t");
+    rig.server.flush().unwrap();
+    assert_eq!(host_line(language), "wo\n");
+
+    assert_eq!(rig.fread(STDIN, 1), b"t");
+    unget(b'T');
+    assert_eq!(rig.fread(STDIN, 2), b"Th");
+    assert_eq!(rig.fread(STDIN, 1), b"r");
+    assert_eq!(host_line(language), "ee\n");
+}
+
+fn a_byte_that_is_pushed_back_goes_to_the_host(language: &str) -> Outcome {
+    let input = "7one\ntwo\nthree\n";
+    run_with_input(&mut child(&format!("ungets {language}")), input).assert_status(0);
+    Ok(())
+}
+
+fn blocks_sigterm() -> bool {
+    // SAFETY: zeros are a set, and the mask is only read.
+    unsafe {
+        let mut mask = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &raw mut mask);
+        libc::sigismember(&raw const mask, libc::SIGTERM) == 1
+    }
+}
+
+/// Moves one byte at a time, on a thread that must block signals.
+struct Masked;
+
+impl Read for Masked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        buffer[0] = blocks_sigterm().into();
+        Ok(1)
+    }
+}
+
+impl Write for Masked {
+    fn write(&mut self, _: &[u8]) -> io::Result<usize> {
+        Ok(blocks_sigterm().into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn masks_signals() {
+    let libc = Libc::new().stdin(Masked).stdout(Masked).on_system(|_| blocks_sigterm().into());
+    let rig = Rig::serving(32, libc);
+    assert_eq!((rig.name(SYSTEM, &["true"]), blocks_sigterm()), (0, false));
+    assert_eq!((rig.fwrite(STDOUT, "x"), rig.fread(STDIN, 1)), (1, vec![1]));
+}
+
+fn the_servers_threads_block_the_hosts_signals_but_not_for_system() -> Outcome {
+    run(&mut child("masks signals")).assert_status(0);
+    Ok(())
+}
+
+fn breaks_a_pipe() {
+    // SAFETY: it is the action that a C program starts with.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let (_, writer) = io::pipe().unwrap();
+    Rig::serving(32, Libc::new().stdout(writer)).fwrite(STDOUT, "x");
+}
+
+fn printing_to_a_closed_pipe_raises_sigpipe_as_it_does_on_the_host() -> Outcome {
+    run(&mut child("breaks pipe")).assert_killed_by(Signal::PIPE);
+    Ok(())
+}
+
+fn forks() {
+    let rig = Rig::serving(32, Libc::new());
+    let increment = || {
+        rig.image.call(0x6300_8000, Mask::first(1), |wave| {
+            wave.send(|_| packet(&[1]))?;
+            wave.recv(|_, reply| assert_eq!(reply[0], 2))
+        })
+    };
+    let mut child = None;
+    // The fork is inside a call, which the child must not wait for either.
+    let outcome = rig.image.call(0x6300_0000 + NOOP, Mask::first(1), |wave| {
+        // SAFETY: the only other thread is the server's, whose locks the child does not use.
+        child = Pid::from_raw(unsafe { libc::fork() });
+        wave.send(|_| packet(&[]))?;
+        if child.is_none() { wave.recv(|_, _| ()) } else { Ok(()) }
+    });
+    if child.is_none() {
+        assert!(matches!(outcome, Err(DeviceError::Stalled(_))));
+        assert_eq!(increment(), Err(DeviceError::NotAttached));
+        rig.server.attach(rig.image.clone()).unwrap();
+        increment().unwrap();
+        // SAFETY: it only skips what runs at exit.
+        unsafe { libc::_exit(7) };
+    }
+    let (_, status) = waitpid(child, WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!((status.exit_status(), outcome, increment()), (Some(7), Ok(()), Ok(())));
+}
+
+fn an_inherited_image_gives_errors_until_the_child_attaches_it() -> Outcome {
+    sanitizer::rule_out_thread("to start threads after a fork")?;
+    run(&mut child("forks once")).assert_status(0);
+    Ok(())
+}
+
+fn flushes_after_an_abandoned_read() {
+    let _still_open = abandon_a_read("c");
+    // SAFETY: null stands for every stream.
+    assert_eq!(unsafe { libc::fflush(ptr::null_mut()) }, 0);
+}
+
+fn an_abandoned_read_leaves_cs_stdin_unlocked() -> Outcome {
+    run(&mut child("flushes all")).assert_status(0);
+    Ok(())
+}
+
+/// Returns the other end of standard input.
+fn abandon_a_read(language: &str) -> io::PipeWriter {
+    let (reader, writer) = io::pipe().unwrap();
     // SAFETY: nothing has read standard input yet.
     unsafe { libc::dup2(reader.as_raw_fd(), 0) };
     let options = Options::new().patience(Duration::from_millis(50));
     let rig = Rig::with_options(options, 32, libc_for(language));
     rig.call(FGETS, |wave| wave.send(|_| packet(&[80, STDIN])));
     rig.server.stop().unwrap_err();
+    writer
+}
+
+fn abandons_a_read(language: &str) {
+    let mut writer = abandon_a_read(language);
     writer.write_all(b"for the host\n").unwrap();
     drop(writer);
     assert_eq!(host_line(language), "for the host\n");

@@ -1,21 +1,23 @@
-//! The memory that a server's open exchanges hold between them.
+//! A byte budget for the data that a server's open exchanges buffer, kept like a counting semaphore
+//! that never blocks.
 //!
-//! Bytes count when they come and not when they are announced, so a wave that stalls holds only what
-//! it has sent. And the first few are not counted, so that no wave can make a short `printf` fail.
+//! Bytes are counted when they arrive and not when their length is announced, so a wave that stalls
+//! holds only what it has sent. The first 16 KiB of each claim are not counted, so that a wave that
+//! uses up the budget cannot make another's short `printf` fail.
 
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Exchange, TooLongError};
+use crate::sync::AtomicUsize;
 
 /// The bytes of each claim that are not counted: 256 for each of 64 lanes.
 const UNCOUNTED: usize = 16 << 10;
 
-/// A handler's share of the bytes that [may be buffered](super::Limits::max_buffered), which is given
-/// back when this is dropped. Its first 16 KiB are always granted.
+/// Bytes that a handler has reserved from the server's [budget](super::Limits::max_buffered).
+/// Dropping it releases them. Its first 16 KiB are always granted.
 #[derive(Debug)]
 pub struct Claim<'a> {
-    buffered: &'a AtomicUsize,
+    buffered: Option<&'a AtomicUsize>,
     limit: usize,
     len: usize,
 }
@@ -24,14 +26,15 @@ impl<'a> Exchange<'a> {
     /// An empty claim, for a handler that keeps a wave's bytes while it waits.
     #[inline]
     pub fn claim(&self) -> Claim<'a> {
-        Claim { buffered: self.link.buffered, limit: self.link.limits.max_buffered, len: 0 }
+        Claim { buffered: self.context.buffered, limit: self.context.limits.max_buffered, len: 0 }
     }
 }
 
 impl Claim<'_> {
     /// The most that it could grow by now.
     pub fn room(&self) -> usize {
-        let shared = self.limit.saturating_sub(self.buffered.load(Relaxed));
+        let shared =
+            self.limit.saturating_sub(self.buffered.map_or(0, |total| total.load(Relaxed)));
         shared.saturating_add(UNCOUNTED.saturating_sub(self.len)).min(usize::MAX - self.len)
     }
 
@@ -42,16 +45,10 @@ impl Claim<'_> {
     /// If there is not. The claim stays as it was.
     pub fn grow(&mut self, len: usize) -> Result<(), TooLongError> {
         if len > self.room() {
-            return Err(self.refusal());
+            return Err(over_budget(self));
         }
         self.resize(self.len + len);
         Ok(())
-    }
-
-    /// The error with which it refuses to grow.
-    #[doc(hidden)] // For the shell's C library.
-    pub fn refusal(&self) -> TooLongError {
-        TooLongError { limit: self.limit, is_shared: true }
     }
 
     /// Gives `len` bytes back.
@@ -63,11 +60,18 @@ impl Claim<'_> {
     #[inline]
     fn resize(&mut self, len: usize) {
         let [before, after] = [self.len, len].map(|len| len.saturating_sub(UNCOUNTED));
-        if after != before {
-            self.buffered.fetch_add(after.wrapping_sub(before), Relaxed);
+        if after != before
+            && let Some(total) = self.buffered
+        {
+            total.fetch_add(after.wrapping_sub(before), Relaxed);
         }
         self.len = len;
     }
+}
+
+/// The error that `claim` gives when it cannot grow.
+pub fn over_budget(claim: &Claim<'_>) -> TooLongError {
+    TooLongError { limit: claim.limit, is_shared: true }
 }
 
 impl Drop for Claim<'_> {
@@ -92,7 +96,7 @@ mod tests {
             steps in prop::collection::vec((0..3usize, any::<bool>(), 0..3 * UNCOUNTED), 0..40),
         ) {
             let (buffered, limit) = (&AtomicUsize::new(0), 4 * UNCOUNTED);
-            let mut claims = [(); 3].map(|()| Claim { buffered, limit, len: 0 });
+            let mut claims = [(); 3].map(|()| Claim { buffered: Some(buffered), limit, len: 0 });
             let counted = |lens: [usize; 3]| -> usize {
                 lens.iter().map(|len| len.saturating_sub(UNCOUNTED)).sum()
             };

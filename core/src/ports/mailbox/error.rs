@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The errors of a device's server and of its exchanges.
 
 use crate::platform::PlatformError;
 use crate::ports::ChainFullError;
@@ -36,7 +36,8 @@ pub enum DeviceError {
     /// A handler, a log or an image called the server that was calling it.
     #[error("a handler, a log or an image cannot call its own server")]
     InsideHandler,
-    /// A drain gave up on an exchange. Everything else was done.
+    /// An exchange timed out while the server was finishing the open requests. The rest of the
+    /// operation was carried out.
     #[error(transparent)]
     Stalled(#[from] StallError),
     /// There is no room for another handler.
@@ -47,7 +48,7 @@ pub enum DeviceError {
     Platform(#[from] PlatformError),
 }
 
-/// An exchange did not go on within the [patience](super::Limits::patience).
+/// The other side of a port did not take its turn within the [timeout](super::Limits::patience).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
 #[error("gave up waiting for the other side of a port")]
 #[non_exhaustive]

@@ -1,8 +1,8 @@
-//! What a server has to say about its devices.
+//! The events that a server logs.
 
 use core::fmt;
 
-use super::ImageId;
+use super::{Exchange, ImageId};
 
 /// Where a server's [`Event`]s go.
 pub type Log<'a> = dyn Fn(Event<'_>) + Sync + 'a;
@@ -43,4 +43,11 @@ impl fmt::Display for Event<'_> {
             EventKind::Complaint(message) => f.write_fmt(message),
         }
     }
+}
+
+/// A function that does what [`Exchange::complain`] does, for use while `exchange` is borrowed.
+#[inline]
+pub fn complainer<'a>(exchange: &Exchange<'a>) -> impl Fn(fmt::Arguments<'_>) + use<'a> {
+    let (context, opcode) = (exchange.context, exchange.opcode);
+    move |message| context.report(opcode, EventKind::Complaint(message))
 }

@@ -1,6 +1,7 @@
 //! A device and a signal for tests, which need no thread and no real time.
 
 #![allow(unsafe_code, reason = "implements the device's traits")]
+#![allow(clippy::disallowed_types, reason = "a test's own counts are no part of the protocol")]
 
 use core::ffi::CStr;
 use core::ptr::NonNull;
@@ -10,7 +11,7 @@ use core::time::Duration;
 use std::boxed::Box;
 use std::sync::{Arc, Mutex};
 
-use super::{Client, Geometry};
+use super::wire::{Client, Geometry};
 use crate::platform::{Addr, Device, Doorbell, Image, PlatformError, SharedMemory, Signal};
 use crate::platform::{Span, Wiring};
 use crate::ports::copy::{LINE, WORD};
@@ -52,7 +53,7 @@ impl FakeImage {
     }
 
     /// Whether a server has the buffer.
-    pub fn is_planted(&self) -> bool {
+    pub fn has_buffer(&self) -> bool {
         self.buffers.load(Relaxed) > 0
     }
 }
@@ -99,7 +100,7 @@ unsafe impl Image for FakeImage {
 /// A signal, or a plain doorbell, whose clock moves only by the timeouts of its waits.
 #[derive(Debug, Default)]
 pub struct FakeSignal {
-    /// Boxed, for an address that names it.
+    /// Boxed, so that it has a fixed address to identify the signal by.
     count: Box<AtomicI64>,
     now: Mutex<Duration>,
 }

@@ -9,18 +9,18 @@ pub struct Limits {
     pub(super) max_ports: u32,
     pub(super) max_stream: u32,
     pub(super) max_buffered: usize,
-    pub(super) patience: Duration,
+    pub(super) stall_timeout: Duration,
 }
 
 impl Limits {
-    /// As many ports as the layout allows, streams of 64 MiB, 1 GiB buffered in all, and a patience
-    /// of 10 seconds.
+    /// As many ports as the layout allows, streams of 64 MiB, 1 GiB buffered in all, and a timeout
+    /// of 10 seconds for a wave that stalls.
     pub const fn new() -> Self {
         Self {
             max_ports: u32::MAX,
             max_stream: 64 << 20,
             max_buffered: 1 << 30,
-            patience: Duration::from_secs(10),
+            stall_timeout: Duration::from_secs(10),
         }
     }
 
@@ -41,14 +41,8 @@ impl Limits {
     }
 
     /// Sets how long a drain, or a handler that blocks, waits for a wave.
-    pub const fn patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
-    }
-
-    /// What [`patience`](Self::patience) has set.
-    #[doc(hidden)] // For the shell's wait for liboffload.
-    pub const fn longest_wait(self) -> Duration {
-        self.patience
+    pub const fn patience(self, stall_timeout: Duration) -> Self {
+        Self { stall_timeout, ..self }
     }
 }
 
@@ -56,4 +50,9 @@ impl Default for Limits {
     fn default() -> Self {
         Self::new()
     }
+}
+
+/// What [`Limits::patience`] has set.
+pub const fn stall_timeout(limits: Limits) -> Duration {
+    limits.stall_timeout
 }

@@ -1,60 +1,51 @@
-//! The mailbox ports through which LLVM's GPU libc and sanitizers call the host.
+//! The ports through which LLVM's GPU libc and sanitizers call the host.
 //!
-//! A *wave* of up to 64 *lanes* opens a *port* with an opcode. It and the server then take turns to
-//! own the port's *packets*, one for each lane, until both close it. That is an [`Exchange`].
+//! This is LLVM's GPU RPC protocol. A *wave* is a group of up to 64 GPU threads, its *lanes*, that
+//! run in lockstep. A wave opens a *port* in shared memory with an opcode. It and the server then
+//! take turns to own the port's *packets*, one for each lane, until both close it. That is an
+//! [`Exchange`].
 //!
-//! A [`Mailbox`] is the buffer of ports that has been planted in one image. A [`Server`] serves any
-//! number of them from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
-//! only its own port. [`sanitizer`] makes sense of the sanitizers' reports.
+//! A [`Mailbox`] is the buffer of ports of one loaded image. A [`Server`] serves any number of
+//! mailboxes from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
+//! only its own port. [`opcode`], [`printf`] and [`sanitizer`] decode the requests of LLVM's own
+//! libraries.
 //!
-//! Nothing that a device writes is believed. Each word is copied out before it is looked at.
+//! The device is not trusted. Each word is copied out of shared memory before it is checked.
 
-mod block;
+mod blocking;
 mod claim;
-mod client;
 mod error;
 mod event;
-mod exchange;
-// For the loom models and the fuzz targets.
 #[cfg(any(test, feature = "fake"))]
-#[doc(hidden)]
-pub mod fake;
-mod foreign;
-mod handler;
-mod layout;
+mod fake;
+mod handlers;
+mod liboffload;
 mod limits;
-mod mask;
-mod plant;
-// For the shell's C library.
-#[doc(hidden)]
-pub mod printf;
-mod rest;
-pub mod sanitizer;
-mod scan;
-mod served;
 mod server;
-mod stream;
-mod task;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod wire;
 
 pub use claim::Claim;
 pub use error::{DeviceError, StallError, TooLongError};
 pub use event::{Event, EventKind};
-pub use exchange::{Exchange, Packet};
-pub use foreign::{Callback, CallbackFn};
-pub use handler::Handler;
-pub use layout::Layout;
+pub use handlers::{Handler, opcode, printf, sanitizer};
+pub use liboffload::{Callback, CallbackFn};
 pub use limits::Limits;
-pub use mask::{Mask, MaskIter};
-pub use plant::{ImageId, Mailbox};
-pub use server::Server;
+pub use server::{ImageId, Mailbox, Server};
+pub use wire::{Exchange, Layout, Mask, MaskIter, Packet};
 
-// For the shell: the waves of its `HostDevice`, and its callback for liboffload.
-#[doc(hidden)]
-pub use self::{
-    client::{Call, Client},
-    event::Log,
-    foreign::{UNHANDLED, answer_callback},
-    layout::{CLIENT_SYMBOL, Geometry},
-};
+/// What [`crate::internal`] exports of the mailbox.
+pub(crate) mod internal {
+    pub use super::blocking::{block_on, block_on_handler};
+    pub use super::claim::over_budget;
+    pub use super::event::{Log, complainer};
+    #[cfg(any(test, feature = "fake"))]
+    pub use super::fake::{FakeImage, FakeSignal};
+    pub use super::liboffload::{UNHANDLED, answer_callback};
+    pub use super::limits::stall_timeout;
+    pub use super::wire::{CLIENT_SYMBOL, Call, Client, Geometry};
+
+    /// A word of a buffer of ports.
+    pub type Word = crate::sync::AtomicU32;
+}

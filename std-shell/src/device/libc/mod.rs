@@ -1,36 +1,37 @@
 //! The host's half of LLVM's C library for GPUs.
 
-mod c_stdin;
-mod fault;
+mod call;
+mod console;
+mod error;
 mod files;
-mod heap;
 mod input;
-mod opcode;
+mod malloc;
 mod output;
 mod paths;
 mod printf;
 mod process;
 mod read_ahead;
 mod self_test;
+mod stdin;
 mod stream;
 mod table;
-mod wave;
 
 use std::fmt;
 use std::io::{Read, Write};
 use std::sync::Mutex;
 
 use jitport_core::platform::Device;
+use jitport_core::ports::mailbox::opcode;
 use jitport_core::ports::mailbox::printf::Packing::{Aligned, Packed};
 
 use super::{Exchange, Handled, Handler, ImageId};
-use heap::Heap;
+use call::LibcCall;
+use malloc::Allocations;
 use output::Target::{Sent, Standard};
 pub use paths::Paths;
 pub use process::Exit;
 use stream::Stream;
-use table::{STDERR, STDOUT, Table};
-use wave::Wave;
+use table::{STDERR, STDIN, STDOUT, StreamTable};
 
 /// A quarter of the descriptors that a process usually may have.
 const MAX_OPEN_FILES: usize = 256;
@@ -63,9 +64,9 @@ type OnHostCall = dyn Fn(u64, &[u8]) -> u64 + Send + Sync;
 /// ```
 #[must_use]
 pub struct Libc {
-    streams: Table,
+    streams: StreamTable,
     paths: Option<Paths>,
-    heap: Heap,
+    allocations: Allocations,
     on_exit: Box<OnExit>,
     on_system: Option<Box<OnSystem>>,
     on_host_call: Option<Box<OnHostCall>>,
@@ -75,9 +76,9 @@ impl Libc {
     /// The defaults.
     pub fn new() -> Self {
         Self {
-            streams: Table::new(MAX_OPEN_FILES),
+            streams: StreamTable::new(MAX_OPEN_FILES),
             paths: None,
-            heap: Heap::default(),
+            allocations: Allocations::default(),
             on_exit: Box::new(process::end_process),
             on_system: None,
             on_host_call: None,
@@ -88,14 +89,14 @@ impl Libc {
     /// may block, and only as far as a wave has asked. Lines are read a byte at a time, so wrap a
     /// file in a `BufReader` if no one else reads it.
     pub fn stdin(mut self, source: impl Read + Send + 'static) -> Self {
-        self.streams.stdin = Mutex::new(Stream::input(Box::new(source) as Box<dyn Read + Send>));
+        self.streams.stdin = Mutex::new(Stream::input(|| input::AnyRead(source)));
         self
     }
 
     /// Shares standard input with C's `stdin` rather than Rust's. Each has a buffer of its own, so
     /// choose the one that the host reads.
     pub fn c_stdin(mut self) -> Self {
-        self.streams.stdin = Mutex::new(Stream::input(c_stdin::CStdin));
+        self.streams.stdin = Mutex::new(Stream::input(|| stdin::CStdin));
         self
     }
 
@@ -144,13 +145,13 @@ impl Handler for Libc {
     async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
         use opcode::*;
 
-        // Without a device this runs in liboffload's server, which has answers of its own to these.
+        // An exchange without a device comes from liboffload's server, which handles these itself.
         let opcode = exchange.opcode();
         if matches!(opcode, MALLOC | FREE | OFFLOAD_HOST_CALL) && exchange.device().is_none() {
             return Handled::No;
         }
         let (stdout, stderr) = (Standard(STDOUT), Standard(STDERR));
-        let call = Wave::calling(exchange);
+        let call = LibcCall::builder(exchange);
         match opcode {
             WRITE_TO_STDOUT => self.write(call("fwrite"), stdout).await,
             WRITE_TO_STDERR => self.write(call("fwrite"), stderr).await,
@@ -169,16 +170,16 @@ impl Handler for Libc {
             FGETS => self.read_line(call("fgets")).await,
             UNGETC => self.unread(call("ungetc")).await,
             FFLUSH => self.flush(call("fflush")).await,
-            FEOF => self.ask(call("feof"), files::IS_AT_END).await,
-            FERROR => self.ask(call("ferror"), files::HAS_FAILED).await,
-            CLEARERR => self.ask(call("clearerr"), files::CLEAR).await,
-            FSEEK => self.ask(call("fseek"), files::SEEK).await,
-            FTELL => self.ask(call("ftell"), files::POSITION).await,
+            FEOF => self.on_stream(call("feof"), files::IS_AT_END).await,
+            FERROR => self.on_stream(call("ferror"), files::HAS_FAILED).await,
+            CLEARERR => self.on_stream(call("clearerr"), files::CLEAR).await,
+            FSEEK => self.on_stream(call("fseek"), files::SEEK).await,
+            FTELL => self.on_stream(call("ftell"), files::POSITION).await,
             REMOVE => self.remove(call("remove")).await,
             RENAME => self.rename(call("rename")).await,
 
-            MALLOC => self.heap.malloc(call("malloc")).await,
-            FREE => self.heap.free(call("free")).await,
+            MALLOC => self.allocations.malloc(call("malloc")).await,
+            FREE => self.allocations.free(call("free")).await,
             EXIT => self.exit(call("exit"), Exit::Status).await,
             ABORT => self.exit(call("abort"), |_| Exit::Abort).await,
             SYSTEM => self.system(call("system")).await,
@@ -193,9 +194,13 @@ impl Handler for Libc {
         Handled::Yes
     }
 
+    fn drained(&self) {
+        let _ = self.streams.with(STDIN, Stream::commit_read);
+    }
+
     fn detached(&self, image: ImageId, device: &dyn Device) {
         self.streams.close_all_of(image);
-        self.heap.free_all_of(image, device);
+        self.allocations.free_all_of(image, device);
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::fault::Fault;
+use super::error::CallError;
 use crate::os::Descriptor;
 
 const DIRECTORY: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
@@ -46,7 +46,7 @@ impl Paths {
         Self { is_read_only: true, ..self }
     }
 
-    pub(super) fn open(&self, path: &[u8], flags: OFlags) -> Result<Descriptor, Fault> {
+    pub(super) fn open(&self, path: &[u8], flags: OFlags) -> Result<Descriptor, CallError> {
         if flags.intersects(OFlags::WRONLY | OFlags::RDWR) {
             self.check_writable(path)?;
         }
@@ -56,7 +56,7 @@ impl Paths {
     }
 
     /// Removes a file or an empty directory.
-    pub(super) fn remove(&self, path: &[u8]) -> Result<(), Fault> {
+    pub(super) fn remove(&self, path: &[u8]) -> Result<(), CallError> {
         let (directory, name) = self.entry(path)?;
         match fs::unlinkat(&directory, name, AtFlags::empty()) {
             Err(Errno::ISDIR) => Ok(fs::unlinkat(&directory, name, AtFlags::REMOVEDIR)?),
@@ -64,16 +64,16 @@ impl Paths {
         }
     }
 
-    pub(super) fn rename(&self, old: &[u8], new: &[u8]) -> Result<(), Fault> {
+    pub(super) fn rename(&self, old: &[u8], new: &[u8]) -> Result<(), CallError> {
         let ((from, old), (to, new)) = (self.entry(old)?, self.entry(new)?);
         Ok(fs::renameat(from, old, to, new)?)
     }
 
     /// The directory that holds `path`, and its name there. The calls that change a directory never
     /// follow a link in that last name, so confining the directory confines them.
-    fn entry<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a [u8]), Fault> {
+    fn entry<'a>(&self, path: &'a [u8]) -> Result<(OwnedFd, &'a [u8]), CallError> {
         self.check_writable(path)?;
-        let last = path.iter().rposition(|&byte| byte != b'/').ok_or(Fault::Ordinary)?;
+        let last = path.iter().rposition(|&byte| byte != b'/').ok_or(CallError::Expected)?;
         let (directory, name) = match path[..last].iter().rposition(|&byte| byte == b'/') {
             Some(slash) => path.split_at(slash + 1),
             None => (&b"."[..], path),
@@ -82,32 +82,33 @@ impl Paths {
     }
 
     /// Opens `path`, which is all or part of the device's `whole_path`.
-    fn resolve(&self, path: &[u8], flags: OFlags, whole_path: &[u8]) -> Result<OwnedFd, Fault> {
+    fn resolve(&self, path: &[u8], flags: OFlags, whole_path: &[u8]) -> Result<OwnedFd, CallError> {
         let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o666 } else { 0 });
         let Some(root) = &self.root else {
             return Ok(fs::openat(CWD, path, flags, mode)?);
         };
-        let root = root.get().map_err(|_| Fault::DirectoryClosed(whole_path.into()))?;
-        // A rename anywhere on the machine makes the kernel doubt a `..`, and ask for another try.
+        let root = root.get().map_err(|_| CallError::DirectoryClosed(whole_path.into()))?;
+        // `openat2` fails with `EAGAIN` if a rename anywhere on the machine raced with its check of
+        // a `..`, and is then meant to be retried.
         let mut attempts = (0..100).map(|_| fs::openat2(root, path, flags, mode, CONFINED));
         match attempts.find(|attempt| !matches!(attempt, Err(Errno::AGAIN))) {
-            Some(Err(Errno::XDEV)) => Err(Fault::Outside(whole_path.into())),
-            outcome => Ok(outcome.ok_or(Fault::Ordinary)??),
+            Some(Err(Errno::XDEV)) => Err(CallError::Outside(whole_path.into())),
+            outcome => Ok(outcome.ok_or(CallError::Expected)??),
         }
     }
 
-    fn check_writable(&self, path: &[u8]) -> Result<(), Fault> {
-        if self.is_read_only { Err(Fault::ReadOnly(path.into())) } else { Ok(()) }
+    fn check_writable(&self, path: &[u8]) -> Result<(), CallError> {
+        if self.is_read_only { Err(CallError::ReadOnly(path.into())) } else { Ok(()) }
     }
 }
 
 /// What a mode of `fopen` asks of `open`. As in glibc, letters without a meaning are passed over.
-pub(super) fn flags_of(mode: &[u8]) -> Result<OFlags, Fault> {
+pub(super) fn flags_of(mode: &[u8]) -> Result<OFlags, CallError> {
     let (access, mut flags) = match mode.first() {
         Some(b'r') => (OFlags::RDONLY, OFlags::empty()),
         Some(b'w') => (OFlags::WRONLY, OFlags::CREATE | OFlags::TRUNC),
         Some(b'a') => (OFlags::WRONLY, OFlags::CREATE | OFlags::APPEND),
-        _ => return Err(Fault::BadMode(mode.into())),
+        _ => return Err(CallError::BadMode(mode.into())),
     };
     if mode.contains(&b'x') && flags.contains(OFlags::CREATE) {
         flags |= OFlags::EXCL;

@@ -1,14 +1,16 @@
-//! The exchanges that reach for the host's process: ending it, its shell, and its functions.
+//! The calls that act on the host's process: `exit`, `abort`, `system` and host calls.
 
 use std::time::Duration;
 use std::{process, thread};
 
 use super::Libc;
-use super::fault::Fault;
-use super::wave::{FAILED, Wave, bytes_of};
-use crate::device::console::flush_stdout;
-use crate::device::handlers::IS_EXITING;
-use crate::device::{ImageId, log, threads};
+use super::call::{FAILED, LibcCall, bytes_of};
+use super::error::CallError;
+use crate::c_stdout::flush_stdout;
+use crate::device::ImageId;
+use crate::device::server::IS_EXITING;
+use crate::device::server::threads::{spawn_named, with_program_signals};
+use crate::diagnostics;
 
 /// How device code asked for the program to end. See [`Libc::on_exit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +22,8 @@ pub enum Exit {
     Abort,
 }
 
-/// How long the host's exit handlers may take. A GPU runtime's may wait for the kernel, which waits
-/// for the thread that is ending the process.
+/// How long the host's exit handlers may take. A GPU runtime's handler may wait for the kernel to
+/// end, while the kernel's other waves wait for the server, whose thread is in `exit`.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
 
 /// Ends the process as the same call in host code would.
@@ -34,48 +36,56 @@ pub(super) fn end_process(_: Option<ImageId>, exit: Exit) {
         flush_stdout();
         process::abort();
     };
-    // The streams are flushed first, in case a handler never returns. `fflush(NULL)` would wait
-    // for a thread that is reading `stdin`.
+    // `fflush(NULL)` would wait for a thread that is reading `stdin`.
     // SAFETY: glibc closes nothing here. It flushes each stream, and leaves it open and unbuffered.
-    unsafe { fcloseall() };
+    let flush_streams = || unsafe { fcloseall() };
+    // This thread only keeps the time. The flush can block too, on a full pipe or a stream's lock.
     let run_handlers = move || {
         IS_EXITING.set(true);
-        process::exit(status)
+        // First, in case a handler never returns.
+        flush_streams();
+        with_program_signals(|| process::exit(status))
     };
-    if threads::spawn(run_handlers).is_ok() {
+    if spawn_named("jitport-exit", run_handlers).is_ok() {
         thread::sleep(EXIT_GRACE);
-        log::print("the device called exit, and the host's exit handlers did not finish in time");
+        diagnostics::print(
+            "the device called exit, and the host's exit handlers did not finish in time",
+        );
+    } else {
+        flush_streams();
     }
     // SAFETY: it only ends the process.
     unsafe { libc::_exit(status) }
 }
 
 impl Libc {
-    pub(super) async fn exit(&self, mut wave: Wave<'_, '_>, exit: fn(i32) -> Exit) {
+    pub(super) async fn exit(&self, mut call: LibcCall<'_, '_>, exit: fn(i32) -> Exit) {
         // The device waits for this empty reply to know that someone is listening.
-        wave.exchange.recv_and_send(|_, _| {}).await;
-        let statuses = wave.words().await;
-        if let Some(first) = wave.exchange.lanes().into_iter().next() {
-            (self.on_exit)(wave.exchange.image(), exit(statuses[first] as i32));
+        call.exchange.recv_and_send(|_, _| {}).await;
+        let statuses = call.words().await;
+        if let Some(first) = call.exchange.lanes().into_iter().next() {
+            let (image, exit) = (call.exchange.image(), exit(statuses[first] as i32));
+            with_program_signals(|| (self.on_exit)(image, exit));
         }
     }
 
-    pub(super) async fn system(&self, mut wave: Wave<'_, '_>) {
-        let commands = wave.strings().await;
-        wave.answer(FAILED, |lane| {
+    pub(super) async fn system(&self, mut call: LibcCall<'_, '_>) {
+        let commands = call.strings().await;
+        call.answer(FAILED, |lane| {
             let command = bytes_of(&commands[lane])?;
-            let run = self.on_system.as_ref().ok_or_else(|| Fault::NoShell(command.into()))?;
-            Ok(i64::from(run(command)) as u64)
+            let run = self.on_system.as_ref().ok_or_else(|| CallError::NoShell(command.into()))?;
+            Ok(i64::from(with_program_signals(|| run(command))) as u64)
         })
         .await;
     }
 
-    pub(super) async fn host_call(&self, mut wave: Wave<'_, '_>) {
-        let arguments = wave.bytes().await;
-        let functions = wave.words().await;
-        wave.answer(FAILED, |lane| {
-            let call = self.on_host_call.as_ref().ok_or(Fault::NoHostCalls(functions[lane]))?;
-            Ok(call(functions[lane], bytes_of(&arguments[lane])?))
+    pub(super) async fn host_call(&self, mut call: LibcCall<'_, '_>) {
+        let arguments = call.bytes().await;
+        let functions = call.words().await;
+        call.answer(FAILED, |lane| {
+            let handler =
+                self.on_host_call.as_ref().ok_or(CallError::NoHostCalls(functions[lane]))?;
+            Ok(handler(functions[lane], bytes_of(&arguments[lane])?))
         })
         .await;
     }

@@ -1,4 +1,4 @@
-//! Bytes that have left their source and not yet reached a lane.
+//! A stream's input buffer: bytes that have been read from its source and not yet sent to a lane.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};

@@ -1,20 +1,20 @@
 //! The opcodes with which LLVM's own tests exercise a server.
 
-use super::wave::Wave;
+use super::call::LibcCall;
 
-pub(super) async fn increment(wave: Wave<'_, '_>) {
-    wave.exchange.recv_and_send(|_, [word, ..]| *word = word.wrapping_add(1)).await;
+pub(super) async fn increment(call: LibcCall<'_, '_>) {
+    call.exchange.recv_and_send(|_, [word, ..]| *word = word.wrapping_add(1)).await;
 }
 
-/// Follows each kind of step with each. One count is shared by the lanes.
-pub(super) async fn interface(wave: Wave<'_, '_>) {
+/// Covers every order of two operations in a row. The lanes share one counter.
+pub(super) async fn interface(call: LibcCall<'_, '_>) {
     enum Step {
         Recv,
         Send,
     }
     use Step::{Recv, Send};
 
-    let (exchange, mut last) = (wave.exchange, Send);
+    let (exchange, mut last) = (call.exchange, Send);
     exchange.recv(|_, [flag, ..]| last = if flag == 0 { Send } else { Recv }).await;
     let mut count = 0u64;
     for step in [Recv, Send, Recv, Send, Recv, Recv, Send, Send, last] {
@@ -31,8 +31,9 @@ pub(super) async fn interface(wave: Wave<'_, '_>) {
     }
 }
 
-pub(super) async fn echo(mut wave: Wave<'_, '_>) {
-    let sent = wave.bytes().await;
-    let echoes: Vec<_> = sent.into_iter().map(|sent| wave.note(sent).unwrap_or_default()).collect();
-    wave.exchange.send_stream(|lane| &echoes[lane]).await;
+pub(super) async fn echo(mut call: LibcCall<'_, '_>) {
+    let sent = call.bytes().await;
+    let echoes: Vec<_> =
+        sent.into_iter().map(|sent| call.ok_or_log(sent).unwrap_or_default()).collect();
+    call.exchange.send_stream(|lane| &echoes[lane]).await;
 }

@@ -1,23 +1,25 @@
-//! What C calls a `FILE`. Output is never held back, so none is lost however the process ends.
+//! The host's side of a device's `FILE`. Output is unbuffered, so none is lost however the process
+//! ends.
 
 use std::io::{self, Seek, SeekFrom, Write};
 use std::task::{Poll, ready};
 
 use rustix::fs::OFlags;
 
-use super::fault::Fault;
-use super::input::{SlowInput, Source};
+use super::error::CallError;
+use super::input::{InputThread, Source};
 use super::read_ahead::{ReadAhead, Until, read_chunk};
+use crate::device::server::threads::with_program_signals;
 use crate::os::Descriptor;
 
-enum End {
+enum Backing {
     File { file: Descriptor, is_readable: bool },
-    Input(SlowInput),
+    Input(InputThread),
     Output(Box<dyn Write + Send>),
 }
 
 pub(super) struct Stream {
-    end: End,
+    backing: Backing,
     ahead: ReadAhead,
     /// What `feof` returns.
     pub(super) is_at_end: bool,
@@ -28,33 +30,33 @@ pub(super) struct Stream {
 impl Stream {
     pub(super) fn file(file: Descriptor, flags: OFlags) -> Self {
         if flags.contains(OFlags::APPEND | OFlags::WRONLY) {
-            // Only `ftell` can tell, and it fails too on what cannot seek.
+            // This only matters to `ftell`, which also fails on a file that cannot seek.
             let _ = file.with_file(|mut file| file.seek(SeekFrom::End(0)));
         }
-        Self::new(End::File { file, is_readable: !flags.contains(OFlags::WRONLY) })
+        Self::new(Backing::File { file, is_readable: !flags.contains(OFlags::WRONLY) })
     }
 
-    pub(super) fn input(source: impl Source + 'static) -> Self {
-        Self::new(End::Input(SlowInput::new(Box::new(source))))
+    pub(super) fn input<S: Source + 'static>(open: impl FnOnce() -> S + Send + 'static) -> Self {
+        Self::new(Backing::Input(InputThread::new(Box::new(|| Box::new(open())))))
     }
 
     pub(super) fn output(sink: impl Write + Send + 'static) -> Self {
-        Self::new(End::Output(Box::new(sink)))
+        Self::new(Backing::Output(Box::new(sink)))
     }
 
-    fn new(end: End) -> Self {
-        Self { end, ahead: ReadAhead::default(), is_at_end: false, has_failed: false }
+    fn new(backing: Backing) -> Self {
+        Self { backing, ahead: ReadAhead::default(), is_at_end: false, has_failed: false }
     }
 
     /// How much of `bytes` was written.
     pub(super) fn write(&mut self, bytes: &[u8]) -> usize {
-        self.give_back();
-        let written = match &mut self.end {
-            End::File { file, .. } => {
+        self.discard_read_ahead();
+        let written = match &mut self.backing {
+            Backing::File { file, .. } => {
                 file.with_file(|mut file| Ok(write_most(&mut file, bytes))).unwrap_or(0)
             }
-            End::Output(sink) => write_most(sink, bytes),
-            End::Input(_) => 0,
+            Backing::Output(sink) => write_most(sink, bytes),
+            Backing::Input(_) => 0,
         };
         self.has_failed |= written < bytes.len();
         written
@@ -69,10 +71,10 @@ impl Stream {
             if self.is_at_end {
                 break self.ahead.len();
             }
-            let chunk = match &mut self.end {
-                End::File { file, .. } => file.with_file(|file| read_chunk(file)),
-                End::Input(input) => ready!(input.poll_chunk(len - self.ahead.len(), until)),
-                End::Output(_) => Err(io::ErrorKind::Unsupported.into()),
+            let chunk = match &mut self.backing {
+                Backing::File { file, .. } => file.with_file(|file| read_chunk(file)),
+                Backing::Input(input) => ready!(input.poll_chunk(len - self.ahead.len(), until)),
+                Backing::Output(_) => Err(io::ErrorKind::Unsupported.into()),
             };
             let Ok(chunk) = chunk else {
                 self.has_failed = true;
@@ -86,57 +88,71 @@ impl Stream {
 
     /// Leaves the standard input that has not come yet to the host.
     pub(super) fn cancel_read(&mut self) {
-        if let End::Input(input) = &mut self.end {
+        if let Backing::Input(input) = &mut self.backing {
             input.cancel();
         }
     }
 
-    pub(super) fn unread(&mut self, byte: u8) -> Result<(), Fault> {
-        let is_readable = matches!(self.end, End::File { is_readable: true, .. } | End::Input(_));
-        if !(is_readable && self.ahead.push_back(byte)) {
-            return Err(Fault::Ordinary);
+    /// Tells standard input that the last byte that was read will not be pushed back.
+    pub(super) fn commit_read(&mut self) {
+        if let Backing::Input(input) = &self.backing {
+            input.commit();
+        }
+    }
+
+    pub(super) fn unread(&mut self, byte: u8) -> Result<(), CallError> {
+        let is_readable =
+            matches!(self.backing, Backing::File { is_readable: true, .. } | Backing::Input(_));
+        // A source that takes the byte back has it for the host too.
+        let is_in_source = match &mut self.backing {
+            Backing::Input(input) => self.ahead.len() == 0 && input.unread(byte),
+            _ => false,
+        };
+        if !(is_in_source || is_readable && self.ahead.push_back(byte)) {
+            return Err(CallError::Expected);
         }
         self.is_at_end = false;
         Ok(())
     }
 
     /// The standard streams have no position.
-    pub(super) fn position(&mut self) -> Result<u64, Fault> {
+    pub(super) fn position(&mut self) -> Result<u64, CallError> {
         let ahead = self.ahead.len() as u64;
         Ok(self.seek_file(SeekFrom::Current(0))?.saturating_sub(ahead))
     }
 
     /// `whence` is C's: 0 from the start, 1 from here, 2 from the end.
-    pub(super) fn seek(&mut self, offset: i64, whence: i32) -> Result<(), Fault> {
+    pub(super) fn seek(&mut self, offset: i64, whence: i32) -> Result<(), CallError> {
         let target = match whence {
             0 => u64::try_from(offset).ok().map(SeekFrom::Start),
             1 => self.position()?.checked_add_signed(offset).map(SeekFrom::Start),
             2 => Some(SeekFrom::End(offset)),
             _ => None,
         };
-        self.move_to(target.ok_or(Fault::Ordinary)?)?;
+        self.move_to(target.ok_or(CallError::Expected)?)?;
         self.is_at_end = false;
         Ok(())
     }
 
-    /// Returns to a file what was read ahead, so that the next access starts where the device is.
-    pub(super) fn give_back(&mut self) {
+    /// Seeks back over the bytes that were read ahead and discards them, so that the file's
+    /// position is the one that the device sees.
+    pub(super) fn discard_read_ahead(&mut self) {
         if self.ahead.len() > 0 {
-            // What cannot seek keeps its input.
+            // A stream that cannot seek keeps its buffered input.
             let _ = self.position().and_then(|here| self.move_to(SeekFrom::Start(here)));
         }
     }
 
-    fn move_to(&mut self, target: SeekFrom) -> Result<(), Fault> {
+    fn move_to(&mut self, target: SeekFrom) -> Result<(), CallError> {
         self.seek_file(target)?;
         self.ahead = ReadAhead::default();
         Ok(())
     }
 
-    fn seek_file(&self, target: SeekFrom) -> Result<u64, Fault> {
-        match &self.end {
-            End::File { file, .. } => Ok(file.with_file(|mut file| file.seek(target))?),
-            End::Input(_) | End::Output(_) => Err(Fault::Ordinary),
+    fn seek_file(&self, target: SeekFrom) -> Result<u64, CallError> {
+        match &self.backing {
+            Backing::File { file, .. } => Ok(file.with_file(|mut file| file.seek(target))?),
+            Backing::Input(_) | Backing::Output(_) => Err(CallError::Expected),
         }
     }
 }
@@ -147,6 +163,11 @@ fn write_most(sink: &mut dyn Write, bytes: &[u8]) -> usize {
     while written < bytes.len() {
         match sink.write(&bytes[written..]) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                // Delivers the `SIGPIPE` that the write raised, as it would be for host code.
+                with_program_signals(|| ());
+                break;
+            }
             Ok(0) | Err(_) => break,
             Ok(more) => written += more,
         }

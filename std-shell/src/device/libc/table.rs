@@ -1,32 +1,35 @@
 //! The streams that a device can name.
 //!
-//! A device's `FILE *` is a number from here: an index into the table, above two bits that are 0.
-//! The device sets those bits to name a standard stream. No index is given out twice, so a closed
-//! file stays closed.
+//! A device's `FILE *` is a handle: an index into this table, shifted left by two bits. The device
+//! sets those two bits to name a standard stream. No index is reused, so a stale handle cannot
+//! reach another file.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::{Mutex, TryLockError};
 
-use super::fault::Fault;
+use super::console::HostOutput;
+use super::error::CallError;
+use super::stdin::RustStdin;
 use super::stream::Stream;
 use crate::device::ImageId;
-use crate::device::console::HostOutput;
 use crate::fork_locks::PerProcess;
 use crate::os::{generation, lock};
 
 const TAG_BITS: u32 = 2;
-const STDIN: u64 = 1;
+pub(super) const STDIN: u64 = 1;
 pub(super) const STDOUT: u64 = 2;
 pub(super) const STDERR: u64 = 3;
 
-pub(super) struct Table {
+pub(super) struct StreamTable {
     pub(super) stdin: Mutex<Stream>,
     pub(super) stdout: Mutex<Stream>,
     pub(super) stderr: Mutex<Stream>,
     pub(super) max_files: usize,
     files: PerProcess<Files>,
+    /// The fork generation of the process that made the table.
     made_in: u32,
+    /// In a forked child, which of the standard streams were locked by a thread of the parent.
+    locked_at_fork: PerProcess<Option<[bool; 3]>>,
 }
 
 #[derive(Default)]
@@ -40,15 +43,16 @@ struct OpenFile {
     opener: Option<ImageId>,
 }
 
-impl Table {
+impl StreamTable {
     pub(super) fn new(max_files: usize) -> Self {
         Self {
-            stdin: Mutex::new(Stream::input(io::stdin())),
+            stdin: Mutex::new(Stream::input(RustStdin::default)),
             stdout: Mutex::new(Stream::output(HostOutput::Stdout)),
             stderr: Mutex::new(Stream::output(HostOutput::Stderr)),
             max_files,
             files: PerProcess::default(),
             made_in: generation(),
+            locked_at_fork: PerProcess::default(),
         }
     }
 
@@ -56,35 +60,32 @@ impl Table {
         &self,
         handle: u64,
         act: impl FnOnce(&mut Stream) -> T,
-    ) -> Result<T, Fault> {
-        let standard = match handle % (1 << TAG_BITS) {
-            STDIN => &self.stdin,
-            STDOUT => &self.stdout,
-            STDERR => &self.stderr,
-            _ => {
-                let mut files = self.files.lock();
-                let file = files.open.get_mut(&handle).ok_or(Fault::NotOpen(handle))?;
-                return Ok(act(&mut file.stream));
-            }
+    ) -> Result<T, CallError> {
+        let Some(index) = ((handle % (1 << TAG_BITS)) as usize).checked_sub(1) else {
+            let mut files = self.files.lock();
+            let file = files.open.get_mut(&handle).ok_or(CallError::NotOpen(handle))?;
+            return Ok(act(&mut file.stream));
         };
-        // In a forked child, the holder of the lock may be a thread that was left behind.
+        let standard = [&self.stdin, &self.stdout, &self.stderr];
+        // A lock that is held at a child's first use is held by a thread that the child lacks.
+        let is_locked = |it: &Mutex<_>| matches!(it.try_lock(), Err(TryLockError::WouldBlock));
         if self.made_in != generation()
-            && matches!(standard.try_lock(), Err(TryLockError::WouldBlock))
+            && self.locked_at_fork.lock().get_or_insert_with(|| standard.map(is_locked))[index]
         {
-            return Err(Fault::InUseAtFork);
+            return Err(CallError::InUseAtFork);
         }
-        Ok(act(&mut lock(standard)))
+        Ok(act(&mut lock(standard[index])))
     }
 
     /// Calls `open` only if there is room, since opening may create or empty a file.
     pub(super) fn add(
         &self,
         opener: Option<ImageId>,
-        open: impl FnOnce() -> Result<Stream, Fault>,
-    ) -> Result<u64, Fault> {
+        open: impl FnOnce() -> Result<Stream, CallError>,
+    ) -> Result<u64, CallError> {
         let mut files = self.files.lock();
         if files.open.len() >= self.max_files {
-            return Err(Fault::TooManyFiles(self.max_files));
+            return Err(CallError::TooManyFiles(self.max_files));
         }
         let stream = open()?;
         files.last_index += 1;
@@ -93,8 +94,8 @@ impl Table {
         Ok(handle)
     }
 
-    pub(super) fn close(&self, handle: u64) -> Result<(), Fault> {
-        self.files.lock().open.remove(&handle).map(drop).ok_or(Fault::NotOpen(handle))
+    pub(super) fn close(&self, handle: u64) -> Result<(), CallError> {
+        self.files.lock().open.remove(&handle).map(drop).ok_or(CallError::NotOpen(handle))
     }
 
     pub(super) fn close_all_of(&self, image: ImageId) {

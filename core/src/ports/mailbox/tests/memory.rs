@@ -10,7 +10,7 @@ fn an_attach_that_fails_at_any_allocation_leaves_nothing() {
         let image = rig.image(16384, 1);
         rig.platform.fail_after(failures, 12);
         let (outcome, platform) = (rig.attach(&image), rig.platform.clone());
-        assert_eq!(image.is_planted(), outcome.is_ok());
+        assert_eq!(image.has_buffer(), outcome.is_ok());
         platform.recover();
         drop(rig);
         platform.assert_nothing_held();
@@ -59,6 +59,6 @@ fn dropping_the_server_drops_the_exchanges_that_are_open() {
     assert_eq!(Arc::strong_count(&held), 2 + 3);
 
     drop(rig);
-    assert_eq!((Arc::strong_count(&held), image.is_planted()), (1, false));
+    assert_eq!((Arc::strong_count(&held), image.has_buffer()), (1, false));
     platform.assert_nothing_held();
 }

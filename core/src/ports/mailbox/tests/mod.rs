@@ -1,9 +1,9 @@
 //! A server and its waves on one thread, taking single steps.
 
+mod idling;
+mod installing;
 mod memory;
-mod planting;
-mod resting;
-mod turns;
+mod ownership;
 
 use core::pin::pin;
 use core::task::{Context, Poll, Waker};
@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::vec::Vec;
 
 use super::fake::{FakeImage, FakeSignal};
+use super::wire::{Call, Geometry};
 use super::*;
 use crate::platform::Doorbell;
 use crate::platform::fake::Fake;
@@ -82,7 +83,7 @@ impl Rig {
     fn run(&mut self, work: impl Future<Output = ()>) -> usize {
         let mut work = pin!(work);
         let mut rounds = 0;
-        // A wave's first look after a hand-over only yields.
+        // After a hand-over, a wave's future is always pending once before it checks the flag.
         while (0..2).all(|_| step(work.as_mut()).is_pending()) {
             assert!(self.server.poll(), "the wave waits for an idle server");
             rounds += 1;
