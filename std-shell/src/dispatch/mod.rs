@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod endpoint;
+mod locks;
 mod logged;
 mod signals;
 mod threads;

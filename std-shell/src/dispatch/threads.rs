@@ -4,12 +4,12 @@
 //! has run JIT'd code never exits: that code leaves thread-local destructors on it, which would run
 //! after the code is gone.
 
-pub(super) use std::sync::{Condvar, Mutex, MutexGuard};
+pub(super) use super::locks::{Condvar, Mutex, MutexGuard, lock, wait};
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_void};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
@@ -20,7 +20,7 @@ pub(super) use super::signals::Mask;
 use super::with_signals_blocked;
 use crate::Os;
 use crate::deadline::Deadline;
-pub(super) use crate::os::{generation as forks, lock};
+pub(super) use crate::os::generation as forks;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -55,19 +55,6 @@ fn with_idle<R>(change: impl FnOnce(&mut VecDeque<Arc<Inbox>>) -> R) -> R {
         }
         change(workers)
     })
-}
-
-pub(super) fn wait<'a, T>(
-    condvar: &Condvar,
-    guard: MutexGuard<'a, T>,
-    timeout: Option<Duration>,
-) -> MutexGuard<'a, T> {
-    match timeout {
-        None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
-        Some(timeout) => {
-            condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
-        }
-    }
 }
 
 /// Runs `job` on an idle worker, or on a new one.
