@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use rustix::io::{retry_on_intr, write};
 
+use crate::signals::without_sigpipe;
+
 /// Gives `message` to the [`log`] facade, or [prints](print) it if the program has no logger.
 pub(crate) fn log_error(message: impl Display) {
     if log::max_level() == log::LevelFilter::Off {
@@ -21,7 +23,8 @@ pub(crate) fn print(message: impl Display) {
     let mut rest = line.as_bytes();
     // With standard error gone, there is no one left to tell.
     while !rest.is_empty()
-        && let Ok(len @ 1..) = retry_on_intr(|| write(rustix::stdio::stderr(), rest))
+        && let Ok(len @ 1..) =
+            without_sigpipe(|| retry_on_intr(|| write(rustix::stdio::stderr(), rest)))
     {
         rest = &rest[len..];
     }

@@ -49,6 +49,8 @@ pub mod runtime;
 #[cfg(all(test, target_os = "linux"))]
 mod seeded;
 #[cfg(target_os = "linux")]
+mod signals;
+#[cfg(target_os = "linux")]
 mod spin;
 #[cfg(target_os = "linux")]
 pub mod tools;

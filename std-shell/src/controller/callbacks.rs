@@ -10,8 +10,9 @@ use jitport_core::platform::Addr;
 use super::link::Link;
 use super::remote::decode_all;
 use super::{ControllerError, Remote};
-use crate::dispatch::{Endpoint, Mask};
+use crate::dispatch::Endpoint;
 use crate::os::lock;
+use crate::signals::Mask;
 use crate::{Os, extension};
 
 /// A function of this process that the executor's code can call, until this is dropped.

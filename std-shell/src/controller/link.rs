@@ -18,8 +18,9 @@ use jitport_core::{Bytes, Text};
 use super::child::Child;
 use super::quarantine::Quarantine;
 use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler, Mask, with_signals_blocked};
+use crate::dispatch::{Endpoint, Handler};
 use crate::os::lock;
+use crate::signals::{Mask, with_signals_blocked};
 use crate::{Os, Report, extension};
 
 /// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times

@@ -46,8 +46,9 @@ pub use own_executor::serve_if_spawned;
 pub use remote::{Pending, Remote};
 
 use crate::deadline::Deadline;
-use crate::dispatch::{Endpoint, Transport, with_signals_blocked};
+use crate::dispatch::{Endpoint, Transport};
 use crate::extension;
+use crate::signals::with_signals_blocked;
 use child::Child;
 use link::{Dismissal, Link};
 

@@ -16,11 +16,11 @@ use std::{io, mem, ptr};
 use jitport_core::platform::{Lanes, Pages};
 use rustix::process::{Resource, getrlimit};
 
-pub(super) use super::signals::Mask;
-use super::with_signals_blocked;
 use crate::Os;
 use crate::deadline::Deadline;
 pub(super) use crate::os::generation as forks;
+pub(super) use crate::signals::Mask;
+use crate::signals::with_signals_blocked;
 
 type Job = Box<dyn FnOnce() + Send>;
 

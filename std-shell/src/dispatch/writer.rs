@@ -12,7 +12,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result, ioctl_fionread, pwritev2};
 use rustix::net::{SendFlags, send, sockopt};
 use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
 
-use super::signals::without_sigpipe;
+use crate::signals::without_sigpipe;
 
 /// `RWF_NOSIGNAL`, which rustix lacks.
 const NOSIGNAL: ReadWriteFlags = ReadWriteFlags::from_bits_retain(0x100);

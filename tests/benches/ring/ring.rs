@@ -68,7 +68,7 @@ pub(crate) fn serve() {
             ADD_TO_SUM => sum += checksum(<&[u8; 64]>::try_from(bytes).unwrap()),
             TAKE_SUM => request.reply(&mem::take(&mut sum).to_ne_bytes()),
             CHECKSUM => request.reply(&checksum(bytes).to_ne_bytes()),
-            NEVER_ANSWER => drop(request.defer()),
+            NEVER_ANSWER => std::mem::forget(request.defer()),
             _ => return Handled::No,
         }
         Handled::Yes

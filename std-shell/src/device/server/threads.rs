@@ -15,8 +15,8 @@ use jitport_core::platform::PlatformError;
 use rustix::io::Errno;
 
 pub(super) use crate::clock::now;
-use crate::dispatch::{Mask, with_signals_blocked};
 pub(super) use crate::os::lock;
+use crate::signals::{Mask, with_signals_blocked};
 pub(super) use crate::spin::Spinner;
 
 /// As much as a main thread has, since handlers may be foreign code.

@@ -15,8 +15,9 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::stdio::stderr;
 
 use super::{HELPER_STACK_LEN, masks};
-use crate::dispatch::{spawn, without_sigpipe};
+use crate::dispatch::spawn;
 use crate::os::Descriptor;
+use crate::signals::without_sigpipe;
 
 /// Standard error as it was before the program ran, since number 2 may later be one of its files.
 static MESSAGES: OnceLock<Option<Descriptor>> = OnceLock::new();

@@ -27,7 +27,7 @@ impl Mask {
     }
 
     /// Blocks all signals but faults on this thread, and returns the mask that it had.
-    pub(super) fn block_all() -> Self {
+    pub(crate) fn block_all() -> Self {
         let mut all = Self::of(&[]);
         // SAFETY: the calls only change the set.
         unsafe {
@@ -91,7 +91,7 @@ impl Mask {
     }
 
     /// Gives this thread the mask, and returns the one that it had.
-    pub(super) fn install(&self) -> Self {
+    pub(crate) fn install(&self) -> Self {
         self.apply(libc::SIG_SETMASK)
     }
 }
