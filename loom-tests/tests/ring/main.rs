@@ -5,7 +5,7 @@
 mod rig;
 
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use jitport_core::platform::fake::Fake;
 use jitport_core::ports::ring::{
@@ -146,26 +146,27 @@ fn an_event_loop_that_may_sleep_is_rung() {
 
 /// The release that pushes a dropped request, and the acquire that takes the stack.
 #[test]
-fn requests_that_other_threads_drop_all_fail() {
+fn requests_that_another_thread_drops_all_fail() {
     model(|| {
         let ((near, far), platform) = (port(), Fake::with_page_size(256));
-        let deferred = Mutex::new(Vec::new());
+        let (defer, deferred) = mpsc::channel();
         let mut server = Server::new(&platform);
-        let defer = |request: &mut Request<'_>| {
-            deferred.lock().unwrap().extend(request.defer());
+        let handler = move |request: &mut Request<'_>| {
+            defer.send(request.defer()).unwrap();
             Handled::Yes
         };
-        server.register(defer).unwrap();
+        server.register(handler).unwrap();
         server.attach(near, Bell::default()).unwrap();
         let mut client = Client::new(&platform, far, Bell::default());
         (0..2).for_each(|_| _ = client.request(0, &[], Wait::Never).unwrap());
         server.poll();
 
-        let requests = mem::take(&mut *deferred.lock().unwrap());
-        let dropper = spawn(move || drop(requests));
-        server.poll();
-        dropper.join().unwrap();
-        server.poll();
+        let serving = spawn(move || {
+            server.poll();
+            server
+        });
+        deferred.try_iter().for_each(drop);
+        serving.join().unwrap().poll();
         for _ in 0..2 {
             assert_eq!(client.receive(Wait::Never).unwrap().outcome, Err(Refusal::Unanswered));
         }
