@@ -165,6 +165,7 @@ fn exchange_messages(platform: &Fake, vandal: &Vandal, ends: [Port<Words>; 2], s
             Step::Call(len) => _ = client.call(len.into(), bytes(len), BRIEF),
             Step::Receive(_, may_wait) => _ = client.receive(wait(may_wait)),
             Step::Serve => _ = server.serve(vandal, BRIEF),
+            Step::AnswerDeferred(0) => drop(deferred.take()),
             Step::AnswerDeferred(len) => {
                 deferred
                     .take()

@@ -56,11 +56,17 @@ proptest! {
         let mut owed = HashSet::new();
         let answer = |request: Deferred| {
             let ticket = request.ticket as usize;
-            rig.server.borrow_mut().answer(request, Ok(&pattern(ticket * 97)));
+            // The others are dropped.
+            if ticket % 3 != 1 {
+                rig.server.borrow_mut().answer(request, Ok(&pattern(ticket * 97)));
+            }
         };
         let check = |owed: &mut HashSet<Ticket>, reply: Reply<'_>| {
             assert!(owed.remove(&reply.ticket));
-            assert_eq!(reply.outcome, Ok(&pattern(reply.ticket.0 as usize * 97)[..]));
+            match reply.ticket.0 as usize {
+                ticket if ticket % 3 == 1 => assert_eq!(reply.outcome, Err(Refusal::Unanswered)),
+                ticket => assert_eq!(reply.outcome, Ok(&pattern(ticket * 97)[..])),
+            }
         };
 
         for (number, step) in steps.into_iter().enumerate() {
