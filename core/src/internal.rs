@@ -6,3 +6,8 @@ pub use crate::ports::chain::Chain;
 pub mod mailbox {
     pub use crate::ports::mailbox::internal::*;
 }
+
+/// What the shell needs of a ring server.
+pub mod ring {
+    pub use crate::ports::ring::server::{doorbell, handle_remaining};
+}

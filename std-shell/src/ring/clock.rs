@@ -5,11 +5,6 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-/// The clock of every doorbell, a device's too.
-pub(crate) fn now() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
-}
-
 /// Follows the kernel's tick, 1 to 10 ms long, which takes only a few nanoseconds to read.
 #[derive(Debug, Default)]
 pub(super) struct Ticker(Cell<Timespec>);

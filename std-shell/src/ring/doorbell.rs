@@ -16,10 +16,11 @@ use jitport_core::platform::Doorbell;
 use rustix::event::PollFlags;
 use rustix::thread::futex;
 
-use super::clock::{Ticker, now, timespec};
+use super::clock::{Ticker, timespec};
 use super::memory::Memory;
 use super::peer::{Heard, Peer};
 use super::status::Status;
+use crate::clock::now;
 use crate::spin::Spinner;
 
 /// A shared word that is not zero while a ring is unheard.

@@ -49,7 +49,6 @@ mod status;
 mod stream;
 
 pub use client::Client;
-pub(crate) use clock::now;
 pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,

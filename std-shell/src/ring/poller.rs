@@ -12,11 +12,12 @@ use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring::ClientId;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::clock::{now, timespec};
+use super::clock::timespec;
 use super::descriptor::OwnDescriptor;
 use super::doorbell::Futex;
 use super::peer::Peer;
 use super::status::{Place, Status};
+use crate::clock::now;
 use crate::os::Waker;
 use crate::spin::Spinner;
 

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem, thread};
 
+use jitport_core::internal;
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{SocketFlags, accept_with};
 
-use super::clock::{Ticker, now};
+use super::clock::Ticker;
 use super::descriptor::OwnDescriptor;
 use super::handle::Command;
 use super::handler::AnyHandler;
@@ -28,6 +29,7 @@ use super::{
     Wait,
 };
 use crate::Os;
+use crate::clock::now;
 
 /// How long a server that stops waits for clients to read replies that do not fit their rings.
 const GRACE: Duration = Duration::from_secs(1);
@@ -211,7 +213,7 @@ impl<'h> Server<'h> {
         self.is_stopped = true;
         self.resting.clear();
         mem::take(&mut self.poller.listeners).iter().for_each(|it| self.poller.unwatch(it));
-        self.ports.handle_remaining();
+        internal::ring::handle_remaining(&mut self.ports);
         self.obey_handles();
         let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
@@ -289,7 +291,10 @@ impl<'h> Server<'h> {
     }
 
     fn hear(&mut self, client: ClientId) {
-        let Some(SeatDoorbell { peer, .. }) = self.ports.doorbell(client) else { return };
+        let Some(SeatDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.ports, client)
+        else {
+            return;
+        };
         let was_watched = peer.process().is_some();
         let heard = peer.silence();
         if heard == Heard::Nothing

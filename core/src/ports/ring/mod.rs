@@ -20,7 +20,7 @@ mod reader;
 mod record;
 mod seat;
 mod seating;
-mod server;
+pub(crate) mod server;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;

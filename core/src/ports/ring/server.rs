@@ -92,12 +92,6 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         self.dispatch.unhandled
     }
 
-    /// The doorbell that `client` was attached with, unless it has gone.
-    #[doc(hidden)] // For the shell, which keeps a client's socket there.
-    pub fn doorbell(&mut self, client: ClientId) -> Option<&D> {
-        self.seating.of(client).map(|seat| &seat.outbox.doorbell)
-    }
-
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
     /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
@@ -157,22 +151,6 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     pub fn announce_sleep(&mut self) -> Duration {
         self.has_announced_sleep = self.seating.announce_sleep();
         if self.has_announced_sleep { LONGEST_SLEEP } else { Duration::ZERO }
-    }
-
-    /// Turns every client away, and handles what it can without waiting. The ports stay open for
-    /// answers until the server next serves.
-    #[doc(hidden)] // For the shell, whose handlers answer through a queue.
-    pub fn handle_remaining(&mut self) {
-        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
-        for slot in self.seating.slots() {
-            while let Some(seat) = self.seating.at(slot) {
-                match seat.serve(&mut self.dispatch) {
-                    Ok(0) | Err(RingError::Closed) => break,
-                    Ok(_) => {}
-                    Err(why) => self.detach(slot, why),
-                }
-            }
-        }
     }
 
     /// Turns every client away, and serves until each has been sent all its replies.
@@ -256,5 +234,31 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Drop for Server<P, R, D, H
 impl<P: Platform, R: Region, D: Doorbell, H: Handler> fmt::Debug for Server<P, R, D, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("clients", &self.seating.taken()).finish_non_exhaustive()
+    }
+}
+
+/// The doorbell that `client` was attached with, unless it has gone. The shell keeps a client's
+/// socket there.
+pub fn doorbell<P: Platform, R: Region, D: Doorbell, H: Handler>(
+    server: &mut Server<P, R, D, H>,
+    client: ClientId,
+) -> Option<&D> {
+    server.seating.of(client).map(|seat| &seat.outbox.doorbell)
+}
+
+/// Turns every client away, and handles what it can without waiting. The ports stay open until the
+/// server next serves, for the shell's handlers that answer through a queue.
+pub fn handle_remaining<P: Platform, R: Region, D: Doorbell, H: Handler>(
+    server: &mut Server<P, R, D, H>,
+) {
+    server.seating.iter_mut().for_each(|seat| seat.begin_closing());
+    for slot in server.seating.slots() {
+        while let Some(seat) = server.seating.at(slot) {
+            match seat.serve(&mut server.dispatch) {
+                Ok(0) | Err(RingError::Closed) => break,
+                Ok(_) => {}
+                Err(why) => server.detach(slot, why),
+            }
+        }
     }
 }
