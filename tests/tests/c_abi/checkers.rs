@@ -22,7 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     let mut tests =
         tests![for CHECKERS => the_readme_program_passes, reused_memory_runs_its_new_code];
     tests.extend(tests![for ["clang_thread", "gcc_thread"] =>
-        threads_that_share_memory_are_not_reported,
+        threads_that_share_handles_are_not_reported,
         a_race_in_the_program_is_still_reported,
     ]);
     tests.extend(tests![for ["gdb", "kernel"] => a_core_dump_is_small_and_holds_the_code]);
@@ -80,9 +80,12 @@ fn reused_memory_runs_its_new_code(checker: &str) -> Outcome {
     Ok(())
 }
 
-fn threads_that_share_memory_are_not_reported(checker: &str) -> Outcome {
+fn threads_that_share_handles_are_not_reported(checker: &str) -> Outcome {
     let workshop = Workshop::new();
-    run(&mut checked(&workshop, &source("c/threads.c"), checker)?).assert_status(0).assert_quiet();
+    for name in ["threads", "heap", "ring_threads", "slabs"] {
+        let mut command = checked(&workshop, &source(format!("c/{name}.c")), checker)?;
+        run(command.current_dir(workshop.path())).assert_status(0).assert_quiet();
+    }
     Ok(())
 }
 
