@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+pub(super) use jitport::Os;
 use jitport_core::platform::PlatformError;
 pub(super) use loom::sync::atomic::AtomicBool;
 pub(super) use loom::sync::{Condvar, Mutex, mpsc};

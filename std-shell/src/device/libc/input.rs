@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::read_ahead::{CHUNK, Until};
 use crate::device::server::threads::spawn_named;
-use crate::os::generation;
+use crate::os::{Os, generation};
 
 /// The most bytes in the answer to one request.
 const MAX_ANSWER: usize = 1 << 20;
@@ -126,7 +126,9 @@ impl InputThread {
     /// Fails in a forked child, if the thread was started in its parent.
     fn start(&mut self) -> io::Result<()> {
         if let Some((open, inbox, outbox)) = self.unstarted.take() {
-            spawn_named("jitport-stdin", move || serve(&mut *open(), &inbox, &outbox))?;
+            // ThreadSanitizer in a C program cannot see that the channels order this thread.
+            let run = move || serve(&mut *open(), &inbox, &outbox);
+            spawn_named("jitport-stdin", || Os::unchecked_for_races(run))?;
             self.started_in = Some(generation());
         }
         if self.started_in == Some(generation()) {

@@ -15,11 +15,15 @@ use std::time::Duration;
 use jitport_core::platform::{Doorbell, Image, Platform, Signal};
 use jitport_core::ports::mailbox::{DeviceError, ImageId, Mailbox, Server};
 
-use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Spinner, lock, mpsc};
+use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Os, Spinner, lock, mpsc};
 
 /// The CPU's pause instruction takes longer than a poll of a few ports. Pausing after every poll
 /// would delay most requests.
 const POLLS_PER_PAUSE: usize = 8;
+
+/// ThreadSanitizer in a C program cannot see Rust's locks and channels. It is told through this
+/// address that a job follows its posting, and that the caller goes on after the job.
+static HAND_OFF: u8 = 0;
 
 type Job<P, I> = Box<dyn FnOnce(&mut Server<P, I>, &InboxDoorbell<P, I>) -> ControlFlow<()> + Send>;
 
@@ -68,12 +72,12 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
         let (built, outcome) = mpsc::channel();
         let thread = threads::spawn(move || {
             let server = build();
-            let _ = built.send(server.as_ref().map(drop).map_err(Clone::clone));
+            reply(built, server.as_ref().map(drop).map_err(Clone::clone));
             if let Ok(server) = server {
                 serve(server, &doorbell);
             }
         })?;
-        match outcome.recv().expect("the thread reports") {
+        match receive(&outcome) {
             Ok(()) => Ok(Self { inbox, thread }),
             Err(error) => {
                 let _ = thread.join();
@@ -87,7 +91,7 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
         &self,
         job: impl FnOnce(&mut Server<P, I>, &InboxDoorbell<P, I>) -> T + Send + 'static,
     ) -> T {
-        self.post(ControlFlow::Continue(()), job).recv().expect("the thread runs every job")
+        receive(&self.post(ControlFlow::Continue(()), job))
     }
 
     /// Drains `image` and detaches it.
@@ -97,7 +101,7 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
 
     /// Drains and detaches all of `images`, and ends the thread.
     pub(super) fn stop(self, images: Vec<ImageId>) -> Released<P, I> {
-        let released = self.post_stop(images).recv().expect("the thread runs every job");
+        let released = receive(&self.post_stop(images));
         let _ = self.thread.join();
         released
     }
@@ -117,12 +121,28 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
         let (done, outcome) = mpsc::channel();
         let mut queue = lock(&self.inbox.queue);
         queue.jobs.push_back(Box::new(move |server, doorbell| {
-            let _ = done.send(job(server, doorbell));
+            reply(done, job(server, doorbell));
             then
         }));
         self.inbox.wake(&mut queue);
+        Os::happens_before(&HAND_OFF);
         outcome
     }
+}
+
+fn reply<T>(to: mpsc::Sender<T>, value: T) {
+    Os::happens_before(&HAND_OFF);
+    // Whichever end is dropped last frees the channel.
+    Os::unchecked_for_races(move || {
+        let _ = to.send(value);
+        drop(to);
+    });
+}
+
+fn receive<T>(from: &mpsc::Receiver<T>) -> T {
+    let value = from.recv().expect("the thread replies to every job");
+    Os::happens_after(&HAND_OFF);
+    value
 }
 
 fn release<P: Platform, I: Image>(
@@ -161,7 +181,7 @@ impl<P: Platform, I: Image + Clone> InboxDoorbell<P, I> {
     fn next_job(&self) -> Option<Job<P, I>> {
         let mut queue = lock(&self.inbox.queue);
         self.inbox.has_jobs.store(false, Relaxed);
-        queue.jobs.pop_front()
+        queue.jobs.pop_front().inspect(|_| Os::happens_after(&HAND_OFF))
     }
 
     /// Sleeps on the signal of `image`, unless there is a job. Returns whether a job rang it.
