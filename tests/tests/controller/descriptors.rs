@@ -171,7 +171,9 @@ mod launchers {
         // A ring may still carry a few calls.
         wait_until("a call fails", || executor.run_int(code.addr(), 1).is_err());
         let error = executor.check().unwrap_err().to_string();
-        assert!(error.contains(LOST), "{error}");
+        // The executor may notice first, and a ring still carries its complaint.
+        let is_told = channel == "ring" && error.contains("the peer closed the connection");
+        assert!(error.contains(LOST) || is_told, "{error}");
         drop((code, executor));
         assert!(!crate::is_running(pid));
         files.assert_intact();

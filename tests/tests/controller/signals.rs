@@ -221,14 +221,14 @@ mod threads {
             let serving = thread::spawn(move || {
                 block([signal]);
                 // SAFETY: the controller is the code below.
-                unsafe { embedded.serve(Descriptors::socket(theirs).unwrap()) }.unwrap();
+                unsafe { embedded.serve(Descriptors::socket(theirs).unwrap()) }.unwrap().is_clean()
             });
             let executor =
                 Controller::connect(Descriptors::socket(ours).unwrap(), Options::new()).unwrap();
             let mask = executor.call::<u64>(executor.symbol("mask").unwrap(), ());
             assert_eq!(mask.unwrap(), bit(signal));
             drop(executor);
-            serving.join().unwrap();
+            assert!(serving.join().unwrap());
             assert_none_takes(libc::SIGTERM);
         }
         Ok(())
