@@ -27,11 +27,12 @@ const WAYS: [&str; 8] = [
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![for WAYS => it_finishes_with_its_status, its_crash_is_reported];
-    tests.extend(tests![for Host::OURS => the_limits_still_hold, a_daemon_holds_nothing_up]);
-    tests.extend(tests![
-        a_message_never_goes_to_a_file_that_took_the_place_of_standard_error,
+    tests.extend(tests![for Host::OURS =>
+        the_limits_still_hold,
+        a_daemon_holds_nothing_up,
         its_files_get_the_numbers_that_they_get_natively,
     ]);
+    tests.extend(tests![a_message_never_goes_to_a_file_that_took_the_place_of_standard_error,]);
     tests
 }
 
@@ -87,11 +88,11 @@ fn a_message_never_goes_to_a_file_that_took_the_place_of_standard_error() -> Out
     Ok(())
 }
 
-fn its_files_get_the_numbers_that_they_get_natively() -> Outcome {
-    Host::Run.assert_as_native("numbers", || {})?;
+fn its_files_get_the_numbers_that_they_get_natively(host: Host) -> Outcome {
+    host.assert_as_native("numbers", || {})?;
     // SAFETY: the child does not need them.
     let close_two_streams = || unsafe { _ = (libc::close(0), libc::close(2)) };
-    let native = Host::Run.assert_as_native("numbers", close_two_streams)?;
+    let native = host.assert_as_native("numbers", close_two_streams)?;
     assert!(native.stdout.starts_with("0 2 "), "{native}");
     Ok(())
 }

@@ -64,7 +64,10 @@ impl Channel {
             Self::Descriptors { input, output } if input != output => {
                 check_open(input).and(check_open(output))?;
                 // SAFETY: both are open, and by the caller's promise ours.
-                unsafe { Descriptors::new(take(input)?, take(output)?) }
+                unsafe {
+                    let take = if (input, output) == (0, 1) { take } else { own };
+                    Descriptors::new(take(input)?, take(output)?)
+                }
             }
             Self::Descriptors { input: socket, .. } | Self::Adopt(socket) => {
                 check_open(socket)?;
@@ -107,6 +110,19 @@ fn check_open(fd: RawFd) -> io::Result<()> {
     }
 }
 
+/// Like [`take`], but a standard stream ends up closed. A controller's pipe has such a number when
+/// the controller was started without that stream.
+///
+/// # Safety
+///
+/// As for [`take`].
+unsafe fn own(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    let owned = unsafe { OwnedFd::from_raw_fd(fd) };
+    fcntl_setfd(&owned, FdFlags::CLOEXEC)?;
+    Ok(owned)
+}
+
 /// Takes a descriptor out of reach of JIT'd code and of the programs that it starts.
 ///
 /// A standard stream is moved. The code then reads nothing, and prints to standard error.
@@ -117,9 +133,7 @@ fn check_open(fd: RawFd) -> io::Result<()> {
 unsafe fn take(fd: RawFd) -> io::Result<OwnedFd> {
     if fd > libc::STDERR_FILENO {
         // SAFETY: the caller's promise.
-        let owned = unsafe { OwnedFd::from_raw_fd(fd) };
-        fcntl_setfd(&owned, FdFlags::CLOEXEC)?;
-        return Ok(owned);
+        return unsafe { own(fd) };
     }
     // SAFETY: it is open.
     let moved = fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(fd) }, 3)?;

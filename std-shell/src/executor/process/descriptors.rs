@@ -7,20 +7,14 @@
 use std::ffi::{c_int, c_uint};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::OnceLock;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use jitport_core::platform::Addr;
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::stdio::stderr;
 
 use super::{HELPER_STACK_LEN, masks};
+use crate::diagnostics;
 use crate::dispatch::spawn;
 use crate::os::Descriptor;
-use crate::signals::without_sigpipe;
-
-/// Standard error as it was before the program ran, since number 2 may later be one of its files.
-static MESSAGES: OnceLock<Option<Descriptor>> = OnceLock::new();
 
 /// Fills the standard streams that are closed, so that no new descriptor takes their numbers
 /// until the result is dropped.
@@ -36,11 +30,7 @@ pub(super) fn fill_closed_streams() -> Vec<OwnedFd> {
 
 /// Called once, before any of the program's code runs.
 pub(super) fn protect() -> io::Result<()> {
-    match fcntl_dupfd_cloexec(stderr(), libc::STDERR_FILENO + 1) {
-        Ok(copy) => _ = MESSAGES.set(Some(Descriptor::shared(copy)?)),
-        Err(Errno::BADF) => _ = MESSAGES.set(None),
-        Err(error) => return Err(error.into()),
-    }
+    diagnostics::pin_stderr()?;
     // A child that lives on, as a daemon does, would keep the controller waiting for the channel.
     extern "C" fn in_child() {
         Descriptor::close_kept_in_child();
@@ -50,33 +40,6 @@ pub(super) fn protect() -> io::Result<()> {
     Descriptor::start_keeper(|keep| {
         masks::spawn_deaf(|| spawn(c"jitport-keeper", HELPER_STACK_LEN, keep))
     })
-}
-
-/// Writes one of jitport's own messages to standard error. It never raises `SIGPIPE`.
-pub(super) fn print(message: impl std::fmt::Display) {
-    write_to_messages(format!("jitport: {message}\n").as_bytes(), |messages| messages.get().ok());
-}
-
-/// Like [`print`], and async-signal-safe.
-pub(super) fn write_message_from_handler(text: &[u8]) {
-    write_to_messages(text, Descriptor::get_in_place);
-}
-
-fn write_to_messages(mut text: &[u8], get: fn(&Descriptor) -> Option<BorrowedFd<'_>>) {
-    while !text.is_empty() {
-        let file = match MESSAGES.get() {
-            None => Some(stderr()),
-            Some(None) => None,
-            // A forked child has closed the copy, and standard error may still be the same file.
-            Some(Some(copy)) => get(copy).or_else(|| copy.is_same_file(stderr()).then(stderr)),
-        };
-        match file.map(|file| without_sigpipe(|| rustix::io::write(file, text))) {
-            Some(Ok(len @ 1..)) => text = &text[len..],
-            Some(Err(Errno::INTR)) => {}
-            // There is no one left to tell.
-            _ => return,
-        }
-    }
 }
 
 /// What JIT'd code gets in place of libc's function of this name.

@@ -35,10 +35,10 @@ use jitport_core::platform::Addr;
 pub(super) use monitor::Monitor;
 
 use super::Executor;
+use crate::diagnostics::print;
 use crate::dispatch::Logged;
 use crate::os::Descriptor;
 use crate::{Os, extension};
-use descriptors::print;
 use options::{Options, Request};
 
 /// The stack of each thread that helps with a report.

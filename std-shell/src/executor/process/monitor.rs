@@ -13,10 +13,10 @@ use jitport_core::connection::{Peer, sps};
 
 use super::backtrace::Registers;
 use super::call_clock::{CallClock, Worker};
-use super::descriptors::print;
 use super::signals::{self, NEWS};
 use super::{HELPER_STACK_LEN, descriptors, masks, resident, stacks};
 use crate::deadline::Deadline;
+use crate::diagnostics::print;
 use crate::dispatch::{Endpoint, spawn};
 use crate::executor::services::shared_memory;
 use crate::executor::{Serving, stdio};

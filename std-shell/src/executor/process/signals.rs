@@ -13,11 +13,11 @@ use std::{mem, process, ptr};
 use jitport_core::platform::Addr;
 
 use super::backtrace::Registers;
-use super::descriptors::write_message_from_handler;
 use super::event::Event;
 use super::stacks;
 use crate::Cause;
 use crate::deadline::Deadline;
+use crate::diagnostics::print_from_handler;
 use crate::executor::services::code_pages::try_segment_at;
 use crate::os::lock;
 use crate::report::FATAL_SIGNALS;
@@ -166,5 +166,5 @@ pub(super) fn report_briefly(cause: Cause, pc: Option<Addr>) {
         None => Ok(()),
     };
     let _ = writeln!(line, "\nno backtrace: the process is too damaged");
-    write_message_from_handler(&line.get_ref()[..line.position() as usize]);
+    print_from_handler(&line.get_ref()[..line.position() as usize]);
 }

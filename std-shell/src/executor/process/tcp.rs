@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::{fs, io};
 
-use super::descriptors::print;
+use crate::diagnostics::print;
 
 /// How the kernel prints the state of a listening socket.
 const LISTENING: &str = "0A";
