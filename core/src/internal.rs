@@ -11,3 +11,11 @@ pub mod mailbox {
 pub mod ring {
     pub use crate::ports::ring::server::{doorbell, handle_remaining};
 }
+
+/// The parts from which the `jitport` crate makes its executor.
+pub mod executor {
+    pub use crate::connection::llvm::access::MemoryAccess;
+    pub use crate::connection::llvm::dylib::{DylibManager, Loader};
+    pub use crate::connection::llvm::run::{FunctionRunner, Main, Start};
+    pub use crate::connection::llvm::slabs::{LoadObserver, WrapperSlabs};
+}

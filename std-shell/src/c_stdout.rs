@@ -13,9 +13,18 @@ unsafe extern "C" {
 
 /// Writes what `printf` and `std::cout` have buffered, unless another thread is using the stream.
 pub(crate) fn flush_stdout() {
-    // SAFETY: libc's `stdout` lives as long as the process, and is locked while it is used.
+    // SAFETY: libc's `stdout` lives as long as the process.
+    unsafe { flush_unless_busy(stdout) }
+}
+
+/// Writes what `stream` has buffered, unless another thread is using it.
+///
+/// # Safety
+///
+/// It is open.
+pub(crate) unsafe fn flush_unless_busy(stream: *mut FILE) {
+    // SAFETY: the caller's promise, and it is locked while it is used.
     unsafe {
-        let stream = stdout;
         if ftrylockfile(stream) == 0 {
             if __fpending(stream) > 0 {
                 libc::fflush(stream);

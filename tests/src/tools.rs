@@ -151,6 +151,15 @@ pub fn old_llvm_libunwind() -> Result<PathBuf, Missing> {
         .ok_or_else(|| Missing::because("JITPORT_LIBUNWIND_14 names no file; source .ci/install"))
 }
 
+/// The folder that holds libc++'s `include` and `lib`, which `JITPORT_LIBCXX` names.
+pub fn libcxx() -> Result<PathBuf, Missing> {
+    emulator::rule_out("libc++")?;
+    let prefix = env::var_os("JITPORT_LIBCXX").map(PathBuf::from);
+    prefix
+        .filter(|prefix| prefix.join("lib/libc++.so.1").is_file())
+        .ok_or_else(|| Missing::because("JITPORT_LIBCXX has no libc++; source .ci/install"))
+}
+
 /// A file on [`CLANG`]'s library path, from the Debian package `package`.
 pub fn library(name: &str, package: &str) -> Result<PathBuf, Missing> {
     emulator::rule_out(name)?;

@@ -41,7 +41,7 @@ pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Resu
 /// C4.
 unsafe fn serve_on(executor: Executor, transport: impl Transport) -> Result {
     let loan = Arc::new(Loan { transport: RwLock::new(Some(transport)), refusal: 0.into() });
-    let (_quiet, borrower) = (NoSigpipe::begin(), Borrower(Arc::clone(&loan)));
+    let borrower = Borrower(Arc::clone(&loan));
     // SAFETY: the caller's promise.
     let outcome = unsafe { executor.serve(borrower) };
     loan.end();
@@ -100,6 +100,7 @@ impl Transport for jitport_channel {
     }
 
     fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
+        let _quiet = NoSigpipe::begin();
         self.write(bytes).map_err(as_errno)
     }
 
@@ -111,8 +112,8 @@ impl Transport for jitport_channel {
     }
 }
 
-/// Blocks `SIGPIPE` on this thread, and so on those that it starts. A controller may close while a
-/// call is unanswered, and unlike a Rust program a C program would die of the last write.
+/// Blocks `SIGPIPE` on this thread during a channel's `write`. A controller may close while a call
+/// is unanswered, and unlike a Rust program a C program would die of the last write.
 struct NoSigpipe {
     sigpipe: libc::sigset_t,
     was_blocked: bool,

@@ -5,8 +5,8 @@
 
 mod barrier;
 mod process;
+mod program;
 mod services;
-pub(crate) mod stdio;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -22,9 +22,12 @@ use jitport_core::platform::PlatformError;
 pub use process::{main, main_with};
 
 use crate::Os;
+use crate::c_stdout::flush_stdout;
+use crate::diagnostics::log_error;
 use crate::dispatch::{Endpoint, Handler, Transport};
 use barrier::stop_cpp_exceptions;
 use process::Monitor;
+use program::Session;
 
 /// An executor with every service that LLVM's controllers expect.
 ///
@@ -48,13 +51,15 @@ use process::Monitor;
 /// ```
 #[derive(Debug)]
 pub struct Executor {
+    session: Session,
     services: Services<Os>,
     limits: Limits,
     grace: Duration,
 }
 
 impl Executor {
-    /// An executor that reports failed calls on standard error.
+    /// An executor that reports failed calls to the `log` facade, or without a logger on standard
+    /// error.
     ///
     /// # Errors
     ///
@@ -64,9 +69,10 @@ impl Executor {
     }
 
     fn launched(launch: Launch, stand_in: services::StandIn) -> Result<Self, PublishError<Os>> {
-        let mut services = services::llvm_services(launch, stand_in)?;
-        services.set_reporter(|error| stdio::complain(error))?;
-        Ok(Self { services, limits: Limits::new(), grace: Duration::from_secs(2) })
+        let session = Session::new();
+        let mut services = services::llvm_services(launch, stand_in, session.id())?;
+        services.set_reporter(|error| log_error(error))?;
+        Ok(Self { session, services, limits: Limits::new(), grace: Duration::from_secs(2) })
     }
 
     /// The services, for adding your own, setting the reporter, or using another dispatcher.
@@ -96,7 +102,8 @@ impl Executor {
     /// Serves one controller until the connection ends, and then shuts the services down.
     ///
     /// Calls run on other threads, whose stacks are as large as the main thread's. If some outlast
-    /// the [grace](Self::grace), their memory stays until the last of them returns.
+    /// the [grace](Self::grace), or threads that the code has started still run, its memory stays
+    /// until the last of them ends.
     ///
     /// # Errors
     ///
@@ -105,8 +112,8 @@ impl Executor {
     /// # Safety
     ///
     /// The controller is trusted with this process, and each address that was published to it is
-    /// what the name leads it to expect. Threads that its code has started must not call back, or
-    /// run that code, after this returns.
+    /// what the name leads it to expect. Threads that its code has not started itself, such as a
+    /// library's, must not call back or run that code after this returns.
     #[allow(unsafe_code, reason = "serving a controller trusts it")]
     pub unsafe fn serve(self, transport: impl Transport) -> Result<Outcome<Os>, PlatformError> {
         // SAFETY: the caller's promise.
@@ -122,23 +129,33 @@ impl Executor {
         transport: Box<dyn Transport>,
         monitor: Option<Arc<Monitor>>,
     ) -> Result<Outcome<Os>, PlatformError> {
-        let serving = Serving { services: self.services, monitor };
+        let serving = Serving { session: self.session, services: self.services, monitor };
         let endpoint = Endpoint::new(Connection::executor, self.limits, transport, serving)?;
-        let Serving { services, monitor, .. } = &endpoint.handler;
+        let Serving { session, services, monitor } = &endpoint.handler;
         let triple = Self::triple();
-        endpoint.send(|connection| connection.send_setup(&services.setup(&triple, &*endpoint)));
+        let setup = services.setup(&triple, program::Observed::new(&*endpoint));
+        endpoint.send(|connection| connection.send_setup(&setup));
 
         monitor.iter().for_each(|monitor| monitor.connected(&endpoint));
         endpoint.read_first_call();
         let ending = endpoint.supervise();
         monitor.iter().for_each(|monitor| monitor.disconnected());
         let still_running = endpoint.drain(self.grace);
-        Ok(stop_cpp_exceptions(|| services.shutdown(ending, still_running, &*endpoint)))
+        let outcome = stop_cpp_exceptions(|| {
+            if still_running == 0 {
+                session.end();
+            }
+            services.shutdown(ending, still_running, &*endpoint)
+        });
+        session.keep_for_threads(Arc::clone(&endpoint));
+        Ok(outcome)
     }
 }
 
 /// An executor at work. One exists only for a trusted controller.
 struct Serving {
+    /// It comes first, so that its exit handlers run before the services drop their code.
+    session: Session,
     services: Services<Os>,
     monitor: Option<Arc<Monitor>>,
 }
@@ -150,6 +167,7 @@ impl Handler for Serving {
         let watched = this.monitor.as_ref().map(|monitor| monitor.watch_call());
         // SAFETY: the promise made to `Executor::serve`.
         let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
+        let run = || this.session.during_call(call.args(), run);
         let reply = catch_unwind(AssertUnwindSafe(|| stop_cpp_exceptions(run)))
             .unwrap_or_else(|_| Err(ReplyError::Other(Text::new(&Os, "the service panicked"))));
 
@@ -159,7 +177,7 @@ impl Handler for Serving {
             // SAFETY: `exit` is what returning from `main` does.
             unsafe { libc::exit(status.unwrap_or(0)) }
         }
-        stdio::flush_stdout();
+        flush_stdout();
         drop(watched);
         reply
     }

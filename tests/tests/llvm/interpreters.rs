@@ -23,7 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]
 }
 
-fn lli() -> Result<Command, Missing> {
+pub(crate) fn lli() -> Result<Command, Missing> {
     let mut command = LLI.command()?;
     // Without the first option, lli ignores the others and runs the program itself.
     command.args(["--jit-kind=mcjit", "--remote-mcjit", "--disable-lazy-compilation"]);
@@ -60,13 +60,17 @@ fn clang_repl_works_over_shared_memory() -> Outcome {
     assert_clang_repl_works(&["--use-shared-memory"])
 }
 
-fn assert_clang_repl_works(options: &[&str]) -> Outcome {
+pub(crate) fn clang_repl() -> Result<Command, Missing> {
     let mut repl = CLANG_REPL.command()?;
     repl.arg(option("--oop-executor=", binaries::executor()));
     repl.arg(option("--orc-runtime=", &tools::orc_runtime()?));
-    repl.arg(option("--Xcc=-I", &source("."))).args(options);
+    repl.arg(option("--Xcc=-I", &source(".")));
+    Ok(repl)
+}
 
-    let finished = run_with_input(&mut repl, include_str!("../../programs/repl_input.txt"));
+fn assert_clang_repl_works(options: &[&str]) -> Outcome {
+    let finished =
+        run_with_input(clang_repl()?.args(options), include_str!("../../programs/repl_input.txt"));
     finished.assert_status(0).assert_quiet();
     // The REPL adds an empty line of its own, before or after the executor's buffered output.
     assert_eq!(finished.stdout.trim(), in_our_executor("last 16\nprobe -1\nversion 2"));

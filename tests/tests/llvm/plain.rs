@@ -1,5 +1,7 @@
 //! llvm-jitlink without the ORC runtime.
 
+use std::process::Command;
+
 use jitport_tests::{
     binaries,
     harness::{Outcome, Trial},
@@ -20,7 +22,6 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_program_can_use_6_mib_of_stack,
         libm_resolves,
         libstdcxx_resolves,
-        an_undefined_symbol_is_named,
         gdb_stops_in_a_jitted_function,
     ];
     tests.extend(tests![for MemoryManager::ALL =>
@@ -28,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         objects_call_each_other,
         exceptions_unwind_through_tables_that_the_executor_registered,
         sqlite_answers_a_query,
+        an_undefined_symbol_is_the_only_error,
     ]);
     tests
 }
@@ -103,12 +105,16 @@ fn libstdcxx_resolves() -> Outcome {
     Ok(())
 }
 
-fn an_undefined_symbol_is_named() -> Outcome {
+fn an_undefined_symbol_is_the_only_error(manager: MemoryManager) -> Outcome {
+    assert_only_the_link_fails(&mut manager.jitlink()?)
+}
+
+pub(crate) fn assert_only_the_link_fails(jitlink: &mut Command) -> Outcome {
     let workshop = Workshop::new();
-    run(DEFAULT.jitlink()?.arg(workshop.object("calls_arithmetic.c")?))
-        .assert_failure()
-        .assert_complained_of("square")
-        .assert_stdout("");
+    let finished = run(jitlink.arg(workshop.object("calls_arithmetic.c")?));
+    finished.assert_failure().assert_complained_of("square").assert_stdout("");
+    let is_ours = ["no region", "no slab", "jitport: "].map(|text| finished.stderr.contains(text));
+    assert_eq!(is_ours, [false; 3], "{finished}");
     Ok(())
 }
 

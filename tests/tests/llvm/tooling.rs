@@ -20,7 +20,29 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests.extend(tests![for MemoryManager::ALL => perf_names_a_function]);
     tests.extend(tests![for 19..=22 => the_log_decodes_every_message]);
     tests.extend(tests![exceptions_and_backtraces_work_with_llvms_libunwind]);
+    tests.extend(tests![for ["preload", "preload-old", "environment-old"] =>
+        exceptions_unwind_beside_a_second_unwinder,
+    ]);
     tests
+}
+
+fn exceptions_unwind_beside_a_second_unwinder(way: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let program = workshop.object("exceptions.cpp")?;
+    let is_old = way.ends_with("old");
+    let unwinder = if is_old { tools::old_llvm_libunwind() } else { tools::llvm_libunwind() }?;
+    let manager = MemoryManager::DEFAULT;
+    for mut jitlink in [manager.jitlink()?, manager.jitlink_with_runtime()?] {
+        match way.starts_with("preload") {
+            true => jitlink.arg(option("--preload=", &unwinder)),
+            false => jitlink.env("LD_PRELOAD", &unwinder),
+        };
+        assert_prints(
+            jitlink.arg(&program),
+            "unwound 3\nunwound 2\nunwound 1\ncaught the bottom\ncaught out_of_range\n",
+        );
+    }
+    Ok(())
 }
 
 fn gdb_finds_a_function_until_its_release(binary: &str) -> Outcome {

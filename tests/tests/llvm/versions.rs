@@ -61,9 +61,10 @@ pub(crate) fn tests() -> Vec<Trial> {
         arguments_go_in_and_the_status_comes_out,
         exceptions_unwind,
         a_crash_is_reported_with_its_line,
+        an_undefined_symbol_is_the_only_error,
     ];
     tests.extend(tests![for with_runtime() => the_runtime_works]);
-    tests.extend(tests![for from(20) => exceptions_unwind_in_the_runtime, functions_link_lazily]);
+    tests.extend(tests![for from(20) => exceptions_unwind_in_the_runtime, functions_link_lazily, a_program_ends_as_it_does_natively]);
     tests.extend(tests![for from(21) => clang_repl_works]);
     tests.extend(tests![for 19..=21 => lli_runs_a_module]);
     tests
@@ -107,6 +108,14 @@ fn a_crash_is_reported_with_its_line(controller: Controller) -> Outcome {
         .assert_complained_of("SIGSEGV at address 0x8 in store+0x")
         .assert_complained_of(&crate::crashes::place_of("void store("));
     Ok(())
+}
+
+fn an_undefined_symbol_is_the_only_error(controller: Controller) -> Outcome {
+    crate::plain::assert_only_the_link_fails(&mut controller.jitlink()?)
+}
+
+fn a_program_ends_as_it_does_natively(controller: Controller) -> Outcome {
+    crate::endings::assert_objects_end_natively(|| controller.jitlink_with_runtime())
 }
 
 fn the_runtime_works(controller: Controller) -> Outcome {

@@ -29,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_second_result_for_one_call_is_fatal,
         a_write_to_unmapped_memory_is_fatal,
         a_write_to_code_is_fatal,
+        a_write_that_is_cut_short_is_fatal,
         a_close_fails_calls_to_the_controller,
         a_call_that_never_returns_cannot_keep_the_executor_alive,
     ]
@@ -144,6 +145,21 @@ fn a_write_to_unmapped_memory_is_fatal(channel: Channel) -> Outcome {
     let write = executor.symbol(&access("write_buffers"));
     let call = executor.new_call(write, &encode([(UNMAPPED, b"lost")]));
     assert_fatal(executor, &call.to_bytes());
+    Ok(())
+}
+
+fn a_write_that_is_cut_short_is_fatal(channel: Channel) -> Outcome {
+    for kind in ["uint8s", "uint16s", "uint32s", "uint64s", "pointers", "buffers"] {
+        for len in [4, 16] {
+            let mut executor = Executor::start(channel);
+            let write = executor.symbol(&access(&format!("write_{kind}")));
+            let arguments = encode((1u64, executor.reserve(PAGE).unwrap()));
+            let call = executor.new_call(write, &arguments[..len]);
+            executor.send([&call]);
+            assert!(executor.receive_to_end().iter().all(|frame| frame.opcode != RESULT));
+            executor.wait().assert_status(1).assert_complained_of("end too soon");
+        }
+    }
     Ok(())
 }
 

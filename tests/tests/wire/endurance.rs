@@ -112,7 +112,8 @@ fn each_of_40_000_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome
         let totals = executor.exported("unwinder_totals");
         let (registered, removed, nanoseconds): (u64, u64, u64) =
             decode(&executor.read(totals, 24));
-        assert_eq!((registered, removed), (count as u64, count as u64));
+        // One more is the probe that learns how the unwinder behaves.
+        assert_eq!((registered, removed), (count as u64 + 1, count as u64 + 1));
         if !cfg!(debug_assertions) {
             println!(
                 "{count} {order}: {in_all} ms, {} ms in the unwinder",

@@ -12,6 +12,7 @@ mod endings;
 mod endurance;
 mod hardened;
 mod launch;
+mod leftovers;
 mod limits;
 mod memory;
 mod process;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     harness::run([
         // The longest go first.
         endurance::tests(),
+        leftovers::tests(),
         launch::tests(),
         endings::tests(),
         bad_requests::tests(),

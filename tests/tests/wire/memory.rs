@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         content_longer_than_its_segment_is_refused,
         a_request_with_no_standard_segment_is_refused,
         a_deinitialized_range_can_be_used_again,
+        the_place_of_a_failed_link_can_be_deinitialized,
         deinitialize_gives_memory_back,
         release_goes_on_past_an_unknown_base,
     ]
@@ -239,6 +240,19 @@ fn a_deinitialized_range_can_be_used_again(channel: Channel) -> Outcome {
         executor.deinitialize(&[base]).expect_err("the key is forgotten");
     }
     assert_eq!(executor.run(neighbour), 100);
+    executor.close_cleanly();
+    Ok(())
+}
+
+fn the_place_of_a_failed_link_can_be_deinitialized(channel: Channel) -> Outcome {
+    let mut executor = Executor::start(channel);
+    let base = executor.reserve(3 * PAGE).unwrap();
+    executor.initialize(&[(DATA, base, 2 * PAGE, b"live")], &[]).unwrap();
+    executor.deinitialize(&[base + 2 * PAGE]).unwrap();
+    for key in [base + PAGE, base + 2 * PAGE + 8, UNMAPPED] {
+        executor.deinitialize(&[key]).expect_err("no link can have been there");
+    }
+    assert_eq!(executor.read(base, 4), b"live");
     executor.close_cleanly();
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    os::unix::fs::{FileExt, PermissionsExt},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::PathBuf,
 };
 
@@ -19,6 +19,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         code_written_by_the_controller_runs,
         actions_run_and_release_undoes_them,
         a_segment_outside_its_reservation_is_refused,
+        an_object_takes_no_descriptor_and_gives_its_memory_back,
         a_name_that_is_taken_is_skipped,
         no_name_outlives_a_close,
         no_name_outlives_a_broken_frame,
@@ -106,6 +107,22 @@ fn a_segment_outside_its_reservation_is_refused(channel: Channel) -> Outcome {
 
     initialize_code(&mut executor, base, elsewhere, &[]).unwrap_err();
     assert_eq!(executor.access_at(elsewhere), "rw-");
+    executor.close_cleanly();
+    Ok(())
+}
+
+fn an_object_takes_no_descriptor_and_gives_its_memory_back(channel: Channel) -> Outcome {
+    emulator::rule_out("a kernel that removes pages")?;
+    let mut executor = Executor::start(channel);
+    executor.assert_works();
+    let before = executor.footprint().descriptors;
+    let (base, name) = reserve(&mut executor);
+    let object = Object::named(&name).claim();
+    object.write_all_at(&returning(9), 0).unwrap();
+    initialize_code(&mut executor, base, base, &[]).unwrap();
+    assert_eq!(executor.footprint().descriptors, before);
+    assert_eq!(object.metadata().unwrap().blocks(), 0);
+    assert_eq!(executor.run(base), 9);
     executor.close_cleanly();
     Ok(())
 }

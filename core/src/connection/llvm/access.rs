@@ -6,11 +6,11 @@
 use core::sync::atomic::{self, Ordering::Relaxed};
 use core::{iter, mem, slice};
 
-use super::{Function, Launch, names};
+use super::{Function, Launch, names, void_function};
+use crate::Bytes;
 use crate::connection::sps::{self, Decode, DecodeError, Seq, SeqOf};
 use crate::connection::{Call, PublishError, Publisher, Reply, ReplyError, Service};
 use crate::platform::{Access, Addr, Platform, Span};
-use crate::{Bytes, Text};
 
 /// The service through which a controller reads and writes memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -139,17 +139,15 @@ fn check<P: Platform>(
         match Span::new(start, len).and_then(|span| span.round_out(platform.page_size())) {
             Some(pages) if permitted.covers(pages) => {}
             Some(pages) if platform.permits(pages, access) => permitted = pages,
-            _ if access == Access::READ => {
-                return Err(
-                    call.error(format_args!("cannot read {len} bytes at {start}: not readable"))
-                );
-            }
             _ => {
-                let text = Text::new(
-                    platform,
-                    format_args!("cannot write {len} bytes at {start}: not writable"),
+                let (verb, able) = if access == Access::READ {
+                    ("read", "readable")
+                } else {
+                    ("write", "writable")
+                };
+                return Err(
+                    call.error(format_args!("cannot {verb} {len} bytes at {start}: not {able}"))
                 );
-                return Err(ReplyError::OfVoidFunction(text));
             }
         }
     }
@@ -157,25 +155,29 @@ fn check<P: Platform>(
 }
 
 fn write_words<P: Platform>(call: Call<'_, P>, word: Word) -> Reply<P> {
-    let writes = word.writes(call.args()?)?;
-    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, _)| (addr, word.in_memory)))?;
-    // SAFETY: each place is writable, and the controller answers for what is there.
-    writes.for_each(|(addr, value)| unsafe { word.store(addr, value) });
-    call.reply(())
+    void_function(&call, &|| {
+        let writes = word.writes(call.leading_args()?)?;
+        check(&call, Access::WRITE, &mut writes.clone().map(|(addr, _)| (addr, word.in_memory)))?;
+        // SAFETY: each place is writable, and the controller answers for what is there.
+        writes.for_each(|(addr, value)| unsafe { word.store(addr, value) });
+        Ok(())
+    })
 }
 
 fn write_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
-    let writes: Seq<(Addr, &[u8])> = call.args()?;
-    check(&call, Access::WRITE, &mut writes.clone().map(|(addr, bytes)| (addr, bytes.len())))?;
-    for (addr, bytes) in writes {
-        // SAFETY: the place is writable, and the controller answers for what is there.
-        unsafe { addr.as_ptr::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
-    }
-    call.reply(())
+    void_function(&call, &|| {
+        let writes: Seq<(Addr, &[u8])> = call.leading_args()?;
+        check(&call, Access::WRITE, &mut writes.clone().map(|(addr, bytes)| (addr, bytes.len())))?;
+        for (addr, bytes) in writes {
+            // SAFETY: the place is writable, and the controller answers for what is there.
+            unsafe { addr.as_ptr::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
+        }
+        Ok(())
+    })
 }
 
 fn read_words<P: Platform>(call: Call<'_, P>, word: Word) -> Reply<P> {
-    let places: Seq<Addr> = call.args()?;
+    let places: Seq<Addr> = call.leading_args()?;
     check(&call, Access::READ, &mut places.clone().map(|addr| (addr, word.in_memory)))?;
     let mut reply = call.reply(places.len() as u64)?;
     for addr in places {
@@ -197,14 +199,14 @@ unsafe fn bytes_at<'a>(span: Span) -> &'a [u8] {
 }
 
 fn read_buffers<P: Platform>(call: Call<'_, P>) -> Reply<P> {
-    let spans: Seq<Span> = call.args()?;
+    let spans: Seq<Span> = call.leading_args()?;
     check(&call, Access::READ, &mut spans.clone().map(|span| (span.start(), span.len())))?;
     // SAFETY: each span is readable, and the controller answers for keeping it so.
     call.reply(SeqOf(spans.map(|span| unsafe { bytes_at(span) })))
 }
 
 fn read_strings<P: Platform>(call: Call<'_, P>) -> Reply<P> {
-    let starts: Seq<Addr> = call.args()?;
+    let starts: Seq<Addr> = call.leading_args()?;
     let mut reply: Bytes<P> = call.reply(starts.len() as u64)?;
     for start in starts {
         sps::append(&mut reply, &c_string_at(&call, start)?)?;

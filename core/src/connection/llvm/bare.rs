@@ -2,7 +2,7 @@
 
 use core::fmt::Display;
 
-use super::{DylibManager, FunctionRunner, Loader, MemoryAccess, MemoryManager, names};
+use super::{DylibManager, FunctionRunner, Launch, Loader, MemoryAccess, MemoryManager, names};
 use crate::Escaped;
 use crate::connection::{PublishError, Services};
 use crate::memory::slab::DEFAULT_RANGE;
@@ -27,7 +27,7 @@ pub fn bare_services<P: Platform>(
     let mut services = Services::new(platform);
     services.add_service(DylibManager::new(Image(exports)))?;
     services.add_service(MemoryAccess::default())?;
-    services.add_service(FunctionRunner::default())?;
+    services.add_service(FunctionRunner::<()>::new(Launch::Released))?;
     services.add_service(MemoryManager::new(platform, platform.clone(), DEFAULT_RANGE))?;
     let registrars = [
         names::REGISTER_UNWIND_TABLE,

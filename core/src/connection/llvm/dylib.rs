@@ -21,6 +21,12 @@ pub trait Loader: Send + Sync + 'static {
 
     /// How to find a name in the library, unless `handle` is not one that was opened.
     fn library(&self, handle: Addr) -> Option<impl Fn(&[u8]) -> Option<Addr>>;
+
+    /// Sees all the names of a look-up before the first is looked for, and may give a reason to
+    /// refuse it.
+    fn prepare<'a>(&self, _names: impl Iterator<Item = &'a [u8]> + Clone) -> Option<&'static str> {
+        None
+    }
 }
 
 /// The service through which a controller finds symbols: LLVM's `SimpleExecutorDylibManager`.
@@ -58,7 +64,7 @@ impl<P: Platform, L: Loader> Service<P> for DylibManager<L> {
                 (&[names::RESOLVE[1]], |this, call| this.look_up(call, Version::Llvm23)),
                 // LLVM 23 kept this name and put the instance first. No handle has that address.
                 (&[names::RESOLVE[0]], |this, call| {
-                    let has_instance = call.args::<Addr>()? == call.instance;
+                    let has_instance = call.leading_args::<Addr>()? == call.instance;
                     this.look_up(call, if has_instance { Version::Llvm23 } else { Version::Llvm22 })
                 }),
             ]
@@ -74,7 +80,7 @@ impl<L: Loader> DylibManager<L> {
     }
 
     fn open<P: Platform>(&self, call: Call<'_, P>) -> Reply<P> {
-        match call.args_after_instance::<(&[u8], u64)>()? {
+        match call.leading_args_after_instance::<(&[u8], u64)>()? {
             (path, 0) => call.reply(Expected(self.0.open(path))),
             (_, mode) => {
                 refuse(&call, &format_args!("the mode {mode} of opening a library is not known"))
@@ -85,12 +91,15 @@ impl<L: Loader> DylibManager<L> {
     /// A missing symbol has the address zero, or none at all if it is required or has no name.
     fn look_up<P: Platform>(&self, call: Call<'_, P>, version: Version) -> Reply<P> {
         let (handle, set): (Addr, LookupSet) = match version {
-            Version::Llvm22 => call.args(),
-            Version::Llvm19 | Version::Llvm23 => call.args_after_instance(),
+            Version::Llvm22 => call.leading_args(),
+            Version::Llvm19 | Version::Llvm23 => call.leading_args_after_instance(),
         }?;
         let Some(find) = self.0.library(handle) else {
             return refuse(&call, &format_args!("{handle} is not the handle of an open library"));
         };
+        if let Some(reason) = self.0.prepare(set.clone().map(|(name, _)| name)) {
+            return refuse(&call, &reason);
+        }
         // An `Expected` that holds a sequence, whose items follow.
         let mut reply = call.reply((true, set.len() as u64))?;
         for (name, required) in set {

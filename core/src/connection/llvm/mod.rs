@@ -5,27 +5,25 @@
 
 #![allow(unsafe_code, reason = "acts on the addresses that a trusted controller names")]
 
-mod access;
+pub(crate) mod access;
 mod bare;
-mod dylib;
+pub(crate) mod dylib;
 mod memory;
 #[doc(hidden)] // For the `jitport` crate. The lists grow with LLVM.
 pub mod names;
 mod request;
-mod run;
-mod slabs;
+pub(crate) mod run;
+pub(crate) mod slabs;
 
+use access::MemoryAccess;
 pub use bare::bare_services;
-#[doc(hidden)] // The parts from which the `jitport` crate makes its executor.
-pub use {
-    access::MemoryAccess,
-    dylib::{DylibManager, Loader},
-    memory::MemoryManager,
-    run::FunctionRunner,
-    slabs::WrapperSlabs,
-};
+use dylib::{DylibManager, Loader};
+use memory::MemoryManager;
+use run::FunctionRunner;
+use slabs::WrapperSlabs;
 
-use super::{Call, PublishError, Publisher, Reply, Service};
+use super::{Call, PublishError, Publisher, Reply, ReplyError, Service};
+use crate::Text;
 use crate::platform::Platform;
 
 /// A function that needs no state.
@@ -33,6 +31,16 @@ type Function<P> = fn(Call<'_, P>) -> Reply<P>;
 
 /// A function of the service `S`.
 type Method<S, P> = fn(&S, Call<'_, P>) -> Reply<P>;
+
+/// Answers a call of a function that returns nothing. Every failure of `body` is marked as one of
+/// such a function, since the empty result of an ordinary failure would pass for success.
+fn void_function<P: Platform>(
+    call: &Call<'_, P>,
+    body: &dyn Fn() -> Result<(), ReplyError<P>>,
+) -> Reply<P> {
+    body().map_err(|failure| ReplyError::OfVoidFunction(Text::new(call.platform(), failure)))?;
+    call.reply(())
+}
 
 /// Publishes a service's instance and each of its methods, under all of their names.
 fn publish_methods<S: Service<P>, P: Platform>(

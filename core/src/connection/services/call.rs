@@ -64,8 +64,17 @@ impl<'a, P: Platform> Call<'a, P> {
     ///
     /// # Errors
     ///
-    /// If they do not start with a `T`.
+    /// If they are not exactly a `T`.
     pub fn args<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
+        Ok(sps::decode_exact(self.args)?)
+    }
+
+    /// The first of the arguments. LLVM's services ignore any that follow.
+    ///
+    /// # Errors
+    ///
+    /// If they do not start with a `T`.
+    pub fn leading_args<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
         Ok(sps::decode(self.args)?)
     }
 
@@ -73,9 +82,17 @@ impl<'a, P: Platform> Call<'a, P> {
     ///
     /// # Errors
     ///
-    /// If they do not start with that address and a `T`.
+    /// If they are not exactly that address and a `T`.
     pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
-        match self.args::<(Addr, T)>()? {
+        self.after_instance(self.args()?)
+    }
+
+    pub(crate) fn leading_args_after_instance<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
+        self.after_instance(self.leading_args()?)
+    }
+
+    fn after_instance<T>(&self, args: (Addr, T)) -> Result<T, ReplyError<P>> {
+        match args {
             (instance, args) if instance == self.instance => Ok(args),
             (other, _) => Err(self.wrong_instance(other)),
         }
@@ -176,7 +193,7 @@ impl<P: Platform> ActionRunner for Router<'_, P> {
     type Error = ReplyError<P>;
 
     fn run(&self, Action { function, args }: Action<'_>) -> Result<(), ReplyError<P>> {
-        match sps::decode::<Status<Escaped>>(&self.call(function, args)?) {
+        match sps::decode_exact::<Status<Escaped>>(&self.call(function, args)?) {
             Ok(Status(status)) => status.map_err(|text| self.error(text)),
             Err(_) => Err(self.error("its result is not an Error")),
         }

@@ -89,6 +89,16 @@ pub fn decode<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> 
     T::decode(&mut bytes)
 }
 
+/// Reads a `T` that is all of `bytes`.
+///
+/// # Errors
+///
+/// If `bytes` do not start with a `T`, or go on after it.
+pub fn decode_exact<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> {
+    let value = T::decode(&mut bytes)?;
+    if bytes.is_empty() { Ok(value) } else { Err(DecodeError::Invalid("more than was expected")) }
+}
+
 /// The bytes of `value`.
 ///
 /// # Errors

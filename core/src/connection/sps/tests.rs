@@ -12,6 +12,13 @@ fn bytes_of(value: impl Encode) -> Vec<u8> {
 }
 
 #[test]
+fn an_exact_decode_refuses_bytes_that_are_left_over() {
+    assert_eq!(super::decode_exact(&[1, 0]), Ok(1u16));
+    assert_eq!(super::decode(&[1, 0]), Ok(1u8));
+    assert!(super::decode_exact::<u8>(&[1, 0]).is_err());
+}
+
+#[test]
 fn each_type_has_llvms_bytes() {
     assert_eq!(bytes_of((true, -2i16, 3u32, ())), b"\x01\xfe\xff\x03\0\0\0");
     assert_eq!(bytes_of(Span::new(Addr::new(1), 2)), b"\x01\x01\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");

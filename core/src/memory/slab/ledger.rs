@@ -15,18 +15,30 @@ use super::{Segment, SlabError};
 use crate::collections::{Node, Tree};
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 
+/// A core dump holds a slab up to its highest region so far, rounded up to this. Linkers reserve
+/// a gigabyte and use little of it.
+pub(super) const DUMP_STEP: usize = 4 << 20;
+
 pub(super) struct Slab<P: Platform> {
     pub(super) span: Span,
     /// Absent if the slab is a reservation of its own.
     pub(super) lease: Option<Lease<P>>,
     requests_in_progress: usize,
     state: FreePages,
+    /// How much of it a core dump holds.
+    dumped: usize,
 }
 
 impl<P: Platform> Slab<P> {
     pub(super) fn node(platform: &P) -> Result<SlabNode<P>, PlatformError> {
         let state = FreePages::Writable;
-        let slab = Self { span: Span::default(), lease: None, requests_in_progress: 0, state };
+        let slab = Self {
+            span: Span::default(),
+            lease: None,
+            requests_in_progress: 0,
+            state,
+            dumped: DUMP_STEP,
+        };
         Node::new(platform, Addr::NULL, slab)
     }
 }
@@ -128,6 +140,7 @@ impl<P: Platform> Ledger<P> {
     /// Checks `plan` against what exists, and claims its extents.
     pub(super) fn begin_initialize<E>(
         &mut self,
+        pages: &impl Pages,
         plan: &mut Plan<P>,
         segments: &[Segment<'_>],
     ) -> Result<FreePages, SlabError<E>> {
@@ -142,6 +155,17 @@ impl<P: Platform> Ledger<P> {
         plan.region.value_mut().slab = slab.start();
         let slab = self.slab_mut(slab.start());
         slab.requests_in_progress += 1;
+        if pages.reserving_is_free()
+            && let Some(end) = plan.all_extents().map(Span::end).max()
+            && let used = (end.get() - slab.span.start().get()) as usize
+            && used > slab.dumped
+        {
+            let wanted = used.next_multiple_of(DUMP_STEP).min(slab.span.len());
+            let more = slab.span.split_at(wanted).0.split_at(slab.dumped).1;
+            // SAFETY: these are pages of the slab, which is committed.
+            unsafe { pages.set_dumped(more, true) };
+            slab.dumped = wanted;
+        }
         Ok(slab.state)
     }
 
@@ -170,6 +194,10 @@ impl<P: Platform> Ledger<P> {
 
     pub(super) fn end_deinitialize(&mut self, region: &Region<P>, left: FreePages) {
         self.end_request(region.slab, &region.extents, left);
+    }
+
+    pub(super) fn slab_at(&self, addr: Addr) -> Option<Span> {
+        self.slabs.at_or_below(addr).map(|(_, slab)| slab.span).filter(|span| span.contains(addr))
     }
 
     /// The base of the lowest slab above `base`.

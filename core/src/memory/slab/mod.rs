@@ -39,7 +39,8 @@ type Failures<R, P> = Errors<SlabError<<R as ActionRunner>::Error>, P>;
 /// Any thread may call any method, and so may an action. Each takes logarithmic time in the
 /// number of slabs and regions. Records come from `P`, and slabs from `M`.
 ///
-/// The child of a `fork` may use or drop a map only if no other thread was using it at the fork.
+/// The child of a `fork` has a copy of the map, if `M` [holds forks off](Pages::hold_off_forks). A
+/// slab that another thread was changing at the fork stays [busy](SlabError::Busy) there.
 pub struct SlabMap<P: Platform, R: ActionRunner, M: Pages = P> {
     slabs: Slabs<P, M>,
     runner: R,

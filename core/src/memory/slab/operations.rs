@@ -2,7 +2,7 @@
 //!
 //! Here each operation is lent its runner, so that an executor can run actions as part of a call.
 
-use super::ledger::{FreePages, Ledger, Removed, Slab};
+use super::ledger::{DUMP_STEP, FreePages, Ledger, Removed, Slab};
 use super::region::{Plan, Region};
 use super::{Action, ActionPair, ActionRunner, Failures, Segment, SlabError, load};
 use crate::collections::Errors;
@@ -20,6 +20,11 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         Self { platform: platform.clone(), pages, ledger: Lock::new(Ledger::new(range_len)) }
     }
 
+    /// No `fork` happens meanwhile, so a child never finds the lock held.
+    fn with_ledger<R>(&self, change: impl FnOnce(&mut Ledger<P>) -> R) -> R {
+        self.pages.hold_off_forks(|| self.ledger.with(change))
+    }
+
     pub(crate) fn reserve<E>(&self, len: usize) -> Result<Span, SlabError<E>> {
         let len = len.checked_next_multiple_of(self.pages.page_size());
         let len = len.ok_or(PlatformError::TOO_LARGE)?;
@@ -28,19 +33,23 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         }
         let mut node = Slab::node(&self.platform)?;
         let span =
-            match self.ledger.with(|ledger| ledger.lease(&self.platform, &self.pages, len))? {
+            match self.with_ledger(|ledger| ledger.lease(&self.platform, &self.pages, len))? {
                 None => map_pages(&self.pages, len)?,
                 Some(lease) => {
                     // SAFETY: the lease makes these pages of the range ours.
                     if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
-                        self.ledger.with(|ledger| ledger.end_lease(lease));
+                        self.with_ledger(|ledger| ledger.end_lease(lease));
                         return Err(error.into());
                     }
                     node.value_mut().lease.insert(lease).span()
                 }
             };
+        if len > DUMP_STEP {
+            // SAFETY: the slab is new, and committed.
+            unsafe { self.pages.set_dumped(span.split_at(DUMP_STEP).1, false) };
+        }
         node.value_mut().span = span;
-        self.ledger.with(|ledger| ledger.add_slab(node));
+        self.with_ledger(|ledger| ledger.add_slab(node));
         Ok(span)
     }
 
@@ -53,7 +62,8 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         let mut errors = Errors::new(&self.platform);
         let plan = Plan::new(&self.platform, self.pages.page_size(), segments, actions);
         let Some(mut plan) = errors.note(plan) else { return Err(errors) };
-        let claim = self.ledger.with(|ledger| ledger.begin_initialize(&mut plan, segments));
+        let claim =
+            self.with_ledger(|ledger| ledger.begin_initialize(&self.pages, &mut plan, segments));
         let Some(free_pages) = errors.note(claim) else { return Err(errors) };
 
         let mut undoable = 0;
@@ -72,7 +82,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         };
         if errors.note(carry_out()).is_some() {
             let key = plan.key;
-            self.ledger.with(|ledger| ledger.end_initialize(plan));
+            self.with_ledger(|ledger| ledger.end_initialize(plan));
             return Ok(key);
         }
 
@@ -80,7 +90,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         self.run_deallocs(runner, plan.region.value(), &mut errors);
         // SAFETY: by L1 these pages are ours, and the region never came to be.
         let left = unsafe { self.reset(plan.all_extents(), &mut errors) };
-        self.ledger.with(|ledger| ledger.end_failed_initialize(&plan, left));
+        self.with_ledger(|ledger| ledger.end_failed_initialize(&plan, left));
         Err(errors)
     }
 
@@ -91,12 +101,12 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
     ) -> Result<(), Failures<R, P>> {
         let mut errors = Errors::new(&self.platform);
         for &key in keys.iter().rev() {
-            let region = self.ledger.with(|ledger| ledger.begin_deinitialize(key));
+            let region = self.with_ledger(|ledger| ledger.begin_deinitialize(key));
             let Some(region) = errors.note(region) else { continue };
             self.run_deallocs(runner, region.value(), &mut errors);
             // SAFETY: by L1 these pages are ours, and the region has ended.
             let left = unsafe { self.reset(region.value().extents.iter().copied(), &mut errors) };
-            self.ledger.with(|ledger| ledger.end_deinitialize(region.value(), left));
+            self.with_ledger(|ledger| ledger.end_deinitialize(region.value(), left));
         }
         errors.into_result()
     }
@@ -109,7 +119,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         let mut errors = Errors::new(&self.platform);
         for &base in bases.iter().rev().filter(|base| !base.is_null()) {
             let mut removed = Removed::new();
-            errors.note(self.ledger.with(|ledger| {
+            errors.note(self.with_ledger(|ledger| {
                 ledger.check_attached()?;
                 ledger.remove_slab::<R::Error>(base, &mut removed)
             }));
@@ -118,13 +128,17 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         errors.into_result()
     }
 
+    pub(crate) fn slab_at(&self, addr: Addr) -> Option<Span> {
+        self.with_ledger(|ledger| ledger.slab_at(addr))
+    }
+
     pub(crate) fn detach(&self) {
-        self.ledger.with(Ledger::detach);
+        self.with_ledger(Ledger::detach);
     }
 
     pub(crate) fn shutdown<R: ActionRunner>(&self, runner: &R) -> Result<(), Failures<R, P>> {
         let (mut errors, mut removed) = (Errors::new(&self.platform), Removed::new());
-        self.ledger.with(|ledger| {
+        self.with_ledger(|ledger| {
             ledger.detach();
             let mut base = Addr::NULL;
             while let Some(next) = ledger.slab_after(base) {
@@ -133,7 +147,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             }
         });
         self.dispose(runner, removed, &mut errors);
-        if let Some(range) = self.ledger.with(Ledger::take_unused_range) {
+        if let Some(range) = self.with_ledger(Ledger::take_unused_range) {
             // SAFETY: the range is a whole reservation, and no part of it is leased.
             errors.note(unsafe { self.pages.release(range) });
         }
@@ -184,7 +198,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             {
                 // SAFETY: by L3 the slab is ours. If this fails, its next user commits it afresh.
                 errors.note(unsafe { self.pages.discard(lease.span()) });
-                self.ledger.with(|ledger| ledger.end_lease(lease));
+                self.with_ledger(|ledger| ledger.end_lease(lease));
             } else {
                 // SAFETY: by L3 the slab is ours, and without a lease it is a whole reservation.
                 errors.note(unsafe { self.pages.release(slab.value().span) });
@@ -195,7 +209,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
 
 impl<P: Platform, M: Pages> Drop for Slabs<P, M> {
     fn drop(&mut self) {
-        while let Some(reservation) = self.ledger.with(Ledger::take_reservation) {
+        while let Some(reservation) = self.with_ledger(Ledger::take_reservation) {
             // SAFETY: it is a whole one, and its users end with the map. There is no one to tell.
             let _ = unsafe { self.pages.release(reservation) };
         }

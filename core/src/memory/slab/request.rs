@@ -37,6 +37,11 @@ impl<'a> Segment<'a> {
         self.span
     }
 
+    /// How long it is needed.
+    pub fn lifetime(&self) -> Lifetime {
+        self.lifetime
+    }
+
     /// Whether it was made by [`in_place`](Self::in_place).
     #[doc(hidden)] // For the controller.
     pub fn is_in_place(&self) -> bool {

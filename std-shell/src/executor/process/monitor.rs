@@ -18,8 +18,8 @@ use super::{HELPER_STACK_LEN, descriptors, masks, resident, stacks};
 use crate::deadline::Deadline;
 use crate::diagnostics::print;
 use crate::dispatch::{Endpoint, spawn};
+use crate::executor::Serving;
 use crate::executor::services::shared_memory;
-use crate::executor::{Serving, stdio};
 use crate::os::lock;
 use crate::{Cause, Os, Report, extension};
 
@@ -222,7 +222,7 @@ impl Monitor {
             )
         };
         shared_memory::unlink_names();
-        stdio::flush_stdout();
+        crate::c_stdout::flush_stdout();
         let report =
             Report { cause, backtrace: registers.map(Registers::backtrace).unwrap_or_default() };
         let delivered = controller.is_some_and(|controller| {

@@ -7,7 +7,9 @@ use std::sync::Mutex;
 
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
-use super::{debugger, take_within, unwind};
+use super::{debugger, unwind};
+use crate::executor::program;
+use crate::fork_locks::locked;
 use crate::os::lock;
 
 /// Every executable segment, by its start.
@@ -28,13 +30,16 @@ fn segment_in(code: &BTreeMap<Addr, Span>, addr: Addr) -> Option<Span> {
 }
 
 fn forget(span: Span) {
+    program::forget(span);
     debugger::forget(span);
     unwind::forget(span);
-    take_within(&mut lock(&CODE), span).for_each(drop);
+    locked(&CODE, |code| code.extract_if(span.start()..span.end(), |_, _| true).for_each(drop));
 }
 
 pub(super) struct CodePages<M>(pub(super) M);
 
+// It does not pass `hold_off_forks` on: `forget` holds forks off itself, and a forked child never
+// uses the slabs of an executor that was serving.
 // SAFETY: every method passes its call, and its caller's promise, on to `M`.
 unsafe impl<M: Pages> Pages for CodePages<M> {
     fn page_size(&self) -> usize {
@@ -73,13 +78,18 @@ unsafe impl<M: Pages> Pages for CodePages<M> {
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {
-        lock(&CODE).insert(span.start(), span);
+        locked(&CODE, |code| code.insert(span.start(), span));
         // SAFETY: the caller's promise.
         unsafe { self.0.sync_instruction_cache(span) }
     }
 
     fn sync_cores(&self) -> Result<(), PlatformError> {
         self.0.sync_cores()
+    }
+
+    unsafe fn set_dumped(&self, span: Span, is_dumped: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.set_dumped(span, is_dumped) }
     }
 
     unsafe fn will_fill(&self, span: Span) {

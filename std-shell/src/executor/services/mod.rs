@@ -5,23 +5,22 @@
 pub(super) mod code_pages;
 pub(super) mod debugger;
 mod dylib;
+mod libraries;
+mod memory;
 mod perf;
 pub(super) mod shared_memory;
 mod unwind;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use jitport_core::connection::llvm::{
-    DylibManager, FunctionRunner, Launch, MemoryAccess, MemoryManager, names,
-};
+use jitport_core::connection::llvm::{Launch, names};
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
-use jitport_core::memory::slab::DEFAULT_RANGE;
+use jitport_core::internal::executor::{DylibManager, FunctionRunner, MemoryAccess};
 use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
 
+use super::program::{Hosted, SessionId};
 use crate::Os;
-use code_pages::CodePages;
 pub(super) use dylib::StandIn;
 
 /// Wrapper functions that controllers find in the Setup, to call or to run as actions.
@@ -46,13 +45,14 @@ const EXPORTED: [(&str, WrapperFn); 7] = [
 pub(super) fn llvm_services(
     launch: Launch,
     stand_in: StandIn,
+    session: SessionId,
 ) -> Result<Services<Os>, PublishError<Os>> {
     let mut services = Services::new(&Os);
     services.add_service(DylibManager::new(dylib::Libraries::new(stand_in)))?;
     services.add_service(MemoryAccess(launch))?;
-    services.add_service(FunctionRunner(launch))?;
-    services.add_service(MemoryManager::new(&Os, CodePages(Os), DEFAULT_RANGE))?;
-    services.add_service(shared_memory::Mapper::new())?;
+    services.add_service(FunctionRunner::<Hosted>::new(launch))?;
+    services.add_service(memory::Manager::new(session))?;
+    services.add_service(shared_memory::Mapper::new(session))?;
     for (aliases, function) in PUBLISHED {
         aliases.iter().try_for_each(|name| services.add_symbol(name, address_of(function)))?;
     }
@@ -87,9 +87,4 @@ fn readable_range(args: &[u8], what: impl Display) -> Result<Span, String> {
         Ok(span) => Err(format!("cannot read {what} at {span}")),
         Err(error) => Err(format!("cannot decode the range of {what}: {error}")),
     }
-}
-
-/// Takes the entries whose keys lie in `span` out of a registry.
-fn take_within<V>(registry: &mut BTreeMap<Addr, V>, span: Span) -> impl Iterator<Item = (Addr, V)> {
-    registry.extract_if(span.start()..span.end(), |_, _| true)
 }

@@ -1,25 +1,31 @@
-//! Slabs that the controller maps too, so that it links straight into them.
+//! Slabs whose contents arrive through shared memory, and not in messages.
+//!
+//! The controller links into a shared-memory object as long as the slab. The slab itself is private
+//! memory, to which each region is copied as it is initialized. Running it from the object would
+//! make a forked child share its parent's variables, and lose its code at the parent's release.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::Mutex;
+use std::os::fd::OwnedFd;
+use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use jitport_core::Text;
-use jitport_core::connection::llvm::WrapperSlabs;
-use jitport_core::connection::{PublishError, Publisher, Service, Shutdown};
-use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
-use rustix::fs::{FallocateFlags, Mode, fallocate, ftruncate};
+use jitport_core::connection::sps::Expected;
+use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Shutdown};
+use jitport_core::platform::{Addr, Pages, PlatformError, Span};
+use rustix::fs::{Mode, ftruncate};
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::shm;
 
-use super::code_pages::CodePages;
-use super::perf;
+use super::memory::{Manager, Unit};
 use crate::Os;
-use crate::os::lock;
-use crate::os::{check_file_size, protection, refused};
+use crate::executor::program::SessionId;
+use crate::fork_locks::PerProcess;
+use crate::os::{check_file_size, lock, refused};
+use crate::tools::bytes_of;
 
 macro_rules! name {
     ($suffix:literal) => {
@@ -28,60 +34,130 @@ macro_rules! name {
 }
 
 /// LLVM's `ExecutorSharedMemoryMapperService`.
-pub(super) struct Mapper(WrapperSlabs<Os, CodePages<SharedPages>>);
+pub(super) struct Mapper {
+    memory: Manager,
+    /// By the base of their slab.
+    objects: Mutex<BTreeMap<Addr, Arc<Object>>>,
+}
 
 impl Mapper {
-    pub(super) fn new() -> Self {
-        Self(WrapperSlabs::new(&Os, CodePages(SharedPages::default()), 0))
+    pub(super) fn new(session: SessionId) -> Self {
+        Self { memory: Manager::with_range(session, 0), objects: Mutex::default() }
     }
 
-    fn objects(&self) -> &Mutex<BTreeMap<Addr, Object>> {
-        &self.0.pages().0.objects
+    fn reserve(&self, call: Call<'_, Os>) -> Reply<Os> {
+        let (_instance, len): (Addr, u64) = call.leading_args()?;
+        let len = usize::try_from(len).unwrap_or(usize::MAX);
+        let object = match (len > 0).then(|| Object::new(len)).transpose() {
+            Ok(object) => object,
+            Err(error) => return call.reply(Expected::<(), _>(Err(error))),
+        };
+        self.memory.reserve(call, |slab| {
+            let name = object.as_ref().map(|object| object.name.0.clone()).unwrap_or_default();
+            lock(&self.objects).extend(object.map(|object| (slab.start(), Arc::new(object))));
+            (slab.start(), name)
+        })
     }
 
-    fn name_of(&self, slab: Span) -> String {
-        lock(self.objects())
-            .get(&slab.start())
-            .map(|object| object.name.0.clone())
-            .unwrap_or_default()
+    fn initialize(&self, call: Call<'_, Os>) -> Reply<Os> {
+        let used = RefCell::new(Vec::new());
+        let reply = self.memory.slabs.initialize_from(call, &self.memory, |segment| {
+            // A segment outside every slab is about to be refused.
+            let Some((object, bytes)) = self.source_of(segment) else { return &[] };
+            used.borrow_mut().push((object, bytes));
+            // SAFETY: `used` keeps the mapping, and the controller has finished writing there.
+            without_trailing_zeros(unsafe { bytes_of(bytes) })
+        });
+        for (_object, bytes) in used.into_inner() {
+            let pages = bytes.round_in(Os.page_size()).unwrap_or_default();
+            // SAFETY: the pages are the object's, and have been copied. If this is refused they
+            // only go on taking memory.
+            let _ =
+                unsafe { mm::madvise(pages.start().as_ptr(), pages.len(), Advice::LinuxRemove) };
+        }
+        reply
+    }
+
+    /// Where the controller has written the content of `segment`.
+    fn source_of(&self, segment: Span) -> Option<(Arc<Object>, Span)> {
+        let objects = lock(&self.objects);
+        let (base, object) = objects.range(..=segment.start()).next_back()?;
+        let start = object.view.start().get().checked_add(segment.start().get() - base.get())?;
+        let bytes = Span::new(Addr::new(start), segment.len())?;
+        (!bytes.is_empty() && object.view.covers(bytes)).then(|| (Arc::clone(object), bytes))
+    }
+
+    fn release(&self, call: Call<'_, Os>) -> Reply<Os> {
+        let mut bases = self.memory.slabs.addresses(&call)?.to_vec();
+        // LLVM 19 and 20 release the place of a failed link, where later ones deinitialize it.
+        bases.retain(|&base| {
+            lock(&self.objects).remove(&base).is_some() || !self.memory.is_abandoned(base)
+        });
+        self.memory.free_listed(&call, Unit::Slab, &bases)
     }
 }
 
 impl Service<Os> for Mapper {
     fn publish(&self, to: &mut Publisher<'_, Self, Os>) -> Result<(), PublishError<Os>> {
         to.instance(name!("Instance"))?;
-        to.function(name!("Reserve"), |this, call| {
-            this.0.reserve(call, |slab| (slab.start(), this.name_of(slab)))
-        })?;
-        to.function(name!("Initialize"), |this, call| this.0.initialize_in_place(call))?;
-        to.function(name!("Deinitialize"), |this, call| this.0.deinitialize(call))?;
-        to.function(name!("Release"), |this, call| this.0.release(call))
+        to.function(name!("Reserve"), Self::reserve)?;
+        to.function(name!("Initialize"), Self::initialize)?;
+        to.function(name!("Deinitialize"), |this, call| this.memory.free(call, Unit::Region))?;
+        to.function(name!("Release"), Self::release)
     }
 
     fn shutdown(&self, shutdown: &Shutdown<'_, Os>) -> Result<(), Text<Os>> {
-        // Slabs that running calls keep alive must not keep their names.
-        lock(self.objects()).values().for_each(|object| object.name.unlink());
-        self.0.shutdown(shutdown)
+        // A running call may keep its object, which must not keep its name.
+        std::mem::take(&mut *lock(&self.objects)).values().for_each(|object| object.name.unlink());
+        self.memory.shutdown(shutdown)
     }
 }
 
-/// Each reservation is a POSIX shared-memory object.
-#[derive(Default)]
-struct SharedPages {
-    objects: Mutex<BTreeMap<Addr, Object>>,
+/// Zeros at the end of a segment need no copy, and so take no memory until they are used.
+fn without_trailing_zeros(bytes: &[u8]) -> &[u8] {
+    static ZEROS: [u8; 1024] = [0; 1024];
+    let zeros = bytes.rchunks(ZEROS.len()).take_while(|chunk| **chunk == ZEROS[..chunk.len()]);
+    &bytes[..bytes.len() - zeros.map(<[u8]>::len).sum::<usize>()]
 }
 
+/// A POSIX shared-memory object. It is held by a mapping, since the program may close descriptors.
 struct Object {
     name: Name,
-    file: OwnedFd,
+    view: Span,
 }
 
-/// The names that this process has made and not yet unlinked.
-static LINKED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+impl Object {
+    fn new(len: usize) -> Result<Self, PlatformError> {
+        let len = len.checked_next_multiple_of(Os.page_size());
+        let len = len.ok_or_else(|| refused("mmap")(Errno::NOMEM))?;
+        check_file_size(len)?;
+        let (name, file) = Name::create()?;
+        ftruncate(&file, len as u64).map_err(refused("ftruncate"))?;
+        // Only through a writable mapping can pages be removed.
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, and the advice changes no contents.
+        let start = unsafe {
+            let start = mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0);
+            start.inspect(|&start| _ = mm::madvise(start, len, Advice::LinuxDontDump))
+        };
+        let view = Span::new(Addr::from_ptr(start.map_err(refused("mmap"))?), len);
+        Ok(Self { name, view: view.expect("a mapping does not wrap around") })
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's.
+        let _ = unsafe { mm::munmap(self.view.start().as_ptr(), self.view.len()) };
+    }
+}
+
+/// The names that this process has made and not yet unlinked. A forked child has none of them.
+static LINKED: PerProcess<BTreeSet<String>> = PerProcess::for_static(BTreeSet::new());
 
 /// For a process that is about to end, perhaps without shutting its services down.
 pub(in crate::executor) fn unlink_names() {
-    lock(&LINKED).extract_if(.., |_| true).for_each(|name| _ = shm::unlink(name));
+    LINKED.lock().extract_if(.., |_| true).for_each(|name| _ = shm::unlink(name));
 }
 
 /// An object's name. The controller unlinks it too, if it lives.
@@ -91,7 +167,7 @@ impl Name {
     /// Creates an object under the next name that is free. A dead process may have left some.
     fn create() -> Result<(Self, OwnedFd), PlatformError> {
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        let mut linked = lock(&LINKED);
+        let mut linked = LINKED.lock();
         loop {
             let name =
                 format!("/jitlink_{}_{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
@@ -108,7 +184,7 @@ impl Name {
     }
 
     fn unlink(&self) {
-        let mut linked = lock(&LINKED);
+        let mut linked = LINKED.lock();
         if linked.remove(&self.0) {
             let _ = shm::unlink(&self.0);
         }
@@ -118,82 +194,5 @@ impl Name {
 impl Drop for Name {
     fn drop(&mut self) {
         self.unlink();
-    }
-}
-
-impl SharedPages {
-    /// Maps `span` of its object afresh. Unlike `mprotect`, hardened hosts let this add execution.
-    ///
-    /// # Safety
-    ///
-    /// `span` is owned, in the sense of [`Pages`].
-    unsafe fn remap(&self, span: Span, access: Access, keep: bool) -> Result<(), PlatformError> {
-        let objects = lock(&self.objects);
-        let (base, object) = objects.range(..=span.start()).next_back().expect("the span is owned");
-        let offset = span.start().get() - base.get();
-        if !keep {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            fallocate(&object.file, punch, offset, span.len() as u64)
-                .map_err(refused("fallocate"))?;
-        }
-        // The kernel merges neighbours that map one open file, and perf then forgets the names of
-        // the functions in them. A file that is opened again does not merge.
-        let path = || format!("/proc/self/fd/{}", object.file.as_raw_fd());
-        let reopened = (access.contains(Access::EXECUTE) && perf::is_recording())
-            .then(|| File::options().read(true).write(true).open(path()).ok())
-            .flatten();
-        let file = reopened.as_ref().map_or(object.file.as_fd(), AsFd::as_fd);
-        let (start, flags) = (span.start().as_ptr(), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the caller's promise.
-        unsafe { mm::mmap(start, span.len(), protection(access), flags, file, offset) }
-            .map(drop)
-            .map_err(refused("mmap"))
-    }
-}
-
-// SAFETY: the addresses are reservations of `Os`. The controller shares their memory, which is the
-// point, and it is trusted.
-unsafe impl Pages for SharedPages {
-    fn page_size(&self) -> usize {
-        Os.page_size()
-    }
-
-    fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        check_file_size(len)?;
-        let (name, file) = Name::create()?;
-        ftruncate(&file, len as u64).map_err(refused("ftruncate"))?;
-        let span = Os.reserve(len)?;
-        lock(&self.objects).insert(span.start(), Object { name, file });
-        Ok(span)
-    }
-
-    unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.remap(span, Access::READ_WRITE, false) }
-    }
-
-    unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.remap(span, access, true) }
-    }
-
-    unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.remap(span, Access::empty(), false) }
-    }
-
-    unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
-        lock(&self.objects).remove(&span.start());
-        // SAFETY: the caller's promise.
-        unsafe { Os.release(span) }
-    }
-
-    unsafe fn sync_instruction_cache(&self, span: Span) {
-        // SAFETY: the caller's promise.
-        unsafe { Os.sync_instruction_cache(span) }
-    }
-
-    fn sync_cores(&self) -> Result<(), PlatformError> {
-        Os.sync_cores()
     }
 }

@@ -3,7 +3,7 @@
 use jitport_core::platform::{Addr, RawResult, Span};
 
 use super::{readable_range, status_wrapper};
-use crate::executor::stdio::complain;
+use crate::diagnostics::log_error;
 use crate::tools::unwinder;
 pub(super) use crate::tools::unwinder::remove_within as forget;
 
@@ -46,8 +46,14 @@ pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
 }
 
 unsafe extern "C" fn add_section(section: *const u8) {
+    // LLVM 19 registers a section before it has loaded it. libgcc ignores one that is empty, and
+    // then aborts when it is asked to remove what has been loaded there since.
+    // SAFETY: a section starts with the length of its first entry.
+    if unsafe { section.cast::<u32>().read_unaligned() } == 0 {
+        return;
+    }
     // SAFETY: the caller passes a section, as libunwind requires.
-    unsafe { unwinder::add(Addr::from_ptr(section)) }.unwrap_or_else(complain);
+    unsafe { unwinder::add(Addr::from_ptr(section)) }.unwrap_or_else(log_error);
 }
 
 extern "C" fn remove_section(section: *const u8) {

@@ -38,10 +38,6 @@ fn write_batch(dump: &mut Dump, args: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn is_recording() -> bool {
-    jitdump::with(|dump| dump.is_some())
-}
-
 fn memory<'a>(start: Addr, len: u64) -> io::Result<&'a [u8]> {
     match usize::try_from(len).ok().and_then(|len| Span::new(start, len)) {
         Some(span) if span.is_empty() => Ok(&[]),

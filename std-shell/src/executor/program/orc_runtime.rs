@@ -1,0 +1,226 @@
+//! Makes programs under LLVM's ORC runtime start and end as native ones do.
+//!
+//! The runtime calls `main` without an environment, never runs what `atexit` registers, and runs no
+//! destructor at a call of `exit`. The controller binds programs to it directly, so stand-ins cannot
+//! help. But its calls to the controller pass through the executor, which acts on two of them:
+//!
+//! - When it looks up the `main` that it was asked to run, it gets a function that calls that.
+//! - When it first asks for a library's initializers, its `atexit` and `__cxa_atexit` are
+//!   overwritten with jumps to ours. LLVM 19's runtime asks in another form, and keeps its own.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
+
+use jitport_core::Bytes;
+use jitport_core::connection::sps::{self, Expected, Seq};
+use jitport_core::connection::{CallError, Peer};
+use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+use rustix::mm::{self, MremapFlags};
+
+use super::handlers::{self, Kind};
+use super::{Running, SessionId, registrars, segment_at, session_of, start, with_running};
+use crate::Os;
+use crate::diagnostics::log_error;
+use crate::fork_locks::locked;
+use crate::os::{lock, refused};
+
+/// The controller, as JIT'd code calls it.
+#[repr(transparent)]
+pub(in crate::executor) struct Observed<P>(P);
+
+impl<P> Observed<P> {
+    pub(in crate::executor) fn new(peer: &P) -> &Self {
+        // SAFETY: the type is transparent.
+        unsafe { &*std::ptr::from_ref(peer).cast() }
+    }
+}
+
+impl<P: Peer<Os>> Peer<Os> for Observed<P> {
+    fn platform(&self) -> &Os {
+        &Os
+    }
+
+    fn call(&self, tag: Addr, args: &[u8]) -> Result<Bytes<Os>, CallError<Os>> {
+        let answer = self.0.call(tag, args)?;
+        if let Ok(library) = sps::decode_exact::<Addr>(args) {
+            note_initializers(&self.0, tag, library, &answer);
+        } else if let Some(main) =
+            with_running(|running| replace_main(running, args, &answer)).flatten()
+        {
+            return Ok(sps::encode(&Os, &Expected::<_, &str>(Ok(main)))?);
+        }
+        Ok(answer)
+    }
+}
+
+/// If this is the look-up of the function that the running call names as a program's entry.
+fn replace_main(running: &Running<'_>, args: &[u8], answer: &[u8]) -> Option<Addr> {
+    let (library, name): (Addr, &[u8]) = sps::decode_exact(args).ok()?;
+    let (_library, entry, _argv): (&[u8], &[u8], Seq<&[u8]>) =
+        sps::decode_exact(running.args).ok()?;
+    let main = address_in(answer)?.filter(|_| name == entry)?;
+    // Once the program runs, a look-up of its own gets the truth.
+    running.entry.get().is_none().then(|| {
+        running.entry.set(Some((library, main)));
+        Addr::from_ptr(start::runtimes_main as *const ())
+    })
+}
+
+/// `None` if `answer` is not that of a look-up.
+fn address_in(answer: &[u8]) -> Option<Option<Addr>> {
+    Some(sps::decode_exact::<Expected<Addr, &[u8]>>(answer).ok()?.0.ok())
+}
+
+/// A runtime that is loaded.
+#[derive(Debug)]
+pub(super) struct Runtime {
+    /// Tells it from one that is loaded later.
+    serial: u64,
+    /// Its `__cxa_atexit`, and the bytes that the jump replaced.
+    cxa_atexit: Option<(Addr, Jump)>,
+}
+
+/// The runtime's libraries that have been opened and not closed: the handler that removes each
+/// entry, and whether it was the runtime's first.
+static OPEN: Mutex<BTreeMap<(SessionId, Addr), (u64, bool)>> = Mutex::new(BTreeMap::new());
+
+/// If this is the answer to the runtime's request for initializers: a list of libraries, each with
+/// those that it depends on. The initializers have yet to run.
+fn note_initializers(controller: &impl Peer<Os>, tag: Addr, library: Addr, answer: &[u8]) {
+    type Dependencies<'a> = Expected<Seq<'a, (Addr, Seq<'a, Addr>)>, &'a [u8]>;
+    let Ok(Expected(Ok(libraries))) = sps::decode_exact::<Dependencies>(answer) else { return };
+    let libraries = libraries.map(|(library, _)| library);
+    let is_listed = libraries.clone().any(|listed| listed == library);
+    let Some(segment) = segment_at(tag).filter(|_| is_listed) else { return };
+    with_running(|running| {
+        let session = running.session;
+        let mut runtime = lock(&session.runtime);
+        let mut outcome = Ok(());
+        let is_first = runtime.as_ref().is_none_or(|known| known.serial != segment.serial);
+        if is_first {
+            let mut cxa_atexit = None;
+            if let Some([atexit, function]) = find_registrars(controller, tag, libraries) {
+                // SAFETY: the runtime's functions have these contracts, and are long enough.
+                unsafe {
+                    outcome = overwrite(atexit, jump_to(registrars::atexit as _));
+                    cxa_atexit = Some((function, function.as_ptr::<Jump>().read()));
+                }
+            }
+            *runtime = Some(Runtime { serial: segment.serial, cxa_atexit });
+        }
+        if let Some(cxa_atexit) = runtime.as_ref().and_then(|runtime| runtime.cxa_atexit) {
+            outcome = outcome.and_then(|()| watch(session.id, library, is_first, cxa_atexit));
+        }
+        outcome.unwrap_or_else(|error| {
+            log_error(format_args!("cannot take over the ORC runtime's exit handlers: {error}"));
+        });
+    });
+}
+
+/// Asks the controller for the runtime's `atexit` and `__cxa_atexit`.
+///
+/// The tag for look-ups is the byte beside the one for initializers. Which side depends on the
+/// compiler, and a controller answers a tag that it does not know with an error.
+fn find_registrars(
+    controller: &impl Peer<Os>,
+    tag: Addr,
+    libraries: impl Iterator<Item = Addr> + Clone,
+) -> Option<[Addr; 2]> {
+    if !CAN_JUMP {
+        return None;
+    }
+    let look_up = |tag, library: Addr, name: &str| {
+        address_in(&controller.call(tag, &sps::encode(&Os, &(library, name)).ok()?).ok()?)
+    };
+    let step = if tag.get().is_multiple_of(2) { 1 } else { -1 };
+    [step, -step].into_iter().find_map(|step| {
+        let tag = Addr::new(tag.get().wrapping_add_signed(step));
+        for library in libraries.clone() {
+            if let Some(atexit) = look_up(tag, library, "__orc_rt_elfnix_atexit")? {
+                return Some([atexit, look_up(tag, library, "__orc_rt_elfnix_cxa_atexit")??]);
+            }
+        }
+        None
+    })
+}
+
+/// Has the runtime tell us when it closes `library`, through the last use of its own
+/// `__cxa_atexit` for that library.
+fn watch(
+    session: SessionId,
+    library: Addr,
+    is_first: bool,
+    (cxa_atexit, original): (Addr, Jump),
+) -> Result<(), PlatformError> {
+    type CxaAtexit =
+        unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, *mut c_void) -> c_int;
+    let key = (session, library);
+    if locked(&OPEN, |open| open.contains_key(&key)) {
+        return Ok(());
+    }
+    let forget = move || _ = locked(&OPEN, |open| open.remove(&key));
+    let handler = handlers::add(session, Kind::Undo, library, [Addr::NULL; 3], forget);
+    locked(&OPEN, |open| open.insert(key, (handler, is_first)));
+    // SAFETY: the function is whole again while it is called, and the library is the runtime's.
+    unsafe {
+        overwrite(cxa_atexit, original)?;
+        let register = std::mem::transmute::<*mut u8, CxaAtexit>(cxa_atexit.as_ptr());
+        register(closed, library.as_ptr(), library.as_ptr());
+        overwrite(cxa_atexit, jump_to(registrars::cxa_atexit as _))
+    }
+}
+
+/// `atexit` names no library, so its handlers count as those of the first, which is the program.
+extern "C" fn closed(library: *mut c_void) {
+    let library = Addr::from_ptr(library);
+    let Some(session) = session_of(&[library]) else { return };
+    let Some((handler, is_first)) = locked(&OPEN, |open| open.remove(&(session, library))) else {
+        return;
+    };
+    handlers::remove(handler);
+    handlers::run(|handler| {
+        let is_its = handler.library == library || is_first && handler.library.is_null();
+        handler.session == session && is_its
+    });
+}
+
+const CAN_JUMP: bool = cfg!(all(target_arch = "x86_64", target_env = "gnu"));
+
+type Jump = [u8; 14];
+
+/// `jmp *0(%rip)`, and the address that it reads.
+fn jump_to(function: *const ()) -> Jump {
+    let mut jump = [0xff, 0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    jump[6..].copy_from_slice(&Addr::from_ptr(function).get().to_le_bytes());
+    jump
+}
+
+/// Changes code by putting changed copies in the place of its pages, which other threads may be
+/// running, and which a hardened host would not let become executable again.
+///
+/// # Safety
+///
+/// `code` is the start of a JIT'd function, which `bytes` may replace.
+unsafe fn overwrite(code: Addr, bytes: Jump) -> Result<(), PlatformError> {
+    // SAFETY: the caller's promise.
+    if unsafe { code.as_ptr::<Jump>().read() } == bytes {
+        return Ok(());
+    }
+    let pages = Span::new(code, bytes.len()).and_then(|span| span.round_out(Os.page_size()));
+    let pages = pages.expect("a function does not wrap around");
+    let (copy, len) = (Os.reserve(pages.len())?, pages.len());
+    // SAFETY: the copy is new. It replaces pages of the function's segment with the same code.
+    unsafe {
+        let replace = || {
+            let (start, target) = (copy.start().as_ptr::<u8>(), pages.start().as_ptr::<u8>());
+            Os.commit(copy)?;
+            start.copy_from(target, len);
+            start.add((code.get() - pages.start().get()) as usize).cast::<Jump>().write(bytes);
+            Os.protect(copy, Access::READ_EXECUTE)?;
+            mm::mremap_fixed(start.cast(), len, len, MremapFlags::MAYMOVE, target.cast())
+                .map_err(refused("mremap"))
+        };
+        replace().map(drop).inspect_err(|_| _ = Os.release(copy))
+    }
+}

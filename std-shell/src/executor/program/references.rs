@@ -1,0 +1,87 @@
+//! Signal handlers and environment variables that point into a program's memory.
+//!
+//! They can be read back, so they need no stand-ins. They are searched only once some code has
+//! asked for a function that sets them.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{mem, ptr};
+
+use jitport_core::platform::{Addr, Span};
+
+use super::segment_at;
+use crate::fork_locks::locked;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+static MAY_SET_SIGNALS: AtomicBool = AtomicBool::new(false);
+static MAY_SET_VARIABLES: AtomicBool = AtomicBool::new(false);
+
+/// What each signal did before a program could change it.
+static EARLIER: Mutex<BTreeMap<c_int, libc::sigaction>> = Mutex::new(BTreeMap::new());
+
+pub(super) fn note_look_up(name: &[u8]) {
+    match name {
+        b"putenv" => MAY_SET_VARIABLES.store(true, Ordering::Relaxed),
+        b"signal" | b"sigaction" | b"sigset" | b"bsd_signal" | b"sysv_signal"
+        | b"__sysv_signal" => {
+            let is_hosts = |(_, action): &(_, _)| segment_at(handler_of(action)).is_none();
+            let actions: Vec<_> = actions().filter(is_hosts).collect();
+            locked(&EARLIER, |earlier| earlier.extend(actions));
+            MAY_SET_SIGNALS.store(true, Ordering::Relaxed);
+        }
+        _ => {}
+    }
+}
+
+/// Leaves none of them pointing into `span`.
+pub(super) fn clear(span: Span) {
+    if MAY_SET_SIGNALS.load(Ordering::Relaxed) {
+        actions().filter(|(_, action)| span.contains(handler_of(action))).for_each(restore);
+    }
+    if MAY_SET_VARIABLES.load(Ordering::Relaxed) {
+        // SAFETY: `environ` is null, or a list of strings that ends with null.
+        unsafe {
+            let mut entry = environ;
+            while !entry.is_null() && !(*entry).is_null() {
+                if span.contains(Addr::from_ptr(*entry)) {
+                    *entry = libc::strdup(*entry);
+                }
+                entry = entry.add(1);
+            }
+        }
+    }
+}
+
+fn handler_of(action: &libc::sigaction) -> Addr {
+    Addr::new(action.sa_sigaction as u64)
+}
+
+fn actions() -> impl Iterator<Item = (c_int, libc::sigaction)> {
+    // SAFETY: zeros are an action, and this only reads.
+    (1..=libc::SIGRTMAX()).filter_map(|signal| unsafe {
+        let mut action = mem::zeroed();
+        (libc::sigaction(signal, ptr::null(), &raw mut action) == 0).then_some((signal, action))
+    })
+}
+
+fn restore((signal, _): (c_int, libc::sigaction)) {
+    extern "C" fn ignore(_: c_int) {}
+    // SAFETY: zeros are the default action, and any other here was in force before.
+    unsafe {
+        let earlier = locked(&EARLIER, |earlier| earlier.get(&signal).copied());
+        let mut action = earlier.unwrap_or(mem::zeroed());
+        // The program's timers go on, where natively they end with it.
+        let is_timers = matches!(signal, libc::SIGALRM | libc::SIGVTALRM | libc::SIGPROF)
+            || signal >= libc::SIGRTMIN();
+        if is_timers && action.sa_sigaction == libc::SIG_DFL {
+            (action.sa_sigaction, action.sa_flags) =
+                (ignore as *const () as usize, libc::SA_RESTART);
+        }
+        libc::sigaction(signal, &raw const action, ptr::null_mut());
+    }
+}

@@ -1,0 +1,114 @@
+//! What the C library's start-up code does around `main`.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr;
+use std::sync::atomic::Ordering;
+
+use jitport_core::internal::executor::{Main, Start};
+use jitport_core::platform::Addr;
+
+use super::handlers::{self, Handler, Kind, STATUS};
+use super::{Running, segment_at, segments_of_region, streams, threads, with_running};
+use crate::executor::barrier::stop_cpp_exceptions;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+/// Gives `main` the process's environment, and ends its program when it returns.
+pub(in crate::executor) struct Hosted;
+
+impl Start for Hosted {
+    unsafe fn run(main: Main, argc: c_int, argv: *mut *mut c_char) -> c_int {
+        // SAFETY: the caller's promise. Under a dispatcher of the user's own, no call is known.
+        with_running(|running| unsafe { run_program(running, Addr::NULL, main, argc, argv) })
+            .unwrap_or_else(|| unsafe { main(argc, argv, environ) })
+    }
+}
+
+/// What the ORC runtime calls in place of the `main` that it has looked up on this thread.
+pub(super) unsafe extern "C" fn runtimes_main(argc: c_int, argv: *mut *mut c_char) -> c_int {
+    let status = with_running(|running| {
+        let (library, main) = running.entry.get()?;
+        // SAFETY: the controller answers for the function, and the runtime for `argv`.
+        Some(unsafe {
+            run_program(
+                running,
+                library,
+                std::mem::transmute::<*mut u8, Main>(main.as_ptr()),
+                argc,
+                argv,
+            )
+        })
+    });
+    status.flatten().expect("only the thread that looked `main` up has this address")
+}
+
+/// # Safety
+///
+/// As for [`Start::run`]. `library` is the runtime's handle of the code that has `main`, or null.
+unsafe fn run_program(
+    running: &Running<'_>,
+    library: Addr,
+    main: Main,
+    argc: c_int,
+    argv: *mut *mut c_char,
+) -> c_int {
+    let (session, first_thread) = (running.session, threads::started());
+    // SAFETY: the caller's promise.
+    let mut arguments = unsafe { Arguments::copy(argc, argv) };
+    session.running_mains.fetch_add(1, Ordering::Relaxed);
+    // SAFETY: the caller's promise.
+    let call = || unsafe { main(argc, arguments.pointers.as_mut_ptr(), environ) };
+    let status = stop_cpp_exceptions(call);
+
+    // A session may hold other programs and libraries, whose handlers must wait.
+    let is_alone = session.running_mains.load(Ordering::Relaxed) == 1;
+    let region = segment_at(Addr::from_ptr(main as *const ()));
+    let region = region.map(|segment| segments_of_region(segment.key)).unwrap_or_default();
+    let is_this_programs = |handler: &Handler| {
+        if !library.is_null() && !handler.library.is_null() {
+            return handler.library == library;
+        }
+        handler.id >= running.first_handler && is_alone
+            || handler.addresses().any(|addr| region.iter().any(|it| it.span.contains(addr)))
+    };
+    STATUS.set(status);
+    handlers::run(|handler| {
+        handler.session == session.id
+            && handler.kind != Kind::ForeignThreadLocal
+            && is_this_programs(handler)
+    });
+    STATUS.set(0);
+    streams::flush();
+
+    session.running_mains.fetch_sub(1, Ordering::Relaxed);
+    if threads::started() > first_thread {
+        threads::note_end_of_main(session.id, first_thread);
+        threads::keep(session.id, arguments);
+    }
+    status
+}
+
+/// A copy of `argv`, for threads that outlive `main`.
+struct Arguments {
+    pointers: Vec<*mut c_char>,
+    _text: Vec<Vec<u8>>,
+}
+
+// SAFETY: the pointers lead into the text, which moves with them.
+unsafe impl Send for Arguments {}
+
+impl Arguments {
+    /// # Safety
+    ///
+    /// `argv` has `argc` strings.
+    unsafe fn copy(argc: c_int, argv: *mut *mut c_char) -> Self {
+        // SAFETY: the caller's promise.
+        let copy =
+            |index| unsafe { CStr::from_ptr(*argv.offset(index)) }.to_bytes_with_nul().to_vec();
+        let mut text: Vec<_> = (0..argc as isize).map(copy).collect();
+        let pointers = text.iter_mut().map(|arg| arg.as_mut_ptr().cast());
+        Self { pointers: pointers.chain([ptr::null_mut()]).collect(), _text: text }
+    }
+}

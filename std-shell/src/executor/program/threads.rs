@@ -1,0 +1,277 @@
+//! The threads that programs start, whose code must stay for as long as they live.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::{mem, ptr};
+
+use jitport_core::platform::Addr;
+use libc::{pthread_attr_t, pthread_key_t, pthread_t};
+
+use super::segments::{self, Loaded};
+use super::{SessionId, StandIn, library_symbol, session_of};
+use crate::dispatch::spawn;
+use crate::fork_locks::locked;
+
+/// How sure it is that a thread needs some code.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::executor) enum Need {
+    None,
+    /// The code was loaded after the thread started.
+    Possible,
+    /// It was loaded before.
+    Likely,
+    /// The thread started in it, or was left running by a `main` that could reach it.
+    Sure,
+}
+
+struct Thread {
+    /// An address in the code that it started with.
+    entry: Addr,
+    /// Regions with lower serials were there when it started.
+    started_at: u64,
+    /// Regions with lower serials were there when the `main` returned that it has outlived.
+    outlived_at: Option<u64>,
+}
+
+type Key = (SessionId, u64);
+
+struct Threads {
+    alive: BTreeMap<Key, Thread>,
+    /// What is dropped once a session has no threads.
+    kept: BTreeMap<SessionId, Vec<Box<dyn Send>>>,
+    /// The key whose destructor tells that a thread is ending.
+    sentinel: Option<pthread_key_t>,
+}
+
+static THREADS: Mutex<Threads> =
+    Mutex::new(Threads { alive: BTreeMap::new(), kept: BTreeMap::new(), sentinel: None });
+static STARTED: AtomicU64 = AtomicU64::new(0);
+
+/// The function that really starts threads, if it is not the C library's.
+static CREATE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+
+thread_local! {
+    static CURRENT: Cell<Option<Key>> = const { Cell::new(None) };
+}
+
+impl Threads {
+    fn of(&mut self, session: SessionId) -> impl Iterator<Item = (&Key, &mut Thread)> {
+        self.alive.range_mut((session, 0)..=(session, u64::MAX))
+    }
+}
+
+/// How many threads programs have started.
+pub(super) fn started() -> u64 {
+    STARTED.load(Ordering::Relaxed)
+}
+
+pub(super) fn were_started() -> bool {
+    started() > 0
+}
+
+/// The session whose program started this thread.
+pub(super) fn current_session() -> Option<SessionId> {
+    CURRENT.get().map(|(session, _)| session)
+}
+
+pub(in crate::executor) fn has_threads(session: SessionId) -> bool {
+    were_started() && locked(&THREADS, |threads| threads.of(session).next().is_some())
+}
+
+/// The greatest need that any thread has of `segments`, which are all one session's.
+pub(in crate::executor) fn need_of(segments: &[Loaded]) -> Need {
+    let Some(oldest) = segments.iter().min_by_key(|it| it.serial) else { return Need::None };
+    let need = |thread: &Thread| {
+        if thread.outlived_at > Some(oldest.serial)
+            || segments.iter().any(|segment| segment.span.contains(thread.entry))
+        {
+            return Need::Sure;
+        }
+        if thread.started_at > oldest.serial { Need::Likely } else { Need::Possible }
+    };
+    locked(&THREADS, |threads| threads.of(oldest.session).map(|(_, thread)| need(thread)).max())
+        .unwrap_or(Need::None)
+}
+
+/// A `main` has returned that began when `first` threads had been [`started`].
+pub(super) fn note_end_of_main(session: SessionId, first: u64) {
+    locked(&THREADS, |threads| {
+        for (_, thread) in threads.of(session).filter(|((_, number), _)| *number >= first) {
+            thread.outlived_at.get_or_insert(segments::next_serial());
+        }
+    });
+}
+
+/// Drops `value` once the session has no threads, which may be now.
+pub(super) fn keep(session: SessionId, value: impl Send + 'static) {
+    let mut value = Some(Box::new(value) as Box<dyn Send>);
+    locked(&THREADS, |threads| {
+        if threads.of(session).next().is_some() {
+            threads.kept.entry(session).or_default().extend(value.take());
+        }
+    });
+}
+
+fn note_end(key @ (session, _): Key) {
+    let kept = locked(&THREADS, |threads| {
+        threads.alive.remove(&key);
+        let was_last = threads.of(session).next().is_none();
+        was_last.then(|| threads.kept.remove(&session)).flatten()
+    });
+    // Dropping an executor needs more than a thread has at its very end. Without a thread for it,
+    // the memory is better lost.
+    if let Some(kept) = kept.map(mem::ManuallyDrop::new) {
+        let _ = spawn(c"jitport-cleanup", 1 << 20, || drop(mem::ManuallyDrop::into_inner(kept)));
+    }
+}
+
+/// The destructors of keys are the last of a program's code that a thread runs. The C library makes
+/// up to four rounds of them, and this one waits for the third: sanitizers take the fourth.
+extern "C" fn sentinel_destructor(round: *mut c_void) {
+    match locked(&THREADS, |threads| threads.sentinel).filter(|_| round.addr() < 3) {
+        // SAFETY: the key is never deleted.
+        Some(key) => _ = unsafe { libc::pthread_setspecific(key, round.wrapping_byte_add(1)) },
+        None => CURRENT.take().into_iter().for_each(note_end),
+    }
+}
+
+const STD_THREAD: &CStr =
+    c"_ZNSt6thread15_M_start_threadESt10unique_ptrINS_6_StateESt14default_deleteIS1_EEPFvvE";
+
+pub(super) fn stand_in(name: &[u8], below: StandIn) -> Option<*const ()> {
+    let function = match name {
+        b"pthread_create" => pthread_create as _,
+        b"thrd_create" => thrd_create as _,
+        _ if name == STD_THREAD.to_bytes() => start_std_thread as _,
+        _ => return None,
+    };
+    below(b"pthread_create").inspect(|create| CREATE.store(create.as_ptr(), Ordering::Relaxed));
+    Some(function)
+}
+
+/// `pthread_exit` and cancellation unwind through a thread's first function.
+type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+/// Like `pthread_create`, for a thread that begins with the code at `entry`.
+unsafe fn create(
+    thread: *mut pthread_t,
+    attributes: *const pthread_attr_t,
+    (start, argument): (Start, *mut c_void),
+    entry: Addr,
+) -> c_int {
+    type Errand = (Start, *mut c_void, Key, pthread_key_t);
+    type Create =
+        unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Start, *mut c_void) -> c_int;
+    unsafe extern "C-unwind" fn begin(errand: *mut c_void) -> *mut c_void {
+        // SAFETY: this is the box made below, and the call that the thread's creator asked for.
+        unsafe {
+            let (start, argument, key, sentinel) = *Box::from_raw(errand.cast::<Errand>());
+            CURRENT.set(Some(key));
+            libc::pthread_setspecific(sentinel, ptr::without_provenance(1));
+            start(argument)
+        }
+    }
+    let below = CREATE.load(Ordering::Relaxed);
+    let below = if below.is_null() { libc::pthread_create as *mut c_void } else { below };
+    // SAFETY: both are `pthread_create`, whose type differs only in what Rust assumes of `Start`.
+    let below = unsafe { mem::transmute::<*mut c_void, Create>(below) };
+    let Some(session) = session_of(&[entry]) else {
+        // SAFETY: the caller's promise.
+        return unsafe { below(thread, attributes, start, argument) };
+    };
+
+    let key = (session, STARTED.fetch_add(1, Ordering::Relaxed));
+    let sentinel = locked(&THREADS, |threads| {
+        let mut new = 0;
+        // SAFETY: the destructor takes any value.
+        let make = |new| unsafe { libc::pthread_key_create(new, Some(sentinel_destructor)) };
+        if threads.sentinel.is_none() && make(&raw mut new) == 0 {
+            threads.sentinel = Some(new);
+        }
+        threads.sentinel.inspect(|_| {
+            let started_at = segments::next_serial();
+            threads.alive.insert(key, Thread { entry, started_at, outlived_at: None });
+        })
+    });
+    let Some(sentinel) = sentinel else { return libc::EAGAIN };
+    let errand = Box::into_raw(Box::<Errand>::new((start, argument, key, sentinel)));
+    // SAFETY: the caller's promise. Without a thread, the box is still ours.
+    unsafe {
+        let error = below(thread, attributes, begin, errand.cast());
+        if error != 0 {
+            drop(Box::from_raw(errand));
+            note_end(key);
+        }
+        error
+    }
+}
+
+unsafe extern "C" fn pthread_create(
+    thread: *mut pthread_t,
+    attributes: *const pthread_attr_t,
+    start: Start,
+    argument: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { create(thread, attributes, (start, argument), Addr::from_ptr(start as *const ())) }
+}
+
+/// What a function of `<threads.h>` returns for this error number.
+pub(super) fn c11_status(error: c_int) -> c_int {
+    const THRD_ERROR: c_int = 2;
+    const THRD_NOMEM: c_int = 3;
+    match error {
+        0 => 0,
+        libc::ENOMEM => THRD_NOMEM,
+        _ => THRD_ERROR,
+    }
+}
+
+/// `start` returns an `int`, which is the part of the register that `thrd_join` reads.
+unsafe extern "C" fn thrd_create(thread: *mut pthread_t, start: Start, arg: *mut c_void) -> c_int {
+    // SAFETY: the caller's promise. In glibc the two kinds of thread are one.
+    c11_status(unsafe { pthread_create(thread, ptr::null(), start, arg) })
+}
+
+/// The virtual functions of libstdc++'s `std::thread::_State`.
+#[repr(C)]
+struct StateTable {
+    _destroy: unsafe extern "C-unwind" fn(*mut State),
+    delete: unsafe extern "C-unwind" fn(*mut State),
+    run: unsafe extern "C-unwind" fn(*mut State),
+}
+
+#[repr(C)]
+struct State(*const StateTable);
+
+/// libstdc++ would call the C library's `pthread_create`. `state` is a `unique_ptr`.
+unsafe extern "C-unwind" fn start_std_thread(
+    thread: *mut pthread_t,
+    state: *mut *mut State,
+    _dependency: *const (),
+) {
+    unsafe extern "C-unwind" fn run(state: *mut c_void) -> *mut c_void {
+        let state = state.cast::<State>();
+        // SAFETY: the thread owns the state.
+        unsafe {
+            ((*(*state).0).run)(state);
+            ((*(*state).0).delete)(state);
+        }
+        ptr::null_mut()
+    }
+    // SAFETY: the caller's promise. The thread takes the state over only if it starts.
+    unsafe {
+        let entry = Addr::from_ptr((*(**state).0).run as *const ());
+        match create(thread, ptr::null(), (run, (*state).cast()), entry) {
+            0 => *state = ptr::null_mut(),
+            error => {
+                type Throw = unsafe extern "C-unwind" fn(c_int) -> !;
+                library_symbol::<Throw>(c"_ZSt20__throw_system_errori")
+                    .map_or_else(|| libc::abort(), |throw| throw(error))
+            }
+        }
+    }
+}
