@@ -1,18 +1,22 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
+#[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
 
 /// The device's side of the ports, and what the shell needs to run handlers outside a server.
+#[cfg(feature = "device")]
 pub mod mailbox {
     pub use crate::ports::mailbox::internal::*;
 }
 
 /// What the shell needs of a ring server.
+#[cfg(feature = "ring")]
 pub mod ring {
     pub use crate::ports::ring::server::{doorbell, handle_remaining};
 }
 
 /// The parts from which the `jitport` crate makes its executor.
+#[cfg(feature = "connection")]
 pub mod executor {
     pub use crate::connection::llvm::access::MemoryAccess;
     pub use crate::connection::llvm::dylib::{DylibManager, Loader};

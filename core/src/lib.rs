@@ -8,8 +8,15 @@
 //! - [`connection`] speaks LLVM's out-of-process JIT protocol, as executor or controller.
 //! - [`ports`] carry calls over shared memory.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
+//!
+//! The cargo features `connection`, `ring`, `device` (the mailbox) and `runtime` select the parts.
+//! All are on by default.
 
 #![no_std]
+#![cfg_attr(
+    not(all(feature = "connection", feature = "device", feature = "ring", feature = "runtime")),
+    allow(dead_code, unused_imports, reason = "the parts share helpers, and each uses only some")
+)]
 
 #[cfg(feature = "alloc")]
 extern crate alloc;
@@ -17,13 +24,16 @@ extern crate alloc;
 extern crate std;
 
 mod collections;
+#[cfg(feature = "connection")]
 pub mod connection;
 #[doc(hidden)]
 pub mod internal;
 pub mod memory;
 pub mod platform;
+#[cfg(any(feature = "device", feature = "ring"))]
 pub mod ports;
 mod prefetch;
+#[cfg(feature = "runtime")]
 pub mod runtime;
 mod sync;
 

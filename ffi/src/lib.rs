@@ -12,6 +12,14 @@
 #![allow(unsafe_code, reason = "the boundary with C")]
 #![allow(non_camel_case_types, reason = "types have their C names")]
 #![allow(clippy::missing_safety_doc, reason = "C1 to C4 are every function's contract")]
+#![cfg_attr(
+    not(all(
+        feature = "executor",
+        feature = "ring",
+        any(feature = "device", not(feature = "std"))
+    )),
+    allow(dead_code, unused_imports, reason = "the parts share helpers, and each uses only some")
+)]
 
 #[cfg(feature = "std")]
 extern crate std;
@@ -34,12 +42,16 @@ pub mod buffer;
 pub mod result;
 pub mod slab;
 
+#[cfg(feature = "executor")]
 pub mod orc_rt;
 
+#[cfg(feature = "executor")]
 pub mod executor;
+#[cfg(feature = "ring")]
 pub mod ring;
 
-#[cfg(feature = "std")]
+// `device` implies `std`, which is named so that the header marks this part as hosted.
+#[cfg(all(feature = "std", feature = "device"))]
 pub mod device;
 pub mod host;
 #[cfg(not(feature = "std"))]

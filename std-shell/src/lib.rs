@@ -12,7 +12,14 @@
 //!
 //! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`slab`]. The
 //! other modules are Linux's alone.
+//!
+//! [`heap`], [`buffer`] and [`slab`] are always there. Each other module has a cargo feature of its
+//! name, which is on by default.
 
+#![cfg_attr(
+    not(all(feature = "controller", feature = "device", feature = "tools")),
+    allow(dead_code, unused_imports, reason = "the parts share helpers, and each uses only some")
+)]
 #![cfg_attr(
     not(target_os = "linux"),
     allow(rustdoc::broken_intra_doc_links, reason = "the text also names Linux's modules")
@@ -23,28 +30,29 @@ pub mod buffer;
 mod c_stdout;
 #[cfg(target_os = "linux")]
 mod clock;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "controller"))]
 pub mod controller;
 #[cfg(target_os = "linux")]
 mod deadline;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "device"))]
 pub mod device;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", any(feature = "device", feature = "executor")))]
 mod diagnostics;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "executor"))]
 mod dispatch;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "executor"))]
 pub mod executor;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "executor"))]
 mod extension;
 #[cfg(target_os = "linux")]
 mod fork_locks;
 pub mod heap;
 mod os;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "executor"))]
 mod report;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "ring"))]
 pub mod ring;
+#[cfg(feature = "runtime")]
 pub mod runtime;
 #[cfg(all(test, target_os = "linux"))]
 mod seeded;
@@ -52,15 +60,20 @@ mod seeded;
 mod signals;
 #[cfg(target_os = "linux")]
 mod spin;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", any(feature = "executor", feature = "tools")))]
 pub mod tools;
+#[cfg(all(target_os = "linux", feature = "ring"))]
+mod transport;
 
-#[cfg(target_os = "linux")]
-pub use dispatch::{Descriptors, Transport};
+#[cfg(all(target_os = "linux", feature = "executor"))]
+pub use dispatch::Descriptors;
+#[cfg(feature = "connection")]
 pub use jitport_core::connection;
 pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsThread};
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", feature = "executor"))]
 pub use report::{Cause, Report, StackFrame};
+#[cfg(all(target_os = "linux", feature = "ring"))]
+pub use transport::Transport;

@@ -7,6 +7,7 @@ use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
 use core::ptr::{self, NonNull};
 
+#[cfg(feature = "runtime")]
 use intrusive_collections::UnsafeRef;
 
 use crate::platform::{Platform, PlatformError, records};
@@ -53,6 +54,7 @@ impl<T, P: Platform> Boxed<T, P> {
     }
 
     /// Gives up the box, for an intrusive list to link the value.
+    #[cfg(feature = "runtime")]
     pub(crate) fn into_unsafe_ref(self) -> UnsafeRef<T> {
         // SAFETY: the value stays in place until `from_unsafe_ref`, whose caller has the only
         // pointer.
@@ -63,6 +65,7 @@ impl<T, P: Platform> Boxed<T, P> {
     ///
     /// `value` came from [`into_unsafe_ref`](Self::into_unsafe_ref) of a box on `platform`, and has
     /// no other user.
+    #[cfg(feature = "runtime")]
     pub(crate) unsafe fn from_unsafe_ref(value: UnsafeRef<T>, platform: &P) -> Self {
         // SAFETY: the caller's promise.
         unsafe {

@@ -9,7 +9,9 @@
 
 pub(crate) mod chain;
 mod copy;
+#[cfg(feature = "device")]
 pub mod mailbox;
+#[cfg(feature = "ring")]
 pub mod ring;
 mod wait;
 

@@ -5,11 +5,10 @@ mod endpoint;
 mod locks;
 mod logged;
 mod threads;
-mod transport;
 mod writer;
 
+pub(crate) use crate::transport::Transport;
 pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
 pub(crate) use threads::{BETWEEN_JOBS, spawn};
-pub use transport::Transport;

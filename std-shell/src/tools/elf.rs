@@ -11,8 +11,6 @@ use object::elf::{self, FileHeader64, SectionHeader64, Sym64};
 use object::pod::{bytes_of, bytes_of_slice};
 use object::{NativeEndian, U16, U32, U64};
 
-use super::table::UnwindTable;
-
 type Header = FileHeader64<NativeEndian>;
 type Section = SectionHeader64<NativeEndian>;
 type Symbol = Sym64<NativeEndian>;
@@ -30,12 +28,8 @@ const TEXT_INDEX: u16 = 1;
 const STRINGS_INDEX: u16 = 4;
 const SECTIONS: usize = 5;
 
-/// `name` holds no NUL.
-pub(super) fn describing(
-    name: &str,
-    code: Span,
-    table: Option<&UnwindTable>,
-) -> Result<Vec<u8>, PlatformError> {
+/// `name` holds no NUL, and `table` is an `.eh_frame` section or empty.
+pub(super) fn describing(name: &str, code: Span, table: &[u8]) -> Result<Vec<u8>, PlatformError> {
     if MACHINE == elf::EM_NONE {
         let reason = "only x86-64 and AArch64 code can be described";
         return Err(PlatformError::new("registering with gdb", libc::ENOSYS, reason));
@@ -48,7 +42,7 @@ pub(super) fn describing(
         ..Symbol::default()
     };
     let symbols = [Symbol::default(), function];
-    let (symbols, table) = (bytes_of_slice(&symbols), table.map_or(&[][..], UnwindTable::bytes));
+    let symbols = bytes_of_slice(&symbols);
     let strings = format!("{NAMES}{name}\0");
 
     let symbols_at = size_of::<Header>() + size_of::<[Section; SECTIONS]>();
@@ -76,7 +70,7 @@ pub(super) fn describing(
 
 /// An image that describes nothing.
 pub(super) fn empty() -> Vec<u8> {
-    describing("", Span::default(), None).unwrap_or_default()
+    describing("", Span::default(), &[]).unwrap_or_default()
 }
 
 fn word(value: usize) -> U64<NativeEndian> {

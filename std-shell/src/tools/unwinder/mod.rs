@@ -10,7 +10,6 @@ use std::sync::Mutex;
 
 use jitport_core::platform::{Addr, PlatformError, Span};
 
-use super::table::UnwindTable;
 use crate::fork_locks::locked;
 use loaded::Unwinder;
 
@@ -82,25 +81,7 @@ pub(crate) fn remove_within(span: Span) -> usize {
     })
 }
 
-/// A table that is registered until it is dropped.
-pub(super) struct Owned(UnwindTable);
-
-impl Owned {
-    /// # Safety
-    ///
-    /// `table` truly describes `code`.
-    pub(super) unsafe fn add(table: UnwindTable, code: Span) -> Result<Self, PlatformError> {
-        // SAFETY: the caller's promise, and `drop` removes the table.
-        unsafe { add(Addr::from_ptr(table.bytes())) }?;
-        locked(&REGISTRY, |registry| {
-            registry.unwinders.iter().for_each(|unwinder| unwinder.sort_new_tables(code.start()));
-        });
-        Ok(Self(table))
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        remove_within(Span::of(self.0.bytes()));
-    }
+/// Has each unwinder sort the tables that are new to it, of which one describes `pc`.
+pub(super) fn sort_new_tables(pc: Addr) {
+    locked(&REGISTRY, |registry| registry.unwinders.iter().for_each(|it| it.sort_new_tables(pc)));
 }
