@@ -1,9 +1,11 @@
 //! Hardened hosts, forks, signals and tools. Each of these needs a process to itself.
 
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{env, fs, panic, ptr};
+use std::{env, fs, panic, ptr, thread};
 
 use cranelift_codegen::ir::TrapCode;
 use cranelift_module::{Linkage, default_libcall_names};
@@ -31,6 +33,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests![
         both_modules_work_where_memory_may_not_become_executable,
         each_side_of_a_fork_redefines_by_itself,
+        a_child_uses_the_shared_runtime_whatever_its_parent_was_doing,
         an_isolated_module_belongs_to_the_parent_of_a_fork,
         a_signal_handler_learns_the_function_trap_and_source,
         a_panic_unwinds_through_the_code,
@@ -46,6 +49,7 @@ pub(crate) fn be_subject_if_asked() {
         match name.as_str() {
             "hardened" => hardened(),
             "forks" => forks(),
+            "forks-shared" => forks_shared(),
             "forks-isolated" => forks_isolated(),
             "traps" => traps(),
             "panics" => panics(),
@@ -138,6 +142,44 @@ fn forks() {
         assert_eq!(call(&module, step, 0), version);
     }
     println!("{}", if is_child { "child" } else { "parent" });
+}
+
+fn a_child_uses_the_shared_runtime_whatever_its_parent_was_doing() -> Outcome {
+    emulator::rule_out("a fork while other threads run")?;
+    jitport_tests::sanitizer::rule_out_address("a fork while other threads allocate")?;
+    run(&mut subject("forks-shared")).assert_status(0);
+    Ok(())
+}
+
+/// The first forks race the making of the runtime, and the later ones its use.
+fn forks_shared() {
+    let use_a_module = |addend: i64| {
+        let mut module = default_module();
+        let add = finalized(&mut module, "add", &adds(addend));
+        assert_eq!(call(&module, add, 1), addend + 1);
+        // SAFETY: no pointer is kept.
+        unsafe { module.free_memory() };
+    };
+    // Cranelift and its reader set lazy statics at first use, which a fork must not interrupt.
+    finalized(&mut module(), "warm", &adds(0));
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| (0..).take_while(|_| !is_done.load(Relaxed)).for_each(use_a_module));
+        let statuses = [(); 100].map(|()| {
+            // SAFETY: the child ends by `_exit`, or by the alarm. The status has room.
+            unsafe {
+                let mut status = libc::fork();
+                if status == 0 {
+                    libc::alarm(20);
+                    libc::_exit(panic::catch_unwind(|| use_a_module(-7)).is_err().into());
+                }
+                libc::waitpid(status, &raw mut status, 0);
+                status
+            }
+        });
+        is_done.store(true, Relaxed);
+        assert_eq!(statuses, [0; 100]);
+    });
 }
 
 fn an_isolated_module_belongs_to_the_parent_of_a_fork() -> Outcome {
