@@ -28,6 +28,16 @@ pub trait Transport: Send + Sync + 'static {
     ///
     /// Writes go on while the peer reads them, but should no longer wait for ever if it does not.
     fn interrupt(&self);
+
+    /// Tells whether this end of the stream is still intact. A controller asks once the connection
+    /// has ended, so that it does not blame the executor for a fault on its own side.
+    ///
+    /// # Errors
+    ///
+    /// If it is not, as when the program has closed one of its descriptors.
+    fn check(&self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Transport for RingStream {
@@ -41,5 +51,9 @@ impl Transport for RingStream {
 
     fn interrupt(&self) {
         self.interrupt();
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.check()
     }
 }

@@ -18,7 +18,7 @@ use jitport_core::{Bytes, Text};
 use super::child::Child;
 use super::quarantine::Quarantine;
 use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler};
+use crate::dispatch::{Endpoint, Handler, Transport};
 use crate::os::lock;
 use crate::signals::{Mask, with_signals_blocked};
 use crate::{Os, Report, extension};
@@ -39,6 +39,7 @@ pub(super) struct Link {
     report: OnceLock<Report>,
     dismissal: OnceLock<Dismissal>,
     status: OnceLock<Option<ExitStatus>>,
+    own_fault: OnceLock<Option<String>>,
 }
 
 /// Why this side hung up.
@@ -67,6 +68,7 @@ impl Link {
             report: OnceLock::new(),
             dismissal: OnceLock::new(),
             status: OnceLock::new(),
+            own_fault: OnceLock::new(),
         }
     }
 
@@ -99,7 +101,7 @@ impl Link {
     }
 
     /// What became of the executor. After this it no longer runs, if it is our child.
-    pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
+    pub(super) fn fate(&self, ending: &Ending<Os>, transport: &dyn Transport) -> ControllerError {
         // The endpoint's lock orders this after `hang_up`, if that is why the call ended.
         let dismissal = self.dismissal.get().copied();
         if dismissal == Some(Dismissal::Interrupted) {
@@ -109,6 +111,11 @@ impl Link {
         // A process closes its descriptors a moment before its status can be had.
         let patience = if went || ending.is_clean() { PARTING_TIME } else { Duration::ZERO };
         let status = *self.status.get_or_init(|| self.child.as_ref()?.end_within(patience));
+        // If the program closes our descriptors, the executor may notice first, and hang up or exit.
+        let own_fault = self.own_fault.get_or_init(|| Some(transport.check().err()?.to_string()));
+        if let (Some(fault), None, None) = (own_fault, self.report.get(), dismissal) {
+            return ControllerError::Disconnected(fault.clone());
+        }
         if went || self.report.get().is_some() {
             let name = || self.child.as_ref().map_or("the peer", |child| &child.program).into();
             let (report, stranger) =

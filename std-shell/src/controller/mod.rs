@@ -116,7 +116,7 @@ impl Controller {
 
     fn greet(&mut self, options: Options) -> Result<(), ControllerError> {
         let endpoint = Arc::clone(&self.remote.0);
-        self.link().learn(&endpoint.read_setup().map_err(|ending| self.link().fate(&ending))?)?;
+        self.link().learn(&endpoint.read_setup().map_err(|ending| self.fate(&ending))?)?;
         let supervisor = thread::Builder::new().name("jitport-controller".into());
         let supervise = move || {
             endpoint.supervise();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::{self, Decode, DecodeError, Encode, Expected, SeqOf, Status};
-use jitport_core::connection::{CallError, Peer, Ticket};
+use jitport_core::connection::{CallError, Ending, Peer, Ticket};
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
@@ -119,7 +119,7 @@ impl Remote {
     pub fn check(&self) -> Result<(), ControllerError> {
         self.check_process()?;
         let ending = self.0.update(|connection| connection.ending().cloned());
-        ending.map_or(Ok(()), |ending| Err(self.link().fate(&ending)))
+        ending.map_or(Ok(()), |ending| Err(self.fate(&ending)))
     }
 
     /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
@@ -145,13 +145,17 @@ impl Remote {
         self.0.check_process().map_err(|error| self.explain(error))
     }
 
+    pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
+        self.link().fate(ending, &*self.0.transport)
+    }
+
     fn explain(&self, error: CallError<Os>) -> ControllerError {
         match error {
             // The fate is the parent's to learn, under locks that the fork may have caught held.
             CallError::Ended(ending) if self.0.check_process().is_err() => {
                 ControllerError::Disconnected(ending.to_string())
             }
-            CallError::Ended(ending) => self.link().fate(&ending),
+            CallError::Ended(ending) => self.fate(&ending),
             CallError::Platform(error) => error.into(),
             other => ControllerError::Failed(other.to_string()),
         }

@@ -15,13 +15,16 @@ use rustix::pipe::fcntl_setpipe_size;
 use rustix::thread::sched_getaffinity;
 
 use super::Transport;
-use super::writer::Writer;
+use super::nonblocking::NonBlocking;
 use crate::Os;
 use crate::deadline::Deadline;
 use crate::os::{Descriptor, Waker, generation};
 
 /// About as long as falling asleep and being woken takes. The next message is often nearer.
 const SPIN: Duration = Duration::from_micros(50);
+
+/// Yielding lets a peer on the same CPU run, but delays the next try.
+const TRIES_PER_YIELD: u64 = 4;
 
 /// How long a write waits for room after an interrupt.
 const LAST_WRITES: Duration = Duration::from_secs(1);
@@ -44,7 +47,6 @@ const PIPE_LEN: usize = 1 << 20;
 pub struct Descriptors {
     input: Arc<Polled>,
     output: Arc<Polled>,
-    writer: Writer,
     /// Holds one byte until a process claims the transport by taking it. After that it becomes
     /// readable only through an interrupt, or when the program closes it.
     waker: Waker,
@@ -83,7 +85,6 @@ impl Descriptors {
         let waker = Waker::new()?;
         waker.wake();
         Ok(Self {
-            writer: Writer::new(output.get()?)?,
             waker_number: Number::of(waker.receiver()?),
             input,
             output,
@@ -110,20 +111,6 @@ impl Descriptors {
             return Ok(());
         }
         Err(io::Error::other("the descriptors belong to the process on the other side of a fork"))
-    }
-
-    /// The input once it is ready, or `None` after an interrupt.
-    fn wait_for_input(&self) -> io::Result<Option<BorrowedFd<'_>>> {
-        let start = Instant::now();
-        while self.spins && start.elapsed() < SPIN {
-            let input = self.input.get()?;
-            let watched = &mut [PollFd::new(&input, PollFlags::IN)];
-            if poll(watched, Some(&Timespec::default())).is_ok() && is_ready(&watched[0]) {
-                return Ok(Some(input));
-            }
-            std::thread::yield_now();
-        }
-        self.sleep(&self.input, PollFlags::IN)
     }
 
     /// `file` once it is ready, or `None` after an interrupt.
@@ -161,14 +148,22 @@ impl Descriptors {
 impl Transport for Descriptors {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.claim()?;
-        let mut may_retry = true;
-        while let Some(input) = self.wait_for_input()? {
-            match rustix::io::read(input, &mut *buffer) {
+        let (start, mut may_retry) = (Instant::now(), true);
+        for tries in 0.. {
+            // Spinning on the read itself saves a `poll`, which pays for the check in `get`.
+            let outcome = if self.spins && start.elapsed() < SPIN {
+                self.input.io.read(self.input.get()?, buffer)
+            } else {
+                let Some(input) = self.sleep(&self.input, PollFlags::IN)? else { break };
+                rustix::io::read(input, &mut *buffer)
+            };
+            match outcome {
+                Err(Errno::AGAIN) if tries % TRIES_PER_YIELD == 0 => std::thread::yield_now(),
                 Err(Errno::INTR | Errno::AGAIN) => {}
                 // The peer closed a socket in which it had left something unread.
                 Err(Errno::CONNRESET) => break,
                 // The program may have closed it since the check. The next check tells.
-                Err(Errno::BADF) if mem::take(&mut may_retry) => {}
+                Err(Errno::BADF | Errno::NOTSOCK) if mem::take(&mut may_retry) => {}
                 outcome => return Ok(outcome?),
             }
         }
@@ -179,7 +174,7 @@ impl Transport for Descriptors {
         self.claim()?;
         let mut may_retry = true;
         while !bytes.is_empty() {
-            match self.writer.write(self.output.get()?, bytes) {
+            match self.output.io.write(self.output.get()?, bytes) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(len) => bytes = &bytes[len..],
                 Err(Errno::INTR) => {}
@@ -199,6 +194,10 @@ impl Transport for Descriptors {
             let _ = self.waker.receiver().map(|receiver| shutdown(receiver, Shutdown::Read));
         }
     }
+
+    fn check(&self) -> io::Result<()> {
+        self.input.get().and(self.output.get()).map(drop)
+    }
 }
 
 /// A descriptor that can be polled without the system call that checks it.
@@ -206,12 +205,14 @@ impl Transport for Descriptors {
 struct Polled {
     descriptor: Descriptor,
     number: Number,
+    io: NonBlocking,
 }
 
 impl Polled {
     fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
         let descriptor = Descriptor::new(file)?;
-        Ok(Self { number: Number::of(descriptor.get()?), descriptor })
+        let file = descriptor.get()?;
+        Ok(Self { number: Number::of(file), io: NonBlocking::new(file)?, descriptor })
     }
 
     fn get(&self) -> io::Result<BorrowedFd<'_>> {

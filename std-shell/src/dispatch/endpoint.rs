@@ -66,7 +66,7 @@ pub(crate) trait Handler: Send + Sync + Sized + 'static {
 
 pub(crate) struct Endpoint<H> {
     pub(crate) handler: H,
-    transport: Box<dyn Transport>,
+    pub(crate) transport: Box<dyn Transport>,
     state: Mutex<State>,
     supervisor: Condvar,
     this: Weak<Self>,

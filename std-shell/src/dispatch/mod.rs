@@ -4,8 +4,8 @@ mod descriptors;
 mod endpoint;
 mod locks;
 mod logged;
+mod nonblocking;
 mod threads;
-mod writer;
 
 pub(crate) use crate::transport::Transport;
 pub use descriptors::Descriptors;

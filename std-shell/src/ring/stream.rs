@@ -128,6 +128,11 @@ impl RingStream {
         Ok(())
     }
 
+    /// Fails if the program has closed the stream's socket.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        self.peer.check().map_err(io::Error::other)
+    }
+
     /// Makes a blocked read, and every later one, return 0. Writing goes on working for as long as
     /// the peer reads.
     pub(crate) fn interrupt(&self) {

@@ -161,6 +161,7 @@ mod launchers {
     cases![for CHANNELS =>
         closed_standard_streams_stay_closed,
         a_controller_names_its_lost_descriptors_and_ends_its_executor,
+        a_lost_descriptor_is_named_although_the_executor_notices_first,
     ];
 
     fn a_controller_names_its_lost_descriptors_and_ends_its_executor(channel: &str) -> Outcome {
@@ -171,12 +172,30 @@ mod launchers {
         // A ring may still carry a few calls.
         wait_until("a call fails", || executor.run_int(code.addr(), 1).is_err());
         let error = executor.check().unwrap_err().to_string();
-        // The executor may notice first, and a ring still carries its complaint.
-        let is_told = channel == "ring" && error.contains("the peer closed the connection");
-        assert!(error.contains(LOST) || is_told, "{error}");
+        assert!(error.contains(LOST), "{error}");
         drop((code, executor));
         assert!(!crate::is_running(pid));
         files.assert_intact();
+        Ok(())
+    }
+
+    fn a_lost_descriptor_is_named_although_the_executor_notices_first(channel: &str) -> Outcome {
+        let executor = this_program_over(channel).spawn().unwrap();
+        // Only the end of the channel that the executor reads is closed.
+        let is_output = |number: &i32| {
+            let file = fs::read_link(format!("/proc/self/fd/{number}")).unwrap_or_default();
+            let kind = if channel == "ring" { "socket:" } else { "pipe:" };
+            // SAFETY: this only reads a setting.
+            let access = unsafe { libc::fcntl(*number, libc::F_GETFL) } & libc::O_ACCMODE;
+            file.to_string_lossy().starts_with(kind) && access != libc::O_RDONLY
+        };
+        // SAFETY: this test owns no descriptor but through the controller.
+        (3..64).filter(is_output).for_each(|number| _ = unsafe { libc::close(number) });
+        wait_until("the executor exits", || !crate::is_running(executor.process_id().unwrap()));
+        wait_until("the connection ends", || executor.check().is_err());
+        for error in [executor.check().unwrap_err(), executor.process().unwrap_err()] {
+            assert!(error.to_string().contains(LOST), "{error}");
+        }
         Ok(())
     }
 

@@ -46,7 +46,7 @@ const fn novelty(
 
 const ADVICE: (c_long, usize) = (libc::SYS_madvise, 2);
 
-const NOVELTIES: [Novelty; 7] = [
+const NOVELTIES: [Novelty; 8] = [
     // Advice is numbered in order too, so the last of these includes `MADV_COLLAPSE`.
     novelty(Linux(4, 14), ADVICE, BPF_JGE, libc::MADV_WIPEONFORK),
     novelty(Linux(5, 4), ADVICE, BPF_JGE, libc::MADV_COLD),
@@ -68,6 +68,10 @@ const NOVELTIES: [Novelty; 7] = [
     Novelty {
         errno: EOPNOTSUPP,
         ..novelty(Linux(6, 4), (libc::SYS_pwritev2, 5), BPF_JSET, libc::RWF_NOWAIT)
+    },
+    Novelty {
+        errno: EOPNOTSUPP,
+        ..novelty(Linux(6, 4), (libc::SYS_preadv2, 5), BPF_JSET, libc::RWF_NOWAIT)
     },
 ];
 
