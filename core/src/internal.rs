@@ -20,6 +20,12 @@ pub mod ring {
 pub mod executor {
     pub use crate::connection::llvm::access::MemoryAccess;
     pub use crate::connection::llvm::dylib::{DylibManager, Loader};
+    pub use crate::connection::llvm::launch::Launch;
     pub use crate::connection::llvm::run::{FunctionRunner, Main, Start};
     pub use crate::connection::llvm::slabs::{LoadObserver, WrapperSlabs};
+
+    /// The names under which LLVM expects each service.
+    pub mod names {
+        pub use crate::connection::llvm::names::*;
+    }
 }

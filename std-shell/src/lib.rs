@@ -42,14 +42,13 @@ mod diagnostics;
 mod dispatch;
 #[cfg(all(target_os = "linux", feature = "executor"))]
 pub mod executor;
-#[cfg(all(target_os = "linux", feature = "executor"))]
-mod extension;
 #[cfg(target_os = "linux")]
 mod fork_locks;
 pub mod heap;
+#[cfg(all(target_os = "linux", feature = "controller"))]
+#[doc(hidden)]
+pub mod internal;
 mod os;
-#[cfg(all(target_os = "linux", feature = "executor"))]
-mod report;
 #[cfg(all(target_os = "linux", feature = "ring"))]
 pub mod ring;
 #[cfg(feature = "runtime")]
@@ -69,11 +68,11 @@ mod transport;
 pub use dispatch::Descriptors;
 #[cfg(feature = "connection")]
 pub use jitport_core::connection;
+#[cfg(all(target_os = "linux", feature = "executor"))]
+pub use jitport_core::connection::extension::{Cause, Report, StackFrame};
 pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};
 pub use os::{Os, OsThread};
-#[cfg(all(target_os = "linux", feature = "executor"))]
-pub use report::{Cause, Report, StackFrame};
 #[cfg(all(target_os = "linux", feature = "ring"))]
 pub use transport::Transport;

@@ -21,7 +21,7 @@ thread_local! {
 pub(crate) struct Mask(sigset_t);
 
 impl Mask {
-    /// This thread's.
+    /// This thread's mask.
     pub(crate) fn current() -> Self {
         Self::of(&[]).apply(libc::SIG_BLOCK)
     }
@@ -113,6 +113,9 @@ pub(crate) fn with_signals_blocked<R>(spawn: impl FnOnce() -> R) -> R {
 }
 
 /// Runs `write`, and if that fails, discards the `SIGPIPE` that it may have raised.
+///
+/// A blocking write to a pipe can raise the signal and still return a short count, so `write` must
+/// then go on until it has written everything or has failed.
 pub(crate) fn without_sigpipe<T, E>(write: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let (sigpipe, mut pending) = (Mask::of(&[libc::SIGPIPE]), Mask::of(&[]));
     let before = sigpipe.apply(libc::SIG_BLOCK);

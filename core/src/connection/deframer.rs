@@ -1,4 +1,4 @@
-//! From a stream of bytes to frames.
+//! Splitting a byte stream into length-prefixed frames.
 
 use core::fmt;
 use core::ops::Range;

@@ -95,7 +95,7 @@ pub enum CallError<P: Platform> {
     Platform(#[from] PlatformError),
 }
 
-/// How an executor's service of one connection went.
+/// The result of serving one connection.
 #[derive(Debug)]
 #[must_use]
 #[non_exhaustive]
@@ -104,7 +104,7 @@ pub struct Outcome<P: Platform> {
     pub ending: Ending<P>,
     /// How many calls were still running when the wait for them ran out.
     pub calls_left_running: usize,
-    /// What the services said as they shut down.
+    /// The errors of the services as they shut down.
     pub shutdown: Result<(), Errors<Text<P>, P>>,
 }
 

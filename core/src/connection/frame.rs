@@ -89,14 +89,12 @@ pub struct Frame<P: Platform> {
 
 impl<P: Platform> Frame<P> {
     /// The four words of the header: total size, opcode, sequence number and tag.
-    #[doc(hidden)] // For the `jitport` crate's log.
     pub fn header(&self) -> [u64; 4] {
         let Header { opcode, sequence, tag } = self.header;
         [(HEADER_LEN + self.payload.len()) as u64, opcode as u64, sequence, tag]
     }
 
     /// The bytes after the header.
-    #[doc(hidden)] // For the `jitport` crate's log.
     pub fn payload(&self) -> &[u8] {
         &self.payload
     }

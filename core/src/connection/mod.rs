@@ -8,11 +8,14 @@
 //! - A [`Connection`] is the protocol's state for either role. It does no I/O.
 //! - [`Services`] are what an executor offers, and [`llvm`] has those that LLVM expects.
 //! - A *dispatcher* joins these to a channel, and decides where each call runs.
-//!   [`Services::serve`] needs no threads; the `jitport` crate has one that uses them.
+//!   [`Services::serve`] needs no threads. [`LeaderFollower`] is the policy for one that has them.
+//! - [`extension`] is what jitport adds to the protocol.
 
 mod deframer;
 mod ending;
+pub mod extension;
 mod frame;
+mod leader_follower;
 mod limits;
 pub mod llvm;
 mod pending;
@@ -27,6 +30,7 @@ mod tests;
 pub use deframer::Deframer;
 pub use ending::{CallError, Ending, Outcome, Violation};
 pub use frame::Frame;
+pub use leader_follower::LeaderFollower;
 pub use limits::Limits;
 pub use pending::Ticket;
 pub use services::{

@@ -36,10 +36,10 @@ pub trait Channel {
 struct SingleThreaded<'a, P: Platform, C> {
     services: &'a Services<P>,
     /// Never borrowed while a call runs.
-    link: RefCell<Link<P, C>>,
+    state: RefCell<State<P, C>>,
 }
 
-struct Link<P: Platform, C> {
+struct State<P: Platform, C> {
     channel: C,
     deframer: Deframer<P>,
     connection: Connection<P>,
@@ -74,16 +74,16 @@ impl<P: Platform> Services<P> {
     ) -> Result<Outcome<P>, PlatformError> {
         let platform = self.platform();
         let deframer = Deframer::new(platform, BUFFER_LEN, limits)?;
-        let link = Link { channel, deframer, connection: Connection::executor(platform, limits) };
-        let this = SingleThreaded { services: &self, link: RefCell::new(link) };
-        this.link.borrow_mut().connection.send_setup(&self.setup(triple, &this));
+        let state = State { channel, deframer, connection: Connection::executor(platform, limits) };
+        let this = SingleThreaded { services: &self, state: RefCell::new(state) };
+        this.state.borrow_mut().connection.send_setup(&self.setup(triple, &this));
         let ending = loop {
             this.step();
-            if let Some(ending) = this.link.borrow().connection.ending() {
+            if let Some(ending) = this.state.borrow().connection.ending() {
                 break ending.clone();
             }
         };
-        this.link.borrow_mut().flush(platform);
+        this.state.borrow_mut().flush(platform);
         Ok(self.shutdown(ending, 0, &this))
     }
 }
@@ -91,11 +91,11 @@ impl<P: Platform> Services<P> {
 impl<P: Platform, C: Channel> SingleThreaded<'_, P, C> {
     /// Sends what is queued, and deals with one frame.
     fn step(&self) {
-        let event = self.link.borrow_mut().next_event(self.platform());
+        let event = self.state.borrow_mut().next_event(self.platform());
         if let Event::Call(call) = event {
             // SAFETY: `self` exists only inside `serve`, whose caller trusts the controller.
             let reply = unsafe { self.services.call(call.function(), call.args(), self) };
-            self.link.borrow_mut().connection.finish_call(call, &reply);
+            self.state.borrow_mut().connection.finish_call(call, &reply);
         }
     }
 }
@@ -106,24 +106,24 @@ impl<P: Platform, C: Channel> Peer<P> for SingleThreaded<'_, P, C> {
     }
 
     fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<P>, CallError<P>> {
-        let mut ticket = self.link.borrow_mut().connection.begin_call(function, args)?;
+        let mut ticket = self.state.borrow_mut().connection.begin_call(function, args)?;
         loop {
             self.step();
-            let mut link = self.link.borrow_mut();
-            if let Poll::Ready(answer) = link.connection.poll_result(&mut ticket, None) {
+            let mut state = self.state.borrow_mut();
+            if let Poll::Ready(answer) = state.connection.poll_result(&mut ticket, None) {
                 // The controller may be waiting for a nested call that has just finished.
-                link.flush(self.platform());
+                state.flush(self.platform());
                 return answer;
             }
         }
     }
 
     fn expect_explicit(&self) {
-        self.link.borrow_mut().connection.expect_explicit_peer();
+        self.state.borrow_mut().connection.expect_explicit_peer();
     }
 }
 
-impl<P: Platform, C: Channel> Link<P, C> {
+impl<P: Platform, C: Channel> State<P, C> {
     fn flush(&mut self, platform: &P) {
         if self.connection.output_len() > 0
             && let Err(error) = self.channel.write_all(&self.connection.take_output())

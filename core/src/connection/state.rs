@@ -10,11 +10,11 @@ use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Ticket, 
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
 
-/// The kinds of Result. LLVM up to 23 disconnects on any but the first.
+/// The kinds of Result, in its tag. LLVM up to 23 disconnects on any but the first.
 const BYTES: u64 = 0;
 const OUT_OF_BAND_ERROR: u64 = 1;
 
-/// Replies pile up while the peer sends calls and reads nothing. It is cut off at this much.
+/// Replies pile up while the peer sends calls and reads nothing. It is disconnected at this many bytes.
 const MAX_BACKLOG: usize = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,9 +104,8 @@ impl<P: Platform> Connection<P> {
         self.send(Header { opcode: Opcode::Setup, sequence: 0, tag: 0 }, setup);
     }
 
-    /// Notes that the peer reads out-of-band errors and ends with a Hangup, as jitport and LLVM's
-    /// development line do. Nothing on the wire says so.
-    #[doc(hidden)] // For the `jitport` crate, since that line still moves.
+    /// Notes that the peer is *explicit*: it reads out-of-band errors and ends with a Hangup, as
+    /// jitport and LLVM's development line do. No message says so, so a service must infer it.
     pub fn expect_explicit_peer(&mut self) {
         self.peer_is_explicit = true;
     }
@@ -276,7 +275,7 @@ impl<P: Platform> Connection<P> {
     }
 
     fn queue_hangup(&mut self, status: Result<(), &Ending<P>>) {
-        // Without memory for it, the peer learns from the close.
+        // If there is no memory for it, the peer still sees the channel close.
         let header = Header { opcode: Opcode::Hangup, sequence: 0, tag: 0 };
         let _ = header.emit(&Status(status), &mut self.output);
     }

@@ -1,5 +1,5 @@
-//! The threaded dispatcher and the pending-call table under it. The shipped file is compiled here
-//! with loom's threads in the place of its own. A lost wake-up shows as a deadlock.
+//! The leader/follower dispatcher, with the core's policy and pending calls. The shipped file is
+//! compiled here with loom's threads in the place of its own. A lost wake-up is a deadlock.
 
 #[allow(dead_code, reason = "the models need only part of it")]
 #[path = "../../../std-shell/src/dispatch/endpoint.rs"]
@@ -21,7 +21,7 @@ use peer::{CALL, Frame, RESULT, ScriptedPeer, Wire};
 use threads::{model, pass_time};
 
 const ECHO: u64 = 1;
-/// Blocks, for two looks of the supervisor's and then until the peer has heard a word from 10 up.
+/// Blocks, for two of the supervisor's intervals and then until the peer has heard a word from 10 up.
 const BLOCK: u64 = 2;
 /// Calls the peer, and returns its answer.
 const CALL_BACK: u64 = 3;

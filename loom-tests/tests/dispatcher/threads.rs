@@ -108,7 +108,7 @@ pub(super) fn model(story: impl Fn() + Send + Sync + 'static) {
     });
 }
 
-pub(super) fn forks() -> u32 {
+pub(super) fn generation() -> u32 {
     0
 }
 

@@ -14,7 +14,7 @@ use cranelift_module::{
 use crate::JitError;
 use crate::error::shown;
 use crate::graph::{Graph, NodeId};
-use crate::object::{Maker, Target};
+use crate::object::{ObjectBuilder, Target};
 
 /// Names the functions that Cranelift calls for what the CPU cannot do.
 pub(crate) type LibCallNames = Box<dyn Fn(LibCall) -> String + Send + Sync>;
@@ -24,10 +24,11 @@ pub(crate) struct Definitions<T> {
     pub(crate) declarations: ModuleDeclarations,
     pub(crate) graph: Graph<T>,
     libcall_names: LibCallNames,
-    /// The node that references to each get. It is held.
+    /// The current definition of each, which new references bind to. It is a root of the graph.
     functions: SecondaryMap<FuncId, PackedOption<NodeId>>,
     data: SecondaryMap<DataId, PackedOption<NodeId>>,
-    /// The `Preemptible` names that have had a definition, and so are no weak imports.
+    /// The `Preemptible` names whose definition was freed. Only one that was never defined counts as
+    /// a weak import.
     freed_preemptible: HashSet<FuncOrDataId>,
 }
 
@@ -96,7 +97,7 @@ impl<T> Definitions<T> {
         JitError::Undefined(self.name(item).into())
     }
 
-    /// What to call `item`, which may be anonymous or from another module.
+    /// The name of `item` for messages. It may be anonymous, or another module's.
     pub(crate) fn name(&self, item: FuncOrDataId) -> Cow<'_, str> {
         match (self.declaration(item), item) {
             (Some((Some(name), _)), _) => name.into(),
@@ -105,8 +106,12 @@ impl<T> Definitions<T> {
         }
     }
 
-    /// The maker of a definition for `item`, if it may get one.
-    pub(crate) fn admit(&self, item: FuncOrDataId, may_replace: bool) -> ModuleResult<Maker<'_>> {
+    /// Checks that `item` may get a definition, and returns the builder for it.
+    pub(crate) fn begin_definition(
+        &self,
+        item: FuncOrDataId,
+        may_replace: bool,
+    ) -> ModuleResult<ObjectBuilder<'_>> {
         let name = self.name(item);
         match self.declaration(item) {
             None => Err(ModuleError::Undeclared(name.into())),
@@ -114,12 +119,12 @@ impl<T> Definitions<T> {
             _ if !may_replace && self.node(item).is_some() => {
                 Err(ModuleError::DuplicateDefinition(name.into()))
             }
-            _ => Ok(Maker { isa: &*self.isa, name }),
+            _ => Ok(ObjectBuilder { isa: &*self.isa, name }),
         }
     }
 
     /// Where a reference of `user` leads now. `resolve` is asked only about imports. Any other name
-    /// is the module's own, and the host's symbol of that name is something else.
+    /// is the module's own, and must not bind to a symbol of the host that happens to have it too.
     pub(crate) fn bind<S>(
         &self,
         user: &str,
@@ -243,9 +248,10 @@ macro_rules! implement_module {
                     control: &mut ControlPlane,
                 ) -> ModuleResult<()> {
                     let item = FuncOrDataId::Func(id);
-                    let maker = self.definitions.admit(item, self.is_replaceable(id))?;
+                    let builder =
+                        self.definitions.begin_definition(item, self.is_replaceable(id))?;
                     self.check_signature(id, &context.func.signature)?;
-                    let object = maker.compile(context, control, self.wants_unwind_tables())?;
+                    let object = builder.compile(context, control, self.wants_unwind_tables())?;
                     Ok(self.add(item, object)?)
                 }
 
@@ -257,16 +263,17 @@ macro_rules! implement_module {
                     relocs: &[ModuleReloc],
                 ) -> ModuleResult<()> {
                     let item = FuncOrDataId::Func(id);
-                    let maker = self.definitions.admit(item, self.is_replaceable(id))?;
-                    let object = maker.function(id, alignment, bytes, relocs)?;
+                    let builder =
+                        self.definitions.begin_definition(item, self.is_replaceable(id))?;
+                    let object = builder.function(id, alignment, bytes, relocs)?;
                     Ok(self.add(item, object)?)
                 }
 
                 fn define_data(&mut self, id: DataId, data: &DataDescription) -> ModuleResult<()> {
                     let item = FuncOrDataId::Data(id);
-                    let maker = self.definitions.admit(item, false)?;
+                    let builder = self.definitions.begin_definition(item, false)?;
                     let object =
-                        maker.data(data, self.declarations().get_data_decl(id).writable)?;
+                        builder.data(data, self.declarations().get_data_decl(id).writable)?;
                     Ok(self.add(item, object)?)
                 }
             }

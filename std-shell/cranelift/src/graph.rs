@@ -1,14 +1,18 @@
-//! What keeps functions and data alive: the user, and each other.
+//! The lifetimes of functions and data: reference counting, with trial deletion for cycles.
 //!
-//! A node is *held* from when it is added until it is released. It goes once no held node leads to
-//! it, so code that is freed stays for its callers, and functions that call each other go together.
+//! A node is a *root* from when it is added until the user releases it. It is freed once no root
+//! leads to it. So freed code stays for its callers, and functions that call each other go together.
+//!
+//! Tracing from the roots would cost as much as the whole module at each release. Trial deletion
+//! looks only at what the released node leads to. Unlike in Bacon and Rajan's collector it runs at
+//! once, and stops at any node that a root refers to directly, which keeps most searches to one step.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
 use cranelift_codegen::entity::{PrimaryMap, entity_impl};
 
-/// One definition. Its number is used again once it has gone.
+/// One definition. Its number is reused once it is freed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(u32);
 entity_impl!(NodeId, "node");
@@ -16,11 +20,11 @@ entity_impl!(NodeId, "node");
 struct Node<T> {
     value: T,
     referents: Box<[NodeId]>,
-    /// The references to it.
-    users: u32,
-    /// The references to it from held nodes, and one if it is held itself. While there are any, it
-    /// is plainly alive and no search need pass it.
-    anchors: u32,
+    /// How many nodes refer to it.
+    references: u32,
+    /// How many roots refer to it, plus one if it is a root itself. While this is not zero, the node
+    /// is alive and a search can stop at it.
+    root_references: u32,
 }
 
 pub(crate) struct Graph<T> {
@@ -35,78 +39,82 @@ impl<T> Graph<T> {
 
     pub(crate) fn add(&mut self, value: T) -> NodeId {
         let id = self.vacant.pop().unwrap_or_else(|| self.nodes.push(None));
-        self.nodes[id] = Some(Node { value, referents: Box::default(), users: 0, anchors: 1 });
+        self.nodes[id] =
+            Some(Node { value, referents: Box::default(), references: 0, root_references: 1 });
         id
     }
 
-    /// Gives a held node its references. That happens once at most.
+    /// Gives a root its references. That happens once at most.
     pub(crate) fn refer(&mut self, from: NodeId, to: impl IntoIterator<Item = NodeId>) {
         let mut referents = Vec::from_iter(to);
         referents.sort_unstable();
         referents.dedup();
         for &referent in &referents {
             let referent = self.node_mut(referent);
-            referent.users += 1;
-            referent.anchors += 1;
+            referent.references += 1;
+            referent.root_references += 1;
         }
         debug_assert!(self.node(from).referents.is_empty());
         self.node_mut(from).referents = referents.into();
     }
 
-    /// Stops holding `id`, and passes each node that is dead now to `bury`.
-    pub(crate) fn release(&mut self, id: NodeId, mut bury: impl FnMut(NodeId, T)) {
-        self.node_mut(id).anchors -= 1;
+    /// Makes `id` no longer a root, and passes each node that is garbage now to `free`.
+    pub(crate) fn release(&mut self, id: NodeId, mut free: impl FnMut(NodeId, T)) {
+        self.node_mut(id).root_references -= 1;
         for index in 0..self.node(id).referents.len() {
-            self.node_mut(self.node(id).referents[index]).anchors -= 1;
+            self.node_mut(self.node(id).referents[index]).root_references -= 1;
         }
-        for id in self.dead_behind(id).into_keys() {
+        for id in self.find_garbage(id).into_keys() {
             let node = self.nodes[id].take().expect("a node dies once");
             for &referent in &node.referents {
-                self.nodes[referent].iter_mut().for_each(|referent| referent.users -= 1);
+                self.nodes[referent].iter_mut().for_each(|referent| referent.references -= 1);
             }
             self.vacant.push(id);
-            bury(id, node.value);
+            free(id, node.value);
         }
     }
 
-    /// Trial deletion: of the unanchored nodes that `start` leads to, those that only they refer to.
-    fn dead_behind(&self, start: NodeId) -> BTreeMap<NodeId, u32> {
-        let is_suspect = |id: &NodeId| self.node(*id).anchors == 0;
-        let mut work = Vec::from_iter(Some(start).filter(is_suspect));
-        let mut outside_users: BTreeMap<_, _> =
-            work.iter().map(|&id| (id, self.node(id).users)).collect();
+    /// Subtracts the references among the candidates that `start` leads to. A candidate with any
+    /// left is alive, and so is all that it leads to. The rest are garbage.
+    fn find_garbage(&self, start: NodeId) -> BTreeMap<NodeId, u32> {
+        let is_candidate = |id: &NodeId| self.node(*id).root_references == 0;
+        let mut work = Vec::from_iter(Some(start).filter(is_candidate));
+        let mut external_references: BTreeMap<_, _> =
+            work.iter().map(|&id| (id, self.node(id).references)).collect();
         while let Some(user) = work.pop() {
-            for id in self.node(user).referents.iter().copied().filter(is_suspect) {
-                *outside_users.entry(id).or_insert_with(|| {
+            for id in self.node(user).referents.iter().copied().filter(is_candidate) {
+                *external_references.entry(id).or_insert_with(|| {
                     work.push(id);
-                    self.node(id).users
+                    self.node(id).references
                 }) -= 1;
             }
         }
-        work.extend(outside_users.iter().filter(|(_, users)| **users > 0).map(|(id, _)| id));
+        work.extend(
+            external_references.iter().filter(|(_, references)| **references > 0).map(|(id, _)| id),
+        );
         while let Some(alive) = work.pop() {
-            if outside_users.remove(&alive).is_some() {
+            if external_references.remove(&alive).is_some() {
                 work.extend(&self.node(alive).referents);
             }
         }
-        outside_users
+        external_references
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, &T)> {
         self.nodes.iter().filter_map(|(id, node)| Some((id, &node.as_ref()?.value)))
     }
 
-    /// Takes every node out, held or not.
+    /// Takes every node out, roots or not.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
         std::mem::replace(self, Self::new()).nodes.into_iter().filter_map(|(_, it)| Some(it?.value))
     }
 
     fn node(&self, id: NodeId) -> &Node<T> {
-        self.nodes[id].as_ref().expect("what is held or referred to is alive")
+        self.nodes[id].as_ref().expect("a root, or what is referred to, is alive")
     }
 
     fn node_mut(&mut self, id: NodeId) -> &mut Node<T> {
-        self.nodes[id].as_mut().expect("what is held or referred to is alive")
+        self.nodes[id].as_mut().expect("a root, or what is referred to, is alive")
     }
 }
 
@@ -130,8 +138,8 @@ mod tests {
 
     use super::*;
 
-    fn reachable(held: &[NodeId], edges: &BTreeMap<NodeId, Vec<NodeId>>) -> BTreeSet<NodeId> {
-        let (mut seen, mut work) = (BTreeSet::new(), held.to_vec());
+    fn reachable(roots: &[NodeId], edges: &BTreeMap<NodeId, Vec<NodeId>>) -> BTreeSet<NodeId> {
+        let (mut seen, mut work) = (BTreeSet::new(), roots.to_vec());
         while let Some(id) = work.pop() {
             if seen.insert(id) {
                 work.extend(&edges[&id]);
@@ -141,31 +149,32 @@ mod tests {
     }
 
     #[test]
-    fn exactly_what_a_held_node_leads_to_stays() {
+    fn exactly_what_a_root_leads_to_stays() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut graph, mut held, mut edges) = (Graph::new(), Vec::new(), BTreeMap::new());
+            let (mut graph, mut roots, mut edges) = (Graph::new(), Vec::new(), BTreeMap::new());
             for _ in 0..100 {
-                if held.is_empty() || random.u8(..3) == 0 {
+                if roots.is_empty() || random.u8(..3) == 0 {
                     let batch: Vec<_> = (0..random.u8(1..4)).map(|_| graph.add(())).collect();
-                    held.extend(&batch);
+                    roots.extend(&batch);
                     for id in batch {
-                        let to: Vec<_> =
-                            (0..random.u8(..3)).map(|_| held[random.usize(..held.len())]).collect();
+                        let to: Vec<_> = (0..random.u8(..3))
+                            .map(|_| roots[random.usize(..roots.len())])
+                            .collect();
                         graph.refer(id, to.clone());
                         assert!(edges.insert(id, to).is_none(), "seed {seed}");
                     }
                 } else {
-                    let id = held.swap_remove(random.usize(..held.len()));
+                    let id = roots.swap_remove(random.usize(..roots.len()));
                     graph.release(id, |dead, ()| drop(edges.remove(&dead).unwrap()));
                 }
                 let alive: BTreeSet<_> = graph.iter().map(|(id, ())| id).collect();
-                assert_eq!(alive, reachable(&held, &edges), "seed {seed}");
+                assert_eq!(alive, reachable(&roots, &edges), "seed {seed}");
             }
         }
     }
 
-    /// A search that passed anchored nodes would take billions of steps here.
+    /// A search that went on past nodes that a root refers to would take billions of steps here.
     #[test]
     fn a_long_chain_released_from_its_end_goes_with_its_head() {
         let mut graph = Graph::new();

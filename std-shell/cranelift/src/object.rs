@@ -22,12 +22,12 @@ pub(crate) struct Object {
     pub(crate) section: Section,
     pub(crate) align: usize,
     pub(crate) len: usize,
-    /// Zeros follow, up to `len`. Every fixup lies inside.
+    /// The first bytes, which include every fixup. The rest, up to `len`, are zeros.
     pub(crate) bytes: Box<[u8]>,
     pub(crate) fixups: Box<[Fixup]>,
     /// What each fixup refers to.
     pub(crate) targets: Box<[Target]>,
-    pub(crate) notes: Notes,
+    pub(crate) metadata: Metadata,
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl Target {
 
 /// What the compiler knows of a function besides its code. Offsets ascend.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct Metadata {
     pub(crate) traps: Box<[(u32, TrapCode)]>,
     /// For each return address, the offsets of the live references from the stack pointer.
     pub(crate) stack_maps: Box<[(u32, Box<[u32]>)]>,
@@ -71,7 +71,7 @@ pub(crate) struct Notes {
     pub(crate) unwind: Option<FrameInfo>,
 }
 
-impl Notes {
+impl Metadata {
     fn of(code: &CompiledCode, unwind: Option<FrameInfo>) -> Self {
         let buffer = &code.buffer;
         let mut traps: Box<[_]> = buffer.traps().iter().map(|it| (it.offset, it.code)).collect();
@@ -90,18 +90,18 @@ impl Notes {
     }
 }
 
-/// Makes the objects of one name, which is for errors.
-pub(crate) struct Maker<'a> {
+/// Makes an [`Object`] from what Cranelift gives. `name` is for error messages.
+pub(crate) struct ObjectBuilder<'a> {
     pub(crate) isa: &'a dyn TargetIsa,
     pub(crate) name: Cow<'a, str>,
 }
 
-/// No declaration has it, so it can stand for the function that is being compiled.
+/// An id that no declaration has, which stands for the function that is being compiled.
 fn anonymous() -> FuncId {
     FuncId::from_u32(u32::MAX - 1)
 }
 
-impl Maker<'_> {
+impl ObjectBuilder<'_> {
     pub(crate) fn compile(
         &self,
         context: &mut Context,
@@ -120,7 +120,7 @@ impl Maker<'_> {
         let relocs: Vec<_> = buffer.relocs().iter().map(convert).collect::<Result<_, _>>()?;
         let unwind = if with_unwind { unwind::describe(code, self.isa)? } else { None };
         let object = self.function(anonymous(), buffer.alignment.into(), buffer.data(), &relocs)?;
-        Ok(Object { notes: Notes::of(code, unwind), ..object })
+        Ok(Object { metadata: Metadata::of(code, unwind), ..object })
     }
 
     pub(crate) fn function(
@@ -139,7 +139,7 @@ impl Maker<'_> {
             bytes: bytes.into(),
             fixups,
             targets,
-            notes: Notes::default(),
+            metadata: Metadata::default(),
         })
     }
 
@@ -161,7 +161,7 @@ impl Maker<'_> {
             bytes: bytes.into(),
             fixups,
             targets,
-            notes: Notes::default(),
+            metadata: Metadata::default(),
         })
     }
 

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use jitport_core::connection::llvm::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
-use jitport_core::connection::sps::{self, Decode, Encode};
+use jitport_core::connection::sps::{self, Decode, Encode, decode_exact};
+use jitport_core::internal::executor::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
 use jitport_core::platform::Addr;
 
-use super::link::Link;
-use super::remote::decode_all;
+use super::session::Session;
 use super::{ControllerError, Remote};
+use crate::Os;
 use crate::dispatch::Endpoint;
 use crate::os::lock;
 use crate::signals::Mask;
-use crate::{Os, extension};
+use jitport_core::connection::extension;
 
 /// A function of this process that the executor's code can call, until this is dropped.
 #[derive(Debug)]
@@ -32,9 +32,9 @@ impl Callback {
 
 impl Drop for Callback {
     fn drop(&mut self) {
-        if self.remote.0.check_process().is_ok() {
-            let function = lock(&self.remote.link().callbacks).remove(&self.tag);
-            // What it has captured is the user's, so it goes outside the lock.
+        if self.remote.endpoint.check_process().is_ok() {
+            let function = lock(&self.remote.session().callbacks).remove(&self.tag);
+            // Dropping what it has captured runs the user's code, which must not run under the lock.
             drop(function);
         }
     }
@@ -50,18 +50,18 @@ impl Remote {
         &self,
         function: impl Fn(&Remote, A) -> R + Send + Sync + 'static,
     ) -> Callback {
-        let earlier = self.link().tags_given.fetch_add(1, Ordering::Relaxed);
+        let earlier = self.session().tag_count.fetch_add(1, Ordering::Relaxed);
         let tag = Addr::new(extension::REPORT.get() + 1 + earlier);
         // Workers block every signal, and a program that the function starts would inherit that.
         let mask = Mask::current();
-        let function = move |endpoint: &Endpoint<Link>, args: &[u8]| {
-            let (remote, args) = (Remote(endpoint.shared()), decode_all(args)?);
+        let function = move |endpoint: &Endpoint<Session>, args: &[u8]| {
+            let (remote, args) = (Remote { endpoint: endpoint.shared() }, decode_exact(args)?);
             mask.keep_on_worker();
             Ok(sps::encode(&Os, &function(&remote, args))?)
         };
-        // The child of a `fork` gets no calls, and may have caught the lock held.
-        if self.0.check_process().is_ok() {
-            lock(&self.link().callbacks).insert(tag, Arc::new(function));
+        // The child of a `fork` gets no calls, and may have inherited the lock held.
+        if self.endpoint.check_process().is_ok() {
+            lock(&self.session().callbacks).insert(tag, Arc::new(function));
         }
         Callback { remote: self.clone(), tag }
     }
@@ -71,6 +71,6 @@ impl Remote {
     /// In C it is `Result dispatch(void *context, const void *tag, const char *args, size_t len)`,
     /// with the [result](jitport_core::platform::RawResult) of a wrapper function.
     pub fn dispatch(&self) -> Result<(Addr, Addr), ControllerError> {
-        Ok((self.required(DISPATCH_FUNCTION)?, self.required(DISPATCH_CONTEXT)?))
+        Ok((self.require_symbol(DISPATCH_FUNCTION)?, self.require_symbol(DISPATCH_CONTEXT)?))
     }
 }

@@ -23,7 +23,7 @@ use rustix::process::{
 use crate::deadline::Deadline;
 use crate::os::{Descriptor, generation, lock};
 
-/// It is killed and reaped only under its lock.
+/// It is killed and reaped only under its lock, so that a signal never goes to a reaped id.
 pub(super) struct Child {
     /// The program's name, for messages.
     pub(super) program: String,
@@ -48,10 +48,8 @@ impl Child {
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
         // Linux 5.3 has pidfds, and cannot wait for one.
         let can_wait = |pidfd: &Descriptor| {
-            let glance = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-            pidfd
-                .get()
-                .is_ok_and(|it| waitid(WaitId::PidFd(it), glance).err() != Some(Errno::INVAL))
+            let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            pidfd.get().is_ok_and(|it| waitid(WaitId::PidFd(it), peek).err() != Some(Errno::INVAL))
         };
         let pidfd = pidfd.and_then(|pidfd| Descriptor::new(pidfd).ok()).filter(can_wait);
         Self {
@@ -133,7 +131,7 @@ fn exit_status(status: WaitIdStatus) -> Option<ExitStatus> {
 /// The status of a process that someone else has reaped. Linux keeps it from 6.15 on.
 fn status_after_reaping(pidfd: BorrowedFd<'_>) -> Option<ExitStatus> {
     const EXIT: u64 = libc::PIDFD_INFO_EXIT as u64;
-    // The other reaper may still be at work. The pidfd hangs up once it is done.
+    // The other thread may not have finished reaping. The pidfd reports `POLLHUP` once it has.
     let hangup = &mut [PollFd::new(&pidfd, PollFlags::empty())];
     Deadline::after(Duration::from_millis(100)).poll(hangup).ok()?;
     // SAFETY: it is made of integers, and is what this request fills.

@@ -54,22 +54,22 @@ impl From<PlatformError> for ControllerError {
 pub struct Death {
     /// Its exit status, if this process spawned it.
     pub status: Option<ExitStatus>,
-    /// What it said as it died. LLVM's executor says nothing, and neither does one that is killed.
+    /// Its crash report. LLVM's executor sends none, and neither does one that is killed.
     pub report: Option<Report>,
-    /// What to call it, if it never sent a Setup and so may have been no executor at all.
-    pub(super) stranger: Option<String>,
+    /// The program's name, if it never sent a Setup and so may not have been an executor at all.
+    pub(super) name_without_setup: Option<String>,
 }
 
 impl fmt::Display for Death {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(name) = &self.stranger {
+        if let Some(name) = &self.name_without_setup {
             write!(f, "{name} ended before it introduced itself as an executor")?;
             return self.status.map_or(Ok(()), |status| write!(f, " ({status})"));
         }
         match (&self.report, self.status) {
             (Some(report), _) => report.fmt(f),
             (None, Some(status)) => match status.signal() {
-                Some(number) => Cause::Signal { number, address: None }.fmt(f),
+                Some(number) => Cause::signal(number, None).fmt(f),
                 None => status.fmt(f),
             },
             (None, None) => f.write_str("it closed the connection"),

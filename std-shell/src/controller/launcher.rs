@@ -17,8 +17,7 @@ use super::child::Child;
 use super::own_executor::{self, THIS_PROGRAM};
 use super::{Controller, ControllerError, spawning};
 use crate::deadline::Deadline;
-use crate::dispatch::{Descriptors, Transport};
-use crate::extension;
+use crate::dispatch::{Descriptors, RING_ARGUMENT, Transport};
 use crate::os::above_standard_streams;
 use crate::ring::RingStream;
 
@@ -120,21 +119,25 @@ impl Launcher {
             (Box::new(Descriptors::new(input, output)?), child)
         } else {
             let (ours, theirs) = both_above_standard_streams(UnixStream::pair()?)?;
-            let child = self.start([theirs.as_fd(); 2], Some(extension::RING_WORD))?;
+            let child = self.start([theirs.as_fd(); 2], Some(RING_ARGUMENT))?;
             drop(theirs);
             (self.ring_or_socket(ours.into(), deadline)?, child)
         };
         Controller::start(transport, Some(Arc::new(child)), self.options, deadline)
     }
 
-    fn start(&self, channel: [BorrowedFd<'_>; 2], word: Option<&str>) -> io::Result<Child> {
+    fn start(
+        &self,
+        channel: [BorrowedFd<'_>; 2],
+        extra_argument: Option<&str>,
+    ) -> io::Result<Child> {
         let [input, output] = channel.map(|fd| fd.as_raw_fd());
         let (mut command, others) = match &self.program {
             Some(program) => (Command::new(program), Vec::new()),
             None => own_executor::command()?,
         };
         let inherited = others.iter().map(AsRawFd::as_raw_fd).chain([input, output]).collect();
-        command.arg(format!("filedescs={input},{output}")).args(word);
+        command.arg(format!("filedescs={input},{output}")).args(extra_argument);
         if let Some(configure) = &self.configure {
             configure(&mut command);
         }
@@ -148,7 +151,8 @@ impl Launcher {
         }
     }
 
-    /// An offer of a ring carries a descriptor, and a Setup does not.
+    /// Peeks at the executor's first message: the offer of a ring carries a descriptor, and a Setup
+    /// does not.
     fn ring_or_socket(
         &self,
         socket: UnixStream,
@@ -170,7 +174,7 @@ impl Launcher {
     }
 }
 
-/// Otherwise what this process or the executor prints would go into the channel.
+/// Moves both off the numbers 0 to 2, or what either process prints would go into the channel.
 fn both_above_standard_streams(
     (one, other): (impl Into<OwnedFd>, impl Into<OwnedFd>),
 ) -> io::Result<(OwnedFd, OwnedFd)> {

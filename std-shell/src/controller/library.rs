@@ -3,8 +3,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::DecodeError;
+use jitport_core::internal::executor::names;
 use jitport_core::platform::Addr;
 
 use super::{ControllerError, Remote};
@@ -19,8 +19,9 @@ pub struct Library {
 impl Remote {
     /// Opens a shared library in the executor, as `dlopen` would there.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Library, ControllerError> {
-        let (manager, path) = (self.required(names::DYLIB_INSTANCE[0])?, path.as_ref().as_os_str());
-        let handle = self.ask(names::OPEN[0], (manager, path.as_bytes(), 0u64))?;
+        let (manager, path) =
+            (self.require_symbol(names::DYLIB_INSTANCE[0])?, path.as_ref().as_os_str());
+        let handle = self.call_for_expected(names::OPEN[0], (manager, path.as_bytes(), 0u64))?;
         Ok(Library { remote: self.clone(), handle })
     }
 
@@ -36,12 +37,12 @@ impl Library {
         let Self { remote, handle } = self;
         let optional = [(name, false)];
         let (count, answer): (u64, Option<Addr>) = if remote.symbol(names::RESOLVE[1]).is_some() {
-            let manager = remote.required(names::DYLIB_INSTANCE[1])?;
-            remote.ask(names::RESOLVE[1], (manager, handle, optional))?
+            let manager = remote.require_symbol(names::DYLIB_INSTANCE[1])?;
+            remote.call_for_expected(names::RESOLVE[1], (manager, handle, optional))?
         } else {
             // LLVM 22 adds two bytes of flags.
             let (count, answer): (u64, Option<(Addr, u16)>) =
-                remote.ask(names::RESOLVE[0], (handle, optional))?;
+                remote.call_for_expected(names::RESOLVE[0], (handle, optional))?;
             (count, answer.map(|(addr, _)| addr))
         };
         match count {

@@ -3,14 +3,14 @@
 use std::mem;
 use std::sync::Arc;
 
-use jitport_core::connection::llvm::names;
-use jitport_core::connection::sps::{DecodeError, Seq};
+use jitport_core::connection::sps::{DecodeError, Seq, decode_exact};
+use jitport_core::internal::executor::names;
 use jitport_core::memory::slab::{ActionPair, DEFAULT_RANGE, Segment};
 use jitport_core::platform::{Access, Addr, Span};
 
-use super::remote::{check_payload, decode_all};
+use super::remote::check_payload;
 use super::{ControllerError, Remote};
-use crate::extension;
+use jitport_core::connection::extension;
 
 /// Up to this length, jitport's executor keeps a released slab's addresses out of use by itself.
 const LARGEST_IN_RANGE: usize = DEFAULT_RANGE / 8;
@@ -41,7 +41,7 @@ pub struct Region {
 }
 
 impl Remote {
-    /// Reserves at least `len` bytes. Link against its addresses, and then initialize it.
+    /// Reserves at least `len` bytes. Session against its addresses, and then initialize it.
     pub fn reserve(&self, len: usize) -> Result<Slab, ControllerError> {
         let len = (len as u64).checked_next_multiple_of(self.page_size());
         let len = len.and_then(|len| usize::try_from(len).ok());
@@ -49,8 +49,8 @@ impl Remote {
             len.ok_or_else(|| ControllerError::Failed("the slab would be too large".into()))?;
         let span = match self.reserve_pages(len) {
             // The quarantine may be what has used up the executor's address space.
-            Err(ControllerError::Failed(_)) if self.link().quarantine.was_used() => {
-                self.release_slabs(&self.link().quarantine.clear())?;
+            Err(ControllerError::Failed(_)) if self.session().quarantine.was_used() => {
+                self.release_slabs(&self.session().quarantine.clear())?;
                 self.reserve_pages(len)
             }
             outcome => outcome,
@@ -70,11 +70,13 @@ impl Remote {
 
     /// Reads the executor's memory.
     pub fn read(&self, span: Span) -> Result<Vec<u8>, ControllerError> {
-        // The answer starts with a count and a length. The executor would copy it all first.
+        // An answer that is too long is refused here, or the executor would copy it all in vain.
+        // It starts with a count and a length.
         check_payload(span.len().saturating_add(2 * size_of::<u64>()))?;
         self.check_not_released(span.start(), span.len())?;
-        let answer = self.call_for_bytes(self.required(names::READ_BUFFERS.released)?, [span])?;
-        let mut buffers = decode_all::<Seq<&[u8]>>(&answer)?;
+        let answer =
+            self.call_for_bytes(self.require_symbol(names::READ_BUFFERS.released)?, [span])?;
+        let mut buffers = decode_exact::<Seq<&[u8]>>(&answer)?;
         let bytes = buffers.next().filter(|it| it.len() == span.len() && buffers.len() == 0);
         Ok(bytes.ok_or(DecodeError::Invalid("other bytes than were asked for"))?.to_vec())
     }
@@ -82,7 +84,7 @@ impl Remote {
     /// Writes the executor's memory, which must be writable there.
     pub fn write(&self, addr: Addr, bytes: &[u8]) -> Result<(), ControllerError> {
         self.check_not_released(addr, bytes.len())?;
-        self.call(self.required(names::WRITE_BUFFERS.released)?, [(addr, bytes)])
+        self.call(self.require_symbol(names::WRITE_BUFFERS.released)?, [(addr, bytes)])
     }
 
     /// Fails if any of the `len` bytes from `start` on are in the quarantine.
@@ -91,7 +93,7 @@ impl Remote {
         start: Addr,
         len: usize,
     ) -> Result<(), ControllerError> {
-        let quarantine = &self.link().quarantine;
+        let quarantine = &self.session().quarantine;
         if !quarantine.was_used() {
             return Ok(());
         }
@@ -102,7 +104,8 @@ impl Remote {
     }
 
     fn reserve_pages(&self, len: usize) -> Result<Span, ControllerError> {
-        let base = self.ask(names::RESERVE[0], (self.memory_manager()?, len as u64))?;
+        let base =
+            self.call_for_expected(names::RESERVE[0], (self.memory_manager()?, len as u64))?;
         Ok(Span::new(base, len).ok_or(DecodeError::Invalid("a slab that wraps around"))?)
     }
 
@@ -110,15 +113,15 @@ impl Remote {
         if starts.is_empty() {
             return Ok(());
         }
-        self.tell(names::RELEASE[0], (self.memory_manager()?, starts))
+        self.call_for_status(names::RELEASE[0], (self.memory_manager()?, starts))
     }
 
     fn deinitialize(&self, key: Addr) -> Result<(), ControllerError> {
-        self.tell(names::DEINITIALIZE[0], (self.memory_manager()?, [key]))
+        self.call_for_status(names::DEINITIALIZE[0], (self.memory_manager()?, [key]))
     }
 
     fn memory_manager(&self) -> Result<Addr, ControllerError> {
-        self.required(names::MEMORY_INSTANCE[0])
+        self.require_symbol(names::MEMORY_INSTANCE[0])
     }
 }
 
@@ -144,8 +147,10 @@ impl Slab {
                 "segment {stray} has no content, or lies outside {span}"
             )));
         }
-        let key =
-            remote.ask(names::INITIALIZE[0], (remote.memory_manager()?, segments, actions))?;
+        let key = remote.call_for_expected(
+            names::INITIALIZE[0],
+            (remote.memory_manager()?, segments, actions),
+        )?;
         Ok(Region { slab: Some(Arc::clone(&self.0)), key })
     }
 
@@ -166,11 +171,12 @@ impl Reservation {
             return remote.release_slabs(&[span.start()]);
         }
         remote.check()?;
-        let quarantine = &remote.link().quarantine;
+        let quarantine = &remote.session().quarantine;
         let (outcome, to_release) = if span.len() <= LARGEST_KEPT {
             (region.map_or(Ok(()), |key| remote.deinitialize(key)), quarantine.add(span, false))
         } else {
-            // An executor that reuses addresses at once gives the same ones back, without memory.
+            // To free the memory and keep the addresses, release the slab and reserve as much again.
+            // An executor that reuses addresses at once returns the same ones.
             let outcome = remote.release_slabs(&[span.start()]);
             let to_release = match remote.reserve_pages(span.len()) {
                 Ok(empty) if empty.overlaps(span) => quarantine.add(empty, true),

@@ -22,11 +22,11 @@ mod child;
 mod error;
 mod launcher;
 mod library;
-mod link;
 mod memory;
 mod own_executor;
 mod quarantine;
 mod remote;
+mod session;
 mod spawning;
 
 use std::ops::Deref;
@@ -47,25 +47,19 @@ pub use remote::{Pending, Remote};
 
 use crate::deadline::Deadline;
 use crate::dispatch::{Endpoint, Transport};
-use crate::extension;
 use crate::signals::with_signals_blocked;
 use child::Child;
-use link::{Dismissal, Link};
+use jitport_core::connection::extension;
+use session::{HangupReason, Session, end_with_child, explain_ending};
 
-/// Each call from the executor may take a thread here.
+/// The most calls from the executor at once. Each may take a thread of this process.
 const CONCURRENT_CALLBACKS: usize = 1024;
 
 /// The most bytes of a message in either direction, its header included.
 const MAX_FRAME_SIZE: usize = 1 << 30;
 
 /// How long dropping waits for the executor to exit by itself, and for callbacks to return.
-const PARTING_TIME: Duration = Duration::from_secs(1);
-
-/// A number that changes in the child of a `fork`. It is for jitport-cranelift.
-#[doc(hidden)]
-pub fn process_generation() -> u32 {
-    crate::os::generation()
-}
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The owner of a connection to an executor, and of its process if it spawned one.
 ///
@@ -94,44 +88,48 @@ impl Controller {
         deadline: Deadline,
     ) -> Result<Self, ControllerError> {
         let limits = Limits::new().max_frame_size(MAX_FRAME_SIZE).max_calls(CONCURRENT_CALLBACKS);
-        let endpoint = Endpoint::new(Connection::controller, limits, transport, Link::new(child))?;
-        let mut this = Self { remote: Remote(endpoint), supervisor: None };
-        link::end_with_child(&this.remote.0)?;
+        let endpoint =
+            Endpoint::new(Connection::controller, limits, transport, Session::new(child))?;
+        let mut this = Self { remote: Remote { endpoint }, supervisor: None };
+        end_with_child(&this.remote.endpoint)?;
 
-        let (greeting, greeted) = mpsc::channel::<()>();
+        // A transport has no timeouts, so another thread interrupts a handshake that takes too long.
+        let (in_handshake, handshake_ended) = mpsc::channel::<()>();
         let remote = this.remote.clone();
-        let keep_time = move || {
-            let is_late = greeted.recv_timeout(deadline.remaining().unwrap_or(Duration::MAX))
+        let enforce_deadline = move || {
+            let is_late = handshake_ended
+                .recv_timeout(deadline.remaining().unwrap_or(Duration::MAX))
                 == Err(RecvTimeoutError::Timeout);
             is_late.then(|| remote.interrupt())
         };
-        let timer = with_signals_blocked(|| thread::Builder::new().spawn(keep_time))?;
-        let outcome = this.greet(options);
-        drop(greeting);
+        let timer = with_signals_blocked(|| thread::Builder::new().spawn(enforce_deadline))?;
+        let outcome = this.handshake(options);
+        drop(in_handshake);
         match timer.join() {
             Ok(None) => outcome.map(|()| this),
             _ => Err(ControllerError::Silent(options.start_timeout)),
         }
     }
 
-    fn greet(&mut self, options: Options) -> Result<(), ControllerError> {
-        let endpoint = Arc::clone(&self.remote.0);
-        self.link().learn(&endpoint.read_setup().map_err(|ending| self.fate(&ending))?)?;
+    fn handshake(&mut self, options: Options) -> Result<(), ControllerError> {
+        let endpoint = Arc::clone(&self.remote.endpoint);
+        let setup = endpoint.read_setup().map_err(|ending| explain_ending(&endpoint, &ending))?;
+        self.session().store_setup(&setup)?;
         let supervisor = thread::Builder::new().name("jitport-controller".into());
         let supervise = move || {
             endpoint.supervise();
-            endpoint.drain(PARTING_TIME);
+            endpoint.drain(EXIT_TIMEOUT);
         };
         self.supervisor = Some(with_signals_blocked(|| supervisor.spawn(supervise))?);
-        self.say_hello(options)
+        self.send_hello(options)
     }
 
-    fn say_hello(&self, options: Options) -> Result<(), ControllerError> {
+    fn send_hello(&self, options: Options) -> Result<(), ControllerError> {
         let nanos = |time: Duration| u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
         let hello: extension::Hello = (options.call_timeout.map(nanos), options.max_memory);
         let enforced = self.value(extension::KEY).is_some() && {
-            self.remote.0.update(Connection::expect_explicit_peer);
-            self.call(self.required(extension::HELLO)?, hello)?
+            self.remote.endpoint.update(Connection::expect_explicit_peer);
+            self.call(self.require_symbol(extension::HELLO)?, hello)?
         };
         if enforced || hello == (None, None) {
             Ok(())
@@ -151,13 +149,15 @@ impl Deref for Controller {
 
 impl Drop for Controller {
     fn drop(&mut self) {
-        if self.remote.0.check_process().is_err() {
+        if self.remote.endpoint.check_process().is_err() {
             // The executor and the thread are the parent's.
             return std::mem::forget(self.supervisor.take());
         }
-        self.remote.0.update(|connection| self.link().hang_up(connection, Dismissal::Dropped));
-        if let Some(child) = &self.link().child {
-            child.end_within(PARTING_TIME);
+        self.remote
+            .endpoint
+            .update(|connection| self.session().hang_up(connection, HangupReason::Dropped));
+        if let Some(child) = &self.session().child {
+            child.end_within(EXIT_TIMEOUT);
         }
         if let Some(supervisor) = self.supervisor.take() {
             let _ = supervisor.join();

@@ -1,7 +1,7 @@
 //! A program that is its own executor, and how it knows that its own launcher started it.
 //!
-//! Arguments prove nothing, since they may be a stranger's. So they only name an inherited socket,
-//! the *voucher*. It holds a message that nothing but a launcher sends, and the kernel says which
+//! Arguments prove nothing, since anyone may have chosen them. So they only name an inherited socket,
+//! the *token*. It holds a message that nothing but a launcher sends, and the kernel says which
 //! process made it. That must be a process of this user, or of root, that runs this program.
 
 #![allow(unsafe_code, reason = "takes an inherited descriptor over, and serves a controller")]
@@ -24,7 +24,7 @@ use rustix::process::{Pid, geteuid, getppid};
 use crate::diagnostics;
 use crate::os::above_standard_streams;
 
-/// The first argument. The voucher's number follows, and then the executor's arguments.
+/// The first argument. The token's number follows, and then the executor's arguments.
 const AS_EXECUTOR: &str = "--jitport-executor";
 
 const MESSAGE: &[u8] = b"started by jitport's Launcher::this_program";
@@ -44,18 +44,17 @@ pub fn serve_if_spawned() {
     let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     let mut args = env::args_os().skip(1);
     let claim = args.next().filter(|first| first == AS_EXECUTOR);
-    let Some(voucher) = claim.and_then(|_| find_voucher(args.next()?.to_str()?.parse().ok()?))
-    else {
+    let Some(token) = claim.and_then(|_| find_token(args.next()?.to_str()?.parse().ok()?)) else {
         return CAN_SERVE.store(!is_privileged, Ordering::Relaxed);
     };
-    let status = match vouches(voucher) {
-        // Another program has imitated a launcher. In case that is a misjudgement, `main` may not
-        // launch in turn, or each process would start the next.
+    let status = match is_from_this_program(token) {
+        // Another program has imitated a launcher. `CAN_SERVE` stays unset: if this was a real
+        // launcher after all, each process would run `main` and start the next.
         Ok(false) => return,
         Ok(true) if !is_privileged => {
-            // SAFETY: our launcher made the voucher, and started this process for this alone.
+            // SAFETY: our launcher made the token, and started this process for this alone.
             unsafe {
-                drop(OwnedFd::from_raw_fd(voucher.as_raw_fd()));
+                drop(OwnedFd::from_raw_fd(token.as_raw_fd()));
                 crate::executor::main(args)
             }
         }
@@ -69,8 +68,8 @@ pub fn serve_if_spawned() {
     process::exit(i32::from(status != ExitCode::SUCCESS));
 }
 
-/// The descriptor `number`, if it looks like a voucher. It is left as it is.
-fn find_voucher(number: RawFd) -> Option<BorrowedFd<'static>> {
+/// The descriptor `number`, if it looks like a token. It is left as it is.
+fn find_token(number: RawFd) -> Option<BorrowedFd<'static>> {
     // SAFETY: a number that is not open only fails the checks.
     let socket =
         (number > libc::STDERR_FILENO).then(|| unsafe { BorrowedFd::borrow_raw(number) })?;
@@ -80,26 +79,30 @@ fn find_voucher(number: RawFd) -> Option<BorrowedFd<'static>> {
     (message[..len] == *MESSAGE).then_some(socket)
 }
 
-/// Whether a process that runs this program made the voucher, or why it cannot be served anyway.
-fn vouches(voucher: BorrowedFd<'_>) -> Result<bool, &'static str> {
+/// Whether a process that runs this program made the token. An error says why this process must
+/// refuse to serve, whoever made it.
+fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
     // SAFETY: it is made of integers, and the call is told its length. rustix's type cannot hold
     // the process id 0, which stands for a process in another namespace.
-    let (outcome, maker) = unsafe {
-        let (mut maker, mut len) = (mem::zeroed::<libc::ucred>(), size_of::<libc::ucred>() as _);
-        let (socket, value) = (voucher.as_raw_fd(), (&raw mut maker).cast());
-        (libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut len), maker)
+    let (outcome, creator) = unsafe {
+        let (mut creator, mut len) = (mem::zeroed::<libc::ucred>(), size_of::<libc::ucred>() as _);
+        let (socket, value) = (token.as_raw_fd(), (&raw mut creator).cast());
+        (
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut len),
+            creator,
+        )
     };
     // Root may have its executor run as someone else.
-    if outcome != 0 || ![geteuid().as_raw(), 0].contains(&maker.uid) {
+    if outcome != 0 || ![geteuid().as_raw(), 0].contains(&creator.uid) {
         return Err("its launcher belongs to another user");
     }
-    let runs_this_program = runs_this_program(maker.pid);
-    // Asked last, so that the answer above was about the maker and not a successor to its id.
-    if Pid::as_raw(getppid()) != maker.pid {
+    let runs_this_program = runs_this_program(creator.pid);
+    // If the creator is still our parent, then no other process had its id during the check above.
+    if Pid::as_raw(getppid()) != creator.pid {
         return Err("its launcher has gone");
     }
-    // The kernel hides the program of root, and of a process that may not be traced. Either could
-    // run any code as this user without our help.
+    // The kernel hides which program root runs, or a process that may not be traced. These are
+    // accepted, since either could run any code as this user without our help.
     Ok(runs_this_program.unwrap_or(true))
 }
 
@@ -124,21 +127,21 @@ pub(super) fn command() -> io::Result<(Command, Vec<OwnedFd>)> {
              and must not be setuid",
         ));
     }
-    let (sender, voucher) =
+    let (sender, token) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     send(sender, MESSAGE, SendFlags::NOSIGNAL)?;
-    let (voucher, program) = (above_standard_streams(voucher)?, program_behind_tool());
+    let (token, program) = (above_standard_streams(token)?, program_under_valgrind());
     let mut command = match &program {
         Some(program) => Command::new(format!("/proc/self/fd/{}", program.as_raw_fd())),
         None => Command::new(THIS_PROGRAM),
     };
     command.arg0(env::args_os().next().unwrap_or_default());
-    command.arg(AS_EXECUTOR).arg(voucher.as_raw_fd().to_string());
-    Ok((command, program.into_iter().chain([voucher]).collect()))
+    command.arg(AS_EXECUTOR).arg(token.as_raw_fd().to_string());
+    Ok((command, program.into_iter().chain([token]).collect()))
 }
 
 /// Under Valgrind, starting [`THIS_PROGRAM`] starts Valgrind, but opening it gives the program.
-fn program_behind_tool() -> Option<OwnedFd> {
+fn program_under_valgrind() -> Option<OwnedFd> {
     let opened = File::open(THIS_PROGRAM).ok()?;
     let differs = opened.metadata().ok()?.ino() != fs::metadata(THIS_PROGRAM).ok()?.ino();
     differs.then(|| above_standard_streams(opened.into()).ok())?

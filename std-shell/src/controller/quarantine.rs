@@ -1,8 +1,9 @@
 //! Keeping the addresses of released slabs from being used again soon, so that a stale one is an
 //! error and does not reach another function.
 //!
-//! jitport's executor does that itself for the slabs of its range. Any other slab stays reserved
-//! here for a while, and the controller refuses its addresses.
+//! jitport's executor does that itself for small slabs. Any other slab goes into this first-in,
+//! first-out queue, as freed memory does in AddressSanitizer. There it stays reserved in the
+//! executor, and the controller refuses its addresses.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
@@ -15,7 +16,7 @@ use crate::os::lock;
 /// The most memory that the slabs may hold. That is 4,096 slabs of one small page.
 const MAX_COST: usize = 16 << 20;
 
-/// An empty slab holds only address space, of which there is this many times as much.
+/// An empty slab holds only address space, which is plentiful, so its cost is divided by this.
 const EMPTY_DISCOUNT: usize = 256;
 
 /// Once the cost is over the limit, it is cut to this, so that one message releases many slabs.
@@ -24,8 +25,8 @@ const COST_AFTER_EVICTION: usize = MAX_COST - MAX_COST / 16;
 #[derive(Default)]
 pub(super) struct Quarantine {
     slabs: Mutex<Slabs>,
-    /// Spares the calls to jitport's executor the lock. Whoever has a stale address has also seen
-    /// its release, and so this store.
+    /// Lets calls skip the lock while nothing was ever added, as is usual with jitport's executor.
+    /// It can be relaxed: an address is stale only for a thread that is ordered after its release.
     was_used: AtomicBool,
 }
 

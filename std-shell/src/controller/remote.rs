@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitport_core::connection::llvm::names;
-use jitport_core::connection::sps::{self, Decode, DecodeError, Encode, Expected, SeqOf, Status};
-use jitport_core::connection::{CallError, Ending, Peer, Ticket};
+use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status, decode_exact};
+use jitport_core::connection::{CallError, Peer, Ticket};
+use jitport_core::internal::executor::names;
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
-use super::link::{Dismissal, Link, MAX_DESCRIPTION_LEN};
+use super::session::{HangupReason, MAX_DESCRIPTION_LEN, Session, explain_ending};
 use super::{ControllerError, MAX_FRAME_SIZE};
 use crate::Os;
 use crate::dispatch::Endpoint;
@@ -26,7 +26,9 @@ use crate::dispatch::Endpoint;
 /// also if the executor refuses the request, lacks the service, or answers with the wrong type.
 /// [`ControllerError`] tells which.
 #[derive(Clone)]
-pub struct Remote(pub(super) Arc<Endpoint<Link>>);
+pub struct Remote {
+    pub(super) endpoint: Arc<Endpoint<Session>>,
+}
 
 /// A call in flight. Dropping it leaves the call to run, and discards its result.
 #[derive(Debug)]
@@ -40,27 +42,27 @@ pub struct Pending<R> {
 impl Remote {
     /// The executor's target triple.
     pub fn triple(&self) -> &str {
-        &self.link().setup().triple
+        &self.session().setup().triple
     }
 
     /// The executor's page size. Segments start on multiples of it.
     pub fn page_size(&self) -> u64 {
-        self.link().setup().page_size
+        self.session().setup().page_size
     }
 
     /// The executor's process id, if this process spawned it.
     pub fn process_id(&self) -> Option<u32> {
-        self.link().child.as_ref().map(|child| child.id())
+        self.session().child.as_ref().map(|child| child.id())
     }
 
     /// An address that the executor published in its Setup, such as a service's function.
     pub fn symbol(&self, name: &str) -> Option<Addr> {
-        self.link().setup().symbols.get(name.as_bytes()).copied()
+        self.session().setup().symbols.get(name.as_bytes()).copied()
     }
 
     /// An entry of the executor's bootstrap map.
     pub fn value(&self, name: &str) -> Option<&[u8]> {
-        self.link().setup().values.get(name.as_bytes()).map(Vec::as_slice)
+        self.session().setup().values.get(name.as_bytes()).map(Vec::as_slice)
     }
 
     /// Calls a wrapper function or a service's function, and waits for its result.
@@ -73,7 +75,7 @@ impl Remote {
         args: impl Encode,
     ) -> Result<R, ControllerError> {
         self.check_not_released(function, 1)?;
-        Ok(decode_all(&self.call_for_bytes(function, args)?)?)
+        Ok(decode_exact(&self.call_for_bytes(function, args)?)?)
     }
 
     /// Starts a [`call`](Self::call). Any number may be in flight, and they may run in any order.
@@ -84,8 +86,8 @@ impl Remote {
     ) -> Result<Pending<R>, ControllerError> {
         self.check_not_released(function, 1)?;
         let args = encode_args(args)?;
-        let begin = |()| self.0.send(|connection| connection.begin_call(function, &args));
-        let ticket = self.0.check_process().and_then(begin);
+        let begin = |()| self.endpoint.send(|connection| connection.begin_call(function, &args));
+        let ticket = self.endpoint.check_process().and_then(begin);
         let ticket = Some(ticket.map_err(|error| self.explain(error))?);
         Ok(Pending { remote: self.clone(), ticket, result: PhantomData })
     }
@@ -93,13 +95,13 @@ impl Remote {
     /// Calls an `int (void)`.
     pub fn run(&self, function: Addr) -> Result<i32, ControllerError> {
         self.check_not_released(function, 1)?;
-        self.call(self.required(names::RUN_AS_VOID_FUNCTION.released)?, function)
+        self.call(self.require_symbol(names::RUN_AS_VOID_FUNCTION.released)?, function)
     }
 
     /// Calls an `int (int)`.
     pub fn run_int(&self, function: Addr, argument: i32) -> Result<i32, ControllerError> {
         self.check_not_released(function, 1)?;
-        self.call(self.required(names::RUN_AS_INT_FUNCTION.released)?, (function, argument))
+        self.call(self.require_symbol(names::RUN_AS_INT_FUNCTION.released)?, (function, argument))
     }
 
     /// Calls an `int (int argc, char **argv)`. `args` is all of `argv`, the program's name included.
@@ -110,16 +112,16 @@ impl Remote {
     ) -> Result<i32, ControllerError> {
         self.check_not_released(function, 1)?;
         let args = SeqOf(args.iter().map(AsRef::as_ref));
-        // It is an `int`, widened.
-        self.call(self.required(names::RUN_AS_MAIN.released)?, (function, args))
+        // The executor sends `main`'s `int` as 64 bits.
+        self.call(self.require_symbol(names::RUN_AS_MAIN.released)?, (function, args))
             .map(|status: i64| status as i32)
     }
 
     /// Fails as any operation would, if the executor is known to be gone. It sends nothing.
     pub fn check(&self) -> Result<(), ControllerError> {
         self.check_process()?;
-        let ending = self.0.update(|connection| connection.ending().cloned());
-        ending.map_or(Ok(()), |ending| Err(self.fate(&ending)))
+        let ending = self.endpoint.update(|connection| connection.ending().cloned());
+        ending.map_or(Ok(()), |ending| Err(explain_ending(&self.endpoint, &ending)))
     }
 
     /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
@@ -127,41 +129,38 @@ impl Remote {
     ///
     /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
     pub fn interrupt(&self) {
-        if self.0.check_process().is_err() {
+        if self.endpoint.check_process().is_err() {
             return;
         }
-        self.0.update(|connection| self.link().hang_up(connection, Dismissal::Interrupted));
-        if let Some(child) = &self.link().child {
+        self.endpoint
+            .update(|connection| self.session().hang_up(connection, HangupReason::Interrupted));
+        if let Some(child) = &self.session().child {
             child.end_within(Duration::ZERO);
         }
     }
 
-    pub(super) fn link(&self) -> &Link {
-        &self.0.handler
+    pub(super) fn session(&self) -> &Session {
+        &self.endpoint.handler
     }
 
-    /// Fails in the child of a `fork`, which must not take the link's locks.
+    /// Fails in the child of a `fork`, which must not take the session's locks.
     pub(super) fn check_process(&self) -> Result<(), ControllerError> {
-        self.0.check_process().map_err(|error| self.explain(error))
-    }
-
-    pub(super) fn fate(&self, ending: &Ending<Os>) -> ControllerError {
-        self.link().fate(ending, &*self.0.transport)
+        self.endpoint.check_process().map_err(|error| self.explain(error))
     }
 
     fn explain(&self, error: CallError<Os>) -> ControllerError {
         match error {
-            // The fate is the parent's to learn, under locks that the fork may have caught held.
-            CallError::Ended(ending) if self.0.check_process().is_err() => {
+            // A forked child must not reap the executor, or take locks that it may have inherited held.
+            CallError::Ended(ending) if self.endpoint.check_process().is_err() => {
                 ControllerError::Disconnected(ending.to_string())
             }
-            CallError::Ended(ending) => self.fate(&ending),
+            CallError::Ended(ending) => explain_ending(&self.endpoint, &ending),
             CallError::Platform(error) => error.into(),
             other => ControllerError::Failed(other.to_string()),
         }
     }
 
-    pub(super) fn required(&self, name: &'static str) -> Result<Addr, ControllerError> {
+    pub(super) fn require_symbol(&self, name: &'static str) -> Result<Addr, ControllerError> {
         self.symbol(name).ok_or(ControllerError::Unsupported(name))
     }
 
@@ -170,40 +169,36 @@ impl Remote {
         function: Addr,
         args: impl Encode,
     ) -> Result<Bytes<Os>, ControllerError> {
-        self.0.call(function, &encode_args(args)?).map_err(|error| self.explain(error))
+        self.endpoint.call(function, &encode_args(args)?).map_err(|error| self.explain(error))
     }
 
     /// Calls a function that returns an `Expected`.
-    pub(super) fn ask<T: for<'a> Decode<'a>>(
+    pub(super) fn call_for_expected<T: for<'a> Decode<'a>>(
         &self,
         name: &'static str,
         args: impl Encode,
     ) -> Result<T, ControllerError> {
-        decode_all::<Expected<T, Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
-            .0
-            .map_err(refusal)
+        decode_exact::<Expected<T, Escaped>>(
+            &self.call_for_bytes(self.require_symbol(name)?, args)?,
+        )?
+        .0
+        .map_err(refusal)
     }
 
     /// Calls a function that returns LLVM's `Error`.
-    pub(super) fn tell(
+    pub(super) fn call_for_status(
         &self,
         name: &'static str,
         args: impl Encode,
     ) -> Result<(), ControllerError> {
-        decode_all::<Status<Escaped>>(&self.call_for_bytes(self.required(name)?, args)?)?
+        decode_exact::<Status<Escaped>>(&self.call_for_bytes(self.require_symbol(name)?, args)?)?
             .0
             .map_err(refusal)
     }
 }
 
-/// Unlike [`sps::decode`], this refuses bytes after the value. They mean that the sender has
-/// another type in mind, so the value is wrong too.
-pub(super) fn decode_all<'a, T: Decode<'a>>(mut bytes: &'a [u8]) -> Result<T, DecodeError> {
-    let value = T::decode(&mut bytes)?;
-    bytes.is_empty().then_some(value).ok_or(DecodeError::Invalid("more than the type asked for"))
-}
-
-/// The connection would refuse what is too long as well, but only once it has been copied.
+/// Checks the length first. The connection would refuse arguments that are too long as well, but
+/// only after they had been copied.
 fn encode_args(args: impl Encode) -> Result<Bytes<Os>, ControllerError> {
     let mut len = 0usize;
     args.encode(&mut |part| len = len.saturating_add(part.len()));
@@ -235,15 +230,18 @@ impl fmt::Debug for Remote {
 impl<R: for<'a> Decode<'a>> Pending<R> {
     /// Waits for the result.
     pub fn wait(mut self) -> Result<R, ControllerError> {
-        let answer = self.remote.0.wait(self.ticket.take().expect("only dropping follows a wait"));
-        Ok(decode_all(&answer.map_err(|error| self.remote.explain(error))?)?)
+        let answer =
+            self.remote.endpoint.wait(self.ticket.take().expect("only dropping follows a wait"));
+        Ok(decode_exact(&answer.map_err(|error| self.remote.explain(error))?)?)
     }
 }
 
 impl<R> Drop for Pending<R> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket.take().filter(|_| self.remote.0.check_process().is_ok()) {
-            self.remote.0.update(|connection| connection.forget(ticket));
+        if let Some(ticket) =
+            self.ticket.take().filter(|_| self.remote.endpoint.check_process().is_ok())
+        {
+            self.remote.endpoint.update(|connection| connection.forget(ticket));
         }
     }
 }

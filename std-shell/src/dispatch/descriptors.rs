@@ -20,7 +20,8 @@ use crate::Os;
 use crate::deadline::Deadline;
 use crate::os::{Descriptor, Waker, generation};
 
-/// About as long as falling asleep and being woken takes. The next message is often nearer.
+/// How long a reader spins before it sleeps. Sleeping and being woken takes about as long, and the
+/// next message often comes sooner.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// Yielding lets a peer on the same CPU run, but delays the next try.
@@ -35,7 +36,7 @@ const LAST_WRITES: Duration = Duration::from_secs(1);
 const FIRST_RECHECK: Secs = 2;
 const LAST_RECHECK: Secs = 64;
 
-/// The most that an unprivileged process may ask for by default.
+/// The capacity asked for an input pipe: the most that an unprivileged process gets by default.
 const PIPE_LEN: usize = 1 << 20;
 
 /// A [`Transport`] over file descriptors, blocking or not. Their flags are left as they are.
@@ -50,7 +51,7 @@ pub struct Descriptors {
     /// Holds one byte until a process claims the transport by taking it. After that it becomes
     /// readable only through an interrupt, or when the program closes it.
     waker: Waker,
-    waker_number: Number,
+    waker_number: LastNumber,
     /// The [`generation`] of the process that took the byte, or `None` if another process did.
     owner: OnceLock<Option<u32>>,
     is_interrupted: AtomicBool,
@@ -85,7 +86,7 @@ impl Descriptors {
         let waker = Waker::new()?;
         waker.wake();
         Ok(Self {
-            waker_number: Number::of(waker.receiver()?),
+            waker_number: LastNumber::of(waker.receiver()?),
             input,
             output,
             waker,
@@ -103,7 +104,7 @@ impl Descriptors {
         if owner.is_none() {
             let receiver = self.waker.receiver()?;
             let take_byte = || matches!(recv(receiver, &mut [0], RecvFlags::DONTWAIT), Ok((1, _)));
-            // Holds forks off, so that no child inherits the cell half set.
+            // A `fork` waits for this, so that no child inherits the cell half set.
             owner =
                 Some(Os.enter(|_| self.owner.get_or_init(|| take_byte().then_some(this_process))));
         }
@@ -113,14 +114,15 @@ impl Descriptors {
         Err(io::Error::other("the descriptors belong to the process on the other side of a fork"))
     }
 
-    /// `file` once it is ready, or `None` after an interrupt.
+    /// Waits until `file` is ready and returns it, or `None` after an interrupt.
     ///
-    /// Polling someone else's file does no harm, so the checks come only after the wait.
+    /// Polling a number that now belongs to the program does no harm, so the descriptors are checked
+    /// only after the wait.
     fn sleep<'a>(&self, file: &'a Polled, events: PollFlags) -> io::Result<Option<BorrowedFd<'a>>> {
         let mut recheck = FIRST_RECHECK;
         // The flag guards no other data, and the waker wakes a thread that has missed it.
         while !self.is_interrupted.load(Relaxed) {
-            let (polled, waker) = (file.number.last(), self.waker_number.last());
+            let (polled, waker) = (file.number.get(), self.waker_number.get());
             let mut both = [PollFd::new(&polled, events), PollFd::new(&waker, PollFlags::IN)];
             match poll(&mut both, Some(&Timespec { tv_sec: recheck, tv_nsec: 0 })) {
                 Ok(0) => recheck = LAST_RECHECK.min(2 * recheck),
@@ -129,7 +131,7 @@ impl Descriptors {
             }
             let checked = file.get()?;
             if !both[1].revents().is_empty() || !is_ready(&both[0]) {
-                self.waker_number.note(self.waker.receiver()?);
+                self.waker_number.set(self.waker.receiver()?);
             } else if checked.as_raw_fd() == polled.as_raw_fd() {
                 return Ok(Some(checked));
             }
@@ -190,7 +192,7 @@ impl Transport for Descriptors {
 
     fn interrupt(&self) {
         if self.claim().is_ok() && !self.is_interrupted.swap(true, Relaxed) {
-            // Unlike a byte, this leaves nothing for another process to claim the transport with.
+            // Sending a byte would wake the reader too, but another process could take it as a claim.
             let _ = self.waker.receiver().map(|receiver| shutdown(receiver, Shutdown::Read));
         }
     }
@@ -204,7 +206,7 @@ impl Transport for Descriptors {
 #[derive(Debug)]
 struct Polled {
     descriptor: Descriptor,
-    number: Number,
+    number: LastNumber,
     io: NonBlocking,
 }
 
@@ -212,30 +214,30 @@ impl Polled {
     fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
         let descriptor = Descriptor::new(file)?;
         let file = descriptor.get()?;
-        Ok(Self { number: Number::of(file), io: NonBlocking::new(file)?, descriptor })
+        Ok(Self { number: LastNumber::of(file), io: NonBlocking::new(file)?, descriptor })
     }
 
     fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        self.descriptor.get().inspect(|&file| self.number.note(file))
+        self.descriptor.get().inspect(|&file| self.number.set(file))
     }
 }
 
 /// The number that a descriptor had at its last check. An executor that recovers a lost descriptor
 /// may get it under another.
 #[derive(Debug)]
-struct Number(AtomicI32);
+struct LastNumber(AtomicI32);
 
-impl Number {
+impl LastNumber {
     fn of(file: BorrowedFd<'_>) -> Self {
         Self(file.as_raw_fd().into())
     }
 
-    fn note(&self, file: BorrowedFd<'_>) {
+    fn set(&self, file: BorrowedFd<'_>) {
         self.0.store(file.as_raw_fd(), Relaxed);
     }
 
     #[allow(unsafe_code, reason = "the number may no longer be ours")]
-    fn last(&self) -> BorrowedFd<'_> {
+    fn get(&self) -> BorrowedFd<'_> {
         // SAFETY: it is only polled, which is harmless for any number.
         unsafe { BorrowedFd::borrow_raw(self.0.load(Relaxed)) }
     }

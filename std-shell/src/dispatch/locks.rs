@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::Os;
 
 pub(super) struct MutexGuard<'a, T> {
-    /// It is dropped first, while the lock is still held.
+    /// Tells the sanitizer of the unlock. It is dropped first, while the lock is still held.
     unlocking: Unlocking<'a, T>,
     guard: sync::MutexGuard<'a, T>,
 }

@@ -1,4 +1,4 @@
-//! The threaded dispatcher, which executor and controller share, and the transports under it.
+//! The leader/follower dispatcher that executor and controller share, and the transports under it.
 
 mod descriptors;
 mod endpoint;
@@ -12,3 +12,7 @@ pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
 pub(crate) use threads::{BETWEEN_JOBS, spawn};
+
+/// The argument after a channel of one Unix socket that asks the executor for a ring in its place.
+/// LLVM's executor ignores it.
+pub(crate) const RING_ARGUMENT: &str = "ring";

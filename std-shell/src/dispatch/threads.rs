@@ -1,4 +1,4 @@
-//! The threads that run calls, and the locks between them. The loom models replace this file.
+//! The pool of worker threads, which grows on demand. The loom models replace this file.
 //!
 //! Workers are shared by all connections, and block signals except while they run calls. One that
 //! has run JIT'd code never exits: that code leaves thread-local destructors on it, which would run
@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::Os;
 use crate::deadline::Deadline;
-pub(super) use crate::os::generation as forks;
+pub(super) use crate::os::generation;
 pub(super) use crate::signals::Mask;
 use crate::signals::with_signals_blocked;
 
@@ -37,20 +37,21 @@ thread_local! {
 
 /// Where an idle worker waits for its next job.
 #[derive(Default)]
-struct Inbox {
+struct JobSlot {
     job: Mutex<Option<Job>>,
     filled: Condvar,
 }
 
-/// The idle workers, the warmest last, and the value of [`forks`] in the process that has them.
-static IDLE: Mutex<(VecDeque<Arc<Inbox>>, u32)> = Mutex::new((VecDeque::new(), 0));
+/// The idle workers, and the [`generation`] of the process that has them. The last to go idle is
+/// the first to get a job, since its stack is most likely to be in the cache.
+static IDLE: Mutex<(VecDeque<Arc<JobSlot>>, u32)> = Mutex::new((VecDeque::new(), 0));
 
-/// Holds forks off meanwhile, so that no child inherits the lock.
-fn with_idle<R>(change: impl FnOnce(&mut VecDeque<Arc<Inbox>>) -> R) -> R {
-    let forks = forks();
+/// A `fork` waits until this returns, so that no child inherits the lock while it is held.
+fn with_idle<R>(change: impl FnOnce(&mut VecDeque<Arc<JobSlot>>) -> R) -> R {
+    let this_process = generation();
     Os.enter(|_| {
-        let (workers, generation) = &mut *lock(&IDLE);
-        if mem::replace(generation, forks) != forks {
+        let (workers, owner) = &mut *lock(&IDLE);
+        if mem::replace(owner, this_process) != this_process {
             workers.clear();
         }
         change(workers)
@@ -59,14 +60,14 @@ fn with_idle<R>(change: impl FnOnce(&mut VecDeque<Arc<Inbox>>) -> R) -> R {
 
 /// Runs `job` on an idle worker, or on a new one.
 pub(super) fn run_on_worker(job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    if let Some(inbox) = with_idle(VecDeque::pop_back) {
-        *lock(&inbox.job) = Some(Box::new(job));
-        inbox.filled.notify_one();
+    if let Some(job_slot) = with_idle(VecDeque::pop_back) {
+        *lock(&job_slot.job) = Some(Box::new(job));
+        job_slot.filled.notify_one();
         return Ok(());
     }
     let start = || spawn(c"jitport-worker", stack_len(), || work(Box::new(job)));
     check_room(stack_len()).and_then(|()| start()).map_err(|error| {
-        // No room for a stack has the same code as too many threads.
+        // `pthread_create` gives the same error for a lack of memory as for too many threads.
         match crate::os::memory_limit(true) {
             Some(limit) => io::Error::new(error.kind(), format!("{error}, probably {limit}")),
             None => error,
@@ -82,7 +83,8 @@ pub(super) fn prepare_for_code(mask: &Mask) {
     }
 }
 
-/// A stack that only just fits the address space would make the next `malloc` abort the process.
+/// Under an address-space limit, fails unless a stack fits with room to spare. If it only just fit,
+/// the next `malloc` would fail and abort the process.
 fn check_room(stack_len: usize) -> io::Result<()> {
     const ROOM: usize = 1 << 20;
     if getrlimit(Resource::As).current.is_none() {
@@ -105,14 +107,14 @@ pub(crate) fn spawn(
     stack_len: usize,
     job: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
-    extern "C" fn start(errand: *mut c_void) -> *mut c_void {
+    extern "C" fn start(argument: *mut c_void) -> *mut c_void {
         // SAFETY: this is the box made below, and the thread's alone.
-        let (name, job) = *unsafe { Box::from_raw(errand.cast::<(&CStr, Job)>()) };
+        let (name, job) = *unsafe { Box::from_raw(argument.cast::<(&CStr, Job)>()) };
         let _ = rustix::thread::set_name(name);
         job();
         ptr::null_mut()
     }
-    let errand = Box::into_raw(Box::<(&CStr, Job)>::new((name, Box::new(job))));
+    let argument = Box::into_raw(Box::<(&CStr, Job)>::new((name, Box::new(job))));
     // SAFETY: the attributes are initialised before use. Without a thread, the box is still ours.
     unsafe {
         let (mut attributes, mut thread) = mem::zeroed();
@@ -120,11 +122,11 @@ pub(crate) fn spawn(
         libc::pthread_attr_setstacksize(&raw mut attributes, stack_len);
         libc::pthread_attr_setdetachstate(&raw mut attributes, libc::PTHREAD_CREATE_DETACHED);
         let error = with_signals_blocked(|| {
-            libc::pthread_create(&raw mut thread, &raw const attributes, start, errand.cast())
+            libc::pthread_create(&raw mut thread, &raw const attributes, start, argument.cast())
         });
         libc::pthread_attr_destroy(&raw mut attributes);
         if error != 0 {
-            drop(Box::from_raw(errand));
+            drop(Box::from_raw(argument));
             return Err(io::Error::from_raw_os_error(error));
         }
     }
@@ -132,7 +134,7 @@ pub(crate) fn spawn(
 }
 
 fn work(first: Job) {
-    let (inbox, mut next) = (Arc::new(Inbox::default()), Some(first));
+    let (job_slot, mut next) = (Arc::new(JobSlot::default()), Some(first));
     while let Some(job) = next {
         job();
         match BETWEEN_JOBS.get() {
@@ -140,27 +142,27 @@ fn work(first: Job) {
             None if HAS_RUN_CODE.get() => _ = Mask::block_all(),
             None => {}
         }
-        next = wait_for_job(&inbox);
+        next = wait_for_job(&job_slot);
     }
 }
 
 /// Returns `None` if the worker should exit.
-fn wait_for_job(inbox: &Arc<Inbox>) -> Option<Job> {
-    with_idle(|workers| workers.push_back(Arc::clone(inbox)));
+fn wait_for_job(job_slot: &Arc<JobSlot>) -> Option<Job> {
+    with_idle(|workers| workers.push_back(Arc::clone(job_slot)));
     if !HAS_RUN_CODE.get() {
         let leave = |workers: &mut VecDeque<_>| {
-            workers.remove(workers.iter().position(|it| Arc::ptr_eq(it, inbox))?)
+            workers.remove(workers.iter().position(|it| Arc::ptr_eq(it, job_slot))?)
         };
-        let job = inbox.take(Deadline::after(IDLE_TIME));
+        let job = job_slot.take(Deadline::after(IDLE_TIME));
         // A worker that is no longer listed has been picked, and its job is on the way.
         if job.is_some() || with_idle(leave).is_some() {
             return job;
         }
     }
-    inbox.take(Deadline::after(Duration::MAX))
+    job_slot.take(Deadline::after(Duration::MAX))
 }
 
-impl Inbox {
+impl JobSlot {
     fn take(&self, deadline: Deadline) -> Option<Job> {
         let mut slot = lock(&self.job);
         while slot.is_none() && deadline.remaining() != Some(Duration::ZERO) {
@@ -170,13 +172,13 @@ impl Inbox {
     }
 }
 
-/// What the main thread may use, and room for the frames and thread-locals below a call.
+/// A worker's stack: as much as the main thread may use, and room for our frames and thread-locals.
 fn stack_len() -> usize {
     const USUAL: u64 = 8 << 20;
     const FOR_UNLIMITED: u64 = 256 << 20;
-    const OUR_SHARE: u64 = 128 << 10;
+    const OVERHEAD: u64 = 128 << 10;
     let main = getrlimit(Resource::Stack).current.unwrap_or(FOR_UNLIMITED);
-    usize::try_from(main.max(USUAL).saturating_add(OUR_SHARE)).unwrap_or(usize::MAX)
+    usize::try_from(main.max(USUAL).saturating_add(OVERHEAD)).unwrap_or(usize::MAX)
 }
 
 #[cfg(test)]

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitport_core::Text;
-use jitport_core::connection::llvm::Launch;
 use jitport_core::connection::{
     Connection, IncomingCall, Limits, Outcome, PublishError, Reply, ReplyError, Services, sps,
 };
+use jitport_core::internal::executor::Launch;
 use jitport_core::platform::PlatformError;
 
 pub use process::{main, main_with};

@@ -107,16 +107,16 @@ fn copy_of_this_program(workshop: &Workshop) -> Result<Command, Missing> {
 fn a_launchers_message_counts_only_from_this_program() -> Outcome {
     let workshop = Workshop::new();
     let other_program = copy_of_this_program(&workshop)?;
-    let (sender, voucher) =
+    let (sender, token) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
     send(sender, b"started by jitport's Launcher::this_program", SendFlags::empty()).unwrap();
     let args = format!("{AS_EXECUTOR} 100 --version");
-    assert_main_runs(other_program, &args, &voucher, vec![100]);
+    assert_main_runs(other_program, &args, &token, vec![100]);
 
     // The imitation was exact, since this program accepts it.
-    let (mut this, voucher) = (emulator::this_program(), voucher.as_raw_fd());
+    let (mut this, token) = (emulator::this_program(), token.as_raw_fd());
     // SAFETY: the closure only makes a system call.
-    unsafe { this.args(args.split(' ')).pre_exec(move || Ok(_ = libc::dup2(voucher, 100))) };
+    unsafe { this.args(args.split(' ')).pre_exec(move || Ok(_ = libc::dup2(token, 100))) };
     assert!(run(&mut this).stdout.starts_with("jitport-executor "));
     Ok(())
 }

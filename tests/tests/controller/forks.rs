@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use jitport::connection::llvm::names;
 use jitport::controller::ControllerError;
+use jitport_core::internal::executor::names;
 use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
 

@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use jitport::connection::llvm::names;
 use jitport::connection::sps::Encode;
 use jitport::controller::{Controller, ControllerError, Options};
 use jitport::{Addr, Descriptors, Span};
+use jitport_core::internal::executor::names;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::sanitizer;
 use jitport_tests::tests;

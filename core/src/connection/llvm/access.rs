@@ -39,7 +39,8 @@ impl<P: Platform> Service<P> for MemoryAccess {
     }
 }
 
-/// The lengths of an integer. They are not a type's, so that one copy of the code serves all.
+/// The lengths of an integer in bytes. They are values and not a type parameter, so that one copy
+/// of the code serves every width.
 #[derive(Clone, Copy)]
 struct Word {
     in_memory: usize,
@@ -93,7 +94,7 @@ impl Word {
     /// The word at `addr` is the caller's to write.
     unsafe fn store(self, addr: Addr, value: u64) {
         /// An aligned word takes an atomic store, since other threads may be jumping through it.
-        /// Those that race to a lazy function also each have its pointer written.
+        /// And threads that race to call a lazy function each make the controller write its pointer.
         macro_rules! store {
             ($atomic:ty, $word:expr) => {
                 match addr.as_ptr::<$atomic>() {

@@ -8,9 +8,9 @@
 pub(crate) mod access;
 mod bare;
 pub(crate) mod dylib;
+pub(crate) mod launch;
 mod memory;
-#[doc(hidden)] // For the `jitport` crate. The lists grow with LLVM.
-pub mod names;
+pub(crate) mod names;
 mod request;
 pub(crate) mod run;
 pub(crate) mod slabs;
@@ -18,6 +18,7 @@ pub(crate) mod slabs;
 use access::MemoryAccess;
 pub use bare::bare_services;
 use dylib::{DylibManager, Loader};
+use launch::Launch;
 use memory::MemoryManager;
 use run::FunctionRunner;
 use slabs::WrapperSlabs;
@@ -52,44 +53,4 @@ fn publish_methods<S: Service<P>, P: Platform>(
     methods.iter().try_for_each(|&(names, method)| {
         names.iter().try_for_each(|name| publisher.function(name, method))
     })
-}
-
-/// How the executor was started, which is half of the evidence for the controller's version.
-#[doc(hidden)] // For the `jitport` crate's command line.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Launch {
-    /// In a way that released LLVMs use.
-    #[default]
-    Released,
-    /// With the syntax of LLVM's development line. If the controller then uses a name of that line
-    /// too, it is taken to read out-of-band errors and to end with a Hangup.
-    Development,
-}
-
-impl Launch {
-    /// Publishes each function under its released name and under that of the development line.
-    fn publish<S: Service<P>, P: Platform>(
-        self,
-        publisher: &mut Publisher<'_, S, P>,
-        functions: &[(names::Renamed, Function<P>)],
-    ) -> Result<(), PublishError<P>> {
-        functions.iter().try_for_each(|&(name, function)| {
-            Self::Released.publish_one(publisher, name.released, function)?;
-            self.publish_one(publisher, name.development, function)
-        })
-    }
-
-    fn publish_one<S: Service<P>, P: Platform>(
-        self,
-        publisher: &mut Publisher<'_, S, P>,
-        name: &str,
-        function: Function<P>,
-    ) -> Result<(), PublishError<P>> {
-        publisher.function(name, move |_, call| {
-            if self == Self::Development {
-                call.controller().expect_explicit();
-            }
-            function(call)
-        })
-    }
 }

@@ -1,4 +1,4 @@
-//! A slab map behind calls.
+//! Decoding calls into the requests of a slab map, and encoding its answers.
 
 use core::ops::Deref;
 
@@ -15,12 +15,12 @@ use crate::{Errors, Text};
 /// Each method answers a call whose first argument is the service's instance.
 pub struct WrapperSlabs<P: Platform, M: Pages = P>(Slabs<P, M>);
 
-/// Hears of each region that a call asks for.
+/// Is told of each region that a call asks for.
 pub trait LoadObserver<P: Platform> {
     /// A region of these segments is about to be initialized.
     fn will_load(&self, _call: &Call<'_, P>, _segments: &[Segment<'_>]) {}
 
-    /// It has been, and has this key.
+    /// The region has been initialized, and has this key.
     fn loaded(&self, _key: Addr, _segments: &[Segment<'_>]) {}
 }
 
@@ -89,7 +89,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         }
         let outcome = self.load(&call, &segments, &actions, observer).map(drop);
         if outcome.is_err() {
-            // The first failure is the one to tell of, and may be that there is no such slab.
+            // The first failure is the one to report, and may be that there is no such slab.
             let base = segments.iter().map(|segment| segment.span.start()).min();
             let _ = self.0.release(call.router, base.as_slice());
         }

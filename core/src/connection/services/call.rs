@@ -1,4 +1,4 @@
-//! One call, as a service sees it, and its way from an address to a function.
+//! One call as a service sees it, and the routing from a called address to a function.
 
 use core::fmt::{self, Display};
 
@@ -22,8 +22,8 @@ pub trait Peer<P: Platform> {
     /// If the peer answers with an out-of-band error, or the call is not sent or never answered.
     fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<P>, CallError<P>>;
 
-    /// Passes on to `Connection::expect_explicit_peer`.
-    #[doc(hidden)] // Only the executor of the `jitport` crate's own process learns this of a peer.
+    /// Calls [`expect_explicit_peer`](crate::connection::Connection::expect_explicit_peer) on the
+    /// connection. A dispatcher that offers the [extension](crate::connection::extension) needs it.
     fn expect_explicit(&self) {}
 }
 

@@ -99,7 +99,7 @@ impl<P: Platform> Services<P> {
         self.table.add_value(name, value)
     }
 
-    /// Sets who hears of failed calls. Released LLVMs cannot receive the text.
+    /// Sets the function that is told of failed calls. Released LLVMs cannot receive the text.
     ///
     /// # Errors
     ///
@@ -161,7 +161,7 @@ impl<P: Platform> Services<P> {
     pub unsafe fn call(&self, function: Addr, args: &[u8], peer: &dyn Peer<P>) -> Reply<P> {
         let reply = Router { table: &self.table, peer }.call(function, args);
         reply.inspect_err(|failure| match (failure, self.name_of(function)) {
-            // It ends the connection or reaches the controller, and either tells of it.
+            // This either reaches the controller or becomes the ending, so it is reported already.
             (ReplyError::OfVoidFunction(_), _) => {}
             (_, Some(name)) => self.report(&format_args!("a call of {name} failed: {failure}")),
             (_, None) => self.report(&format_args!("a call of {function} failed: {failure}")),

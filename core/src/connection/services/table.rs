@@ -1,4 +1,4 @@
-//! The names that an executor publishes, and what stands behind them.
+//! The names that an executor publishes, and the functions and values that they name.
 
 use super::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
 use crate::collections::{Boxed, List, Node, Tree};

@@ -46,8 +46,7 @@ pub trait Encode {
     /// same bytes each time.
     fn encode(&self, put: &mut impl FnMut(&[u8]));
 
-    /// Encodes `items` one after another. Bytes do better than one call each.
-    #[doc(hidden)]
+    /// Encodes `items` one after another. `u8` overrides it, to pass a whole slice at once.
     fn encode_items(items: &[Self], put: &mut impl FnMut(&[u8]))
     where
         Self: Sized,
@@ -113,8 +112,8 @@ pub fn encode<P: Platform>(
     Ok(bytes)
 }
 
-/// [`Encode`] as a trait object. The code around an encoding is then not repeated for every type,
-/// which a board has no room for.
+/// [`Encode`] as a trait object. With it, the code that calls an encoder is compiled once and not
+/// for every type, which keeps a board's image small.
 pub(crate) trait AnyEncode {
     fn encode_to(&self, put: &mut dyn FnMut(&[u8]));
 }

@@ -1,7 +1,11 @@
 //! One reservation, shared out among small slabs so that they stay within reach of each other.
 //!
-//! A released slab's addresses wait in a quarantine, so that a stale one faults and does not reach
-//! another slab's code. It has two generations: when the newer is full, the older becomes free.
+//! It is a best-fit allocator that coalesces free extents, with one tree by address and one by length.
+//! The records lie outside the range, since its free pages are not accessible.
+//!
+//! A released slab's addresses first wait in a quarantine, so that a stale one faults and does not
+//! reach another slab's code. A queue would need a record for each slab. Two generations let
+//! neighbours coalesce meanwhile: when the newer is full, the older becomes free.
 
 use core::mem;
 
@@ -11,32 +15,32 @@ use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 /// A slab is small if the range could hold this many of its size.
 const SMALL_SLABS: usize = 8;
 
-/// A generation is full when it has this share of the range, or this many separate parts. Each
-/// part may keep the kernel from joining the mappings on either side, and mappings are limited.
+/// A generation is full when it has this share of the range, or this many extents. Each may
+/// keep the kernel from merging the mappings on either side, and a process may have only so many.
 const GENERATIONS_IN_RANGE: usize = 4;
-const GENERATION_PARTS: usize = 2048;
+const GENERATION_EXTENTS: usize = 2048;
 
 pub(super) fn is_small(len: usize, range_len: usize) -> bool {
     len <= range_len / SMALL_SLABS
 }
 
-/// The range and its gaps. The best-fitting gap is used, and freed neighbours join.
+/// The range, and its unused extents: those that are free, and the two generations in quarantine.
 pub(super) struct Range<P: Platform> {
     span: Span,
-    free: Gaps<P>,
-    older: Gaps<P>,
-    newer: Gaps<P>,
+    free: Extents<P>,
+    older: Extents<P>,
+    newer: Extents<P>,
 }
 
-struct Gaps<P: Platform> {
+struct Extents<P: Platform> {
     by_start: Tree<Addr, Span, P>,
     by_len: Tree<(usize, Addr), (), P>,
     count: usize,
     total_len: usize,
 }
 
-/// A part of the range. It carries the records of the gap that it will leave, so that giving it
-/// back cannot fail.
+/// A part of the range. It carries the tree nodes that it will need as a free extent, so that
+/// giving it back cannot fail.
 pub(super) struct Lease<P: Platform> {
     span: Span,
     by_start: Node<Addr, Span, P>,
@@ -73,7 +77,8 @@ impl<P: Platform> Range<P> {
                 Err(_) => page_count /= 2,
             }
         };
-        let mut range = Self { span, free: Gaps::new(), older: Gaps::new(), newer: Gaps::new() };
+        let mut range =
+            Self { span, free: Extents::new(), older: Extents::new(), newer: Extents::new() };
         range.free.insert(Lease { span, ..lease });
         Ok(range)
     }
@@ -86,64 +91,64 @@ impl<P: Platform> Range<P> {
         self.free.total_len + self.older.total_len + self.newer.total_len == self.span.len()
     }
 
-    /// Takes `len` bytes, if some gap holds them.
+    /// Takes `len` bytes, if some extent holds them.
     pub(super) fn take(
         &mut self,
         platform: &P,
         len: usize,
     ) -> Result<Option<Lease<P>>, PlatformError> {
         let spare = Lease::empty(platform)?;
-        while self.free.best_for(len).is_none() && self.older.count + self.newer.count > 0 {
+        while self.free.best_fit(len).is_none() && self.older.count + self.newer.count > 0 {
             self.end_generation();
         }
-        Ok(self.free.best_for(len).and_then(|start| self.free.remove(start)).map(|gap| {
+        Ok(self.free.best_fit(len).and_then(|start| self.free.remove(start)).map(|extent| {
             // Address space is handed out downwards, so the top is nearest to the C library.
-            let (rest, taken) = gap.span.split_at(gap.span.len() - len);
+            let (rest, taken) = extent.span.split_at(extent.span.len() - len);
             if !rest.is_empty() {
                 self.free.insert(Lease { span: rest, ..spare });
             }
-            Lease { span: taken, ..gap }
+            Lease { span: taken, ..extent }
         }))
     }
 
     pub(super) fn give_back(&mut self, lease: Lease<P>) {
         if self.newer.total_len >= self.span.len() / GENERATIONS_IN_RANGE
-            || self.newer.count >= GENERATION_PARTS
+            || self.newer.count >= GENERATION_EXTENTS
         {
             self.end_generation();
         }
-        self.newer.join(lease);
+        self.newer.coalesce(lease);
     }
 
     fn end_generation(&mut self) {
         while let Some((start, _)) = self.older.by_start.at_or_above(Addr::NULL)
-            && let Some(gap) = self.older.remove(start)
+            && let Some(extent) = self.older.remove(start)
         {
-            self.free.join(gap);
+            self.free.coalesce(extent);
         }
         mem::swap(&mut self.older, &mut self.newer);
     }
 }
 
-impl<P: Platform> Gaps<P> {
+impl<P: Platform> Extents<P> {
     const fn new() -> Self {
         Self { by_start: Tree::new(), by_len: Tree::new(), count: 0, total_len: 0 }
     }
 
-    /// The start of the shortest gap that holds `len` bytes.
-    fn best_for(&self, len: usize) -> Option<Addr> {
+    /// The start of the shortest extent that holds `len` bytes.
+    fn best_fit(&self, len: usize) -> Option<Addr> {
         self.by_len.at_or_above((len, Addr::NULL)).map(|((_, start), ())| start)
     }
 
-    /// Adds a gap, and joins it with its neighbours.
-    fn join(&mut self, lease: Lease<P>) {
+    /// Adds an extent, and merges it with its neighbours.
+    fn coalesce(&mut self, lease: Lease<P>) {
         let (start, end) = (lease.span.start(), lease.span.end());
-        let below = self.by_start.at_or_below(start).filter(|(_, gap)| gap.end() == start);
+        let below = self.by_start.at_or_below(start).filter(|(_, extent)| extent.end() == start);
         let below = below.map(|(start, _)| start).and_then(|start| self.remove(start));
         let above = self.remove(end);
         let joined = Span::between(
-            below.map_or(start, |gap| gap.span.start()),
-            above.map_or(end, |gap| gap.span.end()),
+            below.map_or(start, |extent| extent.span.start()),
+            above.map_or(end, |extent| extent.span.end()),
         );
         self.insert(Lease { span: joined.expect("neighbours are in order"), ..lease });
     }
@@ -165,7 +170,8 @@ impl<P: Platform> Gaps<P> {
     }
 }
 
-/// Under an address-space limit, stacks and the C library's heap need room too.
+/// Reserves `len` bytes only if twice as many are available. Under an address-space limit, stacks
+/// and the C library's heap need room too.
 fn reserve_leaving_as_much(pages: &impl Pages, len: usize) -> Result<Span, PlatformError> {
     let probe = pages.reserve(len.checked_mul(2).ok_or(PlatformError::TOO_LARGE)?)?;
     // SAFETY: the reservation is new, and unused.

@@ -6,7 +6,7 @@ use jitport_cranelift::cranelift_codegen::ir::Function;
 
 use super::program::Program;
 use super::source::{Source, check_characters, split_comment};
-use super::{Mistake, guarded, values};
+use super::{FileError, catch_panic, values};
 
 pub(super) struct Command<'a> {
     pub(super) line: usize,
@@ -14,7 +14,7 @@ pub(super) struct Command<'a> {
     index: usize,
     function: &'a Function,
     args: Vec<DataValue>,
-    /// Whether the results are to be these values, or to differ. To print, there are none.
+    /// Whether the results must equal or differ from these values. `None` for `; print:`.
     expected: Option<(bool, Vec<DataValue>)>,
 }
 
@@ -22,12 +22,12 @@ pub(super) struct Command<'a> {
 pub(super) fn all<'a>(
     source: &Source,
     file: &'a TestFile<'_>,
-) -> Result<Vec<Command<'a>>, Mistake> {
+) -> Result<Vec<Command<'a>>, FileError> {
     let command = |(line, comment): (usize, &String)| {
         let (verb, rest) = split_verb(comment)?;
         let begun = file.functions.partition_point(|(_, it)| it.location.line_number <= line);
         let command = Command::parse(file, begun.saturating_sub(1), line, verb, rest);
-        Some(command.map_err(|fault| Mistake::at(line, fault)))
+        Some(command.map_err(|fault| FileError::at(line, fault)))
     };
     (1..).zip(&source.comments).filter_map(command).collect()
 }
@@ -75,17 +75,17 @@ impl<'a> Command<'a> {
         };
         let function = &file.functions[index].0;
         let text = if rest.is_empty() { verb.into() } else { format!("{verb}: {call}") };
-        let parse = |text| guarded(|| parse_run_command(text, &function.signature));
-        // The reader stops at the end of a command, whatever follows.
+        let parse = |text| catch_panic(|| parse_run_command(text, &function.signature));
+        // The reader ignores text after a command. There is some if it parses without its last token.
         let (front, last) = split_last_token(&text);
         if let Ok(Some(_)) = parse(front)? {
             return Err(format!("the command ends before `{last}`"));
         }
         let parsed = parse(&text)?;
-        let misfit = |error: cranelift_reader::ParseError| {
+        let mismatch = |error: cranelift_reader::ParseError| {
             format!("{}, in a command for `{}{}`", error.message, function.name, function.signature)
         };
-        let (invocation, expected) = match parsed.map_err(misfit)?.ok_or("this is no command")? {
+        let (invocation, expected) = match parsed.map_err(mismatch)?.ok_or("this is no command")? {
             RunCommand::Print(invocation) => (invocation, None),
             // A bare `; run` asks for anything but zero. The reader gives that zero only 8 bits.
             RunCommand::Run(invocation, ..) if rest.is_empty() => {
@@ -99,8 +99,8 @@ impl<'a> Command<'a> {
         Ok(Self { line, index, function, args: invocation.args, expected })
     }
 
-    /// What to print, as an error if the line has failed.
-    pub(super) fn carry_out(&self, program: &Program) -> Result<String, String> {
+    /// Makes the call and returns the line to print, as an `Err` if the command failed.
+    pub(super) fn run(&self, program: &Program) -> Result<String, String> {
         let Function { name, stencil, .. } = self.function;
         let call = format!("{name}({})", values::list(&self.args, &stencil.signature.params));
         let results =

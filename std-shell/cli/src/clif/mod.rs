@@ -1,4 +1,4 @@
-//! `jitport run FILE.clif`: compiles Cranelift IR, and carries out its `; run:` and `; print:`
+//! `jitport run FILE.clif`: compiles Cranelift IR, and runs its `; run:` and `; print:`
 //! lines in an isolated executor.
 
 mod command;
@@ -24,12 +24,12 @@ use source::Source;
 use targets::Target;
 
 /// What is wrong with a file, and on which line if that is known.
-struct Mistake {
+struct FileError {
     line: Option<usize>,
     message: String,
 }
 
-impl Mistake {
+impl FileError {
     fn new(message: impl ToString) -> Self {
         Self { line: None, message: message.to_string() }
     }
@@ -39,59 +39,62 @@ impl Mistake {
     }
 }
 
-/// Why a file was not run to its end. After a mistake, the other files still are.
-enum Stop {
-    Mistake(Mistake),
+/// Why a file was not run to its end. After an error in the file, the other files still are.
+enum Failure {
+    File(FileError),
     Output(io::Error),
 }
 
-impl From<Mistake> for Stop {
-    fn from(mistake: Mistake) -> Self {
-        Self::Mistake(mistake)
+impl From<FileError> for Failure {
+    fn from(error: FileError) -> Self {
+        Self::File(error)
     }
 }
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     passed: usize,
     failed: usize,
     broken_files: usize,
 }
 
 pub(crate) fn run(files: &[PathBuf]) -> Result<ExitCode, Error> {
-    // A trap is an outcome here, and is not worth a core file.
+    // A trap is an ordinary test failure here, and should leave no core file.
     setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?;
-    let mut tally = Tally::default();
+    let mut counts = Counts::default();
     for file in files {
         let name = crate::llvm::shown(file).to_string();
-        match run_file(file, &name, &mut tally) {
+        match run_file(file, &name, &mut counts) {
             Ok(()) => {}
-            Err(Stop::Output(error)) => return Err(error.into()),
-            Err(Stop::Mistake(Mistake { line, message })) => {
+            Err(Failure::Output(error)) => return Err(error.into()),
+            Err(Failure::File(FileError { line, message })) => {
                 let line = line.map(|line| format!(":{line}")).unwrap_or_default();
                 eprintln!("jitport: {name}{line}: {}", Escaped(message.as_bytes()));
-                tally.broken_files += 1;
+                counts.broken_files += 1;
             }
         }
     }
-    if tally.passed + tally.failed > 0 {
-        writeln!(io::stdout(), "{} passed, {} failed", tally.passed, tally.failed)?;
+    if counts.passed + counts.failed > 0 {
+        writeln!(io::stdout(), "{} passed, {} failed", counts.passed, counts.failed)?;
     }
-    Ok(if tally.failed + tally.broken_files == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if counts.failed + counts.broken_files == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn run_file(path: &Path, name: &str, tally: &mut Tally) -> Result<(), Stop> {
-    let say = |line: Arguments<'_>| writeln!(io::stdout(), "{name}{line}").map_err(Stop::Output);
+fn run_file(path: &Path, name: &str, counts: &mut Counts) -> Result<(), Failure> {
+    let say = |line: Arguments<'_>| writeln!(io::stdout(), "{name}{line}").map_err(Failure::Output);
     let source = Source::read(path)?;
-    if let Some(reason) = source.header.meant_for_others() {
+    if let Some(reason) = source.header.reason_to_skip() {
         return say(format_args!(": skipped: {reason}"));
     }
     let file = source.parse()?;
     let commands = command::all(&source, &file)?;
     let targets = targets::of(&source.header, &file.isa_spec)?;
-    for Target { label, isa, lacking } in &targets {
-        if !lacking.is_empty() {
-            say(format_args!(": skipped `{label}`: this CPU lacks {}", lacking.join(", ")))?;
+    for Target { label, isa, missing_features } in &targets {
+        if !missing_features.is_empty() {
+            say(format_args!(
+                ": skipped `{label}`: this CPU lacks {}",
+                missing_features.join(", ")
+            ))?;
             continue;
         } else if targets.len() > 1 {
             say(format_args!(": {label}"))?;
@@ -101,8 +104,8 @@ fn run_file(path: &Path, name: &str, tally: &mut Tally) -> Result<(), Stop> {
             say(format_args!(": it compiles, and has no `; run:` or `; print:` line"))?;
         }
         for command in &commands {
-            let outcome = command.carry_out(&program);
-            *if outcome.is_ok() { &mut tally.passed } else { &mut tally.failed } += 1;
+            let outcome = command.run(&program);
+            *if outcome.is_ok() { &mut counts.passed } else { &mut counts.failed } += 1;
             let (Ok(text) | Err(text)) = outcome;
             say(format_args!(":{}: {text}", command.line))?;
         }
@@ -111,7 +114,7 @@ fn run_file(path: &Path, name: &str, tally: &mut Tally) -> Result<(), Stop> {
 }
 
 /// Cranelift answers some malformed or unsupported input with a panic. This makes that an error.
-fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     let usual_hook = panic::take_hook();
     panic::set_hook(Box::new(|_| {}));
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));

@@ -15,39 +15,39 @@ use jitport_cranelift::cranelift_codegen::{CodegenError, Context};
 use jitport_cranelift::cranelift_module::{FuncId, FuncOrDataId, Linkage, Module, ModuleError};
 use jitport_cranelift::{IsolatedModule, JitError};
 
-use super::{Mistake, guarded};
+use super::{FileError, catch_panic};
 
 pub(super) struct Program {
     module: IsolatedModule,
     /// In the file's order. Each has its name as the file spells it, such as `%f` or `u0:1`.
     functions: Vec<FuncId>,
-    /// The first line that names each symbol of the executor's, which has no `%`.
+    /// For each imported symbol, without its `%`, the first line that names it.
     imports: HashMap<String, usize>,
 }
 
 impl Program {
-    pub(super) fn load(file: &TestFile<'_>, isa: OwnedTargetIsa) -> Result<Self, Mistake> {
+    pub(super) fn load(file: &TestFile<'_>, isa: OwnedTargetIsa) -> Result<Self, FileError> {
         let module = IsolatedModule::with_isa(Launcher::this_program(), isa);
-        let module = module.map_err(Mistake::new)?;
+        let module = module.map_err(FileError::new)?;
         let mut this = Self { module, functions: Vec::new(), imports: HashMap::new() };
         for (function, details) in &file.functions {
             let (name, line) = (function.name.to_string(), details.location.line_number);
             if this.module.get_name(&name).is_some() {
-                return Err(Mistake::at(line, format!("{name} is defined twice")));
+                return Err(FileError::at(line, format!("{name} is defined twice")));
             }
             let id = this.module.declare_function(&name, Linkage::Export, &function.signature);
-            this.functions.push(id.map_err(|error| Mistake::at(line, reason(&error)))?);
+            this.functions.push(id.map_err(|error| FileError::at(line, reason(&error)))?);
         }
         for ((function, details), id) in file.functions.iter().zip(this.functions.clone()) {
             this.define(id, function, details)?;
         }
-        this.module.finalize_definitions().map_err(|error| this.link_mistake(&error))?;
+        this.module.finalize_definitions().map_err(|error| this.link_error(&error))?;
         Ok(this)
     }
 
     /// Calls the file's function at `index`. An error is the rest of a sentence about the call.
     pub(super) fn call(&self, index: usize, args: &[DataValue]) -> Result<Vec<DataValue>, String> {
-        let outcome = guarded(|| self.module.call(self.functions[index], args));
+        let outcome = catch_panic(|| self.module.call(self.functions[index], args));
         outcome.map_err(|panic| format!("cannot be called: {panic}"))?.map_err(
             |error| match error {
                 JitError::Crashed(mut crash) => match crash.source.take() {
@@ -64,13 +64,13 @@ impl Program {
         id: FuncId,
         parsed: &Function,
         details: &Details<'_>,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), FileError> {
         let line = |entity| details.map.location(entity).unwrap_or(details.location).line_number;
         // The reader places a declaration on the line that follows it, so a use is a better guide.
         let uses = first_uses(parsed);
         let line = |entity| line(uses.get(&entity).map_or(entity, |&inst| inst.into()));
         let refusal =
-            |line, reason| Mistake::at(line, format!("cannot compile {}: {reason}", parsed.name));
+            |line, reason| FileError::at(line, format!("cannot compile {}: {reason}", parsed.name));
         let mut context = Context::for_function(parsed.clone());
         self.check_calls(parsed, line)?;
         self.rename_references(&mut context.func, line)?;
@@ -78,7 +78,7 @@ impl Program {
             context.func.set_srcloc(inst, SourceLoc::new(line(inst.into()) as u32));
         }
         #[expect(clippy::result_large_err, reason = "the type is Cranelift's")]
-        let outcome = guarded(|| self.module.define_function(id, &mut context));
+        let outcome = catch_panic(|| self.module.define_function(id, &mut context));
         match outcome {
             Ok(Ok(())) => Ok(()),
             Ok(Err(ModuleError::Compilation(CodegenError::Verifier(errors))))
@@ -91,12 +91,12 @@ impl Program {
         }
     }
 
-    /// A call by another signature than its callee's would give a wrong result in silence.
+    /// A call by another signature than its callee's would give a wrong result and no error.
     fn check_calls(
         &self,
         function: &Function,
         line: impl Fn(AnyEntity) -> usize,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), FileError> {
         for inst in instructions(function) {
             let (InstructionData::Call { func_ref, .. }
             | InstructionData::TryCall { func_ref, .. }) = function.dfg.insts[inst]
@@ -112,7 +112,7 @@ impl Program {
             {
                 let message =
                     format!("{name} is called as `{declared}`, and defined as `{defined}`");
-                return Err(Mistake::at(line(inst.into()), message));
+                return Err(FileError::at(line(inst.into()), message));
             }
         }
         Ok(())
@@ -123,7 +123,7 @@ impl Program {
         &mut self,
         function: &mut Function,
         line: impl Fn(AnyEntity) -> usize,
-    ) -> Result<(), Mistake> {
+    ) -> Result<(), FileError> {
         let Function { stencil, params, .. } = function;
         let stencil = &mut *stencil;
         let callees = stencil.dfg.ext_funcs.iter_mut().map(|(id, it)| (id.into(), &mut it.name));
@@ -148,7 +148,7 @@ impl Program {
     }
 
     /// The file's function `name`, or else an import. Only its address matters.
-    fn declare(&mut self, name: &str, line: usize) -> Result<FuncId, Mistake> {
+    fn declare(&mut self, name: &str, line: usize) -> Result<FuncId, FileError> {
         let symbol = name.trim_start_matches('%');
         if let Some(FuncOrDataId::Func(id)) =
             self.module.get_name(name).or(self.module.get_name(symbol))
@@ -158,10 +158,10 @@ impl Program {
         self.imports.insert(symbol.into(), line);
         let any = Signature::new(self.module.isa().default_call_conv());
         let id = self.module.declare_function(symbol, Linkage::Import, &any);
-        id.map_err(|error| Mistake::at(line, reason(&error)))
+        id.map_err(|error| FileError::at(line, reason(&error)))
     }
 
-    fn link_mistake(&self, error: &ModuleError) -> Mistake {
+    fn link_error(&self, error: &ModuleError) -> FileError {
         let line = match error {
             ModuleError::Backend(error) => match error.downcast_ref() {
                 Some(JitError::Unresolved { symbol, .. }) => self.imports.get(symbol).copied(),
@@ -169,7 +169,7 @@ impl Program {
             },
             _ => None,
         };
-        Mistake { line, message: reason(error) }
+        FileError { line, message: reason(error) }
     }
 }
 
@@ -193,7 +193,7 @@ fn first_uses(function: &Function) -> HashMap<AnyEntity, Inst> {
     uses
 }
 
-/// Without Cranelift's word for the kind of error.
+/// The message without Cranelift's prefix, such as "Backend error".
 fn reason(error: &ModuleError) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }

@@ -8,9 +8,9 @@ use jitport_cranelift::cranelift_codegen::isa::CallConv;
 use target_lexicon::HOST;
 
 use super::targets::Header;
-use super::{Mistake, guarded};
+use super::{FileError, catch_panic};
 
-/// The reader fills every gap in the numbering of these with entries of its own.
+/// The prefixes of the entities for which the reader allocates every number up to the highest used.
 const NUMBERED: [&str; 7] = ["v", "ss", "dss", "dt", "gv", "sig", "fn"];
 
 /// An entity's number may be this high, or as high as its file has bytes of code.
@@ -18,15 +18,15 @@ const MAX_NUMBER: usize = 1_000_000;
 
 pub(super) struct Source {
     pub(super) header: Header,
-    /// Each line's, or nothing. The reader forgets those in some places, such as after an alias.
+    /// The comment of each line, or an empty string. The reader loses some, as after an alias.
     pub(super) comments: Vec<String>,
-    /// Line for line the file's, without comments and what is meant for other targets.
+    /// The file with its comments and other targets' lines blanked, so line numbers still match.
     text: String,
 }
 
 impl Source {
-    pub(super) fn read(path: &Path) -> Result<Self, Mistake> {
-        let unreadable = |error| Mistake::new(format!("cannot read it: {error}"));
+    pub(super) fn read(path: &Path) -> Result<Self, FileError> {
+        let unreadable = |error| FileError::new(format!("cannot read it: {error}"));
         Ok(Self::new(&fs::read(path).map_err(unreadable)?))
     }
 
@@ -38,16 +38,17 @@ impl Source {
         Self { header, comments, text: lines.join("\n") }
     }
 
-    pub(super) fn parse(&self) -> Result<TestFile<'_>, Mistake> {
+    pub(super) fn parse(&self) -> Result<TestFile<'_>, FileError> {
         for (line, text) in (1..).zip(self.text.lines()) {
             let check = |code| check_characters(code).and_then(|()| self.check_numbers(code));
             let mut outside_strings = text.split('"').step_by(2);
-            outside_strings.try_for_each(check).map_err(|fault| Mistake::at(line, fault))?;
+            outside_strings.try_for_each(check).map_err(|fault| FileError::at(line, fault))?;
         }
-        let parsed = parse(&self.text).map_err(|panic| Mistake::at(self.line_of_panic(), panic))?;
+        let parsed =
+            parse(&self.text).map_err(|panic| FileError::at(self.line_of_panic(), panic))?;
         let file = parsed
-            .map_err(|error| Mistake::at(error.location.line_number.max(1), error.message))?;
-        if file.functions.is_empty() { Err(Mistake::new("it has no function")) } else { Ok(file) }
+            .map_err(|error| FileError::at(error.location.line_number.max(1), error.message))?;
+        if file.functions.is_empty() { Err(FileError::new("it has no function")) } else { Ok(file) }
     }
 
     /// One slip such as `v999999999` would take gigabytes.
@@ -63,7 +64,7 @@ impl Source {
             .map_or(Ok(()), |it| Err(format!("the number of {it} is over {most}")))
     }
 
-    /// A panic has no location, but the text before its line does not cause it.
+    /// A panic of the reader has no location, so this bisects for the shortest prefix that causes it.
     fn line_of_panic(&self) -> usize {
         let ends = Vec::from_iter(self.text.match_indices('\n').map(|(end, _)| end + 1));
         1 + ends.partition_point(|&end| parse(&self.text[..end]).is_ok())
@@ -95,5 +96,5 @@ fn parse(text: &str) -> Result<cranelift_reader::ParseResult<TestFile<'_>>, Stri
     let default_calling_convention = CallConv::triple_default(&HOST);
     let options =
         ParseOptions { default_calling_convention, unwind_info: true, ..Default::default() };
-    guarded(|| parse_test(text, options))
+    catch_panic(|| parse_test(text, options))
 }

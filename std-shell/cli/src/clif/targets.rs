@@ -4,10 +4,10 @@ use cranelift_reader::IsaSpec;
 use jitport_cranelift::cranelift_codegen::isa::{OwnedTargetIsa, TargetIsa};
 use target_lexicon::{HOST, OperatingSystem, Triple};
 
-use super::Mistake;
+use super::FileError;
 
-/// The `target` lines. Cranelift's reader passes over those that it was built without, so it cannot
-/// tell a file for others from one for all.
+/// The `target` lines. Cranelift's reader skips the targets that it was built without, so it cannot
+/// tell a file that is only for those from one that names no target.
 #[derive(Default)]
 pub(super) struct Header {
     ours: Vec<String>,
@@ -40,7 +40,7 @@ impl Header {
         this
     }
 
-    pub(super) fn meant_for_others(&self) -> Option<String> {
+    pub(super) fn reason_to_skip(&self) -> Option<String> {
         let reason = || format!("it is for {}, and this host is {HOST}", self.others.join(", "));
         (self.ours.is_empty() && !self.others.is_empty()).then(reason)
     }
@@ -56,25 +56,30 @@ pub(super) struct Target {
     pub(super) label: String,
     pub(super) isa: OwnedTargetIsa,
     /// The features that it asks for and this CPU does not have.
-    pub(super) lacking: Vec<&'static str>,
+    pub(super) missing_features: Vec<&'static str>,
 }
 
 /// A file that names no target gets this CPU, with all that it supports.
-pub(super) fn of(header: &Header, spec: &IsaSpec) -> Result<Vec<Target>, Mistake> {
+pub(super) fn of(header: &Header, spec: &IsaSpec) -> Result<Vec<Target>, FileError> {
     let native = |flags| {
-        cranelift_native::builder().map_err(Mistake::new)?.finish(flags).map_err(Mistake::new)
+        cranelift_native::builder().map_err(FileError::new)?.finish(flags).map_err(FileError::new)
     };
     match spec {
         IsaSpec::None(flags) => Ok(vec![Target {
             label: String::new(),
             isa: native(flags.clone())?,
-            lacking: Vec::new(),
+            missing_features: Vec::new(),
         }]),
         IsaSpec::Some(isas) => {
             let target = |(isa, label): (&OwnedTargetIsa, &String)| {
                 let present = features(&*native(isa.flags().clone())?);
-                let lacking = features(&**isa).into_iter().filter(|it| !present.contains(it));
-                Ok(Target { label: label.clone(), isa: isa.clone(), lacking: lacking.collect() })
+                let missing_features =
+                    features(&**isa).into_iter().filter(|it| !present.contains(it));
+                Ok(Target {
+                    label: label.clone(),
+                    isa: isa.clone(),
+                    missing_features: missing_features.collect(),
+                })
             };
             isas.iter().zip(&header.ours).map(target).collect()
         }

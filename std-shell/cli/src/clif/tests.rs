@@ -4,7 +4,7 @@
 use std::env::consts::ARCH;
 
 use super::source::Source;
-use super::{Mistake, command, targets};
+use super::{FileError, command, targets};
 
 const BODY: &str = include_str!("../../../../samples/numbers.clif");
 
@@ -13,9 +13,9 @@ const PIECES: &str = "é|\u{feff}|\u{2028}|\0|\r|\n|\t| |;|\"|%|[|]|(|)|{|}|,|:|
     ; run: %|; RUN %gcd|\nset |\ntarget |\ntarget s390x\n|\nfunction %f() {}\n";
 
 /// The line of each command.
-fn read(bytes: &[u8]) -> Result<Vec<usize>, Mistake> {
+fn read(bytes: &[u8]) -> Result<Vec<usize>, FileError> {
     let source = Source::new(bytes);
-    source.header.meant_for_others();
+    source.header.reason_to_skip();
     let file = source.parse()?;
     targets::of(&source.header, &file.isa_spec)?;
     Ok(command::all(&source, &file)?.iter().map(|command| command.line).collect())
@@ -49,10 +49,10 @@ fn a_damaged_file_is_refused_at_one_of_its_lines_or_loses_no_command() {
                 assert!(commands.all(|(line, _)| found.contains(&line)), "seed {seed}");
                 accepted += 1;
             }
-            Err(Mistake { line: Some(line), .. }) => {
+            Err(FileError { line: Some(line), .. }) => {
                 assert!((1..=lines.len()).contains(&line), "seed {seed}");
             }
-            Err(Mistake { line: None, message }) => {
+            Err(FileError { line: None, message }) => {
                 assert_eq!(message, "it has no function", "seed {seed}");
             }
         }

@@ -1,6 +1,6 @@
-//! Telling that an executor has ended, and where.
+//! Recognizing the end of an executor, and mapping its backtrace to the module's functions.
 
-use jitport::controller::ControllerError as Ending;
+use jitport::controller::ControllerError;
 use jitport::{Addr, Cause, Report};
 
 use super::Definition;
@@ -10,7 +10,7 @@ use crate::crash::{Crash, report};
 /// Why `called` did not return. `locate` gives the definition that an address lies in, and its start.
 pub(super) fn explain<'a>(
     called: &str,
-    ending: Ending,
+    ending: ControllerError,
     host_failure: Option<String>,
     locate: impl Fn(Addr) -> Option<(&'a Definition, Addr)>,
 ) -> Crash {
@@ -27,8 +27,8 @@ pub(super) fn explain<'a>(
         let by_cpu = |it: &Report| matches!(it.cause, Cause::Signal { address: Some(_), .. });
         let has_trapped = depth == 0 && report.is_some_and(by_cpu);
         function = name;
-        source = object.notes.sources.iter().find(|it| it.0.contains(&offset)).map(|it| it.1);
-        trap = object.notes.traps.iter().find(|it| has_trapped && it.0 == offset).map(|it| it.1);
+        source = object.metadata.sources.iter().find(|it| it.0.contains(&offset)).map(|it| it.1);
+        trap = object.metadata.traps.iter().find(|it| has_trapped && it.0 == offset).map(|it| it.1);
     }
     let callers = frames.map(|(_, definition, _)| definition.name.to_string()).collect();
     Crash { function: function.into(), callers, source, trap, host_failure, ending }
@@ -40,6 +40,7 @@ pub(super) fn is_fatal(error: &JitError) -> bool {
         || matches!(error, JitError::Executor(it) if is_ending(it))
 }
 
-pub(super) fn is_ending(error: &Ending) -> bool {
-    matches!(error, Ending::Died(_) | Ending::Interrupted | Ending::Disconnected(_))
+pub(super) fn is_ending(error: &ControllerError) -> bool {
+    use ControllerError::{Died, Disconnected, Interrupted};
+    matches!(error, Died(_) | Interrupted | Disconnected(_))
 }

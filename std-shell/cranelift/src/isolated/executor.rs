@@ -1,4 +1,4 @@
-//! One executor, and where the module's things lie in it.
+//! One executor, and the addresses of the module's functions, data and glue in it.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -15,14 +15,14 @@ use jitport::heap::Section;
 use jitport::{Addr, Span};
 
 use super::ending::{explain, is_ending};
-use super::glue::{self, Route};
+use super::glue::{self, CallbackAddresses};
 use super::image::Image;
 use super::values::{self, Slots};
 use super::{Definition, HostFunction, Symbol, lock};
 use crate::definitions::{Binding, Definitions};
 use crate::error::shown;
 use crate::graph::NodeId;
-use crate::object::Maker;
+use crate::object::ObjectBuilder;
 use crate::{JitError, link};
 
 pub(super) struct Executor {
@@ -35,7 +35,7 @@ pub(super) struct Executor {
     /// By declaration, and by the address of the closure, which the callback keeps alive.
     thunks: Mutex<HashMap<(FuncId, Addr), (Loaded, Callback)>>,
     shuffle_bytes: Mutex<Option<Loaded>>,
-    /// Why a host function had no results, which is the end of the executor.
+    /// Why a host function failed. Its thunk then traps, which ends the executor.
     host_failure: Arc<OnceLock<String>>,
 }
 
@@ -139,8 +139,8 @@ impl Executor {
         let name = &*definitions.graph[node].name;
         // Another thread's crash may come at either step.
         let outcome = self.trampoline(&*definitions.isa, name, signature).and_then(|trampoline| {
-            let args = Slots::pack(args, &signature.params).map_err(|misfit| {
-                JitError::Invalid(format!("{} is given {misfit}", shown(name)))
+            let args = Slots::pack(args, &signature.params).map_err(|mismatch| {
+                JitError::Invalid(format!("{} is given {mismatch}", shown(name)))
             })?;
             let results: Slots =
                 self.controller.call(trampoline, (self.span(node).start(), args))?;
@@ -192,8 +192,9 @@ impl Executor {
         check_signature(name, signature)?;
         let callback = self.callback(name.into(), signature.clone(), Arc::clone(function));
         let ((dispatch, context), tag) = (self.controller.dispatch()?, callback.tag());
-        let route = Route { dispatch, context, tag, free: self.require(name, "free")? };
-        let thunk = self.load_glue(isa, name, glue::thunk(isa, signature, &route))?;
+        let addresses =
+            CallbackAddresses { dispatch, context, tag, free: self.require(name, "free")? };
+        let thunk = self.load_glue(isa, name, glue::thunk(isa, signature, &addresses))?;
         Ok(thunks.entry(key).or_insert((thunk, callback)).0.span.start())
     }
 
@@ -235,9 +236,9 @@ impl Executor {
         let refusal = |reason: &dyn std::fmt::Display| {
             JitError::Invalid(format!("cannot call {} across processes: {reason}", shown(name)))
         };
-        let (maker, mut context) =
-            (Maker { isa, name: name.into() }, Context::for_function(function));
-        let object = maker.compile(&mut context, &mut ControlPlane::default(), true);
+        let (builder, mut context) =
+            (ObjectBuilder { isa, name: name.into() }, Context::for_function(function));
+        let object = builder.compile(&mut context, &mut ControlPlane::default(), true);
         let object = object.map_err(|error| refusal(&error))?;
         if !object.fixups.is_empty() {
             return Err(refusal(&"that needs a library call"));
@@ -255,5 +256,5 @@ impl Executor {
 
 fn check_signature(name: &str, signature: &Signature) -> Result<(), JitError> {
     let refusal = || format!("{} takes or returns a value of more than 128 bits", shown(name));
-    values::can_travel(signature).then_some(()).ok_or_else(|| JitError::Invalid(refusal()))
+    values::fits_in_slots(signature).then_some(()).ok_or_else(|| JitError::Invalid(refusal()))
 }

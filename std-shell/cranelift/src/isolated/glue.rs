@@ -1,8 +1,8 @@
 //! The functions that an executor needs besides the module's own.
 //!
-//! Those between a signature and a message of [`Slots`] use the protocol's wrapper convention: a
-//! pointer and a length in, and the same out, in memory from `malloc`. They have their executor's
-//! addresses built in.
+//! A *trampoline* turns a message of [`Slots`] into a call of a module's function, and a *thunk* turns
+//! a call of a host function into such a message. As in any wrapper function, a message is a pointer
+//! and a length, and a result is in memory from `malloc`. Both have addresses of one executor built in.
 
 use cranelift_codegen::cursor::{Cursor, FuncCursor};
 use cranelift_codegen::ir::{
@@ -14,7 +14,7 @@ use jitport::Addr;
 
 use super::values::{SLOT_LEN, Slots};
 
-/// The trap for a message that cannot be had.
+/// The trap for a failed `malloc`, or a host function that gave no results.
 const NO_MESSAGE: TrapCode = TrapCode::unwrap_user(1);
 
 /// A wrapper function that calls a function of `signature`. Its arguments are that function's
@@ -38,8 +38,8 @@ pub(super) fn trampoline(isa: &dyn TargetIsa, signature: &Signature, malloc: Add
     })
 }
 
-/// How code reaches a callback.
-pub(super) struct Route {
+/// The addresses that a thunk needs to reach its callback.
+pub(super) struct CallbackAddresses {
     pub(super) dispatch: Addr,
     pub(super) context: Addr,
     pub(super) tag: Addr,
@@ -47,18 +47,22 @@ pub(super) struct Route {
 }
 
 /// A function of `signature` that the host carries out. It traps if the host has no results.
-pub(super) fn thunk(isa: &dyn TargetIsa, signature: &Signature, route: &Route) -> Function {
+pub(super) fn thunk(
+    isa: &dyn TargetIsa,
+    signature: &Signature,
+    callback: &CallbackAddresses,
+) -> Function {
     build(isa, signature.clone(), |code, params| {
         let (message, len) = (code.on_stack(params), Slots::len(&signature.params));
-        let [context, tag, len] =
-            [route.context.get(), route.tag.get(), len as u64].map(|value| code.constant(value));
-        let answer = code.call_c(route.dispatch, &[context, tag, message, len], 2);
+        let [context, tag, len] = [callback.context.get(), callback.tag.get(), len as u64]
+            .map(|value| code.constant(value));
+        let answer = code.call_c(callback.dispatch, &[context, tag, message, len], 2);
         let expected = code.constant(Slots::len(&signature.returns) as u64);
         let is_whole = code.cursor.ins().icmp(IntCC::Equal, answer[1], expected);
         code.cursor.ins().trapz(is_whole, NO_MESSAGE);
 
         let results = code.load(&signature.returns, answer[0], 0);
-        code.call_c(route.free, &[answer[0]], 0);
+        code.call_c(callback.free, &[answer[0]], 0);
         results
     })
 }
@@ -86,7 +90,7 @@ pub(super) fn shuffle_bytes(isa: &dyn TargetIsa) -> Function {
 fn build(
     isa: &dyn TargetIsa,
     signature: Signature,
-    body: impl FnOnce(&mut Code<'_>, &[Value]) -> Vec<Value>,
+    body: impl FnOnce(&mut Emitter<'_>, &[Value]) -> Vec<Value>,
 ) -> Function {
     let mut function = Function::with_name_signature(UserFuncName::default(), signature.clone());
     let block = function.dfg.make_block();
@@ -94,20 +98,20 @@ fn build(
     let params: Vec<_> =
         params.map(|param| function.dfg.append_block_param(block, param.value_type)).collect();
     let mut code =
-        Code { cursor: FuncCursor::new(&mut function), isa, pointer: isa.pointer_type() };
+        Emitter { cursor: FuncCursor::new(&mut function), isa, pointer: isa.pointer_type() };
     code.cursor.insert_block(block);
     let results = body(&mut code, &params);
     code.cursor.ins().return_(&results);
     function
 }
 
-struct Code<'a> {
+struct Emitter<'a> {
     cursor: FuncCursor<'a>,
     isa: &'a dyn TargetIsa,
     pointer: Type,
 }
 
-impl Code<'_> {
+impl Emitter<'_> {
     fn constant(&mut self, value: u64) -> Value {
         self.cursor.ins().iconst(self.pointer, value as i64)
     }
@@ -147,7 +151,8 @@ impl Code<'_> {
     }
 }
 
-/// A C function of words. A structure of two comes back as two results do.
+/// A C function that takes and returns pointer-sized integers. A structure of two such integers is
+/// returned in the same registers as two results.
 fn c_signature(isa: &dyn TargetIsa, params: usize, results: usize) -> Signature {
     let words = |count| vec![AbiParam::new(isa.pointer_type()); count];
     Signature { params: words(params), returns: words(results), call_conv: isa.default_call_conv() }

@@ -33,7 +33,7 @@ pub(super) struct Image {
 }
 
 impl Image {
-    /// There is at least one object.
+    /// Lays out `objects`, of which there is at least one, and reserves their slab.
     pub(super) fn reserve(
         remote: &Remote,
         isa: &dyn TargetIsa,
@@ -41,8 +41,8 @@ impl Image {
     ) -> Result<Self, JitError> {
         let frames = |addr: &dyn Fn(usize) -> Addr| {
             let described = objects.iter().enumerate();
-            let described =
-                described.filter_map(|(index, it)| Some((addr(index), it.notes.unwind.as_ref()?)));
+            let described = described
+                .filter_map(|(index, it)| Some((addr(index), it.metadata.unwind.as_ref()?)));
             unwind::table(isa, described)
         };
         let page = usize::try_from(remote.page_size()).unwrap_or(usize::MAX);
@@ -137,7 +137,7 @@ impl Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::object::Notes;
+    use crate::object::Metadata;
 
     #[test]
     fn objects_lie_apart_in_segments_of_their_access_and_few_zeros_are_sent() {
@@ -154,7 +154,7 @@ mod tests {
                     bytes: vec![1; random.usize(..=len.min(9))].into(),
                     fixups: Box::default(),
                     targets: Box::default(),
-                    notes: Notes::default(),
+                    metadata: Metadata::default(),
                 }
             };
             let objects = Vec::from_iter((0..count).map(object));

@@ -16,7 +16,8 @@ use cranelift_codegen::ir::{LibCall, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
 use jitport::Span;
-use jitport::controller::{Launcher, Remote, process_generation};
+use jitport::controller::{Launcher, Remote};
+use jitport::internal::process_generation;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
@@ -67,11 +68,11 @@ struct Definition {
     object: Object,
     /// Where each fixup leads, once it is finalized.
     bindings: Option<Box<[Binding<Symbol>]>>,
-    /// Its index among the pending, until then.
+    /// Its index in `pending`, until it is finalized.
     index: usize,
 }
 
-/// What is found anew in each executor.
+/// A target outside the module. Its address is looked up again in each new executor.
 #[derive(Clone)]
 enum Symbol {
     Host(FuncId, Arc<HostFunction>),
@@ -229,7 +230,7 @@ impl IsolatedModule {
         false
     }
 
-    /// Calls go by the declaration, so any other would give wrong results in silence.
+    /// Calls use the declared signature, so a definition with another would give wrong results.
     fn check_signature(&self, function: FuncId, defined: &Signature) -> Result<(), JitError> {
         let declared = &self.definitions.declarations.get_function_decl(function).signature;
         if declared == defined {
@@ -242,7 +243,7 @@ impl IsolatedModule {
         )))
     }
 
-    /// They give a crash its backtrace.
+    /// Always, since a crash report's backtrace needs them.
     fn wants_unwind_tables(&self) -> bool {
         true
     }
@@ -308,7 +309,7 @@ impl IsolatedModule {
         })
     }
 
-    /// The executor is the parent's, and the `fork` may have caught any lock held.
+    /// Fails in a forked child, where the executor is the parent's and any lock may be held for ever.
     fn check_process(&self) -> Result<(), JitError> {
         let refusal = || "the module belongs to the parent of this forked process".into();
         if self.owner == process_generation() { Ok(()) } else { Err(JitError::Invalid(refusal())) }
@@ -337,7 +338,7 @@ impl fmt::Debug for IsolatedModule {
     }
 }
 
-/// What these locks guard is whole between any two statements.
+/// Ignores poisoning, since no update under these locks takes more than one statement.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,8 +11,8 @@ pub(super) const SLOT_LEN: usize = 16;
 pub(super) struct Slots(Vec<u8>);
 
 impl Slots {
-    /// The length of a message. It has a slot even for no values, so it always lies in allocated
-    /// memory, and an empty answer is a failure.
+    /// The length of a message. It has one slot even for no values, so that it is too long for a
+    /// wrapper result to hold inline, and so that an empty answer can mean failure.
     pub(super) fn len<T>(values: &[T]) -> usize {
         values.len().max(1) * SLOT_LEN
     }
@@ -38,7 +38,7 @@ impl Slots {
         Ok(Self(bytes))
     }
 
-    /// The types have passed [`can_travel`].
+    /// The types have passed [`fits_in_slots`].
     pub(super) fn unpack(&self, types: &[AbiParam]) -> Result<Vec<DataValue>, DecodeError> {
         if self.0.len() != Self::len(types) {
             return Err(DecodeError::Invalid("other values than the signature has"));
@@ -51,7 +51,7 @@ impl Slots {
 }
 
 /// Whether a [`DataValue`] can hold each of the types.
-pub(super) fn can_travel(signature: &Signature) -> bool {
+pub(super) fn fits_in_slots(signature: &Signature) -> bool {
     let mut types = signature.params.iter().chain(&signature.returns).map(|it| it.value_type);
     types.all(|ty| (ty.is_lane() || ty.is_vector()) && (1..=SLOT_LEN as u32).contains(&ty.bytes()))
 }

@@ -11,13 +11,14 @@ use crate::{JitError, link};
 
 /// A replaceable function that is defined.
 ///
-/// Versions go into the cell as its fallback. That cannot fail, so it can wait until all that they
-/// call is published. And it outlasts their retirement, for the threads that are still inside.
+/// Each version is installed as the cell's fallback address, for two reasons. Setting that cannot
+/// fail, so it can be the last step of finalizing. And retiring the version does not reset it, so
+/// threads that are still running old code can go on calling through the cell.
 pub(super) struct Entry {
     pub(super) cell: EntryCell,
-    /// What the cell leads to. It is held.
+    /// The version that the cell leads to. It is a root of the graph.
     pub(super) current: Option<NodeId>,
-    /// What is waiting to be finalized. It is held.
+    /// The version that is waiting to be finalized. It is a root too.
     pub(super) next: Option<NodeId>,
 }
 

@@ -1,4 +1,5 @@
-//! Finalizing: all that can fail comes first, and no thread can reach any of it until the end.
+//! Finalizing, as a transaction. Binding, allocating and linking can fail, and happen while no thread
+//! can reach the new code. The steps that make it reachable come last, and cannot fail.
 
 use std::mem::{self, ManuallyDrop};
 
@@ -34,7 +35,7 @@ impl JitModule {
             graph[pending.node] = placed;
             graph.refer(pending.node, bindings.iter().filter_map(Binding::node));
         }
-        // A new version may run at once, and call a function that is getting its first.
+        // Empty cells first: a new version may run at once, and call through one of them.
         self.switch_versions(true);
         self.switch_versions(false);
         self.pending.clear();
@@ -66,7 +67,7 @@ impl JitModule {
         let Self { definitions, pending, runtime, .. } = self;
         let mut drafts = Vec::with_capacity(pending.len());
         for (Pending { item, node, object }, bindings) in pending.iter().zip(bindings) {
-            // Either way this reclaims, so that what was freed makes room for the draft.
+            // Starting a builder reclaims too. So what was freed always makes room for the draft.
             let builder = if object.section == Section::Code {
                 Some(runtime.builder(&definitions.name(*item))?)
             } else {
@@ -91,9 +92,9 @@ impl JitModule {
             });
             let block = placing::fill(draft, name, object, targets)?;
             placed.push(if let Some(mut builder) = builder {
-                let (notes, isa) = (&object.notes, &*definitions.isa);
-                builder.frame(notes.frame_size, 0);
-                Placed::Code(placing::publish(builder, block, notes, isa, placing::outermost)?)
+                let (metadata, isa) = (&object.metadata, &*definitions.isa);
+                builder.frame(metadata.frame_size, 0);
+                Placed::Code(placing::publish(builder, block, metadata, isa, placing::outermost)?)
             } else {
                 // SAFETY: only the lifetime changes. The block is used only through this module,
                 // which keeps the runtime and so the heap.

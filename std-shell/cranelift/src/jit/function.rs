@@ -13,9 +13,9 @@ use jitport::runtime::{Builder, FrameState, Hold, Runtime};
 
 use super::{placing, symbols};
 use crate::JitError;
-use crate::object::{Maker, Object, Target};
+use crate::object::{Object, ObjectBuilder, Target};
 
-/// What errors call it. Its builder has its name, and does not tell.
+/// Its name in error messages. The real one is in the runtime's builder, which has no getter.
 const NAME: &str = "the function";
 
 /// Compiled code on its way into a function of a [`Runtime`].
@@ -64,8 +64,9 @@ impl<'a> CompiledFunction<'a> {
         isa: &'a dyn TargetIsa,
         context: &mut Context,
     ) -> Result<Self, JitError> {
-        let (maker, control) = (Maker { isa, name: NAME.into() }, &mut ControlPlane::default());
-        let object = maker.compile(context, control, runtime.wants_unwind_tables())?;
+        let (builder, control) =
+            (ObjectBuilder { isa, name: NAME.into() }, &mut ControlPlane::default());
+        let object = builder.compile(context, control, runtime.wants_unwind_tables())?;
         let locate = Box::new(placing::outermost);
         Ok(Self { runtime, isa, object, symbols: HashMap::new(), locate })
     }
@@ -97,10 +98,10 @@ impl<'a> CompiledFunction<'a> {
         let draft = placing::draft(runtime.heap(), object, targets.iter().copied())?;
         let base = draft.addr();
         let code = placing::fill(draft, NAME, object, targets.iter().map(|it| it.unwrap_or(base)))?;
-        placing::publish(builder, code, &object.notes, *isa, locate)
+        placing::publish(builder, code, &object.metadata, *isa, locate)
     }
 
-    /// The function's own address is not known yet.
+    /// The address of `target`, or `None` for the function itself, which has no address yet.
     fn resolve(&self, target: Target) -> Result<Option<Addr>, JitError> {
         let unresolved = |symbol: &dyn fmt::Display| JitError::Unresolved {
             user: NAME.into(),

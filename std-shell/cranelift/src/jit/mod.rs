@@ -48,7 +48,7 @@ use symbols::Symbols;
 pub struct JitModule {
     definitions: Definitions<Placed>,
     pending: Vec<Pending>,
-    /// Each has an entry while it is defined. The node of its name is then that entry's code.
+    /// Each has an entry while it is defined. References to it then bind to the entry's jump.
     replaceable: BTreeMap<FuncId, Option<Entry>>,
     symbols: Symbols,
     runtime: Arc<Runtime>,
@@ -61,9 +61,9 @@ struct Pending {
     object: Object,
 }
 
-/// Dropping it leaves the memory as it is.
+/// Where a definition is in memory. Only [`retire`](Self::retire) frees that; dropping does not.
 enum Placed {
-    /// Its index among the pending, and an address that counts only while it is being finalized.
+    /// Its index in `pending`, and its draft's address, which is valid only during finalizing.
     Pending(usize, Addr),
     Code(Hold),
     Data(ManuallyDrop<Block<'static>>),
@@ -82,7 +82,7 @@ impl Placed {
         match self {
             Self::Pending(..) => {}
             Self::Code(function) => function.retire(),
-            // Without memory for the record, the block stays, which is safe.
+            // If there is no memory to record the retirement, the block leaks, which is safe.
             Self::Data(block) => _ = runtime.retire_block(ManuallyDrop::into_inner(block)),
         }
     }
@@ -123,7 +123,8 @@ impl JitModule {
     ///
     /// If it is an import, is not declared, or has a definition that is not replaceable.
     pub fn make_replaceable(&mut self, function: FuncId) -> ModuleResult<()> {
-        self.definitions.admit(FuncOrDataId::Func(function), self.is_replaceable(function))?;
+        self.definitions
+            .begin_definition(FuncOrDataId::Func(function), self.is_replaceable(function))?;
         self.replaceable.entry(function).or_default();
         Ok(())
     }
@@ -291,7 +292,8 @@ impl fmt::Debug for JitModule {
     }
 }
 
-/// Programs make a module for each query or file, and a heap is too large for that.
+/// The default runtime. Programs make a module for each query or file, and a heap for each of those
+/// would take too much address space.
 fn shared_runtime() -> Result<Arc<Runtime>, JitError> {
     // Not a `OnceLock`: the child of a `fork` would wait for ever for a thread that was setting it.
     static SHARED: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());

@@ -8,11 +8,11 @@ use jitport::Addr;
 use jitport::heap::{Block, CodeHeap, Draft};
 use jitport::runtime::{Builder, FrameState, Hold, Position};
 
-use crate::object::{Notes, Object};
+use crate::object::{Metadata, Object};
 use crate::{JitError, link, unwind};
 
-/// Room for `object`, and for the veneers that it may need. `targets` says for each fixup where
-/// that leads, or nothing for somewhere in `heap`.
+/// Allocates room for `object` and the veneers that it may need. `targets` has the address that each
+/// fixup refers to, or `None` for one that will be somewhere in `heap`.
 pub(super) fn draft<'heap>(
     heap: &'heap CodeHeap,
     object: &Object,
@@ -46,30 +46,30 @@ pub(super) fn fill<'heap>(
     Ok(draft.publish()?)
 }
 
-/// Publishes `code` with the `notes` that its compiler made. `locate` gives a source location its
+/// Publishes `code` with the `metadata` that its compiler made. `locate` gives a source location its
 /// meaning.
 pub(super) fn publish(
     mut builder: Builder<'_>,
     code: Block<'_>,
-    notes: &Notes,
+    metadata: &Metadata,
     isa: &dyn TargetIsa,
     locate: impl Fn(SourceLoc) -> (FrameState, u32),
 ) -> Result<Hold, JitError> {
-    for (index, (range, source)) in notes.sources.iter().enumerate() {
+    for (index, (range, source)) in metadata.sources.iter().enumerate() {
         let (state, bytecode_offset) = locate(*source);
         builder.location(range.start, state, bytecode_offset)?;
-        let next = notes.sources.get(index + 1).map(|(next, _)| next.start as usize);
+        let next = metadata.sources.get(index + 1).map(|(next, _)| next.start as usize);
         if (range.end as usize) < next.unwrap_or(code.span().len()) {
             builder.no_location(range.end)?;
         }
     }
-    for &(offset, trap) in &notes.traps {
+    for &(offset, trap) in &metadata.traps {
         builder.trap(offset, trap.as_raw().get().into())?;
     }
-    for (return_offset, slots) in &notes.stack_maps {
+    for (return_offset, slots) in &metadata.stack_maps {
         builder.safepoint(*return_offset, slots)?;
     }
-    if let Some(frame) = &notes.unwind {
+    if let Some(frame) = &metadata.unwind {
         let table = unwind::table(isa, [(code.addr(), frame)])?;
         // SAFETY: Cranelift made it for this code, and it has this code's address.
         unsafe { builder.unwind_table(&table) }?;
@@ -77,7 +77,7 @@ pub(super) fn publish(
     Ok(builder.publish(code)?)
 }
 
-/// A source location's plain meaning: its bits are an offset in the function's own bytecode.
+/// The default meaning of a source location: its bits are an offset in the function's own bytecode.
 pub(super) fn outermost(source: SourceLoc) -> (FrameState, u32) {
     (FrameState::OUTERMOST, source.bits())
 }

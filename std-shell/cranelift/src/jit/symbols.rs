@@ -43,7 +43,7 @@ fn in_process(name: &str) -> Option<Addr> {
     (!addr.is_null()).then_some(addr)
 }
 
-/// These need no loader, and no libm in the process.
+/// Our own address for one of Cranelift's library calls, which needs neither `dlsym` nor libm.
 pub(super) fn library_call(call: LibCall) -> Option<Addr> {
     macro_rules! method {
         ($float:ident::$method:ident($($arg:ident),+)) => {{

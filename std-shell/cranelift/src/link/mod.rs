@@ -1,4 +1,4 @@
-//! Relocation, to any distance.
+//! Applying relocations, with range-extension veneers for targets at any distance.
 //!
 //! A target that an instruction cannot reach gets a *veneer* behind the function: a jump through
 //! the address that follows it. Branches go to the veneer. An instruction that computes an address
@@ -83,16 +83,16 @@ pub(crate) fn link<'a>(
     if fixups.is_empty() {
         return Ok(bytes.into());
     }
-    let mut image = Image {
+    let mut linker = Linker {
         bytes: bytes.to_vec(),
         base: base.get(),
         len: bytes.len(),
         veneers: BTreeMap::new(),
     };
     for (fixup, target) in fixups.iter().zip(targets) {
-        image.apply(fixup, target.get()).map_err(|reason| fixup.error(name, reason))?;
+        linker.apply(fixup, target.get()).map_err(|reason| fixup.error(name, reason))?;
     }
-    Ok(image.bytes.into())
+    Ok(linker.bytes.into())
 }
 
 /// Code for this CPU that jumps to the address in a word, which is the target of all its fixups.
@@ -104,16 +104,16 @@ pub(crate) fn jump_through_word() -> Option<(&'static [u8], &'static [Fixup])> {
     }
 }
 
-struct Image {
+struct Linker {
     bytes: Vec<u8>,
     base: u64,
-    /// Without the veneers.
+    /// The object's length without its veneers.
     len: usize,
     /// The address of the veneer for each destination.
     veneers: BTreeMap<u64, u64>,
 }
 
-impl Image {
+impl Linker {
     fn apply(&mut self, fixup: &Fixup, target: u64) -> Outcome {
         let (at, value) = (fixup.offset as usize, target.wrapping_add_signed(fixup.addend));
         match fixup.kind {

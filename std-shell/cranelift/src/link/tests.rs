@@ -33,19 +33,19 @@ fn assert_leads_there(
     }
 }
 
-fn at(image: &[u8], addr: u64) -> Option<&[u8]> {
-    image.get(usize::try_from(addr.checked_sub(BASE)?).ok()?..).filter(|rest| !rest.is_empty())
+fn at(linker: &[u8], addr: u64) -> Option<&[u8]> {
+    linker.get(usize::try_from(addr.checked_sub(BASE)?).ok()?..).filter(|rest| !rest.is_empty())
 }
 
-fn load(image: &[u8], addr: u64) -> u64 {
+fn load(linker: &[u8], addr: u64) -> u64 {
     assert_eq!(addr % 8, 0);
-    u64::from_le_bytes(*at(image, addr).unwrap().first_chunk().unwrap())
+    u64::from_le_bytes(*at(linker, addr).unwrap().first_chunk().unwrap())
 }
 
 /// Where the first instruction jumps to in the end, or the address that it produces.
-fn follow_x86(image: &[u8]) -> u64 {
+fn follow_x86(linker: &[u8]) -> u64 {
     let mut pc = BASE;
-    while let Some(code) = at(image, pc) {
+    while let Some(code) = at(linker, pc) {
         let relative = |opcode_len: usize| {
             let field = i32::from_le_bytes(*code[opcode_len..].first_chunk().unwrap());
             (pc + opcode_len as u64 + 4).strict_add_signed(field.into())
@@ -53,18 +53,18 @@ fn follow_x86(image: &[u8]) -> u64 {
         pc = match code {
             [0xe8 | 0xe9, ..] => relative(1),
             [0x0f, 0x84, ..] => relative(2),
-            [0xff, 0x25, ..] => load(image, relative(2)),
+            [0xff, 0x25, ..] => load(linker, relative(2)),
             [0x4c, 0x8d, 0x3d, ..] => return relative(3),
-            [0x4c, 0x8b, 0x3d, ..] => return load(image, relative(3)),
+            [0x4c, 0x8b, 0x3d, ..] => return load(linker, relative(3)),
             _ => panic!("unknown code {code:x?}"),
         };
     }
     pc
 }
 
-fn follow_aarch64(image: &[u8]) -> u64 {
+fn follow_aarch64(linker: &[u8]) -> u64 {
     let (mut pc, mut register) = (BASE, 0);
-    while let Some(code) = at(image, pc) {
+    while let Some(code) = at(linker, pc) {
         let word = u32::from_le_bytes(*code.first_chunk().unwrap());
         let signed =
             |low: u32, width: u32| i64::from((word << (32 - low - width)) as i32 >> (32 - width));
@@ -76,14 +76,14 @@ fn follow_aarch64(image: &[u8]) -> u64 {
             }
             0xd61f_0200 => return register,
             _ if word & 0xff00_001f == 0x5800_0010 => {
-                register = load(image, pc.strict_add_signed(signed(5, 19) * 4));
+                register = load(linker, pc.strict_add_signed(signed(5, 19) * 4));
             }
             _ if word & 0x9f00_001f == 0x9000_0003 => {
                 let pages = signed(5, 19) * 4 + i64::from(word >> 29 & 3);
                 register = (pc & !0xfff).strict_add_signed(pages * 4096);
             }
             _ if word & 0xffc0_03ff == 0x9100_0063 => return register + offset,
-            _ if word & 0xffc0_03ff == 0xf940_0063 => return load(image, register + offset * 8),
+            _ if word & 0xffc0_03ff == 0xf940_0063 => return load(linker, register + offset * 8),
             _ => panic!("unknown code {word:#x}"),
         }
         pc += 4;

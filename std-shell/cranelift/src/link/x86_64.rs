@@ -2,7 +2,7 @@
 
 use cranelift_codegen::binemit::Reloc;
 
-use super::{Fixup, Image, OUT_OF_REACH, Outcome, displacement};
+use super::{Fixup, Linker, OUT_OF_REACH, Outcome, displacement};
 
 pub(super) const REACH: u64 = 1 << 31;
 
@@ -16,34 +16,34 @@ const LEA: u8 = 0x8d;
 const MOV: u8 = 0x8b;
 
 /// A call or a jump. Cranelift marks the `lea` of a near symbol the same way.
-pub(super) fn branch(image: &mut Image, at: usize, value: u64) -> Outcome {
-    if !matches!(image.bytes[..at], [.., CALL | JMP] | [.., 0x0f, 0x80..=0x8f]) {
-        return address(image, at, value);
+pub(super) fn branch(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+    if !matches!(linker.bytes[..at], [.., CALL | JMP] | [.., 0x0f, 0x80..=0x8f]) {
+        return address(linker, at, value);
     }
-    point(image, at, value).or_else(|_| {
-        let veneer = image.veneer(JUMP, value.wrapping_add(FIELD_LEN));
-        point(image, at, veneer - FIELD_LEN)
+    point(linker, at, value).or_else(|_| {
+        let veneer = linker.veneer(JUMP, value.wrapping_add(FIELD_LEN));
+        point(linker, at, veneer - FIELD_LEN)
     })
 }
 
-pub(super) fn address(image: &mut Image, at: usize, value: u64) -> Outcome {
-    point(image, at, value).or_else(|_| {
-        match &mut image.bytes[..at] {
+pub(super) fn address(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+    point(linker, at, value).or_else(|_| {
+        match &mut linker.bytes[..at] {
             // A 64-bit `lea` that counts from the instruction pointer.
             [.., 0x48..=0x4f, opcode @ LEA, operands] if *operands & 0xc7 == 0x05 => *opcode = MOV,
             _ => return Err(OUT_OF_REACH),
         }
-        table_entry(image, at, value.wrapping_add(FIELD_LEN), -(FIELD_LEN as i64))
+        table_entry(linker, at, value.wrapping_add(FIELD_LEN), -(FIELD_LEN as i64))
     })
 }
 
-pub(super) fn table_entry(image: &mut Image, at: usize, target: u64, addend: i64) -> Outcome {
-    let entry = image.table_entry(JUMP, target);
-    point(image, at, entry.wrapping_add_signed(addend))
+pub(super) fn table_entry(linker: &mut Linker, at: usize, target: u64, addend: i64) -> Outcome {
+    let entry = linker.table_entry(JUMP, target);
+    point(linker, at, entry.wrapping_add_signed(addend))
 }
 
-fn point(image: &mut Image, at: usize, value: u64) -> Outcome {
-    image.set_word(at, displacement(image.addr(at), value, REACH)? as u32);
+fn point(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+    linker.set_word(at, displacement(linker.addr(at), value, REACH)? as u32);
     Ok(())
 }
 

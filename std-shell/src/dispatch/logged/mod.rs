@@ -7,9 +7,9 @@ use std::io;
 use std::sync::Mutex;
 
 use jitport_core::Escaped;
-use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{Deframer, Frame, Limits, Setup};
+use jitport_core::internal::executor::names;
 use jitport_core::platform::{Addr, PlatformError};
 
 use super::Transport;
@@ -34,14 +34,14 @@ enum Direction {
 struct Log {
     streams: [Deframer<Os>; 2],
     names: HashMap<Addr, String>,
-    /// The calls that have no result yet, by the way that their result will go.
+    /// The calls that have no result yet, by the direction and sequence number of that result.
     pending: HashMap<(Direction, u64), Pending>,
 }
 
 #[derive(Default)]
 struct Pending {
     name: String,
-    /// The name that decides how it is decoded. One name has two forms.
+    /// The name whose signature it is decoded with. LLVM 23 changed the look-up's, and kept its name.
     form: String,
     /// The symbols that it looks up.
     wanted: Vec<String>,

@@ -4,14 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use jitport_core::connection::llvm::Launch;
+use jitport_core::internal::executor::Launch;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr};
 
 use super::shown;
 use super::tcp::{self, Admitted};
-use crate::dispatch::{Descriptors, Transport};
-use crate::extension;
+use crate::dispatch::{Descriptors, RING_ARGUMENT, Transport};
 use crate::ring::RingStream;
 
 #[derive(Debug, PartialEq)]
@@ -30,7 +29,7 @@ impl Channel {
         let fd = |text: &str| text.parse().ok().filter(|&fd: &RawFd| fd >= 0);
         let pair =
             |(input, output)| Some(Self::Descriptors { input: fd(input)?, output: fd(output)? });
-        let wants_ring = words.get(1).is_some_and(|word| word == extension::RING_WORD);
+        let wants_ring = words.get(1).is_some_and(|word| word == RING_ARGUMENT);
         match first.split_once('=') {
             Some(("filedescs", both)) => match both.split_once(',') {
                 Some((input, output)) if input == output && wants_ring => fd(input).map(Self::Ring),

@@ -16,7 +16,7 @@ use crate::executor::services::debugger::find_in_images;
 
 /// Adds the function, file and line of the instruction at `inside`, as far as an image has them.
 pub(super) fn describe(
-    frame: StackFrame,
+    mut frame: StackFrame,
     inside: Addr,
     demangled: fn(&[u8]) -> String,
 ) -> StackFrame {
@@ -26,7 +26,8 @@ pub(super) fn describe(
         Some(((demangled(symbol), start), source_at(&image, inside.get())))
     });
     let (function, source) = found.unzip();
-    StackFrame { function, source: source.flatten(), ..frame }
+    (frame.function, frame.source) = (function, source.flatten());
+    frame
 }
 
 fn address_of(image: &File<'_>, symbol: &Symbol<'_, '_>) -> Option<u64> {

@@ -19,7 +19,7 @@ use super::event::Event;
 use super::signals::WHERE_ARE_YOU;
 use crate::deadline::Deadline;
 use crate::dispatch::{BETWEEN_JOBS, Transport, spawn};
-use crate::report::FATAL_SIGNALS;
+use jitport_core::connection::extension::FATAL_SIGNALS;
 
 /// How long a call waits for the thread that was open before it. That one may be stuck in a
 /// handler, or in a write that the controller does not read.

@@ -26,19 +26,19 @@ use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use jitport_core::Escaped;
-use jitport_core::connection::{PublishError, Services, sps};
+use jitport_core::connection::{PublishError, Services};
 use jitport_core::platform::Addr;
 
 pub(super) use monitor::Monitor;
 
 use super::Executor;
+use crate::Os;
 use crate::diagnostics::print;
 use crate::dispatch::Logged;
 use crate::os::Descriptor;
-use crate::{Os, extension};
+use jitport_core::connection::extension;
 use options::{Options, Request};
 
 /// The stack of each thread that helps with a report.
@@ -179,7 +179,6 @@ fn add_extension(
     services: &mut Services<Os>,
     monitor: Arc<Monitor>,
 ) -> Result<(), PublishError<Os>> {
-    services.add_value(extension::KEY, &sps::encode(&Os, &extension::VERSION)?)?;
     // A controller that has said hello gets each error itself, and decides what to print.
     static IS_GREETED: AtomicBool = AtomicBool::new(false);
     services.set_reporter(|error| {
@@ -187,11 +186,9 @@ fn add_extension(
             print(error);
         }
     })?;
-    services.add_function(extension::HELLO, move |call| {
-        let (call_timeout, max_memory): extension::Hello = call.args()?;
+    extension::offer(services, move |call_timeout, max_memory| {
         IS_GREETED.store(true, Ordering::Relaxed);
-        call.controller().expect_explicit();
-        call.reply(monitor.greeted(call_timeout.map(Duration::from_nanos), max_memory))
+        monitor.greeted(call_timeout, max_memory)
     })
 }
 

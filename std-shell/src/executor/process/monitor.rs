@@ -21,7 +21,8 @@ use crate::dispatch::{Endpoint, spawn};
 use crate::executor::Serving;
 use crate::executor::services::shared_memory;
 use crate::os::lock;
-use crate::{Cause, Os, Report, extension};
+use crate::{Cause, Os, Report};
+use jitport_core::connection::extension;
 
 /// Code can dirty about 10 MiB in this time, which is how far it may overshoot the memory limit.
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
@@ -223,8 +224,7 @@ impl Monitor {
         };
         shared_memory::unlink_names();
         crate::c_stdout::flush_stdout();
-        let report =
-            Report { cause, backtrace: registers.map(Registers::backtrace).unwrap_or_default() };
+        let report = Report::new(cause, registers.map(Registers::backtrace).unwrap_or_default());
         let delivered = controller.is_some_and(|controller| {
             sps::encode(&Os, &report)
                 .is_ok_and(|args| controller.call(extension::REPORT, &args).is_ok())

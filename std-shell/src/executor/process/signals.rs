@@ -20,7 +20,7 @@ use crate::deadline::Deadline;
 use crate::diagnostics::print_from_handler;
 use crate::executor::services::code_pages::try_segment_at;
 use crate::os::lock;
-use crate::report::FATAL_SIGNALS;
+use jitport_core::connection::extension::FATAL_SIGNALS;
 
 /// How long a dying thread waits for the monitor.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -123,8 +123,8 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
     let overflowed =
         |&address: &Addr| stacks::is_overflow(address, registers.map(Registers::stack_pointer));
     let cause = match address.filter(|address| number == libc::SIGSEGV && overflowed(address)) {
-        Some(address) => Cause::StackOverflow { address },
-        None => Cause::Signal { number, address },
+        Some(address) => Cause::stack_overflow(address),
+        None => Cause::signal(number, address),
     };
     last_words(cause, registers);
     // SAFETY: both calls are async-signal-safe. The signal arrives as this handler returns.

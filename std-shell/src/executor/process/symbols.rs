@@ -33,7 +33,8 @@ static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
 /// What is known of the instruction at `inside`, as the frame at `address`.
 pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
     let allocation = segment_at(inside).map(|segment| segment.start());
-    let frame = StackFrame { address, allocation, ..StackFrame::default() };
+    let mut frame = StackFrame::default();
+    (frame.address, frame.allocation) = (address, allocation);
     match allocation {
         #[cfg(feature = "symbolize")]
         Some(_) => super::debug_object::describe(frame, inside, demangled),
@@ -44,7 +45,7 @@ pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
     }
 }
 
-fn in_library(frame: StackFrame, inside: Addr) -> StackFrame {
+fn in_library(mut frame: StackFrame, inside: Addr) -> StackFrame {
     // SAFETY: `dladdr` takes any address. It leaves each string null, or valid while the library
     // stays loaded.
     unsafe {
@@ -54,10 +55,11 @@ fn in_library(frame: StackFrame, inside: Addr) -> StackFrame {
             (!name.is_null())
                 .then(|| (CStr::from_ptr(name).to_string_lossy().into(), Addr::from_ptr(at)))
         };
-        let function = named(info.dli_sname, info.dli_saddr)
+        frame.function = named(info.dli_sname, info.dli_saddr)
             .map(|(name, start): (String, _)| (demangled(name.as_bytes()), start));
-        StackFrame { function, library: named(info.dli_fname, info.dli_fbase), ..frame }
+        frame.library = named(info.dli_fname, info.dli_fbase);
     }
+    frame
 }
 
 /// A process that runs C++ has loaded a demangler, so the executor need not carry one.

@@ -8,9 +8,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jitport_core::Text;
-use jitport_core::connection::llvm::names;
 use jitport_core::connection::sps::{Encode, Status};
 use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Shutdown};
+use jitport_core::internal::executor::names;
 use jitport_core::internal::executor::{LoadObserver, WrapperSlabs};
 use jitport_core::memory::slab::{DEFAULT_RANGE, Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};

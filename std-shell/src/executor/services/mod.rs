@@ -13,10 +13,10 @@ mod unwind;
 
 use std::fmt::Display;
 
-use jitport_core::connection::llvm::{Launch, names};
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
 use jitport_core::internal::executor::{DylibManager, FunctionRunner, MemoryAccess};
+use jitport_core::internal::executor::{Launch, names};
 use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
 
 use super::program::{Hosted, SessionId};

@@ -1,4 +1,4 @@
-//! What a controller knows of its executor: its Setup, and in the end its fate.
+//! A controller's state for one executor: its Setup, the callbacks, and why the connection ended.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,119 +17,112 @@ use jitport_core::{Bytes, Text};
 
 use super::child::Child;
 use super::quarantine::Quarantine;
-use super::{ControllerError, Death, PARTING_TIME};
-use crate::dispatch::{Endpoint, Handler, Transport};
+use super::{ControllerError, Death, EXIT_TIMEOUT};
+use crate::dispatch::{Endpoint, Handler};
 use crate::os::lock;
 use crate::signals::{Mask, with_signals_blocked};
-use crate::{Os, Report, extension};
+use crate::{Os, Report};
+use jitport_core::connection::extension;
 
-/// The most bytes of a Setup, a report or an error's text that are taken in. Each is several times
-/// as large once it is decoded, and real ones have a few thousand.
+/// The most bytes that are accepted of a Setup, a report or an error's text. Real ones have a few
+/// thousand, and each takes several times its length in memory once it is decoded.
 pub(super) const MAX_DESCRIPTION_LEN: usize = 1 << 20;
 
-type Callback = dyn Fn(&Endpoint<Link>, &[u8]) -> Reply<Os> + Send + Sync;
+type Callback = dyn Fn(&Endpoint<Session>, &[u8]) -> Reply<Os> + Send + Sync;
 
-pub(super) struct Link {
+#[derive(Default)]
+pub(super) struct Session {
     pub(super) child: Option<Arc<Child>>,
     pub(super) callbacks: Mutex<HashMap<Addr, Arc<Callback>>>,
     /// Tags are never reused, so that stale code cannot reach a newer callback.
-    pub(super) tags_given: AtomicU64,
+    pub(super) tag_count: AtomicU64,
     pub(super) quarantine: Quarantine,
-    setup: OnceLock<Introduction>,
+    setup: OnceLock<OwnedSetup>,
     report: OnceLock<Report>,
-    dismissal: OnceLock<Dismissal>,
+    hangup_reason: OnceLock<HangupReason>,
+    /// This and the next are found out once, so that every operation fails with the same error.
     status: OnceLock<Option<ExitStatus>>,
+    /// What was wrong with our own end of the transport.
     own_fault: OnceLock<Option<String>>,
 }
 
 /// Why this side hung up.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Dismissal {
+pub(super) enum HangupReason {
     Interrupted,
     Dropped,
 }
 
 /// The executor's Setup, owned.
-pub(super) struct Introduction {
+pub(super) struct OwnedSetup {
     pub(super) triple: String,
     pub(super) page_size: u64,
     pub(super) values: HashMap<Vec<u8>, Vec<u8>>,
     pub(super) symbols: HashMap<Vec<u8>, Addr>,
 }
 
-impl Link {
+impl Session {
     pub(super) fn new(child: Option<Arc<Child>>) -> Self {
-        Self {
-            child,
-            callbacks: Mutex::default(),
-            tags_given: AtomicU64::new(0),
-            quarantine: Quarantine::default(),
-            setup: OnceLock::new(),
-            report: OnceLock::new(),
-            dismissal: OnceLock::new(),
-            status: OnceLock::new(),
-            own_fault: OnceLock::new(),
-        }
+        Self { child, ..Self::default() }
     }
 
-    pub(super) fn learn(&self, setup: &[u8]) -> Result<(), DecodeError> {
+    pub(super) fn store_setup(&self, setup: &[u8]) -> Result<(), DecodeError> {
         if setup.len() > MAX_DESCRIPTION_LEN {
             return Err(DecodeError::Invalid("a Setup of more than 1 MiB"));
         }
         let setup: Setup = sps::decode(setup)?;
         let count = setup.values.len() + setup.symbols.len();
-        let introduction = self.setup.get_or_init(|| Introduction {
+        let owned = self.setup.get_or_init(|| OwnedSetup {
             triple: setup.triple.into(),
             page_size: setup.page_size,
             values: setup.values.map(|(name, value)| (name.into(), value.into())).collect(),
             symbols: setup.symbols.map(|(name, addr)| (name.into(), addr)).collect(),
         });
-        let is_whole = introduction.values.len() + introduction.symbols.len() == count;
-        is_whole.then_some(()).ok_or(DecodeError::Invalid("a Setup that repeats a name"))
+        let names_are_unique = owned.values.len() + owned.symbols.len() == count;
+        names_are_unique.then_some(()).ok_or(DecodeError::Invalid("a Setup that repeats a name"))
     }
 
-    pub(super) fn setup(&self) -> &Introduction {
+    pub(super) fn setup(&self) -> &OwnedSetup {
         self.setup.get().expect("users get a `Remote` only after the Setup")
     }
 
     /// Ends the connection for this reason, unless it has ended for another.
-    pub(super) fn hang_up(&self, connection: &mut Connection<Os>, why: Dismissal) {
+    pub(super) fn hang_up(&self, connection: &mut Connection<Os>, why: HangupReason) {
         if connection.ending().is_none() {
-            let _ = self.dismissal.set(why);
+            let _ = self.hangup_reason.set(why);
         }
         connection.hang_up();
     }
+}
 
-    /// What became of the executor. After this it no longer runs, if it is our child.
-    pub(super) fn fate(&self, ending: &Ending<Os>, transport: &dyn Transport) -> ControllerError {
-        // The endpoint's lock orders this after `hang_up`, if that is why the call ended.
-        let dismissal = self.dismissal.get().copied();
-        if dismissal == Some(Dismissal::Interrupted) {
-            return ControllerError::Interrupted;
+/// The error for a connection that has ended. If the executor is our child, it has exited or been
+/// killed by the time this returns.
+pub(super) fn explain_ending(endpoint: &Endpoint<Session>, ending: &Ending<Os>) -> ControllerError {
+    let Session { child, setup, report, hangup_reason, status, own_fault, .. } = &endpoint.handler;
+    // If `hang_up` ended the connection, the endpoint's lock orders this after it.
+    let hangup_reason = hangup_reason.get().copied();
+    if hangup_reason == Some(HangupReason::Interrupted) {
+        return ControllerError::Interrupted;
+    }
+    let closed = matches!(ending, Ending::Closed | Ending::Violation(Violation::EndInsideFrame));
+    // A process closes its descriptors a moment before its exit status is available.
+    let timeout = if closed || ending.is_clean() { EXIT_TIMEOUT } else { Duration::ZERO };
+    let status = *status.get_or_init(|| child.as_ref()?.end_within(timeout));
+    // If the program closes our descriptors, the executor may notice first, and hang up or exit.
+    let own_fault = own_fault.get_or_init(|| Some(endpoint.transport.check().err()?.to_string()));
+    match (report.get().cloned(), hangup_reason, own_fault) {
+        (None, None, Some(fault)) => ControllerError::Disconnected(fault.clone()),
+        (report, ..) if closed || report.is_some() => {
+            let name = || child.as_ref().map_or("the peer", |child| &child.program).into();
+            let name_without_setup = setup.get().is_none().then(name);
+            ControllerError::Died(Box::new(Death { status, report, name_without_setup }))
         }
-        let went = matches!(ending, Ending::Closed | Ending::Violation(Violation::EndInsideFrame));
-        // A process closes its descriptors a moment before its status can be had.
-        let patience = if went || ending.is_clean() { PARTING_TIME } else { Duration::ZERO };
-        let status = *self.status.get_or_init(|| self.child.as_ref()?.end_within(patience));
-        // If the program closes our descriptors, the executor may notice first, and hang up or exit.
-        let own_fault = self.own_fault.get_or_init(|| Some(transport.check().err()?.to_string()));
-        if let (Some(fault), None, None) = (own_fault, self.report.get(), dismissal) {
-            return ControllerError::Disconnected(fault.clone());
-        }
-        if went || self.report.get().is_some() {
-            let name = || self.child.as_ref().map_or("the peer", |child| &child.program).into();
-            let (report, stranger) =
-                (self.report.get().cloned(), self.setup.get().is_none().then(name));
-            return ControllerError::Died(Box::new(Death { status, report, stranger }));
-        }
-        ControllerError::Disconnected(match dismissal {
-            Some(_) => "its Controller was dropped".into(),
-            None => ending.to_string(),
-        })
+        (_, Some(_), _) => ControllerError::Disconnected("its Controller was dropped".into()),
+        _ => ControllerError::Disconnected(ending.to_string()),
     }
 }
 
-impl Handler for Link {
+impl Handler for Session {
     const RUNS_CODE: bool = false;
 
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
@@ -144,12 +137,12 @@ impl Handler for Link {
         Ok(Bytes::new(&Os))
     }
 
-    fn rest() {
+    fn reset_worker() {
         Mask::end_keeping();
     }
 }
 
-fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
+fn call_back(endpoint: &Endpoint<Session>, tag: Addr, args: &[u8]) -> Reply<Os> {
     let failure = |message: std::fmt::Arguments<'_>| ReplyError::Other(Text::new(&Os, message));
     let function = lock(&endpoint.handler.callbacks).get(&tag).cloned();
     let function =
@@ -163,15 +156,15 @@ fn call_back(endpoint: &Endpoint<Link>, tag: Addr, args: &[u8]) -> Reply<Os> {
 }
 
 /// Ends the connection when the process exits, even if a child of its own keeps the channel open.
-pub(super) fn end_with_child(endpoint: &Arc<Endpoint<Link>>) -> io::Result<()> {
+pub(super) fn end_with_child(endpoint: &Arc<Endpoint<Session>>) -> io::Result<()> {
     /// Time for the reader to take the results that the process sent before it died.
-    const LAST_RESULTS: Duration = Duration::from_millis(100);
+    const DRAIN_TIME: Duration = Duration::from_millis(100);
 
     let Some(child) = endpoint.handler.child.clone() else { return Ok(()) };
     let endpoint = Arc::downgrade(endpoint);
     let watch = move || {
         child.watch();
-        thread::sleep(LAST_RESULTS);
+        thread::sleep(DRAIN_TIME);
         endpoint.upgrade().inspect(|endpoint| endpoint.update(|it| it.end(Ending::Closed)));
     };
     with_signals_blocked(|| thread::Builder::new().name("jitport-reaper".into()).spawn(watch))
