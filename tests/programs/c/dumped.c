@@ -32,9 +32,10 @@ static const void *in_a_slab(int value) {
   OK(jitport_slab_map_new(NULL, &map));
   OK(jitport_slab_map_reserve(map, 64 << 20, &base));
   OK(jitport_slab_map_release(map, &base, 1));
-  OK(jitport_slab_map_reserve(map, 1 << 20, &base));
+  OK(jitport_slab_map_reserve(map, 1 << 30, &base));
   uint32_t access = JITPORT_ACCESS_READ | JITPORT_ACCESS_EXECUTE;
-  jitport_segment segment = {sizeof segment, access, base, 6, RETURNING(value), 6};
+  jitport_segment segment = {sizeof segment, access, (char *)base + (5 << 20), 6,
+                             RETURNING(value), 6};
   OK(jitport_slab_map_initialize(map, &segment, 1, NULL, 0, &key));
   return key;
 }

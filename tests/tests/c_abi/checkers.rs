@@ -36,7 +36,16 @@ fn build(
     flags: &[&str],
 ) -> Result<PathBuf, Missing> {
     let (program, mut command) = (workshop.path().join("program"), compiler.command()?);
-    command.args(["-std=gnu2x", "-D_GNU_SOURCE", "-pthread", "-g", "-Wall", "-Werror", "-o"]);
+    command.args([
+        "-std=gnu2x",
+        "-D_GNU_SOURCE",
+        "-DLAYOUT=2",
+        "-pthread",
+        "-g",
+        "-Wall",
+        "-Werror",
+        "-o",
+    ]);
     stdout_of(command.args([&program, file]).args(flags).args(Library::Plain.flags()?));
     Ok(program)
 }
@@ -82,7 +91,7 @@ fn reused_memory_runs_its_new_code(checker: &str) -> Outcome {
 
 fn threads_that_share_handles_are_not_reported(checker: &str) -> Outcome {
     let workshop = Workshop::new();
-    for name in ["threads", "heap", "ring_threads", "slabs"] {
+    for name in ["threads", "heap", "ring_threads", "slabs", "device"] {
         let mut command = checked(&workshop, &source(format!("c/{name}.c")), checker)?;
         run(command.current_dir(workshop.path())).assert_status(0).assert_quiet();
     }
