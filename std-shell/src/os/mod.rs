@@ -33,7 +33,7 @@ pub(crate) use host::{
 };
 pub use thread::OsThread;
 #[cfg(target_os = "linux")]
-pub(crate) use unix::{generation, protection};
+pub(crate) use unix::generation;
 
 /// This process, as the core's platform.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
