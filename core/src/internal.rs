@@ -21,6 +21,7 @@ pub mod executor {
     pub use crate::connection::llvm::access::MemoryAccess;
     pub use crate::connection::llvm::dylib::{DylibManager, Loader};
     pub use crate::connection::llvm::launch::Launch;
+    pub use crate::connection::llvm::memory::MemoryManager;
     pub use crate::connection::llvm::run::{FunctionRunner, Main, Start};
     pub use crate::connection::llvm::slabs::{LoadObserver, WrapperSlabs};
 

@@ -11,11 +11,11 @@ use std::fmt::Display;
 use std::io::Read;
 
 use arbitrary::Arbitrary;
-use jitport_core::connection::llvm::{
-    DylibManager, Launch, Loader, MemoryAccess, MemoryManager, names,
-};
 use jitport_core::connection::sps::{self, Encode, Expected, SeqOf};
 use jitport_core::connection::{Channel, Ending, Limits, Services, Setup};
+use jitport_core::internal::executor::{
+    DylibManager, Launch, Loader, MemoryAccess, MemoryManager, names,
+};
 use jitport_core::platform::Addr;
 use jitport_core::platform::fake::{Event, Fake};
 use libfuzzer_sys::fuzz_target;

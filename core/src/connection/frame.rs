@@ -70,15 +70,6 @@ impl Encode for Framed<'_> {
     }
 }
 
-/// Bytes that are SPS already.
-pub(super) struct Verbatim<'a>(pub(super) &'a [u8]);
-
-impl Encode for Verbatim<'_> {
-    fn encode(&self, put: &mut impl FnMut(&[u8])) {
-        put(self.0);
-    }
-}
-
 /// A whole message, on its way from a [`Deframer`](super::Deframer) to a
 /// [`Connection`](super::Connection).
 #[derive(Debug)]

@@ -3,9 +3,9 @@
 use core::task::{Poll, Waker};
 use core::{fmt, mem};
 
-use super::frame::{HEADER_LEN, Header, Opcode, Verbatim};
+use super::frame::{HEADER_LEN, Header, Opcode};
 use super::pending::{Answer, PendingCalls};
-use super::sps::{self, AnyEncode, Displayed, Encode, Status};
+use super::sps::{self, AnyEncode, Displayed, Encode, Raw, Status};
 use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Ticket, Violation};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
@@ -189,7 +189,7 @@ impl<P: Platform> Connection<P> {
             fits => fits,
         };
         match reply {
-            Ok(bytes) => self.send(header(BYTES), &Verbatim(bytes)),
+            Ok(bytes) => self.send(header(BYTES), &Raw(bytes)),
             Err(failure) if self.peer_is_explicit => {
                 self.send(header(OUT_OF_BAND_ERROR), &Displayed(failure));
             }
@@ -213,7 +213,7 @@ impl<P: Platform> Connection<P> {
         let mut ticket = self.pending.open()?;
         let header =
             Header { opcode: Opcode::Call, sequence: ticket.sequence(), tag: function.get() };
-        if let Err(error) = header.emit(&Verbatim(args), &mut self.output) {
+        if let Err(error) = header.emit(&Raw(args), &mut self.output) {
             self.pending.close(&mut ticket);
             return Err(error.into());
         }

@@ -125,15 +125,12 @@ impl<H: Handler> Endpoint<H> {
 
     /// Reads the executor's first message, before any other thread uses the endpoint.
     pub(crate) fn read_setup(&self) -> Result<Bytes<Os>, Ending<Os>> {
-        let (mut state, _) = self.lead(lock(&self.state), |_, _| true);
-        state
-            .setup
-            .take()
-            .ok_or_else(|| state.pool.connection.ending().cloned().unwrap_or(Ending::Closed))
+        let State { setup, pool, .. } = &mut *self.lead(lock(&self.state), |_, _| true).0;
+        setup.take().ok_or_else(|| pool.connection.ending().cloned().unwrap_or(Ending::Closed))
     }
 
-    /// Reads the controller's first message, before any other thread uses the endpoint. So a
-    /// connection that is never used starts no thread.
+    /// Reads the controller's first message on this thread, so that a connection that is never used
+    /// starts no worker.
     pub(crate) fn read_first_call(&self) {
         drop(self.lead_and_hand_over(lock(&self.state)));
     }
@@ -295,10 +292,8 @@ impl<H: Handler> Endpoint<H> {
         let Some(mut deframer) = state.pool.try_lead() else { return (state, None) };
         let mut call = None;
         while call.is_none() && state.pool.connection.ending().is_none() {
-            match deframer
-                .next_frame()
-                .map(|frame| frame.map(|it| state.pool.connection.handle_frame(it)))
-            {
+            let connection = &mut state.pool.connection;
+            match deframer.next_frame().map(|frame| frame.map(|it| connection.handle_frame(it))) {
                 Ok(Some(Event::Call(incoming))) => call = Some(incoming),
                 Ok(Some(Event::Answered(waker))) => {
                     let woke = waker.map(Waker::wake).is_some();
@@ -320,7 +315,7 @@ impl<H: Handler> Endpoint<H> {
                     len.and_then(|len| deframer.advance(len))
                         .unwrap_or_else(|it| state.pool.connection.end(it));
                 }
-                Err(ending) => state.pool.connection.end(ending),
+                Err(ending) => connection.end(ending),
             }
         }
         if state.pool.resign(deframer) {

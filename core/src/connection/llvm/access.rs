@@ -4,11 +4,11 @@
 //! executor would crash, and a batch of writes happens whole or not at all.
 
 use core::sync::atomic::{self, Ordering::Relaxed};
-use core::{iter, mem, slice};
+use core::{iter, slice};
 
 use super::{Function, Launch, names, void_function};
 use crate::Bytes;
-use crate::connection::sps::{self, Decode, DecodeError, Seq, SeqOf};
+use crate::connection::sps::{self, DecodeError, Raw, Seq, SeqOf};
 use crate::connection::{Call, PublishError, Publisher, Reply, ReplyError, Service};
 use crate::platform::{Access, Addr, Platform, Span};
 
@@ -57,7 +57,7 @@ impl Word {
     /// The addresses and values of a `Seq<(Addr, word)>`.
     fn writes(
         self,
-        (count, Rest(items)): (u64, Rest<'_>),
+        (count, Raw(items)): (u64, Raw<'_>),
     ) -> Result<impl Iterator<Item = (Addr, u64)> + Clone, DecodeError> {
         let number =
             |bytes: &[u8]| bytes.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
@@ -115,15 +115,6 @@ impl Word {
                 _ => addr.as_ptr::<u64>().write_unaligned(value),
             }
         }
-    }
-}
-
-/// All the arguments that are left.
-struct Rest<'a>(&'a [u8]);
-
-impl<'a> Decode<'a> for Rest<'a> {
-    fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
-        Ok(Self(mem::take(input)))
     }
 }
 

@@ -77,7 +77,7 @@ mod tests {
     use super::*;
     use crate::Bytes;
     use crate::connection::sps::{self, Decode, Encode, Expected, Seq};
-    use crate::connection::{CallError, Ending, Peer, Setup};
+    use crate::connection::{CallError, Ending, Peer, Setup, extension};
     use crate::platform::FixedRegion;
 
     const BLINK: Addr = Addr::new(0xb114c);
@@ -140,6 +140,26 @@ mod tests {
         assert_eq!(refusal, "cannot open libm.so.6: this executor has no libraries");
         let refusal = board.find(BLINK, "blink").unwrap_err();
         assert_eq!(refusal, "0xb114c is not the handle of an open library");
+    }
+
+    #[test]
+    fn a_board_can_offer_the_extension() {
+        let mut board = Board::new();
+        let can_enforce = |timeout, memory: Option<u64>| {
+            timeout == Some(core::time::Duration::from_micros(5)) && memory.is_none()
+        };
+        extension::offer(&mut board.0, can_enforce).unwrap();
+        let hello = |limits: extension::Hello| board.run(board.symbol(extension::HELLO), limits);
+        assert_eq!([hello((Some(5000), None)), hello((Some(5000), Some(1)))], [[1], [0]]);
+    }
+
+    #[test]
+    #[cfg(feature = "alloc")]
+    fn a_board_can_encode_a_report_without_the_type() {
+        let (board, cause) = (Board::new(), extension::Cause::signal(11, Some(BLINK)));
+        let bytes = sps::encode(board.platform(), &(cause, [(); 0])).unwrap();
+        let report: extension::Report = sps::decode_exact(&bytes).unwrap();
+        assert_eq!(report.to_string(), "SIGSEGV at address 0xb114c");
     }
 
     #[test]

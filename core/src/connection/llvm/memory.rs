@@ -6,11 +6,11 @@ use crate::connection::{PublishError, Publisher, Service, Shutdown};
 use crate::platform::{Pages, Platform, Span};
 
 /// The service through which a controller loads code: LLVM's `SimpleExecutorMemoryManager`.
-pub(super) struct MemoryManager<P: Platform, M: Pages = P>(WrapperSlabs<P, M>);
+pub struct MemoryManager<P: Platform, M: Pages = P>(WrapperSlabs<P, M>);
 
 impl<P: Platform, M: Pages> MemoryManager<P, M> {
     /// The arguments are those of [`SlabMap::with_pages`](crate::memory::slab::SlabMap::with_pages).
-    pub(super) fn new(platform: &P, pages: M, range_len: usize) -> Self {
+    pub fn new(platform: &P, pages: M, range_len: usize) -> Self {
         Self(WrapperSlabs::new(platform, pages, range_len))
     }
 }

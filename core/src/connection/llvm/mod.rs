@@ -9,7 +9,7 @@ pub(crate) mod access;
 mod bare;
 pub(crate) mod dylib;
 pub(crate) mod launch;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod names;
 mod request;
 pub(crate) mod run;

@@ -35,6 +35,7 @@ mod tests;
 
 pub(crate) use results::Displayed;
 pub use results::{Expected, Status};
+pub(crate) use sequences::Raw;
 pub use sequences::{Seq, SeqOf};
 
 use crate::Bytes;

@@ -52,6 +52,21 @@ impl<'a> Decode<'a> for Escaped<'a> {
     }
 }
 
+/// Bytes with no length in front. Decoding takes all that are left.
+pub(crate) struct Raw<'a>(pub(crate) &'a [u8]);
+
+impl Encode for Raw<'_> {
+    fn encode(&self, put: &mut impl FnMut(&[u8])) {
+        put(self.0);
+    }
+}
+
+impl<'a> Decode<'a> for Raw<'a> {
+    fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
+        Ok(Self(core::mem::take(input)))
+    }
+}
+
 /// A decoded sequence: an iterator over items that have all been checked.
 pub struct Seq<'a, T> {
     left: usize,

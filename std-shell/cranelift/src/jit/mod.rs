@@ -10,17 +10,16 @@ mod placing;
 mod symbols;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::{fmt, ptr};
 
 use cranelift_codegen::ir::Signature;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleRelocTarget, ModuleResult};
 use jitport::Addr;
 use jitport::heap::Block;
 use jitport::runtime::{Hold, Runtime};
+use once_cell::race::OnceBox;
 
 pub use builder::JitBuilder;
 pub use function::CompiledFunction;
@@ -296,14 +295,6 @@ impl fmt::Debug for JitModule {
 /// would take too much address space.
 fn shared_runtime() -> Result<Arc<Runtime>, JitError> {
     // Not a `OnceLock`: the child of a `fork` would wait for ever for a thread that was setting it.
-    static SHARED: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
-    if SHARED.load(Acquire).is_null() {
-        let new = Arc::into_raw(Arc::new(Runtime::new(())?)).cast_mut();
-        if SHARED.compare_exchange(ptr::null_mut(), new, Release, Acquire).is_err() {
-            // SAFETY: it was made just above, and another thread's is the shared one.
-            drop(unsafe { Arc::from_raw(new) });
-        }
-    }
-    // SAFETY: it came from `Arc::into_raw`, and that reference is never given up.
-    Ok(Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(SHARED.load(Acquire)) })))
+    static SHARED: OnceBox<Arc<Runtime>> = OnceBox::new();
+    SHARED.get_or_try_init(|| Ok(Box::new(Arc::new(Runtime::new(())?)))).cloned()
 }
