@@ -10,9 +10,9 @@ use core::time::Duration;
 
 use jitport_core::Bytes;
 use jitport_core::connection::llvm::bare_services;
-use jitport_core::internal::executor::names;
 use jitport_core::connection::sps::{self, Encode};
 use jitport_core::connection::{CallError, Ending, Peer, Reply, Services, Setup};
+use jitport_core::internal::executor::names;
 use jitport_core::memory::buffer::{Buffer, Code};
 use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::{Addr, Doorbell, FixedRegion};
