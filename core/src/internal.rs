@@ -1,7 +1,10 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
 #[cfg(any(feature = "device", feature = "ring"))]
+use crate::Errors;
+use crate::platform::{Platform, RuntimePlatform};
 pub use crate::ports::chain::Chain;
+use crate::runtime::Function;
 
 /// The device's side of the ports, and what the shell needs to run handlers outside a server.
 #[cfg(feature = "device")]
@@ -29,4 +32,16 @@ pub mod executor {
     pub mod names {
         pub use crate::connection::llvm::names::*;
     }
+}
+
+/// `error` alone, as the errors of an operation. For the C library.
+pub fn single_error<E, P: Platform>(platform: &P, error: impl Into<E>) -> Errors<E, P> {
+    let mut errors = Errors::new(platform);
+    errors.push(error);
+    errors
+}
+
+/// The bytes of the tables of locations, traps and safepoints of `function`. For the benchmark.
+pub fn table_bytes<P: RuntimePlatform>(function: &Function<P>) -> usize {
+    function.table_bytes()
 }

@@ -25,12 +25,18 @@ extern crate std;
 
 mod collections;
 #[cfg(feature = "connection")]
+#[allow(clippy::disallowed_types, reason = "stores atomically at addresses that a peer gives")]
 pub mod connection;
 #[doc(hidden)]
 pub mod internal;
+#[allow(clippy::disallowed_types, reason = "loom does not see the heap's own atomics")]
 pub mod memory;
 pub mod platform;
 #[cfg(any(feature = "device", feature = "ring"))]
+#[allow(
+    clippy::disallowed_types,
+    reason = "counts ids in statics, and loom's atomics are not const"
+)]
 pub mod ports;
 mod prefetch;
 #[cfg(feature = "runtime")]

@@ -3,6 +3,7 @@
 use core::ffi::c_void;
 
 use jitport_core::connection::sps::{self, Status};
+use jitport_core::internal::single_error;
 use jitport_core::memory::slab::{
     Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
 };
@@ -195,9 +196,10 @@ pub extern "C" fn jitport_slab_map_reserve(
     base: Option<&mut *mut c_void>,
 ) -> jitport_status {
     guard(|| {
-        let (base, mut errors) = (output(base, "base")?, Errors::new(&HOST));
-        let slab = errors.note(required(map, "map")?.0.reserve(len));
-        *base = slab.ok_or::<Errors<SlabError<_>, _>>(errors)?.start().as_ptr();
+        let base = output(base, "base")?;
+        let slab = required(map, "map")?.0.reserve(len);
+        *base =
+            slab.map_err(|error| single_error::<SlabError<_>, _>(&HOST, error))?.start().as_ptr();
         Ok(())
     })
 }

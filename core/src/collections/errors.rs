@@ -16,8 +16,7 @@ pub struct Errors<E, P: Platform> {
 
 impl<E, P: Platform> Errors<E, P> {
     /// No errors yet.
-    #[doc(hidden)] // For the C library.
-    pub fn new(platform: &P) -> Self {
+    pub(crate) fn new(platform: &P) -> Self {
         Self { first: None, rest: List::new(platform), lost: 0 }
     }
 
@@ -31,8 +30,7 @@ impl<E, P: Platform> Errors<E, P> {
     }
 
     /// The value of `result`, or `None` after adding its error.
-    #[doc(hidden)] // For the C library.
-    pub fn note<T>(&mut self, result: Result<T, impl Into<E>>) -> Option<T> {
+    pub(crate) fn note<T>(&mut self, result: Result<T, impl Into<E>>) -> Option<T> {
         result.map_err(|error| self.push(error)).ok()
     }
 

@@ -1,6 +1,5 @@
 //! Containers on the core's allocator. Failing to grow is an ordinary error.
 
-mod apart;
 mod boxed;
 mod bytes;
 mod errors;
@@ -9,7 +8,6 @@ mod shared;
 mod text;
 mod tree;
 
-pub(crate) use apart::Apart;
 pub(crate) use boxed::Boxed;
 pub use bytes::Bytes;
 pub use errors::Errors;

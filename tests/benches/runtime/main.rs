@@ -94,7 +94,7 @@ fn tables(report: &mut Report, runtime: &Runtime) {
             let code = runtime.heap().publish(&vec![0; rows as usize * 16]).expect("code");
             let function = builder.publish(code).expect("a function");
             function.retire();
-            function.table_bytes() as f64 / f64::from(rows)
+            jitport_core::internal::table_bytes(&function) as f64 / f64::from(rows)
         };
         let figure = Figure::bytes(format!("a table's entry: {name}"), Target::AtMost(8.0));
         report.compare(figure, bytes_per_row, || size_of::<(u32, u32, FrameState)>() as f64);

@@ -48,6 +48,8 @@ pub use geometry::Section;
 pub use options::{HeapOptions, Reason, Strategy};
 pub use reach::Reach;
 
+use crossbeam_utils::CachePadded;
+
 use self::arena::Arena;
 use self::backing::Backing;
 use self::frozen::Frozen;
@@ -55,16 +57,16 @@ use self::geometry::Geometry;
 use self::ledger::{Ledger, Owner};
 use self::setup::Setup;
 use self::supply::Supply;
-use crate::collections::{Apart, List};
+use crate::collections::List;
 use crate::platform::{Addr, HeapPlatform, Lock, PlatformError, Span};
 
 /// A heap for code and its data, which any number of threads can share. Dropping it frees every
 /// block.
 pub struct Heap<P: HeapPlatform> {
     ground: Ground<P>,
-    supply: Apart<P::Lock<Supply<P>>>,
+    supply: CachePadded<P::Lock<Supply<P>>>,
     /// One for each lane and section.
-    arenas: List<Apart<P::Lock<Arena<P>>>, P>,
+    arenas: List<CachePadded<P::Lock<Arena<P>>>, P>,
     reason: Reason,
 }
 

@@ -1,5 +1,7 @@
 //! Finding the best strategy and the largest range that the host allows.
 
+use crossbeam_utils::CachePadded;
+
 use super::arena::Arena;
 use super::backing::Backing;
 use super::frozen::Frozen;
@@ -7,7 +9,7 @@ use super::geometry::Geometry;
 use super::ledger::Ledger;
 use super::supply::Supply;
 use super::{Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
-use crate::collections::{Apart, List};
+use crate::collections::List;
 use crate::memory::reservation::as_large_as_fits;
 use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES};
 
@@ -79,8 +81,8 @@ impl<P: HeapPlatform> Setup<'_, P> {
         };
         let mut supply = Supply::new(&ground, self.options.budget)?;
         supply.probe(&ground)?;
-        let arena = |_| Apart(Lock::new(Arena::new(platform)));
+        let arena = |_| CachePadded::new(Lock::new(Arena::new(platform)));
         let arenas = List::from_fn(platform, P::LANES * Section::ALL.len(), arena)?;
-        Ok(Heap { ground, supply: Apart(Lock::new(supply)), arenas, reason })
+        Ok(Heap { ground, supply: CachePadded::new(Lock::new(supply)), arenas, reason })
     }
 }

@@ -55,7 +55,7 @@ impl<P: RuntimePlatform> Lifecycle<P> {
     }
 }
 
-/// These are only for a function that has been added to a [`Group`].
+// These are only for a function that has been added to a `Group`.
 impl<P: RuntimePlatform> Function<P> {
     /// The pointer that the leader was allocated as, through which its group may be freed.
     pub(crate) fn leader_ptr(&self) -> NonNull<Self> {

@@ -225,8 +225,7 @@ impl<P: RuntimePlatform> Function<P> {
     }
 
     /// The bytes of its tables of locations, traps and safepoints.
-    #[doc(hidden)] // For the benchmark.
-    pub fn table_bytes(&self) -> usize {
+    pub(crate) fn table_bytes(&self) -> usize {
         let safepoints = self.extras.as_ref().map_or(0, |extras| extras.safepoints.bytes());
         self.locations.bytes() + self.traps.bytes() + safepoints
     }

@@ -1,10 +1,10 @@
 //! Hooks that panic.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::*;
+use crate::sync::AtomicBool;
 
 /// Runs `action`, in which the first hook that the spy notes panics.
 fn with_one_panic(spy: &Spy, action: impl FnOnce()) {
