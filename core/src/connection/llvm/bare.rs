@@ -143,6 +143,22 @@ mod tests {
     }
 
     #[test]
+    fn freeing_the_place_of_a_failed_link_is_no_error() {
+        let board = Board::new();
+        let manager = board.symbol(names::MEMORY_INSTANCE[0]);
+        let reserve = board.symbol(names::RESERVE[0]);
+        let slab: Addr = expected(&board.run(reserve, (manager, 1024u64))).unwrap();
+        let free = |keys: &[Addr]| {
+            let reply = board.run(board.symbol(names::DEINITIALIZE[0]), (manager, keys));
+            sps::decode::<sps::Status<&str>>(&reply).unwrap().0.map_err(str::to_string)
+        };
+        assert_eq!(free(&[slab]), Ok(()));
+        for wrong in [Addr::new(slab.get() + 1), Addr::new(slab.get() + 1024)] {
+            assert!(free(&[slab, wrong]).unwrap_err().contains("no region has the key"));
+        }
+    }
+
+    #[test]
     fn a_board_can_offer_the_extension() {
         let mut board = Board::new();
         let can_enforce = |timeout, memory: Option<u64>| {

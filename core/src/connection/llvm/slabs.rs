@@ -97,8 +97,18 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
     }
 
     /// From keys to an `Error`.
+    ///
+    /// When a link fails, LLVM frees the pages that it had chosen in a slab, although it never
+    /// initialized a region there. That is accepted, so that only the link's own error is shown.
     pub(super) fn deinitialize(&self, call: Call<'_, P>) -> Reply<P> {
-        call.reply(Status(self.end_regions(&call, &self.addresses(&call)?)))
+        let is_from_failed_link = |error: &SlabError<_>| {
+            matches!(*error, SlabError::UnknownRegion(key) if self.slab_at(key).is_some()
+                && key.get() & (call.platform().page_size() as u64 - 1) == 0)
+        };
+        call.reply(Status(match self.end_regions(&call, &self.addresses(&call)?) {
+            Err(errors) if errors.lost() == 0 && errors.iter().all(is_from_failed_link) => Ok(()),
+            outcome => outcome,
+        }))
     }
 
     /// From the bases of slabs to an `Error`.
