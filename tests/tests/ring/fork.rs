@@ -17,6 +17,7 @@ cases![
     a_child_cannot_use_a_server_and_may_drop_it,
     a_child_cannot_use_a_stream_that_another_thread_reads,
     the_child_of_a_handler_neither_answers_nor_serves_on,
+    a_bare_fork_is_noticed_by_the_first_use_or_drop,
 ];
 
 #[track_caller]
@@ -125,5 +126,40 @@ fn the_child_of_a_handler_neither_answers_nor_serves_on() -> Outcome {
     }
     assert_eq!(client.receive(Wait::Never).unwrap().outcome, Ok(&b"parent"[..]));
     assert_eq!(notes(&events), sent);
+    Ok(())
+}
+
+/// No fork handler has replaced the child's ports, so only each handle's own check protects them.
+fn a_bare_fork_is_noticed_by_the_first_use_or_drop() -> Outcome {
+    let ((mut server, events), (near, far)) = (new_server(Options::new()), rig::stream_pair());
+    let mut client = server.client().unwrap();
+    let sent = post_notes(&mut client);
+    for first_act in 0..5 {
+        let fork = Fork::bare();
+        if fork.is_child() {
+            let inherited = Err(RingError::Inherited);
+            let mut is_right = true;
+            match first_act {
+                0 => is_right = client.post(NOTE, b"child", Wait::Never) == inherited,
+                1 => is_right = near.write_all(b"child").is_err(),
+                2 => drop(client),
+                3 => drop(near),
+                _ => drop(server),
+            }
+            fork.join((!is_right || !notes(&events).is_empty()).into());
+            unreachable!("the child has ended");
+        }
+        assert!(fork.join(0).success(), "act {first_act}");
+    }
+
+    client.request(ECHO, b"parent", Wait::Never).unwrap();
+    while server.poll().unwrap().is_zero() {}
+    assert_eq!(client.receive(Wait::Never).unwrap().outcome, Ok(&b"parent"[..]));
+    assert_eq!(notes(&events), sent);
+    let mut byte = [0];
+    near.write_all(b"p").unwrap();
+    assert_eq!((far.read(&mut byte).unwrap(), &byte), (1, b"p"));
+    far.write_all(b"q").unwrap();
+    assert_eq!((near.read(&mut byte).unwrap(), &byte), (1, b"q"));
     Ok(())
 }

@@ -20,6 +20,7 @@ use std::process::ExitCode;
 
 use jitport_tests::alone::Case;
 use jitport_tests::harness::{self, Trial};
+use jitport_tests::{emulator, sanitizer};
 
 /// The tests that change their whole process.
 fn cases() -> impl Iterator<Item = Case> {
@@ -28,7 +29,12 @@ fn cases() -> impl Iterator<Item = Case> {
 
 fn in_own_process((name, _): Case) -> Trial {
     let role = format!("case {name}");
+    let is_bare = name.contains("a_bare_fork");
     harness::test(name, move || {
+        if is_bare {
+            emulator::rule_out("`MADV_WIPEONFORK`")?;
+            sanitizer::rule_out("to fork without telling the C library")?;
+        }
         rig::spawn(&role, File::open("/dev/null").unwrap()).finish().assert_status(0);
         Ok(())
     })
