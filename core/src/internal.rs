@@ -1,10 +1,12 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
-#[cfg(any(feature = "device", feature = "ring"))]
 use crate::Errors;
-use crate::platform::{Platform, RuntimePlatform};
+pub use crate::collections::{List, write_truncated};
+use crate::platform::Platform;
+#[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
-use crate::runtime::Function;
+#[cfg(feature = "runtime")]
+use crate::{platform::RuntimePlatform, runtime::Function};
 
 /// The device's side of the ports, and what the shell needs to run handlers outside a server.
 #[cfg(feature = "device")]
@@ -42,6 +44,7 @@ pub fn single_error<E, P: Platform>(platform: &P, error: impl Into<E>) -> Errors
 }
 
 /// The bytes of the tables of locations, traps and safepoints of `function`. For the benchmark.
+#[cfg(feature = "runtime")]
 pub fn table_bytes<P: RuntimePlatform>(function: &Function<P>) -> usize {
     function.table_bytes()
 }

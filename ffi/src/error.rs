@@ -1,7 +1,9 @@
 //! The status codes, and the record of a failure.
 
 use core::ffi::c_char;
-use core::fmt::{self, Display, Write};
+use core::fmt::Display;
+
+use jitport_core::internal::write_truncated;
 
 /// `JITPORT_OK`, or one of the `JITPORT_ERROR_` codes. Later versions may add more.
 pub type jitport_status = i32;
@@ -60,34 +62,10 @@ pub(crate) fn with_c_string<R>(message: &dyn Display, f: impl FnOnce(*const c_ch
     f(text.as_ptr())
 }
 
-/// `zeros` has room for more than the ellipsis and the NUL.
+/// Writes `message` over the start of `zeros`. It is cut if need be, so that a zero is left.
 pub(crate) fn write_c_string(zeros: &mut [c_char], message: &dyn Display) {
-    const ELLIPSIS: &str = "...";
-
-    struct Cursor<'a> {
-        text: &'a mut [c_char],
-        len: usize,
-    }
-
-    impl Cursor<'_> {
-        fn push(&mut self, part: &str) {
-            for (to, from) in self.text[self.len..].iter_mut().zip(part.bytes()) {
-                *to = from as c_char;
-            }
-            self.len += part.len();
-        }
-    }
-
-    impl Write for Cursor<'_> {
-        fn write_str(&mut self, part: &str) -> fmt::Result {
-            let fits = part.floor_char_boundary(self.text.len() - ELLIPSIS.len() - 1 - self.len);
-            self.push(&part[..fits]);
-            if fits == part.len() { Ok(()) } else { Err(fmt::Error) }
-        }
-    }
-
-    let mut cursor = Cursor { text: zeros, len: 0 };
-    if write!(cursor, "{message}").is_err() {
-        cursor.push(ELLIPSIS);
-    }
+    let (capacity, mut unwritten) = (zeros.len() - 1, zeros.iter_mut());
+    write_truncated(message, capacity, &mut |part| {
+        part.bytes().zip(&mut unwritten).for_each(|(from, to)| *to = from as c_char);
+    });
 }

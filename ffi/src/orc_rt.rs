@@ -11,7 +11,7 @@ use jitport_core::platform::{Addr, Span, WrapperResult};
 
 use crate::arguments::required;
 use crate::host::{HOST, Host};
-use crate::owned::Scratch;
+use crate::owned::{Scratch, collect};
 use crate::result::{jitport_result, jitport_result_new_error};
 use crate::slab::{Wrappers, jitport_slab_map};
 use crate::status::*;
@@ -65,7 +65,7 @@ unsafe fn decode<'a, T: Decode<'a>>(args: &'a [u8]) -> Result<(&'a SlabMap<Host,
 }
 
 fn list<T: Copy>(items: impl ExactSizeIterator<Item = T>) -> Result<Scratch<T>> {
-    Scratch::collect(items.map(Ok))
+    collect(items.map(Ok))
 }
 
 fn reply(value: impl Encode) -> Result<WrapperResult<Host>> {

@@ -1,58 +1,33 @@
-//! Memory for handles and short-lived arrays, from the host. Failing to get it is an error.
+//! Memory for handles and short-lived arrays. Failing to get it is an error.
+//!
+//! A handle is not one of the core's boxes, because it comes from `malloc` where there is one. A C
+//! program's memory checker then reports a handle that is leaked or used after it is freed, and
+//! can follow a live handle's pointers to the rest of its memory.
 
 use core::alloc::Layout;
-use core::mem::MaybeUninit;
-use core::ops::Deref;
 use core::ptr::NonNull;
 
+use jitport_core::internal::List;
 use jitport_core::platform::Platform;
 
-use crate::host::HOST;
+use crate::host::{HOST, Host};
 use crate::status::{Failure, Result};
 
-/// The host promises no alignment, so the start of its block is kept just below what is returned.
-type Origin = NonNull<u8>;
+/// The host promises no alignment, so a handle lies some way into its block, just after this
+/// pointer to the block's start.
+type BlockStart = NonNull<u8>;
 
-fn allocate<T>(count: usize) -> Result<NonNull<T>> {
-    let layout = Layout::array::<T>(count).map_err(|_| Failure::invalid("an array is too long"))?;
-    let origin = HOST.allocate_result(size_of::<Origin>() + layout.align() + layout.size())?;
-    // SAFETY: the block has room for the origin, any padding, and the array.
-    unsafe {
-        let after_origin = origin.add(size_of::<Origin>());
-        let array = after_origin.add(after_origin.addr().get().wrapping_neg() % layout.align());
-        array.cast::<Origin>().sub(1).write_unaligned(origin);
-        Ok(array.cast())
-    }
-}
-
-/// # Safety
-///
-/// `array` came from [`allocate`], and is not used again.
-unsafe fn free<T>(array: NonNull<T>) {
-    // SAFETY: `allocate` left the origin there.
-    unsafe { HOST.free_result(array.cast::<Origin>().sub(1).read_unaligned()) }
-}
-
-/// C may use a handle on any thread.
+/// Moves `value` to the heap. C may use the handle on any thread.
 pub(crate) fn into_handle<T: Send>(value: T) -> Result<*mut T> {
-    let handle = allocate(1)?;
-    // SAFETY: the block is new, and fits a `T`.
-    unsafe { handle.write(value) };
-    Ok(handle.as_ptr())
-}
-
-/// Frees `handle`, and returns what it held.
-///
-/// # Safety
-///
-/// `handle` is null or came from [`into_handle`], and is not used again.
-pub(crate) unsafe fn from_handle<T>(handle: *mut T) -> Option<T> {
-    let handle = NonNull::new(handle)?;
-    // SAFETY: the caller's promise.
+    let block = HOST.allocate_result(size_of::<BlockStart>() + align_of::<T>() + size_of::<T>())?;
+    // SAFETY: the block is new, and has room for the pointer, any padding, and the value.
     unsafe {
-        let value = handle.read();
-        free(handle);
-        Some(value)
+        let unaligned = block.add(size_of::<BlockStart>());
+        let padding = unaligned.addr().get().wrapping_neg() % align_of::<T>();
+        let handle = unaligned.add(padding).cast::<T>();
+        handle.cast::<BlockStart>().sub(1).write_unaligned(block);
+        handle.write(value);
+        Ok(handle.as_ptr())
     }
 }
 
@@ -60,42 +35,23 @@ pub(crate) unsafe fn from_handle<T>(handle: *mut T) -> Option<T> {
 ///
 /// # Safety
 ///
-/// As for [`from_handle`].
+/// `handle` is null or came from [`into_handle`], and is not used again.
 pub(crate) unsafe fn free_handle<T>(handle: *mut T) -> Result {
-    // SAFETY: the caller's promise.
-    drop(unsafe { from_handle(handle) });
+    if !handle.is_null() {
+        // SAFETY: the caller's promise. The value is moved out first and dropped last, so that a
+        // panic in its drop does not leak the block.
+        unsafe {
+            let _value = handle.read();
+            HOST.free_result(handle.cast::<BlockStart>().sub(1).read_unaligned());
+        }
+    }
     Ok(())
 }
 
-/// An array for the length of a call.
-pub(crate) struct Scratch<T: Copy>(NonNull<[T]>);
+/// An array that lasts for one call.
+pub(crate) type Scratch<T> = List<T, Host>;
 
-impl<T: Copy> Scratch<T> {
-    pub(crate) fn collect(items: impl ExactSizeIterator<Item = Result<T>>) -> Result<Self> {
-        let (room, start) = (items.len(), allocate::<T>(items.len())?);
-        let mut this = Self(NonNull::slice_from_raw_parts(start, 0));
-        // SAFETY: the block is new, and fits that many.
-        let slots = unsafe { NonNull::slice_from_raw_parts(start.cast(), room).as_mut() };
-        for (slot, item) in <[MaybeUninit<T>]>::iter_mut(slots).zip(items) {
-            slot.write(item?);
-            this.0 = NonNull::slice_from_raw_parts(start, this.0.len() + 1);
-        }
-        Ok(this)
-    }
-}
-
-impl<T: Copy> Deref for Scratch<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        // SAFETY: `collect` has written that many.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl<T: Copy> Drop for Scratch<T> {
-    fn drop(&mut self) {
-        // SAFETY: `collect` allocated it.
-        unsafe { free(self.0.cast::<T>()) }
-    }
+pub(crate) fn collect<T>(items: impl ExactSizeIterator<Item = Result<T>>) -> Result<Scratch<T>> {
+    Layout::array::<T>(items.len()).map_err(|_| Failure::invalid("an array is too long"))?;
+    List::try_collect(&HOST, items)
 }

@@ -12,7 +12,7 @@ use jitport_core::{Errors, Escaped, Text};
 
 use crate::arguments::{Growing, array, output, required};
 use crate::host::{HOST, Host};
-use crate::owned::{Scratch, free_handle, into_handle};
+use crate::owned::{Scratch, collect, free_handle, into_handle};
 use crate::result::jitport_wrapper;
 use crate::status::*;
 
@@ -166,7 +166,7 @@ impl From<Errors<SlabError<Text<Host>>, Host>> for Failure {
 /// C1.
 unsafe fn addresses(items: *const *mut c_void, count: usize, name: &str) -> Result<Scratch<Addr>> {
     // SAFETY: the caller's promise.
-    Scratch::collect(unsafe { array(items, count, name) }?.iter().map(|&it| Ok(Addr::from_ptr(it))))
+    collect(unsafe { array(items, count, name) }?.iter().map(|&it| Ok(Addr::from_ptr(it))))
 }
 
 /// Makes an empty slab map.
@@ -226,8 +226,7 @@ pub unsafe extern "C" fn jitport_slab_map_initialize(
                 let jitport_action_pair { finalize, dealloc, .. } = pair?;
                 Ok(ActionPair { finalize: finalize.checked()?, dealloc: dealloc.checked()? })
             });
-        *key =
-            map.0.initialize(&Scratch::collect(segments)?, &Scratch::collect(actions)?)?.as_ptr();
+        *key = map.0.initialize(&collect(segments)?, &collect(actions)?)?.as_ptr();
         Ok(())
     })
 }

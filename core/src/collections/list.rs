@@ -9,7 +9,7 @@ use core::ptr::{self, NonNull};
 use crate::platform::{Platform, PlatformError, Span, records};
 
 /// `Vec`, on the core's allocator.
-pub(crate) struct List<T, P: Platform> {
+pub struct List<T, P: Platform> {
     items: NonNull<T>,
     len: usize,
     capacity: usize,
@@ -39,6 +39,16 @@ impl<T, P: Platform> List<T, P> {
         list.reserve(len)?;
         (0..len).map(item).try_for_each(|item| list.push(item))?;
         Ok(list)
+    }
+
+    /// A list of `items`, or the first error among them.
+    pub fn try_collect<E: From<PlatformError>>(
+        platform: &P,
+        mut items: impl ExactSizeIterator<Item = Result<T, E>>,
+    ) -> Result<Self, E> {
+        let mut list = Self::new(platform);
+        list.reserve(items.len())?;
+        items.try_for_each(|item| Ok(list.push(item?)?)).map(|()| list)
     }
 
     pub(crate) fn platform(&self) -> &P {

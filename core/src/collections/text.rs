@@ -21,9 +21,7 @@ impl<P: Platform> Text<P> {
 
     fn of(platform: &P, message: &dyn fmt::Display) -> Self {
         Self(Boxed::new(platform, heapless::String::new()).ok().map(|mut text| {
-            if write!(Truncating(&mut text), "{message}").is_err() {
-                let _ = text.push_str(ELLIPSIS);
-            }
+            write_truncated(message, CAPACITY, &mut |part| _ = text.push_str(part));
             text
         }))
     }
@@ -54,14 +52,26 @@ impl<P: Platform> fmt::Debug for Text<P> {
 
 impl<P: Platform> core::error::Error for Text<P> {}
 
-/// Writes as much as leaves room for the ellipsis, and then fails.
-struct Truncating<'a>(&'a mut heapless::String<CAPACITY>);
+/// Gives `push` the text of `message`, in parts that come to at most `capacity` bytes.
+///
+/// A text that leaves no room for `...` is cut between two characters, and ends with that.
+pub fn write_truncated(message: &dyn fmt::Display, capacity: usize, push: &mut dyn FnMut(&str)) {
+    struct Truncating<'a> {
+        room: usize,
+        push: &'a mut dyn FnMut(&str),
+    }
 
-impl Write for Truncating<'_> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        let fits = text.floor_char_boundary(CAPACITY - ELLIPSIS.len() - self.0.len());
-        self.0.write_str(&text[..fits])?;
-        if fits == text.len() { Ok(()) } else { Err(fmt::Error) }
+    impl Write for Truncating<'_> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            let fits = text.floor_char_boundary(self.room);
+            (self.push)(&text[..fits]);
+            self.room -= fits;
+            if fits == text.len() { Ok(()) } else { Err(fmt::Error) }
+        }
+    }
+
+    if write!(Truncating { room: capacity - ELLIPSIS.len(), push }, "{message}").is_err() {
+        push(ELLIPSIS);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Handlers that are asked in turn.
+//! A chain of responsibility: handlers are asked in turn, until one knows the opcode.
 
 /// The most handlers in a chain. One handler may know any number of opcodes.
 const CAPACITY: usize = 32;

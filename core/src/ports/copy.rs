@@ -17,8 +17,8 @@ pub(super) const LINE: usize = 64;
 const BLOCK_WORDS: usize = 4;
 pub(super) const BLOCK: usize = BLOCK_WORDS * WORD;
 
-/// Lines ahead of itself that a long copy prefetches. The CPU would stop at the end of each page.
-const LEAD: usize = 16;
+/// How many lines ahead a long copy prefetches. The CPU's own prefetcher stops at each page's end.
+const PREFETCH_LINES: usize = 16;
 const LINE_BLOCKS: usize = LINE / BLOCK;
 
 /// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
@@ -68,7 +68,7 @@ pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
 
 #[cfg_attr(not(target_os = "none"), inline(always))]
 fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
-    if to.len() > LEAD * LINE_BLOCKS {
+    if to.len() > PREFETCH_LINES * LINE_BLOCKS {
         return load_lines(from, to);
     }
     from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
@@ -76,7 +76,7 @@ fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
 
 #[inline(always)]
 fn store_blocks(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
-    if to.len() > LEAD * LINE_BLOCKS {
+    if to.len() > PREFETCH_LINES * LINE_BLOCKS {
         return store_lines(to, from);
     }
     to.iter().zip(from).for_each(|(to, from)| store_block(to, from));
@@ -104,16 +104,16 @@ fn store_lines(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
 
 #[inline(always)]
 fn look_ahead<F, T>(from: &[F; LINE_BLOCKS], to: &[T; LINE_BLOCKS]) {
-    will_load(ptr::from_ref(from).wrapping_add(LEAD));
-    will_store(ptr::from_ref(to).wrapping_add(LEAD));
+    will_load(ptr::from_ref(from).wrapping_add(PREFETCH_LINES));
+    will_store(ptr::from_ref(to).wrapping_add(PREFETCH_LINES));
 }
 
-/// Loads a word that a port's rules have handed to the reader.
+/// Loads a word that, by the port's protocol, an honest peer is not writing now.
 #[inline]
 pub(super) fn load_word(word: &AtomicU32) -> u32 {
     cfg_select! {
-        // SAFETY: loom checks this load against every store, and fails the model unless the rules
-        // order them. It would not report an atomic load that a later store overtakes.
+        // SAFETY: loom fails the model unless the protocol orders this load with every store.
+        // That is the point of it: loom would accept an atomic load that races with a store.
         loom => unsafe { word.unsync_load() },
         _ => word.load(Relaxed),
     }
@@ -177,8 +177,9 @@ mod tests {
 
     #[test]
     fn long_copies_are_whole_wherever_they_end_in_a_line() {
-        let bytes: Vec<u8> = (0..(LEAD + 3) * LINE).map(|index| (index % 251) as u8).collect();
-        for len in LEAD * LINE..=bytes.len() {
+        let bytes: Vec<u8> =
+            (0..(PREFETCH_LINES + 3) * LINE).map(|index| (index % 251) as u8).collect();
+        for len in PREFETCH_LINES * LINE..=bytes.len() {
             let words: Vec<_> = (0..bytes.len() / WORD).map(|_| AtomicU32::new(!0)).collect();
             store(&words, &bytes[..len]);
             let (mut exact, mut padded) = (vec![0; len - 1], vec![0; bytes.len()]);

@@ -13,8 +13,8 @@ mod copy;
 pub mod mailbox;
 #[cfg(feature = "ring")]
 pub mod ring;
-mod wait;
 
 use chain::Chain;
 pub use chain::{ChainFullError, Handled};
-pub use wait::Wait;
+#[cfg(feature = "ring")]
+pub use ring::wait::Wait;

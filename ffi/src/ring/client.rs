@@ -4,12 +4,14 @@ use core::ffi::c_void;
 use core::mem;
 use core::ops::Range;
 
+use jitport_core::Bytes;
 use jitport_core::ports::ring::{Refusal, RingError};
 
 use super::ordering::{TO_CLIENT, TO_SERVER};
 use super::{ports, wait};
 use crate::arguments::{array, output, required};
-use crate::owned::{Scratch, free_handle};
+use crate::host::{HOST, Host};
+use crate::owned::free_handle;
 use crate::status::*;
 
 /// One port of a ring server. Give each thread that calls its own.
@@ -38,13 +40,13 @@ impl jitport_ring_client {
         &mut self,
         bytes: *const c_void,
         len: usize,
-        copy: &'a mut Option<Scratch<u8>>,
+        copy: &'a mut Option<Bytes<Host>>,
     ) -> Result<&'a [u8]> {
         TO_SERVER.release();
         // SAFETY: the caller's promise.
         let message = unsafe { array(bytes.cast(), len, "bytes") }?;
         if mem::take(&mut self.lent).contains(&bytes.addr()) {
-            return Ok(copy.insert(Scratch::collect(message.iter().copied().map(Ok))?));
+            return Ok(copy.insert(Bytes::copy_of(&HOST, message)?));
         }
         Ok(message)
     }

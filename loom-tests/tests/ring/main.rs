@@ -173,8 +173,8 @@ fn requests_that_another_thread_drops_all_fail() {
     });
 }
 
-/// The fences after the stores of the gate and the stamp, and the acquire when the reader finds a
-/// last call.
+/// The fences after the stores of the reader's state and the stamp, and the acquire when the reader
+/// finds that a last record has been written.
 #[test]
 fn a_stop_that_races_with_sends_handles_exactly_those_that_succeed() {
     model(|| {

@@ -1,7 +1,6 @@
 //! What can go wrong on a port.
 
 use crate::platform::PlatformError;
-use crate::ports::wait::Unready;
 
 /// Why an operation on a port failed, or why a port has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,17 +56,6 @@ pub enum RingError {
     OwnServer,
 }
 
-impl From<Unready> for RingError {
-    fn from(unready: Unready) -> Self {
-        match unready {
-            Unready::WouldBlock => Self::WouldBlock,
-            Unready::TimedOut => Self::TimedOut,
-            Unready::Interrupted => Self::Interrupted,
-            Unready::PeerGone => Self::PeerGone,
-        }
-    }
-}
-
 /// A server's error reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -90,7 +78,7 @@ pub enum Refusal {
     Unanswered,
 }
 
-/// What a peer wrote that no honest peer would.
+/// How a peer broke the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Violation {

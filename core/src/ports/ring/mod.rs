@@ -1,39 +1,40 @@
-//! Sequence-numbered rings: requests, replies and one-way messages between a server and its clients.
+//! Remote procedure calls over shared memory, between one server and many clients.
 //!
-//! A [`Port`] is a pair of rings in a shared [`Region`], with one client at one end. A [`Server`]
-//! holds the other end of any number of ports. A port can also be a plain byte stream in each
-//! direction, with a [`Sender`] and a [`Receiver`] at both ends.
+//! A [`Port`] is a pair of single-producer, single-consumer ring buffers in a shared [`Region`], one
+//! for each direction. A [`Client`] holds one end of a port, and a [`Server`] the other end of any
+//! number of them. A port can also be a plain byte stream in each direction, with a [`Sender`] and
+//! a [`Receiver`] at both ends.
 //!
-//! Nothing that a peer writes is believed. Every byte is copied out before it is looked at, and
-//! what breaks the protocol ends that port and no other.
+//! The peer is not trusted. Every byte is copied out of shared memory before it is checked, and a
+//! peer that breaks the protocol ends its own port and no other.
+
+// How a call travels:
+//
+// 1. `Client::call` (client/mod.rs) takes a ticket, the id that the reply will repeat
+//    (client/pending.rs). `Writer::publish` (wire/writer.rs) copies the request into the ring, and
+//    rings the server's doorbell only if the server has said that it is asleep (wait.rs).
+// 2. `Server::serve` (server/mod.rs) is spinning or sleeping in `Deadline::wait_for` (wait.rs),
+//    until its `PortTable` (server/port_table.rs) finds a port that has work.
+// 3. `ServerPort::serve` (server/port.rs) takes the record from its `Reader` (wire/reader.rs),
+//    copies it to its `Inbox` (wire/message.rs), and offers a `Request` to each handler in turn.
+// 4. `Request::reply` (server/handler.rs) calls the port's `Outbox` (server/outbox.rs), which
+//    publishes the reply in the other ring, or queues it if that ring is full.
+// 5. The client, which has been waiting in `Client::wait_for_reply`, copies the reply to its own
+//    `Inbox`, recognizes the ticket, and lends the bytes to its caller.
+//
+// wire/mod.rs describes the ring buffer itself.
 
 mod client;
-mod client_id;
-mod deferred;
 mod error;
-mod flights;
-mod handler;
-mod layout;
-mod message;
-mod outbox;
-mod reader;
-mod record;
-mod seat;
-mod seating;
 pub(crate) mod server;
 mod stream;
 #[cfg(all(test, not(loom)))]
 mod tests;
-mod writer;
+pub(super) mod wait;
+mod wire;
 
-use super::copy;
-
-pub use client::{Client, Reply};
-pub use client_id::ClientId;
-pub use deferred::Deferred;
+pub use client::{Client, Reply, Ticket};
 pub use error::{Refusal, RingError, Violation};
-pub use flights::Ticket;
-pub use handler::{Handler, Request};
-pub use layout::{LayoutError, Limits, Port, Region, Word};
-pub use server::Server;
+pub use server::{ClientId, Deferred, Handler, Request, Server};
 pub use stream::{Receiver, Sender};
+pub use wire::{LayoutError, Limits, Port, Region, Word};

@@ -1,17 +1,14 @@
-//! A port as a stream of bytes in each direction.
+//! A port as a stream of bytes in each direction. Its records are all [`Kind::Bytes`].
 
 #![allow(unsafe_code, reason = "lends memory that the peer can write")]
 
 use core::fmt;
 
-use super::layout::{Port, Region};
-use super::reader::Reader;
-use super::record::{Kind, Record};
-use super::writer::Writer;
-use super::{RingError, Violation, copy};
+use super::wait::{Deadline, Wait};
+use super::wire::{Kind, Port, Reader, Record, Region, Writer};
+use super::{RingError, Violation};
 use crate::platform::Doorbell;
-use crate::ports::Wait;
-use crate::ports::wait::Patience;
+use crate::ports::copy;
 
 impl<R: Region> Port<R> {
     /// Makes this end a duplex byte stream, as the other end must.
@@ -47,12 +44,12 @@ impl<R: Region, D: Doorbell> Sender<R, D> {
         if bytes.is_empty() {
             return Ok(0);
         }
-        let mut patience = Patience::new(wait);
+        let mut deadline = Deadline::new(wait);
         while !self.doorbell.peer_is_gone() {
             if let Some(len) = self.writer.push(Kind::Bytes, [], bytes, &self.doorbell)? {
                 return Ok(len);
             }
-            patience.wait_for(&mut self.writer, &self.doorbell)?;
+            deadline.wait_for(&mut self.writer, &self.doorbell)?;
         }
         Err(RingError::PeerGone)
     }
@@ -94,7 +91,7 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
             } else if let Ok(Some(next)) = self.next_record() {
                 next
             } else {
-                // The next read meets the error, if that is what this was.
+                // If this was an error, the next read will meet it again and report it.
                 break;
             };
             let len = (record.len() - offset).min(buffer.len() - filled);
@@ -122,11 +119,11 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
         look: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, RingError> {
         let (record, offset) = self.wait_for_record(wait)?;
-        // A region's `Deref` is safe code, and may give fewer words than were measured.
+        // A region's `Deref` is safe code, and may now give fewer words, so check the bounds.
         let words = &self.reader.payload()[..record.len().div_ceil(copy::WORD)];
         let payload = words.as_ptr().cast::<u8>();
         // SAFETY: the payload's words hold `record.len()` bytes, and by the caller's promise nothing
-        // writes them before the record is consumed (R4).
+        // writes them before the record is consumed.
         let seen = look(unsafe { &core::slice::from_raw_parts(payload, record.len())[offset..] });
         self.advance(record, record.len());
         Ok(seen)
@@ -134,12 +131,12 @@ impl<R: Region, D: Doorbell> Receiver<R, D> {
 
     #[inline]
     fn wait_for_record(&mut self, wait: Wait) -> Result<(Record, usize), RingError> {
-        let mut patience = Patience::new(wait);
+        let mut deadline = Deadline::new(wait);
         loop {
             if let Some(next) = self.next_record()? {
                 return Ok(next);
             }
-            patience.wait_for(&mut self.reader, &self.doorbell)?;
+            deadline.wait_for(&mut self.reader, &self.doorbell)?;
         }
     }
 

@@ -1,9 +1,8 @@
 //! Honest clients.
 
-use super::super::seat::TURN;
-use super::super::server::SWEEP_AFTER;
+use super::super::server::{FULL_SCAN_AFTER, RECORDS_PER_TURN};
+use super::super::wait::LONGEST_SLEEP;
 use super::*;
-use crate::ports::wait::LONGEST_SLEEP;
 
 #[test]
 fn a_call_gets_its_bytes_or_the_reason_why_not() {
@@ -155,7 +154,7 @@ fn busy_clients_cannot_starve_a_quiet_one() {
             && handled.iter().all(|&(client, _)| client != id)
         {
             ahead += handled.len() as u32;
-            assert!(ahead <= SWEEP_AFTER + TURN);
+            assert!(ahead <= FULL_SCAN_AFTER + RECORDS_PER_TURN);
         }
     }
 

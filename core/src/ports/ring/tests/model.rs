@@ -63,7 +63,7 @@ proptest! {
         };
         let check = |owed: &mut HashSet<Ticket>, reply: Reply<'_>| {
             assert!(owed.remove(&reply.ticket));
-            match reply.ticket.0 as usize {
+            match reply.ticket.to_bits() as usize {
                 ticket if ticket % 3 == 1 => assert_eq!(reply.outcome, Err(Refusal::Unanswered)),
                 ticket => assert_eq!(reply.outcome, Ok(&pattern(ticket * 97)[..])),
             }

@@ -1,9 +1,10 @@
-//! What a server's user writes.
+//! The trait that a server's user implements, and the request that it is given.
 
 use core::fmt;
 
-use super::{ClientId, Deferred, Refusal, RingError};
+use super::{ClientId, Deferred};
 use crate::ports::Handled;
+use crate::ports::ring::{Refusal, RingError};
 
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
 ///
@@ -30,7 +31,7 @@ impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
     }
 }
 
-/// Where the answers for one client go.
+/// A port's `Outbox`, as a trait object, so that [`Request`] needs no type parameters.
 pub(super) trait Answers {
     fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>);
 
@@ -45,7 +46,7 @@ pub struct Request<'a> {
     pub(super) client: ClientId,
     pub(super) opcode: u32,
     pub(super) bytes: &'a [u8],
-    /// Present while an answer is owed.
+    /// `None` for a one-way message, and once the request has been answered or deferred.
     pub(super) ticket: Option<u32>,
     pub(super) answers: &'a mut dyn Answers,
 }

@@ -1,17 +1,23 @@
-//! The side of a port that asks.
+//! The client: it sends requests on a port's outgoing ring, and reads replies from the other.
+//!
+//! [`Client::call`] is `send_request` and then `wait_for_reply`. A message that fits in one record
+//! takes `send_quickly`, which is inlined. Splitting a message and waiting for room are in
+//! `send_slowly`. A reply that comes while the client is waiting for something else is kept in
+//! [`PendingRequests`] for [`Client::receive`].
+
+mod pending;
 
 use core::fmt;
 
-use super::flights::{Flights, Kept, Ticket};
-use super::layout::{Port, Region};
-use super::message::{ENVELOPE_LEN, Envelope, Inbox, Received, Unsent};
-use super::reader::Reader;
-use super::record::Kind;
-use super::writer::{ShutOut, Writer};
+pub use self::pending::Ticket;
+use self::pending::{Kept, PendingRequests};
+use super::wait::{Deadline, Wait, Waitable};
+use super::wire::{
+    ENVELOPE_LEN, Envelope, Inbox, Kind, Port, Reader, ReaderClosed, Received, Region, Unsent,
+    Writer,
+};
 use super::{Refusal, RingError, Violation};
 use crate::platform::{Doorbell, Platform};
-use crate::ports::Wait;
-use crate::ports::wait::{Awaited, Patience};
 
 /// The answer to a request, in the client's own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +40,8 @@ pub struct Client<P: Platform, R: Region, D: Doorbell> {
     writer: Writer<R>,
     reader: Reader<R>,
     inbox: Inbox<P>,
-    flights: Flights<P>,
-    /// The kept reply that the caller was last shown.
+    pending: PendingRequests<P>,
+    /// Owns the bytes that `receive` last returned, if they came from `pending` and not the inbox.
     lent: Option<Kept<P>>,
     /// Why this side has closed the port.
     fault: Option<RingError>,
@@ -50,7 +56,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             writer: Writer::new(port.outgoing()),
             reader: Reader::new(port.incoming()),
             inbox: Inbox::new(platform, port.max_message()),
-            flights: Flights::new(platform),
+            pending: PendingRequests::new(platform),
             lent: None,
             fault: None,
             max_message: port.max_message(),
@@ -66,11 +72,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// The message is then never handled.
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
-        self.check_pulse()?;
+        self.check_peer()?;
         let envelope = Envelope { kind: Kind::Post, code: opcode, ticket: 0 };
         match self.send_quickly(envelope, bytes) {
             Some(outcome) => Ok(outcome?),
-            None => self.send_slowly(envelope, bytes, &mut Patience::new(wait)),
+            None => self.send_slowly(envelope, bytes, &mut Deadline::new(wait)),
         }
     }
 
@@ -82,10 +88,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// As for [`post`](Self::post).
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
-        self.check_pulse()?;
-        let ticket = self.flights.issue()?;
-        self.send_request(ticket, opcode, bytes, &mut Patience::new(wait))
-            .inspect_err(|_| self.flights.retire(ticket))?;
+        self.check_peer()?;
+        let ticket = self.pending.insert()?;
+        self.send_request(ticket, opcode, bytes, &mut Deadline::new(wait))
+            .inspect_err(|_| self.pending.remove(ticket))?;
         Ok(ticket)
     }
 
@@ -96,16 +102,16 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// If no request is in flight, no reply comes within the wait, or the port has ended.
     #[inline]
     pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
-        if let Some((ticket, kept)) = self.flights.collect() {
+        if let Some((ticket, kept)) = self.pending.take_kept() {
             let outcome = self.lent.insert(kept).as_deref().map_err(|refusal| *refusal);
             return Ok(Reply { ticket, outcome });
         }
-        if !self.flights.any_awaited() {
+        if !self.pending.any_awaited() {
             return Err(RingError::NothingInFlight);
         }
-        let (ticket, verdict) = self.wait_for_arrival(&mut Patience::new(wait))?;
-        self.flights.retire(ticket);
-        Ok(Reply { ticket, outcome: verdict.map(|()| self.inbox.bytes()) })
+        let (ticket, status) = self.wait_for_arrival(&mut Deadline::new(wait))?;
+        self.pending.remove(ticket);
+        Ok(Reply { ticket, outcome: status.map(|()| self.inbox.bytes()) })
     }
 
     /// Sends a request and waits for its reply. Other replies are kept for
@@ -119,17 +125,17 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// the server answers with an error.
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
-        let mut patience = Patience::new(wait);
-        let ticket = self.flights.reserved()?;
-        self.send_request(ticket, opcode, bytes, &mut patience)?;
-        let verdict = self.wait_for_verdict(ticket, &mut patience);
-        verdict.map_err(|error| self.abandon_call(error))??;
+        let mut deadline = Deadline::new(wait);
+        let ticket = self.pending.call_ticket()?;
+        self.send_request(ticket, opcode, bytes, &mut deadline)?;
+        let status = self.wait_for_reply(ticket, &mut deadline);
+        status.map_err(|error| self.abandon_call(error))??;
         Ok(self.inbox.bytes())
     }
 
-    /// A call that waits needs no such check, for the wait makes it.
+    /// Fails if the server has died. `call` leaves this check to its wait for the reply.
     #[inline(always)]
-    fn check_pulse(&mut self) -> Result<(), RingError> {
+    fn check_peer(&mut self) -> Result<(), RingError> {
         if self.doorbell.peer_is_gone() { Err(self.fail(RingError::PeerGone)) } else { Ok(()) }
     }
 
@@ -139,18 +145,22 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         ticket: Ticket,
         opcode: u32,
         bytes: &[u8],
-        patience: &mut Patience,
+        deadline: &mut Deadline,
     ) -> Result<(), RingError> {
         let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
         match self.send_quickly(envelope, bytes) {
             Some(outcome) => Ok(outcome?),
-            None => self.send_slowly(envelope, bytes, patience),
+            None => self.send_slowly(envelope, bytes, deadline),
         }
     }
 
     /// Sends the message if it is known to fit in one record, as nearly all do.
     #[inline(always)]
-    fn send_quickly(&mut self, envelope: Envelope, bytes: &[u8]) -> Option<Result<(), ShutOut>> {
+    fn send_quickly(
+        &mut self,
+        envelope: Envelope,
+        bytes: &[u8],
+    ) -> Option<Result<(), ReaderClosed>> {
         if bytes.len() > self.max_message || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
             return None;
         }
@@ -162,39 +172,40 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         &mut self,
         envelope: Envelope,
         bytes: &[u8],
-        patience: &mut Patience,
+        deadline: &mut Deadline,
     ) -> Result<(), RingError> {
         let mut limit = self.max_message;
-        if patience.is_none() {
-            limit = limit.min(self.writer.sure_room());
+        if deadline.is_nonblocking() {
+            limit = limit.min(self.writer.max_nonblocking_len());
         }
         if bytes.len() > limit {
             return Err(RingError::TooLarge { len: bytes.len(), limit });
         }
-        self.write(envelope, bytes, patience).map_err(|error| self.fail(error))
+        self.write(envelope, bytes, deadline).map_err(|error| self.fail(error))
     }
 
     fn write(
         &mut self,
         envelope: Envelope,
         bytes: &[u8],
-        patience: &mut Patience,
+        deadline: &mut Deadline,
     ) -> Result<(), RingError> {
         // A caller that will not wait for the rest of a message does not begin it.
         let may_begin =
-            !patience.is_none() || self.writer.has_room_for(ENVELOPE_LEN + bytes.len())?;
+            !deadline.is_nonblocking() || self.writer.has_room_for(ENVELOPE_LEN + bytes.len())?;
         let mut unsent = Unsent { envelope: Some(envelope), bytes };
         while !(may_begin && unsent.write(&mut self.writer, &self.doorbell)?) {
-            self.wait_for_room(envelope, patience)?;
+            self.wait_for_room(envelope, deadline)?;
         }
         Ok(())
     }
 
-    /// A server takes no requests while its replies lie unread, so this reads them meanwhile.
+    /// Reads replies while it waits. A server takes no more requests while its replies are unread,
+    /// so otherwise both sides could wait for ever.
     fn wait_for_room(
         &mut self,
         sending: Envelope,
-        patience: &mut Patience,
+        deadline: &mut Deadline,
     ) -> Result<(), RingError> {
         while let Some(arrival) = self.next_arrival()? {
             if sending.kind == Kind::Request && arrival.0 == Ticket(sending.ticket) {
@@ -202,43 +213,44 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             }
             self.keep(arrival)?;
         }
-        Ok(patience.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
+        deadline.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)
     }
 
+    /// Waits until the reply to `ticket` is in the inbox, and keeps any others that come first.
     #[inline(always)]
-    fn wait_for_verdict(
+    fn wait_for_reply(
         &mut self,
         ticket: Ticket,
-        patience: &mut Patience,
+        deadline: &mut Deadline,
     ) -> Result<Result<(), Refusal>, RingError> {
         let mut records = 0;
         loop {
-            // A server that writes without end must not outlast a timeout.
+            // Check the deadline after each ring's worth of records, in case the server never stops.
             if records == self.reader.most_records() || !self.reader.is_ready() {
-                patience.wait_for(&mut self.reader, &self.doorbell)?;
+                deadline.wait_for(&mut self.reader, &self.doorbell)?;
                 records = 0;
             }
             records += 1;
             match self.inbox.read(&mut self.reader, &self.doorbell)? {
-                Some(reply) if reply.ticket == ticket.0 => return Ok(reply.verdict()?),
-                Some(other) => self.put_aside(other)?,
+                Some(reply) if reply.ticket == ticket.0 => return Ok(reply.status()?),
+                Some(other) => self.keep_other(other)?,
                 None => {}
             }
         }
     }
 
     #[inline(always)]
-    fn wait_for_arrival(&mut self, patience: &mut Patience) -> Result<Arrival, RingError> {
+    fn wait_for_arrival(&mut self, deadline: &mut Deadline) -> Result<Arrival, RingError> {
         loop {
             if let Some(arrival) = self.next_arrival().map_err(|error| self.fail(error))? {
                 return Ok(arrival);
             }
-            patience.wait_for(&mut self.reader, &self.doorbell)?;
+            deadline.wait_for(&mut self.reader, &self.doorbell)?;
         }
     }
 
     /// Reads until an awaited reply is whole, or the ring is empty. It stops after a ring's worth
-    /// of records, so that a server that writes without end cannot outlast a timeout.
+    /// of records, so that the caller checks its deadline even if the server never stops writing.
     #[inline(always)]
     fn next_arrival(&mut self) -> Result<Option<Arrival>, RingError> {
         for _ in 0..self.reader.most_records() {
@@ -246,7 +258,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
                 break;
             }
             if let Some(reply) = self.inbox.read(&mut self.reader, &self.doorbell)?
-                && let Some(arrival) = self.check(reply)?
+                && let Some(arrival) = self.validate(reply)?
             {
                 return Ok(Some(arrival));
             }
@@ -254,30 +266,31 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(None)
     }
 
-    /// Returns `None` for the reply to a call that has been given up.
+    /// Validates a reply's kind and ticket. Returns `None` if its call has been abandoned.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn check(&mut self, reply: Received) -> Result<Option<Arrival>, Violation> {
-        let verdict = reply.verdict()?;
-        Ok(self.flights.answered(reply.ticket)?.map(|ticket| (ticket, verdict)))
+    fn validate(&mut self, reply: Received) -> Result<Option<Arrival>, Violation> {
+        let status = reply.status()?;
+        Ok(self.pending.match_reply(reply.ticket)?.map(|ticket| (ticket, status)))
     }
 
     #[cold]
-    fn put_aside(&mut self, reply: Received) -> Result<(), RingError> {
-        self.check(reply)?.map_or(Ok(()), |arrival| self.keep(arrival))
+    fn keep_other(&mut self, reply: Received) -> Result<(), RingError> {
+        self.validate(reply)?.map_or(Ok(()), |arrival| self.keep(arrival))
     }
 
     #[cold]
     fn abandon_call(&mut self, error: RingError) -> RingError {
-        self.flights.abandon_call();
+        self.pending.abandon_call();
         self.fail(error)
     }
 
     #[cold]
-    fn keep(&mut self, (ticket, verdict): Arrival) -> Result<(), RingError> {
-        self.flights.land(ticket, verdict.map(|()| self.inbox.bytes()))
+    fn keep(&mut self, (ticket, status): Arrival) -> Result<(), RingError> {
+        self.pending.keep(ticket, status.map(|()| self.inbox.bytes()))
     }
 
-    /// Closes the port if `error` leaves it in doubt, and from then on gives that as the reason.
+    /// Closes the port after a violation or a lack of memory, since a message may have been lost.
+    /// Returns the error to report, which from then on is always that one.
     #[cold]
     fn fail(&mut self, error: RingError) -> RingError {
         if matches!(error, RingError::Violation(_) | RingError::Platform(_)) && self.fault.is_none()

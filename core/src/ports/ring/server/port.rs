@@ -1,42 +1,42 @@
-//! The server's end of one port.
+//! The server's end of one port: it reads requests, and runs the handlers on them.
+//!
+//! There is backpressure instead of waiting. A reply that does not fit the ring is queued in the
+//! [`Outbox`], and no more of that client's requests are read until the queue is empty.
 
 use core::task::Waker;
 use core::{hint, mem};
 
-use super::layout::{Port, Region};
-use super::message::{Inbox, Received};
 use super::outbox::Outbox;
-use super::reader::Reader;
-use super::record::Kind;
-use super::writer::Writer;
-use super::{ClientId, Handler, Refusal, Request, RingError, Violation};
+use super::{ClientId, Handler, Request};
 use crate::platform::{Doorbell, Platform};
-use crate::ports::wait::Awaited;
+use crate::ports::ring::wait::Waitable;
+use crate::ports::ring::wire::{Inbox, Kind, Port, Reader, Received, Region, Writer};
+use crate::ports::ring::{Refusal, RingError, Violation};
 use crate::ports::{Chain, Handled};
 
-/// The most records that one client has read before another gets a turn.
-pub(super) const TURN: u32 = 32;
+/// The most records that the server reads from one port before another gets a turn.
+pub(crate) const RECORDS_PER_TURN: u32 = 32;
 
-/// This many one-way messages in a row are taken for a stream.
-const STREAM: u32 = 64;
+/// After this many posts in a row, the server expects the client to go on with a burst of them.
+const BURST: u32 = 64;
 
-/// In pauses: a few microseconds.
-const LONGEST_HEAD_START: u32 = 128;
+/// In `spin_loop` hints, of which this many take a few microseconds.
+const LONGEST_BACKOFF: u32 = 128;
 
-/// A server's handlers, and what slipped past them.
-pub(super) struct Dispatch<H> {
+/// A server's handlers, how many messages none of them knew, and whether one has ever panicked.
+pub(super) struct Handlers<H> {
     pub(super) chain: Chain<H>,
     pub(super) unhandled: u64,
     pub(super) has_panicked: bool,
 }
 
-/// A request that a handler holds. This is dropped only if the handler panics.
-struct InHandler<'a> {
+/// Fails the request if its handler panics. Otherwise it is forgotten, and not dropped.
+struct PanicGuard<'a> {
     request: Request<'a>,
     has_panicked: &'a mut bool,
 }
 
-impl Drop for InHandler<'_> {
+impl Drop for PanicGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         *self.has_panicked = true;
@@ -44,7 +44,7 @@ impl Drop for InHandler<'_> {
     }
 }
 
-pub(super) struct Seat<P: Platform, R: Region, D: Doorbell> {
+pub(super) struct ServerPort<P: Platform, R: Region, D: Doorbell> {
     pub(super) client: ClientId,
     reader: Reader<R>,
     inbox: Inbox<P>,
@@ -52,7 +52,7 @@ pub(super) struct Seat<P: Platform, R: Region, D: Doorbell> {
     pub(super) outbox: Outbox<P, R, D>,
 }
 
-impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
+impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
     pub(super) fn new(
         platform: &P,
         client: ClientId,
@@ -70,61 +70,58 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
         }
     }
 
-    /// Serves the client for one turn. Returns how many records it read, or why the port is over.
-    ///
-    /// A client that leaves its replies unread gets no more requests handled, so it cannot make
-    /// them pile up.
+    /// Serves the client for one turn. Returns how many records it read, or why the port ended.
     #[inline(always)]
     pub(super) fn serve(
         &mut self,
-        dispatch: &mut Dispatch<impl Handler>,
+        handlers: &mut Handlers<impl Handler>,
     ) -> Result<u32, RingError> {
-        if self.outbox.is_backed_up() {
+        if self.outbox.has_backlog() {
             self.outbox.flush();
         }
-        if self.outbox.deferrals.any_ended() {
+        if self.outbox.deferred.any_ended() {
             self.outbox.fail_dropped();
         }
         self.outbox.check()?;
         let mut records = 0;
-        while records < TURN
-            && !self.outbox.is_backed_up()
+        while records < RECORDS_PER_TURN
+            && !self.outbox.has_backlog()
             && let Some((record, payload)) = self.reader.peek()?
         {
             records += 1;
-            if self.is_streaming() {
+            if self.is_in_burst() {
                 self.reader.read_ahead();
             }
             let whole = self.inbox.take(record, payload)?;
             self.reader.consume(record, &self.outbox.doorbell);
             if let Some(message) = whole {
-                self.handle(message, dispatch)?;
+                self.handle(message, handlers)?;
             }
         }
         Ok(records)
     }
 
-    /// Pauses if this side has caught up with a stream. Polling the lines that the client is about
-    /// to write would cost it a cache miss for every message.
+    /// Pauses if the server has caught up with a burst of posts. Polling the lines that the client is
+    /// about to write would cost the client a cache miss for every message.
     #[inline]
-    pub(super) fn give_head_start(&mut self) {
-        if self.is_streaming() && !self.reader.is_ready() {
-            // In proportion, so that a short burst does not hold up the request that follows it.
-            (0..LONGEST_HEAD_START.min(self.posts_in_a_row / 8)).for_each(|_| hint::spin_loop());
+    pub(super) fn back_off_if_caught_up(&mut self) {
+        if self.is_in_burst() && !self.reader.is_ready() {
+            // The pause grows with the burst, so that a short one does not delay the next request.
+            (0..LONGEST_BACKOFF.min(self.posts_in_a_row / 8)).for_each(|_| hint::spin_loop());
         }
     }
 
-    /// Turns the client away. What it has sent with success is still served.
+    /// Makes the client's later sends fail. What it has sent with success is still served.
     pub(super) fn begin_closing(&mut self) {
         self.reader.begin_closing(&self.outbox.doorbell);
     }
 
     /// Handles all that was sent with success, and drops the replies. Returns how the port ended.
-    pub(super) fn drain(&mut self, dispatch: &mut Dispatch<impl Handler>) -> RingError {
+    pub(super) fn drain(&mut self, handlers: &mut Handlers<impl Handler>) -> RingError {
         self.begin_closing();
         self.outbox.give_up(RingError::Closed);
         loop {
-            if let Err(why) = self.serve(dispatch) {
+            if let Err(why) = self.serve(handlers) {
                 return why;
             }
         }
@@ -135,15 +132,15 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
     }
 
     #[inline]
-    fn is_streaming(&self) -> bool {
-        self.posts_in_a_row >= STREAM
+    fn is_in_burst(&self) -> bool {
+        self.posts_in_a_row >= BURST
     }
 
     #[inline(always)]
     fn handle(
         &mut self,
         Received { first, code: opcode, ticket }: Received,
-        dispatch: &mut Dispatch<impl Handler>,
+        handlers: &mut Handlers<impl Handler>,
     ) -> Result<(), RingError> {
         let ticket = first.is(Kind::Request).then_some(ticket);
         if ticket.is_none() && !first.is(Kind::Post) {
@@ -152,32 +149,33 @@ impl<P: Platform, R: Region, D: Doorbell> Seat<P, R, D> {
         self.posts_in_a_row =
             if ticket.is_none() { self.posts_in_a_row.saturating_add(1) } else { 0 };
         let (client, bytes) = (self.client, self.inbox.bytes());
-        let mut held = InHandler {
+        let mut guard = PanicGuard {
             request: Request { client, opcode, bytes, ticket, answers: &mut self.outbox },
-            has_panicked: &mut dispatch.has_panicked,
+            has_panicked: &mut handlers.has_panicked,
         };
-        match dispatch.chain.offer(|handler| handler.handle(&mut held.request)) {
-            Handled::Yes => held.request.reply(&[]),
+        match handlers.chain.offer(|handler| handler.handle(&mut guard.request)) {
+            Handled::Yes => guard.request.reply(&[]),
             Handled::No => {
-                dispatch.unhandled += 1;
-                held.request.answer(Err(Refusal::Unhandled(opcode)));
+                handlers.unhandled += 1;
+                guard.request.answer(Err(Refusal::Unhandled(opcode)));
             }
         }
-        mem::forget(held);
+        mem::forget(guard);
         self.outbox.check()
     }
 }
 
-/// Whatever [`Seat::serve`] needs to get on.
-impl<P: Platform, R: Region, D: Doorbell> Awaited for Seat<P, R, D> {
+/// A port is ready when [`ServerPort::serve`] can make progress: it has room for a queued reply, or else a
+/// record to read, or a deferred request has been dropped.
+impl<P: Platform, R: Region, D: Doorbell> Waitable for ServerPort<P, R, D> {
     #[inline(always)]
-    fn glance(&mut self) -> bool {
-        if self.outbox.is_backed_up() {
+    fn quick_check(&mut self) -> bool {
+        if self.outbox.has_backlog() {
             return self.outbox.writer.is_ready();
         }
         let is_ready = self.reader.is_ready();
         if is_ready {
-            // The reply's line travels while the request is being handled.
+            // Fetch the reply's cache line while the request is being handled.
             self.outbox.writer.will_write();
         }
         is_ready
@@ -185,17 +183,17 @@ impl<P: Platform, R: Region, D: Doorbell> Awaited for Seat<P, R, D> {
 
     #[inline]
     fn is_ready(&mut self) -> bool {
-        self.glance() || self.outbox.deferrals.any_ended()
+        self.quick_check() || self.outbox.deferred.any_ended()
     }
 
     fn set_asleep(&mut self, asleep: bool) {
-        let needs_room = self.outbox.is_backed_up();
+        let needs_room = self.outbox.has_backlog();
         self.outbox.writer.set_asleep(asleep && needs_room);
         self.reader.set_asleep(asleep && !needs_room);
     }
 }
 
-impl<P: Platform, R: Region, D: Doorbell> Drop for Seat<P, R, D> {
+impl<P: Platform, R: Region, D: Doorbell> Drop for ServerPort<P, R, D> {
     fn drop(&mut self) {
         self.reader.close(&self.outbox.doorbell);
         self.outbox.writer.close(&self.outbox.doorbell);

@@ -1,36 +1,34 @@
-//! Messages, which take as many records as they need.
+//! Splitting messages into records, and reassembling them.
 //!
-//! The first record has the message's kind, and its payload begins with two words: the code and the
-//! ticket. The rest are [`Kind::Bytes`], and all but the last say that there is more. A sender that
-//! gives up half way just begins its next message, and the receiver drops the part.
+//! The first record has the message's kind, and its payload begins with the two words of its
+//! [`Envelope`]. Any further records are [`Kind::Bytes`], and all but the last have the `more` bit.
+//! A sender that gives up half way just begins its next message, and the receiver drops the part.
 
-use super::layout::{Region, WORD};
-use super::reader::Reader;
-use super::record::{Kind, Record};
-use super::writer::Writer;
-use super::{Refusal, RingError, Violation, copy};
+use super::{Kind, Reader, Record, Region, Writer};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
+use crate::ports::copy::{self, WORD};
+use crate::ports::ring::{Refusal, RingError, Violation};
 use crate::sync::AtomicU32;
 
 const ENVELOPE_WORDS: usize = 2;
-pub(super) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
+pub(crate) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
 
-/// A buffer that has grown past this is freed when the long messages are over.
-pub(super) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
+/// A buffer that has grown past this is freed when the next short message comes.
+pub(crate) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
 
-/// What a message says about itself.
+/// A message's header.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Envelope {
-    pub(super) kind: Kind,
+pub(crate) struct Envelope {
+    pub(crate) kind: Kind,
     /// The opcode, the code of a failure, or the limit that a reply was over.
-    pub(super) code: u32,
+    pub(crate) code: u32,
     /// The client's name for a request, which the reply repeats.
-    pub(super) ticket: u32,
+    pub(crate) ticket: u32,
 }
 
 impl Envelope {
-    pub(super) fn refusing(ticket: u32, refusal: Refusal) -> Self {
+    pub(crate) fn refusing(ticket: u32, refusal: Refusal) -> Self {
         let (kind, code) = match refusal {
             Refusal::Unhandled(opcode) => (Kind::Unhandled, opcode),
             Refusal::Failed(code) => (Kind::Failed, code),
@@ -41,23 +39,23 @@ impl Envelope {
     }
 
     #[inline]
-    pub(super) fn words(self) -> [u32; ENVELOPE_WORDS] {
+    pub(crate) fn words(self) -> [u32; ENVELOPE_WORDS] {
         [self.code, self.ticket]
     }
 }
 
 /// The first record of a message that has been received, and the envelope's words from it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Received {
-    pub(super) first: Record,
-    pub(super) code: u32,
-    pub(super) ticket: u32,
+pub(crate) struct Received {
+    pub(crate) first: Record,
+    pub(crate) code: u32,
+    pub(crate) ticket: u32,
 }
 
 impl Received {
-    /// How the request fared, if this is a reply.
+    /// Whether the request succeeded or was refused. Fails if this message is not a reply.
     #[inline]
-    pub(super) fn verdict(self) -> Result<Result<(), Refusal>, Violation> {
+    pub(crate) fn status(self) -> Result<Result<(), Refusal>, Violation> {
         if self.first.is(Kind::Reply) { Ok(Ok(())) } else { self.refusal().map(Err) }
     }
 
@@ -65,7 +63,7 @@ impl Received {
     fn refusal(self) -> Result<Refusal, Violation> {
         match self.first {
             first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
-            // No failure that a handler chooses has any bytes.
+            // A handler's own failure has no bytes, so one with bytes means a dropped request.
             first if first.is(Kind::Failed) && first.len() > ENVELOPE_LEN => {
                 Ok(Refusal::Unanswered)
             }
@@ -79,14 +77,14 @@ impl Received {
 }
 
 /// What is still to be written of a message.
-pub(super) struct Unsent<'a> {
-    pub(super) envelope: Option<Envelope>,
-    pub(super) bytes: &'a [u8],
+pub(crate) struct Unsent<'a> {
+    pub(crate) envelope: Option<Envelope>,
+    pub(crate) bytes: &'a [u8],
 }
 
 impl Unsent<'_> {
     /// Writes as much as the ring takes. Returns whether that was all.
-    pub(super) fn write(
+    pub(crate) fn write(
         &mut self,
         writer: &mut Writer<impl Region>,
         doorbell: &impl Doorbell,
@@ -106,24 +104,25 @@ impl Unsent<'_> {
 }
 
 /// Puts records together into messages, in memory that the peer cannot reach.
-pub(super) struct Inbox<P: Platform> {
+pub(crate) struct Inbox<P: Platform> {
     buffer: List<u8, P>,
     filled: usize,
-    /// What the buffer takes as it is: no more than the limit, and with room for padding.
+    /// The longest message that fits without growing. It is never over `max_message`, and the buffer
+    /// is a block longer, because copies are rounded up to whole blocks.
     capacity: usize,
-    /// The message that is partly here.
+    /// The message of which some records have come, but not the last.
     begun: Option<Received>,
     max_message: usize,
 }
 
 impl<P: Platform> Inbox<P> {
-    pub(super) fn new(platform: &P, max_message: usize) -> Self {
+    pub(crate) fn new(platform: &P, max_message: usize) -> Self {
         Self { buffer: List::new(platform), filled: 0, capacity: 0, begun: None, max_message }
     }
 
     /// Takes the next record, if it has come. Returns the message that this completes, if any.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(super) fn read(
+    pub(crate) fn read(
         &mut self,
         reader: &mut Reader<impl Region>,
         doorbell: &impl Doorbell,
@@ -136,7 +135,7 @@ impl<P: Platform> Inbox<P> {
 
     /// Copies `record` from its `payload`. Returns the message that this completes, if any.
     #[inline(always)]
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         record: Record,
         payload: &[AtomicU32],
@@ -153,7 +152,7 @@ impl<P: Platform> Inbox<P> {
 
     /// The bytes of the message that [`take`](Self::take) has just completed.
     #[inline]
-    pub(super) fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.buffer[..self.filled]
     }
 
@@ -179,7 +178,7 @@ impl<P: Platform> Inbox<P> {
         if len > self.capacity {
             self.grow(0, len)?;
         }
-        // The body starts on a block of the record's first line, so its padding is in the record.
+        // The body starts 16 bytes into a line, so a copy in whole blocks stays within the record.
         let (envelope, body) = payload.split_at(ENVELOPE_WORDS);
         copy::load_padded(body, len, &mut self.buffer);
         self.filled = len;

@@ -15,23 +15,23 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::record::HEADER_WORDS;
-pub(super) use crate::ports::copy::{LINE, WORD};
+use crate::ports::copy::{LINE, WORD};
 use crate::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
 const VERSION: u32 = 1;
 
-pub(super) const LINE_WORDS: usize = LINE / WORD;
+pub(crate) const LINE_WORDS: usize = LINE / WORD;
 
 const CONTROL_LINE: usize = 1;
 const DOORBELL_LINE: usize = 3;
 const FIRST_RING_LINE: usize = 4;
 
-/// Lines ahead of itself that a side prefetches: more than a stream covers during one cache miss.
+/// How many lines ahead a side prefetches: more than a busy writer fills during one cache miss.
 const PREFETCH_DISTANCE: u32 = 32;
 
-/// Positions count lines, and wrap. They start here, so that every port shows at once that they can.
-pub(super) const FIRST_POSITION: u32 = u32::MAX;
+/// Positions start just before they wrap, so that every port exercises the wrapping at once.
+pub(crate) const FIRST_POSITION: u32 = u32::MAX;
 
 /// What a region is made of: `core`'s `AtomicU32`, or under `--cfg loom`, loom's.
 pub type Word = AtomicU32;
@@ -121,7 +121,7 @@ impl Default for Limits {
 #[derive(Debug)]
 pub struct Port<R> {
     region: R,
-    /// A private copy: the header is not read again.
+    /// A private copy, since the peer could change the header after it has been checked.
     limits: Limits,
     /// 0 for the creator and 1 for the opener. Each reads the ring of its number.
     side: usize,
@@ -177,15 +177,15 @@ impl<R: Region> Port<R> {
         [self.side, 1 - self.side].map(|side| DOORBELL_LINE * LINE_WORDS + side)
     }
 
-    pub(super) fn max_message(&self) -> usize {
+    pub(crate) fn max_message(&self) -> usize {
         self.limits.max_message as usize
     }
 
-    pub(super) fn incoming(&self) -> Ring<R> {
+    pub(crate) fn incoming(&self) -> Ring<R> {
         self.ring(self.side)
     }
 
-    pub(super) fn outgoing(&self) -> Ring<R> {
+    pub(crate) fn outgoing(&self) -> Ring<R> {
         self.ring(1 - self.side)
     }
 
@@ -201,60 +201,62 @@ impl<R: Region> Port<R> {
 }
 
 /// The words of one ring.
-pub(super) struct Ring<R> {
+pub(crate) struct Ring<R> {
     region: R,
     control: usize,
     start: usize,
     lines: u32,
 }
 
-/// What a ring's two sides tell each other besides records. These change seldom, so both keep
-/// their line in cache.
-pub(super) struct Control<'a> {
-    /// The position before which the reader needs nothing.
-    pub(super) released: &'a AtomicU32,
-    pub(super) reader_asleep: &'a AtomicU32,
-    /// A [`Gate`](super::record::Gate).
-    pub(super) gate: &'a AtomicU32,
-    pub(super) writer_asleep: &'a AtomicU32,
+/// What a ring's two sides tell each other besides records. These words seldom change, so their
+/// line stays in both sides' caches.
+pub(crate) struct Control<'a> {
+    /// The writer may reuse the lines before this position.
+    pub(crate) released: &'a AtomicU32,
+    pub(crate) reader_asleep: &'a AtomicU32,
+    /// A [`ReaderState`](super::record::ReaderState).
+    pub(crate) reader_state: &'a AtomicU32,
+    pub(crate) writer_asleep: &'a AtomicU32,
     /// 1 once the last record is written, and 0 before.
-    pub(super) writer_closed: &'a AtomicU32,
+    pub(crate) writer_closed: &'a AtomicU32,
 }
 
 impl<R: Region> Ring<R> {
     #[inline]
-    pub(super) fn lines(&self) -> u32 {
+    pub(crate) fn lines(&self) -> u32 {
         self.lines
     }
 
     #[inline]
-    pub(super) fn control(&self) -> Control<'_> {
-        let [released, reader_asleep, gate, writer_asleep, writer_closed] =
-            self.region[self.control..].first_chunk().expect("the region was measured");
-        Control { released, reader_asleep, gate, writer_asleep, writer_closed }
+    pub(crate) fn control(&self) -> Control<'_> {
+        let [released, reader_asleep, reader_state, writer_asleep, writer_closed] =
+            self.region[self.control..].first_chunk().expect("`check_fit` has checked the length");
+        Control { released, reader_asleep, reader_state, writer_asleep, writer_closed }
     }
 
     /// The first word of the line at `position`.
     #[inline]
-    pub(super) fn stamp(&self, position: u32) -> &AtomicU32 {
+    pub(crate) fn stamp(&self, position: u32) -> &AtomicU32 {
         &self.region[self.index(position)]
     }
 
     /// The header of the record at `position`, and the words after it. Only those before the ring's
     /// end may be used.
     #[inline]
-    pub(super) fn record(&self, position: u32) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
-        self.region[self.index(position)..].split_first_chunk().expect("the region was measured")
+    pub(crate) fn record(&self, position: u32) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
+        self.region[self.index(position)..]
+            .split_first_chunk()
+            .expect("`check_fit` has checked the length")
     }
 
-    /// Where to prefetch for a side that is at `position`. It is not for any access.
+    /// What a side that is at `position` should prefetch. The pointer must not be dereferenced.
     #[inline]
-    pub(super) fn lines_ahead(&self, position: u32) -> *const AtomicU32 {
+    pub(crate) fn lines_ahead(&self, position: u32) -> *const AtomicU32 {
         self.region.as_ptr().wrapping_add(self.index(position.wrapping_add(PREFETCH_DISTANCE)))
     }
 
     #[inline]
-    pub(super) fn lines_to_end(&self, position: u32) -> u32 {
+    pub(crate) fn lines_to_end(&self, position: u32) -> u32 {
         self.lines - (position & (self.lines - 1))
     }
 

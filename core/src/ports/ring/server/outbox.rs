@@ -1,20 +1,23 @@
-//! A server's replies to one client. Sending never waits for that client.
+//! A server's replies to one client.
+//!
+//! A reply goes straight into the ring if it fits. Otherwise the rest of it joins a backlog in the
+//! server's own memory, which later turns flush. So sending never waits for the client.
 
 use core::task::Waker;
 
-use super::deferred::Deferrals;
+use super::Deferred;
+use super::deferred::DeferredRequests;
 use super::handler::Answers;
-use super::layout::Region;
-use super::message::{ENVELOPE_LEN, Envelope, LARGEST_IDLE_BUFFER, Unsent};
-use super::record::Kind;
-use super::writer::Writer;
-use super::{Deferred, Refusal, RingError};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
+use crate::ports::ring::wire::{
+    ENVELOPE_LEN, Envelope, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
+};
+use crate::ports::ring::{Refusal, RingError};
 
 /// What the ring could not take of a reply. Its bytes lie in [`Outbox::bytes`].
 #[derive(Clone, Copy)]
-struct Held {
+struct Queued {
     envelope: Option<Envelope>,
     start: usize,
     end: usize,
@@ -24,7 +27,7 @@ struct Held {
 enum State {
     Open,
     /// The client reads no more, so replies are dropped.
-    Unheard,
+    Discarding,
     /// A reply was lost, so the port must end.
     Failed(RingError),
 }
@@ -32,9 +35,9 @@ enum State {
 pub(super) struct Outbox<P: Platform, R, D> {
     pub(super) writer: Writer<R>,
     pub(super) doorbell: D,
-    pub(super) deferrals: Deferrals<P>,
-    held: List<Held, P>,
-    /// How many of `held` have been sent since.
+    pub(super) deferred: DeferredRequests<P>,
+    backlog: List<Queued, P>,
+    /// How many of `backlog` have been sent. They are removed when all have.
     sent: usize,
     bytes: List<u8, P>,
     state: State,
@@ -49,14 +52,23 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         waker: Waker,
         max_message: usize,
     ) -> Self {
-        let (held, bytes) = (List::new(platform), List::new(platform));
-        let deferrals = Deferrals::new(waker);
-        Self { writer, doorbell, deferrals, held, sent: 0, bytes, state: State::Open, max_message }
+        let (backlog, bytes) = (List::new(platform), List::new(platform));
+        let deferred = DeferredRequests::new(waker);
+        Self {
+            writer,
+            doorbell,
+            deferred,
+            backlog,
+            sent: 0,
+            bytes,
+            state: State::Open,
+            max_message,
+        }
     }
 
     #[inline]
-    pub(super) fn is_backed_up(&self) -> bool {
-        !self.held.is_empty()
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
     #[inline]
@@ -64,16 +76,17 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         if let State::Failed(error) = self.state { Err(error) } else { Ok(()) }
     }
 
-    /// Sends as much of what is held as the ring takes.
+    /// Sends as much of the backlog as the ring takes.
     #[inline(never)]
     pub(super) fn flush(&mut self) {
-        while let Some(held) = self.held.get_mut(self.sent) {
+        while let Some(queued) = self.backlog.get_mut(self.sent) {
             let mut unsent =
-                Unsent { envelope: held.envelope, bytes: &self.bytes[held.start..held.end] };
+                Unsent { envelope: queued.envelope, bytes: &self.bytes[queued.start..queued.end] };
             match unsent.write(&mut self.writer, &self.doorbell) {
                 Ok(true) => self.sent += 1,
                 Ok(false) => {
-                    (held.envelope, held.start) = (unsent.envelope, held.end - unsent.bytes.len());
+                    (queued.envelope, queued.start) =
+                        (unsent.envelope, queued.end - unsent.bytes.len());
                     return;
                 }
                 Err(error) => self.give_up(error),
@@ -85,17 +98,18 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
     /// Fails the requests whose [`Deferred`] has been dropped.
     #[inline(never)]
     pub(super) fn fail_dropped(&mut self) {
-        for ticket in self.deferrals.take_dropped(self.held.platform()) {
+        for ticket in self.deferred.take_dropped(self.backlog.platform()) {
             self.answer(ticket, Err(Refusal::Unanswered));
         }
     }
 
-    /// Drops what is held, and every later reply.
+    /// Drops the backlog, and every later reply.
     #[cold]
     pub(super) fn give_up(&mut self, why: RingError) {
         self.clear();
         if let State::Open = self.state {
-            self.state = if why == RingError::Closed { State::Unheard } else { State::Failed(why) };
+            self.state =
+                if why == RingError::Closed { State::Discarding } else { State::Failed(why) };
         }
     }
 
@@ -104,36 +118,35 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         if !matches!(self.state, State::Open) {
             return;
         }
-        if self.is_backed_up() || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
+        if self.has_backlog() || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
             return self.send_slowly(envelope, bytes);
         }
         let Self { writer, doorbell, .. } = self;
-        if let Err(shut_out) =
-            writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
+        if let Err(closed) = writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
         {
-            self.give_up(shut_out.into());
+            self.give_up(closed.into());
         }
     }
 
     #[cold]
     fn send_slowly(&mut self, envelope: Envelope, bytes: &[u8]) {
         let mut unsent = Unsent { envelope: Some(envelope), bytes };
-        let is_sent = if self.is_backed_up() {
+        let is_sent = if self.has_backlog() {
             Ok(false)
         } else {
             unsent.write(&mut self.writer, &self.doorbell)
         };
         if let Err(error) =
-            is_sent.and_then(|is_sent| if is_sent { Ok(()) } else { self.hold(unsent) })
+            is_sent.and_then(|is_sent| if is_sent { Ok(()) } else { self.enqueue(unsent) })
         {
             self.give_up(error);
         }
     }
 
-    fn hold(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), RingError> {
+    fn enqueue(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), RingError> {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(bytes)?;
-        Ok(self.held.push(Held { envelope, start, end: self.bytes.len() })?)
+        Ok(self.backlog.push(Queued { envelope, start, end: self.bytes.len() })?)
     }
 
     fn clear(&mut self) {
@@ -141,7 +154,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
             self.bytes = List::new(self.bytes.platform());
         }
         self.bytes.truncate(0);
-        self.held.truncate(0);
+        self.backlog.truncate(0);
         self.sent = 0;
     }
 }
@@ -158,7 +171,7 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
                 (Envelope::refusing(ticket, refusal), &[][..])
             }
             Err(refusal) => {
-                // One byte tells this from a handler's own failure.
+                // On the wire, one byte of body is what tells `Unanswered` from `Failed`.
                 let len = usize::from(matches!(refusal, Refusal::Unanswered)).min(self.max_message);
                 (Envelope::refusing(ticket, refusal), &[0][..len])
             }
@@ -167,7 +180,7 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
     }
 
     fn defer(&mut self, request: &mut Deferred) {
-        if let Err(error) = self.deferrals.link(self.held.platform(), request) {
+        if let Err(error) = self.deferred.register(self.backlog.platform(), request) {
             self.give_up(error.into());
         }
     }

@@ -1,17 +1,18 @@
-//! The reading side of one ring. The rules are in [`record`](super::record).
+//! The consumer's side of one ring. The [parent module](super) has the rules that it follows.
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
-use super::record::{Gate, Record};
-use super::{RingError, Violation, copy};
+use super::record::{ReaderState, Record};
 use crate::platform::Doorbell;
-use crate::ports::wait::{Awaited, wake_sleeper};
+use crate::ports::copy;
+use crate::ports::ring::wait::{Waitable, wake_sleeper};
+use crate::ports::ring::{RingError, Violation};
 use crate::prefetch;
 use crate::sync::AtomicU32;
 
-pub(super) struct Reader<R> {
+pub(crate) struct Reader<R> {
     ring: Ring<R>,
     position: u32,
     /// Lines to read before the next release.
@@ -22,13 +23,13 @@ pub(super) struct Reader<R> {
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Open,
-    /// An honest writer can have left no more than this many records.
+    /// Holds the most records that an honest writer can have left to read.
     Closing(u32),
-    Shut,
+    Closed,
 }
 
 impl<R: Region> Reader<R> {
-    pub(super) fn new(ring: Ring<R>) -> Self {
+    pub(crate) fn new(ring: Ring<R>) -> Self {
         let until_release = ring.lines() / 4;
         Self { ring, position: FIRST_POSITION, until_release, phase: Cell::new(Phase::Open) }
     }
@@ -36,11 +37,11 @@ impl<R: Region> Reader<R> {
     /// The next record and its [`payload`](Self::payload), if it has come. Fails with
     /// [`RingError::Closed`] after the last.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(super) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, RingError> {
+    pub(crate) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, RingError> {
         let (position, lines_to_end) = (self.position, self.ring.lines_to_end(self.position));
         let ([stamp, description], payload) = self.ring.record(position);
-        // R2.
-        if stamp.load(Acquire) != position || self.phase.get() == Phase::Shut {
+        // Pairs with the release store in `Writer::publish`.
+        if stamp.load(Acquire) != position || self.phase.get() == Phase::Closed {
             if !self.is_ending() {
                 return Ok(None);
             }
@@ -51,16 +52,16 @@ impl<R: Region> Reader<R> {
 
     /// The words after the header of the current record. Only those within its lines may be used.
     #[inline]
-    pub(super) fn payload(&self) -> &[AtomicU32] {
+    pub(crate) fn payload(&self) -> &[AtomicU32] {
         self.ring.record(self.position).1
     }
 
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
     #[inline(always)]
-    pub(super) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
-        // The writer can fetch many lines at once from a core that has written them, but must take
-        // those that were only read one at a time, which on a Zen 4 is seven times slower. Each
-        // gets its old position, which is no stamp of the next lap (R2).
+    pub(crate) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
+        // These stores are only for speed. On the next lap, the writer's core can fetch many lines
+        // at once if this core has written them, but one at a time if it has only read them, which
+        // on a Zen 4 is seven times slower. The old position cannot be taken for a later stamp.
         for _ in 0..record.lines() {
             self.ring.stamp(self.position).store(self.position, Relaxed);
             self.position = self.position.wrapping_add(1);
@@ -72,40 +73,41 @@ impl<R: Region> Reader<R> {
         }
     }
 
-    /// Starts to fetch lines that a streaming writer has probably finished with.
+    /// Prefetches lines that a writer which is far ahead has probably filled already.
     #[inline(always)]
-    pub(super) fn read_ahead(&self) {
+    pub(crate) fn read_ahead(&self) {
         let ahead = self.ring.lines_ahead(self.position);
         prefetch::will_load(ahead);
         prefetch::will_load(ahead.wrapping_add(LINE_WORDS));
     }
 
-    /// Turns the writer away. What it has sent with success can still be read (R5).
-    pub(super) fn begin_closing(&mut self, doorbell: &impl Doorbell) {
+    /// Makes later writes fail. What has been written with success can still be read.
+    pub(crate) fn begin_closing(&mut self, doorbell: &impl Doorbell) {
         if self.phase.get() == Phase::Open {
             self.phase.set(Phase::Closing(self.most_records() + 1));
             self.until_release = 0;
-            self.set_gate(Gate::CLOSING, doorbell);
+            self.set_state(ReaderState::CLOSING, doorbell);
         }
     }
 
-    /// Turns the writer away, and reads no more.
-    pub(super) fn close(&mut self, doorbell: &impl Doorbell) {
-        self.phase.set(Phase::Shut);
-        self.set_gate(Gate::shut_at(self.position), doorbell);
+    /// Makes later writes fail, and reads no more.
+    pub(crate) fn close(&mut self, doorbell: &impl Doorbell) {
+        self.phase.set(Phase::Closed);
+        self.set_state(ReaderState::closed_at(self.position), doorbell);
     }
 
     /// The most records that the ring holds.
     #[inline]
-    pub(super) fn most_records(&self) -> u32 {
+    pub(crate) fn most_records(&self) -> u32 {
         self.ring.lines()
     }
 
-    pub(super) fn writer_has_closed(&self) -> bool {
+    pub(crate) fn writer_has_closed(&self) -> bool {
         self.ring.control().writer_closed.load(Relaxed) == 1
     }
 
-    /// R4. While the gate is closing no writer needs room, and this counts the records instead.
+    /// Lets the writer reuse what has been read. During closing, the writer needs no more room, so
+    /// this runs for every record and counts it, which stops a writer that ignores the closing.
     #[cold]
     fn release(&mut self, doorbell: &impl Doorbell) {
         match self.phase.get() {
@@ -116,18 +118,18 @@ impl<R: Region> Reader<R> {
                 wake_sleeper(control.writer_asleep, doorbell);
             }
             Phase::Closing(left @ 2..) => self.phase.set(Phase::Closing(left - 1)),
-            Phase::Closing(_) | Phase::Shut => self.phase.set(Phase::Shut),
+            Phase::Closing(_) | Phase::Closed => self.phase.set(Phase::Closed),
         }
     }
 
-    fn set_gate(&self, gate: u32, doorbell: &impl Doorbell) {
+    fn set_state(&self, state: u32, doorbell: &impl Doorbell) {
         let control = self.ring.control();
-        control.gate.store(gate, Relaxed);
+        control.reader_state.store(state, Relaxed);
         // The fence of the wake-up also orders the next look for a record after the store.
         wake_sleeper(control.writer_asleep, doorbell);
     }
 
-    /// Only a hint: an acquire load of something else must come before the record is read.
+    /// This load is relaxed, so the caller needs an acquire load before it reads the record.
     #[inline(always)]
     fn has_record(&self) -> bool {
         self.ring.stamp(self.position).load(Relaxed) == self.position
@@ -146,21 +148,22 @@ impl<R: Region> Reader<R> {
             Phase::Open if ring.control().writer_closed.load(Acquire) == 1 => true,
             Phase::Open => return Err(Violation::ControlWord.into()),
             Phase::Closing(_) => {
-                let (gate, shut) = (ring.control().gate, Gate::shut_at(*position));
-                gate.compare_exchange(Gate::CLOSING, shut, Acquire, Acquire).is_err()
+                let (state, closed) =
+                    (ring.control().reader_state, ReaderState::closed_at(*position));
+                state.compare_exchange(ReaderState::CLOSING, closed, Acquire, Acquire).is_err()
             }
-            Phase::Shut => false,
+            Phase::Closed => false,
         };
         if writer_was_first && self.has_record() {
             return Ok(());
         }
-        phase.set(Phase::Shut);
+        phase.set(Phase::Closed);
         Err(RingError::Closed)
     }
 }
 
-/// A record, or the end.
-impl<R: Region> Awaited for Reader<R> {
+/// A reader is ready when a record has come, or either side is closing.
+impl<R: Region> Waitable for Reader<R> {
     #[inline(always)]
     fn is_ready(&mut self) -> bool {
         self.has_record() || self.is_ending()

@@ -1,10 +1,13 @@
-//! Sleeping without missing a wake-up.
+//! Waiting for the peer: spin briefly, and then sleep on a doorbell without missing a wake-up.
+//!
+//! Ringing a doorbell takes a system call, so a side rings only if its peer has set a flag that says
+//! it is asleep. The two sides follow the store-then-load handshake of Dekker's algorithm:
 //!
 //! ```text
 //!     sleeper                 waker
-//!     announce sleep          publish work
+//!     set the flag            publish work
 //!     fence                   fence
-//!     look for work           look for a sleeper
+//!     look for work           look at the flag
 //!     wait                    ring
 //! ```
 //!
@@ -14,10 +17,11 @@ use core::mem;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::time::Duration;
 
+use super::RingError;
 use crate::platform::Doorbell;
 use crate::sync::{AtomicU32, fence};
 
-/// The longest sleep, and so the longest delay that a lost ring can cause.
+/// The longest sleep, and so the longest delay that a peer can cause by failing to ring.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 /// How long an operation may wait for the other side.
@@ -32,30 +36,22 @@ pub enum Wait {
     Forever,
 }
 
-/// Why a wait ended without what it waited for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Unready {
-    WouldBlock,
-    TimedOut,
-    Interrupted,
-    PeerGone,
-}
-
 /// Something in shared memory to wait for.
-pub(super) trait Awaited {
-    /// A quick look, for spinning. It may miss what [`is_ready`](Self::is_ready) would find.
+pub(super) trait Waitable {
+    /// A cheaper check, for spinning. It may miss what [`is_ready`](Self::is_ready) would find.
     #[inline(always)]
-    fn glance(&mut self) -> bool {
+    fn quick_check(&mut self) -> bool {
         self.is_ready()
     }
 
-    /// Whether there is something to act on, be it only an error.
+    /// Whether there is something to act on, even if that is only an error.
     fn is_ready(&mut self) -> bool;
 
     /// Tells the other side whether to ring when this becomes ready.
     fn set_asleep(&mut self, asleep: bool);
 
-    /// The sleeper's half, up to the wait. Returns `false`, and is awake, if there is work.
+    /// The sleeper's steps before it waits. If there is work, this clears the flag again and returns
+    /// `false`.
     fn announce_sleep(&mut self) -> bool {
         self.set_asleep(true);
         fence(SeqCst);
@@ -67,8 +63,8 @@ pub(super) trait Awaited {
     }
 }
 
-/// Whichever of two comes first.
-impl<A: Awaited, B: Awaited> Awaited for (&mut A, &mut B) {
+/// A pair is ready when either of the two is.
+impl<A: Waitable, B: Waitable> Waitable for (&mut A, &mut B) {
     fn is_ready(&mut self) -> bool {
         self.0.is_ready() || self.1.is_ready()
     }
@@ -79,7 +75,7 @@ impl<A: Awaited, B: Awaited> Awaited for (&mut A, &mut B) {
     }
 }
 
-/// The waker's half, after it has published: rings if `asleep` is set, and only once per sleep.
+/// The waker's steps after it has published. It clears `asleep`, so that it rings once per sleep.
 #[inline]
 pub(super) fn wake_sleeper(asleep: &AtomicU32, doorbell: &impl Doorbell) {
     fence(SeqCst);
@@ -95,81 +91,85 @@ fn ring_once(asleep: &AtomicU32, doorbell: &impl Doorbell) {
     }
 }
 
-/// What is left of a [`Wait`], over all the waits of one operation.
-pub(super) struct Patience {
+/// When an operation gives up. One that has to wait several times has one deadline for them all.
+pub(super) struct Deadline {
     wait: Wait,
-    /// The clock is not read before there is something to wait for.
-    deadline: Option<Duration>,
+    /// Set by the first wait, so that an operation which never waits never reads the clock.
+    end: Option<Duration>,
     knows_peer_is_gone: bool,
 }
 
-impl Patience {
+impl Deadline {
     #[inline]
     pub(super) fn new(wait: Wait) -> Self {
-        Self { wait, deadline: None, knows_peer_is_gone: false }
+        Self { wait, end: None, knows_peer_is_gone: false }
     }
 
     /// Whether the operation must succeed or fail without waiting.
     #[inline]
-    pub(super) fn is_none(&self) -> bool {
+    pub(super) fn is_nonblocking(&self) -> bool {
         self.wait == Wait::Never
     }
 
-    /// Spins and then sleeps, until `awaited` is ready.
+    /// Spins and then sleeps, until `target` is ready.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn wait_for(
         &mut self,
-        awaited: &mut impl Awaited,
+        target: &mut impl Waitable,
         doorbell: &impl Doorbell,
-    ) -> Result<(), Unready> {
+    ) -> Result<(), RingError> {
         let may_spin = self.wait == Wait::Forever || self.time_left(doorbell).is_ok();
         if may_spin
             && doorbell.spin(
                 #[inline(always)]
-                || awaited.glance(),
+                || target.quick_check(),
             )
         {
             return Ok(());
         }
-        self.sleep(awaited, doorbell)
+        self.sleep(target, doorbell)
     }
 
     #[cold]
     fn sleep(
         &mut self,
-        awaited: &mut impl Awaited,
+        target: &mut impl Waitable,
         doorbell: &impl Doorbell,
-    ) -> Result<(), Unready> {
+    ) -> Result<(), RingError> {
         loop {
             if doorbell.peer_is_gone() {
-                // It may have written since the last look, but it cannot do so twice.
-                let is_news = !mem::replace(&mut self.knows_peer_is_gone, true);
-                return if is_news && awaited.is_ready() { Ok(()) } else { Err(Unready::PeerGone) };
+                // It may have written just before it died, so look once more, but only once.
+                let is_first = !mem::replace(&mut self.knows_peer_is_gone, true);
+                return if is_first && target.is_ready() {
+                    Ok(())
+                } else {
+                    Err(RingError::PeerGone)
+                };
             }
             if doorbell.is_interrupted() {
-                return Err(Unready::Interrupted);
+                return Err(RingError::Interrupted);
             }
             let timeout = self.time_left(doorbell)?.min(LONGEST_SLEEP);
-            if !awaited.announce_sleep() {
+            if !target.announce_sleep() {
                 return Ok(());
             }
             doorbell.wait(timeout);
-            awaited.set_asleep(false);
-            if awaited.is_ready() {
+            target.set_asleep(false);
+            if target.is_ready() {
                 return Ok(());
             }
         }
     }
 
     #[inline]
-    fn time_left(&mut self, doorbell: &impl Doorbell) -> Result<Duration, Unready> {
+    fn time_left(&mut self, doorbell: &impl Doorbell) -> Result<Duration, RingError> {
         match self.wait {
-            Wait::Never => Err(Unready::WouldBlock),
+            Wait::Never => Err(RingError::WouldBlock),
             Wait::Forever => Ok(Duration::MAX),
             Wait::For(limit) => {
                 let now = doorbell.now();
-                let deadline = self.deadline.get_or_insert(now.saturating_add(limit));
-                deadline.checked_sub(now).filter(|left| !left.is_zero()).ok_or(Unready::TimedOut)
+                let end = self.end.get_or_insert(now.saturating_add(limit));
+                end.checked_sub(now).filter(|left| !left.is_zero()).ok_or(RingError::TimedOut)
             }
         }
     }

@@ -1,20 +1,34 @@
-//! The side of many ports that answers.
+//! The server: one thread that serves many ports in round robin, and never waits for one client.
+//!
+//! [`Server::serve`] waits until the [`PortTable`] finds a port that has work, and gives that port
+//! a *turn*, in which `ServerPort::serve` handles a bounded number of records. The table favours
+//! the ports that were served last, so every [`FULL_SCAN_AFTER`] records all ports get a turn.
+
+mod deferred;
+mod handler;
+mod outbox;
+mod port;
+mod port_table;
 
 use core::task::Waker;
 use core::time::Duration;
 use core::{fmt, mem};
 
-use super::handler::Answers;
-use super::layout::{Port, Region};
-use super::seat::Dispatch;
-use super::seating::Seating;
-use super::{ClientId, Deferred, Handler, Refusal, RingError};
+pub use self::deferred::Deferred;
+use self::handler::Answers;
+pub use self::handler::{Handler, Request};
+use self::port::Handlers;
+#[cfg(all(test, not(loom)))]
+pub(super) use self::port::RECORDS_PER_TURN;
+pub use self::port_table::ClientId;
+use self::port_table::PortTable;
+use super::wait::{Deadline, LONGEST_SLEEP, Wait, Waitable};
+use super::{Port, Refusal, Region, RingError};
 use crate::platform::{Doorbell, Platform, PlatformError};
-use crate::ports::wait::{Awaited, LONGEST_SLEEP, Patience};
-use crate::ports::{Chain, ChainFullError, Wait};
+use crate::ports::{Chain, ChainFullError};
 
 /// After this many records every port gets a turn, however busy the recent ones are.
-pub(super) const SWEEP_AFTER: u32 = 256;
+pub(super) const FULL_SCAN_AFTER: u32 = 256;
 
 /// Serves any number of ports on one thread, and never waits for any one client.
 ///
@@ -24,10 +38,10 @@ pub(super) const SWEEP_AFTER: u32 = 256;
 /// Dropping it [stops](Self::stop) it, unless a handler has ever panicked: a second panic during
 /// the unwinding would abort. Whoever catches such a panic calls `stop` itself.
 pub struct Server<P: Platform, R: Region, D: Doorbell, H: Handler> {
-    seating: Seating<P, R, D>,
-    dispatch: Dispatch<H>,
+    ports: PortTable<P, R, D>,
+    handlers: Handlers<H>,
     waker: Waker,
-    records_since_sweep: u32,
+    records_since_scan: u32,
     has_announced_sleep: bool,
 }
 
@@ -43,10 +57,10 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// sleep, and may do so after the server is gone.
     pub fn with_waker(platform: &P, waker: Waker) -> Self {
         Self {
-            seating: Seating::new(platform),
-            dispatch: Dispatch { chain: Chain::new(), unhandled: 0, has_panicked: false },
+            ports: PortTable::new(platform),
+            handlers: Handlers { chain: Chain::new(), unhandled: 0, has_panicked: false },
             waker,
-            records_since_sweep: 0,
+            records_since_scan: 0,
             has_announced_sleep: false,
         }
     }
@@ -57,7 +71,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     ///
     /// If there are 32 handlers already.
     pub fn register(&mut self, handler: H) -> Result<(), ChainFullError> {
-        self.dispatch.chain.push(handler)
+        self.handlers.chain.push(handler)
     }
 
     /// Serves the client at the other end of `port`. The server only ever rings `doorbell`.
@@ -66,16 +80,16 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     ///
     /// If the platform has no memory. The client finds the port closed.
     pub fn attach(&mut self, port: Port<R>, doorbell: D) -> Result<ClientId, PlatformError> {
-        let client = self.seating.add(port, doorbell, self.waker.clone())?;
-        self.dispatch.chain.iter_mut().for_each(|handler| handler.attached(client));
+        let client = self.ports.add(port, doorbell, self.waker.clone())?;
+        self.handlers.chain.iter_mut().for_each(|handler| handler.attached(client));
         Ok(client)
     }
 
-    /// The host has learned that `client` is gone. Handles what it had sent, and frees its port.
+    /// Handles what `client` had sent, and frees its port. Call it on learning that it has died.
     pub fn hang_up(&mut self, client: ClientId) {
-        if let Some(seat) = self.seating.of(client) {
-            let why = match seat.drain(&mut self.dispatch) {
-                RingError::Closed if !seat.client_has_closed() => RingError::PeerGone,
+        if let Some(port) = self.ports.by_client(client) {
+            let why = match port.drain(&mut self.handlers) {
+                RingError::Closed if !port.client_has_closed() => RingError::PeerGone,
                 why => why,
             };
             self.detach(client.slot as usize, why);
@@ -84,12 +98,12 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     /// How many clients are attached.
     pub fn clients(&self) -> usize {
-        self.seating.taken()
+        self.ports.len()
     }
 
     /// How many messages no handler has known. For a one-way message there is no other sign.
     pub fn unhandled(&self) -> u64 {
-        self.dispatch.unhandled
+        self.handlers.unhandled
     }
 
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
@@ -97,11 +111,11 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
         let client = request.client;
         // If it is another server's, dropping it tells that one.
-        let Some(seat) = self.seating.of(client) else { return };
-        seat.outbox.answer(request.ticket, outcome.map_err(Refusal::Failed));
-        request.settle();
-        seat.outbox.fail_dropped();
-        if let Err(why) = seat.outbox.check() {
+        let Some(port) = self.ports.by_client(client) else { return };
+        port.outbox.answer(request.ticket, outcome.map_err(Refusal::Failed));
+        request.mark_answered();
+        port.outbox.fail_dropped();
+        if let Err(why) = port.outbox.check() {
             self.detach(client.slot as usize, why);
         }
     }
@@ -113,43 +127,43 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// Only if the wait ends first. Handlers learn what becomes of clients.
     #[inline]
     pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
-        self.wake();
-        if self.records_since_sweep >= SWEEP_AFTER && self.poll() {
+        self.withdraw_sleep();
+        if self.records_since_scan >= FULL_SCAN_AFTER && self.poll() {
             return Ok(());
         }
         if wait == Wait::Never {
             return if self.poll() { Ok(()) } else { Err(RingError::WouldBlock) };
         }
-        Patience::new(wait).wait_for(&mut self.seating, doorbell)?;
-        let slot = self.seating.found();
+        Deadline::new(wait).wait_for(&mut self.ports, doorbell)?;
+        let slot = self.ports.found();
         self.give_turn(slot);
-        if let Some(seat) = self.seating.at(slot) {
-            seat.give_head_start();
+        if let Some(port) = self.ports.get(slot) {
+            port.back_off_if_caught_up();
         }
         Ok(())
     }
 
     /// Gives a turn to every port that has work, and returns whether any had.
     pub fn poll(&mut self) -> bool {
-        self.wake();
+        self.withdraw_sleep();
         let mut any = false;
-        for slot in self.seating.slots() {
-            if self.seating.look_at(slot) {
+        for slot in self.ports.slots() {
+            if self.ports.check_slot(slot) {
                 self.give_turn(slot);
                 any = true;
             }
         }
-        self.records_since_sweep = 0;
+        self.records_since_scan = 0;
         any
     }
 
-    /// Asks every client to ring. Returns how long the caller may now sleep if none does, before it
-    /// calls [`poll`](Self::poll): not at all, if there is work.
+    /// Asks every client to ring the doorbell when it sends. Returns the longest that the caller may
+    /// now sleep before it calls [`poll`](Self::poll), which is zero if there is work.
     ///
     /// Call it last before the sleep, after any [`attach`](Self::attach) or
     /// [`answer`](Self::answer).
     pub fn announce_sleep(&mut self) -> Duration {
-        self.has_announced_sleep = self.seating.announce_sleep();
+        self.has_announced_sleep = self.ports.announce_sleep();
         if self.has_announced_sleep { LONGEST_SLEEP } else { Duration::ZERO }
     }
 
@@ -162,13 +176,13 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// If the wait ends first. Call this again, or give up on those replies with
     /// [`stop`](Self::stop).
     pub fn wind_down(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
-        let mut patience = Patience::new(wait);
+        let mut deadline = Deadline::new(wait);
         loop {
-            self.close_gates();
+            self.begin_closing();
             if self.clients() == 0 {
                 return Ok(());
             }
-            patience.wait_for(&mut self.seating, doorbell)?;
+            deadline.wait_for(&mut self.ports, doorbell)?;
         }
     }
 
@@ -178,36 +192,38 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// Replies that do not fit a client's ring are dropped, and requests that are still deferred
     /// get none.
     pub fn stop(&mut self) {
-        self.close_gates();
-        for slot in self.seating.slots() {
-            if let Some(seat) = self.seating.at(slot) {
-                let why = seat.drain(&mut self.dispatch);
+        self.begin_closing();
+        for slot in self.ports.slots() {
+            if let Some(port) = self.ports.get(slot) {
+                let why = port.drain(&mut self.handlers);
                 self.detach(slot, why);
             }
         }
     }
 
-    /// Turns every client away, and serves as far as the clients have read their replies.
-    fn close_gates(&mut self) {
-        self.seating.iter_mut().for_each(|seat| seat.begin_closing());
+    /// Makes every client's later sends fail, and serves until each port has ended or is waiting
+    /// for its client to read replies.
+    fn begin_closing(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.begin_closing());
         // A closing port yields no more than a ring's worth of records, so this ends.
         while self.poll() {}
     }
 
+    /// Undoes `announce_sleep`, so that the clients stop ringing.
     #[inline]
-    fn wake(&mut self) {
+    fn withdraw_sleep(&mut self) {
         if mem::take(&mut self.has_announced_sleep) {
-            self.seating.set_asleep(false);
+            self.ports.set_asleep(false);
         }
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn give_turn(&mut self, slot: usize) {
-        let Some(seat) = self.seating.at(slot) else { return };
-        match seat.serve(&mut self.dispatch) {
+        let Some(port) = self.ports.get(slot) else { return };
+        match port.serve(&mut self.handlers) {
             Ok(records) => {
-                self.records_since_sweep += records.max(1);
-                self.seating.note_served(slot);
+                self.records_since_scan += records.max(1);
+                self.ports.note_served(slot);
             }
             Err(why) => self.detach(slot, why),
         }
@@ -215,17 +231,18 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     #[cold]
     fn detach(&mut self, slot: usize, why: RingError) {
-        if let Some(client) = self.seating.remove(slot).map(|seat| seat.client) {
-            let had_panicked = mem::replace(&mut self.dispatch.has_panicked, true);
-            self.dispatch.chain.iter_mut().for_each(|handler| handler.detached(client, why));
-            self.dispatch.has_panicked = had_panicked;
+        if let Some(client) = self.ports.remove(slot).map(|port| port.client) {
+            // The flag stays set only if a handler panics.
+            let had_panicked = mem::replace(&mut self.handlers.has_panicked, true);
+            self.handlers.chain.iter_mut().for_each(|handler| handler.detached(client, why));
+            self.handlers.has_panicked = had_panicked;
         }
     }
 }
 
 impl<P: Platform, R: Region, D: Doorbell, H: Handler> Drop for Server<P, R, D, H> {
     fn drop(&mut self) {
-        if !self.dispatch.has_panicked {
+        if !self.handlers.has_panicked {
             self.stop();
         }
     }
@@ -233,7 +250,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Drop for Server<P, R, D, H
 
 impl<P: Platform, R: Region, D: Doorbell, H: Handler> fmt::Debug for Server<P, R, D, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("clients", &self.seating.taken()).finish_non_exhaustive()
+        f.debug_struct("Server").field("clients", &self.ports.len()).finish_non_exhaustive()
     }
 }
 
@@ -243,18 +260,19 @@ pub fn doorbell<P: Platform, R: Region, D: Doorbell, H: Handler>(
     server: &mut Server<P, R, D, H>,
     client: ClientId,
 ) -> Option<&D> {
-    server.seating.of(client).map(|seat| &seat.outbox.doorbell)
+    server.ports.by_client(client).map(|port| &port.outbox.doorbell)
 }
 
-/// Turns every client away, and handles what it can without waiting. The ports stay open until the
-/// server next serves, for the shell's handlers that answer through a queue.
+/// Makes every client's later sends fail, and handles what it can without waiting. The ports stay
+/// attached until the server next serves, so that the shell can still send the answers that those
+/// handlers have queued on a `Handle`.
 pub fn handle_remaining<P: Platform, R: Region, D: Doorbell, H: Handler>(
     server: &mut Server<P, R, D, H>,
 ) {
-    server.seating.iter_mut().for_each(|seat| seat.begin_closing());
-    for slot in server.seating.slots() {
-        while let Some(seat) = server.seating.at(slot) {
-            match seat.serve(&mut server.dispatch) {
+    server.ports.iter_mut().for_each(|port| port.begin_closing());
+    for slot in server.ports.slots() {
+        while let Some(port) = server.ports.get(slot) {
+            match port.serve(&mut server.handlers) {
                 Ok(0) | Err(RingError::Closed) => break,
                 Ok(_) => {}
                 Err(why) => server.detach(slot, why),

@@ -1,37 +1,40 @@
-//! The writing side of one ring. The rules are in [`record`](super::record).
+//! The producer's side of one ring. The [parent module](super) has the rules that it follows.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{FIRST_POSITION, LINE, LINE_WORDS, Region, Ring, WORD};
-use super::record::{Gate, Kind, Record, lines_for, payload_of};
-use super::{RingError, Violation, copy};
+use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
+use super::record::{Kind, ReaderState, Record, lines_for, payload_of};
 use crate::platform::Doorbell;
-use crate::ports::wait::{Awaited, wake_sleeper};
+use crate::ports::copy::{self, LINE, WORD};
+use crate::ports::ring::wait::{Waitable, wake_sleeper};
+use crate::ports::ring::{RingError, Violation};
 use crate::prefetch;
 
-/// The reader starts on a long message once this much of it is written.
+/// In lines. A longer message is split, so that the reader can start before all of it is written.
 const LONGEST_RECORD: u32 = (32 << 10) / LINE as u32;
 
-pub(super) struct Writer<R> {
+pub(crate) struct Writer<R> {
     ring: Ring<R>,
     position: u32,
-    /// Lines that the next record may take. The reader is asked again only when they run short.
+    /// Lines that are known to be free. The reader's position is loaded again only when they run
+    /// short, which keeps that load off the usual path.
     window: u32,
     is_closed: bool,
 }
 
 impl<R: Region> Writer<R> {
-    pub(super) fn new(ring: Ring<R>) -> Self {
+    pub(crate) fn new(ring: Ring<R>) -> Self {
         Self { ring, position: FIRST_POSITION, window: 0, is_closed: false }
     }
 
-    /// Bytes for which [`has_room_for`](Self::has_room_for) comes true if the reader reads on.
-    pub(super) fn sure_room(&self) -> usize {
+    /// The longest message for a sender that will not wait. A longer one might never fit, because
+    /// the reader releases lines only a quarter of the ring at a time.
+    pub(crate) fn max_nonblocking_len(&self) -> usize {
         self.ring.lines() as usize * LINE / 2
     }
 
     /// Whether `len` bytes of payload can be pushed, in as many records as it takes, with no wait.
-    pub(super) fn has_room_for(&self, mut len: usize) -> Result<bool, RingError> {
+    pub(crate) fn has_room_for(&self, mut len: usize) -> Result<bool, RingError> {
         let mut lines = 0;
         while len > 0 {
             let part = len.min(payload_of(self.most_lines_at(self.position.wrapping_add(lines))));
@@ -42,7 +45,7 @@ impl<R: Region> Writer<R> {
 
     /// Whether `len` bytes of payload are known to fit in one record now.
     #[inline]
-    pub(super) fn fits(&self, len: usize) -> bool {
+    pub(crate) fn fits(&self, len: usize) -> bool {
         lines_for(len) <= self.window as usize
     }
 
@@ -50,7 +53,7 @@ impl<R: Region> Writer<R> {
     ///
     /// Returns how much of `body` that was, or `None` if the ring is full.
     #[inline]
-    pub(super) fn push<const N: usize>(
+    pub(crate) fn push<const N: usize>(
         &mut self,
         kind: Kind,
         head: [u32; N],
@@ -70,14 +73,14 @@ impl<R: Region> Writer<R> {
 
     /// Writes a record that [`fits`](Self::fits).
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(super) fn publish<const N: usize>(
+    pub(crate) fn publish<const N: usize>(
         &mut self,
         kind: Kind,
         head: [u32; N],
         body: &[u8],
         more: bool,
         doorbell: &impl Doorbell,
-    ) -> Result<(), ShutOut> {
+    ) -> Result<(), ReaderClosed> {
         let len = N * WORD + body.len();
         let (position, lines) = (self.position, lines_for(len) as u32);
         let next = position.wrapping_add(lines);
@@ -86,7 +89,7 @@ impl<R: Region> Writer<R> {
         let (next_stamp, ahead) = (self.ring.stamp(next), self.ring.lines_ahead(next));
         let control = self.ring.control();
 
-        // R3.
+        // Old payload in the next line must not look like that line's stamp.
         if next_stamp.load(Relaxed) == next {
             next_stamp.store(!next, Relaxed);
         }
@@ -96,25 +99,29 @@ impl<R: Region> Writer<R> {
             word.store(value, Relaxed);
         }
         description.store(Record::new(kind, len, more).emit(), Relaxed);
-        // R2.
+        // Pairs with the acquire load in `Reader::peek`.
         stamp.store(position, Release);
 
         wake_sleeper(control.reader_asleep, doorbell);
-        // That fence waited for the stores, so have the lines of later ones at hand.
+        // The fence in that call stalls on any store that misses the cache, so prefetch for later ones.
         prefetch::will_store(ahead);
         prefetch::will_store(ahead.wrapping_add(LINE_WORDS));
-        // R5. The fence of the wake-up also orders this load after the stamp.
-        if control.gate.load(Relaxed) == Gate::OPEN { Ok(()) } else { self.race_for_gate() }
+        // The same fence orders this load after the stamp's store, as `ReaderState` requires.
+        if control.reader_state.load(Relaxed) == ReaderState::OPEN {
+            Ok(())
+        } else {
+            self.race_with_closing()
+        }
     }
 
-    /// Starts to take the next record's line from a reader that polls it, ahead of the record.
+    /// Prefetches the next record's line for writing. The reader polls it, and so has it in cache.
     #[inline(always)]
-    pub(super) fn will_write(&self) {
+    pub(crate) fn will_write(&self) {
         prefetch::will_store(self.ring.stamp(self.position));
     }
 
     /// Tells the reader that no more will come.
-    pub(super) fn close(&mut self, doorbell: &impl Doorbell) {
+    pub(crate) fn close(&mut self, doorbell: &impl Doorbell) {
         (self.is_closed, self.window) = (true, 0);
         let control = self.ring.control();
         control.writer_closed.store(1, Release);
@@ -127,48 +134,53 @@ impl<R: Region> Writer<R> {
     }
 
     fn room(&self) -> Result<u32, RingError> {
-        if self.is_shut_out() {
-            let is_valid = Gate::is_valid(self.ring.control().gate.load(Relaxed));
+        if self.cannot_write() {
+            let is_valid = ReaderState::is_valid(self.ring.control().reader_state.load(Relaxed));
             return Err(if is_valid { RingError::Closed } else { Violation::ControlWord.into() });
         }
-        Ok(self.ring.lines().checked_sub(self.held()).ok_or(Violation::ControlWord)?)
+        Ok(self.ring.lines().checked_sub(self.unreleased()).ok_or(Violation::ControlWord)?)
     }
 
-    /// Lines that the reader has not released (R4).
-    fn held(&self) -> u32 {
+    /// Lines that the reader has not released.
+    fn unreleased(&self) -> u32 {
         self.position.wrapping_sub(self.ring.control().released.load(Acquire))
     }
 
-    fn is_shut_out(&self) -> bool {
-        self.is_closed || self.ring.control().gate.load(Relaxed) != Gate::OPEN
+    fn cannot_write(&self) -> bool {
+        self.is_closed || self.ring.control().reader_state.load(Relaxed) != ReaderState::OPEN
     }
 
-    /// Succeeds if the reader, which is stopping, takes the record that was just written.
+    /// Succeeds if the reader, which is closing, will still take the record that was just written.
     #[cold]
-    fn race_for_gate(&mut self) -> Result<(), ShutOut> {
+    fn race_with_closing(&mut self) -> Result<(), ReaderClosed> {
         (self.is_closed, self.window) = (true, 0);
-        let gate = self.ring.control().gate;
-        match gate.compare_exchange(Gate::CLOSING, Gate::LAST_CALL, Release, Relaxed) {
-            Err(shut) if shut != Gate::shut_at(self.position) => Err(ShutOut),
+        let state = self.ring.control().reader_state;
+        match state.compare_exchange(
+            ReaderState::CLOSING,
+            ReaderState::LAST_RECORD,
+            Release,
+            Relaxed,
+        ) {
+            Err(closed) if closed != ReaderState::closed_at(self.position) => Err(ReaderClosed),
             _ => Ok(()),
         }
     }
 }
 
-/// The reader stopped before the record that was just written.
-pub(super) struct ShutOut;
+/// The reader closed before the record that was just written.
+pub(crate) struct ReaderClosed;
 
-impl From<ShutOut> for RingError {
-    fn from(ShutOut: ShutOut) -> Self {
+impl From<ReaderClosed> for RingError {
+    fn from(ReaderClosed: ReaderClosed) -> Self {
         Self::Closed
     }
 }
 
-/// Room for a record.
-impl<R: Region> Awaited for Writer<R> {
+/// A writer is ready when there is room for a record, or the ring is closed.
+impl<R: Region> Waitable for Writer<R> {
     #[inline]
     fn is_ready(&mut self) -> bool {
-        self.held() != self.ring.lines() || self.is_shut_out()
+        self.unreleased() != self.ring.lines() || self.cannot_write()
     }
 
     fn set_asleep(&mut self, asleep: bool) {

@@ -1,0 +1,164 @@
+//! All the ports of a server, and which of them to serve next.
+//!
+//! Clients share no memory with each other, so there can be no shared bitmap of who has work. And
+//! polling every port would let idle clients slow down a busy one. So while the server spins, each
+//! check covers the few ports that were served last, and just one other, chosen in round robin.
+//! Only before it sleeps does it check them all.
+
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+use core::task::Waker;
+
+use super::port::ServerPort;
+use crate::collections::List;
+use crate::platform::{Doorbell, Platform, PlatformError};
+use crate::ports::ring::wait::Waitable;
+use crate::ports::ring::{Port, Region};
+
+const RECENT: usize = 4;
+
+/// Names one client. No name is given again in a process until 2³² clients later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId {
+    serial: u32,
+    pub(super) slot: u32,
+}
+
+impl ClientId {
+    /// The name as a number, which is never below 2³².
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.slot)
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    pub fn from_bits(bits: u64) -> Self {
+        Self { serial: (bits >> 32) as u32, slot: bits as u32 }
+    }
+}
+
+pub(super) struct PortTable<P: Platform, R: Region, D: Doorbell> {
+    ports: List<Option<ServerPort<P, R, D>>, P>,
+    len: usize,
+    /// The slots that were served last, in that order.
+    recent: heapless::Vec<usize, RECENT>,
+    /// The slot that the round robin checked last.
+    cursor: usize,
+    /// The slot that the last successful check found ready.
+    found: usize,
+}
+
+impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
+    pub(super) fn new(platform: &P) -> Self {
+        let (ports, recent) = (List::new(platform), heapless::Vec::new());
+        Self { ports, len: 0, recent, cursor: 0, found: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn slots(&self) -> core::ops::Range<usize> {
+        0..self.ports.len()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        port: Port<R>,
+        doorbell: D,
+        waker: Waker,
+    ) -> Result<ClientId, PlatformError> {
+        // All servers share the count, so an answer that is given to the wrong server cannot match
+        // the id of one of that server's clients.
+        static SERIAL: AtomicU32 = AtomicU32::new(1);
+
+        let serial = SERIAL.fetch_add(1, Relaxed).max(1);
+        let slot = self.ports.iter().position(Option::is_none).unwrap_or(self.ports.len());
+        let client = ClientId { serial, slot: slot as u32 };
+        // If there is no room, dropping the port closes it, which tells the client.
+        let port = Some(ServerPort::new(self.ports.platform(), client, port, doorbell, waker));
+        match self.ports.get_mut(slot) {
+            Some(vacancy) => *vacancy = port,
+            None => self.ports.push(port)?,
+        }
+        self.len += 1;
+        Ok(client)
+    }
+
+    pub(super) fn remove(&mut self, slot: usize) -> Option<ServerPort<P, R, D>> {
+        let port = self.ports.get_mut(slot)?.take()?;
+        self.len -= 1;
+        let needed = self.ports.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        self.ports.truncate(needed);
+        Some(port)
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, slot: usize) -> Option<&mut ServerPort<P, R, D>> {
+        self.ports.get_mut(slot)?.as_mut()
+    }
+
+    pub(super) fn by_client(&mut self, client: ClientId) -> Option<&mut ServerPort<P, R, D>> {
+        self.get(client.slot as usize).filter(|port| port.client == client)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut ServerPort<P, R, D>> {
+        self.ports.iter_mut().flatten()
+    }
+
+    /// The slot that the last successful check found ready.
+    #[inline]
+    pub(super) fn found(&self) -> usize {
+        self.found
+    }
+
+    /// Makes `slot` the last of the recent ones, so that the others are checked before it.
+    #[inline]
+    pub(super) fn note_served(&mut self, slot: usize) {
+        if self.recent.last() != Some(&slot) {
+            self.recent.retain(|&other| other != slot);
+            if self.recent.is_full() {
+                self.recent.remove(0);
+            }
+            self.recent.extend([slot]);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn check_slot(&mut self, slot: usize) -> bool {
+        self.found = slot;
+        self.get(slot).is_some_and(ServerPort::is_ready)
+    }
+
+    #[inline(always)]
+    fn quick_check_slot(&mut self, slot: usize) -> bool {
+        self.found = slot;
+        self.get(slot).is_some_and(ServerPort::quick_check)
+    }
+
+    #[inline(always)]
+    fn rotate(&mut self) -> usize {
+        self.cursor = if self.cursor + 1 < self.ports.len() { self.cursor + 1 } else { 0 };
+        self.cursor
+    }
+}
+
+impl<P: Platform, R: Region, D: Doorbell> Waitable for PortTable<P, R, D> {
+    #[inline(always)]
+    fn quick_check(&mut self) -> bool {
+        (0..self.recent.len()).any(|index| self.quick_check_slot(self.recent[index])) || {
+            let next = self.rotate();
+            self.quick_check_slot(next)
+        }
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.slots().any(|_| {
+            let next = self.rotate();
+            self.check_slot(next)
+        })
+    }
+
+    fn set_asleep(&mut self, asleep: bool) {
+        self.iter_mut().for_each(|port| port.set_asleep(asleep));
+    }
+}
