@@ -7,8 +7,8 @@ use core::slice;
 
 use crate::status::{Failure, Result};
 
-/// A struct has more than its size, which catches the `sizeof` of a pointer. None will grow past
-/// the end of this, so a larger size was never set.
+/// The plausible values of a struct's `size` field. A smaller one is probably the `sizeof` of a
+/// pointer, and a larger one was probably never initialized.
 const STRUCT_SIZES: RangeInclusive<usize> = 2 * size_of::<usize>()..=4096;
 
 #[inline]
@@ -21,7 +21,7 @@ pub(crate) fn not_null<T>(pointer: *const T, name: &str) -> Result {
     required((!pointer.is_null()).then_some(()), name)
 }
 
-/// An output, which holds zero or null until the call succeeds.
+/// Checks an output pointer, and sets its target to zero or null in case the call fails.
 #[inline]
 pub(crate) fn output<'a, T: Default>(argument: Option<&'a mut T>, name: &str) -> Result<&'a mut T> {
     let output = required(argument, name)?;
@@ -64,7 +64,7 @@ pub(crate) unsafe fn utf8<'a>(text: *const c_char, name: &str) -> Result<&'a str
     text.to_str().map_err(|_| Failure::invalid(format_args!("{name} is not UTF-8")))
 }
 
-/// A length that the protocol has 32 bits for.
+/// Checks a length for which the protocol has only 32 bits.
 pub(crate) fn narrow(len: usize, name: &str) -> Result<u32> {
     len.try_into().map_err(|_| Failure::invalid(format_args!("{name} is 4 GiB or more")))
 }
@@ -87,7 +87,7 @@ pub(crate) fn unless_zero<B, T: Default + PartialEq>(
 ///
 /// It is `repr(C)` and starts with its size, as a `usize`. Zero is a value of every field.
 pub(crate) unsafe trait Growing: Sized {
-    /// Copies what the caller's version has. The rest is zero, and so is everything for null.
+    /// Copies the fields that the caller's version has, and zeroes the rest. Null gives all zeros.
     ///
     /// # Safety
     ///

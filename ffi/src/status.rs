@@ -13,7 +13,7 @@ pub extern "C" fn jitport_last_error() -> *const jitport_error {
     host::thread_error()
 }
 
-/// A failure that has been left for [`jitport_last_error`].
+/// A status whose details have already been stored for [`jitport_last_error`].
 pub(crate) struct Failure(jitport_status);
 
 pub(crate) type Result<T = ()> = core::result::Result<T, Failure>;
@@ -56,7 +56,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Result) -> jitport_status {
     status_of(enter(body))
 }
 
-/// Lets no panic out.
+/// Turns a panic into a failure, since it must not unwind into C.
 #[cfg(feature = "std")]
 #[inline]
 fn enter(body: impl FnOnce() -> Result) -> Result {
@@ -67,7 +67,7 @@ fn enter(body: impl FnOnce() -> Result) -> Result {
     })
 }
 
-/// Lets nothing run without a host.
+/// Fails until the program has supplied its table of platform callbacks.
 #[cfg(not(feature = "std"))]
 #[inline]
 fn enter(body: impl FnOnce() -> Result) -> Result {

@@ -1,14 +1,16 @@
-//! What to do between finding no work and going to sleep.
+//! Adaptive spinning: what to do between finding no work and going to sleep.
 //!
-//! A peer on another core answers soonest if this side only pauses. A peer on the same core cannot
-//! answer until this side yields. And a yield to a stranger that computes costs a whole time slice,
-//! where a sleeper would have been woken at once. So a spinner does each for as long as it pays.
+//! A waiter first polls with only a pause instruction in between, which is fastest if its peer runs
+//! on another core. It then polls with a yield in between, since a peer on the same core cannot
+//! answer otherwise. Each phase backs off when it stops paying: pausing exponentially while it
+//! fails, and yielding after an unrelated thread has taken a whole time slice, during which a
+//! sleeper would have been woken at once.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-/// Looks with only a pause between them: a few microseconds' worth.
+/// How many polls have only a pause between them. They take a few microseconds.
 const PAUSES: u32 = 128;
 /// While pausing fails, it is still tried once in this many waits.
 const MOST_SKIPS: u32 = 64;
@@ -18,10 +20,10 @@ const YIELD_FOR: Duration = Duration::from_micros(50);
 /// A yield that takes longer than this has given the core away.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
 /// After a costly yield there is none for this many times as long, up to a limit.
-const ABSTINENCE: u32 = 32;
-const LONGEST_ABSTINENCE: Duration = Duration::from_millis(250);
+const YIELD_BACKOFF_FACTOR: u32 = 32;
+const LONGEST_YIELD_BACKOFF: Duration = Duration::from_millis(250);
 
-/// One waiter's experience of spinning.
+/// One waiter's back-off state.
 #[derive(Debug, Default)]
 pub(crate) struct Spinner {
     /// Waits to go before pausing is tried again.
@@ -66,8 +68,8 @@ impl Spinner {
             thread::yield_now();
             let spent = start.elapsed();
             if spent > COSTLY_YIELD {
-                let abstinence = (spent * ABSTINENCE).min(LONGEST_ABSTINENCE);
-                self.no_yield_before.set(Some(start + spent + abstinence));
+                let backoff = (spent * YIELD_BACKOFF_FACTOR).min(LONGEST_YIELD_BACKOFF);
+                self.no_yield_before.set(Some(start + spent + backoff));
             }
             if ready() {
                 return true;

@@ -7,7 +7,7 @@ use core::ops::Range;
 use jitport_core::Bytes;
 use jitport_core::ports::ring::{Refusal, RingError};
 
-use super::ordering::{TO_CLIENT, TO_SERVER};
+use super::tsan::{TO_CLIENT, TO_SERVER};
 use super::{ports, wait};
 use crate::arguments::{array, output, required};
 use crate::host::{HOST, Host};
@@ -29,8 +29,8 @@ impl jitport_ring_client {
         Self { end, lent: 0..0 }
     }
 
-    /// A send that waits for room reads replies over the last one, so a part of that is sent from
-    /// `copy`.
+    /// The bytes to send. If they lie in the last reply, they are first copied to `copy`, because a
+    /// send that waits for room overwrites that reply with later ones.
     ///
     /// # Safety
     ///

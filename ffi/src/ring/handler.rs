@@ -5,8 +5,8 @@ use core::ffi::c_void;
 use jitport_core::ports::Handled;
 use jitport_core::ports::ring::{ClientId, Handler, Request, RingError};
 
-use super::ordering::{TO_CLIENT, TO_SERVER};
 use super::status_for;
+use super::tsan::{TO_CLIENT, TO_SERVER};
 use crate::arguments::{Growing, narrow};
 use crate::status::*;
 

@@ -1,4 +1,5 @@
-//! Calls over shared memory.
+//! Calls over shared memory. The functions in `client` and `server` are the same in both libraries.
+//! They use `ports`, which is `sockets` with `std` and `memory` without.
 
 pub mod handler;
 pub mod server;
@@ -7,15 +8,11 @@ pub mod client;
 
 #[cfg(not(feature = "std"))]
 pub mod memory;
-#[cfg(not(feature = "std"))]
-mod memory_ends;
-mod ordering;
-#[cfg(feature = "std")]
-mod socket_ends;
 #[cfg(feature = "std")]
 pub mod sockets;
 #[cfg(feature = "std")]
 pub mod stream;
+mod tsan;
 
 use core::time::Duration;
 
@@ -23,9 +20,9 @@ use jitport_core::ports::Wait;
 use jitport_core::ports::ring::{Refusal, RingError};
 
 #[cfg(not(feature = "std"))]
-use self::memory_ends as ports;
+use self::memory as ports;
 #[cfg(feature = "std")]
-use self::socket_ends as ports;
+use self::sockets as ports;
 use crate::status::*;
 
 /// A timeout that never ends. A timeout of zero does not wait at all.

@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
 use super::handler::{jitport_ring_request, jitport_ring_server_options};
-use super::ordering::{TO_CLIENT, TO_SERVER};
+use super::tsan::{TO_CLIENT, TO_SERVER};
 use super::{ports, stopped};
 use crate::arguments::{Growing, array, output, required};
 use crate::host::nanoseconds;
@@ -27,7 +27,7 @@ impl jitport_ring_server {
         struct Held<'a>(&'a AtomicBool);
         impl Drop for Held<'_> {
             fn drop(&mut self) {
-                // For a stop that has been heard, and for the thread that holds it next.
+                // For the sanitizer: this follows any request to stop, and precedes the next holder.
                 TO_SERVER.acquire();
                 TO_SERVER.release();
                 self.0.store(false, Release);

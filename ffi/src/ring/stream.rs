@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use jitport::ring::RingStream;
 use jitport::{Os, Transport};
 
-use super::ordering::STREAMS;
+use super::tsan::STREAMS;
 use crate::arguments::{array, output, required};
 use crate::descriptor::unix_socket;
 use crate::owned::{free_handle, into_handle};

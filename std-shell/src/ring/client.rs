@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use jitport_core::ports::{Wait, ring};
 
-use super::descriptor::OwnDescriptor;
-use super::doorbell::FutexDoorbell;
-use super::fork::Origin;
-use super::handshake::{self, End};
-use super::memory::Memory;
-use super::peer::Peer;
-use super::status::Status;
 use super::{Credentials, Reply, RingError, Ticket};
 use crate::Os;
 use crate::deadline::Deadline;
+use crate::ring::server::Status;
+use crate::ring::wire::doorbell::FutexDoorbell;
+use crate::ring::wire::fork::{Origin, OwnDescriptor};
+use crate::ring::wire::handshake::{self, Endpoint};
+use crate::ring::wire::memory::Memory;
+use crate::ring::wire::peer::Peer;
 
 /// How long [`Client::connect`] waits for a place in the backlog and for the offer, together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,7 +53,7 @@ impl Client {
             let why = format!("the ring server belongs to another user (uid {})", server.uid);
             return Err(io::Error::new(ErrorKind::PermissionDenied, why));
         }
-        Ok(Self::new(End::accept_by(socket, deadline)?, None))
+        Ok(Self::new(Endpoint::accept_by(socket, deadline)?, None))
     }
 
     /// Attaches to the server at the other end of `socket`, which may have been inherited.
@@ -73,16 +72,16 @@ impl Client {
     /// | `InvalidData` | offered anything but a sealed port of this version |
     /// | `TimedOut` | offered nothing before the socket's read timeout |
     pub fn over(socket: UnixStream) -> io::Result<Self> {
-        Ok(Self::new(End::accept(socket)?, None))
+        Ok(Self::new(Endpoint::accept(socket)?, None))
     }
 
     /// Takes the port that `server` has offered already.
     pub(super) fn of_local_server(socket: OwnDescriptor, server: &Arc<Status>) -> io::Result<Self> {
-        let end = End::accept_by(socket, Deadline::after(Duration::ZERO))?;
+        let end = Endpoint::accept_by(socket, Deadline::after(Duration::ZERO))?;
         Ok(Self::new(end, Some(Arc::clone(server))))
     }
 
-    fn new(End { port, peer, own_futex, .. }: End, server: Option<Arc<Status>>) -> Self {
+    fn new(Endpoint { port, peer, own_futex, .. }: Endpoint, server: Option<Arc<Status>>) -> Self {
         let doorbell = FutexDoorbell::new(own_futex, peer.clone(), server);
         Self { port: ring::Client::new(&Os, port, doorbell), origin: Origin::here(), peer }
     }
@@ -146,7 +145,8 @@ impl Drop for Client {
     }
 }
 
-/// Names the causes that the core does not know.
+/// Replaces the core's error by the cause that only the shell knows: a handler has waited for its
+/// own server, or a descriptor is lost.
 #[cold]
 fn explain(error: RingError, peer: &Peer, wait: Wait) -> RingError {
     match error {

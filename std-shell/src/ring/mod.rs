@@ -32,28 +32,23 @@
 //!
 //! Neither side trusts the other. A peer that dies or writes garbage ends its own port and no other.
 
+// The protocol is in `jitport_core::ports::ring`, whose mod.rs follows a call from `Client::call` to
+// the handler and back. This module gives it memory and doorbells (wire/), and wraps its types:
+//
+// - `Client::call` (client.rs) checks for a fork, and calls the core's client. To wake a server
+//   that sleeps, it writes a byte to the port's socket.
+// - `Server::run` (server/mod.rs) calls the core's `Server::serve` in a loop. That sleeps in
+//   `epoll_wait` (server/poller.rs), and wakes a client that sleeps through a futex.
+
 mod client;
-mod clock;
-mod descriptor;
-mod doorbell;
-mod fork;
-mod handle;
-mod handler;
-mod handshake;
-mod memory;
-mod options;
-mod peer;
-mod poller;
 mod server;
-mod status;
 mod stream;
+mod wire;
 
 pub use client::Client;
-pub use handle::Handle;
 pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
 };
 pub use jitport_core::ports::{ChainFullError, Handled, Wait};
-pub use options::{Credentials, Options};
-pub use server::Server;
+pub use server::{Credentials, Handle, Options, Server};
 pub use stream::RingStream;

@@ -3,22 +3,22 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jitport_core::ports::Wait;
 use jitport_core::ports::ring::{Limits, Receiver, RingError, Sender};
 
-use super::descriptor::OwnDescriptor;
-use super::doorbell::{FutexDoorbell, SocketDoorbell};
-use super::fork::Origin;
-use super::handshake::End;
-use super::memory::Memory;
-use super::peer::Peer;
+use crate::os::lock;
+use crate::ring::wire::doorbell::{FutexDoorbell, SocketDoorbell};
+use crate::ring::wire::fork::{Origin, OwnDescriptor};
+use crate::ring::wire::handshake::Endpoint;
+use crate::ring::wire::memory::Memory;
+use crate::ring::wire::peer::Peer;
 
-/// How long a write waits for room at a time. After an interrupt, one such wait in vain ends it.
+/// How long a write waits for room at a time. After an interrupt, one timeout ends the write.
 const LINGER: Wait = Wait::For(Duration::from_millis(500));
 
 /// Like a connected socket, with no system call while both sides are awake. Dropping it closes it.
@@ -29,8 +29,8 @@ const LINGER: Wait = Wait::For(Duration::from_millis(500));
 /// In the child of a `fork`, reads and writes fail, and nothing affects the parent's stream.
 pub struct RingStream {
     /// `None` once a write has been given up half way.
-    sender: Half<Option<Sender<Memory, FutexDoorbell>>>,
-    receiver: Half<Receiver<Memory, SocketDoorbell>>,
+    sender: CachePadded<Option<Sender<Memory, FutexDoorbell>>>,
+    receiver: CachePadded<Receiver<Memory, SocketDoorbell>>,
     peer: Peer,
     /// Checked before a lock is taken, since a forked child lacks the thread that may hold it.
     origin: Origin,
@@ -39,13 +39,7 @@ pub struct RingStream {
 
 /// Keeps the reading and the writing thread out of each other's cache lines.
 #[repr(align(128))]
-struct Half<T>(Mutex<T>);
-
-impl<T> Half<T> {
-    fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+struct CachePadded<T>(Mutex<T>);
 
 impl RingStream {
     /// Creates the shared memory and sends it over `socket`. This does not wait for the peer.
@@ -54,7 +48,7 @@ impl RingStream {
     ///
     /// If the peer has closed the socket, or there is no memory or descriptor.
     pub fn offer(socket: UnixStream) -> io::Result<Self> {
-        End::offer(OwnDescriptor::new(socket)?, Limits::new()).map(Self::new)
+        Endpoint::offer(OwnDescriptor::new(socket)?, Limits::new()).map(Self::new)
     }
 
     /// Whether the kernel and this process's limits allow the memory of an offer.
@@ -68,15 +62,16 @@ impl RingStream {
     ///
     /// As for [`Client::over`](super::Client::over).
     pub fn accept(socket: UnixStream) -> io::Result<Self> {
-        End::accept(socket).map(Self::new)
+        Endpoint::accept(socket).map(Self::new)
     }
 
-    fn new(End { port, peer, own_futex, peer_futex }: End) -> Self {
+    fn new(Endpoint { port, peer, own_futex, peer_futex }: Endpoint) -> Self {
         let (sender, receiver) = port.into_stream(
             FutexDoorbell::new(own_futex, peer.clone(), None),
             SocketDoorbell::new(peer.clone(), peer_futex),
         );
-        let (sender, receiver) = (Half(Mutex::new(Some(sender))), Half(Mutex::new(receiver)));
+        let (sender, receiver) =
+            (CachePadded(Mutex::new(Some(sender))), CachePadded(Mutex::new(receiver)));
         Self {
             sender,
             receiver,
@@ -95,7 +90,7 @@ impl RingStream {
         if self.is_interrupted.load(Relaxed) {
             return Ok(0);
         }
-        match self.receiver.lock().read(buf, Wait::Forever) {
+        match lock(&self.receiver.0).read(buf, Wait::Forever) {
             Ok(len) => Ok(len),
             Err(RingError::Closed | RingError::PeerGone) => {
                 self.peer.check().map(|()| 0).map_err(io::Error::other)
@@ -110,7 +105,7 @@ impl RingStream {
     /// or makes no room for half a second after an [`interrupt`](Self::interrupt).
     pub(crate) fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         self.origin.check().map_err(io::Error::other)?;
-        let mut half = self.sender.lock();
+        let mut half = lock(&self.sender.0);
         while !bytes.is_empty() {
             let is_last_try = self.is_interrupted.load(Relaxed);
             match half.as_mut().map_or(Err(RingError::Closed), |sender| sender.write(bytes, LINGER))
@@ -227,9 +222,9 @@ mod tests {
         });
         far.write_all(b"unheard").unwrap();
         assert_eq!(near.read(&mut [0; 8]).unwrap(), 0);
-        near.write_all(b"heard").unwrap();
+        near.write_all(b"state").unwrap();
         drop(near);
-        assert_eq!(read_to_end(&far), b"heard");
+        assert_eq!(read_to_end(&far), b"state");
     }
 
     #[test]
@@ -242,7 +237,7 @@ mod tests {
         near.interrupt();
         let outcome = outcome.recv_timeout(Duration::from_secs(60)).expect("the write ends");
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::BrokenPipe);
-        // Half a message has gone, so nothing may follow it, even if there is room again.
+        // CachePadded a message has gone, so nothing may follow it, even if there is room again.
         far.read(&mut vec![0; 8 << 20]).unwrap();
         assert_eq!(near.write_all(b"more").unwrap_err().kind(), ErrorKind::BrokenPipe);
     }
@@ -253,7 +248,7 @@ mod tests {
         let limits = Limits::new();
         let (memory, file) = Memory::create(limits.region_len().unwrap()).unwrap();
         jitport_core::ports::ring::Port::create(memory.clone(), limits).unwrap();
-        super::super::handshake::welcome(&one, &file).unwrap();
+        super::super::wire::handshake::send_offer(&one, &file).unwrap();
         let stream = RingStream::accept(other).unwrap();
 
         memory.iter().for_each(|word| word.store(0xa5a5_a5a5, Relaxed));

@@ -1,4 +1,4 @@
-//! The server's doorbell: one descriptor that stands for every client, listener and handle.
+//! The server's doorbell: an epoll set of every client's socket, every listener, and a waker.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -12,45 +12,45 @@ use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring::ClientId;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-use super::clock::timespec;
-use super::descriptor::OwnDescriptor;
-use super::doorbell::Futex;
-use super::peer::Peer;
-use super::status::{Place, Status};
+use super::status::{Permit, Status};
 use crate::clock::now;
 use crate::os::Waker;
+use crate::ring::wire::doorbell::Futex;
+use crate::ring::wire::doorbell::timespec;
+use crate::ring::wire::fork::OwnDescriptor;
+use crate::ring::wire::peer::Peer;
 use crate::spin::Spinner;
 
 /// Events taken at once. Any others are still there the next time.
 const BATCH: usize = 256;
 
-/// A descriptor that the program closes leaves the set without an event. So this often, the poller
-/// checks those that no client would miss.
+/// A descriptor that the program closes leaves the set without an event. So at this interval the
+/// poller checks the waker and the listeners. A client notices for itself that its socket is closed.
 const CHECK_EVERY: Duration = Duration::from_millis(200);
 
-/// Wakes the server from any thread of its process.
-pub(super) struct Bell {
-    waker: Waker,
+/// Wakes the server from any thread of its process. In a forked child it does nothing.
+pub(super) struct ServerWaker {
+    sockets: Waker,
     status: Arc<Status>,
 }
 
-impl Bell {
-    pub(super) fn ring(&self) {
+impl ServerWaker {
+    pub(super) fn notify(&self) {
         if self.status.origin.check().is_ok() {
-            self.waker.wake();
+            self.sockets.wake();
         }
     }
 
-    pub(super) fn silence(&self) {
+    pub(super) fn clear(&self) {
         if self.status.origin.check().is_ok() {
-            self.status.require(self.waker.clear());
+            self.status.require(self.sockets.clear());
         }
     }
 }
 
-impl Wake for Bell {
+impl Wake for ServerWaker {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }
 
@@ -84,7 +84,7 @@ impl Source {
 pub(super) struct Poller {
     set: Arc<Set>,
     number: RawFd,
-    pub(super) bell: Arc<Bell>,
+    pub(super) waker: Arc<ServerWaker>,
     pub(super) listeners: Vec<OwnDescriptor>,
     events: RefCell<Vec<Source>>,
     next_check: Cell<Duration>,
@@ -109,12 +109,12 @@ impl Set {
 impl Poller {
     pub(super) fn new(status: &Arc<Status>) -> io::Result<Self> {
         let epoll = OwnDescriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
-        let bell = Arc::new(Bell { waker: Waker::new()?, status: Arc::clone(status) });
+        let waker = Arc::new(ServerWaker { sockets: Waker::new()?, status: Arc::clone(status) });
         let number = epoll.for_io()?.as_raw_fd();
         let set = Arc::new(Set { epoll, status: Arc::clone(status) });
         let (listeners, events, next_check, spinner) = Default::default();
-        let poller = Self { set, number, bell, listeners, events, next_check, spinner };
-        poller.add(poller.bell.waker.receiver()?, Source::Handle)?;
+        let poller = Self { set, number, waker, listeners, events, next_check, spinner };
+        poller.add(poller.waker.sockets.receiver()?, Source::Handle)?;
         Ok(poller)
     }
 
@@ -130,9 +130,9 @@ impl Poller {
         self.set.unwatch(descriptor);
     }
 
-    /// The server's doorbell on one client's port.
-    pub(super) fn doorbell(&self, peer: Peer, client: Futex, place: Place) -> SeatDoorbell {
-        SeatDoorbell { peer, client, set: Arc::clone(&self.set), _place: place }
+    /// The doorbell with which the server wakes one client.
+    pub(super) fn doorbell(&self, peer: Peer, client: Futex, permit: Permit) -> PortDoorbell {
+        PortDoorbell { peer, client, set: Arc::clone(&self.set), _permit: permit }
     }
 
     /// The epoll set, unless the server has failed.
@@ -141,7 +141,7 @@ impl Poller {
         status.check().ok()?;
         if now >= self.next_check.get() {
             self.next_check.set(now + CHECK_EVERY);
-            status.require(self.bell.waker.receiver())?;
+            status.require(self.waker.sockets.receiver())?;
             status.require(self.listeners.iter().try_for_each(|it| it.get().map(drop)))?;
         }
         status.require(epoll.get())
@@ -154,7 +154,7 @@ impl Poller {
 }
 
 impl Doorbell for Poller {
-    /// Each client is rung through its own [`SeatDoorbell`].
+    /// Each client is rung through its own [`PortDoorbell`].
     fn ring(&self) {}
 
     fn wait(&self, timeout: Duration) {
@@ -192,14 +192,14 @@ impl AsFd for Poller {
 }
 
 /// Rings one client, and holds the socket on which that client rings the [`Poller`].
-pub(super) struct SeatDoorbell {
+pub(super) struct PortDoorbell {
     pub(super) peer: Peer,
     client: Futex,
     set: Arc<Set>,
-    _place: Place,
+    _permit: Permit,
 }
 
-impl Doorbell for SeatDoorbell {
+impl Doorbell for PortDoorbell {
     fn ring(&self) {
         self.client.ring();
     }
@@ -212,7 +212,7 @@ impl Doorbell for SeatDoorbell {
     }
 }
 
-impl Drop for SeatDoorbell {
+impl Drop for PortDoorbell {
     fn drop(&mut self) {
         // Closing would not end the watch while a forked child holds a copy of the descriptor.
         for descriptor in self.peer.process().into_iter().chain([self.peer.socket()]) {

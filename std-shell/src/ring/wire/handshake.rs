@@ -1,4 +1,7 @@
-//! Handing a port to a peer: one byte on a Unix socket, with the memory file attached.
+//! Handing a port to a peer over a Unix socket.
+//!
+//! The offering side sends one byte: [`OFFER`] with the memory file attached, or a [`Rejection`].
+//! The other side checks the file and its layout, and answers with a ring.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -18,8 +21,8 @@ use rustix::net::{
     socket_with,
 };
 
-use super::descriptor::OwnDescriptor;
 use super::doorbell::Futex;
+use super::fork::OwnDescriptor;
 use super::memory::Memory;
 use super::peer::Peer;
 use crate::deadline::Deadline;
@@ -28,21 +31,21 @@ use crate::os::above_standard_streams;
 /// Closing a descriptor does not wake a thread that waits on it, so no wait is longer than this.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
-const WELCOME: u8 = b'R';
+const OFFER: u8 = b'R';
 
 /// Why a server turns a client away. The values are the byte that it sends.
 #[derive(Clone, Copy, Debug)]
 #[repr(u8)]
-pub(super) enum Rebuff {
+pub(crate) enum Rejection {
     NotAdmitted = b'A',
     Full = b'F',
     NoResources = b'M',
     Stopped = b'S',
 }
 
-impl Rebuff {
+impl Rejection {
     /// Tells the peer, if it still listens, and returns the error that the peer will see.
-    pub(super) fn send(self, socket: &OwnDescriptor) -> io::Error {
+    pub(crate) fn send(self, socket: &OwnDescriptor) -> io::Error {
         let _ = socket.for_io().and_then(|socket| send(socket, self as u8, &[]));
         self.into()
     }
@@ -54,13 +57,13 @@ impl Rebuff {
     }
 }
 
-impl From<Rebuff> for io::Error {
-    fn from(rebuff: Rebuff) -> Self {
-        let (kind, why) = match rebuff {
-            Rebuff::NotAdmitted => (ErrorKind::PermissionDenied, "does not admit this process"),
-            Rebuff::Stopped => (ErrorKind::ConnectionAborted, "has stopped"),
-            Rebuff::Full => (ErrorKind::QuotaExceeded, "is at its limit of clients"),
-            Rebuff::NoResources => {
+impl From<Rejection> for io::Error {
+    fn from(rejection: Rejection) -> Self {
+        let (kind, why) = match rejection {
+            Rejection::NotAdmitted => (ErrorKind::PermissionDenied, "does not admit this process"),
+            Rejection::Stopped => (ErrorKind::ConnectionAborted, "has stopped"),
+            Rejection::Full => (ErrorKind::QuotaExceeded, "is at its limit of clients"),
+            Rejection::NoResources => {
                 (ErrorKind::ConnectionRefused, "is out of memory or descriptors")
             }
         };
@@ -68,34 +71,34 @@ impl From<Rebuff> for io::Error {
     }
 }
 
-/// One end of a port, and what its doorbells are made of.
-pub(super) struct End {
-    pub(super) port: Port<Memory>,
-    pub(super) peer: Peer,
-    pub(super) own_futex: Futex,
-    pub(super) peer_futex: Futex,
+/// One end of a port, with the socket and the futexes that its doorbells will use.
+pub(crate) struct Endpoint {
+    pub(crate) port: Port<Memory>,
+    pub(crate) peer: Peer,
+    pub(crate) own_futex: Futex,
+    pub(crate) peer_futex: Futex,
 }
 
-impl End {
+impl Endpoint {
     /// Creates a port and sends it to the peer, without waiting for the peer.
-    pub(super) fn offer(socket: OwnDescriptor, limits: Limits) -> io::Result<Self> {
+    pub(crate) fn offer(socket: OwnDescriptor, limits: Limits) -> io::Result<Self> {
         let invalid = |error| io::Error::new(ErrorKind::InvalidInput, error);
         let (memory, file) = Memory::create(limits.region_len().map_err(invalid)?)
-            .inspect_err(|_| drop(Rebuff::NoResources.send(&socket)))?;
+            .inspect_err(|_| drop(Rejection::NoResources.send(&socket)))?;
         let port = Port::create(memory.clone(), limits).map_err(invalid)?;
         let peer = Peer::new(socket)?;
-        welcome(peer.socket().for_io()?, &file)?;
+        send_offer(peer.socket().for_io()?, &file)?;
         Ok(Self::new(port, &memory, peer))
     }
 
     /// Waits for the peer's offer, for no longer than the socket's read timeout, and checks it.
-    pub(super) fn accept(socket: UnixStream) -> io::Result<Self> {
+    pub(crate) fn accept(socket: UnixStream) -> io::Result<Self> {
         let deadline = Deadline::after(socket.read_timeout()?.unwrap_or(Duration::MAX));
         Self::accept_by(OwnDescriptor::new(socket)?, deadline)
     }
 
     /// Waits for the peer's offer until `deadline`, and checks it.
-    pub(super) fn accept_by(socket: OwnDescriptor, deadline: Deadline) -> io::Result<Self> {
+    pub(crate) fn accept_by(socket: OwnDescriptor, deadline: Deadline) -> io::Result<Self> {
         let peer = Peer::new(socket)?;
         let socket = loop {
             let socket = peer.socket().for_io()?;
@@ -105,7 +108,7 @@ impl End {
                 Err(errno) => return Err(errno.into()),
             }
         };
-        // Credentials would take the file's place.
+        // Otherwise the credentials would fill the control buffer, and the file would be dropped.
         set_socket_passcred(socket, false)?;
         let mut greeting = [0];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -118,7 +121,7 @@ impl End {
             _ => None,
         });
         let memory = match (&greeting[..received.bytes], file) {
-            ([WELCOME], Some(file)) => Memory::open(&above_standard_streams(file)?)?,
+            ([OFFER], Some(file)) => Memory::open(&above_standard_streams(file)?)?,
             (other, _) => return Err(no_offer(other)),
         };
         let port = Port::open(memory.clone())
@@ -134,13 +137,13 @@ impl End {
     }
 }
 
-pub(super) fn socket_pair() -> io::Result<[OwnDescriptor; 2]> {
+pub(crate) fn socket_pair() -> io::Result<[OwnDescriptor; 2]> {
     let (one, other) = UnixStream::pair()?;
     Ok([OwnDescriptor::new(one)?, OwnDescriptor::new(other)?])
 }
 
 /// Connects to `address`. While the listener's backlog is full, this waits until `deadline`.
-pub(super) fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<OwnDescriptor> {
+pub(crate) fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<OwnDescriptor> {
     let address = match (address.as_pathname(), address.as_abstract_name()) {
         (Some(path), _) => SocketAddrUnix::new(path.as_os_str().as_bytes())?,
         (None, Some(name)) => SocketAddrUnix::new_abstract_name(name)?,
@@ -168,8 +171,8 @@ fn next_wait(deadline: Deadline) -> io::Result<Duration> {
     }
 }
 
-pub(super) fn welcome(socket: impl AsFd, file: impl AsFd) -> io::Result<()> {
-    send(socket.as_fd(), WELCOME, &[file.as_fd()])
+pub(crate) fn send_offer(socket: impl AsFd, file: impl AsFd) -> io::Result<()> {
+    send(socket.as_fd(), OFFER, &[file.as_fd()])
 }
 
 fn send(socket: BorrowedFd<'_>, byte: u8, files: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -186,11 +189,11 @@ fn send(socket: BorrowedFd<'_>, byte: u8, files: &[BorrowedFd<'_>]) -> io::Resul
 fn no_offer(greeting: &[u8]) -> io::Error {
     let (kind, why) = match *greeting {
         [] => (ErrorKind::UnexpectedEof, "the peer closed the socket before it offered a ring"),
-        [WELCOME] => {
+        [OFFER] => {
             (ErrorKind::InvalidData, "the ring's memory file did not arrive: too many open files?")
         }
-        [byte, ..] => match Rebuff::parse(byte) {
-            Some(rebuff) => return rebuff.into(),
+        [byte, ..] => match Rejection::parse(byte) {
+            Some(rejection) => return rejection.into(),
             None => (ErrorKind::InvalidData, "the peer does not speak jitport's ring protocol"),
         },
     };

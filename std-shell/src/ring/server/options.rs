@@ -60,7 +60,7 @@ impl fmt::Debug for Options {
     }
 }
 
-/// Who connected, in the kernel's word.
+/// The process at the other end of a socket, as the kernel reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Credentials {
@@ -79,7 +79,7 @@ impl Credentials {
     }
 
     #[allow(unsafe_code, reason = "rustix's type for this cannot hold a process id of 0")]
-    pub(super) fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
+    pub(crate) fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
         let mut len = size_of_val(&peer) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes to `peer`, which is that long.

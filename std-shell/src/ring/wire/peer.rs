@@ -1,8 +1,8 @@
-//! The process at the other end of a port: the socket to it, and the news of its death.
+//! The process at the other end of a port: the socket to it, and noticing its death.
 //!
 //! The socket hangs up only when its last copy closes, and a child that the peer has forked may
-//! hold one. So each side also watches the process that sent it the first byte. Where the kernel
-//! cannot name that process, or has no descriptor for it, the socket alone tells.
+//! hold one. So each side also holds a pidfd for the process that sent it the first byte. If the
+//! kernel cannot name that process, or gives no pidfd, only the hang-up shows a death.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
@@ -16,54 +16,53 @@ use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
-use super::clock::timespec;
-use super::descriptor::OwnDescriptor;
+use super::doorbell::timespec;
+use super::fork::OwnDescriptor;
 
 /// The socket to the peer, on which any byte is a ring, and the peer's process.
 ///
 /// If the socket cannot be used, the peer counts as gone, and [`check`](Self::check) says why.
-/// Without the other descriptor, the socket alone tells of a death.
 #[derive(Clone, Debug)]
-pub(super) struct Peer(Arc<Shared>);
+pub(crate) struct Peer(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
     socket: OwnDescriptor,
-    /// Set when the peer's first byte has come.
+    /// The pidfd, if there can be one. It is set when the peer's first byte has come.
     process: OnceLock<Option<OwnDescriptor>>,
 }
 
-/// What the socket held.
+/// What [`Peer::drain`] found on the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Heard {
-    Rings,
-    Nothing,
-    End,
+pub(crate) enum SocketState {
+    Rung,
+    Empty,
+    Closed,
 }
 
 impl Peer {
     /// From now on, the kernel notes who sends each byte on `socket`, in either direction.
-    pub(super) fn new(socket: OwnDescriptor) -> io::Result<Self> {
+    pub(crate) fn new(socket: OwnDescriptor) -> io::Result<Self> {
         set_socket_passcred(socket.for_io()?, true)?;
         Ok(Self(Arc::new(Shared { socket, process: OnceLock::new() })))
     }
 
-    pub(super) fn socket(&self) -> &OwnDescriptor {
+    pub(crate) fn socket(&self) -> &OwnDescriptor {
         &self.0.socket
     }
 
     /// Readable once the peer has died.
-    pub(super) fn process(&self) -> Option<&OwnDescriptor> {
+    pub(crate) fn process(&self) -> Option<&OwnDescriptor> {
         self.0.process.get()?.as_ref()
     }
 
-    pub(super) fn check(&self) -> Result<(), RingError> {
+    pub(crate) fn check(&self) -> Result<(), RingError> {
         self.socket().get().map(drop)
     }
 
     /// `error`, unless the port has ended because this side lost a descriptor.
     #[cold]
-    pub(super) fn explain(&self, error: RingError) -> RingError {
+    pub(crate) fn explain(&self, error: RingError) -> RingError {
         match error {
             RingError::Closed | RingError::PeerGone => self.check().err().unwrap_or(error),
             _ => error,
@@ -71,7 +70,7 @@ impl Peer {
     }
 
     /// Learns from its first byte who the peer is, unless that is known. The byte stays unread.
-    pub(super) fn identify(&self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    pub(crate) fn identify(&self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         if self.0.process.get().is_none() {
             let sender = retry_on_intr(|| next_sender(socket))?;
             self.0.process.get_or_init(|| open_process(sender?, socket));
@@ -79,37 +78,38 @@ impl Peer {
         Ok(())
     }
 
-    pub(super) fn ring(&self) {
+    pub(crate) fn ring(&self) {
         if let Ok(socket) = self.socket().get() {
-            // If it is full the peer has rings enough, and if it is broken there is no peer.
+            // A full socket will wake the peer anyway, and a broken one has no peer to wake.
             let _ = send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
-    /// Takes the rings that have come.
-    pub(super) fn silence(&self) -> Heard {
-        let Ok(socket) = self.socket().get() else { return Heard::End };
+    /// Reads and discards the rings that have come.
+    pub(crate) fn drain(&self) -> SocketState {
+        let Ok(socket) = self.socket().get() else { return SocketState::Closed };
         match self.identify(socket).and_then(|()| recv(socket, &mut [0; 256], RecvFlags::DONTWAIT))
         {
-            Ok((1.., _)) => Heard::Rings,
-            // The last two mean that the number has just been closed, which `poll` looks into.
+            Ok((1.., _)) => SocketState::Rung,
+            // The last two mean that the program has just closed the number. `poll` finds out whether
+            // the descriptor is lost for good, and whether the peer has died.
             Err(Errno::AGAIN | Errno::INTR | Errno::BADF | Errno::NOTSOCK)
                 if !self.poll(PollFlags::empty(), Duration::ZERO) =>
             {
-                Heard::Nothing
+                SocketState::Empty
             }
-            _ => Heard::End,
+            _ => SocketState::Closed,
         }
     }
 
     /// Makes every wait for a ring end at once, as if the peer had gone.
-    pub(super) fn stop_listening(&self) {
+    pub(crate) fn stop_listening(&self) {
         if let Ok(socket) = self.socket().get() {
             let _ = shutdown(socket, Shutdown::Read);
         }
     }
 
-    pub(super) fn is_gone(&self) -> bool {
+    pub(crate) fn is_gone(&self) -> bool {
         if self.0.process.get().is_none()
             && let Ok(socket) = self.socket().get()
         {
@@ -119,7 +119,7 @@ impl Peer {
     }
 
     /// Waits for `events` on the socket, or for the peer to go. Returns whether either came.
-    pub(super) fn poll(&self, events: PollFlags, timeout: Duration) -> bool {
+    pub(crate) fn poll(&self, events: PollFlags, timeout: Duration) -> bool {
         let Ok(socket) = self.socket().get() else { return true };
         let socket = PollFd::from_borrowed_fd(socket, events);
         let watched: &mut [_] = match self.process().map(OwnDescriptor::get) {
@@ -142,14 +142,15 @@ fn open_process(pid: Pid, socket: BorrowedFd<'_>) -> Option<OwnDescriptor> {
         let _ = shutdown(socket, Shutdown::Both);
     }
     let process = OwnDescriptor::new(process.ok()?).ok()?;
-    // A server needs its last descriptor to accept newcomers, and tell them that it is full.
+    // Give the pidfd up if it took the last free descriptor. A server needs that one to accept
+    // further connections, if only to reject them.
     fcntl_dupfd_cloexec(socket, libc::STDERR_FILENO + 1).is_ok().then_some(process)
 }
 
 /// The process that sent the next byte, if there is one and it is in this process's namespace.
 #[allow(unsafe_code, reason = "rustix's type for this cannot hold a process id of 0")]
 fn next_sender(socket: BorrowedFd<'_>) -> Result<Option<Pid>, Errno> {
-    /// Credentials come first, and leave no room for a descriptor to be received.
+    /// This has room only for the credentials, which come first, so peeking installs no descriptor.
     #[repr(C)]
     struct Control(libc::cmsghdr, libc::ucred);
 

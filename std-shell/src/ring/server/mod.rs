@@ -1,4 +1,14 @@
-//! A server for threads, child processes and strangers.
+//! The server on Linux: the core's server, and an event loop around it.
+//!
+//! The core's server polls the rings, and sleeps on the [`Poller`], an epoll set. An event there ends
+//! its wait, and `handle_event` deals with it: a ring or a hang-up on a client's socket, a connection
+//! on a listener, or a command that another thread has queued through a [`Handle`].
+
+mod handle;
+mod handler;
+mod options;
+mod poller;
+mod status;
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,27 +25,27 @@ use rustix::io::Errno;
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::net::{SocketFlags, accept_with};
 
-use super::clock::Ticker;
-use super::descriptor::OwnDescriptor;
-use super::handle::Command;
-use super::handler::AnyHandler;
-use super::handshake::{End, Rebuff, socket_pair};
-use super::memory::Memory;
-use super::peer::Heard;
-use super::poller::{Poller, SeatDoorbell, Source};
-use super::status::{Place, Status};
-use super::{
-    ChainFullError, Client, ClientId, Credentials, Deferred, Handle, Handler, Options, RingError,
-    Wait,
-};
+use self::handle::Command;
+pub use self::handle::Handle;
+use self::handler::AnyHandler;
+pub use self::options::{Credentials, Options};
+use self::poller::{Poller, PortDoorbell, Source};
+use self::status::Permit;
+pub(super) use self::status::Status;
 use crate::Os;
 use crate::clock::now;
+use crate::ring::wire::doorbell::Ticker;
+use crate::ring::wire::fork::OwnDescriptor;
+use crate::ring::wire::handshake::{Endpoint, Rejection, socket_pair};
+use crate::ring::wire::memory::Memory;
+use crate::ring::wire::peer::SocketState;
+use crate::ring::{ChainFullError, Client, ClientId, Deferred, Handler, RingError, Wait};
 
 /// How long a server that stops waits for clients to read replies that do not fit their rings.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a listener is left alone after `accept` has failed, as it does without descriptors.
-const LISTENER_REST: Duration = Duration::from_millis(250);
+const LISTENER_PAUSE: Duration = Duration::from_millis(250);
 
 /// Serves many [`Client`]s on one thread. Each has a sealed memory file of its own.
 ///
@@ -44,12 +54,12 @@ const LISTENER_REST: Duration = Duration::from_millis(250);
 ///
 /// It serves only in the process that made it. See [`failure`](Self::failure).
 pub struct Server<'h> {
-    ports: ring::Server<Os, Memory, SeatDoorbell, AnyHandler<'h>>,
+    ports: ring::Server<Os, Memory, PortDoorbell, AnyHandler<'h>>,
     poller: Poller,
     handle: Handle,
     status: Arc<Status>,
-    /// Listeners that are not watched, and until when.
-    resting: Vec<(usize, Duration)>,
+    /// Listeners that are out of the epoll set after a failed `accept`, and until when.
+    paused: Vec<(usize, Duration)>,
     options: Options,
     is_stopped: bool,
     /// Whether an event loop has been told that it may sleep.
@@ -68,11 +78,11 @@ impl<'h> Server<'h> {
         let status = Status::new(options.max_clients);
         let poller = Poller::new(&status)?;
         Ok(Self {
-            ports: ring::Server::with_waker(&Os, Arc::clone(&poller.bell).into()),
-            handle: Handle::new(&status, &poller.bell, options.limits),
+            ports: ring::Server::with_waker(&Os, Arc::clone(&poller.waker).into()),
+            handle: Handle::new(&status, &poller.waker, options.limits),
             poller,
             status,
-            resting: Vec::new(),
+            paused: Vec::new(),
             options,
             is_stopped: false,
             may_be_asleep: false,
@@ -129,7 +139,7 @@ impl<'h> Server<'h> {
     pub fn listen(&mut self, listener: UnixListener) -> io::Result<()> {
         self.status.check().map_err(io::Error::other)?;
         if self.is_stopped {
-            return Err(Rebuff::Stopped.into());
+            return Err(Rejection::Stopped.into());
         } else if !socket_acceptconn(&listener)? {
             return Err(io::Error::new(ErrorKind::InvalidInput, "the socket is not listening"));
         }
@@ -177,14 +187,14 @@ impl<'h> Server<'h> {
         }
         while !self.is_stopped {
             let wait =
-                if self.resting.is_empty() { Wait::Forever } else { Wait::For(LISTENER_REST) };
+                if self.paused.is_empty() { Wait::Forever } else { Wait::For(LISTENER_PAUSE) };
             // If the wait ends early, the poller holds the reason.
             let _ = self.ports.serve(&self.poller, wait);
-            // A server that is too busy to sleep hears from its descriptors once in a clock tick.
+            // A busy server never reaches `epoll_wait`, so check the descriptors once per clock tick.
             if ticker.has_ticked() && !self.poller.is_interrupted() {
-                self.look_around();
+                self.poll_descriptors();
             }
-            self.attend_to_events();
+            self.handle_events();
         }
     }
 
@@ -195,8 +205,8 @@ impl<'h> Server<'h> {
     pub fn poll(&mut self) -> Option<Duration> {
         let _serving = self.status.serve_here();
         self.may_be_asleep = false;
-        self.look_around();
-        self.attend_to_events();
+        self.poll_descriptors();
+        self.handle_events();
         self.ports.poll();
         self.may_be_asleep = true;
         (!self.is_stopped).then(|| self.ports.announce_sleep())
@@ -209,19 +219,19 @@ impl<'h> Server<'h> {
     pub fn stop(&mut self) {
         let _serving = self.status.serve_here();
         self.handle.refuse_clients();
-        self.obey_handles();
+        self.run_commands();
         self.is_stopped = true;
-        self.resting.clear();
+        self.paused.clear();
         mem::take(&mut self.poller.listeners).iter().for_each(|it| self.poller.unwatch(it));
         internal::ring::handle_remaining(&mut self.ports);
-        self.obey_handles();
+        self.run_commands();
         let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
         while self.failure().is_none()
             && let Some(left) = deadline.checked_sub(now())
             && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(RingError::Interrupted)
         {
-            self.attend_to_events();
+            self.handle_events();
         }
         self.ports.stop();
         self.handle.close();
@@ -229,35 +239,37 @@ impl<'h> Server<'h> {
 
     fn offer(&mut self, socket: OwnDescriptor) -> io::Result<ClientId> {
         if self.is_stopped || self.failure().is_some() {
-            let stopped = Rebuff::Stopped.send(&socket);
+            let stopped = Rejection::Stopped.send(&socket);
             return Err(self.failure().map_or(stopped, io::Error::other));
         }
-        let place = self.status.take_place().ok_or_else(|| Rebuff::Full.send(&socket))?;
-        self.seat(End::offer(socket, self.options.limits)?, place)
+        let permit = self.status.take_permit().ok_or_else(|| Rejection::Full.send(&socket))?;
+        self.add_port(Endpoint::offer(socket, self.options.limits)?, permit)
     }
 
-    fn seat(
+    fn add_port(
         &mut self,
-        End { port, peer, peer_futex, .. }: End,
-        place: Place,
+        Endpoint { port, peer, peer_futex, .. }: Endpoint,
+        permit: Permit,
     ) -> io::Result<ClientId> {
-        let doorbell = self.poller.doorbell(peer.clone(), peer_futex, place);
+        let doorbell = self.poller.doorbell(peer.clone(), peer_futex, permit);
         let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
         self.ask_for_poll();
         let watched = self.poller.watch(peer.socket(), Source::Client(client));
         watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
     }
 
-    /// What the last poll announced to the clients is out of date.
+    /// Wakes an event loop that `poll` has let sleep, because the set of ports or of queued replies
+    /// has changed, and a client may not know to ring.
     fn ask_for_poll(&mut self) {
         if mem::take(&mut self.may_be_asleep) {
-            self.poller.bell.ring();
+            self.poller.waker.notify();
         }
     }
 
+    /// Resumes listeners whose pause is over, and collects events without waiting.
     #[cold]
-    fn look_around(&mut self) {
-        self.resting.retain(|&(index, until)| {
+    fn poll_descriptors(&mut self) {
+        self.paused.retain(|&(index, until)| {
             now() < until
                 || self
                     .poller
@@ -268,42 +280,43 @@ impl<'h> Server<'h> {
     }
 
     #[inline]
-    fn attend_to_events(&mut self) {
+    fn handle_events(&mut self) {
         while let Some(source) = self.poller.next_event() {
-            self.attend_to(source);
+            self.handle_event(source);
         }
     }
 
     #[inline(never)]
-    fn attend_to(&mut self, source: Source) {
+    fn handle_event(&mut self, source: Source) {
         match source {
             _ if self.status.check().is_err() && self.is_stopped => {}
             _ if self.status.check().is_err() => self.stop(),
             Source::Handle => {
-                self.obey_handles();
+                self.run_commands();
                 if self.handle.is_stopping() && !self.is_stopped {
                     self.stop();
                 }
             }
             Source::Listener(index) => self.accept(index),
-            Source::Client(client) => self.hear(client),
+            Source::Client(client) => self.handle_client_event(client),
         }
     }
 
-    fn hear(&mut self, client: ClientId) {
-        let Some(SeatDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.ports, client)
+    fn handle_client_event(&mut self, client: ClientId) {
+        let Some(PortDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.ports, client)
         else {
             return;
         };
         let was_watched = peer.process().is_some();
-        let heard = peer.silence();
-        if heard == Heard::Nothing
+        let state = peer.drain();
+        if state == SocketState::Empty
             && let Some(process) = peer.process()
         {
-            // The event may be that of a descriptor which only a forked child still has.
+            // If the program has closed the pidfd while a forked child holds a copy, it stays in the
+            // epoll set and would be reported for ever.
             self.status.require(process.get());
         }
-        if heard == Heard::End {
+        if state == SocketState::Closed {
             self.ports.hang_up(client);
         } else if !was_watched && let Some(process) = peer.process() {
             // If this fails, the socket still tells of most deaths.
@@ -311,26 +324,26 @@ impl<'h> Server<'h> {
         }
     }
 
-    /// Carries out the commands that have come. They are taken one at a time and the bell is
-    /// silenced last, so that a handler's panic loses none.
-    fn obey_handles(&mut self) {
+    /// Carries out the commands that have come. They are taken one at a time and the waker is
+    /// cleared last, so that a handler's panic loses none.
+    fn run_commands(&mut self) {
         for _ in 0..self.handle.commands_waiting() {
             match self.handle.next_command() {
                 Some(Command::Attach(socket)) => drop(self.offer(socket)),
-                Some(Command::Seat(end, place)) => drop(self.seat(*end, place)),
+                Some(Command::AddPort(end, permit)) => drop(self.add_port(*end, permit)),
                 Some(Command::Answer(request, outcome)) => {
                     self.answer(request, outcome.as_deref().map_err(|&code| code));
                 }
                 None => break,
             }
         }
-        self.poller.bell.silence();
+        self.poller.waker.clear();
         if self.handle.commands_waiting() > 0 {
-            self.poller.bell.ring();
+            self.poller.waker.notify();
         }
     }
 
-    /// Takes one connection. Whatever goes wrong with it is that client's affair alone.
+    /// Takes one connection. A failure affects only that client.
     fn accept(&mut self, index: usize) {
         let Some(listener) = self.poller.listeners.get(index) else { return };
         let Some(listening) = self.status.require(listener.get()) else { return };
@@ -340,11 +353,11 @@ impl<'h> Server<'h> {
             {
                 drop(self.offer(socket));
             }
-            Ok(Ok(socket)) => drop(Rebuff::NotAdmitted.send(&socket)),
+            Ok(Ok(socket)) => drop(Rejection::NotAdmitted.send(&socket)),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(Err(_)) | Err(_) => {
                 self.poller.unwatch(listener);
-                self.resting.push((index, now() + LISTENER_REST));
+                self.paused.push((index, now() + LISTENER_PAUSE));
             }
         }
     }
@@ -352,8 +365,8 @@ impl<'h> Server<'h> {
 
 impl Drop for Server<'_> {
     fn drop(&mut self) {
-        // A panic must not cost the other messages, nor abort a thread that is unwinding already.
-        // Each one uses up a message or a client, so this ends.
+        // A handler's panic must not lose the other messages, nor abort a thread that is unwinding
+        // already. Each panic uses up a message or a client, so this ends.
         let mut first_panic = None;
         while let Err(cause) = panic::catch_unwind(AssertUnwindSafe(|| self.stop())) {
             first_panic.get_or_insert(cause);

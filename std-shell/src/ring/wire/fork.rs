@@ -7,17 +7,18 @@
 #![allow(unsafe_code, reason = "installs a fork handler, which replaces mappings")]
 
 use std::collections::BTreeMap;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::{mem, ptr};
+use std::{io, mem, ptr};
 
 use jitport_core::ports::ring::RingError;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::fork_locks::locked;
-use crate::os::generation;
+use crate::os::{Descriptor, generation};
 
 struct Mappings {
-    /// That of the process which mapped them. `None` until the fork handler is installed.
+    /// The [`generation`] of the process that mapped them. `None` until the fork handler is installed.
     generation: Option<u32>,
     /// The length of each, by its address.
     ports: BTreeMap<usize, usize>,
@@ -28,17 +29,17 @@ static MAPPINGS: Mutex<Mappings> =
 
 /// The process that made a handle.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Origin(u32);
+pub(crate) struct Origin(u32);
 
 impl Origin {
-    pub(super) fn here() -> Self {
+    pub(crate) fn here() -> Self {
         Self(generation())
     }
 
-    /// Fails in a forked child. If the fork ran no handlers, as `_Fork` does not, this also
-    /// replaces the ports' memory. So call it before dropping a port too.
+    /// Fails in a forked child. `_Fork` and `clone` run no fork handlers, so this also replaces the
+    /// ports' memory if that is still to do. For that reason, call it before dropping a port too.
     #[inline(always)]
-    pub(super) fn check(self) -> Result<(), RingError> {
+    pub(crate) fn check(self) -> Result<(), RingError> {
         if self.0 == generation() {
             return Ok(());
         }
@@ -47,12 +48,36 @@ impl Origin {
     }
 }
 
+/// A [`Descriptor`] that a forked child can close but not use.
+#[derive(Debug)]
+pub(crate) struct OwnDescriptor {
+    descriptor: Descriptor,
+    origin: Origin,
+}
+
+impl OwnDescriptor {
+    pub(crate) fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
+        Ok(Self { descriptor: Descriptor::new(file)?, origin: Origin::here() })
+    }
+
+    /// The descriptor, if it is still ours. This costs a system call. Call it again after any wait.
+    pub(crate) fn get(&self) -> Result<BorrowedFd<'_>, RingError> {
+        self.origin.check()?;
+        self.descriptor.get().map_err(|_| RingError::LostDescriptor)
+    }
+
+    /// [`get`](Self::get), for callers that return an [`io::Error`].
+    pub(crate) fn for_io(&self) -> io::Result<BorrowedFd<'_>> {
+        self.get().map_err(io::Error::other)
+    }
+}
+
 /// Lends the list of this process's ports to `change`, during which no thread forks.
 ///
 /// # Safety
 ///
 /// `change` leaves only live mappings of ports in it.
-pub(super) unsafe fn with_mappings<R>(change: impl FnOnce(&mut BTreeMap<usize, usize>) -> R) -> R {
+pub(crate) unsafe fn with_mappings<R>(change: impl FnOnce(&mut BTreeMap<usize, usize>) -> R) -> R {
     // This comes first, so that the handler which changes the generation runs before ours.
     let generation = generation();
     let (is_first, outcome) = locked(&MAPPINGS, |mappings| {

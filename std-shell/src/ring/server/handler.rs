@@ -1,9 +1,9 @@
-//! A server's handlers, of any type.
+//! A boxed handler, which also tells it when a port has ended because the server has failed.
 
 use std::sync::Arc;
 
 use super::status::Status;
-use super::{ClientId, Handled, Handler, Request, RingError};
+use crate::ring::{ClientId, Handled, Handler, Request, RingError};
 
 pub(super) struct AnyHandler<'h> {
     pub(super) handler: Box<dyn Handler + Send + 'h>,
@@ -24,9 +24,10 @@ impl Handler for AnyHandler<'_> {
         match (self.server.check(), why) {
             // The client is still the parent's.
             (Err(RingError::Inherited), _) => {}
-            (Err(why), RingError::Closed | RingError::PeerGone) | (_, why) => {
-                self.handler.detached(client, why);
+            (Err(cause), RingError::Closed | RingError::PeerGone) => {
+                self.handler.detached(client, cause)
             }
+            _ => self.handler.detached(client, why),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a server's handles, ports and clients in this process know of it.
+//! The state that a server shares with its handles, its ports, and its clients in this process.
 
 use std::ptr;
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use jitport_core::ports::ring::RingError;
 
-use super::fork::Origin;
+use crate::ring::wire::fork::Origin;
 
 #[derive(Debug)]
-pub(super) struct Status {
+pub(crate) struct Status {
     pub(super) origin: Origin,
     has_lost_descriptor: AtomicBool,
     /// How many more clients may attach.
-    places: AtomicUsize,
+    permits: AtomicUsize,
     /// The thread that is serving, or 0.
     thread: AtomicUsize,
 }
@@ -22,8 +22,8 @@ pub(super) struct Status {
 impl Status {
     pub(super) fn new(max_clients: usize) -> Arc<Self> {
         let (has_lost_descriptor, thread) = Default::default();
-        let places = max_clients.into();
-        Arc::new(Self { origin: Origin::here(), has_lost_descriptor, places, thread })
+        let permits = max_clients.into();
+        Arc::new(Self { origin: Origin::here(), has_lost_descriptor, permits, thread })
     }
 
     /// Fails if the server cannot go on.
@@ -32,15 +32,15 @@ impl Status {
         if self.has_lost_descriptor.load(Relaxed) { Err(RingError::LostDescriptor) } else { Ok(()) }
     }
 
-    /// Takes the outcome of asking for one of the server's descriptors. One that is lost ends the
-    /// server: it cannot be taken out of the epoll set, which might report it for ever.
+    /// Passes on one of the server's descriptors, or notes that it is lost. That ends the server,
+    /// because it cannot be taken out of the epoll set, which might report it for ever.
     pub(super) fn require<T, E>(&self, descriptor: Result<T, E>) -> Option<T> {
         descriptor.inspect_err(|_| self.has_lost_descriptor.store(true, Relaxed)).ok()
     }
 
-    pub(super) fn take_place(self: &Arc<Self>) -> Option<Place> {
-        self.places.fetch_update(Relaxed, Relaxed, |places| places.checked_sub(1)).ok()?;
-        Some(Place(Arc::clone(self)))
+    pub(super) fn take_permit(self: &Arc<Self>) -> Option<Permit> {
+        self.permits.fetch_update(Relaxed, Relaxed, |permits| permits.checked_sub(1)).ok()?;
+        Some(Permit(Arc::clone(self)))
     }
 
     /// Notes that this thread serves, until the result is dropped.
@@ -48,17 +48,17 @@ impl Status {
         Serving { before: self.thread.swap(this_thread(), Relaxed), status: Arc::clone(self) }
     }
 
-    pub(super) fn is_served_here(&self) -> bool {
+    pub(crate) fn is_served_here(&self) -> bool {
         self.thread.load(Relaxed) == this_thread()
     }
 }
 
-/// One client's share of the limit.
-pub(super) struct Place(Arc<Status>);
+/// Counts one client against `max_clients`, until it is dropped.
+pub(super) struct Permit(Arc<Status>);
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.places.fetch_add(1, Relaxed);
+        self.0.permits.fetch_add(1, Relaxed);
     }
 }
 

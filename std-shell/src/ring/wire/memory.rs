@@ -17,13 +17,14 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::fork;
 use crate::os::{above_standard_streams, check_file_size};
 
-/// With these no page can vanish from under a mapping, and no seal can be added to spoil one.
+/// With these the peer can neither truncate the file, which would make our accesses fault, nor add
+/// a seal that forbids writing.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 /// A mapping of a port's file. The last clone unmaps it.
 #[derive(Clone, Debug)]
-pub(super) struct Memory {
-    /// A copy of the owner's, which saves a load on every access.
+pub(crate) struct Memory {
+    /// A copy of the pointer in `_owner`, which saves a load on every access.
     words: NonNull<[Word]>,
     _owner: Arc<Mapping>,
 }
@@ -42,7 +43,7 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     /// Makes a sealed file of `len` bytes, and maps it.
-    pub(super) fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
         check_file_size(len).map_err(|error| io::Error::new(ErrorKind::FileTooLarge, error))?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         // Hardened hosts insist on the last flag, and kernels before 6.3 do not know it.
@@ -62,7 +63,7 @@ impl Memory {
     }
 
     /// Maps a peer's file, unless the peer could make an access to it fault.
-    pub(super) fn open(file: &OwnedFd) -> io::Result<Self> {
+    pub(crate) fn open(file: &OwnedFd) -> io::Result<Self> {
         let invalid = |why| io::Error::new(ErrorKind::InvalidData, why);
         if !fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS)) {
             return Err(invalid("the ring's memory file is not sealed"));
@@ -79,7 +80,7 @@ impl Memory {
     }
 
     /// A word as the kernel's futex calls take it.
-    pub(super) fn futex(&self, index: usize) -> &AtomicU32 {
+    pub(crate) fn futex(&self, index: usize) -> &AtomicU32 {
         // SAFETY: that is what a `Word` is, except under loom, which never runs this module.
         unsafe { &*ptr::from_ref(&self[index]).cast() }
     }

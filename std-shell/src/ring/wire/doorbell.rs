@@ -1,10 +1,9 @@
-//! Doorbells between processes.
+//! Doorbells: how one side of a port wakes the other. To *ring* is to send such a wake-up.
 //!
-//! A port has two kinds of bell. A futex in the shared memory is the cheaper. The socket that
-//! carried the port can be polled beside other descriptors. It stands in for an eventfd, on which a
-//! peer that shared it could make a ring block.
-//!
-//! Clients and stream writers sleep on a futex; servers and stream readers on the socket.
+//! Clients and stream writers sleep on a futex in the shared memory, which is cheapest. Servers and
+//! stream readers sleep by polling the port's socket, on which any byte is a ring, because they
+//! must wait for other descriptors too. An eventfd would not do: a peer that shared it could fill
+//! its counter, and so make our writes block.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -15,23 +14,23 @@ use std::time::Duration;
 use jitport_core::platform::Doorbell;
 use rustix::event::PollFlags;
 use rustix::thread::futex;
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::clock::{Ticker, timespec};
 use super::memory::Memory;
-use super::peer::{Heard, Peer};
-use super::status::Status;
+use super::peer::{Peer, SocketState};
 use crate::clock::now;
+use crate::ring::server::Status;
 use crate::spin::Spinner;
 
-/// A shared word that is not zero while a ring is unheard.
+/// A shared word that a ring sets to 1, and that the sleeper sets back to 0 when it has woken.
 #[derive(Debug)]
-pub(super) struct Futex {
+pub(crate) struct Futex {
     memory: Memory,
     index: usize,
 }
 
 impl Futex {
-    pub(super) fn new(memory: &Memory, index: usize) -> Self {
+    pub(crate) fn new(memory: &Memory, index: usize) -> Self {
         Self { memory: memory.clone(), index }
     }
 
@@ -39,7 +38,7 @@ impl Futex {
         self.memory.futex(self.index)
     }
 
-    pub(super) fn ring(&self) {
+    pub(crate) fn ring(&self) {
         self.word().store(1, SeqCst);
         let _ = futex::wake(self.word(), futex::Flags::empty(), 1);
     }
@@ -53,7 +52,7 @@ impl Futex {
 
 /// Sleeps on a futex, and rings a peer that polls the socket.
 #[derive(Debug)]
-pub(super) struct FutexDoorbell {
+pub(crate) struct FutexDoorbell {
     own: Futex,
     peer: Peer,
     spinner: Spinner,
@@ -64,13 +63,13 @@ pub(super) struct FutexDoorbell {
 }
 
 impl FutexDoorbell {
-    pub(super) fn new(own: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
+    pub(crate) fn new(own: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
         let (spinner, ticker, is_gone) = Default::default();
         Self { own, peer, spinner, ticker, is_gone, server }
     }
 
     #[cold]
-    fn take_pulse(&self) {
+    fn check_peer(&self) {
         self.is_gone.update(|is_gone| is_gone || self.peer.is_gone());
     }
 }
@@ -96,12 +95,12 @@ impl Doorbell for FutexDoorbell {
     #[inline(always)]
     fn peer_is_gone(&self) -> bool {
         if self.ticker.has_ticked() {
-            self.take_pulse();
+            self.check_peer();
         }
         self.is_gone.get()
     }
 
-    /// A server cannot answer while one of its handlers sleeps here.
+    /// Ends the wait if it is on the server's own thread, where it would be a deadlock.
     fn is_interrupted(&self) -> bool {
         self.server.as_ref().is_some_and(|server| server.is_served_here())
     }
@@ -109,7 +108,7 @@ impl Doorbell for FutexDoorbell {
 
 /// Sleeps by polling the socket, and rings a peer that sleeps on a futex.
 #[derive(Debug)]
-pub(super) struct SocketDoorbell {
+pub(crate) struct SocketDoorbell {
     own: Peer,
     peer: Futex,
     spinner: Spinner,
@@ -117,7 +116,7 @@ pub(super) struct SocketDoorbell {
 }
 
 impl SocketDoorbell {
-    pub(super) fn new(own: Peer, peer: Futex) -> Self {
+    pub(crate) fn new(own: Peer, peer: Futex) -> Self {
         Self { own, peer, spinner: Spinner::default(), is_gone: Cell::new(false) }
     }
 }
@@ -128,7 +127,7 @@ impl Doorbell for SocketDoorbell {
     }
 
     fn wait(&self, timeout: Duration) {
-        if self.own.poll(PollFlags::IN, timeout) && self.own.silence() == Heard::End {
+        if self.own.poll(PollFlags::IN, timeout) && self.own.drain() == SocketState::Closed {
             self.is_gone.set(true);
         }
     }
@@ -145,4 +144,26 @@ impl Doorbell for SocketDoorbell {
     fn peer_is_gone(&self) -> bool {
         self.is_gone.get()
     }
+}
+
+/// Limits how often a hot path makes a system call. It reads the coarse clock, which takes a few
+/// nanoseconds, and which advances with the kernel's tick, every 1 to 10 ms.
+#[derive(Debug, Default)]
+pub(crate) struct Ticker(Cell<Timespec>);
+
+impl Ticker {
+    /// Whether there has been a tick since this was last asked.
+    #[inline(always)]
+    pub(crate) fn has_ticked(&self) -> bool {
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let is_new = tick != self.0.get();
+        if is_new {
+            self.0.set(tick);
+        }
+        is_new
+    }
+}
+
+pub(crate) fn timespec(duration: Duration) -> Timespec {
+    duration.try_into().unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 })
 }

@@ -1,4 +1,4 @@
-//! Reaching a server from other threads.
+//! Reaching a server from other threads: a queue of commands, and a waker for its epoll set.
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
@@ -7,17 +7,17 @@ use std::{fmt, io, mem};
 
 use jitport_core::ports::ring::Limits;
 
-use super::descriptor::OwnDescriptor;
-use super::handshake::{End, Rebuff, socket_pair};
-use super::poller::Bell;
-use super::status::{Place, Status};
-use super::{Client, Deferred, RingError};
+use super::poller::ServerWaker;
+use super::status::{Permit, Status};
 use crate::os::lock;
+use crate::ring::wire::fork::OwnDescriptor;
+use crate::ring::wire::handshake::{Endpoint, Rejection, socket_pair};
+use crate::ring::{Client, Deferred, RingError};
 
 pub(super) enum Command {
     Attach(OwnDescriptor),
     /// Serve a port whose client exists already, and may have sent messages.
-    Seat(Box<End>, Place),
+    AddPort(Box<Endpoint>, Permit),
     Answer(Deferred, Result<Vec<u8>, u32>),
 }
 
@@ -26,63 +26,63 @@ struct Queue {
     commands: VecDeque<Command>,
     /// No more clients are taken.
     is_stopping: bool,
-    /// Nor are answers.
+    /// No more answers are taken either.
     is_closed: bool,
 }
 
-/// Asks things of a [`Server`](super::Server) from any thread, or from a handler.
+/// Asks things of a [`Server`](crate::ring::Server) from any thread, or from a handler.
 ///
 /// The server carries them out in order. Once it has stopped they do nothing, and nor do they in
 /// the child of a `fork`.
 #[derive(Clone)]
 pub struct Handle {
     status: Arc<Status>,
-    bell: Arc<Bell>,
+    waker: Arc<ServerWaker>,
     queue: Arc<Mutex<Queue>>,
     limits: Limits,
 }
 
 impl Handle {
-    pub(super) fn new(status: &Arc<Status>, bell: &Arc<Bell>, limits: Limits) -> Self {
-        Self { status: Arc::clone(status), bell: Arc::clone(bell), queue: Arc::default(), limits }
+    pub(super) fn new(status: &Arc<Status>, waker: &Arc<ServerWaker>, limits: Limits) -> Self {
+        Self { status: Arc::clone(status), waker: Arc::clone(waker), queue: Arc::default(), limits }
     }
 
     /// A new client. This does not wait for the server.
     ///
     /// # Errors
     ///
-    /// As for [`Server::attach`](super::Server::attach).
+    /// As for [`Server::attach`](crate::ring::Server::attach).
     pub fn client(&self) -> io::Result<Client> {
         self.status.check().map_err(io::Error::other)?;
-        let place = self.status.take_place().ok_or(Rebuff::Full)?;
+        let permit = self.status.take_permit().ok_or(Rejection::Full)?;
         let [near, far] = socket_pair()?;
-        let end = End::offer(far, self.limits)?;
+        let end = Endpoint::offer(far, self.limits)?;
         let client = Client::of_local_server(near, &self.status)?;
-        self.send(Command::Seat(Box::new(end), place)).map_err(|_| Rebuff::Stopped)?;
+        self.send(Command::AddPort(Box::new(end), permit)).map_err(|_| Rejection::Stopped)?;
         Ok(client)
     }
 
-    /// Like [`Server::attach`](super::Server::attach). Only the client learns of a failure.
+    /// Like [`Server::attach`](crate::ring::Server::attach). Only the client learns of a failure.
     pub fn attach(&self, socket: UnixStream) {
         if let Ok(socket) = OwnDescriptor::new(socket)
             && let Err(Command::Attach(socket)) = self.send(Command::Attach(socket))
         {
-            Rebuff::Stopped.send(&socket);
+            Rejection::Stopped.send(&socket);
         }
     }
 
-    /// Like [`Server::answer`](super::Server::answer).
+    /// Like [`Server::answer`](crate::ring::Server::answer).
     pub fn answer(&self, request: Deferred, outcome: Result<Vec<u8>, u32>) {
         let _ = self.send(Command::Answer(request, outcome));
     }
 
-    /// Makes the server [`stop`](super::Server::stop), even if it has yet to start.
+    /// Makes the server [`stop`](crate::ring::Server::stop), even if it has yet to start.
     pub fn stop(&self) {
         self.refuse_clients();
-        self.bell.ring();
+        self.waker.notify();
     }
 
-    /// Like [`Server::failure`](super::Server::failure).
+    /// Like [`Server::failure`](crate::ring::Server::failure).
     pub fn failure(&self) -> Option<RingError> {
         self.status.check().err()
     }
@@ -97,7 +97,7 @@ impl Handle {
             Some(mut queue) => queue.commands.push_back(command),
             None => return Err(command),
         }
-        self.bell.ring();
+        self.waker.notify();
         Ok(())
     }
 
