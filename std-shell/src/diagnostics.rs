@@ -38,26 +38,50 @@ pub(crate) fn log_error(message: impl Display) {
 ///
 /// It bypasses the lock of `std`, whose holder may have crashed or be waiting for this thread.
 pub(crate) fn print(message: impl Display) {
-    write_all(format!("jitport: {message}\n").as_bytes(), |pinned| pinned.get().ok());
+    let line = format!("jitport: {message}\n");
+    write_all(line.as_bytes(), || destination(|pinned| pinned.get().ok()));
 }
 
 /// Prints `text` as it is. Async-signal-safe.
 pub(crate) fn print_from_handler(text: &[u8]) {
-    write_all(text, Descriptor::get_in_place);
+    write_all(text, || destination(Descriptor::get_in_place));
 }
 
-fn write_all(mut text: &[u8], get: fn(&Descriptor) -> Option<BorrowedFd<'_>>) {
-    let file = || match PINNED.get() {
-        None => Some(stderr()),
-        Some(None) => None,
-        // A forked child has closed the copy, and standard error may still be the same file.
-        Some(Some(copy)) => get(copy).or_else(|| copy.is_same_file(stderr()).then(stderr)),
-    };
-    // With standard error gone, there is no one left to tell.
-    while !text.is_empty()
-        && let Some(file) = file()
-        && let Ok(len @ 1..) = without_sigpipe(|| retry_on_intr(|| write(file, text)))
-    {
-        text = &text[len..];
+fn destination(get: fn(&Descriptor) -> Option<BorrowedFd<'_>>) -> Option<BorrowedFd<'static>> {
+    let Some(pinned) = PINNED.get() else { return Some(stderr()) };
+    let copy = pinned.as_ref()?;
+    // A forked child has closed the copy, and standard error may still be the same file.
+    get(copy).or_else(|| copy.is_same_file(stderr()).then(stderr))
+}
+
+/// Errors are ignored: with standard error gone, there is nowhere to report them.
+fn write_all<'a>(mut text: &[u8], file: impl Fn() -> Option<BorrowedFd<'a>>) {
+    let _ = without_sigpipe(|| {
+        while !text.is_empty() {
+            let len = retry_on_intr(|| write(file().ok_or(Errno::BADF)?, text))?;
+            text = text.get(len..).filter(|_| len > 0).ok_or(Errno::IO)?;
+        }
+        Ok::<_, Errno>(())
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::fd::AsFd;
+    use std::{fs, thread};
+
+    use super::*;
+    use crate::signals::with_signals_blocked;
+
+    #[test]
+    fn a_reader_that_leaves_in_the_middle_of_a_message_raises_no_signal() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        thread::spawn(move || reader.read_exact(&mut [0]));
+        let status = with_signals_blocked(|| {
+            write_all(&vec![0; 4 << 20], || Some(writer.as_fd()));
+            fs::read_to_string("/proc/thread-self/status").unwrap()
+        });
+        assert!(status.contains("SigPnd:\t0000000000000000"), "{status}");
     }
 }
