@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_crash_in_an_exit_handler_is_no_success,
         unsynchronized_streams_are_flushed,
         clang_repl_ends_its_cells_in_order,
+        a_std_thread_that_exits_destroys_its_captures,
     ];
     tests.extend(tests![for MemoryManager::ALL =>
         c_handlers_run_and_files_are_flushed,
@@ -140,4 +141,11 @@ Loud undone{"undone"};
     finished.assert_status(0).assert_quiet();
     assert_eq!(finished.stdout.trim(), "undone\nlate\nhandler\nearly");
     Ok(())
+}
+
+fn a_std_thread_that_exits_destroys_its_captures() -> Outcome {
+    const PROGRAM: &str = "endings/thread_exit.cpp";
+    let workshop = Workshop::new();
+    let mut jitlink = MemoryManager::DEFAULT.jitlink()?;
+    assert_native(PROGRAM, "return", jitlink.arg(workshop.object(PROGRAM)?))
 }

@@ -247,6 +247,16 @@ struct StateTable {
 #[repr(C)]
 struct State(*const StateTable);
 
+/// Deletes the state also when `pthread_exit` or cancellation unwinds its thread.
+struct OwnedState(*mut State);
+
+impl Drop for OwnedState {
+    fn drop(&mut self) {
+        // SAFETY: the thread owns the state, and this is its own method.
+        unsafe { ((*(*self.0).0).delete)(self.0) }
+    }
+}
+
 /// libstdc++ would call the C library's `pthread_create`. `state` is a `unique_ptr`.
 unsafe extern "C-unwind" fn start_std_thread(
     thread: *mut pthread_t,
@@ -254,12 +264,9 @@ unsafe extern "C-unwind" fn start_std_thread(
     _dependency: *const (),
 ) {
     unsafe extern "C-unwind" fn run(state: *mut c_void) -> *mut c_void {
-        let state = state.cast::<State>();
-        // SAFETY: the thread owns the state.
-        unsafe {
-            ((*(*state).0).run)(state);
-            ((*(*state).0).delete)(state);
-        }
+        let state = OwnedState(state.cast());
+        // SAFETY: this is the state's own method.
+        unsafe { ((*(*state.0).0).run)(state.0) };
         ptr::null_mut()
     }
     // SAFETY: the caller's promise. The thread takes the state over only if it starts.
