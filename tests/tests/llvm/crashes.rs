@@ -74,6 +74,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         exit_is_reported_with_its_status,
         exit_can_be_quiet,
         an_uncaught_exception_says_what_it_is,
+        a_stack_overflow_on_a_std_thread_is_reported,
         an_endless_call_is_ended_and_located,
         a_hoarder_is_ended,
         a_forked_child_may_return_from_main,
@@ -189,6 +190,15 @@ fn exit_can_be_quiet() -> Outcome {
     let finished = run(faults(&Workshop::new(), "leave")?.env("JITPORT_QUIET_EXIT", "1"));
     assert_ended(&finished, "", 3);
     assert!(!finished.stderr.contains("jitport:"), "{finished}");
+    Ok(())
+}
+
+fn a_stack_overflow_on_a_std_thread_is_reported() -> Outcome {
+    let workshop = Workshop::new();
+    let program = workshop.compile("overflows_std_thread.cpp", "o", ["-c", "-g"])?;
+    run(jitlink()?.arg(&program))
+        .assert_complained_of("jitport: stack overflow at address 0x")
+        .assert_complained_of(" in recurse(int)+0x");
     Ok(())
 }
 

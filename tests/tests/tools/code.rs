@@ -50,9 +50,13 @@ pub(crate) fn unwind_table(code: Span, words: u8) -> Vec<u8> {
     [COMMON_ENTRY, len_and_link.as_flattened(), range.as_flattened(), &after_the_pushes].concat()
 }
 
-/// A heap with two views if `memory` is `views`, and otherwise one that flips pages.
+/// A heap with two views for `views`, one that flips pages for `flipped`, and else the default.
 pub(crate) fn heap_of(memory: &str) -> CodeHeap {
-    let strategy = if memory == "views" { Strategy::TwoViews } else { Strategy::FlippedPages };
+    let strategy = match memory {
+        "views" => Strategy::TwoViews,
+        "flipped" => Strategy::FlippedPages,
+        _ => return CodeHeap::new().unwrap(),
+    };
     CodeHeap::with_options(HeapOptions::new().strategy(strategy)).unwrap()
 }
 

@@ -1,0 +1,12 @@
+#include <sys/prctl.h>
+#include <thread>
+
+int recurse(int depth) {
+  volatile char frame[512] = {};
+  return recurse(depth + 1) + frame[0];
+}
+
+int main() {
+  prctl(PR_SET_DUMPABLE, 0); // Leave no core file.
+  std::thread(recurse, 0).join();
+}
