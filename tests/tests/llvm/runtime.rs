@@ -17,6 +17,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_program_opens_a_jit_library,
         a_function_is_linked_at_its_first_call,
         threads_race_to_a_lazy_function,
+        a_blocked_signal_stays_pending_during_a_lazy_link,
     ]
 }
 
@@ -77,5 +78,18 @@ fn threads_race_to_a_lazy_function(manager: MemoryManager) -> Outcome {
     jitlink.arg(workshop.object("races_to_arithmetic.c")?);
     jitlink.arg("-lazy").arg(workshop.object("arithmetic.c")?);
     assert_prints(&mut jitlink, "1;4;9;16;25;36;49;64;");
+    Ok(())
+}
+
+/// The link makes calls of its own, which run on other workers than the program does.
+fn a_blocked_signal_stays_pending_during_a_lazy_link(manager: MemoryManager) -> Outcome {
+    let workshop = Workshop::new();
+    let program = workshop.object("guest/keeps_blocked.c")?;
+    let called = workshop.object("arithmetic.c")?;
+    for caller in ["main", "thread"] {
+        let mut jitlink = manager.jitlink_with_runtime()?;
+        jitlink.arg(&program).arg("-lazy").arg(&called).args(["--args", caller]);
+        assert_prints(&mut jitlink, "9 1");
+    }
     Ok(())
 }

@@ -47,6 +47,8 @@ thread_local! {
 
 /// The mask as the program last left it, so that it holds from one call to the next.
 static PROGRAM_MASK: AtomicU64 = AtomicU64::new(0);
+/// Spares other programs the system call in [`share_mask`].
+static MAY_CHANGE_MASK: AtomicBool = AtomicBool::new(false);
 static HAS_RUN_A_CALL: AtomicBool = AtomicBool::new(false);
 static OPEN_WORKERS: AtomicUsize = AtomicUsize::new(0);
 static SPARE_IS_OPEN: AtomicBool = AtomicBool::new(false);
@@ -93,6 +95,26 @@ pub(super) fn begin_call() {
     }
     OPENED_WITH.set(PROGRAM_MASK.load(SeqCst));
     swap_mask(OPENED_WITH.get());
+}
+
+/// Notes that JIT'd code imports `name`.
+pub(super) fn note_look_up(name: &[u8]) {
+    if matches!(name, b"sigprocmask" | b"pthread_sigmask" | b"sighold" | b"sigblock") {
+        MAY_CHANGE_MASK.store(true, Relaxed);
+    }
+}
+
+/// Makes this worker's mask the one for calls that begin from now on.
+///
+/// A program that calls the controller, or starts a thread that may, causes calls on other workers.
+/// Those must not take a signal that the program has blocked since its own call began.
+pub(in crate::executor) fn share_mask() {
+    if MAY_CHANGE_MASK.load(Relaxed) && ROLE.get() == Role::InCall {
+        let mask = change_mask(libc::SIG_BLOCK, 0);
+        if OPENED_WITH.replace(mask) != mask {
+            PROGRAM_MASK.store(mask, SeqCst);
+        }
+    }
 }
 
 pub(super) fn end_call() {
@@ -195,11 +217,15 @@ fn bit(signal: c_int) -> u64 {
 
 /// Sets this thread's mask and returns the old one. libc leaves out the signals that it needs.
 fn swap_mask(mask: u64) -> u64 {
+    change_mask(libc::SIG_SETMASK, mask)
+}
+
+fn change_mask(how: c_int, mask: u64) -> u64 {
     // SAFETY: a `sigset_t` is plain integers, of which the kernel uses the first 64 bits.
     unsafe {
         let (mut new, mut old): (libc::sigset_t, libc::sigset_t) = mem::zeroed();
         (&raw mut new).cast::<u64>().write_unaligned(mask);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const new, &raw mut old);
+        libc::pthread_sigmask(how, &raw const new, &raw mut old);
         (&raw const old).cast::<u64>().read_unaligned()
     }
 }

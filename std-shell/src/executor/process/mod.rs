@@ -31,6 +31,7 @@ use jitport_core::Escaped;
 use jitport_core::connection::{PublishError, Services};
 use jitport_core::platform::Addr;
 
+pub(super) use masks::share_mask;
 pub(super) use monitor::Monitor;
 
 use super::Executor;
@@ -160,6 +161,7 @@ unsafe fn serve(
 
 /// What JIT'd code gets in place of libc's function of this name.
 fn stand_in(name: &[u8]) -> Option<Addr> {
+    masks::note_look_up(name);
     if name == b"pthread_create" && signals::are_reported() {
         return Some(Addr::from_ptr(stacks::create_thread as *const ()));
     }

@@ -145,6 +145,7 @@ pub(super) unsafe extern "C" fn create_thread(
         // SAFETY: this is the call that the thread's creator asked for.
         unsafe { start(argument) }
     }
+    super::share_mask();
     let errand = Box::into_raw(Box::new((start, argument)));
     // SAFETY: the arguments are the caller's. The two function types differ only in what Rust
     // assumes of a call, and libc makes it. Without a thread, the box is still ours.

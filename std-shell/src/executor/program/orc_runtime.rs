@@ -19,7 +19,9 @@ use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 use rustix::mm::{self, MremapFlags};
 
 use super::handlers::{self, Kind};
-use super::{Running, SessionId, registrars, segment_at, session_of, start, with_running};
+use super::{
+    Running, SessionId, registrars, segment_at, segments_of_region, session_of, start, with_running,
+};
 use crate::Os;
 use crate::diagnostics::log_error;
 use crate::fork_locks::locked;
@@ -42,6 +44,7 @@ impl<P: Peer<Os>> Peer<Os> for Observed<P> {
     }
 
     fn call(&self, tag: Addr, args: &[u8]) -> Result<Bytes<Os>, CallError<Os>> {
+        crate::executor::process::share_mask();
         let answer = self.0.call(tag, args)?;
         if let Ok(library) = sps::decode_exact::<Addr>(args) {
             note_initializers(&self.0, tag, library, &answer);
@@ -100,7 +103,9 @@ fn note_initializers(controller: &impl Peer<Os>, tag: Addr, library: Addr, answe
         let is_first = runtime.as_ref().is_none_or(|known| known.serial != segment.serial);
         if is_first {
             let mut cxa_atexit = None;
-            if let Some([atexit, function]) = find_registrars(controller, tag, libraries) {
+            if let Some([atexit, function]) =
+                find_registrars(controller, tag, segment.key, libraries)
+            {
                 // SAFETY: the runtime's functions have these contracts, and are long enough.
                 unsafe {
                     outcome = overwrite(atexit, jump_to(registrars::atexit as _));
@@ -119,30 +124,34 @@ fn note_initializers(controller: &impl Peer<Os>, tag: Addr, library: Addr, answe
 }
 
 /// Asks the controller for the runtime's `atexit` and `__cxa_atexit`.
-///
-/// The tag for look-ups is the byte beside the one for initializers. Which side depends on the
-/// compiler, and a controller answers a tag that it does not know with an error.
 fn find_registrars(
     controller: &impl Peer<Os>,
-    tag: Addr,
-    libraries: impl Iterator<Item = Addr> + Clone,
+    initializers_tag: Addr,
+    region: Addr,
+    mut libraries: impl Iterator<Item = Addr>,
 ) -> Option<[Addr; 2]> {
-    if !CAN_JUMP {
-        return None;
-    }
-    let look_up = |tag, library: Addr, name: &str| {
-        address_in(&controller.call(tag, &sps::encode(&Os, &(library, name)).ok()?).ok()?)
+    let tag = CAN_JUMP.then(|| look_up_tag(initializers_tag, region))??;
+    let look_up = |library: Addr, name: &str| {
+        address_in(&controller.call(tag, &sps::encode(&Os, &(library, name)).ok()?).ok()?)?
     };
-    let step = if tag.get().is_multiple_of(2) { 1 } else { -1 };
-    [step, -step].into_iter().find_map(|step| {
-        let tag = Addr::new(tag.get().wrapping_add_signed(step));
-        for library in libraries.clone() {
-            if let Some(atexit) = look_up(tag, library, "__orc_rt_elfnix_atexit")? {
-                return Some([atexit, look_up(tag, library, "__orc_rt_elfnix_cxa_atexit")??]);
-            }
-        }
-        None
+    libraries.find_map(|library| {
+        let atexit = look_up(library, "__orc_rt_elfnix_atexit")?;
+        Some([atexit, look_up(library, "__orc_rt_elfnix_cxa_atexit")?])
     })
+}
+
+/// The tag with which the runtime in `region` looks symbols up.
+///
+/// It is one of the two bytes beside the tag for initializers, depending on the compiler. The other
+/// may be the tag for reoptimizing, whose handler would abort the controller if it got a look-up.
+/// The runtime never uses that one, so only the right one has an entry in its global offset table.
+fn look_up_tag(initializers_tag: Addr, region: Addr) -> Option<Addr> {
+    let spans = segments_of_region(region).into_iter().filter_map(|it| it.span.round_in(8));
+    let spans = spans.filter(|&span| Os.permits(span, Access::READ));
+    let places = spans.flat_map(|span| (span.start().get()..span.end().get()).step_by(8));
+    // SAFETY: each place is aligned and readable, and stays while the runtime is calling.
+    let mut words = places.map(|at| unsafe { Addr::new(at).as_ptr::<u64>().read_volatile() });
+    words.find(|word| word.abs_diff(initializers_tag.get()) == 1).map(Addr::new)
 }
 
 /// Has the runtime tell us when it closes `library`, through the last use of its own
