@@ -3,7 +3,7 @@
 
 int recurse(int depth) {
   volatile char frame[512] = {};
-  return recurse(depth + 1) + frame[0];
+  return frame[0] ? 0 : recurse(depth + 1) + frame[0];
 }
 
 int main() {

@@ -1,4 +1,5 @@
 // Leaves a blocked signal pending while it calls `square`, which is linked only then.
+#include "../whereabouts.h"
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -13,6 +14,7 @@ static void *call(void *unused) {
 }
 
 int main(int argc, char **argv) {
+  say_where();
   sigset_t user;
   sigemptyset(&user);
   sigaddset(&user, SIGUSR1);
