@@ -12,8 +12,10 @@ use crate::{
 /// A test's name and body.
 pub type Case = (String, Box<dyn FnOnce() -> Outcome>);
 
-/// The status of a case that printed what the host lacks. No case needs a tool.
-const MISSING: u8 = 77;
+/// The status of a case that printed what the host lacks.
+const HOST_LACKS: u8 = 77;
+/// The status of a case that printed which tool is not installed.
+const TOOL_IS_MISSING: u8 = 78;
 
 /// Defines `cases()`, which lists functions as [`tests!`](crate::tests) does.
 #[macro_export]
@@ -43,7 +45,9 @@ pub fn run(lists: impl IntoIterator<Item = Vec<Case>>) -> ExitCode {
         && flag == "--in-this-process"
     {
         let (_, case) = cases.find(|(name, _)| name == wanted).expect("a case of that name");
-        return case().inspect_err(|why| print!("{why}")).map_or(MISSING, |()| 0).into();
+        let Err(missing) = case() else { return ExitCode::SUCCESS };
+        print!("{missing}");
+        return if missing.is_installable() { TOOL_IS_MISSING } else { HOST_LACKS }.into();
     }
     harness::run([cases
         .map(|(name, _)| harness::test(name.clone(), move || in_new_process(&name)))
@@ -52,9 +56,10 @@ pub fn run(lists: impl IntoIterator<Item = Vec<Case>>) -> ExitCode {
 
 fn in_new_process(name: &str) -> Outcome {
     let finished = process::run(emulator::this_program().args(["--in-this-process", name]));
-    if finished.status.code() == Some(MISSING.into()) {
-        return Err(Missing::from_host(finished.stdout));
-    }
-    finished.assert_status(0);
+    match finished.status.code().and_then(|code| u8::try_from(code).ok()) {
+        Some(HOST_LACKS) => return Err(Missing::from_host(finished.stdout)),
+        Some(TOOL_IS_MISSING) => return Err(Missing::because(finished.stdout)),
+        _ => finished.assert_status(0),
+    };
     Ok(())
 }

@@ -22,6 +22,7 @@ cases![
     each_patch_runs_on_both_sides_of_a_fork,
     each_patch_runs_under_valgrind,
     each_patch_runs_under_qemu,
+    a_missing_valgrind_fails_its_case_if_tools_are_required,
 ];
 
 /// A function whose one patch site decides whether it returns 1 or 2.
@@ -126,4 +127,16 @@ fn each_patch_runs_under_valgrind() -> Outcome {
 
 fn each_patch_runs_under_qemu() -> Outcome {
     each_patch_runs_under(Tool::program("qemu-x86_64", "qemu-user").native())
+}
+
+fn a_missing_valgrind_fails_its_case_if_tools_are_required() -> Outcome {
+    sanitizer::rule_out("to run under another tool")?;
+    jitport_tests::emulator::rule_out("a native Valgrind")?;
+    for (is_required, status) in [("0", 0), ("1", 101)] {
+        let mut this = jitport_tests::emulator::this_program();
+        this.args(["--exact", "patches::each_patch_runs_under_valgrind"]).env("PATH", "/nowhere");
+        let finished = process::run(this.env("JITPORT_REQUIRE_TOOLS", is_required));
+        assert!(finished.assert_status(status).stdout.contains("valgrind not found"));
+    }
+    Ok(())
 }
