@@ -18,8 +18,8 @@ use jitport_cranelift::{IsolatedModule, JitBuilder, JitModule, trap_code};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::perf::Profiler;
 use jitport_tests::process::{run, stdout_of};
-use jitport_tests::tools::{GDB, Missing};
-use jitport_tests::{emulator, tests};
+use jitport_tests::tools::{GDB, Missing, VALGRIND};
+use jitport_tests::{emulator, sanitizer, tests};
 
 use crate::ir::{accumulates, adds, calls, declare, define, define_bytes};
 use crate::jit::{builder, call, finalized, free, module};
@@ -39,6 +39,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_panic_unwinds_through_the_code,
         gdb_shows_the_functions_in_a_backtrace,
         perf_names_the_hot_function,
+        reused_memory_runs_its_new_code_under_valgrind,
     ]
 }
 
@@ -55,6 +56,7 @@ pub(crate) fn be_subject_if_asked() {
             "panics" => panics(),
             "crashes" => crashes(),
             "spins" => spins(),
+            "reuses" => reuses(),
             _ => panic!("no subject is called {name}"),
         }
         std::process::exit(0);
@@ -306,4 +308,28 @@ fn spins() {
     while start.elapsed() < Duration::from_millis(200) {
         assert_eq!(call(&module, count_down, 100_000_000), 0);
     }
+}
+
+fn reused_memory_runs_its_new_code_under_valgrind() -> Outcome {
+    sanitizer::rule_out("to run under another tool")?;
+    let mut valgrind = VALGRIND.command()?;
+    valgrind.args(["--quiet", "--tool=none"]).arg(env::current_exe().unwrap());
+    run(valgrind.args([AS_SUBJECT, "reuses"])).assert_status(0);
+    Ok(())
+}
+
+fn reuses() {
+    let mut module = module();
+    // It keeps the heap from unmapping the chunk, which Valgrind would notice by itself.
+    finalized(&mut module, "stays", &adds(0));
+    let addresses = [1, 2, 3, 4].map(|amount| {
+        let function = finalized(&mut module, &format!("add{amount}"), &adds(amount));
+        assert_eq!(call(&module, function, 0), amount);
+        let address = module.get_finalized_function(function);
+        free(&mut module, function);
+        module.runtime().reclaim();
+        module.runtime().heap().trim().unwrap();
+        address
+    });
+    assert_eq!(addresses, [addresses[0]; 4]);
 }
