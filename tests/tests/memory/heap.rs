@@ -15,6 +15,7 @@ use crate::host::*;
 use crate::machine_code::*;
 
 cases![
+    threads_that_follow_each_other_share_their_free_blocks,
     blocks_stay_in_reach_when_the_address_space_around_them_is_taken,
     a_heap_near_the_host_jumps_straight_into_it,
     any_size_and_alignment_runs,
@@ -263,5 +264,20 @@ fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
     };
     let (early, late) = (churn(20_000), churn(180_000));
     assert!(late.0 < early.0 + 256 * KIB && late.1 < early.1 + 8, "from {early:?} to {late:?}");
+    Ok(())
+}
+
+fn threads_that_follow_each_other_share_their_free_blocks() -> Outcome {
+    let (heap, mut kept) = (CodeHeap::new().unwrap(), Vec::new());
+    // The blocks that are kept hold every chunk of their batch, which has 1 MiB.
+    let batch = || {
+        let blocks: Vec<_> = (0..1024).map(|_| heap.publish(&returning(1, KIB)).unwrap()).collect();
+        blocks.into_iter().step_by(64).collect::<Vec<_>>()
+    };
+    for _ in 0..16 {
+        kept.push(std::thread::scope(|scope| scope.spawn(batch).join().unwrap()));
+    }
+    heap.trim().unwrap();
+    assert!(heap.stats().committed < 4 * MIB, "{:?}", heap.stats());
     Ok(())
 }
