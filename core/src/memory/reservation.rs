@@ -4,7 +4,7 @@
 
 use core::ops::Range;
 
-use crate::platform::{Addr, Platform, PlatformError, SecondView, Span};
+use crate::platform::{Addr, Pages, Platform, PlatformError, SecondView, Span};
 
 /// A reservation, or no address space at all. Its owner keeps track of what is committed.
 pub(super) struct Reservation<P: Platform> {
@@ -84,7 +84,7 @@ impl<P: Platform + SecondView> Reservation<P> {
 }
 
 /// How many bytes to keep readable below the first function of a reservation: a page, or none.
-pub(super) fn code_prefix_len(platform: &impl Platform) -> usize {
+pub(super) fn code_prefix_len(platform: &impl Pages) -> usize {
     if platform.code_needs_readable_prefix() { platform.page_size() } else { 0 }
 }
 

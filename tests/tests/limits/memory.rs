@@ -143,7 +143,8 @@ fn eight_slabs_of_192_mib_fill_the_range_and_a_larger_one_lies_outside() -> Outc
     cap_address_space(3 * GIB + 16 * MIB)?;
     let map = SlabMap::new(&Os, NoActions);
     let slabs = [LARGEST; 8].map(|len| map.reserve(len).unwrap());
-    assert!(slabs.is_sorted_by(|one, next| next.end() == one.start()), "{slabs:?}");
+    let gaps = slabs.windows(2).map(|pair| pair[0].start().get() - pair[1].end().get());
+    assert!(gaps.eq([page_size() as u64; 7]), "{slabs:?}");
     for len in [1, LARGEST] {
         assert!(refusal(|| map.reserve(len)).contains("is left within branch reach"));
     }

@@ -2,7 +2,8 @@
 
 use jitport::buffer::CodeBuffer;
 use jitport::heap::{CodeHeap, HeapOptions, Section, Strategy};
-use jitport::{Addr, Os, Span};
+use jitport::slab::{Action, ActionRunner, Segment, SlabMap};
+use jitport::{Access, Addr, Os, Span};
 use jitport_core::platform::Pages;
 use jitport_tests::habits::OwnFiles;
 use jitport_tests::harness::Outcome;
@@ -18,6 +19,7 @@ cases![
     no_reservation_holds_a_multiple_of_4_gib,
     a_reservation_avoids_a_multiple_of_4_gib_in_its_window,
     the_bytes_before_every_block_can_be_read,
+    the_bytes_before_every_slab_can_be_read_and_cost_no_mapping,
 ];
 
 const GIB: usize = 1 << 30;
@@ -82,10 +84,13 @@ fn a_reservation_avoids_a_multiple_of_4_gib_in_its_window() -> Outcome {
     Ok(())
 }
 
-/// A program that is built with clang's `-fsanitize=function` reads them at each indirect call.
-fn the_bytes_before_every_block_can_be_read() -> Outcome {
+/// A program that is built with clang's `-fsanitize=function` does this at each indirect call.
+fn read_before(function: Addr) -> u64 {
     // SAFETY: if the bytes cannot be read, the signal fails the test.
-    let read_before = |addr: Addr| unsafe { addr.as_ptr::<u64>().sub(1).read_volatile() };
+    unsafe { function.as_ptr::<u64>().sub(1).read_volatile() }
+}
+
+fn the_bytes_before_every_block_can_be_read() -> Outcome {
     with_each_strategy(|heap| {
         let (mut live, mut random) = (Vec::new(), 1u32);
         for _ in 0..emulator::rounds(1000) {
@@ -108,5 +113,42 @@ fn the_bytes_before_every_block_can_be_read() -> Outcome {
     let mut buffer = CodeBuffer::new().unwrap();
     buffer.append(&returning(1, 12)).unwrap();
     assert_eq!(read_before(Addr::from_ptr(buffer.seal().unwrap().as_ptr())), 0);
+    Ok(())
+}
+
+fn the_bytes_before_every_slab_can_be_read_and_cost_no_mapping() -> Outcome {
+    struct NoActions;
+    impl ActionRunner for NoActions {
+        type Error = ();
+
+        fn run(&self, _: Action<'_>) -> Result<(), ()> {
+            Err(())
+        }
+    }
+    let (map, code) = (SlabMap::new(&Os, NoActions), returning(1, 12));
+    let load = |slab: Span| {
+        let text = Segment::new(slab.split_at(page_size()).0, Access::READ_EXECUTE, &code);
+        map.initialize(&[text], &[]).unwrap()
+    };
+    let large = map.reserve(GIB).unwrap();
+    assert_eq!(read_before(load(large)), 0);
+    let prefix = Addr::new(large.start().get() - 1);
+    map.release(&[large.start()]).unwrap();
+    assert!(mapping_at(prefix).is_none());
+
+    let before = mappings().len();
+    let slabs: Vec<_> = (0..200).map(|_| map.reserve(page_size()).unwrap()).collect();
+    slabs.iter().for_each(|&slab| assert_eq!(read_before(load(slab)), 0));
+    let after_loading = mappings().len();
+    map.deinitialize(&slabs.iter().map(|slab| slab.start()).collect::<Vec<_>>()).unwrap();
+    let after_unloading = mappings().len();
+    for pair in slabs.chunks(2) {
+        let entry = load(pair[0]);
+        map.release(&[pair[1].start()]).unwrap();
+        assert_eq!(read_before(entry), 0);
+    }
+    emulator::rule_out("a true count of its mappings")?;
+    sanitizer::rule_out("a true count of its mappings")?;
+    assert!(after_loading.max(after_unloading) < before + 20, "{after_loading} {after_unloading}");
     Ok(())
 }

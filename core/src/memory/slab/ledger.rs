@@ -9,10 +9,12 @@
 
 use core::{iter, mem};
 
+use super::load::with_prefix;
 use super::range::{self, Lease, Range};
 use super::region::{Extents, Plan, Region, RegionNode};
 use super::{Segment, SlabError};
 use crate::collections::{Node, Tree};
+use crate::memory::reservation::code_prefix_len;
 use crate::platform::{Addr, Pages, Platform, PlatformError, Span};
 
 /// A core dump holds a slab up to its highest region so far, rounded up to this. Linkers reserve
@@ -40,6 +42,11 @@ impl<P: Platform> Slab<P> {
             dumped: DUMP_STEP,
         };
         Node::new(platform, Addr::NULL, slab)
+    }
+
+    /// All that was reserved for it.
+    pub(super) fn reservation(&self, pages: &impl Pages) -> Span {
+        with_prefix(pages, self.span.start(), self.span)
     }
 }
 
@@ -96,7 +103,7 @@ impl<P: Platform> Ledger<P> {
         if self.detached { Err(SlabError::Detached) } else { Ok(()) }
     }
 
-    /// A part of the range for a slab of `len` bytes, if that is small.
+    /// A part of the range for a slab of `len` bytes and its prefix, if the slab is small.
     pub(super) fn lease<E>(
         &mut self,
         platform: &P,
@@ -107,13 +114,17 @@ impl<P: Platform> Ledger<P> {
         if !pages.reserving_is_free() {
             return Ok(None);
         }
+        let prefix = code_prefix_len(pages);
         if self.range.is_none() && range::is_small(len, self.range_len) {
-            self.range = Some(Range::reserve(platform, pages, self.range_len)?);
+            // So that eight slabs of the largest small size still fit.
+            let with_prefixes = self.range_len.saturating_add(8 * prefix);
+            self.range = Some(Range::reserve(platform, pages, with_prefixes)?);
         }
-        let small = self.range.as_mut().filter(|range| range::is_small(len, range.span().len()));
+        let padded = len.saturating_add(prefix);
+        let small = self.range.as_mut().filter(|range| range::is_small(padded, range.span().len()));
         let Some(range) = small else { return Ok(None) };
         let full = SlabError::OutOfReach { wanted: len, range: range.span() };
-        range.take(platform, len)?.map(Some).ok_or(full)
+        range.take(platform, padded)?.map(Some).ok_or(full)
     }
 
     pub(super) fn end_lease(&mut self, lease: Lease<P>) {
@@ -126,10 +137,11 @@ impl<P: Platform> Ledger<P> {
     }
 
     /// For the end of the map: gives up a reservation, whatever it holds. The range is the last.
-    pub(super) fn take_reservation(&mut self) -> Option<Span> {
+    pub(super) fn take_reservation(&mut self, pages: &impl Pages) -> Option<Span> {
         let mut slabs = iter::from_fn(|| self.slabs.pop_last());
         let own = slabs.find(|slab| slab.value().lease.is_none());
-        own.map(|slab| slab.value().span).or_else(|| self.range.take().map(|range| range.span()))
+        own.map(|slab| slab.value().reservation(pages))
+            .or_else(|| self.range.take().map(|range| range.span()))
     }
 
     pub(super) fn add_slab(&mut self, slab: SlabNode<P>) {

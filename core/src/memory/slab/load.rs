@@ -2,25 +2,40 @@
 
 use super::Segment;
 use super::ledger::FreePages;
-use crate::platform::{Access, Pages, PlatformError, Span};
+use crate::memory::reservation::code_prefix_len;
+use crate::platform::{Access, Addr, Pages, PlatformError, Span};
 
 /// Zeros from this length on are fresh pages, which take no memory until they are used.
 const LAZY_ZEROS: usize = 64 * 1024;
+
+/// `extent`, and if it starts the slab at `base`, also the slab's prefix.
+///
+/// The prefix is a page below the slab, on hosts where the bytes before a function must be
+/// readable. It always has the access of the slab's first page, so it costs no call and no mapping.
+pub(super) fn with_prefix(pages: &impl Pages, base: Addr, extent: Span) -> Span {
+    let prefix = code_prefix_len(pages);
+    if prefix == 0 || extent.start() != base {
+        return extent;
+    }
+    Span::between(Addr::new(base.get() - prefix as u64), extent.end()).expect("both are reserved")
+}
 
 /// Copies, zeroes and protects `segments`, and makes their code visible to every core.
 ///
 /// # Safety
 ///
 /// The segments passed a [`Plan`](super::region::Plan)'s checks, and their pages are the caller's,
-/// committed, and in the state that `free_pages` says.
+/// committed, in the slab at `base`, and in the state that `free_pages` says.
 pub(super) unsafe fn load(
     pages: &impl Pages,
+    base: Addr,
     segments: &[Segment<'_>],
     free_pages: FreePages,
 ) -> Result<(), PlatformError> {
     let mut has_code = false;
     for segment in segments.iter().filter(|segment| !segment.span.is_empty()) {
         let extent = segment.span.round_out(pages.page_size()).ok_or(PlatformError::TOO_LARGE)?;
+        let extent = with_prefix(pages, base, extent);
         let is_writable = free_pages == FreePages::Writable;
         // SAFETY: the extent is the caller's. It is writable when it is filled, and readable when
         // it is protected.

@@ -3,9 +3,11 @@
 //! Here each operation is lent its runner, so that an executor can run actions as part of a call.
 
 use super::ledger::{DUMP_STEP, FreePages, Ledger, Removed, Slab};
+use super::load::with_prefix;
 use super::region::{Plan, Region};
 use super::{Action, ActionPair, ActionRunner, Failures, Segment, SlabError, load};
 use crate::collections::Errors;
+use crate::memory::reservation::code_prefix_len;
 use crate::platform::{Addr, Lock, Pages, Platform, PlatformError, Span, map_pages};
 
 /// Dropping it frees the memory that is left, and runs no actions.
@@ -32,9 +34,10 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             return Ok(Span::default());
         }
         let mut node = Slab::node(&self.platform)?;
-        let span =
+        let prefix = code_prefix_len(&self.pages);
+        let reserved =
             match self.with_ledger(|ledger| ledger.lease(&self.platform, &self.pages, len))? {
-                None => map_pages(&self.pages, len)?,
+                None => map_pages(&self.pages, len.saturating_add(prefix))?,
                 Some(lease) => {
                     // SAFETY: the lease makes these pages of the range ours.
                     if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
@@ -44,6 +47,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
                     node.value_mut().lease.insert(lease).span()
                 }
             };
+        let span = reserved.split_at(prefix).1;
         if len > DUMP_STEP {
             // SAFETY: the slab is new, and committed.
             unsafe { self.pages.set_dumped(span.split_at(DUMP_STEP).1, false) };
@@ -66,19 +70,18 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             self.with_ledger(|ledger| ledger.begin_initialize(&self.pages, &mut plan, segments));
         let Some(free_pages) = errors.note(claim) else { return Err(errors) };
 
-        let mut undoable = 0;
+        let (base, mut undoable) = (plan.region.value().slab, 0);
         let mut carry_out = || -> Result<(), SlabError<R::Error>> {
             // SAFETY: the plan checked the segments, and by L1 their pages are ours.
-            unsafe { load::load(&self.pages, segments, free_pages)? };
+            unsafe { load::load(&self.pages, base, segments, free_pages)? };
             for pair in actions {
                 pair.finalize.map_or(Ok(()), |action| run(runner, action))?;
                 undoable += usize::from(pair.dealloc.is_some());
             }
             // SAFETY: by L1 these pages are ours, and their lifetime has ended.
-            Ok(plan
-                .finalize_only
-                .iter()
-                .try_for_each(|&span| unsafe { self.pages.commit(span) })?)
+            Ok(plan.finalize_only.iter().try_for_each(|&span| unsafe {
+                self.pages.commit(with_prefix(&self.pages, base, span))
+            })?)
         };
         if errors.note(carry_out()).is_some() {
             let key = plan.key;
@@ -89,7 +92,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         plan.region.value_mut().deallocs.truncate(undoable);
         self.run_deallocs(runner, plan.region.value(), &mut errors);
         // SAFETY: by L1 these pages are ours, and the region never came to be.
-        let left = unsafe { self.reset(plan.all_extents(), &mut errors) };
+        let left = unsafe { self.reset(base, plan.all_extents(), &mut errors) };
         self.with_ledger(|ledger| ledger.end_failed_initialize(&plan, left));
         Err(errors)
     }
@@ -104,8 +107,9 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             let region = self.with_ledger(|ledger| ledger.begin_deinitialize(key));
             let Some(region) = errors.note(region) else { continue };
             self.run_deallocs(runner, region.value(), &mut errors);
+            let Region { slab, extents, .. } = region.value();
             // SAFETY: by L1 these pages are ours, and the region has ended.
-            let left = unsafe { self.reset(region.value().extents.iter().copied(), &mut errors) };
+            let left = unsafe { self.reset(*slab, extents.iter().copied(), &mut errors) };
             self.with_ledger(|ledger| ledger.end_deinitialize(region.value(), left));
         }
         errors.into_result()
@@ -167,14 +171,15 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
 
     /// # Safety
     ///
-    /// The extents are the caller's, and no longer in use.
+    /// The extents are the caller's, lie in the slab at `base`, and are no longer in use.
     unsafe fn reset<E>(
         &self,
+        base: Addr,
         extents: impl Iterator<Item = Span>,
         errors: &mut Errors<SlabError<E>, P>,
     ) -> FreePages {
         let mut left = FreePages::Writable;
-        for span in extents {
+        for span in extents.map(|extent| with_prefix(&self.pages, base, extent)) {
             // SAFETY: the caller's promise.
             if errors.note(unsafe { self.pages.commit(span) }).is_none() {
                 left = FreePages::Doubtful;
@@ -201,7 +206,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
                 self.with_ledger(|ledger| ledger.end_lease(lease));
             } else {
                 // SAFETY: by L3 the slab is ours, and without a lease it is a whole reservation.
-                errors.note(unsafe { self.pages.release(slab.value().span) });
+                errors.note(unsafe { self.pages.release(slab.value().reservation(&self.pages)) });
             }
         }
     }
@@ -209,7 +214,9 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
 
 impl<P: Platform, M: Pages> Drop for Slabs<P, M> {
     fn drop(&mut self) {
-        while let Some(reservation) = self.with_ledger(Ledger::take_reservation) {
+        while let Some(reservation) =
+            self.with_ledger(|ledger| ledger.take_reservation(&self.pages))
+        {
             // SAFETY: it is a whole one, and its users end with the map. There is no one to tell.
             let _ = unsafe { self.pages.release(reservation) };
         }

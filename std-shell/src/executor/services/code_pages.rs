@@ -73,6 +73,16 @@ unsafe impl<M: Pages> Pages for CodePages<M> {
         unsafe { self.0.release(span) }
     }
 
+    fn code_needs_readable_prefix(&self) -> bool {
+        self.0.code_needs_readable_prefix()
+    }
+
+    unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
+        forget(span);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.discard_to_zeros(span) }
+    }
+
     fn fetch_is_coherent(&self) -> bool {
         self.0.fetch_is_coherent()
     }
