@@ -74,7 +74,7 @@ fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
     from.iter().zip(to).for_each(|(from, to)| load_block(from, to));
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_os = "none"), inline(always))]
 fn store_blocks(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
     if to.len() > PREFETCH_LINES * LINE_BLOCKS {
         return store_lines(to, from);
@@ -102,7 +102,7 @@ fn store_lines(to: &[[AtomicU32; BLOCK_WORDS]], from: &[[u8; BLOCK]]) {
     to_rest.iter().zip(from_rest).for_each(|(to, from)| store_block(to, from));
 }
 
-#[inline(always)]
+#[cfg_attr(not(target_os = "none"), inline(always))]
 fn look_ahead<F, T>(from: &[F; LINE_BLOCKS], to: &[T; LINE_BLOCKS]) {
     will_load(ptr::from_ref(from).wrapping_add(PREFETCH_LINES));
     will_store(ptr::from_ref(to).wrapping_add(PREFETCH_LINES));
@@ -123,13 +123,13 @@ cfg_select! {
     all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri)) => {
         use core::arch::asm;
 
-        #[inline(always)]
+        #[cfg_attr(not(target_os = "none"), inline(always))]
         fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
             // SAFETY: both are a block long, and `to` is borrowed exclusively.
             unsafe { copy_block(from.as_ptr().cast(), to.as_mut_ptr()) }
         }
 
-        #[inline(always)]
+        #[cfg_attr(not(target_os = "none"), inline(always))]
         fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
             // SAFETY: both are a block long, and atomics may be stored to through a shared borrow.
             unsafe { copy_block(from.as_ptr(), to.as_ptr().cast_mut().cast()) }
@@ -138,7 +138,7 @@ cfg_select! {
         /// # Safety
         ///
         /// A block may be loaded from `from` and stored to `to`.
-        #[inline(always)]
+        #[cfg_attr(not(target_os = "none"), inline(always))]
         unsafe fn copy_block(from: *const u8, to: *mut u8) {
             // SAFETY: the caller's promise. To the compiler, this is relaxed atomic accesses.
             unsafe {

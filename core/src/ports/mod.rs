@@ -4,8 +4,8 @@
 //! handlers in turn until one says [`Handled::Yes`], and sleep on a
 //! [`Doorbell`](crate::platform::Doorbell).
 
-// The larger functions on the hot paths are `inline(always)` only where there is an operating
-// system, because a build for a bare board may be optimized for size.
+// Functions on the hot paths are `inline(always)` only where there is an operating system,
+// because a build for a bare board may be optimized for size.
 
 pub(crate) mod chain;
 mod copy;

@@ -56,6 +56,25 @@ pub enum RingError {
     OwnServer,
 }
 
+/// The cases of [`RingError`] with which a wait can end. One byte keeps the waiting code small.
+pub(super) enum WaitError {
+    WouldBlock,
+    TimedOut,
+    Interrupted,
+    PeerGone,
+}
+
+impl From<WaitError> for RingError {
+    fn from(error: WaitError) -> Self {
+        match error {
+            WaitError::WouldBlock => Self::WouldBlock,
+            WaitError::TimedOut => Self::TimedOut,
+            WaitError::Interrupted => Self::Interrupted,
+            WaitError::PeerGone => Self::PeerGone,
+        }
+    }
+}
+
 /// A server's error reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

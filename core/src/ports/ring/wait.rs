@@ -17,7 +17,7 @@ use core::mem;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::time::Duration;
 
-use super::RingError;
+use super::error::WaitError;
 use crate::platform::Doorbell;
 use crate::sync::{AtomicU32, fence};
 
@@ -39,7 +39,7 @@ pub enum Wait {
 /// Something in shared memory to wait for.
 pub(super) trait Waitable {
     /// A cheaper check, for spinning. It may miss what [`is_ready`](Self::is_ready) would find.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check(&mut self) -> bool {
         self.is_ready()
     }
@@ -117,11 +117,11 @@ impl Deadline {
         &mut self,
         target: &mut impl Waitable,
         doorbell: &impl Doorbell,
-    ) -> Result<(), RingError> {
+    ) -> Result<(), WaitError> {
         let may_spin = self.wait == Wait::Forever || self.time_left(doorbell).is_ok();
         if may_spin
             && doorbell.spin(
-                #[inline(always)]
+                #[cfg_attr(not(target_os = "none"), inline(always))]
                 || target.quick_check(),
             )
         {
@@ -135,7 +135,7 @@ impl Deadline {
         &mut self,
         target: &mut impl Waitable,
         doorbell: &impl Doorbell,
-    ) -> Result<(), RingError> {
+    ) -> Result<(), WaitError> {
         loop {
             if doorbell.peer_is_gone() {
                 // It may have written just before it died, so look once more, but only once.
@@ -143,11 +143,11 @@ impl Deadline {
                 return if is_first && target.is_ready() {
                     Ok(())
                 } else {
-                    Err(RingError::PeerGone)
+                    Err(WaitError::PeerGone)
                 };
             }
             if doorbell.is_interrupted() {
-                return Err(RingError::Interrupted);
+                return Err(WaitError::Interrupted);
             }
             let timeout = self.time_left(doorbell)?.min(LONGEST_SLEEP);
             if !target.announce_sleep() {
@@ -162,14 +162,14 @@ impl Deadline {
     }
 
     #[inline]
-    fn time_left(&mut self, doorbell: &impl Doorbell) -> Result<Duration, RingError> {
+    fn time_left(&mut self, doorbell: &impl Doorbell) -> Result<Duration, WaitError> {
         match self.wait {
-            Wait::Never => Err(RingError::WouldBlock),
+            Wait::Never => Err(WaitError::WouldBlock),
             Wait::Forever => Ok(Duration::MAX),
             Wait::For(limit) => {
                 let now = doorbell.now();
                 let end = self.end.get_or_insert(now.saturating_add(limit));
-                end.checked_sub(now).filter(|left| !left.is_zero()).ok_or(RingError::TimedOut)
+                end.checked_sub(now).filter(|left| !left.is_zero()).ok_or(WaitError::TimedOut)
             }
         }
     }

@@ -134,12 +134,12 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// Fails if the server has died. `call` leaves this check to its wait for the reply.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn check_peer(&mut self) -> Result<(), RingError> {
         if self.doorbell.peer_is_gone() { Err(self.fail(RingError::PeerGone)) } else { Ok(()) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn send_request(
         &mut self,
         ticket: Ticket,
@@ -155,7 +155,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     }
 
     /// Sends the message if it is known to fit in one record, as nearly all do.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn send_quickly(
         &mut self,
         envelope: Envelope,
@@ -213,11 +213,11 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             }
             self.keep(arrival)?;
         }
-        deadline.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)
+        Ok(deadline.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
     }
 
     /// Waits until the reply to `ticket` is in the inbox, and keeps any others that come first.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn wait_for_reply(
         &mut self,
         ticket: Ticket,
@@ -239,7 +239,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn wait_for_arrival(&mut self, deadline: &mut Deadline) -> Result<Arrival, RingError> {
         loop {
             if let Some(arrival) = self.next_arrival().map_err(|error| self.fail(error))? {
@@ -251,7 +251,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     /// Reads until an awaited reply is whole, or the ring is empty. It stops after a ring's worth
     /// of records, so that the caller checks its deadline even if the server never stops writing.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn next_arrival(&mut self) -> Result<Option<Arrival>, RingError> {
         for _ in 0..self.reader.most_records() {
             if !self.reader.is_ready() {

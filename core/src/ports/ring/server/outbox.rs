@@ -113,7 +113,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn send(&mut self, envelope: Envelope, bytes: &[u8]) {
         if !matches!(self.state, State::Open) {
             return;

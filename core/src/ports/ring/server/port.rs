@@ -71,7 +71,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
     }
 
     /// Serves the client for one turn. Returns how many records it read, or why the port ended.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn serve(
         &mut self,
         handlers: &mut Handlers<impl Handler>,
@@ -136,7 +136,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         self.posts_in_a_row >= BURST
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn handle(
         &mut self,
         Received { first, code: opcode, ticket }: Received,
@@ -168,7 +168,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
 /// A port is ready when [`ServerPort::serve`] can make progress: it has room for a queued reply, or else a
 /// record to read, or a deferred request has been dropped.
 impl<P: Platform, R: Region, D: Doorbell> Waitable for ServerPort<P, R, D> {
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check(&mut self) -> bool {
         if self.outbox.has_backlog() {
             return self.outbox.writer.is_ready();

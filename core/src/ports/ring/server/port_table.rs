@@ -123,19 +123,19 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn check_slot(&mut self, slot: usize) -> bool {
         self.found = slot;
         self.get(slot).is_some_and(ServerPort::is_ready)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check_slot(&mut self, slot: usize) -> bool {
         self.found = slot;
         self.get(slot).is_some_and(ServerPort::quick_check)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn rotate(&mut self) -> usize {
         self.cursor = if self.cursor + 1 < self.ports.len() { self.cursor + 1 } else { 0 };
         self.cursor
@@ -143,7 +143,7 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Waitable for PortTable<P, R, D> {
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check(&mut self) -> bool {
         (0..self.recent.len()).any(|index| self.quick_check_slot(self.recent[index])) || {
             let next = self.rotate();

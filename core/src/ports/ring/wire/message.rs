@@ -134,7 +134,7 @@ impl<P: Platform> Inbox<P> {
     }
 
     /// Copies `record` from its `payload`. Returns the message that this completes, if any.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn take(
         &mut self,
         record: Record,

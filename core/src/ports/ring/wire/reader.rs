@@ -57,7 +57,7 @@ impl<R: Region> Reader<R> {
     }
 
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
         // These stores are only for speed. On the next lap, the writer's core can fetch many lines
         // at once if this core has written them, but one at a time if it has only read them, which
@@ -74,7 +74,7 @@ impl<R: Region> Reader<R> {
     }
 
     /// Prefetches lines that a writer which is far ahead has probably filled already.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn read_ahead(&self) {
         let ahead = self.ring.lines_ahead(self.position);
         prefetch::will_load(ahead);
@@ -130,12 +130,12 @@ impl<R: Region> Reader<R> {
     }
 
     /// This load is relaxed, so the caller needs an acquire load before it reads the record.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn has_record(&self) -> bool {
         self.ring.stamp(self.position).load(Relaxed) == self.position
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn is_ending(&self) -> bool {
         self.phase.get() != Phase::Open || self.ring.control().writer_closed.load(Relaxed) != 0
     }
@@ -164,7 +164,7 @@ impl<R: Region> Reader<R> {
 
 /// A reader is ready when a record has come, or either side is closing.
 impl<R: Region> Waitable for Reader<R> {
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     fn is_ready(&mut self) -> bool {
         self.has_record() || self.is_ending()
     }

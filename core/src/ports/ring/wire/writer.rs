@@ -115,7 +115,7 @@ impl<R: Region> Writer<R> {
     }
 
     /// Prefetches the next record's line for writing. The reader polls it, and so has it in cache.
-    #[inline(always)]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn will_write(&self) {
         prefetch::will_store(self.ring.stamp(self.position));
     }
