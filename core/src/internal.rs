@@ -3,10 +3,17 @@
 use crate::Errors;
 pub use crate::collections::{List, write_truncated};
 use crate::platform::Platform;
+pub use crate::platform::wrapper::c_string;
 #[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
 #[cfg(feature = "runtime")]
 use crate::{platform::RuntimePlatform, runtime::Function};
+
+/// A platform for tests, models and fuzzers.
+#[cfg(feature = "fake")]
+pub mod fake {
+    pub use crate::platform::fake::*;
+}
 
 /// The device's side of the ports, and what the shell needs to run handlers outside a server.
 #[cfg(feature = "device")]

@@ -29,7 +29,6 @@ mod collections;
 pub mod connection;
 #[doc(hidden)]
 pub mod internal;
-#[allow(clippy::disallowed_types, reason = "loom does not see the heap's own atomics")]
 pub mod memory;
 pub mod platform;
 #[cfg(any(feature = "device", feature = "ring"))]

@@ -52,7 +52,7 @@ pub(crate) unsafe fn array<'a, T>(items: *const T, count: usize, name: &str) -> 
 /// C1, for as long as the result is used.
 pub(crate) unsafe fn c_string<'a>(text: *const c_char) -> Option<&'a CStr> {
     // SAFETY: the caller's promise.
-    (!text.is_null()).then(|| unsafe { jitport_core::platform::c_string(text) })
+    (!text.is_null()).then(|| unsafe { jitport_core::internal::c_string(text) })
 }
 
 /// # Safety

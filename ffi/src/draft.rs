@@ -25,26 +25,26 @@ pub const JITPORT_SECTION_WRITABLE: jitport_section = 2;
 /// A block of a heap that has its final address and is being written.
 pub struct jitport_draft(Option<Open>);
 
-/// The draft is dropped first, while the heap is still held for it.
+/// The draft is dropped first, while the heap still counts as borrowed.
 struct Open {
     draft: Draft<'static, Host>,
-    _hold: Hold,
+    _borrow: HeapBorrow,
 }
 
 /// Keeps [`jitport_heap_free`](crate::heap::jitport_heap_free) from freeing a heap.
-struct Hold(*const AtomicUsize);
+struct HeapBorrow(*const AtomicUsize);
 
 // SAFETY: it only points to an atomic.
-unsafe impl Send for Hold {}
+unsafe impl Send for HeapBorrow {}
 
-impl Hold {
+impl HeapBorrow {
     fn on(heap: &jitport_heap) -> Self {
         heap.open_drafts.fetch_add(1, Relaxed);
         Self(&heap.open_drafts)
     }
 }
 
-impl Drop for Hold {
+impl Drop for HeapBorrow {
     fn drop(&mut self) {
         // SAFETY: the heap stays until this has been counted.
         unsafe { (*self.0).fetch_sub(1, Release) };
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn jitport_draft_new(
     guard(|| {
         let (handle, address) = (output(draft, "draft"), output(address, "address"));
         let (handle, address) = (handle?, address?);
-        // SAFETY: C1, and the hold keeps the heap for as long as the draft borrows it.
+        // SAFETY: C1, and `HeapBorrow` keeps the heap for as long as the draft borrows it.
         let heap: &'static jitport_heap = required(unsafe { heap.as_ref() }, "heap")?;
         let section = match section {
             JITPORT_SECTION_CODE => Section::Code,
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn jitport_draft_new(
         };
         let draft = heap.heap.draft_aligned(section, len, align.max(1))?;
         let start = draft.addr();
-        *handle = into_handle(jitport_draft(Some(Open { draft, _hold: Hold::on(heap) })))?;
+        *handle = into_handle(jitport_draft(Some(Open { draft, _borrow: HeapBorrow::on(heap) })))?;
         *address = start.as_ptr();
         Ok(())
     })

@@ -16,8 +16,8 @@ use jitport_core::connection::{Channel, Ending, Limits, Services, Setup};
 use jitport_core::internal::executor::{
     DylibManager, Launch, Loader, MemoryAccess, MemoryManager, names,
 };
+use jitport_core::internal::fake::{Event, Fake};
 use jitport_core::platform::Addr;
-use jitport_core::platform::fake::{Event, Fake};
 use libfuzzer_sys::fuzz_target;
 
 const PAGE: u64 = 4096;

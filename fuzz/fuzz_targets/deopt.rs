@@ -4,8 +4,8 @@
 #![no_main]
 
 use arbitrary::Arbitrary;
+use jitport_core::internal::fake::Fake;
 use jitport_core::platform::Addr;
-use jitport_core::platform::fake::Fake;
 use jitport_core::runtime::FrameState;
 use jitport_core::runtime::deopt::{
     Architecture, Epilogue, Exit, ExitDraft, Exits, Location, Operands, Ownership, Registers,

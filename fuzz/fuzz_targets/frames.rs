@@ -5,7 +5,7 @@
 use std::io::Read;
 
 use jitport_core::connection::{Connection, Deframer, Limits};
-use jitport_core::platform::fake::Fake;
+use jitport_core::internal::fake::Fake;
 use libfuzzer_sys::fuzz_target;
 
 /// The bytes of the frames that came out, and why the stream ended.

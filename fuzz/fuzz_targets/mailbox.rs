@@ -12,8 +12,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
+use jitport_core::internal::fake::Fake;
 use jitport_core::internal::mailbox::{FakeImage, FakeSignal, Geometry, block_on};
-use jitport_core::platform::fake::Fake;
 use jitport_core::platform::{Doorbell, Signal};
 use jitport_core::ports::Handled;
 use jitport_core::ports::mailbox::{

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
+use jitport_core::internal::fake::Fake;
 use jitport_core::platform::Doorbell;
-use jitport_core::platform::fake::Fake;
 use jitport_core::ports::ring::{Client, Limits, Port, Request, Server, Word};
 use jitport_core::ports::{Handled, Wait};
 use libfuzzer_sys::fuzz_target;

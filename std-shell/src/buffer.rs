@@ -51,6 +51,9 @@ pub type SealedCode = Sealed<Code, Os>;
 pub type SealedData = Sealed<Data, Os>;
 
 /// A buffer that is being filled. It dereferences to the bytes so far, and growth copies nothing.
+///
+/// Growing fails with [`BufferError::Full`] if code would outgrow its reservation, or with the
+/// system's refusal, and leaves the buffer as it was.
 pub struct Buffer<C: Contents>(buffer::Buffer<C, Os>);
 
 impl<C: Contents> Buffer<C> {
@@ -75,38 +78,22 @@ impl<C: Contents> Buffer<C> {
     }
 
     /// Makes room, so that appending `additional` bytes can neither fail nor move the buffer.
-    ///
-    /// # Errors
-    ///
-    /// [`BufferError::Full`] if code would outgrow its reservation, or the platform's refusal. The
-    /// buffer is then as it was.
     pub fn reserve(&mut self, additional: usize) -> Result<(), BufferError> {
         self.0.reserve(additional)
     }
 
     /// Adds `bytes` at the end: all of them, or none.
-    ///
-    /// # Errors
-    ///
-    /// As for [`reserve`](Self::reserve).
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), BufferError> {
         self.0.append(bytes)
     }
 
     /// Adds `len` zero bytes at the end, and lends them out to be filled in place.
-    ///
-    /// # Errors
-    ///
-    /// As for [`reserve`](Self::reserve).
     pub fn append_zeroed(&mut self, len: usize) -> Result<&mut [u8], BufferError> {
         self.0.append_zeroed(len)
     }
 
-    /// Gives back the unused pages and forbids writing. Code becomes fit to run on every core.
-    ///
-    /// # Errors
-    ///
-    /// The platform's refusal. That may leave the pages with any access, so it releases the buffer.
+    /// Gives back the unused pages and forbids writing. Every core can then run the code. A
+    /// failure releases the buffer.
     pub fn seal(self) -> Result<Sealed<C, Os>, BufferError> {
         self.0.seal()
     }

@@ -1,13 +1,10 @@
 //! Two ways to keep a forked child from inheriting a lock that one of its parent's threads holds.
 
-#![allow(unsafe_code, reason = "publishes a box without a lock")]
-
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{mem, ptr};
 
 use jitport_core::platform::Lanes;
+use once_cell::race::OnceBox;
 
 use crate::os::{Os, generation, lock};
 
@@ -23,38 +20,29 @@ pub(crate) fn locked<T, R>(mutex: &Mutex<T>, change: impl FnOnce(&mut T) -> R) -
 pub(crate) struct PerProcess<T: Default> {
     generation: u32,
     value: Mutex<T>,
-    /// Null, or a box that replaces this in a child. A `OnceLock` is itself a lock, which the next
+    /// What replaces this in a child. A `OnceLock` is itself a lock, which the next
     /// fork could copy while it is held.
-    in_child: AtomicPtr<Self>,
+    in_child: OnceBox<Self>,
 }
 
 impl<T: Default> PerProcess<T> {
     /// For a `static`, which is older than any fork.
     pub(crate) const fn for_static(value: T) -> Self {
-        Self { generation: 0, value: Mutex::new(value), in_child: AtomicPtr::new(ptr::null_mut()) }
+        Self { generation: 0, value: Mutex::new(value), in_child: OnceBox::new() }
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        if self.generation == generation() { lock(&self.value) } else { self.replacement().lock() }
-    }
-
-    #[cold]
-    fn replacement(&self) -> &Self {
-        if self.in_child.load(Acquire).is_null() {
-            let new = Box::into_raw(Box::<Self>::default());
-            if self.in_child.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).is_err() {
-                // SAFETY: another thread was first, so no one else has seen this box.
-                drop(unsafe { Box::from_raw(new) });
-            }
+        if self.generation == generation() {
+            lock(&self.value)
+        } else {
+            self.in_child.get_or_init(Box::default).lock()
         }
-        // SAFETY: it is a box now, which only `drop` frees.
-        unsafe { &*self.in_child.load(Acquire) }
     }
 }
 
 impl<T: Default> Default for PerProcess<T> {
     fn default() -> Self {
-        Self { generation: generation(), value: Mutex::default(), in_child: AtomicPtr::default() }
+        Self { generation: generation(), value: Mutex::default(), in_child: OnceBox::new() }
     }
 }
 
@@ -62,10 +50,6 @@ impl<T: Default> Drop for PerProcess<T> {
     fn drop(&mut self) {
         if self.generation != generation() {
             mem::forget(mem::take(self.value.get_mut().unwrap_or_else(PoisonError::into_inner)));
-        }
-        if !self.in_child.get_mut().is_null() {
-            // SAFETY: `replacement` made it from a box, and nothing borrows it any more.
-            drop(unsafe { Box::from_raw(*self.in_child.get_mut()) });
         }
     }
 }

@@ -45,7 +45,6 @@ pub mod executor;
 #[cfg(target_os = "linux")]
 mod fork_locks;
 pub mod heap;
-#[cfg(all(target_os = "linux", feature = "controller"))]
 #[doc(hidden)]
 pub mod internal;
 mod os;

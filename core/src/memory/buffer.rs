@@ -154,7 +154,7 @@ impl<C: Contents, P: Platform> Buffer<C, P> {
         Ok(&mut self[start..])
     }
 
-    /// Gives back the unused pages and forbids writing. Code becomes fit to run on every core.
+    /// Gives back the unused pages and forbids writing. Every core can then run the code.
     ///
     /// # Errors
     ///

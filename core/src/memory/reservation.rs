@@ -113,7 +113,8 @@ pub(super) fn part(span: Span, offsets: Range<usize>) -> Span {
 /// Tries `attempt` with `wanted` bytes, and then with half as many for as long as it runs out of
 /// memory. `wanted` and `least` count in any unit.
 ///
-/// What fits only just would starve the rest of the process, so it is halved once more.
+/// The first size that fits may leave nothing for the rest of the process, so it is halved once
+/// more.
 pub(super) fn as_large_as_fits<T, E>(
     wanted: usize,
     least: usize,

@@ -36,8 +36,8 @@ impl Addr {
         ptr::with_exposed_provenance_mut(usize::try_from(self.0).unwrap_or(0))
     }
 
-    /// The address as a function pointer of type `F`. No bit is changed, so that of a Thumb function
-    /// must be odd already.
+    /// The address as a function pointer of type `F`. No bit is changed, so that of a Thumb
+    /// function must be odd already.
     ///
     /// # Safety
     ///

@@ -154,7 +154,8 @@ impl SharedMemory {
 /// A doorbell with a 64-bit count, which any number of devices may share.
 ///
 /// [`wait`](Doorbell::wait) sleeps while the count is zero. [`ring`](Doorbell::ring) adds one and
-/// wakes the sleeper. A wave that opens a port does the same, but wakes it only if the count was zero.
+/// wakes the sleeper. A wave that opens a port does the same, but wakes it only if the count was
+/// zero.
 pub trait Signal: Doorbell + Send + Sync {
     /// The count.
     fn count(&self) -> i64;

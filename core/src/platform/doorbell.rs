@@ -2,14 +2,14 @@
 
 use core::time::Duration;
 
-/// Looks that [`Doorbell::spin`] takes by default: some microseconds' worth.
-const LOOKS: u32 = 256;
+/// How often [`Doorbell::spin`] polls by default: some microseconds' worth.
+const POLLS: u32 = 256;
 
 /// One side's means to wake the other side, and to sleep until it is woken in turn.
 ///
-/// A doorbell carries no data. A port spins, announces in shared memory that it will sleep, looks
+/// A doorbell carries no data. A port spins, announces in shared memory that it will sleep, polls
 /// once more, and only then waits; its peer rings only if it sees the announcement. A port also
-/// looks again after every timeout, so a ring that is lost delays a message and never loses it.
+/// polls again after every timeout, so a ring that is lost delays a message and never loses it.
 ///
 /// On a board, `ring` and `wait` can be AArch64's `sev` and `wfe`, or can do nothing at all.
 pub trait Doorbell {
@@ -30,7 +30,7 @@ pub trait Doorbell {
     where
         Self: Sized,
     {
-        (0..LOOKS).any(|_| {
+        (0..POLLS).any(|_| {
             core::hint::spin_loop();
             ready()
         })

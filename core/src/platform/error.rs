@@ -1,4 +1,4 @@
-//! How a platform says no.
+//! The platform's errors.
 
 use core::fmt;
 

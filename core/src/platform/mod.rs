@@ -1,4 +1,4 @@
-//! The one door to the host.
+//! The traits through which the core reaches its host. It makes no system call of its own.
 //!
 //! A port implements [`Pages`] and [`Platform`]. [`FixedRegion`] is a complete platform over one
 //! block of memory, for hosts without an operating system, and a board gives it its [`Mmu`].
@@ -13,21 +13,20 @@ mod addr;
 mod device;
 mod doorbell;
 mod error;
-// For this workspace's tests, models and fuzzers.
 #[cfg(any(test, feature = "fake"))]
-#[doc(hidden)]
-pub mod fake;
-mod lanes;
+#[cfg_attr(not(feature = "fake"), allow(unreachable_pub, dead_code, reason = "for other crates"))]
+pub(crate) mod fake;
+mod fixed_region;
 mod lock;
 mod mmu;
 mod pages;
 mod poison;
 pub(crate) mod records;
-mod region;
+mod shards;
 mod switch;
 mod threads;
 mod views;
-mod wrapper;
+pub(crate) mod wrapper;
 
 use core::ptr::NonNull;
 
@@ -35,21 +34,18 @@ pub use addr::{Addr, Span};
 pub use device::{Device, Image, SharedMemory, Signal, Wiring};
 pub use doorbell::Doorbell;
 pub use error::PlatformError;
-pub use lanes::{Caller, HeapPlatform, Lanes};
+pub use fixed_region::FixedRegion;
 pub use lock::{Lock, SpinLock};
 pub use mmu::Mmu;
 pub(crate) use pages::map_pages;
 pub use pages::{Access, Pages};
 pub use records::Records;
-pub use region::FixedRegion;
+pub use shards::{Caller, HeapPlatform, Lanes};
 pub(crate) use switch::NO_SWITCHED_PAGES;
 pub use switch::WriteSwitch;
 pub use threads::RuntimePlatform;
 pub use views::{SecondView, Views};
 pub use wrapper::{RawResult, WrapperFn, WrapperResult};
-// For the C library.
-#[doc(hidden)]
-pub use wrapper::c_string;
 
 /// Everything that the core needs from its host, as a handle that is cheap to clone.
 ///
@@ -97,12 +93,12 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
         unsafe { records::free_sized(self, bytes) }
     }
 
-    /// Calls the wrapper function at `function`. Only the fake replaces this.
+    /// Calls the wrapper function at `function`. A host replaces this if an address is not enough
+    /// to make the call, or to stand in for the function in a test.
     ///
     /// # Safety
     ///
     /// `function` is a [`WrapperFn`] that is sound to call with `args`.
-    #[doc(hidden)]
     unsafe fn call_wrapper(&self, function: Addr, args: &[u8]) -> RawResult {
         // SAFETY: the caller promises that this is the function's type and that the call is sound.
         unsafe {

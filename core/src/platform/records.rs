@@ -1,7 +1,9 @@
-//! The core's allocator: power-of-two size classes on the platform's pages.
+//! The core's allocator: simple segregated storage, with one free list for each power of two.
 //!
-//! Blocks of a class are reused and their pages kept, so the classes hold as much as their peak
-//! use. Anything larger has pages of its own, which go back when it is freed.
+//! The core has no `alloc`, so its own bookkeeping, which it calls *records*, comes from here.
+//! Blocks are never split or coalesced, which wastes some memory and keeps the code small enough
+//! for a board. Blocks of a class are reused and their pages kept, so the classes hold as much as
+//! their peak use. Anything larger has pages of its own, which go back when it is freed.
 
 use core::fmt;
 use core::mem::MaybeUninit;
@@ -19,9 +21,9 @@ pub(crate) const MAX_ALIGN: usize = 256;
 /// The state of the core's allocator. A [`Platform`] keeps one and never looks inside.
 #[derive(Default)]
 pub struct Records {
-    free: [Link; CLASSES],
+    free: [NextFree; CLASSES],
     /// Memory that is used before any pages are asked for.
-    head_start: &'static mut [MaybeUninit<u8>],
+    initial_buffer: &'static mut [MaybeUninit<u8>],
     /// Blocks of the classes that are in use.
     pub(super) live_blocks: usize,
     /// Bytes of pages that the classes hold.
@@ -29,7 +31,7 @@ pub struct Records {
 }
 
 /// A free block holds the link to the next one.
-type Link = Option<NonNull<u8>>;
+type NextFree = Option<NonNull<u8>>;
 
 // SAFETY: the links lead to free blocks, which only this value can reach.
 unsafe impl Send for Records {}
@@ -37,37 +39,38 @@ unsafe impl Send for Records {}
 impl Records {
     /// An allocator that holds nothing yet.
     pub const fn new() -> Self {
-        Self::with_head_start(&mut [])
+        Self::with_initial_buffer(&mut [])
     }
 
     /// An allocator that uses up `memory` first, so that a short-lived process makes no system
     /// call for its records.
-    #[doc(hidden)] // For the shell.
-    pub const fn with_head_start(memory: &'static mut [MaybeUninit<u8>]) -> Self {
-        Self { free: [None; CLASSES], head_start: memory, live_blocks: 0, class_bytes: 0 }
+    pub const fn with_initial_buffer(memory: &'static mut [MaybeUninit<u8>]) -> Self {
+        Self { free: [None; CLASSES], initial_buffer: memory, live_blocks: 0, class_bytes: 0 }
     }
 
     fn take(&mut self, class: Class) -> Option<NonNull<u8>> {
         let block = self.pop(class).or_else(|| {
-            let padding = self.head_start.as_ptr().align_offset(class.block_len().min(MAX_ALIGN));
+            let padding =
+                self.initial_buffer.as_ptr().align_offset(class.block_len().min(MAX_ALIGN));
             let padded =
-                self.head_start.split_off_mut(..padding.checked_add(class.block_len())?)?;
+                self.initial_buffer.split_off_mut(..padding.checked_add(class.block_len())?)?;
             Some(NonNull::from(&mut padded[padding..]).cast())
         })?;
         self.live_blocks += 1;
         Some(block)
     }
 
-    /// A large user asks the platform seldom, and a small one is given little that it will not use.
+    /// How much to map for an empty class. It grows with what the allocator holds, so that a large
+    /// process makes few calls and a small one wastes little.
     fn chunk_len(&self, class: Class) -> usize {
         (self.class_bytes / 64).next_power_of_two().clamp(class.block_len(), LARGEST)
     }
 
     fn pop(&mut self, class: Class) -> Option<NonNull<u8>> {
         let block = self.free[class.0]?;
-        poison::allow(block, size_of::<Link>());
+        poison::allow(block, size_of::<NextFree>());
         // SAFETY: `push` stored a link at the start of the block.
-        self.free[class.0] = unsafe { block.cast::<Link>().read() };
+        self.free[class.0] = unsafe { block.cast::<NextFree>().read() };
         Some(block)
     }
 
@@ -75,9 +78,9 @@ impl Records {
     ///
     /// `block` is of this class, and nothing else uses it.
     unsafe fn push(&mut self, class: Class, block: NonNull<u8>) {
-        poison::allow(block, size_of::<Link>());
+        poison::allow(block, size_of::<NextFree>());
         // SAFETY: the smallest class has the size and alignment of a link.
-        unsafe { block.cast::<Link>().write(self.free[class.0]) };
+        unsafe { block.cast::<NextFree>().write(self.free[class.0]) };
         poison::forbid(block, class.block_len());
         self.free[class.0] = Some(block);
     }
@@ -101,7 +104,7 @@ impl Class {
         SMALLEST << self.0
     }
 
-    /// What the class adds to `len` stays out of bounds.
+    /// Lets AddressSanitizer report any access to the padding after `len` bytes.
     fn hand_out(self, block: NonNull<u8>, len: usize) -> NonNull<u8> {
         poison::forbid(block, self.block_len());
         poison::allow(block, len);
@@ -215,10 +218,10 @@ mod tests {
     use crate::testing::seeded;
 
     #[test]
-    fn a_head_start_gives_aligned_blocks_until_it_is_used_up() {
+    fn an_initial_buffer_gives_aligned_blocks_until_it_is_used_up() {
         let memory = &mut std::boxed::Box::leak(std::boxed::Box::new_uninit_slice(1024))[1..];
         let whole = Span::new(Addr::from_ptr(memory.as_ptr()), memory.len()).unwrap();
-        let mut records = Records::with_head_start(memory);
+        let mut records = Records::with_initial_buffer(memory);
         let mut end = whole.start();
         for len in [16, 512, 32] {
             let block = records.take(Class::of(len).unwrap()).unwrap();

@@ -65,8 +65,8 @@ pub unsafe trait SecondView: Pages {
     }
 
     /// Copies what the views show into `file`, and makes them show that. Other threads go on using
-    /// `main` meanwhile, so the copy must be fit to fetch before it shows. After a failure `main`
-    /// is as it was, and `alias` is unusable.
+    /// `main` meanwhile, so the instruction cache must be synchronised before the copy is mapped
+    /// there. After a failure `main` is as it was, and `alias` is unusable.
     ///
     /// # Safety
     ///

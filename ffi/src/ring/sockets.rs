@@ -5,7 +5,7 @@ use core::time::Duration;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use jitport::Os;
+use jitport::internal;
 pub(super) use jitport::ring::Client as ClientEnd;
 use jitport::ring::{self, Handle, Options, RingError};
 
@@ -64,7 +64,7 @@ impl ServerEnd {
 
     pub(super) fn stop(&self) {
         // The thread that runs the server may free it as soon as it hears this.
-        Os::unchecked_for_races(|| self.handle.clone().stop());
+        internal::unchecked_for_races(|| self.handle.clone().stop());
     }
 }
 
@@ -80,7 +80,7 @@ pub extern "C" fn jitport_ring_server_attach(
         let ports = &required(server, "server")?.ports;
         TO_SERVER.release();
         // The sanitizer sees neither the lock nor the queue.
-        Os::unchecked_for_races(|| {
+        internal::unchecked_for_races(|| {
             let socket = unix_socket(socket, "socket")?;
             match ports.server.try_lock() {
                 Ok(mut server) => drop(server.attach(socket)?),

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use jitport::ring::RingStream;
-use jitport::{Os, Transport};
+use jitport::{Transport, internal};
 
 use super::tsan::STREAMS;
 use crate::arguments::{array, output, required};
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn jitport_stream_read(
             capacity => unsafe { slice::from_raw_parts_mut(buffer.cast(), capacity) },
         };
         // The sanitizer does not see the locks that readers, and writers, share.
-        let read = Os::unchecked_for_races(|| stream.0.read(buffer));
+        let read = internal::unchecked_for_races(|| stream.0.read(buffer));
         STREAMS.acquire();
         *len = read?;
         Ok(())
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn jitport_stream_write(
         let bytes = unsafe { array(bytes.cast(), len, "bytes") }?;
         let stream = required(stream, "stream")?;
         STREAMS.release();
-        Ok(Os::unchecked_for_races(|| stream.0.write_all(bytes))?)
+        Ok(internal::unchecked_for_races(|| stream.0.write_all(bytes))?)
     })
 }
 

@@ -4,7 +4,7 @@
 //! can hide a race between threads that use rings, but never invents one.
 
 #[cfg(feature = "std")]
-use jitport::Os;
+use jitport::internal;
 
 /// Its address is what the sanitizer synchronises on.
 pub(super) struct Mark(#[allow(dead_code, reason = "gives each mark its own address")] u64);
@@ -19,13 +19,13 @@ impl Mark {
     #[inline(always)]
     pub(super) fn release(&self) {
         #[cfg(feature = "std")]
-        Os::happens_before(self);
+        internal::happens_before(self);
     }
 
     /// Call it after the message has come.
     #[inline(always)]
     pub(super) fn acquire(&self) {
         #[cfg(feature = "std")]
-        Os::happens_after(self);
+        internal::happens_after(self);
     }
 }

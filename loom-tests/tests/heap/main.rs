@@ -1,4 +1,4 @@
-//! The code heap, with two threads in lanes of their own.
+//! The code heap, with two threads in shards of their own.
 
 #![allow(unsafe_code, reason = "frees blocks by address")]
 
@@ -6,12 +6,12 @@ mod platform;
 
 use std::sync::Arc;
 
+use jitport_core::internal::fake::{Event, Fake, Features};
 use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::Span;
-use jitport_core::platform::fake::{Event, Fake, Features};
 use loom::thread;
 
-use platform::{LANE, Modelled};
+use platform::{Modelled, SHARD};
 
 /// Also the length of a chunk.
 const PAGE: usize = 256;
@@ -37,7 +37,7 @@ impl Scene {
         assert!(self.release(block));
     }
 
-    /// Runs `here` in this thread's lane, and `there` in the other at the same time.
+    /// Runs `here` in this thread's shard, and `there` in the other at the same time.
     fn race<A, B: Send + 'static>(
         self: &Arc<Self>,
         here: impl FnOnce(&Self) -> A,
@@ -45,7 +45,7 @@ impl Scene {
     ) -> (A, B) {
         let scene = Arc::clone(self);
         let other = spawn(move || {
-            LANE.with(|lane| lane.set(1));
+            SHARD.with(|shard| shard.set(1));
             there(&scene)
         });
         (here(self), other.join().unwrap())
@@ -105,7 +105,7 @@ fn neighbours_that_two_threads_free_join() {
 }
 
 #[test]
-fn a_chunk_passes_to_another_lane_as_it_empties() {
+fn a_chunk_passes_to_another_shard_as_it_empties() {
     model(|scene| {
         let old = scene.publish(1, PAGE);
         let (freed, new) = scene.race(|it| it.release(old), |it| it.publish(2, 64));

@@ -5,15 +5,16 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use jitport_core::platform::fake::{Fake, FakeFile};
+use jitport_core::internal::fake::{Fake, FakeFile};
 use jitport_core::platform::{
     Access, Caller, Lanes, Lock, Pages, Platform, PlatformError, Records, SecondView, Span, Views,
     WriteSwitch,
 };
+use loom::cell::UnsafeCell;
 use loom::sync::Mutex;
 
 loom::thread_local! {
-    pub(crate) static LANE: Cell<usize> = Cell::new(0);
+    pub(crate) static SHARD: Cell<usize> = Cell::new(0);
 }
 
 pub(crate) struct LoomLock<T>(Mutex<T>);
@@ -34,11 +35,20 @@ pub(crate) struct Modelled {
     pub(crate) fake: Fake,
     records: Arc<LoomLock<Records>>,
     memory: Arc<LoomLock<()>>,
+    /// Written by each copy after a fork, and read by each store, outside `memory`'s lock. So loom
+    /// reports a store that the heap itself has not ordered after the copy.
+    copied: Arc<UnsafeCell<()>>,
 }
+
+// SAFETY: the cell holds no data.
+unsafe impl Send for Modelled {}
+// SAFETY: the same.
+unsafe impl Sync for Modelled {}
 
 impl Modelled {
     pub(crate) fn new(fake: Fake) -> Self {
-        Self { fake, records: Arc::new(Lock::new(Records::new())), memory: Arc::new(Lock::new(())) }
+        let (records, memory) = (Arc::new(Lock::new(Records::new())), Arc::new(Lock::new(())));
+        Self { fake, records, memory, copied: Arc::default() }
     }
 }
 
@@ -89,9 +99,15 @@ unsafe impl SecondView for Modelled {
         self.fake.create_file()
     }
 
+    unsafe fn move_views(&self, file: &mut FakeFile, views: Views) -> Outcome {
+        // SAFETY: the caller's promise.
+        let outcome = self.memory.with(|()| unsafe { self.fake.move_views(file, views) });
+        self.copied.with_mut(|_| ());
+        outcome
+    }
+
     pass_on! {
         map_views(file: &mut FakeFile, views: Views) -> Outcome;
-        move_views(file: &mut FakeFile, views: Views) -> Outcome;
         unmap_views(file: Option<&mut FakeFile>, views: Views) -> Outcome;
     }
 }
@@ -99,6 +115,7 @@ unsafe impl SecondView for Modelled {
 // SAFETY: the fake does the work.
 unsafe impl WriteSwitch for Modelled {
     fn while_writable(&self, span: Span, store: impl FnOnce()) {
+        self.copied.with(|_| ());
         self.memory.with(|()| self.fake.while_writable(span, store));
     }
 }
@@ -108,7 +125,7 @@ unsafe impl Lanes for Modelled {
     const LANES: usize = 2;
 
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        operation(Caller::new(LANE.with(Cell::get), self.fake.enter(|caller| caller.forks)))
+        operation(Caller::new(SHARD.with(Cell::get), self.fake.enter(|caller| caller.forks)))
     }
 }
 

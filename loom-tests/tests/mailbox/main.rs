@@ -11,8 +11,8 @@ mod worker;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
+use jitport_core::internal::fake::Fake;
 use jitport_core::internal::mailbox::{FakeImage, Geometry, block_on};
-use jitport_core::platform::fake::Fake;
 use jitport_core::platform::{Doorbell, Signal};
 use jitport_core::ports::Handled;
 use jitport_core::ports::mailbox::{Exchange, ImageId, Layout, Limits, Mailbox, Mask, Server};

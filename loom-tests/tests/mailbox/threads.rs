@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-pub(super) use jitport::Os;
+pub(super) use jitport::internal as tsan;
 use jitport_core::platform::PlatformError;
 pub(super) use loom::sync::atomic::AtomicBool;
 pub(super) use loom::sync::{Condvar, Mutex, mpsc};

@@ -7,7 +7,7 @@ mod platform;
 
 use std::sync::Arc;
 
-use jitport_core::platform::fake::Fake;
+use jitport_core::internal::fake::Fake;
 use jitport_core::runtime::deopt::Exits;
 use jitport_core::runtime::{Keep, Key, Profiles, TypeCounts};
 use loom::thread;

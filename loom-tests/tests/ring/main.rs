@@ -7,7 +7,7 @@ mod rig;
 use std::mem;
 use std::sync::{Arc, Mutex, mpsc};
 
-use jitport_core::platform::fake::Fake;
+use jitport_core::internal::fake::Fake;
 use jitport_core::ports::ring::{
     Client, Handler, Receiver, Refusal, Request, RingError, Sender, Server,
 };

@@ -10,8 +10,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use jitport_core::internal::fake::Fake;
 use jitport_core::memory::heap::{Heap, HeapOptions};
-use jitport_core::platform::fake::Fake;
 use jitport_core::platform::{Addr, PlatformError, RuntimePlatform};
 use jitport_core::runtime::{
     Builder, CacheKind, EntryCell, Hold, Key, Language, Listing, Observer, Runtime, RuntimeError,

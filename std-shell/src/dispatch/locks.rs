@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{self, PoisonError};
 use std::time::Duration;
 
-use crate::Os;
+use crate::os::tsan;
 
 pub(super) struct MutexGuard<'a, T> {
     /// Tells the sanitizer of the unlock. It is dropped first, while the lock is still held.
@@ -21,13 +21,13 @@ struct Unlocking<'a, T>(&'a Mutex<T>);
 
 impl<T> Drop for Unlocking<'_, T> {
     fn drop(&mut self) {
-        Os::happens_before(self.0);
+        tsan::happens_before(self.0);
     }
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-    Os::happens_after(mutex);
+    tsan::happens_after(mutex);
     MutexGuard { unlocking: Unlocking(mutex), guard }
 }
 
@@ -36,14 +36,14 @@ pub(super) fn wait<'a, T>(
     MutexGuard { unlocking, guard }: MutexGuard<'a, T>,
     timeout: Option<Duration>,
 ) -> MutexGuard<'a, T> {
-    Os::happens_before(unlocking.0);
+    tsan::happens_before(unlocking.0);
     let guard = match timeout {
         None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
         Some(timeout) => {
             condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
         }
     };
-    Os::happens_after(unlocking.0);
+    tsan::happens_after(unlocking.0);
     MutexGuard { unlocking, guard }
 }
 

@@ -1,7 +1,7 @@
 //! The core's platform on an operating system.
 //!
-//! One switch picks the `host`. Each has `pages`, `views` and `error`, and says who the caller is.
-//! `unix` holds what Linux and macOS share.
+//! `host` is the folder of the target's operating system.
+//! `unix` holds what Linux and macOS share, which includes everything about `fork`.
 
 #![allow(unsafe_code, reason = "system calls on raw memory")]
 
@@ -9,12 +9,12 @@
 #[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
 #[cfg_attr(target_os = "windows", path = "windows/mod.rs")]
 mod host;
-mod lanes;
 mod near;
 #[cfg(any(test, not(target_os = "linux")))]
 mod regions;
+mod shards;
 mod thread;
-mod tsan;
+pub(crate) mod tsan;
 #[cfg(unix)]
 mod unix;
 
@@ -41,10 +41,10 @@ pub struct Os;
 
 static RECORDS: OsLock<Records> = {
     const LEN: usize = 64 * 1024;
-    static mut HEAD_START: [MaybeUninit<u8>; LEN] = [MaybeUninit::uninit(); LEN];
+    static mut INITIAL_BUFFER: [MaybeUninit<u8>; LEN] = [MaybeUninit::uninit(); LEN];
     // SAFETY: this is the only use of it.
-    let memory = unsafe { std::slice::from_raw_parts_mut((&raw mut HEAD_START).cast(), LEN) };
-    OsLock(Mutex::new(Records::with_head_start(memory)))
+    let memory = unsafe { std::slice::from_raw_parts_mut((&raw mut INITIAL_BUFFER).cast(), LEN) };
+    OsLock(Mutex::new(Records::with_initial_buffer(memory)))
 };
 
 // SAFETY: there is one address space and one `RECORDS`, and results come from `malloc`.
@@ -81,9 +81,9 @@ unsafe impl<T: Send> Lock<T> for OsLock<T> {
 
     fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> R {
         let mut value = lock(&self.0);
-        Os::happens_after(self);
+        tsan::happens_after(self);
         let outcome = f(&mut value);
-        Os::happens_before(self);
+        tsan::happens_before(self);
         outcome
     }
 }

@@ -5,82 +5,65 @@
 
 use std::ptr;
 
-use super::Os;
-
 /// A function of the sanitizer's, of the given type, or `None` without it. Stable Rust has no weak
 /// linkage, and `dlsym` would take the loader's lock.
 macro_rules! weak {
-    ($name:literal: $type:ty) => {{
-        let function: Option<$type>;
+    ($name:literal: $type:ty) => {
         cfg_select! {
             // Where the sanitizer sees all of this library, it should check all of it.
-            any(sanitizer = "thread", not(target_os = "linux")) => { function = None; }
-            target_arch = "x86_64" => {
-                // SAFETY: this reads the function's entry in the GOT, which is null if it is absent.
-                function = unsafe {
-                    let address: *const ();
-                    std::arch::asm!(
-                        concat!(".weak ", $name),
-                        concat!("mov {0}, qword ptr [rip + ", $name, "@GOTPCREL]"),
-                        out(reg) address, options(pure, nomem, nostack, preserves_flags),
-                    );
-                    std::mem::transmute::<*const (), Option<$type>>(address)
-                };
-            }
+            any(sanitizer = "thread", not(target_os = "linux")) => { None::<$type> }
+            target_arch = "x86_64" => { weak!($name, $type, "mov {0}, [rip+", $name, "@GOTPCREL]") }
             target_arch = "aarch64" => {
-                // SAFETY: this reads the function's entry in the GOT, which is null if it is absent.
-                function = unsafe {
-                    let address: *const ();
-                    std::arch::asm!(
-                        concat!(".weak ", $name),
-                        concat!("adrp {0}, :got:", $name),
-                        concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
-                        out(reg) address, options(pure, nomem, nostack, preserves_flags),
-                    );
-                    std::mem::transmute::<*const (), Option<$type>>(address)
-                };
+                weak!($name, $type, "adrp {0}, :got:", $name,
+                    "\nldr {0}, [{0}, :got_lo12:", $name, "]")
             }
-            _ => { function = None; }
+            _ => { None::<$type> }
         }
-        function
-    }};
+    };
+    ($name:literal, $type:ty, $($load:literal),*) => {
+        // SAFETY: this reads the function's entry in the GOT, which is null if it is absent.
+        unsafe {
+            let address: *const ();
+            std::arch::asm!(
+                concat!(".weak ", $name, "\n", $($load),*),
+                out(reg) address, options(pure, nomem, nostack, preserves_flags),
+            );
+            std::mem::transmute::<*const (), Option<$type>>(address)
+        }
+    };
 }
 
-// For the C library.
-#[doc(hidden)]
-impl Os {
-    /// Says that what this thread has done so far precedes the next
-    /// [`happens_after`](Self::happens_after) of `object`. Call it just before the real release.
-    #[inline]
-    pub fn happens_before<T: ?Sized>(object: &T) {
-        if let Some(release) = weak!("__tsan_release": extern "C" fn(*const ())) {
-            release(ptr::from_ref(object).cast());
-        }
+/// Says that what this thread has done so far precedes the next
+/// [`happens_after`] of `object`. Call it just before the real release.
+#[inline]
+pub fn happens_before<T: ?Sized>(object: &T) {
+    if let Some(release) = weak!("__tsan_release": extern "C" fn(*const ())) {
+        release(ptr::from_ref(object).cast());
     }
+}
 
-    /// The other half of [`happens_before`](Self::happens_before). Call it just after the real
-    /// acquire.
-    #[inline]
-    pub fn happens_after<T: ?Sized>(object: &T) {
-        if let Some(acquire) = weak!("__tsan_acquire": extern "C" fn(*const ())) {
-            acquire(ptr::from_ref(object).cast());
-        }
+/// The other half of [`happens_before`]. Call it just after the real
+/// acquire.
+#[inline]
+pub fn happens_after<T: ?Sized>(object: &T) {
+    if let Some(acquire) = weak!("__tsan_acquire": extern "C" fn(*const ())) {
+        acquire(ptr::from_ref(object).cast());
     }
+}
 
-    /// Runs `work`, which is none of the user's code, with its reads and writes unchecked.
-    #[inline]
-    pub fn unchecked_for_races<R>(work: impl FnOnce() -> R) -> R {
-        /// The arguments name a place in the source, and may be null.
-        type Annotation = extern "C" fn(*const u8, i32);
+/// Runs `work`, which is none of the user's code, with its reads and writes unchecked.
+#[inline]
+pub fn unchecked_for_races<R>(work: impl FnOnce() -> R) -> R {
+    /// The arguments name a place in the source, and may be null.
+    type Annotation = extern "C" fn(*const u8, i32);
 
-        // In ThreadSanitizer, this pair covers reads as well.
-        if let Some(begin) = weak!("AnnotateIgnoreWritesBegin": Annotation) {
-            begin(ptr::null(), 0);
-        }
-        let outcome = work();
-        if let Some(end) = weak!("AnnotateIgnoreWritesEnd": Annotation) {
-            end(ptr::null(), 0);
-        }
-        outcome
+    // In ThreadSanitizer, this pair covers reads as well.
+    if let Some(begin) = weak!("AnnotateIgnoreWritesBegin": Annotation) {
+        begin(ptr::null(), 0);
     }
+    let outcome = work();
+    if let Some(end) = weak!("AnnotateIgnoreWritesEnd": Annotation) {
+        end(ptr::null(), 0);
+    }
+    outcome
 }

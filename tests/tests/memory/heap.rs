@@ -128,7 +128,7 @@ fn small_functions_pack_while_their_neighbours_run() -> Outcome {
 fn functions_run_and_are_freed_on_other_threads() -> Outcome {
     with_each_strategy(|heap| {
         thread::scope(|scope| {
-            // That makes more threads than lanes.
+            // That makes more threads than shards.
             for pair in 0..10 {
                 let (heap, (published, to_call)) = (&heap, mpsc::sync_channel(50));
                 let values = pair * 1000..pair * 1000 + emulator::rounds(600) as u32;

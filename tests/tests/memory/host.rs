@@ -49,7 +49,8 @@ pub(crate) fn provided_bytes(range: Span) -> usize {
     mappings().into_iter().filter(is_provided).filter_map(|it| common(it.span)).map(Span::len).sum()
 }
 
-/// The bytes of memory behind the shared mappings that `range` shows, whether they are mapped or not.
+/// The bytes of memory behind the shared mappings that `range` shows, whether they are mapped or
+/// not.
 pub(crate) fn shared_bytes(range: Span) -> Result<usize, Missing> {
     let is_shown = |it: &Mapping| it.access.ends_with('s') && range.overlaps(it.span);
     let mut bytes_by_inode = HashMap::new();

@@ -48,8 +48,8 @@ pub(crate) fn meanwhile(chores: &[&(dyn Fn() + Sync)], main: impl FnOnce()) {
     });
 }
 
-/// Publishes a function that spins for a while and returns `number`. So do its key and its location,
-/// and it is in the code at [`NUMBER_AT`].
+/// Publishes a function that spins for a while and returns `number`. So do its key and its
+/// location, and it is in the code at [`NUMBER_AT`].
 fn publish_spinner(cell: &EntryCell, number: u32) -> Addr {
     let mut builder = RUNTIME.builder("spinner").unwrap();
     builder.key(Key::new(number as usize).unwrap());

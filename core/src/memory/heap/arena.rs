@@ -1,35 +1,37 @@
-//! The blocks of one section, for the threads of one lane.
+//! An arena: the blocks of one section, for the threads of one shard.
 //!
-//! An arena owns chunks, and divides them into blocks and holes without regard to their borders.
-//! Neighbouring holes join, and a chunk that falls wholly inside one goes back to the supply.
+//! An arena owns chunks, and divides them into blocks and *holes*, which are free extents. Either
+//! may cross the border between two of its chunks. Neighbouring holes coalesce, and a chunk that
+//! lies wholly inside one goes back to the pool.
 //!
-//! A growing arena takes chunks *ahead* of need. So a thread seldom needs the supply, and goes on
-//! publishing while another holds that to have the system provide memory.
+//! A growing arena preallocates chunks. So a thread seldom needs the pool's lock, and goes on
+//! publishing while another holds it for a system call.
 //!
-//! Where fetching is coherent, publishing needs no barrier, provided that no core has run the
-//! address since the last one. So freed code *waits*, and one barrier serves a batch of it.
+//! Where instruction fetch is coherent, as on x86-64, publishing needs no cross-core barrier,
+//! provided that no core has run the address since the last barrier. So freed code waits in a list,
+//! and is reused after one barrier that serves the whole batch.
 
 use core::mem;
 
+use super::chunk_table::{ArenaId, Tag, Tags};
+use super::free_lists::{FreeLists, HoleId};
 use super::geometry::{Alignment, Extent, GRANULE, LARGE_PAGE, Run};
-use super::holes::{HoleId, Holes};
-use super::ledger::{Owner, Tag, Tags};
 use super::{Heap, HeapError, Section};
 use crate::collections::List;
 use crate::platform::{HeapPlatform, Lock, PlatformError};
 
-/// A batch is this many blocks, or as many as would fill a chunk.
+/// Waiting blocks get their barrier once they are this many, or would fill a chunk.
 const BATCH: usize = 128;
 
 pub(super) struct Arena<P: HeapPlatform> {
-    holes: Holes<P>,
+    free_lists: FreeLists<P>,
     waiting: List<Extent, P>,
     waiting_bytes: usize,
     /// How many of the waiting blocks have lost their tags. The later ones still read as live.
     untagged: usize,
     chunks: usize,
-    /// Taken from the supply, but not yet owned or counted in `chunks`.
-    ahead: Run,
+    /// Taken from the pool in advance. They have no owner yet, and are not counted in `chunks`.
+    preallocated: Run,
     /// The chunks gained since any was last given back.
     growth: usize,
     /// Drafts and published blocks.
@@ -41,12 +43,12 @@ pub(super) struct Arena<P: HeapPlatform> {
 impl<P: HeapPlatform> Arena<P> {
     pub(super) fn new(platform: &P) -> Self {
         Self {
-            holes: Holes::new(platform),
+            free_lists: FreeLists::new(platform),
             waiting: List::new(platform),
             waiting_bytes: 0,
             untagged: 0,
             chunks: 0,
-            ahead: 0..0,
+            preallocated: 0..0,
             growth: 0,
             blocks: 0,
             live: 0,
@@ -58,10 +60,10 @@ impl<P: HeapPlatform> Arena<P> {
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     pub(super) len: usize,
-    /// `len` in whole units, and at least one.
+    /// `len` rounded up to the section's unit, a granule or a page. It is never zero.
     pub(super) footprint: usize,
     pub(super) alignment: Alignment,
-    /// The most that aligning can skip of a hole.
+    /// The most bytes that aligning can skip at the start of a hole.
     pub(super) slack: usize,
 }
 
@@ -70,37 +72,41 @@ pub(super) struct Locked<'a, P: HeapPlatform> {
     heap: &'a Heap<P>,
     arena: &'a mut Arena<P>,
     tags: Tags<'a, P>,
-    owner: Owner,
+    owner: ArenaId,
 }
 
 impl<P: HeapPlatform> Heap<P> {
-    pub(super) fn with_arena<R>(&self, owner: Owner, f: impl FnOnce(&mut Locked<'_, P>) -> R) -> R {
+    pub(super) fn with_arena<R>(
+        &self,
+        owner: ArenaId,
+        f: impl FnOnce(&mut Locked<'_, P>) -> R,
+    ) -> R {
         self.arenas[usize::from(owner)].with(|arena| {
             // SAFETY: this is the lock of `owner`, and the tags do not outlive it.
-            let tags = unsafe { self.ground.ledger.tags_of(owner) };
+            let tags = unsafe { self.common.table.tags_of(owner) };
             f(&mut Locked { heap: self, arena, tags, owner })
         })
     }
 }
 
-pub(super) fn owner_of(lane: usize, section: Section) -> Owner {
-    (lane * Section::ALL.len() + section as usize) as Owner
+pub(super) fn owner_of(shard: usize, section: Section) -> ArenaId {
+    (shard * Section::ALL.len() + section as usize) as ArenaId
 }
 
-pub(super) fn section_of(owner: Owner) -> Section {
+pub(super) fn section_of(owner: ArenaId) -> Section {
     Section::ALL[usize::from(owner) % Section::ALL.len()]
 }
 
 impl<P: HeapPlatform> Locked<'_, P> {
     /// Sets a block aside and returns its offset.
     pub(super) fn allocate(&mut self, request: Request) -> Result<usize, HeapError> {
-        // Freeing cannot fail, so the records that it may need are set aside now. Every hole lies
-        // beside a block, live or waiting.
+        // Freeing cannot fail, so the list nodes that it may need are reserved now. Every hole lies
+        // beside a block, live or waiting, so there are at most two for each.
         let arena = &mut *self.arena;
-        arena.holes.reserve(2 * (arena.blocks + arena.waiting.len() + 2))?;
+        arena.free_lists.reserve(2 * (arena.blocks + arena.waiting.len() + 2))?;
         arena.waiting.reserve(arena.blocks + 1)?;
 
-        let hole = match arena.holes.find(request.footprint.saturating_add(request.slack)) {
+        let hole = match arena.free_lists.find(request.footprint.saturating_add(request.slack)) {
             Some(hole) => self.remove_hole(hole),
             None => self.grow(request)?,
         };
@@ -112,8 +118,8 @@ impl<P: HeapPlatform> Locked<'_, P> {
         Ok(start)
     }
 
-    /// Ends the life of the published block at `start`, and returns its length. `None` if this
-    /// arena has none there.
+    /// Clears the tag of the published block at `start`, so that no one else can free it, and
+    /// returns its length. `None` if this arena has no such block.
     pub(super) fn claim(&mut self, start: usize) -> Option<usize> {
         self.untag_waiting();
         let Tag::Live(len) = self.tags.get(start) else { return None };
@@ -121,7 +127,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         Some(len)
     }
 
-    /// Takes back the end of a draft, whose length falls `by` so many bytes.
+    /// Frees the `tail` of a draft that has become `by` bytes shorter.
     pub(super) fn shrink(&mut self, tail: Extent, by: usize) {
         self.arena.live -= by;
         if !tail.is_empty() {
@@ -143,25 +149,27 @@ impl<P: HeapPlatform> Locked<'_, P> {
         arena.live -= len;
         arena.waiting_bytes += footprint.len();
         arena.waiting.push(footprint).expect("room was reserved");
-        // The last few blocks of a large arena could each hold a chunk back for ever.
+        // If no more blocks are freed the batch never fills, and each block in it would pin a
+        // chunk.
         let is_drained = arena.blocks == 0 && arena.chunks > 2;
         if arena.waiting.len() >= BATCH
-            || arena.waiting_bytes >= self.heap.ground.geometry.chunk_len()
+            || arena.waiting_bytes >= self.heap.common.geometry.chunk_len()
             || is_drained
         {
-            // Without the barrier the blocks wait on. An allocation that needs them reports it.
-            let _ = self.end_waiting();
+            // If the barrier fails the blocks keep waiting. An allocation that needs them reports
+            // it.
+            let _ = self.flush_waiting();
         }
     }
 
-    /// Gives back what was taken ahead, and takes no more until the arena has grown for a while.
+    /// Gives back the preallocated chunks, and takes no more until the arena has grown for a while.
     pub(super) fn stop_growing(&mut self) {
         self.arena.growth = 0;
-        self.give_ahead();
+        self.return_preallocated();
     }
 
-    /// Makes the waiting blocks fit for reuse.
-    pub(super) fn end_waiting(&mut self) -> Result<(), PlatformError> {
+    /// Issues the barrier, and turns the waiting blocks into holes.
+    pub(super) fn flush_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
             self.untag_waiting();
             self.heap.platform().sync_cores()?;
@@ -173,11 +181,11 @@ impl<P: HeapPlatform> Locked<'_, P> {
         Ok(())
     }
 
-    /// The tags of a freed block are seldom in the cache. Those of a batch can be fetched at once.
+    /// Clears the waiting blocks' tags. They are seldom cached, and in a batch the misses overlap.
     fn untag_waiting(&mut self) {
         for block in &self.arena.waiting[self.arena.untagged..] {
-            self.heap.ground.ledger.prefetch(block.start.wrapping_sub(GRANULE));
-            self.heap.ground.ledger.prefetch(block.end);
+            self.heap.common.table.prefetch(block.start.wrapping_sub(GRANULE));
+            self.heap.common.table.prefetch(block.end);
             self.tags.set(block.start, Tag::Blank);
         }
         self.arena.untagged = self.arena.waiting.len();
@@ -186,57 +194,59 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Takes chunks for `request`, and returns them joined with their neighbouring holes.
     #[cold]
     fn grow(&mut self, request: Request) -> Result<Extent, HeapError> {
-        let (ground, run) = (&self.heap.ground, self.take(request)?);
-        // SAFETY: this arena's lock is held, and the supply has committed the tags.
-        unsafe { ground.ledger.set_owner(run.clone(), Some(self.owner)) };
+        let (common, run) = (&self.heap.common, self.take(request)?);
+        // SAFETY: this arena's lock is held, and the pool has committed the tags.
+        unsafe { common.table.set_owner(run.clone(), Some(self.owner)) };
         self.arena.chunks += run.len();
         self.arena.growth += run.len();
-        Ok(self.joined(ground.geometry.extent_of(&run)))
+        Ok(self.coalesce(common.geometry.extent_of(&run)))
     }
 
     fn take(&mut self, Request { footprint, alignment, .. }: Request) -> Result<Run, HeapError> {
-        let (ground, section) = (&self.heap.ground, section_of(self.owner));
-        let (chunk_len, ahead) = (ground.geometry.chunk_len(), &mut self.arena.ahead);
-        let run = ahead.start..ahead.start + footprint.div_ceil(chunk_len);
-        if run.end <= ahead.end && alignment.unit <= chunk_len {
-            ahead.start = run.end;
+        let (common, section) = (&self.heap.common, section_of(self.owner));
+        let (chunk_len, preallocated) = (common.geometry.chunk_len(), &mut self.arena.preallocated);
+        let run = preallocated.start..preallocated.start + footprint.div_ceil(chunk_len);
+        if run.end <= preallocated.end && alignment.unit <= chunk_len {
+            preallocated.start = run.end;
             return Ok(run);
         }
-        self.give_ahead();
-        self.heap.supply.with(|supply| {
-            let run = supply.take(ground, section, footprint, alignment)?;
-            // Arenas that hover by less than the supply keeps would empty and flood it by turns.
-            if self.arena.growth >= ground.geometry.chunk_at(LARGE_PAGE) {
-                self.arena.ahead = supply.take_after(ground, section, &run);
+        self.return_preallocated();
+        self.heap.pool.with(|pool| {
+            let run = pool.take(common, section, footprint, alignment)?;
+            // Only after sustained growth. Arenas that grow and shrink a little would otherwise
+            // drain the pool's spare chunks and then overfill it, with system calls each time.
+            if self.arena.growth >= common.geometry.chunk_at(LARGE_PAGE) {
+                self.arena.preallocated = pool.take_after(common, section, &run);
             }
             Ok(run)
         })
     }
 
-    fn give_ahead(&mut self) {
-        let (ahead, section) = (mem::take(&mut self.arena.ahead), section_of(self.owner));
-        if !ahead.is_empty() {
-            self.heap.supply.with(|supply| supply.give(&self.heap.ground, section, ahead));
+    fn return_preallocated(&mut self) {
+        let (preallocated, section) =
+            (mem::take(&mut self.arena.preallocated), section_of(self.owner));
+        if !preallocated.is_empty() {
+            self.heap.pool.with(|pool| pool.give(&self.heap.common, section, preallocated));
         }
     }
 
     fn reuse(&mut self, extent: Extent) {
-        let (ground, section) = (&self.heap.ground, section_of(self.owner));
-        let hole = self.joined(extent);
-        let Some(run) = ground.geometry.inside(&hole) else { return self.insert_hole(hole) };
-        let empty = ground.geometry.extent_of(&run);
+        let (common, section) = (&self.heap.common, section_of(self.owner));
+        let hole = self.coalesce(extent);
+        let Some(run) = common.geometry.inside(&hole) else { return self.insert_hole(hole) };
+        let empty = common.geometry.extent_of(&run);
         self.insert_hole(hole.start..empty.start);
         self.insert_hole(empty.end..hole.end);
         self.arena.chunks -= run.len();
         // SAFETY: this arena's lock is held.
-        unsafe { ground.ledger.set_owner(run.clone(), None) };
+        unsafe { common.table.set_owner(run.clone(), None) };
         self.stop_growing();
-        self.heap.supply.with(|supply| supply.give(ground, section, run));
+        self.heap.pool.with(|pool| pool.give(common, section, run));
     }
 
-    /// `extent` with the holes on either side, which cease to be holes of their own.
+    /// Removes the holes on either side of `extent` from the free lists, and returns the union.
     #[inline]
-    fn joined(&mut self, mut extent: Extent) -> Extent {
+    fn coalesce(&mut self, mut extent: Extent) -> Extent {
         if let Tag::Hole(below) = self.tags.get(extent.start.wrapping_sub(GRANULE)) {
             extent.start = self.remove_hole(below).start;
         }
@@ -249,14 +259,14 @@ impl<P: HeapPlatform> Locked<'_, P> {
     #[inline]
     fn insert_hole(&mut self, extent: Extent) {
         if !extent.is_empty() {
-            let hole = self.arena.holes.insert(&extent);
+            let hole = self.arena.free_lists.insert(&extent);
             self.tag_ends(&extent, Tag::Hole(hole));
         }
     }
 
     #[inline]
     fn remove_hole(&mut self, hole: HoleId) -> Extent {
-        let extent = self.arena.holes.remove(hole);
+        let extent = self.arena.free_lists.remove(hole);
         self.tag_ends(&extent, Tag::Blank);
         extent
     }

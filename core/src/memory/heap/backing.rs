@@ -1,4 +1,4 @@
-//! The range's memory: everything that depends on the [`Strategy`].
+//! The memory behind the range: every platform call that depends on the [`Strategy`].
 //!
 //! | Method | A chunk is | A block is written | Publishing it |
 //! |---|---|---|---|
@@ -7,8 +7,11 @@
 //! | switched | committed | in place, with the switch on | changes nothing |
 //! | flipped | only reserved | in place, on pages committed for it | protects its pages |
 //!
-//! Some programs read the bytes before a function that they call, and those may be a neighbour's.
-//! So what is given up is discarded *to zeros*, and stays readable on the hosts of such programs.
+//! Programs built with `-fsanitize=function` read the bytes before a function that they call, which
+//! may belong to a freed neighbour. So freed pages are discarded *to zeros*, which leaves them
+//! readable on hosts that can run such programs.
+
+#![allow(clippy::disallowed_types, reason = "the one atomic is a statistic")]
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
@@ -76,17 +79,17 @@ impl<P: HeapPlatform> Backing<P> {
         }
     }
 
-    /// Whether `section` lies in the memory file, which a fork shares.
+    /// Whether `section` lies in shared memory, which a fork does not copy.
     pub(super) fn is_in_file(&self, section: Section) -> bool {
         self.method(section) == Method::Views
     }
 
-    /// Makes vacant chunks fit to hold blocks of `section`.
+    /// Commits vacant chunks, to hold blocks of `section`.
     ///
     /// # Safety
     ///
     /// `chunks` are vacant, and no other process has a view of `file`.
-    pub(super) unsafe fn provide(
+    pub(super) unsafe fn commit(
         &self,
         file: &mut Option<P::File>,
         section: Section,
@@ -109,7 +112,7 @@ impl<P: HeapPlatform> Backing<P> {
         };
         self.committed.fetch_add(chunks.len(), Relaxed);
         // SAFETY: nothing uses the chunks yet.
-        outcome.inspect_err(|_| unsafe { self.withdraw(None, section, chunks) })
+        outcome.inspect_err(|_| unsafe { self.decommit(None, section, chunks) })
     }
 
     /// Makes the bytes just below `chunks` readable, if the platform needs that of code.
@@ -117,19 +120,20 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// The chunk below is vacant, or there is none.
-    pub(super) unsafe fn provide_prefix(&self, chunks: &Extent) -> Result<(), PlatformError> {
+    pub(super) unsafe fn make_prefix_readable(&self, chunks: &Extent) -> Result<(), PlatformError> {
         let prefix = self.main.prefix_of(chunks.start);
         // SAFETY: nothing uses a vacant chunk, or what is reserved below the range.
         prefix.map_or(Ok(()), |prefix| unsafe { self.platform().discard_to_zeros(prefix) })
     }
 
-    /// Undoes [`provide`](Self::provide). If the platform refuses, there is no one to tell, and the
-    /// next `provide` replaces whatever is left.
+    /// Undoes [`commit`](Self::commit). If the platform refuses, there is no one to tell, and the
+    /// next `commit` replaces whatever is left.
     ///
     /// # Safety
     ///
-    /// `chunks` hold no block. With a `file`, they lie in it, and no other process has a view of it.
-    pub(super) unsafe fn withdraw(
+    /// `chunks` hold no block. With a `file`, they lie in it, and no other process has a view of
+    /// it.
+    pub(super) unsafe fn decommit(
         &self,
         file: Option<&mut P::File>,
         section: Section,
@@ -152,23 +156,23 @@ impl<P: HeapPlatform> Backing<P> {
     ///
     /// # Safety
     ///
-    /// `chunks` are frozen, and hold `section`.
+    /// `chunks` are copy-on-write, and hold `section`.
     pub(super) unsafe fn move_to(
         &self,
         file: &mut Option<P::File>,
         section: Section,
         chunks: Extent,
     ) -> Result<(), PlatformError> {
-        // SAFETY: nothing writes to frozen chunks (H4).
+        // SAFETY: nothing writes to chunks that are marked copy-on-write.
         unsafe { self.platform().move_views(self.opened(file)?, self.views(section, &chunks)) }
     }
 
-    /// Makes a new block, or one that was published, fit to [`store`](Self::store) to. It may lose
-    /// its contents.
+    /// Lets [`store`](Self::store) write to a new block, or to one that was published. The block
+    /// may lose its contents.
     ///
     /// # Safety
     ///
-    /// `block` is the caller's (H3), and is whole units.
+    /// `block` is the caller's, and is whole units.
     pub(super) unsafe fn unseal(
         &self,
         section: Section,
@@ -202,7 +206,7 @@ impl<P: HeapPlatform> Backing<P> {
     ///
     /// # Safety
     ///
-    /// `bytes` lie in an unsealed block of the caller's (H3), in chunks that are not frozen (H4).
+    /// `bytes` lie in an unsealed block of the caller's, in chunks that are not copy-on-write.
     pub(super) unsafe fn store(
         &self,
         section: Section,
@@ -219,11 +223,11 @@ impl<P: HeapPlatform> Backing<P> {
         self.platform().while_writable(span, || store(span.start().as_ptr()));
     }
 
-    /// Gives a block the access of its section, and makes code fit to run on every core.
+    /// Gives a block the access of its section, and makes code visible to every core.
     ///
     /// # Safety
     ///
-    /// `block` is the caller's (H3), unsealed, and whole units.
+    /// `block` is the caller's, unsealed, and whole units.
     pub(super) unsafe fn seal(
         &self,
         section: Section,
@@ -248,7 +252,7 @@ impl<P: HeapPlatform> Backing<P> {
     ///
     /// # Safety
     ///
-    /// `block` is the caller's (H3), is whole units, and is not used again.
+    /// `block` is the caller's, is whole units, and is not used again.
     pub(super) unsafe fn close(&self, section: Section, block: &Extent) {
         let span = self.span(block);
         if self.method(section) == Method::Flipped {

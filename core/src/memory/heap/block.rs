@@ -4,7 +4,7 @@ use core::fmt;
 use core::mem::ManuallyDrop;
 
 use super::arena::section_of;
-use super::slot::{Live, Slot};
+use super::lifecycle::{RawBlock, RawDraft};
 use super::{Heap, HeapError, Section};
 use crate::platform::{Addr, HeapPlatform, Span};
 
@@ -16,12 +16,12 @@ use crate::platform::{Addr, HeapPlatform, Span};
 #[must_use]
 pub struct Draft<'heap, P: HeapPlatform> {
     heap: &'heap Heap<P>,
-    slot: Slot,
+    raw: RawDraft,
 }
 
 impl<'heap, P: HeapPlatform> Draft<'heap, P> {
-    pub(super) fn new(heap: &'heap Heap<P>, slot: Slot) -> Self {
-        Self { heap, slot }
+    pub(super) fn new(heap: &'heap Heap<P>, raw: RawDraft) -> Self {
+        Self { heap, raw }
     }
 
     /// Where the block will be used, for relocating against.
@@ -31,7 +31,7 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
 
     /// The addresses of its bytes.
     pub fn span(&self) -> Span {
-        self.heap.ground.backing.span(&self.slot.extent())
+        self.heap.common.backing.span(&self.raw.extent())
     }
 
     /// Copies `bytes` to `offset`: all of them, or none.
@@ -41,7 +41,7 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     /// [`HeapError::PastTheEnd`], or the platform's refusal to copy the block after a fork.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<(), HeapError> {
         self.check_end(offset.saturating_add(bytes.len()))?;
-        Ok(self.heap.enter(|_| self.heap.write(&mut self.slot, offset, bytes))?)
+        Ok(self.heap.enter(|_| self.heap.write(&mut self.raw, offset, bytes))?)
     }
 
     /// Keeps the first `len` bytes, and gives the rest back to the heap.
@@ -51,7 +51,7 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     /// [`HeapError::PastTheEnd`], or the platform's refusal to copy the block after a fork.
     pub fn shrink(&mut self, len: usize) -> Result<(), HeapError> {
         self.check_end(len)?;
-        Ok(self.heap.enter(|_| self.heap.shrink(&mut self.slot, len))?)
+        Ok(self.heap.enter(|_| self.heap.shrink(&mut self.raw, len))?)
     }
 
     /// Makes the block fit to be used, by any thread that learns its address from this one.
@@ -62,7 +62,7 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     pub fn publish(self) -> Result<Block<'heap, P>, HeapError> {
         let this = ManuallyDrop::new(self);
         let heap = this.heap;
-        Ok(Block::new(heap, heap.enter(|_| heap.seal(this.slot.clone()))?))
+        Ok(Block::new(heap, heap.enter(|_| heap.seal(this.raw.clone()))?))
     }
 
     fn check_end(&self, end: usize) -> Result<(), HeapError> {
@@ -73,7 +73,7 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
 
 impl<P: HeapPlatform> Drop for Draft<'_, P> {
     fn drop(&mut self) {
-        self.heap.enter(|_| self.heap.abandon(self.slot.clone()));
+        self.heap.enter(|_| self.heap.abandon(self.raw.clone()));
     }
 }
 
@@ -87,12 +87,12 @@ impl<P: HeapPlatform> fmt::Debug for Draft<'_, P> {
 #[must_use]
 pub struct Block<'heap, P: HeapPlatform> {
     heap: &'heap Heap<P>,
-    live: Live,
+    raw: RawBlock,
 }
 
 impl<'heap, P: HeapPlatform> Block<'heap, P> {
-    pub(super) fn new(heap: &'heap Heap<P>, live: Live) -> Self {
-        Self { heap, live }
+    pub(super) fn new(heap: &'heap Heap<P>, raw: RawBlock) -> Self {
+        Self { heap, raw }
     }
 
     /// The address of the first byte.
@@ -102,7 +102,7 @@ impl<'heap, P: HeapPlatform> Block<'heap, P> {
 
     /// The addresses of its bytes.
     pub fn span(&self) -> Span {
-        self.heap.ground.backing.span(&self.live.extent())
+        self.heap.common.backing.span(&self.raw.extent())
     }
 
     /// The start of the block as a function pointer of type `F`.
@@ -126,7 +126,7 @@ impl<'heap, P: HeapPlatform> Block<'heap, P> {
     }
 
     pub(crate) fn is_code(&self) -> bool {
-        let owner = self.heap.ground.ledger.owner_at(self.live.extent().start);
+        let owner = self.heap.common.table.owner_at(self.raw.extent().start);
         owner.map(section_of) == Some(Section::Code)
     }
 }
@@ -134,7 +134,7 @@ impl<'heap, P: HeapPlatform> Block<'heap, P> {
 impl<P: HeapPlatform> Drop for Block<'_, P> {
     fn drop(&mut self) {
         // SAFETY: this was the block's one handle, and its code only runs while that lives.
-        self.heap.enter(|_| unsafe { self.heap.free(self.live) });
+        self.heap.enter(|_| unsafe { self.heap.free(self.raw) });
     }
 }
 

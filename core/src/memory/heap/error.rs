@@ -1,4 +1,4 @@
-//! Why a heap says no.
+//! The heap's errors.
 
 use crate::platform::{Addr, PlatformError};
 

@@ -102,8 +102,9 @@ impl Geometry {
         (!run.is_empty()).then_some(run)
     }
 
-    /// Where `section` starts to look for chunks. Sections that keep apart make few mappings.
-    pub(super) fn home_of(self, section: Section) -> usize {
+    /// Where `section` starts to look for chunks. Keeping the sections apart lets the kernel merge
+    /// the mappings of each.
+    pub(super) fn search_start(self, section: Section) -> usize {
         match section {
             Section::Code => 0,
             Section::ReadOnly => self.chunks / 8 * 6,
@@ -117,7 +118,7 @@ impl Geometry {
 pub(super) struct Alignment {
     /// A power of two.
     pub(super) unit: usize,
-    /// What to add to a position to get its address, in the same measure.
+    /// The address of position zero, in the unit that positions count in.
     pub(super) origin: usize,
 }
 

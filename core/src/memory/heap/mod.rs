@@ -3,39 +3,51 @@
 //!
 //! A [`Heap`] is one range of addresses. A [`Draft`] is a block of it that is being written, and
 //! publishing turns that into a [`Block`].
+//!
+//! The allocator uses *segregated-fit free lists with boundary tags*, much as TLSF does (Masmano et
+//! al., 2004), so allocating and freeing take constant time and free neighbours coalesce at once.
+//! Size-class slabs would waste more on functions, whose lengths vary widely and shrink once they
+//! are assembled. It departs from the textbook in three ways:
+//!
+//! - The tags and list nodes lie in side tables, because the range itself is not writable.
+//! - It is sharded. Each shard has an arena for each section, so threads seldom share a lock.
+//! - Freed code is reused only after a barrier has cleared it from every core's pipeline.
 
-// The range is made of chunks. The `supply` commits them, in the way that `backing` knows for the
-// strategy, and hands them to an `arena`, which cuts them into blocks. The `ledger` says what lies
-// where. `slot` takes one block through its life, and `fork` keeps two processes apart.
+// The range is divided into chunks. The `chunk_pool` commits them, by the calls that `backing`
+// makes for the strategy, and hands them to an `arena`, which cuts them into blocks and keeps the
+// rest in `free_lists`. The `chunk_table` holds each chunk's owner and the boundary tags.
+// `lifecycle` takes one block from allocation to freeing, and `copy_on_write` keeps forked
+// processes apart.
 //
-// H1. A chunk has at most one owner, an arena. Only the holder of its lock makes it the owner, or
-//     ends that. An arena's lock is taken before the supply's, and never with another arena's.
-// H2. The tags of a chunk are committed while it is provided, and its owner's lock guards them.
-// H3. A block is written only by the holder of its `Slot`: its draft, or the one call that frees
-//     it. That right is its handle's, or else goes to the first `claim`. The exception is a
-//     `patch`, which is one atomic store.
-// H4. Every operation runs inside `enter`, where the process cannot fork and every chunk in a file
-//     that another process may map is frozen. Nothing writes to a frozen chunk.
+// The unsafe code rests on four invariants:
+//
+// - A chunk has at most one owner, an arena, and gains or loses it only under that arena's lock. An
+//   arena's lock is taken before the pool's, and never together with another arena's.
+// - The tags of a committed chunk are committed too, and its owner's lock guards them.
+// - Only the holder of a block's `RawDraft` writes to it: its draft, or the one call that frees it.
+//   That call comes from the block's handle or, without one, from the first `claim`. The exception
+//   is a `patch`, which is one atomic store.
+// - Every operation runs inside `enter`. There the process cannot fork, and every chunk that
+//   another process may map is marked copy-on-write. Nothing writes to a marked chunk.
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
 mod arena;
 mod backing;
 mod block;
+mod chunk_pool;
 mod chunk_set;
+mod chunk_table;
+mod copy_on_write;
 mod error;
-mod fork;
-mod frozen;
+mod free_lists;
 mod geometry;
-mod holes;
-mod ledger;
+mod lifecycle;
 mod options;
 mod patch;
 mod reach;
 mod setup;
-mod slot;
 mod space;
-mod supply;
 #[cfg(test)]
 mod tests;
 
@@ -52,30 +64,30 @@ use crossbeam_utils::CachePadded;
 
 use self::arena::Arena;
 use self::backing::Backing;
-use self::frozen::Frozen;
+use self::chunk_pool::ChunkPool;
+use self::chunk_table::{ArenaId, ChunkTable};
+use self::copy_on_write::CowFlags;
 use self::geometry::Geometry;
-use self::ledger::{Ledger, Owner};
 use self::setup::Setup;
-use self::supply::Supply;
 use crate::collections::List;
 use crate::platform::{Addr, HeapPlatform, Lock, PlatformError, Span};
 
 /// A heap for code and its data, which any number of threads can share. Dropping it frees every
 /// block.
 pub struct Heap<P: HeapPlatform> {
-    ground: Ground<P>,
-    supply: CachePadded<P::Lock<Supply<P>>>,
-    /// One for each lane and section.
+    common: Common<P>,
+    pool: CachePadded<P::Lock<ChunkPool<P>>>,
+    /// One for each shard and section.
     arenas: List<CachePadded<P::Lock<Arena<P>>>, P>,
     reason: Reason,
 }
 
 /// What the parts of a heap share without a lock.
-struct Ground<P: HeapPlatform> {
+struct Common<P: HeapPlatform> {
     geometry: Geometry,
     backing: Backing<P>,
-    ledger: Ledger<P>,
-    frozen: Frozen<P>,
+    table: ChunkTable<P>,
+    cow: CowFlags<P>,
 }
 
 /// How much a heap holds.
@@ -129,10 +141,10 @@ impl<P: HeapPlatform> Heap<P> {
     ///
     /// As for [`draft`](Self::draft) and [`Draft::publish`].
     pub fn publish(&self, code: &[u8]) -> Result<Block<'_, P>, HeapError> {
-        self.enter(|lane| {
-            let mut slot = self.allocate(lane, Section::Code, code.len(), 1)?;
-            self.write(&mut slot, 0, code).inspect_err(|_| self.abandon(slot.clone()))?;
-            Ok(Block::new(self, self.seal(slot)?))
+        self.enter(|shard| {
+            let mut raw = self.allocate(shard, Section::Code, code.len(), 1)?;
+            self.write(&mut raw, 0, code).inspect_err(|_| self.abandon(raw.clone()))?;
+            Ok(Block::new(self, self.seal(raw)?))
         })
     }
 
@@ -157,7 +169,7 @@ impl<P: HeapPlatform> Heap<P> {
         len: usize,
         align: usize,
     ) -> Result<Draft<'_, P>, HeapError> {
-        Ok(Draft::new(self, self.enter(|lane| self.allocate(lane, section, len, align))?))
+        Ok(Draft::new(self, self.enter(|shard| self.allocate(shard, section, len, align))?))
     }
 
     /// Frees the published block that starts at `addr`.
@@ -187,20 +199,20 @@ impl<P: HeapPlatform> Heap<P> {
     /// back.
     pub fn trim(&self) -> Result<(), HeapError> {
         self.enter(|_| {
-            let barrier = self.let_go();
-            self.supply.with(|supply| supply.trim(&self.ground));
+            let barrier = self.flush_arenas();
+            self.pool.with(|pool| pool.trim(&self.common));
             Ok(barrier?)
         })
     }
 
     /// The addresses that every block lies in.
     pub fn range(&self) -> Span {
-        self.ground.backing.range()
+        self.common.backing.range()
     }
 
     /// How the heap writes code.
     pub fn strategy(&self) -> Strategy {
-        self.ground.backing.strategy()
+        self.common.backing.strategy()
     }
 
     /// Why it does so.
@@ -210,7 +222,7 @@ impl<P: HeapPlatform> Heap<P> {
 
     /// How much the heap holds. The figures are exact while no other thread changes it.
     pub fn stats(&self) -> HeapStats {
-        let (reserved, committed) = (self.range().len(), self.ground.backing.committed());
+        let (reserved, committed) = (self.range().len(), self.common.backing.committed());
         let mut stats = HeapStats { reserved, committed, ..HeapStats::default() };
         self.enter(|_| {
             for arena in self.arenas.iter() {
@@ -224,24 +236,25 @@ impl<P: HeapPlatform> Heap<P> {
     }
 
     pub(crate) fn platform(&self) -> &P {
-        self.ground.backing.platform()
+        self.common.backing.platform()
     }
 
-    /// Runs `operation` with the caller's lane, under H4.
+    /// Runs `operation` with the caller's shard, after catching up with any fork since the last
+    /// call.
     fn enter<R>(&self, operation: impl FnOnce(usize) -> R) -> R {
         self.platform().enter(|caller| {
-            if !self.ground.frozen.knows_of(caller.forks) {
-                self.supply.with(|supply| supply.freeze(&self.ground, caller.forks));
+            if !self.common.cow.is_current(caller.forks) {
+                self.pool.with(|pool| pool.mark_after_fork(&self.common, caller.forks));
             }
-            operation(caller.lane)
+            operation(caller.shard)
         })
     }
 
-    /// Makes what the arenas hold back fit for reuse.
-    fn let_go(&self) -> Result<(), PlatformError> {
-        let mut owners = 0..self.arenas.len() as Owner;
+    /// Makes the arenas give up their preallocated chunks, and reuse their waiting blocks.
+    fn flush_arenas(&self) -> Result<(), PlatformError> {
+        let mut owners = 0..self.arenas.len() as ArenaId;
         owners.clone().for_each(|owner| self.with_arena(owner, |arena| arena.stop_growing()));
-        owners.try_for_each(|owner| self.with_arena(owner, |arena| arena.end_waiting()))
+        owners.try_for_each(|owner| self.with_arena(owner, |arena| arena.flush_waiting()))
     }
 }
 

@@ -61,9 +61,9 @@ impl Default for HeapOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Two views of one memory file. Only a thread inside the heap can use the writable one.
+    /// Two views of the same memory. Only a thread inside the heap can use the writable one.
     GuardedViews,
-    /// Two views of one memory file. Any thread that finds the writable one can use it.
+    /// Two views of the same memory. Any thread that finds the writable one can use it.
     TwoViews,
     /// One view, which a thread can either write or run, by a switch of its own.
     SwitchedPages,

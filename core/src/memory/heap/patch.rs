@@ -1,5 +1,7 @@
 //! Changing an instruction of published code.
 
+#![allow(clippy::disallowed_types, reason = "the atomic is a word of machine code")]
+
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -29,14 +31,14 @@ impl<P: HeapPlatform> Heap<P> {
             Some(usize::from_ne_bytes(word))
         };
         self.enter(|_| {
-            self.thaw(&(start..start + WORD))?;
-            // SAFETY: the word is in a live block, which is not frozen now (H4). Every store to
-            // it is this one, which keeps what a neighbouring site has just been given.
+            self.unshare(&(start..start + WORD))?;
+            // SAFETY: the word is in a live block, which no other process shares now. Only this
+            // compare-and-swap stores to it, so a concurrent patch of the same word is not lost.
             unsafe {
-                self.ground.backing.store(Section::Code, &(start..start + WORD), |word| {
+                self.common.backing.store(Section::Code, &(start..start + WORD), |word| {
                     let _ = AtomicUsize::from_ptr(word.cast()).try_update(Release, Relaxed, merge);
                 });
-                self.ground.backing.sync_code(site)
+                self.common.backing.sync_code(site)
             }
         })
     }

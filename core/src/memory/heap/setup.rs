@@ -4,11 +4,11 @@ use crossbeam_utils::CachePadded;
 
 use super::arena::Arena;
 use super::backing::Backing;
-use super::frozen::Frozen;
+use super::chunk_pool::ChunkPool;
+use super::chunk_table::ChunkTable;
+use super::copy_on_write::CowFlags;
 use super::geometry::Geometry;
-use super::ledger::Ledger;
-use super::supply::Supply;
-use super::{Ground, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
+use super::{Common, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
 use crate::collections::List;
 use crate::memory::reservation::as_large_as_fits;
 use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES};
@@ -31,7 +31,7 @@ impl<P: HeapPlatform> Setup<'_, P> {
         let mut reason = Reason::Best;
         for strategy in better {
             match self.largest_heap(strategy, reason) {
-                // That most hosts lack these explains nothing.
+                // Most hosts lack this strategy, so the earlier refusal is the more useful reason.
                 Err(HeapError::Refused(NO_SWITCHED_PAGES)) => {}
                 Err(HeapError::Refused(error) | HeapError::OutOfMemory(error)) => {
                     reason = Reason::Fallback(error);
@@ -73,16 +73,16 @@ impl<P: HeapPlatform> Setup<'_, P> {
     ) -> Result<Heap<P>, HeapError> {
         const { assert!(P::LANES >= 1 && P::LANES <= 64) };
         let platform = self.platform;
-        let ground = Ground {
+        let common = Common {
             geometry,
             backing: Backing::reserve(platform, geometry, &self.options, strategy)?,
-            ledger: Ledger::new(platform, geometry)?,
-            frozen: Frozen::none(platform, geometry.chunks, self.forks)?,
+            table: ChunkTable::new(platform, geometry)?,
+            cow: CowFlags::none(platform, geometry.chunks, self.forks)?,
         };
-        let mut supply = Supply::new(&ground, self.options.budget)?;
-        supply.probe(&ground)?;
+        let mut pool = ChunkPool::new(&common, self.options.budget)?;
+        pool.probe(&common)?;
         let arena = |_| CachePadded::new(Lock::new(Arena::new(platform)));
         let arenas = List::from_fn(platform, P::LANES * Section::ALL.len(), arena)?;
-        Ok(Heap { ground, supply: CachePadded::new(Lock::new(supply)), arenas, reason })
+        Ok(Heap { common, pool: CachePadded::new(Lock::new(pool)), arenas, reason })
     }
 }

@@ -5,7 +5,7 @@ use super::{HeapError, HeapOptions};
 use crate::memory::reservation::{Reservation, code_prefix_len, part};
 use crate::platform::{HeapPlatform, PlatformError, Span};
 
-/// A range, inside a reservation that has room to align it and for the prefix of its first byte.
+/// A range, inside a reservation that also has room to align it and for a readable page below it.
 pub(super) struct Space<P: HeapPlatform> {
     pub(super) span: Span,
     reservation: Reservation<P>,
@@ -45,7 +45,7 @@ impl<P: HeapPlatform> Space<P> {
         self.reservation.platform()
     }
 
-    /// The [prefix](code_prefix_len) of the byte at `offset`, if the platform has such things.
+    /// The page below `offset`, if the platform needs the bytes before a function to be readable.
     pub(super) fn prefix_of(&self, offset: usize) -> Option<Span> {
         let (reserved, len) = (self.reservation.span(), code_prefix_len(self.platform()));
         let end = (self.span.start().get() - reserved.start().get()) as usize + offset;

@@ -1,7 +1,7 @@
 //! Giving a segment its contents and access.
 
 use super::Segment;
-use super::ledger::FreePages;
+use super::table::FreePages;
 use crate::memory::reservation::code_prefix_len;
 use crate::platform::{Access, Addr, Pages, PlatformError, Span};
 

@@ -1,14 +1,14 @@
 //! Slabs of address space, in which a linker places regions of segments.
 
-#![allow(unsafe_code, reason = "writes and protects pages; the ledger's rules say who may")]
+#![allow(unsafe_code, reason = "writes and protects pages; the table's rules say who may")]
 
 mod error;
-mod ledger;
 mod load;
 mod operations;
 mod range;
 mod region;
 mod request;
+mod table;
 #[cfg(test)]
 mod tests;
 

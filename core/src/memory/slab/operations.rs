@@ -1,10 +1,11 @@
 //! The work of a [`SlabMap`](super::SlabMap), whose methods of the same names say what each does.
 //!
-//! Here each operation is lent its runner, so that an executor can run actions as part of a call.
+//! Here each operation takes its runner as an argument, so that an executor can run actions as part
+//! of a call.
 
-use super::ledger::{DUMP_STEP, FreePages, Ledger, Removed, Slab};
 use super::load::with_prefix;
 use super::region::{Plan, Region};
+use super::table::{DUMP_STEP, FreePages, Removed, Slab, SlabTable};
 use super::{Action, ActionPair, ActionRunner, Failures, Segment, SlabError, load};
 use crate::collections::Errors;
 use crate::memory::reservation::code_prefix_len;
@@ -14,17 +15,17 @@ use crate::platform::{Addr, Lock, Pages, Platform, PlatformError, Span, map_page
 pub(crate) struct Slabs<P: Platform, M: Pages> {
     pub(crate) platform: P,
     pub(crate) pages: M,
-    ledger: P::Lock<Ledger<P>>,
+    table: P::Lock<SlabTable<P>>,
 }
 
 impl<P: Platform, M: Pages> Slabs<P, M> {
     pub(crate) fn new(platform: &P, pages: M, range_len: usize) -> Self {
-        Self { platform: platform.clone(), pages, ledger: Lock::new(Ledger::new(range_len)) }
+        Self { platform: platform.clone(), pages, table: Lock::new(SlabTable::new(range_len)) }
     }
 
     /// No `fork` happens meanwhile, so a child never finds the lock held.
-    fn with_ledger<R>(&self, change: impl FnOnce(&mut Ledger<P>) -> R) -> R {
-        self.pages.hold_off_forks(|| self.ledger.with(change))
+    fn with_table<R>(&self, change: impl FnOnce(&mut SlabTable<P>) -> R) -> R {
+        self.pages.hold_off_forks(|| self.table.with(change))
     }
 
     pub(crate) fn reserve<E>(&self, len: usize) -> Result<Span, SlabError<E>> {
@@ -36,12 +37,12 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         let mut node = Slab::node(&self.platform)?;
         let prefix = code_prefix_len(&self.pages);
         let reserved =
-            match self.with_ledger(|ledger| ledger.lease(&self.platform, &self.pages, len))? {
+            match self.with_table(|table| table.lease(&self.platform, &self.pages, len))? {
                 None => map_pages(&self.pages, len.saturating_add(prefix))?,
                 Some(lease) => {
                     // SAFETY: the lease makes these pages of the range ours.
                     if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
-                        self.with_ledger(|ledger| ledger.end_lease(lease));
+                        self.with_table(|table| table.end_lease(lease));
                         return Err(error.into());
                     }
                     node.value_mut().lease.insert(lease).span()
@@ -53,7 +54,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             unsafe { self.pages.set_dumped(span.split_at(DUMP_STEP).1, false) };
         }
         node.value_mut().span = span;
-        self.with_ledger(|ledger| ledger.add_slab(node));
+        self.with_table(|table| table.add_slab(node));
         Ok(span)
     }
 
@@ -67,33 +68,33 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         let plan = Plan::new(&self.platform, self.pages.page_size(), segments, actions);
         let Some(mut plan) = errors.note(plan) else { return Err(errors) };
         let claim =
-            self.with_ledger(|ledger| ledger.begin_initialize(&self.pages, &mut plan, segments));
+            self.with_table(|table| table.begin_initialize(&self.pages, &mut plan, segments));
         let Some(free_pages) = errors.note(claim) else { return Err(errors) };
 
         let (base, mut undoable) = (plan.region.value().slab, 0);
         let mut carry_out = || -> Result<(), SlabError<R::Error>> {
-            // SAFETY: the plan checked the segments, and by L1 their pages are ours.
+            // SAFETY: the plan checked the segments, and we have claimed their pages.
             unsafe { load::load(&self.pages, base, segments, free_pages)? };
             for pair in actions {
                 pair.finalize.map_or(Ok(()), |action| run(runner, action))?;
                 undoable += usize::from(pair.dealloc.is_some());
             }
-            // SAFETY: by L1 these pages are ours, and their lifetime has ended.
+            // SAFETY: we have claimed these pages, and their lifetime has ended.
             Ok(plan.finalize_only.iter().try_for_each(|&span| unsafe {
                 self.pages.commit(with_prefix(&self.pages, base, span))
             })?)
         };
         if errors.note(carry_out()).is_some() {
             let key = plan.key;
-            self.with_ledger(|ledger| ledger.end_initialize(plan));
+            self.with_table(|table| table.end_initialize(plan));
             return Ok(key);
         }
 
         plan.region.value_mut().deallocs.truncate(undoable);
         self.run_deallocs(runner, plan.region.value(), &mut errors);
-        // SAFETY: by L1 these pages are ours, and the region never came to be.
+        // SAFETY: we have claimed these pages, and the region was never listed.
         let left = unsafe { self.reset(base, plan.all_extents(), &mut errors) };
-        self.with_ledger(|ledger| ledger.end_failed_initialize(&plan, left));
+        self.with_table(|table| table.end_failed_initialize(&plan, left));
         Err(errors)
     }
 
@@ -104,13 +105,13 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
     ) -> Result<(), Failures<R, P>> {
         let mut errors = Errors::new(&self.platform);
         for &key in keys.iter().rev() {
-            let region = self.with_ledger(|ledger| ledger.begin_deinitialize(key));
+            let region = self.with_table(|table| table.begin_deinitialize(key));
             let Some(region) = errors.note(region) else { continue };
             self.run_deallocs(runner, region.value(), &mut errors);
             let Region { slab, extents, .. } = region.value();
-            // SAFETY: by L1 these pages are ours, and the region has ended.
+            // SAFETY: we have claimed these pages, and the region has ended.
             let left = unsafe { self.reset(*slab, extents.iter().copied(), &mut errors) };
-            self.with_ledger(|ledger| ledger.end_deinitialize(region.value(), left));
+            self.with_table(|table| table.end_deinitialize(region.value(), left));
         }
         errors.into_result()
     }
@@ -123,9 +124,9 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         let mut errors = Errors::new(&self.platform);
         for &base in bases.iter().rev().filter(|base| !base.is_null()) {
             let mut removed = Removed::new();
-            errors.note(self.with_ledger(|ledger| {
-                ledger.check_attached()?;
-                ledger.remove_slab::<R::Error>(base, &mut removed)
+            errors.note(self.with_table(|table| {
+                table.check_attached()?;
+                table.remove_slab::<R::Error>(base, &mut removed)
             }));
             self.dispose(runner, removed, &mut errors);
         }
@@ -133,25 +134,25 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
     }
 
     pub(crate) fn slab_at(&self, addr: Addr) -> Option<Span> {
-        self.with_ledger(|ledger| ledger.slab_at(addr))
+        self.with_table(|table| table.slab_at(addr))
     }
 
     pub(crate) fn detach(&self) {
-        self.with_ledger(Ledger::detach);
+        self.with_table(SlabTable::detach);
     }
 
     pub(crate) fn shutdown<R: ActionRunner>(&self, runner: &R) -> Result<(), Failures<R, P>> {
         let (mut errors, mut removed) = (Errors::new(&self.platform), Removed::new());
-        self.with_ledger(|ledger| {
-            ledger.detach();
+        self.with_table(|table| {
+            table.detach();
             let mut base = Addr::NULL;
-            while let Some(next) = ledger.slab_after(base) {
-                errors.note(ledger.remove_slab::<R::Error>(next, &mut removed));
+            while let Some(next) = table.slab_after(base) {
+                errors.note(table.remove_slab::<R::Error>(next, &mut removed));
                 base = next;
             }
         });
         self.dispose(runner, removed, &mut errors);
-        if let Some(range) = self.with_ledger(Ledger::take_unused_range) {
+        if let Some(range) = self.with_table(SlabTable::take_unused_range) {
             // SAFETY: the range is a whole reservation, and no part of it is leased.
             errors.note(unsafe { self.pages.release(range) });
         }
@@ -182,7 +183,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         for span in extents.map(|extent| with_prefix(&self.pages, base, extent)) {
             // SAFETY: the caller's promise.
             if errors.note(unsafe { self.pages.commit(span) }).is_none() {
-                left = FreePages::Doubtful;
+                left = FreePages::MayNeedReset;
             }
         }
         left
@@ -201,11 +202,11 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             if self.pages.reserving_is_free()
                 && let Some(lease) = slab.value_mut().lease.take()
             {
-                // SAFETY: by L3 the slab is ours. If this fails, its next user commits it afresh.
+                // SAFETY: we removed the slab. If this fails, its next user commits it afresh.
                 errors.note(unsafe { self.pages.discard(lease.span()) });
-                self.with_ledger(|ledger| ledger.end_lease(lease));
+                self.with_table(|table| table.end_lease(lease));
             } else {
-                // SAFETY: by L3 the slab is ours, and without a lease it is a whole reservation.
+                // SAFETY: we removed the slab, and without a lease it is a whole reservation.
                 errors.note(unsafe { self.pages.release(slab.value().reservation(&self.pages)) });
             }
         }
@@ -214,9 +215,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
 
 impl<P: Platform, M: Pages> Drop for Slabs<P, M> {
     fn drop(&mut self) {
-        while let Some(reservation) =
-            self.with_ledger(|ledger| ledger.take_reservation(&self.pages))
-        {
+        while let Some(reservation) = self.with_table(|table| table.take_reservation(&self.pages)) {
             // SAFETY: it is a whole one, and its users end with the map. There is no one to tell.
             let _ = unsafe { self.pages.release(reservation) };
         }

@@ -1,4 +1,5 @@
-//! A request, checked and with all the records that keeping it will need.
+//! Regions, and the plan for one: an `initialize` request that has been validated, with all its
+//! bookkeeping allocated, so that recording its outcome cannot fail.
 
 use super::{Action, ActionPair, Lifetime, Segment, SlabError};
 use crate::collections::{Bytes, List, Node, Tree};
@@ -44,7 +45,7 @@ pub(super) struct Region<P: Platform> {
     pub(super) deallocs: List<Dealloc<P>, P>,
 }
 
-/// A region in a tree: by key in the ledger, by serial on its way out.
+/// A region in a tree: by key in the table, by serial once it is removed.
 pub(super) type RegionNode<P> = Node<u64, Region<P>, P>;
 
 /// A dealloc action with its own copy of the arguments.

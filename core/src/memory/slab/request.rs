@@ -43,7 +43,6 @@ impl<'a> Segment<'a> {
     }
 
     /// Whether it was made by [`in_place`](Self::in_place).
-    #[doc(hidden)] // For the controller.
     pub fn is_in_place(&self) -> bool {
         self.content.is_none()
     }

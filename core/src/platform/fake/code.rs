@@ -1,4 +1,4 @@
-//! The fake's second view, write switch, lanes and forks.
+//! The fake's second view, write switch, shards and forks.
 //!
 //! Heap memory cannot be mapped twice, so a store under the switch is copied to the main view.
 
@@ -81,9 +81,9 @@ impl Fake {
         self.state().code.features = features;
     }
 
-    /// Puts every caller from now on in `lane`.
-    pub fn use_lane(&self, lane: usize) {
-        self.state().code.caller.lane = lane % Self::LANES;
+    /// Puts every caller from now on in `shard`.
+    pub fn use_shard(&self, shard: usize) {
+        self.state().code.caller.shard = shard % Self::LANES;
     }
 
     /// Pretends that the process forked: changing any existing memory file now panics.

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::read_ahead::{CHUNK, Until};
 use crate::device::server::threads::spawn_named;
-use crate::os::{Os, generation};
+use crate::os::{generation, tsan};
 
 /// The most bytes in the answer to one request.
 const MAX_ANSWER: usize = 1 << 20;
@@ -128,7 +128,7 @@ impl InputThread {
         if let Some((open, inbox, outbox)) = self.unstarted.take() {
             // ThreadSanitizer in a C program cannot see that the channels order this thread.
             let run = move || serve(&mut *open(), &inbox, &outbox);
-            spawn_named("jitport-stdin", || Os::unchecked_for_races(run))?;
+            spawn_named("jitport-stdin", || tsan::unchecked_for_races(run))?;
             self.started_in = Some(generation());
         }
         if self.started_in == Some(generation()) {

@@ -15,7 +15,7 @@ use jitport_core::platform::PlatformError;
 use rustix::io::Errno;
 
 pub(super) use crate::clock::now;
-pub(super) use crate::os::{Os, lock};
+pub(super) use crate::os::{lock, tsan};
 use crate::signals::{Mask, with_signals_blocked};
 pub(super) use crate::spin::Spinner;
 

@@ -15,7 +15,7 @@ use std::time::Duration;
 use jitport_core::platform::{Doorbell, Image, Platform, Signal};
 use jitport_core::ports::mailbox::{DeviceError, ImageId, Mailbox, Server};
 
-use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Os, Spinner, lock, mpsc};
+use super::threads::{self, AtomicBool, Condvar, JoinHandle, Mutex, Spinner, lock, mpsc, tsan};
 
 /// The CPU's pause instruction takes longer than a poll of a few ports. Pausing after every poll
 /// would delay most requests.
@@ -125,15 +125,15 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
             then
         }));
         self.inbox.wake(&mut queue);
-        Os::happens_before(&HAND_OFF);
+        tsan::happens_before(&HAND_OFF);
         outcome
     }
 }
 
 fn reply<T>(to: mpsc::Sender<T>, value: T) {
-    Os::happens_before(&HAND_OFF);
+    tsan::happens_before(&HAND_OFF);
     // Whichever end is dropped last frees the channel.
-    Os::unchecked_for_races(move || {
+    tsan::unchecked_for_races(move || {
         let _ = to.send(value);
         drop(to);
     });
@@ -141,7 +141,7 @@ fn reply<T>(to: mpsc::Sender<T>, value: T) {
 
 fn receive<T>(from: &mpsc::Receiver<T>) -> T {
     let value = from.recv().expect("the thread replies to every job");
-    Os::happens_after(&HAND_OFF);
+    tsan::happens_after(&HAND_OFF);
     value
 }
 
@@ -181,7 +181,7 @@ impl<P: Platform, I: Image + Clone> InboxDoorbell<P, I> {
     fn next_job(&self) -> Option<Job<P, I>> {
         let mut queue = lock(&self.inbox.queue);
         self.inbox.has_jobs.store(false, Relaxed);
-        queue.jobs.pop_front().inspect(|_| Os::happens_after(&HAND_OFF))
+        queue.jobs.pop_front().inspect(|_| tsan::happens_after(&HAND_OFF))
     }
 
     /// Sleeps on the signal of `image`, unless there is a job. Returns whether a job rang it.

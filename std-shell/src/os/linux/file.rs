@@ -1,4 +1,4 @@
-//! Files that stand in for memory.
+//! Anonymous files from `memfd_create`.
 
 use std::fs::File;
 use std::io::Write;

@@ -12,7 +12,7 @@ use super::{Os, refused};
 
 const DISABLE_ACCESS: u32 = 1;
 
-/// First used inside a lane, so no fork can find it half made. It is never freed.
+/// First used while forks are held off, so no child finds it half initialized. It is never freed.
 static KEY: LazyLock<Result<Key, PlatformError>> = LazyLock::new(Key::allocate);
 
 #[derive(Clone, Copy)]

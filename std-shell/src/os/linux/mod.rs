@@ -1,11 +1,11 @@
 //! Linux: second views of shared memory, behind a protection key where there is one.
 
+mod access_check;
 mod descriptor;
 mod error;
 mod file;
 mod key;
 mod pages;
-mod probe;
 mod shared;
 mod translator;
 mod views;

@@ -9,7 +9,7 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{Os, file, probe, refused};
+use super::{Os, access_check, file, refused};
 use crate::os::unix::mapping::{self, LAZY};
 use crate::os::unix::protection;
 
@@ -21,7 +21,7 @@ pub(super) const HUGE_PAGE: usize = 2 << 20;
 ///
 /// `span` is owned, in the sense of [`Pages`].
 unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
-    probe::note(span, access);
+    access_check::note(span, access);
     // SAFETY: the caller's promise.
     unsafe { mapping::replace(span, access) }.inspect_err(|_| {
         // Older kernels unmap before they check a strict commit limit, and so leave a hole.
@@ -43,7 +43,7 @@ unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
 /// # Safety
 ///
 /// `span` is owned, in the sense of [`Pages`].
-unsafe fn vacate(span: Span, access: Access) -> Result<(), PlatformError> {
+unsafe fn decommit(span: Span, access: Access) -> Result<(), PlatformError> {
     // SAFETY: the caller's promise.
     unsafe {
         replace(span, access).inspect_err(|_| {
@@ -57,7 +57,7 @@ unsafe fn vacate(span: Span, access: Access) -> Result<(), PlatformError> {
 
 /// Keeps a new reservation out of core dumps, to which gdb would write every byte of it. Small ones
 /// are committed at once, so the call would be wasted on them.
-fn undumped(reservation: Span) -> Span {
+fn exclude_from_dumps(reservation: Span) -> Span {
     if reservation.len() > 64 << 10 {
         // SAFETY: the reservation is new.
         unsafe { Os.set_dumped(reservation, false) };
@@ -90,11 +90,11 @@ unsafe impl Pages for Os {
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        mapping::reserve(Addr::NULL, len).map(undumped)
+        mapping::reserve(Addr::NULL, len).map(exclude_from_dumps)
     }
 
     fn reserve_within(&self, len: usize, window: Span) -> Result<Option<Span>, PlatformError> {
-        Ok(mapping::reserve_within(len, window)?.map(undumped))
+        Ok(mapping::reserve_within(len, window)?.map(exclude_from_dumps))
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
@@ -111,7 +111,7 @@ unsafe impl Pages for Os {
     }
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
-        probe::note(span, access);
+        access_check::note(span, access);
         let is_code = access & (Access::WRITE | Access::EXECUTE) == Access::EXECUTE;
         // SAFETY: the caller's promise, which for code includes that the span is readable.
         unsafe {
@@ -124,7 +124,7 @@ unsafe impl Pages for Os {
 
     unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { vacate(span, Access::empty()) }
+        unsafe { decommit(span, Access::empty()) }
     }
 
     fn code_needs_readable_prefix(&self) -> bool {
@@ -133,11 +133,11 @@ unsafe impl Pages for Os {
 
     unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { vacate(span, Access::READ) }
+        unsafe { decommit(span, Access::READ) }
     }
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
-        probe::note(span, Access::empty());
+        access_check::note(span, Access::empty());
         // SAFETY: the caller's promise.
         unsafe { mapping::unmap(span) }
     }
@@ -154,7 +154,7 @@ unsafe impl Pages for Os {
         let moved = unsafe {
             // Only one mapping can be remapped, and `will_fill` may have split it in two.
             let _ = mm::madvise(start, old_len, Advice::LinuxHugepage);
-            mapping::in_order(|| mm::mremap(start, old_len, len, MremapFlags::MAYMOVE))
+            mapping::ordered_for_tsan(|| mm::mremap(start, old_len, len, MremapFlags::MAYMOVE))
         };
         Span::new(Addr::from_ptr(moved.ok()?), len)
     }
@@ -208,6 +208,6 @@ unsafe impl Pages for Os {
 
     fn permits(&self, span: Span, access: Access) -> bool {
         span.is_empty()
-            || span.round_out(self.page_size()).is_some_and(|all| probe::may(all, access))
+            || span.round_out(self.page_size()).is_some_and(|all| access_check::may(all, access))
     }
 }

@@ -1,4 +1,4 @@
-//! Memory that is mapped twice, and that no descriptor keeps.
+//! Memory that is mapped twice, without keeping a file descriptor open.
 //!
 //! A program may close any descriptor and reuse its number, so the heap holds none. It maps shared
 //! anonymous memory and has `mremap` duplicate the mapping. Valgrind and qemu-user refuse that, and
@@ -17,24 +17,24 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags};
 use super::{check_file_size, file, refused};
 use crate::os::unix::protection;
 
-/// Zeros that are to be shown at two addresses. They are freed with their last view.
+/// Zeroed memory that is to be mapped at two addresses. The kernel frees it with its last view.
 pub(super) enum SharedMemory {
     /// The views that have yet to be put in place.
-    Anonymous([Option<Unplaced>; 2]),
+    Anonymous([Option<TemporaryView>; 2]),
     File(File),
 }
 
 impl SharedMemory {
     /// Each view starts with `access`, since `PR_SET_MDWE` lets none become executable later.
     ///
-    /// Up to `spare` more bytes follow those that the views show, for
-    /// [`following`](Self::following). They take no memory. Also returns how many do.
+    /// The object is made up to `spare` bytes longer, for [`following`](Self::following) to map
+    /// later. Those bytes take no memory yet. Their number is the second result.
     pub(super) fn new(
         len: usize,
         spare: usize,
         access: Access,
     ) -> Result<(Self, usize), PlatformError> {
-        let anonymous = |spare| Ok((Unplaced::new(len, spare, access)?.doubled()?, spare));
+        let anonymous = |spare| Ok((TemporaryView::new(len, spare, access)?.doubled()?, spare));
         let outcome =
             anonymous(spare).or_else(|e: Errno| if spare > 0 { anonymous(0) } else { Err(e) });
         if let Ok(memory) = outcome {
@@ -46,8 +46,8 @@ impl SharedMemory {
         Ok((Self::File(file), 0))
     }
 
-    /// The `len` bytes that follow those which `view` ends with, with the same access. The kernel
-    /// joins their views with those before.
+    /// The next `len` bytes of the object that `view` maps, with the same access. Mapped just after
+    /// the earlier views, they merge with those and cost no further mapping.
     ///
     /// # Safety
     ///
@@ -56,7 +56,7 @@ impl SharedMemory {
         let page_size = rustix::param::page_size();
         let last_page = view.split_at(view.len() - page_size).1.start().as_ptr();
         // SAFETY: the caller's promise.
-        let longer = unsafe { Unplaced::duplicate(last_page, page_size + len) }.ok()?;
+        let longer = unsafe { TemporaryView::duplicate(last_page, page_size + len) }.ok()?;
         longer.split_at(page_size).1.doubled().ok()
     }
 
@@ -66,7 +66,7 @@ impl SharedMemory {
     ///
     /// `span` is the caller's, and whatever uses it can bear the change. Its length and `access`
     /// are those given to [`new`](Self::new).
-    pub(super) unsafe fn show_at(
+    pub(super) unsafe fn map_at(
         &mut self,
         span: Span,
         access: Access,
@@ -100,14 +100,15 @@ impl SharedMemory {
     }
 }
 
-/// A view at an address of the kernel's choosing. Made in its final place, a view that the kernel
-/// refuses could leave a hole in the heap's range, for another thread's `mmap` to take.
-pub(super) struct Unplaced {
+/// A view at an address of the kernel's choosing, to be moved later. If it were mapped straight
+/// into place, a refusal could leave a hole in the heap's range, for another thread's `mmap` to
+/// take.
+pub(super) struct TemporaryView {
     start: *mut c_void,
     len: usize,
 }
 
-impl Unplaced {
+impl TemporaryView {
     fn new(len: usize, spare: usize, access: Access) -> rustix::io::Result<Self> {
         let (whole, access) = (len + spare, protection(access));
         // SAFETY: the kernel picks addresses that are not in use.
@@ -146,7 +147,7 @@ impl Unplaced {
 
     /// # Safety
     ///
-    /// As for [`SharedMemory::show_at`].
+    /// As for [`SharedMemory::map_at`].
     unsafe fn move_to(self, span: Span) -> Result<(), PlatformError> {
         let (to, flags) = (span.start().as_ptr(), MremapFlags::MAYMOVE);
         // SAFETY: the caller's promise, and nothing uses the view where it is.
@@ -157,7 +158,7 @@ impl Unplaced {
     }
 }
 
-impl Drop for Unplaced {
+impl Drop for TemporaryView {
     fn drop(&mut self) {
         // SAFETY: nothing else knows of the mapping.
         let _ = unsafe { mm::munmap(self.start, self.len) };

@@ -17,7 +17,7 @@ use super::{Os, refused};
 use crate::os::unix::mapping;
 
 /// One of the values below. Threads that race to set it find the same answer, and a thread learns
-/// of it with the heap that it uses. It is no `LazyLock`, since a failed examination is repeated.
+/// of it with the heap that it uses. It is no `LazyLock`, since a failed probe is repeated.
 static HOST: AtomicU8 = AtomicU8::new(UNKNOWN);
 
 const UNKNOWN: u8 = 0;
@@ -76,12 +76,12 @@ unsafe fn make_writable_for_a_moment(main: Span) -> Result<(), PlatformError> {
 }
 
 /// Succeeds if code that is rewritten through an alias can be made to run.
-pub(super) fn examine() -> Result<(), PlatformError> {
+pub(super) fn check_host() -> Result<(), PlatformError> {
     if HOST.load(Relaxed) == UNKNOWN {
         let both = Os.reserve(2 * Os.page_size())?;
         let (main, alias) = both.split_at(Os.page_size());
         // SAFETY: the reservation is new, and nothing uses it afterwards.
-        let (answer, released) = unsafe { (experiment(main, alias), Os.release(both)) };
+        let (answer, released) = unsafe { (probe(main, alias), Os.release(both)) };
         HOST.store(released.and(answer)?, Relaxed);
     }
     if HOST.load(Relaxed) == SEES_NEITHER { Err(RUNS_STALE_CODE) } else { Ok(()) }
@@ -90,7 +90,7 @@ pub(super) fn examine() -> Result<(), PlatformError> {
 /// # Safety
 ///
 /// Each span is a page that is owned, in the sense of [`Pages`].
-unsafe fn experiment(main: Span, alias: Span) -> Result<u8, PlatformError> {
+unsafe fn probe(main: Span, alias: Span) -> Result<u8, PlatformError> {
     let rewrite = |value| {
         // SAFETY: this runs once both views are mapped.
         returning(value).map(|code| unsafe {

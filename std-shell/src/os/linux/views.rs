@@ -1,7 +1,7 @@
-//! Two views of shared memory.
+//! The two views of a heap's chunks, backed by shared memory *objects*.
 //!
-//! Each piece of shared memory costs two mappings, and a huge page must lie in one piece. So a piece
-//! is made longer than what is asked for, and a section that grows goes on into the rest of it.
+//! Each object costs two mappings, and a huge page cannot span two objects. So an object is made
+//! longer than what is asked for, and a section that grows maps the rest of it later.
 
 use std::ffi::c_void;
 
@@ -18,16 +18,16 @@ use crate::os::unix::mapping;
 /// `MADV_COLLAPSE`, from Linux 6.1.
 const COLLAPSE: i32 = 25;
 
-/// While a section grows, each piece is twice as long as the last, up to this.
-const LONGEST_AHEAD: usize = 64 << 20;
+/// While a section grows, each object is twice as long as the last, up to this.
+const LONGEST_OBJECT: usize = 64 << 20;
 
-/// The piece that a heap last made for code, and the one for constants. A heap drops this at a
-/// fork, and so never goes on into a piece that another process shares.
+/// The object that a heap last made for code, and the one for constants. A heap drops this at a
+/// fork, and so never maps more of an object that another process shares.
 #[derive(Debug, Default)]
-pub struct LastPieces([Option<Piece>; 2]);
+pub struct LastObjects([Option<Object>; 2]);
 
 #[derive(Clone, Copy, Debug)]
-struct Piece {
+struct Object {
     len: usize,
     /// The main view of the last part that is in use.
     last: Span,
@@ -57,12 +57,13 @@ impl Pair {
         )
     }
 
-    /// Maps as much from the start as one piece can hold: `before`, if it goes on here, or a new one.
+    /// Maps as much from the start as one object can hold. That is `before` if its views end here
+    /// and it has bytes to spare, and else a new one.
     ///
     /// # Safety
     ///
     /// As for [`map`](Self::map). The last view of `before` is still in place.
-    unsafe fn map_some(self, before: Option<Piece>) -> Result<Piece, PlatformError> {
+    unsafe fn map_some(self, before: Option<Object>) -> Result<Object, PlatformError> {
         let (start, wanted) = (self.main.start(), self.main.len());
         let before = before.filter(|before| before.last.end() == start);
         if let Some(before) = before.filter(|before| before.spare > 0) {
@@ -72,14 +73,14 @@ impl Pair {
                 let part = self.split_at(len).0;
                 // SAFETY: the caller's promise.
                 unsafe { part.map(memory) }?;
-                return Ok(Piece { last: part.main, spare: before.spare - len, ..before });
+                return Ok(Object { last: part.main, spare: before.spare - len, ..before });
             }
         }
 
-        // The kernel counts huge pages from the start of a piece, so a long one starts at one.
+        // The kernel counts huge pages from the start of an object, so a long one starts at one.
         let (len, whole) = match (start.get() as usize).wrapping_neg() % HUGE_PAGE {
             0 => {
-                let ample = before.map_or(0, |before| before.len.min(LONGEST_AHEAD / 2) * 2);
+                let ample = before.map_or(0, |before| before.len.min(LONGEST_OBJECT / 2) * 2);
                 (wanted, wanted.max(ample).next_multiple_of(HUGE_PAGE))
             }
             to_huge_page => (wanted.min(to_huge_page), wanted.min(to_huge_page)),
@@ -88,7 +89,7 @@ impl Pair {
         let part = self.split_at(len).0;
         // SAFETY: the caller's promise.
         unsafe { part.map(memory) }?;
-        Ok(Piece { len: len + spare, last: part.main, spare })
+        Ok(Object { len: len + spare, last: part.main, spare })
     }
 
     /// Makes both views show `memory`, which was made for them.
@@ -105,7 +106,7 @@ impl Pair {
                 // code, which it looks up in the perf map.
                 let _ = mapping::replace(self.main, self.access);
             }
-            memory.show_at(self.main, self.access)?;
+            memory.map_at(self.main, self.access)?;
         }
         // This only saves faults: the memory is there.
         let _ = populate(self.main, Advice::LinuxPopulateRead);
@@ -126,15 +127,16 @@ impl Pair {
             self.map_alias(&mut memory)?;
             with_switch_on(|| {
                 to.copy_from_nonoverlapping(from, self.main.len());
-                // Before the mapping, since other threads run the copy from then on. The kernel
-                // does this only for a page that it has never mapped executable, large or small.
+                // Other threads run the copy as soon as it is mapped, so this comes first. The
+                // kernel would do it only for a page that it has never mapped executable, and a
+                // huge page may have been.
                 Os.sync_instruction_cache(self.alias);
             });
-            memory.show_at(self.main, self.access)
+            memory.map_at(self.main, self.access)
         }
     }
 
-    /// Makes the alias show `memory`, and backs that.
+    /// Maps `memory` at the alias, and has the kernel allocate its pages.
     ///
     /// # Safety
     ///
@@ -143,7 +145,7 @@ impl Pair {
         let alias = self.alias;
         // SAFETY: the caller's promise.
         unsafe {
-            memory.show_at(alias, self.access)?;
+            memory.map_at(alias, self.access)?;
             if self.guarded {
                 Key::get()?.guard(alias)?;
             } else {
@@ -188,7 +190,7 @@ fn try_huge_pages(alias: Span) {
     }
 }
 
-/// Frees the memory behind `alias`, which would otherwise stay until every view of its piece has
+/// Frees the memory behind `alias`, which would otherwise stay until every view of its object has
 /// gone. This needs no new mapping, so it works when those have run out.
 ///
 /// # Safety
@@ -208,26 +210,26 @@ unsafe fn remove(alias: Span) -> Result<(), PlatformError> {
 
 // SAFETY: both views are shared mappings of the same memory.
 unsafe impl SecondView for Os {
-    type File = LastPieces;
+    type File = LastObjects;
 
-    fn create_file(&self) -> Result<LastPieces, PlatformError> {
-        translator::examine().map(|()| LastPieces::default())
+    fn create_file(&self) -> Result<LastObjects, PlatformError> {
+        translator::check_host().map(|()| LastObjects::default())
     }
 
-    unsafe fn map_views(&self, file: &mut LastPieces, views: Views) -> Result<(), PlatformError> {
-        let slot = &mut file.0[usize::from(views.access.contains(Access::EXECUTE))];
+    unsafe fn map_views(&self, file: &mut LastObjects, views: Views) -> Result<(), PlatformError> {
+        let last = &mut file.0[usize::from(views.access.contains(Access::EXECUTE))];
         let mut rest = Pair::of(views);
         while !rest.main.is_empty() {
-            // SAFETY: the caller's promise. A piece is forgotten when its last view is unmapped,
+            // SAFETY: the caller's promise. An object is forgotten when its last view is unmapped,
             // which includes after a failure here.
-            let piece = unsafe { rest.map_some(slot.take()) }?;
-            rest = rest.split_at(piece.last.len()).1;
-            *slot = Some(piece);
+            let object = unsafe { rest.map_some(last.take()) }?;
+            rest = rest.split_at(object.last.len()).1;
+            *last = Some(object);
         }
         Ok(())
     }
 
-    unsafe fn move_views(&self, _: &mut LastPieces, views: Views) -> Result<(), PlatformError> {
+    unsafe fn move_views(&self, _: &mut LastObjects, views: Views) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
         unsafe { Pair::of(views).unshare() }
     }
@@ -240,15 +242,16 @@ unsafe impl SecondView for Os {
 
     unsafe fn unmap_views(
         &self,
-        file: Option<&mut LastPieces>,
+        file: Option<&mut LastObjects>,
         views: Views,
     ) -> Result<(), PlatformError> {
         let is_ours_alone = file.is_some();
-        for slot in file.into_iter().flat_map(|file| &mut file.0) {
-            slot.take_if(|piece| piece.last.overlaps(views.main));
+        for last in file.into_iter().flat_map(|file| &mut file.0) {
+            last.take_if(|object| object.last.overlaps(views.main));
         }
         // SAFETY: the caller's promise, which with a file is that no other process has a view.
-        // The main view goes first, since a neighbour's caller that read it would fault a page in.
+        // The main view goes first. UBSan reads the bytes before a function in the next chunk,
+        // which would allocate a removed page again.
         unsafe {
             let unmapped = self.discard_to_zeros(views.main);
             let removed = if is_ours_alone { remove(views.alias) } else { Ok(()) };

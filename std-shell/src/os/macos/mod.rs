@@ -3,7 +3,6 @@
 mod error;
 mod pages;
 mod task;
-mod views;
 
 pub(super) use error::{out_of_memory, refused};
 

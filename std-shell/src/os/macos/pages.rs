@@ -2,7 +2,9 @@
 
 use std::ffi::c_void;
 
-use jitport_core::platform::{Access, Addr, Lanes, Pages, PlatformError, Span};
+use jitport_core::platform::{
+    Access, Addr, Lanes, Pages, PlatformError, SecondView, Span, WriteSwitch,
+};
 
 use super::{refused, task};
 use crate::Os;
@@ -82,3 +84,12 @@ unsafe impl Pages for Os {
         })
     }
 }
+
+// With no second view and no write switch, a heap is left with `Strategy::FlippedPages`.
+// SAFETY: the defaults refuse.
+unsafe impl SecondView for Os {
+    type File = std::convert::Infallible;
+}
+
+// SAFETY: the defaults refuse.
+unsafe impl WriteSwitch for Os {}

@@ -1,31 +1,34 @@
-//! Lanes, and the handlers that keep `fork` out of them.
+//! Keeps `fork` from happening while a thread is inside a heap.
 //!
 //! A child has only the thread that forked, so a lock that another thread held would never be
-//! released. A fork therefore waits for every lane and for the core's allocator. It touches no
-//! heap: each notices by the count of forks when it is next used.
+//! released. This is a *big-reader lock*, a reader-writer lock with one mutex for each shard. A
+//! thread that enters a heap takes only its own shard's, so threads share no cache line. The
+//! `pthread_atfork` handlers are the writer: they take every shard's mutex, and that of the core's
+//! allocator. A flag makes new readers queue behind the writer, which unfair mutexes could
+//! otherwise starve.
+//!
+//! The handlers touch no heap. Each heap notices by the count of forks when it is next used.
+//!
+//! A loom model compiles this file, so it takes its locks and atomics from its parent module.
 
 use std::array;
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard};
 
-use jitport_core::platform::{Caller, Lanes, Records, RuntimePlatform};
+use jitport_core::platform::{Caller, Records};
 
-use super::generation::{self, generation};
-use super::threads;
-use crate::os::lanes::{self, LANES};
-use crate::os::{Os, OsThread, RECORDS, lock};
+use super::shards::{self, SHARDS};
+use super::{AtomicBool, Mutex, MutexGuard, generation, lock, lock_records, note_child};
 
-/// Held by a thread that is inside a heap. It guards the lane's copy of the count of forks.
+/// Held by a thread that is inside a heap. It guards the shard's copy of the count of forks.
 #[repr(align(128))]
-struct Gate(Mutex<usize>);
+struct ReaderLock(Mutex<usize>);
 
-static GATES: [Gate; LANES] = [const { Gate(Mutex::new(0)) }; LANES];
+static READERS: [ReaderLock; SHARDS] = [const { ReaderLock(Mutex::new(0)) }; SHARDS];
 
-/// Held by a fork while it gathers the gates. Threads that wait here cannot starve it.
-static TURNSTILE: Mutex<()> = Mutex::new(());
+/// Held for the whole of a fork. Readers that see the flag below wait here.
+static WRITER: Mutex<()> = Mutex::new(());
 static FORK_IS_WAITING: AtomicBool = AtomicBool::new(false);
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -33,8 +36,8 @@ static INSTALLED: AtomicBool = AtomicBool::new(false);
 /// What a thread holds while it forks.
 struct Held {
     _records: MutexGuard<'static, Records>,
-    gates: [MutexGuard<'static, usize>; LANES],
-    _turnstile: MutexGuard<'static, ()>,
+    readers: [MutexGuard<'static, usize>; SHARDS],
+    _writer: MutexGuard<'static, ()>,
     generation: u32,
 }
 
@@ -43,24 +46,23 @@ thread_local! {
     static HELD: Cell<Option<ManuallyDrop<Held>>> = const { Cell::new(None) };
 }
 
-/// The handlers that are registered first take their locks last, and release them first. Ours are
-/// registered as the library loads, so that the program's own may use a heap, or take a lock that
-/// is held around calls to one. Priorities from 101 on are the program's.
-#[cfg(target_os = "linux")]
-#[used]
-#[unsafe(link_section = ".init_array.00099")]
-static AT_LOAD: extern "C" fn() = {
-    extern "C" fn at_load() {
-        install_handlers();
+/// Runs `operation`, during which no thread forks.
+#[inline]
+pub(super) fn hold_off<R>(operation: impl FnOnce(Caller) -> R) -> R {
+    let shard = shards::current(install_handlers);
+    if FORK_IS_WAITING.load(Relaxed) {
+        drop(lock(&WRITER));
     }
-    at_load
-};
+    let forks = lock(&READERS[shard].0);
+    operation(Caller::new(shard, forks.wrapping_add(generation() as usize)))
+}
 
 /// Must precede the first use of a lock that a fork waits for.
 ///
-/// A `Once` is a lock too, so threads race instead, and the handlers bear being installed twice.
+/// A `Once` is a lock too, which a child could inherit while it is held. So threads race instead,
+/// and the handlers are written to work if they are registered more than once.
 #[inline]
-pub(in crate::os) fn install_handlers() {
+pub(crate) fn install_handlers() {
     if !INSTALLED.load(Acquire) {
         // SAFETY: the handlers are sound to call at any fork.
         let status = unsafe { libc::pthread_atfork(Some(before), Some(after), Some(in_child)) };
@@ -70,75 +72,37 @@ pub(in crate::os) fn install_handlers() {
 }
 
 extern "C" fn before() {
-    // The thread that registered this may not have said so yet, and a handler must register none.
+    // The thread that registered this may not have set the flag yet. `generation` would then call
+    // `pthread_atfork`, which deadlocks inside a handler.
     INSTALLED.store(true, Release);
-    HELD.set(HELD.take().or_else(|| {
-        let turnstile = lock(&TURNSTILE);
+    let held = HELD.with(Cell::take).unwrap_or_else(|| {
+        let _writer = lock(&WRITER);
         FORK_IS_WAITING.store(true, Relaxed);
-        let gates = array::from_fn(|lane| lock(&GATES[lane].0));
-        let (_records, generation) = (lock(&RECORDS.0), generation());
-        Some(ManuallyDrop::new(Held { _records, gates, _turnstile: turnstile, generation }))
-    }));
+        let readers = array::from_fn(|shard| lock(&READERS[shard].0));
+        ManuallyDrop::new(Held {
+            _records: lock_records(),
+            readers,
+            _writer,
+            generation: generation(),
+        })
+    });
+    HELD.with(|cell| cell.set(Some(held)));
 }
 
 extern "C" fn after() {
-    if let Some(mut held) = HELD.take().map(ManuallyDrop::into_inner) {
-        held.gates.iter_mut().for_each(|forks| **forks = forks.wrapping_add(1));
-        FORK_IS_WAITING.store(false, Relaxed);
-    }
+    release(|_| {});
 }
 
 extern "C" fn in_child() {
-    if let Some(held) = HELD.take() {
-        generation::wipe();
-        threads::note_survivor(held.generation);
-        HELD.set(Some(held));
-        after();
-    }
+    release(note_child);
 }
 
-// SAFETY: a fork holds every gate, and changes the count behind each before it lets go. One
-// that runs no handlers changes the generation in the child, and the manual tells what is left.
-unsafe impl Lanes for Os {
-    const LANES: usize = LANES;
-
-    #[inline]
-    fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        let lane = lanes::current(install_handlers);
-        if FORK_IS_WAITING.load(Relaxed) {
-            drop(lock(&TURNSTILE));
-        }
-        let forks = lock(&GATES[lane].0);
-        let caller = Caller::new(lane, forks.wrapping_add(generation() as usize));
-        // Blocks are written outside the heap's locks, in an order that rests on atomics.
-        Os::unchecked_for_races(|| operation(caller))
-    }
-}
-
-// SAFETY: `in_child` runs only in the child of a fork. Without it, no thread counts as left behind.
-unsafe impl RuntimePlatform for Os {
-    type ThreadId = OsThread;
-
-    fn current_thread(&self) -> OsThread {
-        install_handlers();
-        threads::current()
-    }
-
-    fn was_left_behind(&self, thread: OsThread) -> bool {
-        threads::was_left_behind(thread)
-    }
-
-    #[inline]
-    fn generation(&self) -> u32 {
-        generation()
-    }
-
-    #[inline]
-    fn thread_token(&self) -> usize {
-        threads::token()
-    }
-
-    fn token_was_left_behind(&self, token: usize, generation: u32) -> bool {
-        threads::token_was_left_behind(token, generation)
+/// Counts the fork and unlocks, unless an earlier registration's handler has. `first` is called
+/// with the parent's generation while the locks are still held.
+fn release(first: fn(u32)) {
+    if let Some(mut held) = HELD.with(Cell::take).map(ManuallyDrop::into_inner) {
+        first(held.generation);
+        held.readers.iter_mut().for_each(|forks| **forks = forks.wrapping_add(1));
+        FORK_IS_WAITING.store(false, Relaxed);
     }
 }

@@ -1,7 +1,8 @@
 //! Noticing that this process is the child of a fork, even of one that ran no handlers.
 //!
-//! `_Fork` and a bare `clone` run none. So the number lies in a page that the kernel wipes in every
-//! child, and the first thread to find zero there picks a new one.
+//! `_Fork` and a bare `clone` run none. So the process's generation number lies in a page that the
+//! kernel zeroes in every child (`MADV_WIPEONFORK`), and the first thread to find zero there picks
+//! a higher one.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -47,7 +48,8 @@ fn current() -> &'static AtomicU32 {
 fn pick() -> u32 {
     install_handlers();
     if ptr::eq(current(), &UNSET) {
-        let word = wiped_word().unwrap_or(ptr::from_ref(&UNWIPED).cast_mut());
+        let page = cfg_select! { target_os = "linux" => { wiped_word() } _ => { None } };
+        let word = page.unwrap_or(ptr::from_ref(&UNWIPED).cast_mut());
         // A thread that loses this race leaves its page behind.
         let _ = CURRENT.compare_exchange(ptr::from_ref(&UNSET).cast_mut(), word, AcqRel, Acquire);
         return generation() + FIRST;
@@ -69,9 +71,4 @@ fn wiped_word() -> Option<*mut AtomicU32> {
         page.cast::<AtomicU32>().write(AtomicU32::new(FIRST));
         Some(page.cast())
     }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn wiped_word() -> Option<*mut AtomicU32> {
-    None
 }

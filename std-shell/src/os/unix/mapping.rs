@@ -1,10 +1,11 @@
 //! Private, anonymous mappings.
 
+use crate::os::tsan;
 use jitport_core::platform::{Access, Addr, PlatformError, Span};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::os::host::refused;
-use crate::os::{Os, near};
+use crate::os::near;
 
 /// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
 pub(in crate::os) const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -21,11 +22,11 @@ pub(crate) fn protection(access: Access) -> ProtFlags {
 
 /// Runs a call that may give addresses up or take them. The kernel orders such calls, so one thread
 /// may use what another used before, but ThreadSanitizer does not see ours.
-pub(in crate::os) fn in_order<R>(call: impl FnOnce() -> R) -> R {
+pub(in crate::os) fn ordered_for_tsan<R>(call: impl FnOnce() -> R) -> R {
     static ADDRESS_SPACE: u64 = 0;
-    Os::happens_before(&ADDRESS_SPACE);
+    tsan::happens_before(&ADDRESS_SPACE);
     let outcome = call();
-    Os::happens_after(&ADDRESS_SPACE);
+    tsan::happens_after(&ADDRESS_SPACE);
     outcome
 }
 
@@ -38,7 +39,10 @@ pub(in crate::os) fn reserve(hint: Addr, len: usize) -> Result<Span, PlatformErr
     const FOUR_GIB: u64 = 1 << 32;
     // Few gaps could hold a longer reservation without a multiple.
     const LONGEST_WITHOUT: u64 = 3 << 30;
-    let span = reserve_as_it_comes(hint, len)?;
+    // SAFETY: without `MAP_FIXED` the kernel picks addresses that are not in use.
+    let map = || unsafe { mm::mmap_anonymous(hint.as_ptr(), len, ProtFlags::empty(), LAZY) };
+    let start = Addr::from_ptr(ordered_for_tsan(map).map_err(refused("mmap"))?);
+    let span = Span::new(start, len).expect("a mapping does not wrap around");
     let offset = span.start().get().wrapping_neg() % FOUR_GIB;
     if offset >= len as u64 || (len as u64 > LONGEST_WITHOUT && offset > 0) {
         return Ok(span);
@@ -55,14 +59,6 @@ pub(in crate::os) fn reserve(hint: Addr, len: usize) -> Result<Span, PlatformErr
     let elsewhere = reserve(hint, len);
     give_back(obstacle);
     elsewhere
-}
-
-fn reserve_as_it_comes(hint: Addr, len: usize) -> Result<Span, PlatformError> {
-    // SAFETY: without `MAP_FIXED` the kernel picks addresses that are not in use.
-    let start =
-        in_order(|| unsafe { mm::mmap_anonymous(hint.as_ptr(), len, ProtFlags::empty(), LAZY) });
-    let start = Addr::from_ptr(start.map_err(refused("mmap"))?);
-    Ok(Span::new(start, len).expect("a mapping does not wrap around"))
 }
 
 pub(in crate::os) fn reserve_within(
@@ -88,7 +84,7 @@ pub(in crate::os) fn reserve_within(
 pub(in crate::os) unsafe fn replace(span: Span, access: Access) -> Result<(), PlatformError> {
     let (start, flags) = (span.start().as_ptr(), LAZY | MapFlags::FIXED);
     // SAFETY: the caller's promise.
-    in_order(|| unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) })
+    ordered_for_tsan(|| unsafe { mm::mmap_anonymous(start, span.len(), protection(access), flags) })
         .map(drop)
         .map_err(refused("mmap"))
 }
@@ -109,5 +105,6 @@ pub(in crate::os) unsafe fn protect(span: Span, access: Access) -> rustix::io::R
 /// As for [`replace`], and `span` is not used again.
 pub(in crate::os) unsafe fn unmap(span: Span) -> Result<(), PlatformError> {
     // SAFETY: the caller's promise.
-    in_order(|| unsafe { mm::munmap(span.start().as_ptr(), span.len()) }).map_err(refused("munmap"))
+    ordered_for_tsan(|| unsafe { mm::munmap(span.start().as_ptr(), span.len()) })
+        .map_err(refused("munmap"))
 }

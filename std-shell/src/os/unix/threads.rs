@@ -1,15 +1,20 @@
-//! Knowing which threads a fork has left behind.
+//! Which threads a fork has left behind in the parent.
+//!
+//! A child has only the thread that called `fork`, the *survivor*. Threads get serial numbers in
+//! order, so any other thread whose number was given out before the last fork is gone.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
+use jitport_core::platform::RuntimePlatform;
+
 use super::generation::generation;
-use crate::os::{OsThread, host};
+use crate::os::{Os, OsThread, host};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
 /// The threads from before the last fork have serials below this, and only the survivor is here.
-static FIRST_NATIVE: AtomicU64 = AtomicU64::new(0);
+static FIRST_SINCE_FORK: AtomicU64 = AtomicU64::new(0);
 static SURVIVOR: AtomicU64 = AtomicU64::new(0);
 static SURVIVOR_TID: AtomicU64 = AtomicU64::new(0);
 static SURVIVOR_TOKEN: AtomicUsize = AtomicUsize::new(0);
@@ -24,26 +29,15 @@ thread_local! {
 
 /// Called in the child of a fork, while it has one thread.
 pub(super) fn note_survivor(parent_generation: u32) {
-    FIRST_NATIVE.store(NEXT_SERIAL.load(Relaxed), Relaxed);
+    FIRST_SINCE_FORK.store(NEXT_SERIAL.load(Relaxed), Relaxed);
     SURVIVOR.store(SERIAL.get(), Relaxed);
     SURVIVOR_TID.store(host::thread_id(), Relaxed);
-    let last_survivor = SURVIVOR_TOKEN.swap(token(), Relaxed);
+    let last_survivor = SURVIVOR_TOKEN.swap(Os.thread_token(), Relaxed);
     if NOTED_IN.swap(generation(), Relaxed) != parent_generation {
         SURVIVOR_SINCE.store(0, Relaxed);
-    } else if last_survivor != token() {
+    } else if last_survivor != Os.thread_token() {
         SURVIVOR_SINCE.store(parent_generation, Relaxed);
     }
-}
-
-pub(super) fn current() -> OsThread {
-    if SERIAL.get() == 0 {
-        SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
-    }
-    OsThread { tid: host::thread_id(), serial: SERIAL.get() }
-}
-
-pub(super) fn was_left_behind(thread: OsThread) -> bool {
-    thread.serial < FIRST_NATIVE.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
 }
 
 /// The system's id for `thread`, which a fork changes for the thread that survives it.
@@ -51,14 +45,36 @@ pub(in crate::os) fn tid_of(thread: OsThread) -> u64 {
     if thread.serial == SURVIVOR.load(Relaxed) { SURVIVOR_TID.load(Relaxed) } else { thread.tid }
 }
 
-/// Not a thread-local, whose first use in a library that `dlopen` loaded may allocate.
-#[inline]
-pub(super) fn token() -> usize {
-    // SAFETY: `pthread_self` has no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
+// SAFETY: `note_survivor` runs only in the child of a fork. Without it, no thread counts as gone.
+unsafe impl RuntimePlatform for Os {
+    type ThreadId = OsThread;
 
-pub(super) fn token_was_left_behind(token: usize, had_it_in: u32) -> bool {
-    NOTED_IN.load(Relaxed) == generation()
-        && (token != SURVIVOR_TOKEN.load(Relaxed) || had_it_in < SURVIVOR_SINCE.load(Relaxed))
+    fn current_thread(&self) -> OsThread {
+        super::install_handlers();
+        if SERIAL.get() == 0 {
+            SERIAL.set(NEXT_SERIAL.fetch_add(1, Relaxed));
+        }
+        OsThread { tid: host::thread_id(), serial: SERIAL.get() }
+    }
+
+    fn was_left_behind(&self, thread: OsThread) -> bool {
+        thread.serial < FIRST_SINCE_FORK.load(Relaxed) && thread.serial != SURVIVOR.load(Relaxed)
+    }
+
+    #[inline]
+    fn generation(&self) -> u32 {
+        generation()
+    }
+
+    // Not a thread-local, whose first use in a library that `dlopen` loaded may allocate.
+    #[inline]
+    fn thread_token(&self) -> usize {
+        // SAFETY: `pthread_self` has no preconditions.
+        unsafe { libc::pthread_self() as usize }
+    }
+
+    fn token_was_left_behind(&self, token: usize, had_it_in: u32) -> bool {
+        NOTED_IN.load(Relaxed) == generation()
+            && (token != SURVIVOR_TOKEN.load(Relaxed) || had_it_in < SURVIVOR_SINCE.load(Relaxed))
+    }
 }

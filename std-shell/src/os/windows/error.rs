@@ -17,7 +17,8 @@ pub(in crate::os) fn out_of_memory(call: &'static str) -> PlatformError {
     described(call, ERROR_NOT_ENOUGH_MEMORY)
 }
 
-/// Whether `error` says that the addresses which were asked for are in use, or are not ours to have.
+/// Whether `error` says that the addresses which were asked for are in use, or are not ours to
+/// have.
 pub(super) fn is_about_the_address(error: &PlatformError) -> bool {
     matches!(error.code().cast_unsigned(), ERROR_INVALID_ADDRESS | ERROR_INVALID_PARAMETER)
 }

@@ -3,15 +3,15 @@
 use jitport_core::platform::{Caller, Lanes, RuntimePlatform};
 use windows_sys::Win32::System::Threading::GetCurrentThreadId;
 
-use crate::os::{Os, OsThread, lanes};
+use crate::os::{Os, OsThread, shards};
 
 // SAFETY: the process never forks.
 unsafe impl Lanes for Os {
-    const LANES: usize = lanes::LANES;
+    const LANES: usize = shards::SHARDS;
 
     #[inline]
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
-        operation(Caller::new(lanes::current(|| {}), 0))
+        operation(Caller::new(shards::current(|| {}), 0))
     }
 }
 

@@ -28,14 +28,14 @@ fn reach_budget_and_memory_run_out_with_errors_of_their_own() {
 }
 
 #[test]
-fn a_full_heap_uses_the_holes_of_other_lanes_and_the_spares_of_other_sections() {
+fn a_full_heap_uses_the_holes_of_other_shards_and_the_spares_of_other_sections() {
     let fake = fake_with(Features::all());
     let heap = Heap::on(&fake, OPTIONS.size(64 * KIB)).unwrap();
     drop(heap.draft(Section::Writable, 64 * KIB).unwrap());
     let mut blocks = publish_many(&heap, 1024, 64);
 
     let hole = blocks.remove(500).addr();
-    fake.use_lane(1);
+    fake.use_shard(1);
     assert_eq!(heap.publish(&[1]).unwrap().addr(), hole);
 }
 

@@ -1,9 +1,9 @@
 //! The heap on the fake platform.
 
 mod fork;
-mod lanes;
 mod limits;
 mod model;
+mod shards;
 mod visibility;
 
 use std::boxed::Box;
@@ -12,7 +12,7 @@ use std::vec::Vec;
 
 use proptest::prelude::{any, prop, proptest};
 
-use super::slot::TRAP;
+use super::lifecycle::TRAP;
 use super::*;
 use crate::platform::fake::{Event, Fake, Features};
 use crate::platform::{Access, FixedRegion};

@@ -79,7 +79,7 @@ impl<'a> Model<'a> {
                 None
             }),
             13 => self.release_no_block(),
-            14 => self.fake.use_lane(detail),
+            14 => self.fake.use_shard(detail),
             _ => match detail {
                 0..=5 => self.fake.fork(),
                 6..=13 => self.fake.fail_after(detail % 4, INJECTED),

@@ -1,14 +1,16 @@
-//! What lies where, kept outside the range: an owner for each chunk, and a tag for each granule.
+//! The heap's side tables: an owner for each chunk, and a boundary tag for each granule.
 //!
-//! A live block is tagged at its first granule, and a hole at its first and last. Every other tag
-//! is blank, so an address is checked and its neighbours are found by looking, not searching. The
+//! A published block is tagged at its first granule, and a hole at its first and last. Every other
+//! tag is blank, so checking an address or finding a block's free neighbours takes no search. The
 //! one exception is freed code that waits for a barrier, which its arena untags a batch at a time.
+
+#![allow(clippy::disallowed_types, reason = "the tags lie in raw pages, and locks order them")]
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU8, AtomicU32};
 
+use super::free_lists::HoleId;
 use super::geometry::{Extent, GRANULE, Geometry, Run};
-use super::holes::HoleId;
 use crate::collections::List;
 use crate::memory::reservation::{Reservation, part};
 use crate::platform::{Platform, PlatformError, Span};
@@ -18,7 +20,7 @@ const BYTES_PER_TAG_BYTE: usize = GRANULE / size_of::<u32>();
 const NO_OWNER: u8 = u8::MAX;
 
 /// The number of an arena.
-pub(super) type Owner = u8;
+pub(super) type ArenaId = u8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tag {
@@ -30,7 +32,7 @@ pub(super) enum Tag {
 }
 
 impl Tag {
-    /// Blocks are shorter than this, and holes are fewer.
+    /// Set in the tag of a block. No block's length and no hole's number has this bit.
     const LIVE: u32 = 1 << 31;
 
     #[inline]
@@ -52,14 +54,14 @@ impl Tag {
     }
 }
 
-/// The arenas' locks order every access that matters here (H1, H2), so the atomics are relaxed.
-pub(super) struct Ledger<P: Platform> {
+/// The arenas' locks order every access that matters here, so the atomics are relaxed.
+pub(super) struct ChunkTable<P: Platform> {
     geometry: Geometry,
     owners: List<AtomicU8, P>,
     tags: Reservation<P>,
 }
 
-impl<P: Platform> Ledger<P> {
+impl<P: Platform> ChunkTable<P> {
     pub(super) fn new(platform: &P, geometry: Geometry) -> Result<Self, PlatformError> {
         let tags = Reservation::new(platform, geometry.len() / BYTES_PER_TAG_BYTE)?;
         let owners = List::from_fn(platform, geometry.chunks, |_| AtomicU8::new(NO_OWNER))?;
@@ -72,7 +74,7 @@ impl<P: Platform> Ledger<P> {
     }
 
     /// The arena that had the chunk at `offset` a moment ago.
-    pub(super) fn owner_at(&self, offset: usize) -> Option<Owner> {
+    pub(super) fn owner_at(&self, offset: usize) -> Option<ArenaId> {
         let owner = self.owners.get(self.geometry.chunk_at(offset))?.load(Relaxed);
         (owner != NO_OWNER).then_some(owner)
     }
@@ -81,19 +83,20 @@ impl<P: Platform> Ledger<P> {
     ///
     /// The caller holds the lock of the arena that gains or loses `run`. If it gains, the tags of
     /// `run` are committed.
-    pub(super) unsafe fn set_owner(&self, run: Run, owner: Option<Owner>) {
-        self.owners[run].iter().for_each(|slot| slot.store(owner.unwrap_or(NO_OWNER), Relaxed));
+    pub(super) unsafe fn set_owner(&self, run: Run, owner: Option<ArenaId>) {
+        self.owners[run].iter().for_each(|entry| entry.store(owner.unwrap_or(NO_OWNER), Relaxed));
     }
 
     /// # Safety
     ///
     /// The caller holds the lock of `owner` for as long as it uses the result.
-    pub(super) unsafe fn tags_of(&self, owner: Owner) -> Tags<'_, P> {
-        Tags { ledger: self, owner }
+    pub(super) unsafe fn tags_of(&self, owner: ArenaId) -> Tags<'_, P> {
+        Tags { table: self, owner }
     }
 
-    /// Makes a block one that can be freed by its address. This needs no lock: to its neighbours
-    /// the tag is no hole either way, and only a thread that has learnt of the block may free it.
+    /// Makes a block one that can be freed by its address. This needs no lock: a neighbour that
+    /// is being freed sees no hole here before or after, and only a thread that has been given the
+    /// block's address may free it.
     ///
     /// # Safety
     ///
@@ -103,7 +106,8 @@ impl<P: Platform> Ledger<P> {
         unsafe { self.tag(offset) }.store(Tag::Live(len).to_bits(), Relaxed);
     }
 
-    /// The pages with tags of `run`, less those shared with a chunk that is not `vacant`.
+    /// The pages that hold the tags of `run`, to be committed or discarded with it. A page that
+    /// also holds tags of a chunk that is not `vacant` is left out.
     pub(super) fn pages_only_for(&self, run: &Run, vacant: impl Fn(usize) -> bool) -> Option<Span> {
         let page_size = self.tags.platform().page_size();
         let group = (page_size * BYTES_PER_TAG_BYTE / self.geometry.chunk_len()).max(1);
@@ -120,29 +124,29 @@ impl<P: Platform> Ledger<P> {
     ///
     /// The chunk at `offset` is owned for as long as the result is used.
     unsafe fn tag(&self, offset: usize) -> &AtomicU32 {
-        // SAFETY: the tags of an owned chunk are committed (H2).
+        // SAFETY: the tags of an owned chunk are committed.
         unsafe { &*self.tags.span().start().as_ptr::<AtomicU32>().add(offset / GRANULE) }
     }
 }
 
-/// The tags of one arena's chunks. All others read as blank, so holes stop at its borders.
+/// The tags of one arena's chunks. All others read as blank, so holes of two arenas never coalesce.
 pub(super) struct Tags<'a, P: Platform> {
-    ledger: &'a Ledger<P>,
-    owner: Owner,
+    table: &'a ChunkTable<P>,
+    owner: ArenaId,
 }
 
 impl<P: Platform> Tags<'_, P> {
     pub(super) fn get(&self, offset: usize) -> Tag {
-        self.slot(offset).map_or(Tag::Blank, |slot| Tag::from_bits(slot.load(Relaxed)))
+        self.owned_tag(offset).map_or(Tag::Blank, |tag| Tag::from_bits(tag.load(Relaxed)))
     }
 
     pub(super) fn set(&self, offset: usize, tag: Tag) {
-        self.slot(offset).expect("an arena tags its own chunks").store(tag.to_bits(), Relaxed);
+        self.owned_tag(offset).expect("an arena tags its own chunks").store(tag.to_bits(), Relaxed);
     }
 
-    fn slot(&self, offset: usize) -> Option<&AtomicU32> {
-        let is_ours = self.ledger.owner_at(offset) == Some(self.owner);
-        // SAFETY: the chunk stays this arena's while its lock is held (H1).
-        is_ours.then(|| unsafe { self.ledger.tag(offset) })
+    fn owned_tag(&self, offset: usize) -> Option<&AtomicU32> {
+        let is_ours = self.table.owner_at(offset) == Some(self.owner);
+        // SAFETY: the chunk stays this arena's while its lock is held.
+        is_ours.then(|| unsafe { self.table.tag(offset) })
     }
 }

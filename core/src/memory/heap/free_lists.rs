@@ -1,7 +1,9 @@
-//! The holes of an arena, listed by size so that one that fits is found in constant time.
+//! Segregated-fit free lists: an arena's holes, in one doubly linked list for each size class.
 //!
-//! Short holes have a list for each length. Longer ones have eight for each power of two. A bitmap
-//! tells which lists have members.
+//! The classes are those of TLSF. Short holes have a class for each length, and longer ones have
+//! eight for each power of two. A bitmap of the lists that are not empty finds a fit in constant
+//! time. Unlike TLSF, a search first tries the head of the request's own class, so that a freed
+//! block serves another of the same length. The nodes lie in an array, not in the holes.
 
 use super::geometry::{Extent, GRANULE};
 use crate::collections::List;
@@ -26,9 +28,9 @@ struct Node {
     next: u32,
 }
 
-pub(super) struct Holes<P: Platform> {
+pub(super) struct FreeLists<P: Platform> {
     nodes: List<Node, P>,
-    /// The first node that stands for no hole. The others follow by `next`.
+    /// The head of the list of unused nodes, which is linked through `next`.
     unused: u32,
     heads: [u32; CLASSES],
     occupied: [u64; CLASSES / 64],
@@ -46,7 +48,7 @@ fn class_of(len: usize) -> usize {
     EXACT_CLASSES + doublings * STEPS_PER_DOUBLING + step - STEPS_PER_DOUBLING
 }
 
-impl<P: Platform> Holes<P> {
+impl<P: Platform> FreeLists<P> {
     pub(super) fn new(platform: &P) -> Self {
         let (heads, occupied) = ([NONE; CLASSES], [0; CLASSES / 64]);
         Self { nodes: List::new(platform), unused: NONE, heads, occupied }
@@ -57,8 +59,8 @@ impl<P: Platform> Holes<P> {
         self.nodes.reserve(count.saturating_sub(self.nodes.len()))
     }
 
-    /// A hole of at least `len` bytes, which is whole granules, from the lowest class that is sure
-    /// to have one.
+    /// A hole of at least `len` bytes, which is whole granules: the first of `len`'s own class if
+    /// it fits, and else the first of the next class that has any.
     pub(super) fn find(&self, len: usize) -> Option<HoleId> {
         let class = class_of(len);
         let first = *self.heads.get(class)?;

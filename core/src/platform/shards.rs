@@ -6,28 +6,30 @@ use super::{Platform, SecondView, WriteSwitch};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Caller {
-    /// Which of the host's [`Lanes::LANES`] it keeps to.
-    pub lane: usize,
+    /// The shard of each heap that it allocates from.
+    pub shard: usize,
     /// How many forks its process has been through, as the parent or as the child.
     pub forks: usize,
 }
 
 impl Caller {
-    /// A thread in `lane`, whose process has been through `forks` forks.
-    pub const fn new(lane: usize, forks: usize) -> Self {
-        Self { lane, forks }
+    /// A thread of `shard`, whose process has been through `forks` forks.
+    pub const fn new(shard: usize, forks: usize) -> Self {
+        Self { shard, forks }
     }
 }
 
-/// Keeps threads out of each other's way, and out of the way of `fork`. The defaults suit a host
-/// with few threads that cannot fork.
+/// Assigns threads to the shards of a heap, and keeps `fork` from interrupting a heap's operations.
+/// The defaults suit a host with few threads that cannot fork.
+///
+/// In this trait's names, a lane is a shard. It has nothing to do with the lanes of a GPU.
 ///
 /// # Safety
 ///
 /// The process does not fork while a thread is inside [`enter`](Self::enter), [`Caller::forks`]
-/// changes on both sides of every fork, and [`Caller::lane`] is below [`LANES`](Self::LANES).
+/// changes on both sides of every fork, and [`Caller::shard`] is below [`LANES`](Self::LANES).
 pub unsafe trait Lanes {
-    /// How many threads can allocate from a heap without waiting for each other: 1 to 64.
+    /// The number of shards, from 1 to 64. Threads of different shards seldom wait for each other.
     const LANES: usize = 1;
 
     /// Runs `operation`, which is the core's own code and does not enter again.

@@ -1,11 +1,14 @@
-//! Which slabs and regions exist. It lives under the map's lock, and touches no slab's memory.
+//! The slab table: which slabs and regions exist, in trees ordered by address. It lives under the
+//! map's lock, and touches no slab's memory.
 //!
-//! The lock is not held while pages change or actions run. These rules make that safe:
+//! The lock is not held while pages change or actions run, since an action may use the map. So a
+//! request has three steps: a `begin_*` *claims* extents under the lock, the work is done without
+//! it, and an `end_*` records the outcome. These rules make that safe:
 //!
-//! L1. A thread changes pages of a listed slab only between a `begin_*` and its `end_*`, and only
-//!     the extents that the `begin_*` gave it. They stay listed meanwhile, so no one else gets them.
-//! L2. In that time the slab is busy, and a busy slab cannot be removed.
-//! L3. A removed slab, with its regions, belongs to the thread that removed it.
+//! - A thread changes only pages that it has claimed. They stay listed until its `end_*`, so no
+//!   other thread can claim them.
+//! - In that time the slab is busy, and a busy slab cannot be removed.
+//! - A removed slab, with its regions, belongs to the thread that removed it.
 
 use core::{iter, mem};
 
@@ -27,7 +30,7 @@ pub(super) struct Slab<P: Platform> {
     pub(super) lease: Option<Lease<P>>,
     requests_in_progress: usize,
     state: FreePages,
-    /// How much of it a core dump holds.
+    /// How many bytes from its start a core dump includes.
     dumped: usize,
 }
 
@@ -57,10 +60,11 @@ pub(super) type SlabNode<P> = Node<Addr, Slab<P>, P>;
 pub(super) enum FreePages {
     Writable,
     /// The platform once refused to reset some, so each must be reset before it is written.
-    Doubtful,
+    MayNeedReset,
 }
 
-/// Slabs and regions on their way out. The regions are keyed by serial.
+/// Slabs and regions that have left the table and are yet to be freed. The regions are keyed by
+/// serial, which is the order of their dealloc actions.
 pub(super) struct Removed<P: Platform> {
     pub(super) slabs: Tree<Addr, Slab<P>, P>,
     pub(super) regions: Tree<u64, Region<P>, P>,
@@ -72,7 +76,7 @@ impl<P: Platform> Removed<P> {
     }
 }
 
-pub(super) struct Ledger<P: Platform> {
+pub(super) struct SlabTable<P: Platform> {
     range_len: usize,
     range: Option<Range<P>>,
     slabs: Tree<Addr, Slab<P>, P>,
@@ -82,7 +86,7 @@ pub(super) struct Ledger<P: Platform> {
     detached: bool,
 }
 
-impl<P: Platform> Ledger<P> {
+impl<P: Platform> SlabTable<P> {
     pub(super) const fn new(range_len: usize) -> Self {
         Self {
             range_len,
@@ -136,7 +140,7 @@ impl<P: Platform> Ledger<P> {
         self.range.take_if(|range| range.is_unused()).map(|range| range.span())
     }
 
-    /// For the end of the map: gives up a reservation, whatever it holds. The range is the last.
+    /// For dropping the map: removes one reservation, whatever it holds. The range comes last.
     pub(super) fn take_reservation(&mut self, pages: &impl Pages) -> Option<Span> {
         let mut slabs = iter::from_fn(|| self.slabs.pop_last());
         let own = slabs.find(|slab| slab.value().lease.is_none());

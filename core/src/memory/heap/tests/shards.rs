@@ -13,16 +13,16 @@ fn roomy_fake_and_heap(options: HeapOptions) -> (Fake, Heap<Fake>) {
 }
 
 fn publish_in<'h>(
-    lane: usize,
+    shard: usize,
     fake: &Fake,
     heap: &'h Heap<Fake>,
     chunks: usize,
 ) -> Vec<Block<'h, Fake>> {
-    fake.use_lane(lane);
+    fake.use_shard(shard);
     publish_many(heap, chunks, CHUNK)
 }
 
-/// How many chunks lie between what one lane has published and the first block of the next.
+/// How many chunks lie between what one shard has published and the first block of the next.
 fn taken_ahead(options: HeapOptions, chunks: usize) -> usize {
     let (fake, heap) = roomy_fake_and_heap(options);
     let (_first, next) = (publish_in(0, &fake, &heap, chunks), publish_in(1, &fake, &heap, 1));
@@ -30,17 +30,17 @@ fn taken_ahead(options: HeapOptions, chunks: usize) -> usize {
 }
 
 #[test]
-fn a_lane_takes_chunks_ahead_once_it_has_grown_and_if_the_range_is_large() {
+fn a_shard_takes_chunks_ahead_once_it_has_grown_and_if_the_range_is_large() {
     assert_eq!(taken_ahead(LARGE, 17), 0);
     assert_eq!(taken_ahead(LARGE, 33), 16);
     assert_eq!(taken_ahead(OPTIONS, 33), 0);
 }
 
 #[test]
-fn what_a_lane_took_ahead_goes_to_another_that_would_exceed_the_budget() {
+fn what_a_shard_took_ahead_goes_to_another_that_would_exceed_the_budget() {
     let (fake, heap) = roomy_fake_and_heap(LARGE.budget(64 * CHUNK));
     let _code = publish_in(0, &fake, &heap, 33);
-    fake.use_lane(1);
+    fake.use_shard(1);
     let _rest = heap.draft(Section::Writable, 31 * CHUNK).unwrap();
 }
 
@@ -57,11 +57,12 @@ fn trimming_returns_what_was_taken_ahead_although_the_barrier_is_refused() {
 }
 
 #[test]
-fn large_lanes_whose_sizes_hover_map_nothing() {
-    for (lanes, chunks) in [(2, 1), (3, 8), (2, 16)] {
+fn large_shards_whose_sizes_hover_map_nothing() {
+    for (shards, chunks) in [(2, 1), (3, 8), (2, 16)] {
         let (fake, heap) = roomy_fake_and_heap(LARGE);
-        let each =
-            |chunks| Vec::from_iter((0..lanes).map(|lane| publish_in(lane, &fake, &heap, chunks)));
+        let each = |chunks| {
+            Vec::from_iter((0..shards).map(|shard| publish_in(shard, &fake, &heap, chunks)))
+        };
         let _lasting = each(64);
         (0..2).for_each(|_| drop(each(chunks)));
         fake.take_events();
@@ -75,13 +76,13 @@ proptest! {
 
     /// The model's heaps are too small to take chunks ahead.
     #[test]
-    fn large_blocks_of_several_lanes_stay_apart_and_all_go_back(
+    fn large_blocks_of_several_shards_stay_apart_and_all_go_back(
         steps in prop::collection::vec((0..40, 0..2usize, 1..5 * CHUNK, 0..20u32), 300),
     ) {
         let (fake, heap) = roomy_fake_and_heap(LARGE.budget(400 * CHUNK));
         let mut drafts: Vec<Draft<'_, Fake>> = Vec::new();
-        for (action, lane, len, shift) in steps {
-            fake.use_lane(lane);
+        for (action, shard, len, shift) in steps {
+            fake.use_shard(shard);
             if action == 0 {
                 fake.fork();
             } else if action == 1 && !drafts.is_empty() {

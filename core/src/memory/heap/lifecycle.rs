@@ -1,0 +1,264 @@
+//! One block, from its allocation to its freeing. Everything here runs inside [`Heap::enter`].
+//!
+//! ```text
+//!  allocate ---> write, shrink ---> seal ---> free               (by its handle)
+//!                      |              '---> claim ---> free      (by its address)
+//!                      '---> abandon
+//! ```
+
+use super::arena::{Request, owner_of, section_of};
+use super::chunk_table::ArenaId;
+use super::geometry::{Alignment, Extent, GRANULE};
+use super::{Heap, HeapError, Section};
+use crate::platform::{HeapPlatform, Lock, PlatformError};
+
+/// A byte that traps when repeated: `int3`, Thumb's `udf`, or the zeros that AArch64 and RISC-V
+/// keep undefined.
+pub(super) const TRAP: u8 = cfg_select! {
+    any(target_arch = "x86", target_arch = "x86_64") => 0xcc,
+    target_arch = "arm" => 0xde,
+    _ => 0,
+};
+
+/// A block that is being written or freed. Only the holder of this value may write to it, so the
+/// original of a clone is never used again.
+#[derive(Clone)]
+pub(super) struct RawDraft {
+    owner: ArenaId,
+    start: usize,
+    len: usize,
+    /// No byte beyond this many has been written.
+    written: usize,
+}
+
+impl RawDraft {
+    pub(super) fn extent(&self) -> Extent {
+        self.start..self.start + self.len
+    }
+
+    fn section(&self) -> Section {
+        section_of(self.owner)
+    }
+}
+
+/// A published block. It is small because users keep millions.
+#[derive(Clone, Copy)]
+pub(super) struct RawBlock {
+    start: u32,
+    len: u32,
+}
+
+impl RawBlock {
+    pub(super) fn extent(self) -> Extent {
+        self.start as usize..self.start as usize + self.len as usize
+    }
+}
+
+impl<P: HeapPlatform> Heap<P> {
+    pub(super) fn allocate(
+        &self,
+        shard: usize,
+        section: Section,
+        len: usize,
+        align: usize,
+    ) -> Result<RawDraft, HeapError> {
+        let request = self.request(section, len, align)?;
+        let owner = owner_of(shard, section);
+        let (owner, start) = match self.with_arena(owner, |arena| arena.allocate(request)) {
+            Ok(start) => (owner, start),
+            Err(error) => self.allocate_anywhere(section, request, error)?,
+        };
+        let raw = RawDraft { owner, start, len, written: 0 };
+        // SAFETY: the block is new.
+        let opened = unsafe { self.common.backing.open(section, &self.footprint(&raw)) };
+        let ready = opened.and_then(|()| match section {
+            Section::Code => Ok(()),
+            Section::ReadOnly | Section::Writable => self.fill(&raw, 0..len, 0),
+        });
+        ready.inspect_err(|_| self.abandon(raw.clone()))?;
+        Ok(raw)
+    }
+
+    pub(super) fn write(
+        &self,
+        raw: &mut RawDraft,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<(), PlatformError> {
+        let end = offset + bytes.len();
+        // SAFETY: `store` lends room for `bytes`, and no slice is ever lent of a draft.
+        self.store(raw, offset..end, |to| unsafe {
+            to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        })?;
+        raw.written = raw.written.max(end);
+        Ok(())
+    }
+
+    pub(super) fn shrink(&self, raw: &mut RawDraft, len: usize) -> Result<(), PlatformError> {
+        self.erase_from(raw, len)?;
+        let shrunk = RawDraft { len, written: raw.written.min(len), ..*raw };
+        let tail = self.footprint(&shrunk).end..self.footprint(raw).end;
+        if !tail.is_empty() {
+            // SAFETY: the tail is whole units of the block, which no longer counts it.
+            unsafe { self.common.backing.close(raw.section(), &tail) };
+        }
+        self.with_arena(raw.owner, |arena| arena.shrink(tail, raw.len - len));
+        *raw = shrunk;
+        Ok(())
+    }
+
+    /// Publishes the block, or frees it.
+    #[inline]
+    pub(super) fn seal(&self, raw: RawDraft) -> Result<RawBlock, PlatformError> {
+        let footprint = self.footprint(&raw);
+        // SAFETY: the block is ours to write, and `raw` is not used again.
+        if let Err(error) = unsafe { self.common.backing.seal(raw.section(), &footprint) } {
+            self.erase_sealed(&raw);
+            self.abandon(RawDraft { written: 0, ..raw });
+            return Err(error);
+        }
+        // SAFETY: `raw` makes the block ours.
+        unsafe { self.common.table.mark_live(raw.start, raw.len) };
+        Ok(RawBlock { start: raw.start as u32, len: raw.len as u32 })
+    }
+
+    pub(super) fn abandon(&self, raw: RawDraft) {
+        // Traps only help to catch stale calls, so freeing goes on without them.
+        let _ = self.erase_from(&raw, 0);
+        let footprint = self.footprint(&raw);
+        // SAFETY: the block is ours to write, and `raw` is not used again.
+        unsafe { self.common.backing.close(raw.section(), &footprint) };
+        self.with_arena(raw.owner, |arena| arena.free(footprint, raw.len));
+    }
+
+    /// Takes the right to free the published block at `start`. Of several callers, one gets it.
+    pub(super) fn claim(&self, start: usize) -> Option<RawBlock> {
+        let owner = self.common.table.owner_at(start)?;
+        // Both the tag and the code are likely to miss the cache. Without a prefetch the misses
+        // would be serial, since filling the code with traps needs the length from the tag.
+        self.common.table.prefetch(start);
+        if section_of(owner) == Section::Code {
+            self.common.backing.prefetch(start);
+        }
+        let len = self.with_arena(owner, |arena| arena.claim(start))?;
+        Some(RawBlock { start: start as u32, len: len as u32 })
+    }
+
+    /// # Safety
+    ///
+    /// The caller has the right to free `block`, and nothing uses it any more.
+    pub(super) unsafe fn free(&self, block: RawBlock) {
+        let Extent { start, end } = block.extent();
+        let owner = self.common.table.owner_at(start).expect("a chunk with a block is owned");
+        let raw = RawDraft { owner, start, len: end - start, written: end - start };
+        let footprint = self.footprint(&raw);
+        self.erase_sealed(&raw);
+        // SAFETY: the caller's promise.
+        unsafe { self.common.backing.close(raw.section(), &footprint) };
+        self.with_arena(owner, |arena| {
+            if raw.section() == Section::Code && self.platform().fetch_is_coherent() {
+                arena.free_after_barrier(footprint, raw.len);
+            } else {
+                arena.free(footprint, raw.len);
+            }
+        });
+    }
+
+    fn request(&self, section: Section, len: usize, align: usize) -> Result<Request, HeapError> {
+        if !align.is_power_of_two() {
+            return Err(HeapError::BadAlignment(align));
+        }
+        let (unit, range) = (self.common.backing.unit(section), self.range());
+        // A tag holds 31 bits of length.
+        if len > range.len().min(i32::MAX as usize) {
+            return Err(HeapError::OutOfReach { len, range: range.len() });
+        }
+        let alignment = Alignment { unit: align.max(unit), origin: range.start().get() as usize };
+        Ok(Request { len, footprint: round_up(len, unit), alignment, slack: alignment.unit - unit })
+    }
+
+    /// When the caller's arena cannot grow: flushes every arena, and tries those of all shards.
+    #[cold]
+    fn allocate_anywhere(
+        &self,
+        section: Section,
+        request: Request,
+        error: HeapError,
+    ) -> Result<(ArenaId, usize), HeapError> {
+        let barrier = self.flush_arenas();
+        (0..P::LANES)
+            .map(|shard| owner_of(shard, section))
+            .find_map(|owner| {
+                Some((owner, self.with_arena(owner, |arena| arena.allocate(request)).ok()?))
+            })
+            .ok_or_else(|| barrier.err().map_or(error, HeapError::from))
+    }
+
+    /// The bytes that the block takes up, with its padding.
+    fn footprint(&self, raw: &RawDraft) -> Extent {
+        raw.start..raw.start + round_up(raw.len, self.common.backing.unit(raw.section()))
+    }
+
+    /// Replaces with traps what was written of code from `offset` on.
+    fn erase_from(&self, raw: &RawDraft, offset: usize) -> Result<(), PlatformError> {
+        match raw.section() {
+            Section::Code => self.fill(raw, offset..raw.written, TRAP),
+            Section::ReadOnly | Section::Writable => Ok(()),
+        }
+    }
+
+    /// Replaces sealed code with traps, if the platform allows: freeing cannot fail.
+    #[inline]
+    fn erase_sealed(&self, raw: &RawDraft) {
+        if raw.section() == Section::Code {
+            // SAFETY: `raw` makes the block ours.
+            let unsealed =
+                unsafe { self.common.backing.unseal(Section::Code, &self.footprint(raw)) };
+            // Whole cache lines are quicker to fill than parts.
+            let _ = unsealed.and_then(|()| self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP));
+        }
+    }
+
+    #[inline]
+    fn fill(&self, raw: &RawDraft, offsets: Extent, byte: u8) -> Result<(), PlatformError> {
+        let len = offsets.len();
+        // SAFETY: `store` lends room for that many bytes.
+        self.store(raw, offsets, |to| unsafe { to.write_bytes(byte, len) })
+    }
+
+    /// Lends `store` a pointer through which to write these bytes of an unsealed block.
+    #[inline]
+    fn store(
+        &self,
+        raw: &RawDraft,
+        offsets: Extent,
+        store: impl FnOnce(*mut u8),
+    ) -> Result<(), PlatformError> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        assert!(offsets.end <= round_up(raw.len, GRANULE));
+        let bytes = raw.start + offsets.start..raw.start + offsets.end;
+        self.unshare(&bytes)?;
+        // SAFETY: `raw` makes the block ours, and no fork can share it again inside `enter`.
+        unsafe { self.common.backing.store(raw.section(), &bytes, store) };
+        Ok(())
+    }
+
+    /// Copies the chunks of `bytes` if another process may share them.
+    #[inline]
+    pub(super) fn unshare(&self, bytes: &Extent) -> Result<(), PlatformError> {
+        let run = self.common.geometry.touched_by(bytes);
+        if self.common.cow.any_of(run.clone()) {
+            self.pool.with(|pool| pool.unshare(&self.common, run))?;
+        }
+        Ok(())
+    }
+}
+
+/// `len` in whole units, which are a power of two. Even an empty block has an address of its own.
+#[inline]
+fn round_up(len: usize, unit: usize) -> usize {
+    debug_assert!(unit.is_power_of_two() && unit >= GRANULE);
+    (len.saturating_sub(1) | (unit - 1)) + 1
+}
