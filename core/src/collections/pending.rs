@@ -100,7 +100,6 @@ impl<W, R, P: Platform> PendingTable<W, R, P> {
     }
 
     /// The waiters of all the requests that have not been answered.
-    #[allow(dead_code, reason = "for the connection")]
     pub(crate) fn waiters(&mut self) -> impl Iterator<Item = &mut W> {
         self.slots
             .iter_mut()

@@ -18,7 +18,6 @@ mod frame;
 mod leader_follower;
 mod limits;
 pub mod llvm;
-mod pending;
 mod services;
 mod setup;
 mod single_threaded;
@@ -32,10 +31,9 @@ pub use ending::{CallError, Ending, Outcome, Violation};
 pub use frame::Frame;
 pub use leader_follower::LeaderFollower;
 pub use limits::Limits;
-pub use pending::Ticket;
 pub use services::{
     Call, Peer, PublishError, Publisher, Reply, ReplyError, Service, Services, Shutdown,
 };
 pub use setup::Setup;
 pub use single_threaded::Channel;
-pub use state::{Connection, Event, IncomingCall};
+pub use state::{Connection, Event, IncomingCall, Ticket};

@@ -4,9 +4,9 @@ use core::task::{Poll, Waker};
 use core::{fmt, mem};
 
 use super::frame::{HEADER_LEN, Header, Opcode};
-use super::pending::{Answer, PendingCalls};
 use super::sps::{self, AnyEncode, Displayed, Encode, Raw, Status};
-use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Ticket, Violation};
+use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Violation};
+use crate::collections::PendingTable;
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Escaped, Text};
 
@@ -16,6 +16,13 @@ const OUT_OF_BAND_ERROR: u64 = 1;
 
 /// Replies pile up while the peer sends calls and reads nothing. It is disconnected at this many bytes.
 const MAX_BACKLOG: usize = 1 << 30;
+
+type Answer<P> = Result<Bytes<P>, CallError<P>>;
+
+/// The claim to one call's result. Its sequence number is reused once the call is over.
+#[derive(Debug)]
+#[must_use = "the result is kept until it is polled or forgotten"]
+pub struct Ticket(pub(super) Option<u32>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -41,7 +48,8 @@ pub struct Connection<P: Platform> {
     limits: Limits,
     /// Whether the peer reads out-of-band errors and sends a Hangup.
     peer_is_explicit: bool,
-    pending: PendingCalls<P>,
+    /// The calls that this side has made and not yet collected, by sequence number.
+    pending: PendingTable<Option<Waker>, Answer<P>, P>,
     running: usize,
     output: Bytes<P>,
     ending: Option<Ending<P>>,
@@ -87,7 +95,7 @@ impl<P: Platform> Connection<P> {
             role: Role::Executor,
             limits,
             peer_is_explicit: false,
-            pending: PendingCalls::new(platform),
+            pending: PendingTable::new(platform),
             running: 0,
             output: Bytes::new(platform),
             ending: None,
@@ -131,10 +139,7 @@ impl<P: Platform> Connection<P> {
             }
             (_, Role::ControllerAwaitingSetup) => Err(Violation::MissingSetup.into()),
             (Opcode::Setup, _) => Err(Violation::UnexpectedSetup.into()),
-            (Opcode::Result, _) => {
-                let sequence = frame.header.sequence;
-                Ok(Event::Answered(self.pending.answer(sequence, self.read_result(frame)?)?))
-            }
+            (Opcode::Result, _) => Ok(Event::Answered(self.store_result(frame)?)),
             (Opcode::Call, _) if self.running >= self.limits.max_calls => {
                 Err(Violation::TooManyCalls { limit: self.limits.max_calls }.into())
             }
@@ -152,6 +157,19 @@ impl<P: Platform> Connection<P> {
             Err(_) if payload.is_empty() && !self.peer_is_explicit => Ending::Hangup,
             Err(_) => Violation::MalformedHangup.into(),
         }
+    }
+
+    /// Keeps a result for its ticket, and returns the waker of whoever waits for it.
+    fn store_result(&mut self, frame: Frame<P>) -> Result<Option<Waker>, Violation> {
+        let (sequence, answer) = (frame.header.sequence, self.read_result(frame)?);
+        let unexpected = Violation::UnexpectedResult(sequence);
+        let id = u32::try_from(sequence).map_err(|_| unexpected)?;
+        let Some(waker) = self.pending.match_reply(id).map_err(|_| unexpected)? else {
+            return Ok(None);
+        };
+        let waker = waker.take();
+        self.pending.set_reply(id, answer);
+        Ok(waker)
     }
 
     fn read_result(&self, frame: Frame<P>) -> Result<Answer<P>, Violation> {
@@ -210,14 +228,13 @@ impl<P: Platform> Connection<P> {
         if self.is_too_long(args) {
             return Err(CallError::TooLong { len: args.len(), limit: self.limits.max_frame_size });
         }
-        let mut ticket = self.pending.open()?;
-        let header =
-            Header { opcode: Opcode::Call, sequence: ticket.sequence(), tag: function.get() };
+        let id = self.pending.insert(None)?;
+        let header = Header { opcode: Opcode::Call, sequence: id.into(), tag: function.get() };
         if let Err(error) = header.emit(&Raw(args), &mut self.output) {
-            self.pending.close(&mut ticket);
+            self.pending.remove(id);
             return Err(error.into());
         }
-        Ok(ticket)
+        Ok(Ticket(Some(id)))
     }
 
     /// The call's result, if it has come or never will. If not, `waker` is kept until then.
@@ -230,17 +247,19 @@ impl<P: Platform> Connection<P> {
         ticket: &mut Ticket,
         waker: Option<&Waker>,
     ) -> Poll<Result<Bytes<P>, CallError<P>>> {
-        match &self.ending {
-            None => self.pending.poll(ticket, waker),
-            Some(ending) => Poll::Ready(
-                self.pending.close(ticket).unwrap_or_else(|| Err(CallError::Ended(ending.clone()))),
-            ),
+        let id = ticket.0.expect("the ticket's result was already taken");
+        if let (None, Some(stored)) = (&self.ending, self.pending.waiter(id)) {
+            *stored = waker.cloned();
+            return Poll::Pending;
         }
+        ticket.0 = None;
+        let ended = || Some(Err(CallError::Ended(self.ending.clone()?)));
+        Poll::Ready(self.pending.remove(id).or_else(ended).expect("it is this connection's ticket"))
     }
 
     /// Drops the call's result, now or when it comes.
     pub fn forget(&mut self, ticket: Ticket) {
-        self.pending.forget(ticket);
+        ticket.0.into_iter().for_each(|id| self.pending.abandon(id));
     }
 
     /// Ends the connection, unless it has ended, and wakes everyone who waits for a result.
@@ -259,7 +278,7 @@ impl<P: Platform> Connection<P> {
             self.queue_hangup(Err(&ending));
         }
         self.ending = Some(ending);
-        self.pending.wake_all();
+        self.pending.waiters().filter_map(Option::take).for_each(Waker::wake);
     }
 
     /// Ends the connection cleanly, unless it has ended, and queues a Hangup that says so.

@@ -209,7 +209,7 @@ proptest! {
                 let args = vec![serial as u8; len];
                 let ticket = caller.connection.begin_call(TAG, &args).unwrap();
                 most_open = most_open.max(open.len() + 1);
-                prop_assert!(ticket.sequence() < most_open as u64);
+                prop_assert!(ticket.0.map(u64::from).unwrap() < most_open as u64);
                 let call = callee.only_call(&caller.connection.take_output());
                 open.push((ticket, call, args));
                 continue;
