@@ -173,6 +173,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
     /// Decommits spare chunks of `section`, from the top, until at most `most` are left.
     fn limit_spares(&mut self, common: &Common<P>, section: Section, most: usize) {
         let index = section as usize;
+        let excess = self.spare[index].len().saturating_sub(most);
         while let Some(run) =
             self.spare[index].last_run(self.spare[index].len().saturating_sub(most))
         {
@@ -191,7 +192,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
             }
             self.cow_counts.unmark(&common.cow, run);
         }
-        self.copy_marked_if_wasteful(common);
+        self.sweep(common, excess);
     }
 
     fn owned(&self, section: Section) -> usize {

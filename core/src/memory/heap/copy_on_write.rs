@@ -53,6 +53,8 @@ pub(super) struct CowCounts {
     marked: usize,
     /// Copied or decommitted. The system frees their old memory only with the last view of it.
     dead: usize,
+    /// What the sweep has yet to visit. It is empty while there is none.
+    unswept: Run,
 }
 
 impl CowCounts {
@@ -86,18 +88,38 @@ impl<P: HeapPlatform> ChunkPool<P> {
 
     /// Copies the marked chunks of `run`, so that they can be written.
     pub(super) fn unshare(&mut self, common: &Common<P>, run: Run) -> Result<(), PlatformError> {
-        self.copy_marked(common, run)?;
-        self.copy_marked_if_wasteful(common);
+        self.copy_marked(common, run.clone())?;
+        self.sweep(common, run.len());
         Ok(())
     }
 
-    /// Keeps a few marked chunks from pinning much old memory: once more of that is dead than is
-    /// still in use, the rest is copied too. That at most doubles the copying.
-    pub(super) fn copy_marked_if_wasteful(&mut self, common: &Common<P>) {
-        if self.cow_counts.dead > self.cow_counts.marked {
-            // This only saves memory, and the next change tries again.
-            let _ = self.copy_marked(common, 0..common.geometry.chunks);
+    /// Keeps a few marked chunks from pinning much old memory. Once more of that is dead than is
+    /// still in use, a sweep over the range copies the rest, which at most doubles the copying.
+    ///
+    /// The sweep is incremental, so that no call stalls for a time that grows with the heap. It
+    /// advances by one large page for each of the `changed` chunks that the caller has just dealt
+    /// with, and so ends before much more memory has died.
+    pub(super) fn sweep(&mut self, common: &Common<P>, changed: usize) {
+        let counts = &mut self.cow_counts;
+        if counts.unswept.is_empty() && counts.dead > counts.marked {
+            (counts.unswept, counts.dead) = (0..common.geometry.chunks, 0);
         }
+        let (dead, large) = (counts.dead, common.geometry.chunk_at(LARGE_PAGE).max(1));
+        for _ in 0..changed {
+            let unswept = &mut self.cow_counts.unswept;
+            let Some(first) = unswept.find(|&chunk| common.cow.any_of(chunk..chunk + 1)) else {
+                break;
+            };
+            unswept.start = unswept.end.min((first + 1).next_multiple_of(large));
+            let step = first..unswept.start;
+            if self.copy_marked(common, step).is_err() {
+                // The sweep only saves memory, and the next change tries again.
+                self.cow_counts.unswept.start = first;
+                break;
+            }
+        }
+        // What the sweep itself leaves behind must not start another.
+        self.cow_counts.dead = self.cow_counts.dead.min(dead);
     }
 
     /// Neighbours move together, up to a large page, since each move may leave mappings of its own.

@@ -57,3 +57,21 @@ fn a_chunk_that_cannot_be_copied_is_freed_but_not_written() {
     draft.write_at(0, &[2]).unwrap();
     assert_eq!(fake.read(draft.publish().unwrap().span()), [2]);
 }
+
+#[test]
+fn the_rest_of_a_half_copied_heap_is_copied_a_little_at_a_time() {
+    let (fake, heap) = fake_and_heap();
+    let blocks = publish_many(&heap, 2 * 192, 32 * KIB);
+    let mut one_of_each_chunk: Vec<_> = blocks.into_iter().enumerate().collect();
+    let _others: Vec<_> = one_of_each_chunk.extract_if(.., |(index, _)| *index % 2 == 0).collect();
+    heap.trim().unwrap();
+    fake.fork();
+
+    let free = |block| {
+        drop(block);
+        bytes_moved(&fake)
+    };
+    let moved: Vec<_> = one_of_each_chunk.drain(88..).rev().map(free).collect();
+    assert!(moved.iter().all(|&bytes| bytes <= 2 * MIB + 64 * KIB), "{moved:?}");
+    assert_eq!(moved.iter().sum::<usize>(), 12 * MIB);
+}
