@@ -24,7 +24,7 @@ use crate::status::*;
 pub type jitport_orc_rt_return =
     Option<unsafe extern "C" fn(runtime: *mut c_void, call: *mut c_void, result: jitport_result)>;
 
-/// Whom to answer.
+/// The runtime, the call, and the function through which a wrapper function answers.
 struct Caller(*mut c_void, *mut c_void, jitport_orc_rt_return);
 
 impl Caller {

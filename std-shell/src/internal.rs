@@ -1,6 +1,10 @@
 //! Items that only jitport's own crates use. They may change in any release.
 
+#[cfg(all(target_os = "linux", feature = "executor"))]
+pub use crate::executor::process::{executor_main, keep_file};
 pub use crate::os::tsan::{happens_after, happens_before, unchecked_for_races};
+#[cfg(target_os = "linux")]
+pub use crate::signals::without_sigpipe;
 
 /// A number that changes in the child of a `fork`.
 #[cfg(target_os = "linux")]

@@ -116,7 +116,11 @@ pub(crate) fn with_signals_blocked<R>(spawn: impl FnOnce() -> R) -> R {
 ///
 /// A blocking write to a pipe can raise the signal and still return a short count, so `write` must
 /// then go on until it has written everything or has failed.
-pub(crate) fn without_sigpipe<T, E>(write: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+///
+/// # Errors
+///
+/// That of `write`.
+pub fn without_sigpipe<T, E>(write: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let (sigpipe, mut pending) = (Mask::of(&[libc::SIGPIPE]), Mask::of(&[]));
     let before = sigpipe.apply(libc::SIG_BLOCK);
     let was_blocked = before.contains(libc::SIGPIPE);

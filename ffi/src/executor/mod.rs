@@ -130,15 +130,15 @@ fn take(executor: &mut jitport_executor) -> Result<dispatcher::Executor> {
     executor.0.take().ok_or_else(has_served)
 }
 
-/// `refusal` is the code of the channel's first failure, or zero.
-fn judge(outcome: &Outcome<Host>, refusal: i32) -> Result {
+/// `error_code` is the code of the channel's first failure, or zero.
+fn result_of(outcome: &Outcome<Host>, error_code: i32) -> Result {
     let status = match outcome.ending {
         _ if outcome.is_clean() => return Ok(()),
         _ if outcome.calls_left_running > 0 => JITPORT_ERROR_BUSY,
         Ending::Hangup | Ending::Closed => JITPORT_ERROR_FAILED,
         Ending::PeerError(_) | Ending::Violation(_) => JITPORT_ERROR_PEER,
         Ending::Platform(cause) => return Err(Failure::refused(cause.code(), outcome)),
-        _ => return Err(Failure::refused(refusal, outcome)),
+        _ => return Err(Failure::refused(error_code, outcome)),
     };
     Err(Failure::new(status, outcome))
 }

@@ -5,7 +5,7 @@ use jitport_core::connection::llvm::bare_services;
 use jitport_core::connection::{Channel, Limits, Services};
 use jitport_core::platform::{Addr, PlatformError};
 
-use super::{jitport_channel, jitport_executor_options, judge};
+use super::{jitport_channel, jitport_executor_options, result_of};
 use crate::arguments::{Context, utf8};
 use crate::host::{HOST, Host};
 use crate::status::Result;
@@ -43,27 +43,27 @@ pub(super) unsafe fn new(options: &jitport_executor_options) -> Result<Executor>
 /// C4.
 pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Result {
     let Executor { services, triple, limits } = executor;
-    let (triple, mut refusal) = (str::from_utf8(&triple).expect("it was a string"), 0);
-    let line = Line { channel, refusal: &mut refusal };
+    let (triple, mut error_code) = (str::from_utf8(&triple).expect("it was a string"), 0);
+    let channel = RecordingChannel { channel, error_code: &mut error_code };
     // SAFETY: the caller's promise.
-    let outcome = unsafe { services.serve(triple, line, limits) }?;
-    judge(&outcome, refusal)
+    let outcome = unsafe { services.serve(triple, channel, limits) }?;
+    result_of(&outcome, error_code)
 }
 
 /// A channel that remembers the code with which it failed.
-struct Line<'a> {
+struct RecordingChannel<'a> {
     channel: jitport_channel,
-    refusal: &'a mut i32,
+    error_code: &'a mut i32,
 }
 
-impl Channel for Line<'_> {
+impl Channel for RecordingChannel<'_> {
     type Error = PlatformError;
 
     fn read(&mut self, buffer: &mut [u8]) -> core::result::Result<usize, PlatformError> {
-        self.channel.read(buffer).inspect_err(|error| *self.refusal = error.code())
+        self.channel.read(buffer).inspect_err(|error| *self.error_code = error.code())
     }
 
     fn write_all(&mut self, bytes: &[u8]) -> core::result::Result<(), PlatformError> {
-        self.channel.write(bytes).inspect_err(|error| *self.refusal = error.code())
+        self.channel.write(bytes).inspect_err(|error| *self.error_code = error.code())
     }
 }

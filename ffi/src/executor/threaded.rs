@@ -4,22 +4,24 @@ use core::ffi::c_int;
 use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
-use core::{mem, ptr};
 use std::io;
 use std::sync::{Arc, PoisonError, RwLock};
 
 pub(super) use jitport::executor::Executor;
+use jitport::internal::without_sigpipe;
 use jitport::ring::RingStream;
 use jitport::{Descriptors, PlatformError, Transport};
 
-use super::{has_served, jitport_channel, jitport_executor, jitport_executor_options, judge, take};
+use super::{
+    has_served, jitport_channel, jitport_executor, jitport_executor_options, result_of, take,
+};
 use crate::arguments::{required, unless_zero};
 use crate::descriptor::{duplicate, unix_socket};
 use crate::status::*;
 
 /// # Safety
 ///
-/// Nothing. It has the signature of its freestanding twin.
+/// It has no conditions. It is `unsafe` only to match the freestanding version.
 pub(super) unsafe fn new(options: &jitport_executor_options) -> Result<Executor> {
     if !options.triple.is_null() || options.resolve.is_some() {
         return Err(Failure::invalid("triple and resolve are for the freestanding library"));
@@ -40,27 +42,27 @@ pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Resu
 ///
 /// C4.
 unsafe fn serve_on(executor: Executor, transport: impl Transport) -> Result {
-    let loan = Arc::new(Loan { transport: RwLock::new(Some(transport)), refusal: 0.into() });
-    let borrower = Borrower(Arc::clone(&loan));
+    let revocable =
+        Arc::new(Revocable { transport: RwLock::new(Some(transport)), error_code: 0.into() });
     // SAFETY: the caller's promise.
-    let outcome = unsafe { executor.serve(borrower) };
-    loan.end();
-    judge(&outcome?, loan.refusal.load(Relaxed))
+    let outcome = unsafe { executor.serve(Shared(Arc::clone(&revocable))) };
+    revocable.revoke();
+    result_of(&outcome?, revocable.error_code.load(Relaxed))
 }
 
-/// A transport that is taken back from calls that outlast the connection.
-struct Loan<T> {
+/// A transport that is revoked when serving ends, so that calls which still run cannot use it.
+struct Revocable<T> {
     transport: RwLock<Option<T>>,
-    /// The code of its first failure.
-    refusal: AtomicI32,
+    /// The error number of its first failure.
+    error_code: AtomicI32,
 }
 
-impl<T: Transport> Loan<T> {
+impl<T: Transport> Revocable<T> {
     fn with<R>(&self, operation: impl FnOnce(&T) -> io::Result<R>) -> io::Result<R> {
         let transport = self.transport.read().unwrap_or_else(PoisonError::into_inner);
         operation(transport.as_ref().ok_or(io::ErrorKind::BrokenPipe)?).inspect_err(|error| {
             let code = error.raw_os_error().unwrap_or(0);
-            let _ = self.refusal.compare_exchange(0, code, Relaxed, Relaxed);
+            let _ = self.error_code.compare_exchange(0, code, Relaxed, Relaxed);
         })
     }
 
@@ -68,15 +70,15 @@ impl<T: Transport> Loan<T> {
         self.transport.read().unwrap_or_else(PoisonError::into_inner).iter().for_each(T::interrupt);
     }
 
-    fn end(&self) {
+    fn revoke(&self) {
         self.interrupt();
         self.transport.write().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 
-struct Borrower<T>(Arc<Loan<T>>);
+struct Shared<T>(Arc<Revocable<T>>);
 
-impl<T: Transport> Transport for Borrower<T> {
+impl<T: Transport> Transport for Shared<T> {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.with(|transport| transport.read(buffer))
     }
@@ -100,46 +102,14 @@ impl Transport for jitport_channel {
     }
 
     fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
-        let _quiet = NoSigpipe::begin();
-        self.write(bytes).map_err(as_errno)
+        // A controller may close while a call is unanswered, and `SIGPIPE` would kill a C program.
+        without_sigpipe(|| self.write(bytes)).map_err(as_errno)
     }
 
     fn interrupt(&self) {
         if let Some(interrupt) = self.interrupt {
             // SAFETY: C3.
             unsafe { interrupt(self.context) }
-        }
-    }
-}
-
-/// Blocks `SIGPIPE` on this thread during a channel's `write`. A controller may close while a call
-/// is unanswered, and unlike a Rust program a C program would die of the last write.
-struct NoSigpipe {
-    sigpipe: libc::sigset_t,
-    was_blocked: bool,
-}
-
-impl NoSigpipe {
-    fn begin() -> Self {
-        // SAFETY: zeros are a value of a set, and each call is given sets that live.
-        unsafe {
-            let (mut sigpipe, mut before) = mem::zeroed();
-            libc::sigemptyset(&mut sigpipe);
-            libc::sigaddset(&mut sigpipe, libc::SIGPIPE);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &sigpipe, &mut before);
-            Self { sigpipe, was_blocked: libc::sigismember(&before, libc::SIGPIPE) == 1 }
-        }
-    }
-}
-
-impl Drop for NoSigpipe {
-    fn drop(&mut self) {
-        if !self.was_blocked {
-            // SAFETY: zeros are a time, and each call is given values that live.
-            unsafe {
-                libc::sigtimedwait(&self.sigpipe, ptr::null_mut(), &mem::zeroed());
-                libc::pthread_sigmask(libc::SIG_UNBLOCK, &self.sigpipe, ptr::null_mut());
-            }
         }
     }
 }

@@ -27,7 +27,7 @@ fn row(name: impl Display, value: impl Display) -> (String, String) {
     (name.to_string(), value.to_string())
 }
 
-/// Each is tried as far as publishing, since a policy may refuse only that.
+/// Each strategy publishes a block, since a security policy may refuse only that step.
 fn strategies() -> Vec<(String, String)> {
     let verdict = |strategy| {
         let heap = CodeHeap::with_options(HeapOptions::new().strategy(strategy));

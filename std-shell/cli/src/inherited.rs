@@ -40,11 +40,12 @@ pub(crate) fn allow_waiting_for_children() {
     unsafe { libc::signal(SIGCHLD, SIG_DFL) };
 }
 
-/// Puts it all back. That also discards a `SIGCHLD` that is pending from our own children.
+/// Restores the inherited signal actions, and closes the streams that were closed. That
+/// also discards a `SIGCHLD` that is pending from our own children.
 pub(crate) fn restore() {
     let Some(Inherited { actions, is_closed }) = INHERITED.get() else { return };
-    // SAFETY: neither action is a handler. Nothing owns the runtime's streams, and `std` takes a
-    // closed one for empty.
+    // SAFETY: neither action is a handler. Nothing owns the runtime's streams, and `std` treats a
+    // closed one as empty.
     unsafe {
         actions.iter().for_each(|&(signal, action)| _ = libc::signal(signal, action));
         (0..).zip(is_closed).filter(|(_, closed)| **closed).for_each(|(fd, _)| _ = libc::close(fd));

@@ -1,4 +1,4 @@
-//! The front door: `jitport run`, `doctor` and `check-gpu`, and an executor in the same program.
+//! The `jitport` program: `run`, `doctor` and `check-gpu`. Given a channel, it is an executor.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("jitport's programs need Linux");
@@ -101,5 +101,5 @@ fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     inherited::restore();
     // SAFETY: this runs once, on descriptors that are inherited or given up for it, and whoever
     // starts the program chooses its controller.
-    unsafe { jitport::executor::Executor::main_as_started(args) }
+    unsafe { jitport::internal::executor_main(args) }
 }

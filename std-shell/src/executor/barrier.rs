@@ -1,14 +1,14 @@
-//! A stack frame that C++ exceptions cannot pass.
+//! A stack frame that stops C++ exceptions, by means of its own personality routine.
 //!
-//! Without it, one that JIT'd code does not catch would find Rust's `catch_unwind`, which aborts
-//! with the stack unwound and the exception unnamed. With it the search for a handler fails, so
-//! C++ calls `std::terminate` at the throw, as it does when an exception leaves `main`.
+//! Without it, an exception that JIT'd code does not catch would reach Rust's `catch_unwind`, which
+//! aborts after the stack is unwound and does not name the exception. With it, the unwinder's search
+//! for a handler fails, so C++ calls `std::terminate` at the throw, as when one leaves `main`.
 
 #![allow(unsafe_code, reason = "only assembly can choose a frame's personality routine")]
 
 use std::ffi::{c_int, c_void};
 
-/// Runs `body` below such a frame. Panics pass through it.
+/// Runs `body` so that no C++ exception leaves it. Rust's panics still do.
 pub(super) fn stop_cpp_exceptions<F: FnOnce() -> R, R>(body: F) -> R {
     unsafe extern "C-unwind" fn run<F: FnOnce() -> R, R>(slots: *mut c_void) {
         // SAFETY: these are the slots below, which outlive this call.
@@ -40,7 +40,7 @@ cfg_select! {
         unsafe extern "C-unwind" fn call_below_barrier(argument: *mut c_void, body: Body) {
             std::arch::naked_asm!(
                 ".cfi_startproc",
-                // A signed 32-bit offset.
+                // 0x1b encodes the routine's address as a signed 32-bit offset from here.
                 ".cfi_personality 0x1b, {personality}",
                 "push rax",
                 ".cfi_adjust_cfa_offset 8",
@@ -58,7 +58,7 @@ cfg_select! {
         unsafe extern "C-unwind" fn call_below_barrier(argument: *mut c_void, body: Body) {
             std::arch::naked_asm!(
                 ".cfi_startproc",
-                // A signed 32-bit offset.
+                // 0x1b encodes the routine's address as a signed 32-bit offset from here.
                 ".cfi_personality 0x1b, {personality}",
                 "stp x29, x30, [sp, #-16]!",
                 ".cfi_def_cfa_offset 16",

@@ -3,8 +3,15 @@
 //! [`main`] is the whole of `jitport-executor`: it reads the arguments, reports crashes and
 //! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
 
+// `services` answers the controller's calls, and `program` starts and ends what they load. Only an
+// executor that owns its process uses `process` (arguments, signals, limits) and `crash` (reports).
 mod barrier;
-mod process;
+mod crash;
+mod event_count;
+mod futex;
+mod handover;
+mod loader;
+pub(crate) mod process;
 mod program;
 mod services;
 
@@ -65,12 +72,12 @@ impl Executor {
     ///
     /// If there is no memory for its services.
     pub fn new() -> Result<Self, PublishError<Os>> {
-        Self::launched(Launch::Released, |_| None)
+        Self::launched(Launch::Released)
     }
 
-    fn launched(launch: Launch, stand_in: services::StandIn) -> Result<Self, PublishError<Os>> {
+    fn launched(launch: Launch) -> Result<Self, PublishError<Os>> {
         let session = Session::new();
-        let mut services = services::llvm_services(launch, stand_in, session.id())?;
+        let mut services = services::llvm_services(launch, session.id())?;
         services.set_reporter(|error| log_error(error))?;
         Ok(Self { session, services, limits: Limits::new(), grace: Duration::from_secs(2) })
     }
@@ -129,11 +136,11 @@ impl Executor {
         transport: Box<dyn Transport>,
         monitor: Option<Arc<Monitor>>,
     ) -> Result<Outcome<Os>, PlatformError> {
-        let serving = Serving { session: self.session, services: self.services, monitor };
-        let endpoint = Endpoint::new(Connection::executor, self.limits, transport, serving)?;
-        let Serving { session, services, monitor } = &endpoint.handler;
+        let handler = CallHandler { session: self.session, services: self.services, monitor };
+        let endpoint = Endpoint::new(Connection::executor, self.limits, transport, handler)?;
+        let CallHandler { session, services, monitor } = &endpoint.handler;
         let triple = Self::triple();
-        let setup = services.setup(&triple, program::Observed::new(&*endpoint));
+        let setup = services.setup(&triple, program::InterceptedPeer::new(&*endpoint));
         endpoint.send(|connection| connection.send_setup(&setup));
 
         monitor.iter().for_each(|monitor| monitor.connected(&endpoint));
@@ -152,15 +159,15 @@ impl Executor {
     }
 }
 
-/// An executor at work. One exists only for a trusted controller.
-struct Serving {
-    /// It comes first, so that its exit handlers run before the services drop their code.
+/// Runs the controller's calls. One exists only for a trusted controller.
+struct CallHandler {
+    /// Fields drop in order, so the exit handlers run before the services free their code.
     session: Session,
     services: Services<Os>,
     monitor: Option<Arc<Monitor>>,
 }
 
-impl Handler for Serving {
+impl Handler for CallHandler {
     #[allow(unsafe_code, reason = "serving a controller trusts it")]
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
         let this = &endpoint.handler;

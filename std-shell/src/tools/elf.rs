@@ -22,7 +22,7 @@ pub(super) const MACHINE: u16 = cfg_select! {
     _ => elf::EM_NONE,
 };
 
-/// The sections' names, which the function's follows.
+/// The start of the string table: the sections' names. The function's name is appended.
 const NAMES: &str = "\0.text\0.eh_frame\0.symtab\0.strtab\0";
 const TEXT_INDEX: u16 = 1;
 const STRINGS_INDEX: u16 = 4;

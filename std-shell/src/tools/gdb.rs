@@ -5,7 +5,7 @@
 //!
 //! Every JIT library defines those two names, so ours are weak aliases that this file never uses.
 //! If another definition wins, its list is left alone. If ours wins, the other library adds to the
-//! head of our list, under a lock of its own. So the images of [`Owned`] lie between two sentinel
+//! head of our list, under a lock of its own. So the images of [`OwnedImage`] lie between two sentinel
 //! entries, where the other library never changes their links.
 
 use std::ptr::null_mut;
@@ -23,7 +23,7 @@ const REMOVED: u32 = 2;
 
 /// The atomics here are only for sharing with the debugger. Every change is made under `LIST`.
 #[repr(C)]
-struct Descriptor {
+struct JitDescriptor {
     version: u32,
     action: AtomicU32,
     changed: AtomicPtr<Entry>,
@@ -38,7 +38,7 @@ struct Entry {
     len: u64,
 }
 
-static DESCRIPTOR: Descriptor = Descriptor {
+static DESCRIPTOR: JitDescriptor = JitDescriptor {
     version: 1,
     action: AtomicU32::new(0),
     changed: AtomicPtr::new(null_mut()),
@@ -59,13 +59,13 @@ std::arch::global_asm!(
     breakpoint = sym breakpoint,
 );
 
-/// The lock of the list. It holds the front and back sentinels, once they are needed.
-static LIST: Mutex<Option<[Listed; 2]>> = Mutex::new(None);
+/// The lock that guards the list. It holds the front and back sentinels, once they are needed.
+static LIST: Mutex<Option<[RegisteredImage; 2]>> = Mutex::new(None);
 
 /// An image that the debugger knows until this is dropped.
-pub(crate) struct Listed(Arc<Entry>);
+pub(crate) struct RegisteredImage(Arc<Entry>);
 
-impl Listed {
+impl RegisteredImage {
     /// Adds `image` at the head of the list. Only the debugger reads it.
     pub(crate) fn add(image: Span) -> Self {
         // SAFETY: the lock is held.
@@ -111,7 +111,7 @@ impl Listed {
     }
 }
 
-impl Drop for Listed {
+impl Drop for RegisteredImage {
     fn drop(&mut self) {
         locked(&LIST, |_| {
             // SAFETY: the lock is held, and an entry leaves the list before it is freed.
@@ -121,28 +121,30 @@ impl Drop for Listed {
     }
 }
 
-/// A listed image that is ours to free.
-pub(super) struct Owned {
-    _listed: Listed,
+/// A registered image whose memory we own.
+pub(super) struct OwnedImage {
+    _registered: RegisteredImage,
     _image: Vec<u8>,
 }
 
-impl Owned {
+impl OwnedImage {
     pub(super) fn add(image: Vec<u8>) -> Self {
         // SAFETY: the lock is held, and the sentinels stay in the list.
-        let listed = locked(&LIST, |sentinels| unsafe {
+        let registered = locked(&LIST, |sentinels| unsafe {
             let [front, _] = sentinels.get_or_insert_with(|| {
                 let nothing = Span::of(elf::empty().leak());
-                let front = Listed::after(null_mut(), nothing);
-                let back = Listed::after(front.entry(), nothing);
+                let front = RegisteredImage::after(null_mut(), nothing);
+                let back = RegisteredImage::after(front.entry(), nothing);
                 [front, back]
             });
-            Listed::after(front.entry(), Span::of(&image))
+            RegisteredImage::after(front.entry(), Span::of(&image))
         });
-        Self { _listed: listed, _image: image }
+        Self { _registered: registered, _image: image }
     }
 }
 
+/// The pointer to the entry after `previous`.
+///
 /// # Safety
 ///
 /// As for [`link`].

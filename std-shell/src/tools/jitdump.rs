@@ -14,8 +14,8 @@ use jitport_core::platform::{Addr, Pages, PlatformError};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::append_file::{AppendFile, failed};
 use super::elf::MACHINE;
-use super::log::{Log, failed};
 use crate::Os;
 use crate::fork_locks::locked;
 
@@ -40,14 +40,14 @@ static DUMP: Mutex<Option<Dump>> = Mutex::new(None);
 /// Lends this process's dump, if it has been started.
 pub(crate) fn with<R>(change: impl FnOnce(&mut Option<Dump>) -> R) -> R {
     locked(&DUMP, |dump| {
-        dump.take_if(|dump| dump.log.is_inherited());
+        dump.take_if(|dump| dump.file.is_inherited());
         change(dump)
     })
 }
 
 /// Starts a dump, unless there is one that the program has not closed.
 pub(crate) fn started(dump: &mut Option<Dump>) -> io::Result<&mut Dump> {
-    dump.take_if(|dump| dump.log.descriptor().is_err());
+    dump.take_if(|dump| dump.file.descriptor().is_err());
     match dump {
         Some(dump) => Ok(dump),
         None => Ok(dump.insert(Dump::create()?)),
@@ -59,9 +59,9 @@ pub(super) fn add(name: &str, at: Addr, code: &[u8]) -> Result<(), PlatformError
         .map_err(failed("writing the jitdump"))
 }
 
-/// perf applies lines and unwind data to the load that follows them.
+/// An open jitdump. perf applies line and unwind records to the load record that follows them.
 pub(crate) struct Dump {
-    log: Log,
+    file: AppendFile,
     functions: u64,
 }
 
@@ -73,7 +73,7 @@ impl Dump {
         let folder = root.unwrap_or_default().join(format!(".debug/jit/jitport-{pid}-{time}"));
         fs::create_dir_all(&folder)?;
         let path = folder.join(format!("jit-{pid}.dump"));
-        // Each function tries again, and would otherwise leave a folder of its own.
+        // After a failure each later function tries again, and would leave another folder behind.
         Self::create_at(&path, time).inspect_err(|_| {
             let _ = (fs::remove_file(&path), fs::remove_dir(&folder));
         })
@@ -84,10 +84,10 @@ impl Dump {
             File::options().read(true).append(true).create_new(true).mode(0o600).open(path)?;
         let mut dump = Self::writing_to(file)?;
         let header = [MAGIC, VERSION, FILE_HEADER_LEN, MACHINE.into(), 0, process::id()];
-        dump.log.append(&Fields::default().u32s(&header).u64s(&[time, 0]).0)?;
+        dump.file.append(&Fields::default().u32s(&header).u64s(&[time, 0]).0)?;
 
         let (len, code) = (Os.page_size(), ProtFlags::READ | ProtFlags::EXEC);
-        let file = dump.log.descriptor()?;
+        let file = dump.file.descriptor()?;
         // SAFETY: the kernel picks the address, and the mapping is never used. It stays, so that
         // a perf that attaches later sees it too.
         unsafe { mm::mmap(ptr::null_mut(), len, code, MapFlags::PRIVATE, file, 0)? };
@@ -95,12 +95,12 @@ impl Dump {
     }
 
     pub(crate) fn writing_to(file: File) -> io::Result<Self> {
-        Ok(Self { log: Log::new(file)?, functions: 0 })
+        Ok(Self { file: AppendFile::new(file)?, functions: 0 })
     }
 
     pub(crate) fn unwind(&mut self, frames: &[u8], header: &[u8]) -> io::Result<()> {
-        // perf reads the frames first, whatever its specification says. Were they said to be
-        // mapped, it would take what follows the function for them, and hide the next one.
+        // perf expects the frames before the header, although its specification says otherwise. The
+        // mapped size is zero, or perf would extend this function over the one that follows it.
         let sizes = [frames.len() + header.len(), header.len(), 0].map(|len| len as u64);
         let fields = Fields::default().u64s(&sizes).bytes(frames).bytes(header);
         self.record(Kind::Unwind, fields.aligned())
@@ -126,7 +126,7 @@ impl Dump {
         code: &[u8],
     ) -> io::Result<()> {
         self.functions += 1;
-        let ids = Fields::default().u32s(&[self.log.writer(); 2]);
+        let ids = Fields::default().u32s(&[self.file.writer(); 2]);
         let fields = ids.u64s(&[mapped_at.get(), at.get(), code.len() as u64, self.functions]);
         self.record(Kind::Load, fields.text(name).bytes(code))
     }
@@ -137,7 +137,7 @@ impl Dump {
 
     fn record(&mut self, kind: Kind, Fields(body): Fields) -> io::Result<()> {
         let len = u32::try_from(RECORD_HEADER_LEN + body.len()).map_err(io::Error::other)?;
-        self.log.append(&Fields::default().u32s(&[kind as u32, len]).u64s(&[now()]).bytes(&body).0)
+        self.file.append(&Fields::default().u32s(&[kind as u32, len]).u64s(&[now()]).bytes(&body).0)
     }
 }
 

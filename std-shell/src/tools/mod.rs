@@ -17,16 +17,16 @@
 
 #![allow(unsafe_code, reason = "unwinders and debuggers read raw memory")]
 
+mod append_file;
+#[cfg(feature = "tools")]
+mod eh_frame;
 mod elf;
 pub(crate) mod gdb;
 pub(crate) mod jitdump;
-mod log;
 #[cfg(feature = "tools")]
 mod observer;
 #[cfg(feature = "tools")]
 mod perf_map;
-#[cfg(feature = "tools")]
-mod table;
 pub(crate) mod unwinder;
 
 use std::slice;

@@ -6,10 +6,10 @@ use jitport_core::Escaped;
 use jitport_core::platform::{Addr, PlatformError, Span};
 use jitport_core::runtime::{Listing, Observer};
 
-use super::table::UnwindTable;
+use super::eh_frame::UnwindTable;
 use super::{bytes_of, elf, gdb, jitdump, perf_map, unwinder};
 
-/// Which tools hear of each function. All are off at first.
+/// Which tools each function is registered with. All are off at first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Tools {
@@ -20,7 +20,7 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// Tells no one.
+    /// Registers with no tool.
     pub const fn new() -> Self {
         Self { unwinder: false, gdb: false, perf_map: false, jitdump: false }
     }
@@ -71,9 +71,9 @@ impl Observer for Tools {
             .then(|| elf::describing(&name, code, table.as_ref().map_or(&[], UnwindTable::bytes)))
             .transpose()?;
         let table = table.filter(|_| self.unwinder);
-        // SAFETY: the caller answers for the table.
+        // SAFETY: the caller promises that the table is correct.
         let table = table.map(|table| unsafe { RegisteredTable::add(table, code) }).transpose()?;
-        let known = (table, image.map(gdb::Owned::add));
+        let known = (table, image.map(gdb::OwnedImage::add));
 
         // These come last, since they cannot be undone.
         if self.jitdump {
@@ -93,7 +93,7 @@ impl Observer for Tools {
 
 /// Keeps a function known to the unwinder and gdb until it is dropped.
 #[must_use]
-pub struct Registration(Option<Box<(Option<RegisteredTable>, Option<gdb::Owned>)>>);
+pub struct Registration(Option<Box<(Option<RegisteredTable>, Option<gdb::OwnedImage>)>>);
 
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -9,15 +9,15 @@ use std::sync::Mutex;
 use jitport_core::platform::{PlatformError, Span};
 use rustix::process::geteuid;
 
-use super::log::{Log, failed};
+use super::append_file::{AppendFile, failed};
 use crate::fork_locks::locked;
 
-static MAP: Mutex<Option<Log>> = Mutex::new(None);
+static MAP: Mutex<Option<AppendFile>> = Mutex::new(None);
 
 /// `name` holds no control characters.
 pub(super) fn add(name: &str, code: Span) -> Result<(), PlatformError> {
     let line = format!("{:x} {:x} {name}\n", code.start().get(), code.len());
-    let append = |map: &mut Option<Log>| match map {
+    let append = |map: &mut Option<AppendFile>| match map {
         Some(map) if !map.is_inherited() && map.descriptor().is_ok() => map.append(line.as_bytes()),
         _ => {
             let own = start(map.as_ref().filter(|map| map.is_inherited()))?;
@@ -28,8 +28,8 @@ pub(super) fn add(name: &str, code: Span) -> Result<(), PlatformError> {
 }
 
 /// A child's map starts with the functions that it inherited, if the parent's is still there.
-fn start(parents: Option<&Log>) -> io::Result<Log> {
-    let mut map = Log::new(open(process::id(), true)?)?;
+fn start(parents: Option<&AppendFile>) -> io::Result<AppendFile> {
+    let mut map = AppendFile::new(open(process::id(), true)?)?;
     if let Some(parents) = parents
         && let Ok(file) = open(parents.writer(), false)
     {

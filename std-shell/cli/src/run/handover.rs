@@ -16,7 +16,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-/// Holds the number of the inherited socket. It is between two copies of this program only.
+/// Holds the number of the inherited socket. Only this program sets and reads it.
 const SOCKET_VARIABLE: &str = "_JITPORT_HANDOVER";
 
 /// Makes a socket for `linker` to inherit. Returns our end, and theirs to close once it runs.
@@ -39,7 +39,8 @@ pub(super) fn receive(socket: &UnixStream) -> io::Result<Option<(OwnedFd, OwnedF
     }))
 }
 
-/// If `jitport run` is behind this start, passes it the descriptors that `channel` names.
+/// If this process was started on behalf of a `jitport run`, sends that process
+/// the descriptors that `channel` names.
 #[allow(unsafe_code, reason = "inherited descriptors are only numbers")]
 pub(super) fn send(channel: Option<OsString>) -> Option<io::Result<()>> {
     let fd = |text: &str| {

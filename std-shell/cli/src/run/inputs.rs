@@ -76,7 +76,7 @@ impl<'a> Source<'a> {
     }
 }
 
-/// A compiler at work, or a file that needs none.
+/// A running compiler and its output, or a file that needs no compiling.
 struct Job(Option<Child>, Input);
 
 impl Job {

@@ -14,7 +14,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use jitport::executor::Executor;
+use jitport::internal::keep_file;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 
@@ -39,11 +39,12 @@ pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Erro
     drop((command, theirs, objects));
 
     let channel = handover::receive(&socket)?;
-    let (socket, messages) = (Executor::keep_file(socket.into())?, Executor::keep_file(messages)?);
+    let (socket, messages) = (keep_file(socket.into())?, keep_file(messages)?);
     if let Some((input, output)) = channel {
         let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
         if crate::serve([channel.into(), "--quiet-exit".into()]) != ExitCode::SUCCESS {
-            // It has said why. The channel may still be open, so the linker ends only after us.
+            // The executor has printed the reason. The linker is not awaited, since the channel may
+            // still be open and keep it running.
             return Ok(ExitCode::FAILURE);
         }
     }
@@ -57,7 +58,7 @@ pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Erro
     Err("cannot link the program".into())
 }
 
-/// If `jitport run` is behind this start as an executor, lets that process be the executor.
+/// If the linker of a `jitport run` has started this process, passes the channel to that process.
 pub(crate) fn hand_over_channel() -> Option<Result<ExitCode, Error>> {
     let sent = handover::send(env::args_os().nth(1))?;
     Some(sent.map(|()| ExitCode::SUCCESS).map_err(Into::into))
@@ -77,23 +78,23 @@ fn linker(
     command.arg(joined("--orc-runtime=", toolchain.orc_runtime.as_ref()));
     command.arg("--entry=jitport_start").args(inputs.iter().map(|input| &input.path));
     command.args(&toolchain.builtins);
-    // The start-up code takes the marks off again.
+    // A `+` keeps the linker from reading an argument as its own option. `start.c` removes it.
     let args = std::iter::once(name.as_os_str()).chain(args.iter().map(AsRef::as_ref));
     command.arg("--args").args(args.map(|arg| joined("+", arg)));
     command.stdin(Stdio::null()).stdout(Stdio::null());
     // It has a group of its own, so that a program that handles Ctrl-C keeps its linker.
     command.process_group(0);
-    // It is no child of ours, so that the program's `wait` does not see it. It exits when we do,
-    // since its channel closes.
+    // A double fork keeps the program's `wait` from seeing the linker. It exits when we do, since
+    // its channel closes.
     // SAFETY: this process has one thread so far, so its child may fork again.
-    let leave_an_orphan = || match unsafe { libc::fork() } {
+    let fork_again = || match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         0 => Ok(()),
         // SAFETY: as above.
         _ => unsafe { libc::_exit(0) },
     };
     // SAFETY: the closure makes only those calls.
-    unsafe { command.pre_exec(leave_an_orphan) };
+    unsafe { command.pre_exec(fork_again) };
     Ok(command)
 }
 

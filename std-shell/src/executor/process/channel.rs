@@ -9,7 +9,7 @@ use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr};
 
 use super::shown;
-use super::tcp::{self, Admitted};
+use super::tcp::{self, PeerPolicy};
 use crate::dispatch::{Descriptors, RING_ARGUMENT, Transport};
 use crate::ring::RingStream;
 
@@ -58,7 +58,7 @@ impl Channel {
     /// # Safety
     ///
     /// Nothing else in the process uses the descriptors that the channel names.
-    pub(super) unsafe fn open(&self, admitted: Admitted) -> io::Result<Box<dyn Transport>> {
+    pub(super) unsafe fn open(&self, policy: PeerPolicy) -> io::Result<Box<dyn Transport>> {
         let descriptors = match *self {
             Self::Descriptors { input, output } if input != output => {
                 check_open(input).and(check_open(output))?;
@@ -83,11 +83,11 @@ impl Channel {
                 Descriptors::socket(socket)
             }
             Self::Listen(ref address, _) => {
-                let accepted = tcp::accept_one(address, admitted);
+                let accepted = tcp::accept_one(address, policy);
                 Descriptors::socket(accepted.map_err(|error| failed("listen on", address, &error))?)
             }
             Self::Connect(ref address) => {
-                let connected = tcp::connect(address, admitted);
+                let connected = tcp::connect(address, policy);
                 Descriptors::socket(
                     connected.map_err(|error| failed("connect to", address, &error))?,
                 )
@@ -109,8 +109,8 @@ fn check_open(fd: RawFd) -> io::Result<()> {
     }
 }
 
-/// Like [`take`], but a standard stream ends up closed. A controller's pipe has such a number when
-/// the controller was started without that stream.
+/// Like [`take`], but if `fd` is 0, 1 or 2, nothing is put in its place. A controller's pipe has
+/// such a number when the controller was started with that standard stream closed.
 ///
 /// # Safety
 ///
@@ -124,7 +124,8 @@ unsafe fn own(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// Takes a descriptor out of reach of JIT'd code and of the programs that it starts.
 ///
-/// A standard stream is moved. The code then reads nothing, and prints to standard error.
+/// A standard stream is moved to another number. The code then reads an empty input, and its
+/// output goes to standard error.
 ///
 /// # Safety
 ///

@@ -1,8 +1,8 @@
-//! Sharing a descriptor table with a program that believes it has it alone.
+//! Sharing the descriptor table with a program that assumes it has the table to itself.
 //!
-//! The executor's descriptors have high numbers. JIT'd code gets functions for closing that pass
-//! them over, as if they were not open. Where a library or a raw system call closes one all the
-//! same, [`Descriptor`] restores it.
+//! The executor's descriptors have high numbers. JIT'd code gets versions of `close`, `closefrom`
+//! and `close_range` that skip them, as if they were not open. If a library or a raw system call
+//! closes one anyway, [`Descriptor`] restores it.
 
 use std::ffi::{c_int, c_uint};
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use jitport_core::platform::Addr;
 
-use super::{HELPER_STACK_LEN, masks};
+use super::HELPER_STACK_LEN;
 use crate::diagnostics;
 use crate::dispatch::spawn;
 use crate::os::Descriptor;
@@ -28,22 +28,20 @@ pub(super) fn fill_closed_streams() -> Vec<OwnedFd> {
     (0..=libc::STDERR_FILENO).filter(is_closed).filter_map(filler).collect()
 }
 
-/// Called once, before any of the program's code runs.
+/// Starts guarding the executor's descriptors. It is called once, before any of the program's code runs.
 pub(super) fn protect() -> io::Result<()> {
     diagnostics::pin_stderr()?;
-    // A child that lives on, as a daemon does, would keep the controller waiting for the channel.
+    // A child that lives on, as a daemon does, must close the channel, or the controller would
+    // never see its end.
     extern "C" fn in_child() {
         Descriptor::close_kept_in_child();
     }
     // SAFETY: the handler is async-signal-safe.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-    Descriptor::start_keeper(|keep| {
-        masks::spawn_deaf(|| spawn(c"jitport-keeper", HELPER_STACK_LEN, keep))
-    })
+    Descriptor::start_keeper(|keep| spawn(c"jitport-keeper", HELPER_STACK_LEN, keep))
 }
 
-/// What JIT'd code gets in place of libc's function of this name.
-pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     match name {
         b"close" => Some(Addr::from_ptr(close as *const ())),
         b"closefrom" => Some(Addr::from_ptr(closefrom as *const ())),
@@ -52,7 +50,7 @@ pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
     }
 }
 
-/// A thread that is cancelled in `close` unwinds through it.
+/// It may unwind, because `close` is a cancellation point.
 unsafe extern "C-unwind" fn close(number: c_int) -> c_int {
     unsafe extern "C-unwind" {
         #[link_name = "close"]
@@ -83,7 +81,7 @@ unsafe extern "C" fn closefrom(first: c_int) {
     // SAFETY: the program has asked for these to be closed.
     unsafe {
         if close_range(first.cast_unsigned(), c_uint::MAX, 0) != 0 {
-            // Linux has that call from 5.9 on.
+            // Linux before 5.9 has no `close_range`.
             (first..libc::getdtablesize()).for_each(|number| _ = close(number));
         }
     }

@@ -1,100 +1,86 @@
-//! Which threads take the program's signals.
+//! Giving the program's signals only to the threads that run its code.
 //!
-//! The kernel gives a process's signal to any thread that does not block it. So the executor's
-//! threads block all but faults, and a thread is *open*, with the program's mask, only to run a
-//! call. Changing the mask around each call would cost more than a short call does. So a worker
-//! stays open between calls for as long as it is the only one at work.
+//! The kernel delivers a process's signal to any thread that does not block it. So the executor's
+//! threads block all signals but faults, and a worker takes the program's mask only to run a call.
+//! Changing the mask around each call would cost more than a short call does, so a worker keeps the
+//! program's mask between calls for as long as it is the only one at work.
 //!
-//! While no worker is open, a spare thread is, so that an idle executor still takes signals.
+//! While no worker has that mask an idle thread does, so that an idle executor still takes signals.
+//! [`Handover`] keeps these threads in step.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::{io, mem, ptr};
 
-use super::event::Event;
-use super::signals::WHERE_ARE_YOU;
-use crate::deadline::Deadline;
-use crate::dispatch::{BETWEEN_JOBS, Transport, spawn};
 use jitport_core::connection::extension::FATAL_SIGNALS;
 
-/// How long a call waits for the thread that was open before it. That one may be stuck in a
-/// handler, or in a write that the controller does not read.
-const HANDOVER_TIME: Duration = Duration::from_millis(250);
-const HANDOVER_CHECK_INTERVAL: Duration = Duration::from_micros(100);
+use crate::dispatch::{BETWEEN_JOBS, Transport, spawn};
+use crate::executor::crash::STOP_SIGNAL;
+use crate::executor::event_count::EventCount;
+use crate::executor::handover::Handover;
 
-/// The program's handlers run on the spare thread, so it has a main thread's usual stack.
-const SPARE_STACK_LEN: usize = 8 << 20;
+/// The program's handlers run on the idle thread, so it has a main thread's usual stack.
+const IDLE_STACK_LEN: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     /// A thread of ours with its signals blocked, or one of the program's, whose mask is left alone.
     Other,
-    /// The main thread before the first call. It is open while it waits for that.
+    /// The main thread before the first call. It has the program's mask while it waits for that.
     Starting,
     InCall,
+    /// A worker that still has the program's mask.
     BetweenCalls,
 }
 
 thread_local! {
     static ROLE: Cell<Role> = const { Cell::new(Role::Other) };
-    /// The mask with which this thread was opened.
-    static OPENED_WITH: Cell<u64> = const { Cell::new(0) };
+    /// What this worker last read from [`PROGRAM_MASK`] or wrote to it.
+    static KNOWN_MASK: Cell<u64> = const { Cell::new(0) };
 }
+
+static HANDOVER: Handover = Handover {
+    unblocked_workers: AtomicU32::new(0),
+    idle_thread_is_unblocked: AtomicBool::new(false),
+    worker_is_undecided: AtomicBool::new(false),
+    idle_changed: EventCount(AtomicU32::new(0)),
+    handed_over: EventCount(AtomicU32::new(0)),
+};
 
 /// The mask as the program last left it, so that it holds from one call to the next.
 static PROGRAM_MASK: AtomicU64 = AtomicU64::new(0);
-/// Spares other programs the system call in [`share_mask`].
+/// Whether the program imports a function that blocks signals. Others need no [`share_mask`].
 static MAY_CHANGE_MASK: AtomicBool = AtomicBool::new(false);
 static HAS_RUN_A_CALL: AtomicBool = AtomicBool::new(false);
-static OPEN_WORKERS: AtomicUsize = AtomicUsize::new(0);
-static SPARE_IS_OPEN: AtomicBool = AtomicBool::new(false);
-/// The count of open workers has left zero or reached it.
-static OPENED_OR_CLOSED: Event = Event::new();
-static HANDED_OVER: Event = Event::new();
-
-/// The one open worker has finished a call, and is about to read, to run another or to close.
-static WORKER_IS_UNDECIDED: AtomicBool = AtomicBool::new(false);
 /// Which thread last read from the controller, as the address of its [`ROLE`], or else zero.
 static LAST_READER: AtomicUsize = AtomicUsize::new(0);
 
-/// Closes the main thread, and takes its mask as the program's.
+/// Blocks the main thread's signals, and takes the mask that it had as the program's.
 pub(super) fn start() {
-    // A report must not depend on what the process's parent had blocked.
+    // A crash report must not depend on what the process's parent had blocked.
     let inherited = swap_mask(all_but_faults());
-    PROGRAM_MASK.store(inherited & all_but_faults() & !bit(WHERE_ARE_YOU), Relaxed);
+    PROGRAM_MASK.store(inherited & all_but_faults() & !bit(STOP_SIGNAL), Relaxed);
     ROLE.set(Role::Starting);
-    let _ = BETWEEN_JOBS.set(close);
-}
-
-/// Starts a helper thread that never takes a signal, not even at its start.
-pub(super) fn spawn_deaf(spawn: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    let before = swap_mask(u64::MAX);
-    let spawned = spawn();
-    swap_mask(before);
-    spawned
+    let _ = BETWEEN_JOBS.set(block_worker);
 }
 
 /// Gives this thread the program's mask.
 pub(super) fn begin_call() {
     if ROLE.replace(Role::InCall) == Role::BetweenCalls {
-        return WORKER_IS_UNDECIDED.store(false, Relaxed);
+        return HANDOVER.set_undecided(false);
     }
     HAS_RUN_A_CALL.store(true, Relaxed);
-    match OPEN_WORKERS.fetch_add(1, SeqCst) {
-        0 => {
-            OPENED_OR_CLOSED.signal();
-            wait_for_handover(&SPARE_IS_OPEN);
-        }
-        1 => wait_for_handover(&WORKER_IS_UNDECIDED),
-        // Calls run side by side, and any of them may take a signal.
-        _ => {}
-    }
-    OPENED_WITH.set(PROGRAM_MASK.load(SeqCst));
-    swap_mask(OPENED_WITH.get());
+    HANDOVER.join();
+    KNOWN_MASK.set(PROGRAM_MASK.load(SeqCst));
+    swap_mask(KNOWN_MASK.get());
+}
+
+pub(super) fn end_call() {
+    ROLE.set(Role::BetweenCalls);
+    if HANDOVER.is_alone() { HANDOVER.set_undecided(true) } else { block_worker() }
 }
 
 /// Notes that JIT'd code imports `name`.
@@ -110,73 +96,44 @@ pub(super) fn note_look_up(name: &[u8]) {
 /// Those must not take a signal that the program has blocked since its own call began.
 pub(in crate::executor) fn share_mask() {
     if MAY_CHANGE_MASK.load(Relaxed) && ROLE.get() == Role::InCall {
-        let mask = change_mask(libc::SIG_BLOCK, 0);
-        if OPENED_WITH.replace(mask) != mask {
-            PROGRAM_MASK.store(mask, SeqCst);
-        }
+        store_if_changed(change_mask(libc::SIG_BLOCK, 0));
     }
 }
 
-pub(super) fn end_call() {
-    ROLE.set(Role::BetweenCalls);
-    if OPEN_WORKERS.load(Relaxed) > 1 { close() } else { WORKER_IS_UNDECIDED.store(true, Relaxed) }
-}
-
-fn wait_for_handover(is_pending: &AtomicBool) {
-    let deadline = Deadline::after(HANDOVER_TIME);
-    loop {
-        let seen = HANDED_OVER.count();
-        if !is_pending.load(SeqCst) || deadline.remaining() == Some(Duration::ZERO) {
-            return;
-        }
-        // A worker that stays open does not signal, since that is the path of every call.
-        HANDED_OVER.wait(seen, Some(Deadline::after(HANDOVER_CHECK_INTERVAL)));
+/// A call that has not changed its mask must not undo the change of a call beside it.
+fn store_if_changed(mask: u64) {
+    if KNOWN_MASK.replace(mask) != mask {
+        PROGRAM_MASK.store(mask, SeqCst);
     }
 }
 
-fn close() {
+fn block_worker() {
+    static IDLE_THREAD: Once = Once::new();
     if ROLE.replace(Role::Other) != Role::BetweenCalls {
         return;
     }
-    let left_by_the_program = swap_mask(all_but_faults());
-    if left_by_the_program != OPENED_WITH.get() {
-        PROGRAM_MASK.store(left_by_the_program, SeqCst);
-    }
-    let was_last = OPEN_WORKERS.fetch_sub(1, SeqCst) == 1;
-    if WORKER_IS_UNDECIDED.swap(false, SeqCst) && !was_last {
-        HANDED_OVER.signal();
-    }
-    if was_last {
-        static SPARE: Once = Once::new();
-        // Without it, signals stay pending until the next call.
-        SPARE.call_once(|| _ = spawn(c"jitport-signals", SPARE_STACK_LEN, take_signals_when_idle));
-        OPENED_OR_CLOSED.signal();
+    store_if_changed(swap_mask(all_but_faults()));
+    if HANDOVER.leave() {
+        // If it cannot start, signals stay pending until the next call.
+        IDLE_THREAD.call_once(|| _ = spawn(c"jitport-signals", IDLE_STACK_LEN, run_idle_thread));
     }
 }
 
-fn take_signals_when_idle() {
+fn run_idle_thread() {
     loop {
-        let seen = OPENED_OR_CLOSED.count();
-        // This is set first, so that a worker that opens just now either is seen or waits.
-        SPARE_IS_OPEN.store(true, SeqCst);
-        if OPEN_WORKERS.load(SeqCst) == 0 {
-            swap_mask(PROGRAM_MASK.load(SeqCst));
-        } else {
-            swap_mask(all_but_faults());
-            SPARE_IS_OPEN.store(false, SeqCst);
-            HANDED_OVER.signal();
-        }
-        OPENED_OR_CLOSED.wait(seen, None);
+        HANDOVER.idle(|is_unblocked| {
+            swap_mask(if is_unblocked { PROGRAM_MASK.load(SeqCst) } else { all_but_faults() });
+        });
     }
 }
 
-/// A transport that closes a worker before it reads, unless the next call is sure to be its own.
-pub(super) struct Masking(pub(super) Box<dyn Transport>);
+/// Blocks a worker's signals before it reads, unless that worker will surely run the next call.
+pub(super) struct MaskingTransport(pub(super) Box<dyn Transport>);
 
-impl Transport for Masking {
+impl Transport for MaskingTransport {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         let this_thread = ROLE.with(|role| ptr::from_ref(role).addr());
-        // One thread at a time reads, so this needs no exchange.
+        // Only one thread reads at a time, so a load and a store are enough.
         let read_last_too = [0, this_thread].contains(&LAST_READER.load(Relaxed));
         LAST_READER.store(this_thread, Relaxed);
         match ROLE.get() {
@@ -188,10 +145,10 @@ impl Transport for Masking {
                 LAST_READER.store(0, Relaxed);
                 return outcome;
             }
-            Role::BetweenCalls if read_last_too && OPEN_WORKERS.load(Relaxed) == 1 => {
-                WORKER_IS_UNDECIDED.store(false, Relaxed);
+            Role::BetweenCalls if read_last_too && HANDOVER.is_alone() => {
+                HANDOVER.set_undecided(false);
             }
-            Role::BetweenCalls => close(),
+            Role::BetweenCalls => block_worker(),
             _ => {}
         }
         self.0.read(buffer)
@@ -206,7 +163,7 @@ impl Transport for Masking {
     }
 }
 
-/// A fault that is blocked kills the process with no report.
+/// Faults stay unblocked, since the kernel kills a thread that causes a blocked one, with no report.
 fn all_but_faults() -> u64 {
     FATAL_SIGNALS.iter().fold(u64::MAX, |mask, &(fault, _)| mask & !bit(fault))
 }
@@ -215,11 +172,11 @@ fn bit(signal: c_int) -> u64 {
     1 << (signal - 1)
 }
 
-/// Sets this thread's mask and returns the old one. libc leaves out the signals that it needs.
 fn swap_mask(mask: u64) -> u64 {
     change_mask(libc::SIG_SETMASK, mask)
 }
 
+/// `pthread_sigmask` for masks that fit an atomic. Returns the old mask.
 fn change_mask(how: c_int, mask: u64) -> u64 {
     // SAFETY: a `sigset_t` is plain integers, of which the kernel uses the first 64 bits.
     unsafe {

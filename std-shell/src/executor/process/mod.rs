@@ -1,21 +1,14 @@
-//! An executor that owns its process: arguments, channels, crash reports and limits.
+//! An executor that owns its process: arguments, channels, signals and limits.
 
 #![allow(unsafe_code, reason = "takes over descriptors and signals")]
 
-mod backtrace;
 mod call_clock;
 mod channel;
-#[cfg(feature = "symbolize")]
-mod debug_object;
 mod descriptors;
-mod event;
 mod masks;
 mod monitor;
 mod options;
 mod resident;
-mod signals;
-mod stacks;
-mod symbols;
 mod tcp;
 
 use std::error::Error;
@@ -28,22 +21,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use jitport_core::Escaped;
-use jitport_core::connection::{PublishError, Services};
+use jitport_core::connection::{PublishError, Services, extension};
 use jitport_core::platform::Addr;
 
 pub(super) use masks::share_mask;
 pub(super) use monitor::Monitor;
 
-use super::Executor;
+use super::{Executor, crash};
 use crate::Os;
 use crate::diagnostics::print;
 use crate::dispatch::Logged;
 use crate::os::Descriptor;
-use jitport_core::connection::extension;
 use options::{Options, Request};
 
-/// The stack of each thread that helps with a report.
-const HELPER_STACK_LEN: usize = 1 << 20;
+/// The stack size of the threads that the executor starts for its own work.
+pub(super) const HELPER_STACK_LEN: usize = 1 << 20;
 
 /// Runs this process as `jitport-executor` with these arguments, which omit the program's name.
 ///
@@ -75,29 +67,25 @@ pub unsafe fn main_with(
     }
 }
 
-/// For jitport's own programs.
-#[doc(hidden)]
-impl Executor {
-    /// Like [`main`], in a process whose signals are as its parent left them.
-    ///
-    /// # Safety
-    ///
-    /// As for [`main`].
-    pub unsafe fn main_as_started(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-        // SAFETY: the caller's promise.
-        unsafe { run(args, |_| Ok(())) }
-    }
+/// Like [`main`], but leaves `SIGPIPE` as it is, for a program that has kept what it inherited.
+///
+/// # Safety
+///
+/// As for [`main`].
+pub unsafe fn executor_main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    // SAFETY: the caller's promise.
+    unsafe { run(args, |_| Ok(())) }
+}
 
-    /// Keeps `file` out of the way of the program that this process is about to run. The result
-    /// gives it back.
-    ///
-    /// # Errors
-    ///
-    /// If the process has no descriptor to spare.
-    pub fn keep_file(file: OwnedFd) -> io::Result<impl FnOnce() -> io::Result<File>> {
-        Descriptor::start_keeping();
-        Descriptor::new(file).map(|file| move || file.with_file(File::try_clone))
-    }
+/// Keeps `file` out of the way of the program that [`executor_main`] is about to run. Calling the
+/// result gives it back.
+///
+/// # Errors
+///
+/// If the process has no descriptor to spare.
+pub fn keep_file(file: OwnedFd) -> io::Result<impl FnOnce() -> io::Result<File>> {
+    Descriptor::start_keeping();
+    Descriptor::new(file).map(|file| move || file.with_file(File::try_clone))
 }
 
 /// # Safety
@@ -130,16 +118,16 @@ unsafe fn serve(
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> Result<(), Box<dyn Error>> {
     let fillers = descriptors::fill_closed_streams();
-    spare_address_space();
+    limit_malloc_arenas();
     let monitor = Monitor::new(options.settings.watch);
     let mut executor =
-        Executor::launched(options.channel.launch(), stand_in)?.limits(options.settings.limits);
+        Executor::launched(options.channel.launch())?.limits(options.settings.limits);
     add_extension(executor.services(), Arc::clone(&monitor))?;
     add(executor.services())?;
 
     Descriptor::start_keeping();
     // SAFETY: the caller's promise about the descriptors.
-    let mut transport = unsafe { options.channel.open(options.settings.admitted) }?;
+    let mut transport = unsafe { options.channel.open(options.settings.policy) }?;
     if options.settings.watch.max_memory.is_some() {
         resident::open()
             .map_err(|error| format!("cannot enforce the memory limit without /proc: {error}"))?;
@@ -149,27 +137,24 @@ unsafe fn serve(
     }
     drop(fillers);
     masks::start();
-    let transport = Box::new(masks::Masking(transport));
+    let transport = Box::new(masks::MaskingTransport(transport));
     // SAFETY: the caller's promise about the controller.
     let outcome = unsafe { executor.serve_monitored(transport, Some(Arc::clone(&monitor))) };
-    monitor.finished();
+    crash::expect_exit();
     match outcome? {
         outcome if outcome.is_clean() => Ok(()),
         outcome => Err(outcome.to_string().into()),
     }
 }
 
-/// What JIT'd code gets in place of libc's function of this name.
-fn stand_in(name: &[u8]) -> Option<Addr> {
+/// The function that JIT'd code gets in place of libc's `name`, if this process is an executor's.
+pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     masks::note_look_up(name);
-    if name == b"pthread_create" && signals::are_reported() {
-        return Some(Addr::from_ptr(stacks::create_thread as *const ()));
-    }
-    descriptors::stand_in(name)
+    descriptors::interposer(name).filter(|_| Descriptor::is_keeping())
 }
 
-/// glibc sets 64 MiB aside for each thread that allocates, which soon uses up a limit.
-fn spare_address_space() {
+/// glibc reserves a 64 MiB arena for each thread that allocates, which soon exhausts `ulimit -v`.
+fn limit_malloc_arenas() {
     #[cfg(target_env = "gnu")]
     if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
         // SAFETY: this only tunes the allocator.
@@ -181,7 +166,7 @@ fn add_extension(
     services: &mut Services<Os>,
     monitor: Arc<Monitor>,
 ) -> Result<(), PublishError<Os>> {
-    // A controller that has said hello gets each error itself, and decides what to print.
+    // jitport's own controller says hello. It then gets each error itself, and decides what to print.
     static IS_GREETED: AtomicBool = AtomicBool::new(false);
     services.set_reporter(|error| {
         if !IS_GREETED.load(Ordering::Relaxed) {
@@ -190,7 +175,7 @@ fn add_extension(
     })?;
     extension::offer(services, move |call_timeout, max_memory| {
         IS_GREETED.store(true, Ordering::Relaxed);
-        monitor.greeted(call_timeout, max_memory)
+        monitor.set_limits(call_timeout, max_memory)
     })
 }
 

@@ -1,7 +1,7 @@
-//! The thread that watches the executor's process, and has the last word when it dies.
+//! The monitor: a watchdog thread that enforces the time and memory limits and writes crash reports.
 //!
 //! It starts with the first call, so an executor that is never used does not pay for it. Without
-//! limits to enforce it sleeps until a thread is dying.
+//! limits to enforce, it sleeps until a thread crashes or calls `exit`.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,20 +9,18 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use jitport_core::connection::{Peer, sps};
+use jitport_core::connection::{Peer, extension, sps};
 
-use super::backtrace::Registers;
 use super::call_clock::{CallClock, Worker};
-use super::signals::{self, NEWS};
-use super::{HELPER_STACK_LEN, descriptors, masks, resident, stacks};
+use super::{HELPER_STACK_LEN, descriptors, masks, resident};
 use crate::deadline::Deadline;
 use crate::diagnostics::print;
 use crate::dispatch::{Endpoint, spawn};
-use crate::executor::Serving;
+use crate::executor::CallHandler;
+use crate::executor::crash::{self, MONITOR_WAKEUP, Registers};
 use crate::executor::services::shared_memory;
 use crate::os::lock;
 use crate::{Cause, Os, Report};
-use jitport_core::connection::extension;
 
 /// Code can dirty about 10 MiB in this time, which is how far it may overshoot the memory limit.
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
@@ -30,21 +28,21 @@ const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 /// However short the call timeout, the monitor of an idle executor sleeps this long.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
-/// How long after its controller the process may live, whatever its code and exit handlers do.
+/// How long the process may outlive its connection, whatever its code and exit handlers do.
 const LINGER: Duration = Duration::from_secs(4);
 
-/// How long a report of a limit may take, and how much the process may grow meanwhile. The runaway
-/// may hold a lock that the report needs, and goes on running.
+/// How long the report of an exceeded limit may take, and how much the process may grow meanwhile.
+/// The offending code keeps running, and may hold a lock that the report needs.
 const REPORT_TIME: Duration = Duration::from_secs(2);
 const REPORT_MEMORY: u64 = 128 << 20;
 
-/// As `timeout(1)` has it.
+/// The status that `timeout(1)` uses.
 const CALL_TIMEOUT_STATUS: i32 = 124;
 const MEMORY_LIMIT_STATUS: i32 = 125;
 
-/// What to watch for besides crashes.
+/// The limits to enforce, and whether to report a call of `exit`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Watch {
+pub(super) struct MonitorOptions {
     pub(super) call_timeout: Option<Duration>,
     pub(super) max_memory: Option<u64>,
     pub(super) quiet_exit: bool,
@@ -54,16 +52,16 @@ pub(in crate::executor) struct Monitor {
     state: Mutex<State>,
     /// Mirrors whether there is a call timeout, so that calls without one take no lock.
     times_calls: AtomicBool,
-    /// Whether the thread runs, once it has been tried.
-    started: OnceLock<bool>,
+    /// Set once there has been an attempt to start the thread.
+    started: OnceLock<()>,
 }
 
 #[derive(Default)]
 struct State {
-    watch: Watch,
+    watch: MonitorOptions,
     /// When each timed call started, and on which worker.
     calls: BTreeSet<(Instant, Worker)>,
-    endpoint: Weak<Endpoint<Serving>>,
+    endpoint: Weak<Endpoint<CallHandler>>,
     controller_takes_reports: bool,
     exit_by: Option<Instant>,
 }
@@ -81,7 +79,7 @@ impl Drop for WatchedCall<'_> {
 }
 
 impl Monitor {
-    pub(super) fn new(watch: Watch) -> Arc<Self> {
+    pub(super) fn new(watch: MonitorOptions) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::new(State { watch, ..State::default() }),
             times_calls: AtomicBool::new(watch.call_timeout.is_some()),
@@ -89,13 +87,17 @@ impl Monitor {
         })
     }
 
-    pub(in crate::executor) fn connected(&self, endpoint: &Arc<Endpoint<Serving>>) {
+    pub(in crate::executor) fn connected(&self, endpoint: &Arc<Endpoint<CallHandler>>) {
         lock(&self.state).endpoint = Arc::downgrade(endpoint);
     }
 
     /// jitport's controller has said hello. Its limits can only tighten those of the command line.
     /// Returns whether they are enforced.
-    pub(super) fn greeted(&self, call_timeout: Option<Duration>, max_memory: Option<u64>) -> bool {
+    pub(super) fn set_limits(
+        &self,
+        call_timeout: Option<Duration>,
+        max_memory: Option<u64>,
+    ) -> bool {
         let mut state = lock(&self.state);
         state.controller_takes_reports = true;
         state.watch.call_timeout = state.watch.call_timeout.into_iter().chain(call_timeout).min();
@@ -103,30 +105,26 @@ impl Monitor {
         self.times_calls.store(state.watch.call_timeout.is_some(), Ordering::Relaxed);
         drop(state);
         let can_count = max_memory.is_none() || resident::open().is_ok();
-        NEWS.signal();
-        signals::are_reported() && can_count
+        MONITOR_WAKEUP.notify();
+        crash::are_reported() && can_count
     }
 
     pub(in crate::executor) fn disconnected(&self) {
-        // What runs from here on may crash or hang, and no one is left to open the names.
+        // Exit handlers may crash or hang, so the shared-memory names are removed first.
         shared_memory::unlink_names();
         lock(&self.state).exit_by = Some(Instant::now() + LINGER);
-        NEWS.signal();
+        MONITOR_WAKEUP.notify();
         // This thread runs the program's exit handlers.
         masks::begin_call();
-    }
-
-    pub(super) fn finished(&self) {
-        signals::expect_exit();
     }
 
     /// Called on a worker before each call.
     pub(in crate::executor) fn watch_call(self: &Arc<Self>) -> WatchedCall<'_> {
         self.started.get_or_init(|| {
             let cannot = |error| print(format_args!("cannot watch the process: {error}"));
-            self.start().map_err(cannot).is_ok()
+            self.start().unwrap_or_else(cannot);
         });
-        stacks::prepare_worker();
+        crash::prepare_worker();
         masks::begin_call();
         let call = self.times_calls.load(Ordering::Relaxed).then(|| {
             let call = (Instant::now(), Worker::current());
@@ -139,16 +137,16 @@ impl Monitor {
     fn start(self: &Arc<Self>) -> io::Result<()> {
         let this = Arc::clone(self);
         spawn(c"jitport-monitor", HELPER_STACK_LEN, move || this.run())?;
-        signals::install()?;
+        crash::install()?;
         descriptors::protect()
     }
 
     fn run(&self) {
         let mut clock = CallClock::default();
         loop {
-            let seen = NEWS.count();
-            signals::attend(|cause, registers| self.report(cause, registers));
-            NEWS.wait(seen, self.enforce_limits(&mut clock).map(Deadline::after));
+            let seen = MONITOR_WAKEUP.count();
+            crash::report_pending(|cause, registers| self.report(cause, registers));
+            MONITOR_WAKEUP.wait(seen, self.enforce_limits(&mut clock).map(Deadline::after));
         }
     }
 
@@ -159,16 +157,16 @@ impl Monitor {
             (state.watch, state.exit_by)
         };
         let now = Instant::now();
-        let lingering = exit_by.map(|deadline| deadline.saturating_duration_since(now));
-        if lingering.is_some_and(|left| left.is_zero()) {
+        let until_exit = exit_by.map(|deadline| deadline.saturating_duration_since(now));
+        if until_exit.is_some_and(|left| left.is_zero()) {
             print(format_args!("still not done {LINGER:?} after the controller went"));
             exit_at_once(libc::EXIT_FAILURE);
         }
         if let Some(limit) = watch.max_memory.filter(|&limit| resident::bytes() > limit) {
-            self.end_runaway(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, || None);
+            self.exit_over_limit(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, || None);
         }
         let time_left = watch.call_timeout.map(|limit| self.enforce_call_timeout(limit, clock));
-        [lingering, time_left, watch.max_memory.and(Some(MEMORY_CHECK_INTERVAL))]
+        [until_exit, time_left, watch.max_memory.and(Some(MEMORY_CHECK_INTERVAL))]
             .into_iter()
             .flatten()
             .min()
@@ -186,27 +184,33 @@ impl Monitor {
         for call in calls {
             let time_left = clock.time_left(call, limit, running);
             if time_left.is_none() && lock(&self.state).calls.contains(&call) {
-                self.end_runaway(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
-                    signals::stop_worker(call.1.thread, Deadline::after(REPORT_TIME / 8))
+                self.exit_over_limit(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
+                    crash::stop_worker(call.1.thread, Deadline::after(REPORT_TIME / 8))
                 });
             }
             soonest = soonest.min(time_left.unwrap_or_default());
-            // Looking at thousands of calls takes a while, and a dying thread does not wait long.
-            signals::attend(|cause, registers| self.report(cause, registers));
+            // Sampling thousands of calls takes longer than a crashed thread waits for its report.
+            crash::report_pending(|cause, registers| self.report(cause, registers));
         }
         soonest.saturating_sub(began.elapsed())
     }
 
-    /// Reports and exits, unless a thread is dying already and waits for its own report.
-    fn end_runaway(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Option<Registers>) {
-        if signals::begin_dying() {
+    /// Reports and exits, unless a thread has crashed and is waiting for its own report.
+    fn exit_over_limit(
+        &self,
+        cause: Cause,
+        status: i32,
+        locate: impl FnOnce() -> Option<Registers>,
+    ) {
+        if crash::claim_report() {
             let _ = resident::open();
+            // This thread ends the process if the full report gets stuck.
             let _ = spawn(c"jitport-backstop", HELPER_STACK_LEN, move || {
                 let (start, most) = (Instant::now(), resident::bytes() + REPORT_MEMORY);
                 while start.elapsed() < REPORT_TIME && resident::bytes() < most {
                     thread::sleep(MEMORY_CHECK_INTERVAL);
                 }
-                signals::report_briefly(cause, None);
+                crash::report_briefly(cause, None);
                 exit_at_once(status);
             });
             self.report(cause, locate());
@@ -235,7 +239,7 @@ impl Monitor {
     }
 }
 
-/// Exit handlers are JIT'd code too, and may be what is stuck.
+/// Skips the exit handlers, which are JIT'd code too and may be what is stuck.
 fn exit_at_once(status: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }

@@ -1,6 +1,7 @@
 //! The executor's command line and environment.
 //!
-//! LLVM's tools pass no options on, so each is a flag and a variable. The flag wins.
+//! LLVM's tools pass no options on, so each option is both a flag and an environment variable.
+//! The flag wins.
 
 use std::ffi::OsString;
 use std::fmt::Write;
@@ -8,9 +9,11 @@ use std::fmt::Write;
 use jitport_core::connection::Limits;
 
 use super::channel::Channel;
-use super::monitor::Watch;
+use super::monitor::MonitorOptions;
 use super::shown;
-use super::tcp::Admitted;
+use super::tcp::PeerPolicy;
+
+const VERSION: &str = concat!("jitport-executor ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Request {
@@ -26,9 +29,9 @@ pub(super) struct Options {
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Settings {
-    pub(super) admitted: Admitted,
+    pub(super) policy: PeerPolicy,
     pub(super) limits: Limits,
-    pub(super) watch: Watch,
+    pub(super) watch: MonitorOptions,
     pub(super) log: bool,
 }
 
@@ -69,13 +72,13 @@ const FLAGS: &[Flag] = &[
         name: "allow-remote",
         value: None,
         help: "use TCP beyond loopback; the peer can run any code",
-        set: |to, text| switch(text).map(|on| to.admitted.remote = on),
+        set: |to, text| switch(text).map(|on| to.policy.remote = on),
     },
     Flag {
         name: "allow-other-users",
         value: None,
         help: "serve this host's other users over TCP",
-        set: |to, text| switch(text).map(|on| to.admitted.other_users = on),
+        set: |to, text| switch(text).map(|on| to.policy.other_users = on),
     },
     Flag {
         name: "quiet-exit",
@@ -96,7 +99,7 @@ impl Flag {
         format!("JITPORT_{}", self.name.to_uppercase().replace('-', "_"))
     }
 
-    /// `origin` is how the user spelled it.
+    /// `origin` is the flag or the variable, as the user spelled it.
     fn apply(&self, settings: &mut Settings, origin: &str, value: &str) -> Result<(), String> {
         (self.set)(settings, value.trim())
             .map_err(|why| format!("{origin}={}: {why}", shown(value)))
@@ -161,15 +164,12 @@ impl Request {
                 }
                 None if arg == "--help" || arg == "-h" => return Ok(Self::Print(usage())),
                 None if arg == "--version" || arg == "-V" => {
-                    return Ok(Self::Print(format!(
-                        "jitport-executor {}",
-                        env!("CARGO_PKG_VERSION")
-                    )));
+                    return Ok(Self::Print(VERSION.into()));
                 }
                 None if arg.starts_with('-') => {
                     return Err(format!("unknown option {}", shown(&arg)));
                 }
-                // LLVM's own test suite puts such words first.
+                // LLVM's own test suite passes words like `test-jitloadergdb` before the channel.
                 None if arg.starts_with("test-") && words.is_empty() => {}
                 None => words.push(arg),
             }
@@ -230,7 +230,7 @@ mod tests {
         let Options { channel, settings } = parse(line, &variables).unwrap();
         assert_eq!(channel, Channel::Descriptors { input: 3, output: 4 });
         let (call_timeout, max_memory) = (Some(Duration::from_millis(250)), Some(512 << 20));
-        let watch = Watch { call_timeout, max_memory, quiet_exit: true };
+        let watch = MonitorOptions { call_timeout, max_memory, quiet_exit: true };
         let limits = Limits::new().max_calls(7);
         assert_eq!(settings, Settings { watch, limits, ..Settings::default() });
     }

@@ -14,7 +14,7 @@ const PATH: &str = "/proc/self/statm";
 /// Kept open, since the code that is to be limited may use up every descriptor.
 static COUNTS: OnceLock<Descriptor> = OnceLock::new();
 
-/// [`bytes`] is zero until this has succeeded.
+/// Opens the kernel's counts. [`bytes`] returns zero until this has succeeded.
 pub(super) fn open() -> io::Result<()> {
     if COUNTS.get().is_none() {
         let _ = COUNTS.set(Descriptor::new(File::open(PATH)?)?);
@@ -30,7 +30,7 @@ pub(super) fn bytes() -> u64 {
             let len = rustix::io::pread(file, &mut counts, 0).unwrap_or(0);
             pages_in(&counts[..len])
         }
-        // The program has closed it, which must not lift the limit.
+        // The program has closed the file, which must not lift the memory limit.
         Some(Err(_)) => Descriptor::with_own_table(|| pages_in(&fs::read(PATH).ok()?)),
     };
     pages.unwrap_or(0) * Os.page_size() as u64

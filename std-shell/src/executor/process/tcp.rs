@@ -1,4 +1,7 @@
-//! Reaching one controller over TCP. It can run any code, so few may be one.
+//! Connecting to one controller over TCP.
+//!
+//! A controller can run any code, so by default it must be on this host and belong to this user.
+//! TCP has no peer credentials, so the owner of the peer's socket is looked up in `/proc/net/tcp`.
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -11,14 +14,14 @@ const LISTENING: &str = "0A";
 
 /// Who may be the controller, besides this user on this host.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Admitted {
+pub(super) struct PeerPolicy {
     pub(super) remote: bool,
     pub(super) other_users: bool,
 }
 
-fn resolve(address: &str, admitted: Admitted) -> io::Result<Vec<SocketAddr>> {
+fn resolve(address: &str, policy: PeerPolicy) -> io::Result<Vec<SocketAddr>> {
     let candidates: Vec<SocketAddr> = address.to_socket_addrs()?.collect();
-    if !admitted.remote && !candidates.iter().all(|address| is_loopback(address.ip())) {
+    if !policy.remote && !candidates.iter().all(|address| is_loopback(address.ip())) {
         return Err(io::Error::other(
             "it is not a loopback address, and whoever is at the other end can run any code; \
              pass --allow-remote to accept that",
@@ -27,21 +30,21 @@ fn resolve(address: &str, admitted: Admitted) -> io::Result<Vec<SocketAddr>> {
     Ok(candidates)
 }
 
-pub(super) fn connect(address: &str, admitted: Admitted) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect(&*resolve(address, admitted)?)?;
+pub(super) fn connect(address: &str, policy: PeerPolicy) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(&*resolve(address, policy)?)?;
     let (peer, local) = (stream.peer_addr()?, stream.local_addr()?);
     let is_on_this_host = is_loopback(peer.ip()) || peer.ip() == local.ip();
-    // The other end has no owner until it is accepted, and its listener may close right after. So
-    // the listener is looked for first, and counts if the other end has no owner even later.
+    // The peer's socket has no owner until it is accepted, so its listener's owner is the fallback.
+    // The listener is looked up first, because it may close as soon as it has accepted.
     let owner = || {
         let listener = is_on_this_host.then(|| listener_of(&tables(), peer)).flatten();
         owner_of(&tables(), peer, local).or(listener)
     };
-    admit(peer, owner, admitted).map(|()| stream).map_err(io::Error::other)
+    admit(peer, owner, policy).map(|()| stream).map_err(io::Error::other)
 }
 
-pub(super) fn accept_one(address: &str, admitted: Admitted) -> io::Result<TcpStream> {
-    let candidates = resolve(address, admitted)?;
+pub(super) fn accept_one(address: &str, policy: PeerPolicy) -> io::Result<TcpStream> {
+    let candidates = resolve(address, policy)?;
     let listener = TcpListener::bind(&*candidates)?;
     if candidates.iter().any(|address| address.port() == 0) {
         writeln!(io::stdout(), "listening on {}", listener.local_addr()?)?;
@@ -52,7 +55,7 @@ pub(super) fn accept_one(address: &str, admitted: Admitted) -> io::Result<TcpStr
             accepted => accepted?,
         };
         let local = stream.local_addr()?;
-        match admit(peer, || owner_of(&tables(), peer, local), admitted) {
+        match admit(peer, || owner_of(&tables(), peer, local), policy) {
             Ok(()) => return Ok(stream),
             Err(why) => print(format_args!("turned {peer} away: {why}")),
         }
@@ -66,15 +69,15 @@ fn is_loopback(ip: IpAddr) -> bool {
 fn admit(
     peer: SocketAddr,
     owner: impl FnOnce() -> Option<u32>,
-    admitted: Admitted,
+    policy: PeerPolicy,
 ) -> Result<(), String> {
-    if admitted.other_users {
+    if policy.other_users {
         return Ok(());
     }
     match owner() {
         Some(user) if user == rustix::process::geteuid().as_raw() => Ok(()),
         Some(user) => Err(format!("it belongs to user {user}, and --allow-other-users is not set")),
-        None if admitted.remote && !is_loopback(peer.ip()) => Ok(()),
+        None if policy.remote && !is_loopback(peer.ip()) => Ok(()),
         None => Err("its user cannot be found, and --allow-other-users is not set".into()),
     }
 }
@@ -95,7 +98,8 @@ struct Socket {
     user: u32,
 }
 
-/// The sockets that a process holds. Any other has no inode, and may show as root's whoever made it.
+/// The sockets that some process has open. The others have inode 0, and the kernel may list them as
+/// root's whoever made them.
 fn held_sockets(table: &str) -> impl Iterator<Item = Socket> {
     table.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [_, local, remote, state, _, _, _, user, _, inode, ..] if inode != "0" => Some(Socket {
@@ -121,7 +125,8 @@ fn owner_of(table: &str, local: SocketAddr, remote: SocketAddr) -> Option<u32> {
 /// The user whose listener gets connections to `address`.
 fn listener_of(table: &str, address: SocketAddr) -> Option<u32> {
     let (ip, port) = canonical(address);
-    // The kernel prefers that very address, then any of its family. IPv6 can also take IPv4.
+    // The kernel prefers a listener on that exact address, then a wildcard of the same family, and
+    // then an IPv6 wildcard, which also accepts IPv4.
     let rank = |bound: IpAddr| match (bound.is_unspecified(), bound.is_ipv4() == ip.is_ipv4()) {
         (false, _) => (bound == ip).then_some(0),
         (true, true) => Some(1),

@@ -1,8 +1,8 @@
-//! What programs have registered with the C library, to be run or undone before their code goes.
+//! What programs have registered with the C library, to be run or undone before their code is freed.
 //!
-//! The C library can take back only all the exit handlers of one library at once. So it is given
-//! each handler's id and a function of ours, which does nothing if the handler has run already.
-//! A call of `exit` thus runs them in the native order, among those of the libraries.
+//! The C library cannot remove a single exit handler. So the handlers are kept here, and the C
+//! library gets a trampoline with each handler's id, which does nothing if that handler has already
+//! run. A call of `exit` thus runs them in the native order, among those of shared libraries.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,31 +13,28 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use jitport_core::platform::{Addr, Span};
 
-use super::{SessionId, streams, with_running};
+use super::{SessionId, streams, with_current_call};
 use crate::executor::barrier::stop_cpp_exceptions;
 use crate::fork_locks::locked;
 
 unsafe extern "C" {
-    /// glibc passes the exit status as a second argument.
-    fn __cxa_atexit(
-        function: extern "C" fn(*mut c_void, c_int),
-        argument: *mut c_void,
-        library: *const u8,
-    ) -> c_int;
+    /// glibc calls `function` with `argument` and the exit status.
+    pub(super) fn __cxa_atexit(function: *const (), argument: *mut c_void, dso: *const u8)
+    -> c_int;
     pub(super) fn __cxa_finalize(library: *const u8);
 }
 
-/// When a handler is due. Where several are, the later kinds run first.
+/// When a handler is due. If several kinds are due at once, those listed later run first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
-    /// As the pages go. It takes a registration back, and runs none of the program's code.
+    /// When its memory is freed. It removes a registration, and runs none of the program's code.
     Undo,
     /// At the program's end.
     Exit,
     /// A destructor of a thread-local variable on a thread that is neither a worker nor the
-    /// program's: when that thread ends, or before the code goes.
+    /// program's: when that thread ends, or before the code is freed.
     ForeignThreadLocal,
-    /// The same on a worker, which stands for the main thread: at the program's end.
+    /// The same on a worker, which plays the part of the main thread: at the program's end.
     ThreadLocal,
 }
 
@@ -46,7 +43,7 @@ pub(super) struct Handler {
     pub(super) session: SessionId,
     /// The `__dso_handle` of the code that registered it, or null.
     pub(super) library: Addr,
-    /// It cannot outlive the memory at these addresses, or that of `library`.
+    /// It is due before the memory at any of these addresses, or at `library`, is freed.
     pub(super) needs: [Addr; 3],
     pub(super) id: u64,
     pub(super) work: Box<dyn FnOnce() + Send>,
@@ -67,7 +64,7 @@ struct Registry {
     by_address: BTreeSet<(Addr, u64)>,
     /// How many handlers are due at an exit.
     due_at_exit: usize,
-    /// How many ids the C library holds, with those of handlers that have run.
+    /// How many ids the C library holds, including those of handlers that have run.
     in_libc: usize,
 }
 
@@ -78,8 +75,8 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     in_libc: 0,
 });
 
-/// Its address is the library under which the C library holds the ids.
-static LIBRARY: u8 = 0;
+/// Its address is the `__dso_handle` under which the trampolines are registered.
+static DSO_HANDLE: u8 = 0;
 
 pub(super) const FIRST_ID: u64 = 1;
 static NEXT_ID: AtomicU64 = AtomicU64::new(FIRST_ID);
@@ -131,12 +128,12 @@ pub(super) fn add(
         registry.in_libc += usize::from(kind.is_due_at_exit());
     });
     if kind.is_due_at_exit() {
-        tell_libc(id);
+        register_trampoline(id);
     }
     id
 }
 
-/// Takes a handler back without running it.
+/// Removes a handler without running it.
 pub(super) fn remove(id: u64) -> Option<Handler> {
     locked(&REGISTRY, |registry| registry.remove(id))
 }
@@ -163,7 +160,7 @@ fn rank(handler: &Handler) -> (Kind, u64) {
 fn run_found(find: impl Fn(&Registry) -> BTreeSet<(Kind, u64)>) {
     let (mut due, mut seen) = (BTreeSet::new(), None);
     loop {
-        // A handler may register another, which then comes next.
+        // A handler may register another, which must run next, so the search is repeated.
         if seen.replace(next_id()) != seen {
             due = locked(&REGISTRY, |registry| find(registry));
         }
@@ -174,7 +171,8 @@ fn run_found(find: impl Fn(&Registry) -> BTreeSet<(Kind, u64)>) {
     }
 }
 
-/// Takes back whatever needs memory in `span`. Parts of it may have gone, so no code runs.
+/// Removes the handlers that need memory in `span`. Some of the program's memory may be freed
+/// already, so only those of [`Kind::Undo`] run.
 pub(super) fn undo_within(span: Span) {
     if next_id() == FIRST_ID {
         return;
@@ -186,13 +184,15 @@ pub(super) fn undo_within(span: Span) {
     handlers.into_iter().filter(|it| it.kind == Kind::Undo).for_each(|handler| (handler.work)());
 }
 
-fn tell_libc(id: u64) {
+fn register_trampoline(id: u64) {
+    let argument = ptr::without_provenance_mut(id as usize);
     // SAFETY: the function takes any argument. If there is no memory for it, the handler still runs
     // at every other kind of end.
-    unsafe { __cxa_atexit(at_exit, ptr::without_provenance_mut(id as usize), &raw const LIBRARY) };
+    unsafe { __cxa_atexit(at_exit as _, argument, &raw const DSO_HANDLE) };
 }
 
-/// Takes the ids of handlers that have run out of the C library, once they are the majority.
+/// Keeps the C library's list from growing for ever. Once most of its trampolines are for handlers
+/// that have run, all are removed and the live ones are registered again.
 fn purge_libc() {
     let is_worthwhile = |registry: &mut Registry| registry.in_libc > 2 * registry.due_at_exit;
     if IS_EXITING.get() || !locked(&REGISTRY, is_worthwhile) {
@@ -200,29 +200,30 @@ fn purge_libc() {
     }
     IS_PURGING.set(true);
     // SAFETY: only `at_exit` is registered under this library.
-    unsafe { __cxa_finalize(&raw const LIBRARY) };
+    unsafe { __cxa_finalize(&raw const DSO_HANDLE) };
     IS_PURGING.set(false);
     let left: Vec<_> = locked(&REGISTRY, |registry| {
         registry.in_libc = registry.due_at_exit;
         registry.handlers.values().filter(|it| it.kind.is_due_at_exit()).map(|it| it.id).collect()
     });
-    left.into_iter().for_each(tell_libc);
+    left.into_iter().for_each(register_trampoline);
 }
 
 /// Has a call of `exit` flush C++'s streams, also if no handler is ever registered.
 pub(super) fn flush_at_exit() {
     // SAFETY: no handler has the id zero.
-    unsafe { __cxa_atexit(at_exit, ptr::null_mut(), ptr::null()) };
+    unsafe { __cxa_atexit(at_exit as _, ptr::null_mut(), ptr::null()) };
 }
 
+/// The trampoline.
 extern "C" fn at_exit(id: *mut c_void, status: c_int) {
     if IS_PURGING.get() {
         return;
     }
     STATUS.set(status);
-    // `exit` begins with the thread-local variables of its caller, and leaves other threads' alone.
+    // Natively, `exit` first destroys its caller's thread-local objects, and no other thread's.
     if !IS_EXITING.replace(true)
-        && let Some(session) = with_running(|running| running.session.id)
+        && let Some(session) = with_current_call(|running| running.session.id)
     {
         run(|handler| handler.kind == Kind::ThreadLocal && handler.session == session);
     }

@@ -1,8 +1,9 @@
 //! The start and the end of the programs that an executor runs.
 //!
-//! A native program ends with its process. JIT'd code goes earlier, so whatever it has left with
-//! the C library must be run or undone first. It gets stand-ins for the functions that leave such
-//! things, which keep a record. A program ends at the first of these:
+//! A native program ends with its process. JIT'd code is freed earlier, so whatever it has
+//! registered with the C library must be run or undone first. The executor therefore resolves the
+//! functions that register such things to *interposers* of its own, which keep a record. A program
+//! ends at the first of these:
 //!
 //! - its `main` returns, or it calls `exit`;
 //! - the ORC runtime closes it;
@@ -21,20 +22,25 @@ mod streams;
 mod threads;
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_char;
 use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use jitport_core::platform::{Addr, Span};
 
-pub(super) use orc_runtime::Observed;
-pub(super) use segments::{Loaded, note_region, segment_at, segments_in, segments_of_region};
-pub(super) use start::Hosted;
+pub(super) use orc_runtime::InterceptedPeer;
+pub(super) use segments::{
+    LoadedSegment, note_region, segment_at, segments_in, segments_of_region,
+};
+pub(super) use start::HostedMain;
 pub(super) use threads::{Need, has_threads, need_of};
 
 use super::barrier::stop_cpp_exceptions;
-use super::services::StandIn;
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
 
 /// Names a [`Session`] in the process's records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,10 +55,10 @@ pub(super) struct Session {
 }
 
 /// The call that a thread is running for the controller.
-struct Running<'a> {
+struct CurrentCall<'a> {
     session: &'a Session,
     args: &'a [u8],
-    /// The first handler that can have been registered during it.
+    /// Handlers with this id or a higher one were registered after the call began.
     first_handler: u64,
     /// The library and the address of the `main` that the ORC runtime is about to call.
     entry: Cell<Option<(Addr, Addr)>>,
@@ -60,18 +66,18 @@ struct Running<'a> {
 
 thread_local! {
     // It has no destructor, so it works while a thread or the process ends.
-    static RUNNING: Cell<*const Running<'static>> = const { Cell::new(ptr::null()) };
+    static CURRENT_CALL: Cell<*const CurrentCall<'static>> = const { Cell::new(ptr::null()) };
 }
 
-/// `None` on any thread but an executor's own.
-fn with_running<R>(look: impl FnOnce(&Running<'_>) -> R) -> Option<R> {
-    // SAFETY: `during_call` resets the pointer before its target goes.
-    unsafe { RUNNING.get().as_ref() }.map(look)
+/// Lends the call that this thread is running for the controller, if it is running one.
+fn with_current_call<R>(read: impl FnOnce(&CurrentCall<'_>) -> R) -> Option<R> {
+    // SAFETY: `during_call` resets the pointer before its target is dropped.
+    unsafe { CURRENT_CALL.get().as_ref() }.map(read)
 }
 
-/// The session for which this thread works, or else the one that has loaded one of `addrs`.
+/// The session for which this thread works, or else the one that has loaded code or data at one of `addrs`.
 fn session_of(addrs: &[Addr]) -> Option<SessionId> {
-    with_running(|running| running.session.id)
+    with_current_call(|running| running.session.id)
         .or_else(threads::current_session)
         .or_else(|| addrs.iter().find_map(|&addr| Some(segment_at(addr)?.session)))
 }
@@ -89,21 +95,21 @@ impl Session {
 
     /// Runs a call of the controller's that has these arguments.
     pub(super) fn during_call<R>(&self, args: &[u8], call: impl FnOnce() -> R) -> R {
-        struct Restore(*const Running<'static>);
+        struct Restore(*const CurrentCall<'static>);
         impl Drop for Restore {
             fn drop(&mut self) {
-                RUNNING.set(self.0);
+                CURRENT_CALL.set(self.0);
             }
         }
         let first_handler = handlers::next_id();
-        let running = Running { session: self, args, first_handler, entry: Cell::new(None) };
-        let _restore = Restore(RUNNING.replace((&raw const running).cast()));
+        let running = CurrentCall { session: self, args, first_handler, entry: Cell::new(None) };
+        let _restore = Restore(CURRENT_CALL.replace((&raw const running).cast()));
         call()
     }
 
     /// Runs the exit handlers that are left, and flushes what the programs have written.
     pub(super) fn end(&self) {
-        if has_left_work() {
+        if needs_cleanup() {
             self.during_call(&[], || handlers::run(|handler| handler.session == self.id));
             streams::flush();
         }
@@ -111,7 +117,7 @@ impl Session {
 
     /// Keeps `value` until the threads that the programs started have ended.
     pub(super) fn keep_for_threads(&self, value: impl Send + 'static) {
-        threads::keep(self.id, value);
+        threads::drop_after_threads(self.id, value);
     }
 }
 
@@ -121,28 +127,30 @@ impl Drop for Session {
     }
 }
 
-/// What JIT'd code gets in place of the process's function of this name. Threads are started by
-/// the `pthread_create` of `below`, if it has one.
-pub(super) fn stand_in(name: &[u8], below: StandIn) -> Option<Addr> {
+/// The function that JIT'd code gets in place of the process's `name`.
+pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     if cfg!(not(target_env = "gnu")) {
-        return None;
+        // The interposers need glibc, but a thread still needs its signal stack.
+        let is_needed = name == b"pthread_create" && super::crash::are_reported();
+        return threads::interposer(name).filter(|_| is_needed).map(Addr::from_ptr);
     }
     references::note_look_up(name);
-    streams::stand_in(name)
-        .or_else(|| registrars::stand_in(name))
-        .or_else(|| threads::stand_in(name, below))
+    streams::interposer(name)
+        .or_else(|| registrars::interposer(name))
+        .or_else(|| threads::interposer(name))
         .map(Addr::from_ptr)
 }
 
-/// Whether any code may have left something behind. Until then, freeing code needs no care.
-pub(super) fn has_left_work() -> bool {
-    handlers::next_id() > handlers::FIRST_ID || threads::were_started() || streams::need_care()
+/// Whether any code has registered a handler, started a thread or changed a stream. Until then,
+/// freeing code skips all of this module.
+pub(super) fn needs_cleanup() -> bool {
+    handlers::next_id() > handlers::FIRST_ID || threads::were_started() || streams::need_cleanup()
 }
 
-/// The controller is freeing these segments, which are all still there.
-pub(super) fn finish<'a>(segments: impl Iterator<Item = &'a Loaded> + Clone) {
+/// Runs the handlers that need these segments, which the controller is about to free.
+pub(super) fn finish<'a>(segments: impl Iterator<Item = &'a LoadedSegment> + Clone) {
     handlers::run_within(segments.map(|segment| segment.span));
-    if streams::need_care() {
+    if streams::need_cleanup() {
         streams::flush();
     }
 }
@@ -153,18 +161,5 @@ pub(super) fn forget(span: Span) {
     if segments::remove_within(span) {
         streams::detach_buffers(span);
         references::clear(span);
-    }
-}
-
-/// A function or variable of a library that may not be loaded.
-///
-/// # Safety
-///
-/// `T` is a pointer to it.
-unsafe fn library_symbol<T>(name: &CStr) -> Option<T> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let addr: *mut c_void = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        (!addr.is_null()).then(|| std::mem::transmute_copy(&addr))
     }
 }

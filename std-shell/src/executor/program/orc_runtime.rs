@@ -1,12 +1,13 @@
 //! Makes programs under LLVM's ORC runtime start and end as native ones do.
 //!
 //! The runtime calls `main` without an environment, never runs what `atexit` registers, and runs no
-//! destructor at a call of `exit`. The controller binds programs to it directly, so stand-ins cannot
-//! help. But its calls to the controller pass through the executor, which acts on two of them:
+//! destructor at a call of `exit`. The controller binds programs to the runtime's functions without
+//! asking the executor, so interposers cannot help. But the runtime's calls to the controller pass
+//! through the executor, which intercepts two of them:
 //!
-//! - When it looks up the `main` that it was asked to run, it gets a function that calls that.
+//! - When the runtime looks up the `main` that it was asked to run, it gets a wrapper around that.
 //! - When it first asks for a library's initializers, its `atexit` and `__cxa_atexit` are
-//!   overwritten with jumps to ours. LLVM 19's runtime asks in another form, and keeps its own.
+//!   hot-patched with jumps to ours. LLVM 19's runtime asks in another form, and is not patched.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -20,25 +21,26 @@ use rustix::mm::{self, MremapFlags};
 
 use super::handlers::{self, Kind};
 use super::{
-    Running, SessionId, registrars, segment_at, segments_of_region, session_of, start, with_running,
+    CurrentCall, SessionId, registrars, segment_at, segments_of_region, session_of, start,
+    with_current_call,
 };
 use crate::Os;
 use crate::diagnostics::log_error;
 use crate::fork_locks::locked;
 use crate::os::{lock, refused};
 
-/// The controller, as JIT'd code calls it.
+/// The controller, wrapped so that the runtime's calls to it are intercepted.
 #[repr(transparent)]
-pub(in crate::executor) struct Observed<P>(P);
+pub(in crate::executor) struct InterceptedPeer<P>(P);
 
-impl<P> Observed<P> {
+impl<P> InterceptedPeer<P> {
     pub(in crate::executor) fn new(peer: &P) -> &Self {
         // SAFETY: the type is transparent.
         unsafe { &*std::ptr::from_ref(peer).cast() }
     }
 }
 
-impl<P: Peer<Os>> Peer<Os> for Observed<P> {
+impl<P: Peer<Os>> Peer<Os> for InterceptedPeer<P> {
     fn platform(&self) -> &Os {
         &Os
     }
@@ -49,7 +51,7 @@ impl<P: Peer<Os>> Peer<Os> for Observed<P> {
         if let Ok(library) = sps::decode_exact::<Addr>(args) {
             note_initializers(&self.0, tag, library, &answer);
         } else if let Some(main) =
-            with_running(|running| replace_main(running, args, &answer)).flatten()
+            with_current_call(|running| replace_main(running, args, &answer)).flatten()
         {
             return Ok(sps::encode(&Os, &Expected::<_, &str>(Ok(main)))?);
         }
@@ -57,20 +59,21 @@ impl<P: Peer<Os>> Peer<Os> for Observed<P> {
     }
 }
 
-/// If this is the look-up of the function that the running call names as a program's entry.
-fn replace_main(running: &Running<'_>, args: &[u8], answer: &[u8]) -> Option<Addr> {
+/// If `args` look up the entry point that the current call has asked the runtime to run, returns
+/// the wrapper to answer with.
+fn replace_main(running: &CurrentCall<'_>, args: &[u8], answer: &[u8]) -> Option<Addr> {
     let (library, name): (Addr, &[u8]) = sps::decode_exact(args).ok()?;
     let (_library, entry, _argv): (&[u8], &[u8], Seq<&[u8]>) =
         sps::decode_exact(running.args).ok()?;
     let main = address_in(answer)?.filter(|_| name == entry)?;
-    // Once the program runs, a look-up of its own gets the truth.
+    // Only the first look-up is the runtime's. The program's own `dlsym` gets the real address.
     running.entry.get().is_none().then(|| {
         running.entry.set(Some((library, main)));
-        Addr::from_ptr(start::runtimes_main as *const ())
+        Addr::from_ptr(start::main_wrapper as *const ())
     })
 }
 
-/// `None` if `answer` is not that of a look-up.
+/// The address, if the look-up found one. The outer `None` means that `answer` has another form.
 fn address_in(answer: &[u8]) -> Option<Option<Addr>> {
     Some(sps::decode_exact::<Expected<Addr, &[u8]>>(answer).ok()?.0.ok())
 }
@@ -78,25 +81,25 @@ fn address_in(answer: &[u8]) -> Option<Option<Addr>> {
 /// A runtime that is loaded.
 #[derive(Debug)]
 pub(super) struct Runtime {
-    /// Tells it from one that is loaded later.
+    /// The serial number of its region, which tells it from a runtime that is loaded later.
     serial: u64,
     /// Its `__cxa_atexit`, and the bytes that the jump replaced.
     cxa_atexit: Option<(Addr, Jump)>,
 }
 
-/// The runtime's libraries that have been opened and not closed: the handler that removes each
-/// entry, and whether it was the runtime's first.
+/// The libraries that the runtime has open. Each has the id of the handler that removes its entry
+/// if its memory is freed, and whether it was the first that the runtime opened.
 static OPEN: Mutex<BTreeMap<(SessionId, Addr), (u64, bool)>> = Mutex::new(BTreeMap::new());
 
-/// If this is the answer to the runtime's request for initializers: a list of libraries, each with
-/// those that it depends on. The initializers have yet to run.
+/// Patches the runtime if `answer` replies to its request for initializers, which have yet to run.
+/// Such a reply lists libraries, each with those that it depends on.
 fn note_initializers(controller: &impl Peer<Os>, tag: Addr, library: Addr, answer: &[u8]) {
     type Dependencies<'a> = Expected<Seq<'a, (Addr, Seq<'a, Addr>)>, &'a [u8]>;
     let Ok(Expected(Ok(libraries))) = sps::decode_exact::<Dependencies>(answer) else { return };
     let libraries = libraries.map(|(library, _)| library);
     let is_listed = libraries.clone().any(|listed| listed == library);
     let Some(segment) = segment_at(tag).filter(|_| is_listed) else { return };
-    with_running(|running| {
+    with_current_call(|running| {
         let session = running.session;
         let mut runtime = lock(&session.runtime);
         let mut outcome = Ok(());
@@ -154,8 +157,8 @@ fn look_up_tag(initializers_tag: Addr, region: Addr) -> Option<Addr> {
     words.find(|word| word.abs_diff(initializers_tag.get()) == 1).map(Addr::new)
 }
 
-/// Has the runtime tell us when it closes `library`, through the last use of its own
-/// `__cxa_atexit` for that library.
+/// Has the runtime call [`closed`] when it closes `library`. That takes the runtime's own
+/// `__cxa_atexit`, so the patch is lifted for one call.
 fn watch(
     session: SessionId,
     library: Addr,
@@ -171,7 +174,7 @@ fn watch(
     let forget = move || _ = locked(&OPEN, |open| open.remove(&key));
     let handler = handlers::add(session, Kind::Undo, library, [Addr::NULL; 3], forget);
     locked(&OPEN, |open| open.insert(key, (handler, is_first)));
-    // SAFETY: the function is whole again while it is called, and the library is the runtime's.
+    // SAFETY: the function is unpatched while it is called, and the library is the runtime's.
     unsafe {
         overwrite(cxa_atexit, original)?;
         let register = std::mem::transmute::<*mut u8, CxaAtexit>(cxa_atexit.as_ptr());
@@ -180,7 +183,8 @@ fn watch(
     }
 }
 
-/// `atexit` names no library, so its handlers count as those of the first, which is the program.
+/// Runs a library's exit handlers. `atexit` names no library, so its handlers count as those of the
+/// first library, which is the program.
 extern "C" fn closed(library: *mut c_void) {
     let library = Addr::from_ptr(library);
     let Some(session) = session_of(&[library]) else { return };
@@ -205,8 +209,8 @@ fn jump_to(function: *const ()) -> Jump {
     jump
 }
 
-/// Changes code by putting changed copies in the place of its pages, which other threads may be
-/// running, and which a hardened host would not let become executable again.
+/// Patches code by replacing its pages with changed copies. They cannot be made writable instead:
+/// other threads may be running them, and a hardened host would not make them executable again.
 ///
 /// # Safety
 ///

@@ -1,22 +1,18 @@
 //! Signal handlers and environment variables that point into a program's memory.
 //!
-//! They can be read back, so they need no stand-ins. They are searched only once some code has
-//! asked for a function that sets them.
+//! Both can be read back from the C library, so they need no interposers. They are searched when
+//! memory is freed, but only if some code has imported a function that sets them.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
 
 use jitport_core::platform::{Addr, Span};
 
-use super::segment_at;
+use super::{environ, segment_at};
 use crate::fork_locks::locked;
-
-unsafe extern "C" {
-    static mut environ: *mut *mut c_char;
-}
 
 static MAY_SET_SIGNALS: AtomicBool = AtomicBool::new(false);
 static MAY_SET_VARIABLES: AtomicBool = AtomicBool::new(false);
@@ -38,7 +34,7 @@ pub(super) fn note_look_up(name: &[u8]) {
     }
 }
 
-/// Leaves none of them pointing into `span`.
+/// Resets the signal handlers, and copies the variables, that lie in `span`.
 pub(super) fn clear(span: Span) {
     if MAY_SET_SIGNALS.load(Ordering::Relaxed) {
         actions().filter(|(_, action)| span.contains(handler_of(action))).for_each(restore);
@@ -62,7 +58,7 @@ fn handler_of(action: &libc::sigaction) -> Addr {
 }
 
 fn actions() -> impl Iterator<Item = (c_int, libc::sigaction)> {
-    // SAFETY: zeros are an action, and this only reads.
+    // SAFETY: zeros are a valid action, and this only reads.
     (1..=libc::SIGRTMAX()).filter_map(|signal| unsafe {
         let mut action = mem::zeroed();
         (libc::sigaction(signal, ptr::null(), &raw mut action) == 0).then_some((signal, action))
@@ -75,7 +71,7 @@ fn restore((signal, _): (c_int, libc::sigaction)) {
     unsafe {
         let earlier = locked(&EARLIER, |earlier| earlier.get(&signal).copied());
         let mut action = earlier.unwrap_or(mem::zeroed());
-        // The program's timers go on, where natively they end with it.
+        // Natively a program's timers end with it. Here they go on, and must not kill the process.
         let is_timers = matches!(signal, libc::SIGALRM | libc::SIGVTALRM | libc::SIGPROF)
             || signal >= libc::SIGRTMIN();
         if is_timers && action.sa_sigaction == libc::SIG_DFL {

@@ -1,6 +1,6 @@
-//! Stand-ins for the C library's functions that register a function to be called later.
+//! Interposers for the C library's functions that register a function to be called later.
 //!
-//! Each has the contract of the function that it stands for.
+//! Each has the contract of the function that it replaces.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -10,8 +10,9 @@ use std::sync::Mutex;
 use jitport_core::platform::Addr;
 use libc::pthread_key_t;
 
-use super::handlers::{self, __cxa_finalize, Kind, STATUS};
-use super::{library_symbol, session_of, threads, with_running};
+use super::handlers::{self, __cxa_atexit, __cxa_finalize, Kind, STATUS};
+use super::{session_of, threads, with_current_call};
+use crate::executor::loader::library_symbol;
 use crate::fork_locks::locked;
 
 type Plain = unsafe extern "C" fn();
@@ -28,7 +29,7 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-pub(super) fn stand_in(name: &[u8]) -> Option<*const ()> {
+pub(super) fn interposer(name: &[u8]) -> Option<*const ()> {
     Some(match name {
         b"atexit" => atexit as _,
         b"on_exit" => on_exit as _,
@@ -61,12 +62,8 @@ pub(super) unsafe extern "C" fn cxa_atexit(
 ) -> c_int {
     let needs = [Addr::from_ptr(function as *const ()), Addr::from_ptr(argument), Addr::NULL];
     let Some(session) = session_of(&needs) else {
-        type CxaAtexit = unsafe extern "C" fn(Destructor, *mut c_void, *const ()) -> c_int;
         // SAFETY: the caller's promise. None of it is JIT'd memory.
-        return unsafe {
-            library_symbol::<CxaAtexit>(c"__cxa_atexit")
-                .map_or(-1, |real| real(function, argument, ptr::null()))
-        };
+        return unsafe { __cxa_atexit(function as _, argument, ptr::null()) };
     };
     // SAFETY: the caller's promise, and the handler runs while what it needs is there.
     let work = move || unsafe { function(needs[1].as_ptr()) };
@@ -81,9 +78,9 @@ unsafe extern "C" fn on_exit(function: OnExit, argument: *mut c_void) -> c_int {
     let Some(session) = session_of(&needs) else {
         type Register = unsafe extern "C" fn(OnExit, *mut c_void) -> c_int;
         // SAFETY: the caller's promise. None of it is JIT'd memory.
-        return unsafe {
-            library_symbol::<Register>(c"on_exit").map_or(-1, |real| real(function, argument))
-        };
+        let real = unsafe { library_symbol::<Register>(c"on_exit") };
+        // SAFETY: as above.
+        return real.map_or(-1, |real| unsafe { real(function, argument) });
     };
     // SAFETY: the caller's promise, and the handler runs while what it needs is there.
     let work = move || unsafe { function(STATUS.get(), needs[1].as_ptr()) };
@@ -101,13 +98,13 @@ unsafe extern "C" fn cxa_thread_atexit(
     }
     let ours = at_thread_end as *const ();
     let (needs, library) = (Addr::from_ptr(function as *const ()), Addr::from_ptr(library));
-    // Code stays for as long as one of the program's own threads lives.
+    // A thread that the program started needs no record, since code is not freed while it lives.
     let session = session_of(&[needs, library]).filter(|_| threads::current_session().is_none());
     let Some(session) = session else {
         // SAFETY: the caller's promise.
         return unsafe { __cxa_thread_atexit_impl(function, object, ours) };
     };
-    let kind = with_running(|_| Kind::ThreadLocal).unwrap_or(Kind::ForeignThreadLocal);
+    let kind = with_current_call(|_| Kind::ThreadLocal).unwrap_or(Kind::ForeignThreadLocal);
     let object = Addr::from_ptr(object);
     // SAFETY: the caller's promise. The object lives as long as its thread, which is a worker or
     // runs this before it ends.
@@ -122,9 +119,9 @@ unsafe extern "C" fn cxa_thread_atexit(
     }
 }
 
-/// Calls `register` with the address of a library that holds nothing else, so that finalizing that
-/// library takes the registration back.
-fn register_until_gone(needs: [Addr; 3], register: impl FnOnce(*const u8) -> c_int) -> c_int {
+/// The C library removes these registrations only by `__dso_handle`, in `__cxa_finalize`. So each is
+/// made under a new handle of its own, which is finalized when the memory at `needs` is freed.
+fn register_until_freed(needs: [Addr; 3], register: impl FnOnce(*const u8) -> c_int) -> c_int {
     let Some(session) = session_of(&needs) else { return register(ptr::null()) };
     let library = Box::new(0u8);
     let error = register(&raw const *library);
@@ -137,7 +134,7 @@ fn register_until_gone(needs: [Addr; 3], register: impl FnOnce(*const u8) -> c_i
 unsafe extern "C" fn at_quick_exit(function: Plain) -> c_int {
     // SAFETY: the caller's promise.
     let register = |library| unsafe { __cxa_at_quick_exit(function, library) };
-    register_until_gone([Some(function), None, None].map(address), register)
+    register_until_freed([Some(function), None, None].map(address), register)
 }
 
 unsafe extern "C" fn pthread_atfork(
@@ -147,7 +144,7 @@ unsafe extern "C" fn pthread_atfork(
 ) -> c_int {
     // SAFETY: the caller's promise.
     let register = |library| unsafe { __register_atfork(before, in_parent, in_child, library) };
-    register_until_gone([before, in_parent, in_child].map(address), register)
+    register_until_freed([before, in_parent, in_child].map(address), register)
 }
 
 /// The keys that programs have made, with the handler that deletes each. A process has only 1,024.
@@ -160,14 +157,14 @@ unsafe extern "C" fn pthread_key_create(
 ) -> c_int {
     let function = destructor.map_or(ptr::null(), |function| function as *const ());
     let needs = [Addr::from_ptr(place), Addr::from_ptr(function), Addr::NULL];
-    // SAFETY: the caller's promise. The key is deleted when the code that could use it goes.
+    // SAFETY: the caller's promise. The key is deleted when the code that could use it is freed.
     unsafe {
         let error = libc::pthread_key_create(place, destructor);
         if let Some(session) = session_of(&needs).filter(|_| error == 0) {
             let key = *place;
             let delete = move || _ = pthread_key_delete(key);
             let id = handlers::add(session, Kind::Undo, Addr::NULL, needs, delete);
-            // There is an earlier one if a library deleted that key.
+            // An entry is left over if a library, which has no interposer, deleted the same key.
             locked(&KEYS, |keys| keys.insert(key, id)).and_then(handlers::remove);
         }
         error

@@ -1,4 +1,4 @@
-//! The segments that controllers have loaded: whose each is, and how old.
+//! The segments that controllers have loaded: each with its session and its place in load order.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -9,9 +9,8 @@ use jitport_core::platform::{Addr, Span};
 use super::SessionId;
 use crate::fork_locks::locked;
 
-/// A segment that is loaded.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::executor) struct Loaded {
+pub(in crate::executor) struct LoadedSegment {
     pub(in crate::executor) span: Span,
     pub(super) session: SessionId,
     /// The key of its region.
@@ -20,8 +19,8 @@ pub(in crate::executor) struct Loaded {
     pub(super) serial: u64,
 }
 
-/// By their start.
-static SEGMENTS: Mutex<BTreeMap<Addr, Loaded>> = Mutex::new(BTreeMap::new());
+/// Keyed by start address.
+static SEGMENTS: Mutex<BTreeMap<Addr, LoadedSegment>> = Mutex::new(BTreeMap::new());
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 
 pub(super) fn next_serial() -> u64 {
@@ -35,27 +34,27 @@ pub(in crate::executor) fn note_region(
 ) {
     let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
     let spans = spans.filter(|span| !span.is_empty());
-    let loaded = spans.map(|span| (span.start(), Loaded { span, session, key, serial }));
+    let loaded = spans.map(|span| (span.start(), LoadedSegment { span, session, key, serial }));
     locked(&SEGMENTS, |segments| segments.extend(loaded));
 }
 
-pub(in crate::executor) fn segment_at(addr: Addr) -> Option<Loaded> {
+pub(in crate::executor) fn segment_at(addr: Addr) -> Option<LoadedSegment> {
     let below = locked(&SEGMENTS, |segments| Some(*segments.range(..=addr).next_back()?.1));
     below.filter(|segment| segment.span.contains(addr))
 }
 
-pub(in crate::executor) fn segments_in(span: Span) -> Vec<Loaded> {
+pub(in crate::executor) fn segments_in(span: Span) -> Vec<LoadedSegment> {
     locked(&SEGMENTS, |all| all.range(span.start()..span.end()).map(|(_, &it)| it).collect())
 }
 
-/// Linkers put a region's segments side by side, and the key is the lowest.
-pub(in crate::executor) fn segments_of_region(key: Addr) -> Vec<Loaded> {
+/// This relies on linkers placing a region's segments side by side, with the key at the lowest.
+pub(in crate::executor) fn segments_of_region(key: Addr) -> Vec<LoadedSegment> {
     locked(&SEGMENTS, |segments| {
         segments.range(key..).map(|(_, &it)| it).take_while(|it| it.key == key).collect()
     })
 }
 
-/// Returns whether there were any.
+/// Removes the segments that start in `span`, and returns whether there were any.
 pub(super) fn remove_within(span: Span) -> bool {
     locked(&SEGMENTS, |all| all.extract_if(span.start()..span.end(), |_, _| true).count() > 0)
 }

@@ -8,47 +8,42 @@ use jitport_core::internal::executor::{Main, Start};
 use jitport_core::platform::Addr;
 
 use super::handlers::{self, Handler, Kind, STATUS};
-use super::{Running, segment_at, segments_of_region, streams, threads, with_running};
+use super::{
+    CurrentCall, environ, segment_at, segments_of_region, streams, threads, with_current_call,
+};
 use crate::executor::barrier::stop_cpp_exceptions;
 
-unsafe extern "C" {
-    static mut environ: *mut *mut c_char;
-}
-
 /// Gives `main` the process's environment, and ends its program when it returns.
-pub(in crate::executor) struct Hosted;
+pub(in crate::executor) struct HostedMain;
 
-impl Start for Hosted {
+impl Start for HostedMain {
     unsafe fn run(main: Main, argc: c_int, argv: *mut *mut c_char) -> c_int {
-        // SAFETY: the caller's promise. Under a dispatcher of the user's own, no call is known.
-        with_running(|running| unsafe { run_program(running, Addr::NULL, main, argc, argv) })
+        // SAFETY: the caller's promise. There is no current call if the user dispatches calls.
+        with_current_call(|running| unsafe { run_program(running, Addr::NULL, main, argc, argv) })
             .unwrap_or_else(|| unsafe { main(argc, argv, environ) })
     }
 }
 
 /// What the ORC runtime calls in place of the `main` that it has looked up on this thread.
-pub(super) unsafe extern "C" fn runtimes_main(argc: c_int, argv: *mut *mut c_char) -> c_int {
-    let status = with_running(|running| {
+pub(super) unsafe extern "C" fn main_wrapper(argc: c_int, argv: *mut *mut c_char) -> c_int {
+    let status = with_current_call(|running| {
         let (library, main) = running.entry.get()?;
-        // SAFETY: the controller answers for the function, and the runtime for `argv`.
-        Some(unsafe {
-            run_program(
-                running,
-                library,
-                std::mem::transmute::<*mut u8, Main>(main.as_ptr()),
-                argc,
-                argv,
-            )
-        })
+        // SAFETY: the controller is trusted to name a `main`, and the runtime to pass its `argv`.
+        unsafe {
+            let main = std::mem::transmute::<*mut u8, Main>(main.as_ptr());
+            Some(run_program(running, library, main, argc, argv))
+        }
     });
     status.flatten().expect("only the thread that looked `main` up has this address")
 }
 
+/// Calls `main`, and then runs its program's exit handlers and flushes the streams.
+///
 /// # Safety
 ///
 /// As for [`Start::run`]. `library` is the runtime's handle of the code that has `main`, or null.
 unsafe fn run_program(
-    running: &Running<'_>,
+    running: &CurrentCall<'_>,
     library: Addr,
     main: Main,
     argc: c_int,
@@ -62,7 +57,7 @@ unsafe fn run_program(
     let call = || unsafe { main(argc, arguments.pointers.as_mut_ptr(), environ) };
     let status = stop_cpp_exceptions(call);
 
-    // A session may hold other programs and libraries, whose handlers must wait.
+    // A session may hold other programs and libraries, whose handlers are not due yet.
     let is_alone = session.running_mains.load(Ordering::Relaxed) == 1;
     let region = segment_at(Addr::from_ptr(main as *const ()));
     let region = region.map(|segment| segments_of_region(segment.key)).unwrap_or_default();
@@ -85,7 +80,7 @@ unsafe fn run_program(
     session.running_mains.fetch_sub(1, Ordering::Relaxed);
     if threads::started() > first_thread {
         threads::note_end_of_main(session.id, first_thread);
-        threads::keep(session.id, arguments);
+        threads::drop_after_threads(session.id, arguments);
     }
     status
 }

@@ -9,8 +9,9 @@ use jitport_core::platform::{Addr, Span};
 use libc::FILE;
 
 use super::handlers::{self, Kind};
-use super::{library_symbol, session_of};
+use super::session_of;
 use crate::c_stdout::flush_unless_busy;
+use crate::executor::loader::{dlopen, library_symbol};
 
 unsafe extern "C" {
     fn _IO_list_lock();
@@ -20,14 +21,14 @@ unsafe extern "C" {
     fn fopencookie(cookie: *mut c_void, mode: *const c_char, functions: Functions) -> *mut FILE;
 }
 
-/// Whether some code has asked for a function that can tie a stream to its memory.
-static MAY_BE_TIED: AtomicBool = AtomicBool::new(false);
+/// Whether some code has imported a function that can make a stream point into its memory.
+static MAY_POINT_INTO_CODE: AtomicBool = AtomicBool::new(false);
 
 const SYNC_WITH_STDIO: &CStr = c"_ZNSt8ios_base15sync_with_stdioEb";
 
-pub(super) fn stand_in(name: &[u8]) -> Option<*const ()> {
+pub(super) fn interposer(name: &[u8]) -> Option<*const ()> {
     if matches!(name, b"setvbuf" | b"setbuf" | b"setbuffer" | b"fmemopen" | b"fopencookie") {
-        MAY_BE_TIED.store(true, Ordering::Relaxed);
+        MAY_POINT_INTO_CODE.store(true, Ordering::Relaxed);
     }
     match name {
         b"fopencookie" => Some(open_with_cookie as _),
@@ -35,9 +36,9 @@ pub(super) fn stand_in(name: &[u8]) -> Option<*const ()> {
     }
 }
 
-/// Whether the C library's own exit would come too late, or not be enough, for some stream.
-pub(super) fn need_care() -> bool {
-    MAY_BE_TIED.load(Ordering::Relaxed) || CXX_BUFFERS.get().is_some()
+/// Whether some stream may point into JIT'd memory, or has a buffer that `exit` does not flush.
+pub(super) fn need_cleanup() -> bool {
+    MAY_POINT_INTO_CODE.load(Ordering::Relaxed) || CXX_BUFFERS.get().is_some()
 }
 
 /// Flushes every stream. `fflush(NULL)` would wait for a thread that is blocked reading from one.
@@ -56,7 +57,7 @@ pub(super) fn detach_buffers(span: Span) {
         _positions: [*mut c_char; 6],
         buffer: *mut c_char,
     }
-    if MAY_BE_TIED.load(Ordering::Relaxed) {
+    if MAY_POINT_INTO_CODE.load(Ordering::Relaxed) {
         // SAFETY: the stream is open.
         for_each_stream(|stream| unsafe {
             if span.contains(Addr::from_ptr((*stream.cast::<Head>()).buffer)) {
@@ -83,11 +84,13 @@ fn for_each_stream(visit: impl Fn(*mut FILE)) {
 
 type Flush = unsafe extern "C" fn(*mut c_void) -> c_int;
 
-/// The buffers that libstdc++ gave its standard streams when they left C's, and how to flush each.
+/// The buffers that libstdc++ gave its standard streams in `sync_with_stdio(false)`, and how to
+/// flush each.
 /// A program may give a stream a buffer of its own, but these last as long as the process.
 static CXX_BUFFERS: OnceLock<Vec<(Addr, Flush)>> = OnceLock::new();
 
-/// Natively a static object of the program's does this, and without the ORC runtime it has none.
+/// Flushes C++'s standard streams. Natively the destructor of the program's `ios_base::Init` does
+/// that, but without the ORC runtime a program's static objects are never constructed.
 pub(super) fn flush_cxx() {
     for (buffer, sync) in CXX_BUFFERS.get().into_iter().flatten() {
         // SAFETY: the buffer is static, and this is its method.
@@ -115,9 +118,10 @@ extern "C" fn sync_with_stdio(wanted: bool) -> bool {
         let buffer = rdbuf(stream.byte_offset(*(*stream).sub(3)).cast());
         Some((Addr::from_ptr(buffer), library_symbol::<Flush>(pubsync)?))
     };
-    // SAFETY: it is libstdc++'s function of this type. A stand-in is found without loading that.
+    // The look-up found this interposer without loading libstdc++.
+    let _ = dlopen(Some(c"libstdc++.so.6"));
+    // SAFETY: it is libstdc++'s function of this type.
     let was_synced = unsafe {
-        libc::dlopen(c"libstdc++.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_GLOBAL);
         library_symbol::<unsafe extern "C" fn(bool) -> bool>(SYNC_WITH_STDIO)
             .is_none_or(|real| real(wanted))
     };
@@ -143,22 +147,22 @@ struct Functions {
     close: Option<unsafe extern "C" fn(*mut c_void) -> c_int>,
 }
 
-/// The cookie and functions of a program's stream, which the C library may use after they go.
+/// The cookie and functions of a program's stream, which the C library may use after they are freed.
 struct Cookie {
     theirs: *mut c_void,
     functions: Functions,
-    is_gone: Arc<AtomicBool>,
+    is_freed: Arc<AtomicBool>,
     handler: u64,
 }
 
-/// Calls one of a [`Cookie`]'s functions, or gives `$otherwise` if it has gone.
+/// Calls one of a [`Cookie`]'s functions, or gives `$otherwise` if it has been freed.
 macro_rules! forward {
     ($cookie:ident.$function:ident($($argument:ident),*) else $otherwise:expr) => {
         // SAFETY: the C library passes our cookie, and arguments that suit the function.
         unsafe {
             let cookie = &*$cookie.cast::<Cookie>();
             let function = cookie.functions.$function;
-            let function = function.filter(|_| !cookie.is_gone.load(Ordering::Relaxed));
+            let function = function.filter(|_| !cookie.is_freed.load(Ordering::Relaxed));
             function.map_or($otherwise, |function| function(cookie.theirs, $($argument),*))
         }
     };
@@ -191,11 +195,11 @@ unsafe extern "C" fn open_with_cookie(
         // SAFETY: the caller's promise. None of it is JIT'd memory.
         return unsafe { fopencookie(theirs, mode, functions) };
     };
-    let is_gone = Arc::new(AtomicBool::new(false));
-    let flag = Arc::clone(&is_gone);
+    let is_freed = Arc::new(AtomicBool::new(false));
+    let flag = Arc::clone(&is_freed);
     let undo = move || flag.store(true, Ordering::Relaxed);
     let handler = handlers::add(session, Kind::Undo, Addr::NULL, needs, undo);
-    let cookie = Box::into_raw(Box::new(Cookie { theirs, functions, is_gone, handler }));
+    let cookie = Box::into_raw(Box::new(Cookie { theirs, functions, is_freed, handler }));
     let ours =
         Functions { read: Some(read), write: Some(write), seek: Some(seek), close: Some(close) };
     // SAFETY: the caller's promise for `mode`. Without a stream, the box is still ours.

@@ -1,18 +1,24 @@
-//! The threads that programs start, whose code must stay for as long as they live.
+//! The threads that programs start, whose code must not be freed for as long as they live.
+//!
+//! Interposers for `pthread_create`, `thrd_create` and `std::thread` record each thread, and the
+//! destructor of a pthread key removes the record. What a thread will run cannot be known, so
+//! [`Need`] estimates it from the order in which code was loaded and threads were started.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{mem, ptr};
 
 use jitport_core::platform::Addr;
 use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 
-use super::segments::{self, Loaded};
-use super::{SessionId, StandIn, library_symbol, session_of};
+use super::segments::{self, LoadedSegment};
+use super::{SessionId, session_of};
 use crate::dispatch::spawn;
+use crate::executor::loader::library_symbol;
+use crate::executor::{crash, process};
 use crate::fork_locks::locked;
 
 /// How sure it is that a thread needs some code.
@@ -23,35 +29,33 @@ pub(in crate::executor) enum Need {
     Possible,
     /// It was loaded before.
     Likely,
-    /// The thread started in it, or was left running by a `main` that could reach it.
+    /// The thread started in it, or has outlived a `main` that returned after it was loaded.
     Sure,
 }
 
 struct Thread {
     /// An address in the code that it started with.
     entry: Addr,
-    /// Regions with lower serials were there when it started.
+    /// Regions with lower serial numbers were loaded before it started.
     started_at: u64,
-    /// Regions with lower serials were there when the `main` returned that it has outlived.
+    /// If it has outlived its `main`: regions with lower numbers were loaded before that returned.
     outlived_at: Option<u64>,
 }
 
+/// A thread's session, and how many threads had been started before it.
 type Key = (SessionId, u64);
 
 struct Threads {
     alive: BTreeMap<Key, Thread>,
     /// What is dropped once a session has no threads.
-    kept: BTreeMap<SessionId, Vec<Box<dyn Send>>>,
+    deferred: BTreeMap<SessionId, Vec<Box<dyn Send>>>,
     /// The key whose destructor tells that a thread is ending.
     sentinel: Option<pthread_key_t>,
 }
 
 static THREADS: Mutex<Threads> =
-    Mutex::new(Threads { alive: BTreeMap::new(), kept: BTreeMap::new(), sentinel: None });
+    Mutex::new(Threads { alive: BTreeMap::new(), deferred: BTreeMap::new(), sentinel: None });
 static STARTED: AtomicU64 = AtomicU64::new(0);
-
-/// The function that really starts threads, if it is not the C library's.
-static CREATE: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 thread_local! {
     static CURRENT: Cell<Option<Key>> = const { Cell::new(None) };
@@ -82,7 +86,7 @@ pub(in crate::executor) fn has_threads(session: SessionId) -> bool {
 }
 
 /// The greatest need that any thread has of `segments`, which are all one session's.
-pub(in crate::executor) fn need_of(segments: &[Loaded]) -> Need {
+pub(in crate::executor) fn need_of(segments: &[LoadedSegment]) -> Need {
     let Some(oldest) = segments.iter().min_by_key(|it| it.serial) else { return Need::None };
     let need = |thread: &Thread| {
         if thread.outlived_at > Some(oldest.serial)
@@ -96,7 +100,7 @@ pub(in crate::executor) fn need_of(segments: &[Loaded]) -> Need {
         .unwrap_or(Need::None)
 }
 
-/// A `main` has returned that began when `first` threads had been [`started`].
+/// Marks the threads that have outlived a `main`. `first` is what [`started`] was when it began.
 pub(super) fn note_end_of_main(session: SessionId, first: u64) {
     locked(&THREADS, |threads| {
         for (_, thread) in threads.of(session).filter(|((_, number), _)| *number >= first) {
@@ -106,30 +110,46 @@ pub(super) fn note_end_of_main(session: SessionId, first: u64) {
 }
 
 /// Drops `value` once the session has no threads, which may be now.
-pub(super) fn keep(session: SessionId, value: impl Send + 'static) {
+pub(super) fn drop_after_threads(session: SessionId, value: impl Send + 'static) {
     let mut value = Some(Box::new(value) as Box<dyn Send>);
     locked(&THREADS, |threads| {
         if threads.of(session).next().is_some() {
-            threads.kept.entry(session).or_default().extend(value.take());
+            threads.deferred.entry(session).or_default().extend(value.take());
         }
     });
 }
 
+/// Records a new thread. Returns `None` if the process has no pthread key left for the sentinel.
+fn note_start(session: SessionId, entry: Addr) -> Option<(Key, pthread_key_t)> {
+    let key = (session, STARTED.fetch_add(1, Ordering::Relaxed));
+    locked(&THREADS, |threads| {
+        let mut new = 0;
+        // SAFETY: the destructor takes any value.
+        let make = |new| unsafe { libc::pthread_key_create(new, Some(sentinel_destructor)) };
+        threads.sentinel = threads.sentinel.or_else(|| (make(&raw mut new) == 0).then_some(new));
+        let (sentinel, started_at) = (threads.sentinel?, segments::next_serial());
+        threads.alive.insert(key, Thread { entry, started_at, outlived_at: None });
+        Some((key, sentinel))
+    })
+}
+
 fn note_end(key @ (session, _): Key) {
-    let kept = locked(&THREADS, |threads| {
+    let deferred = locked(&THREADS, |threads| {
         threads.alive.remove(&key);
         let was_last = threads.of(session).next().is_none();
-        was_last.then(|| threads.kept.remove(&session)).flatten()
+        was_last.then(|| threads.deferred.remove(&session)).flatten()
     });
-    // Dropping an executor needs more than a thread has at its very end. Without a thread for it,
-    // the memory is better lost.
-    if let Some(kept) = kept.map(mem::ManuallyDrop::new) {
-        let _ = spawn(c"jitport-cleanup", 1 << 20, || drop(mem::ManuallyDrop::into_inner(kept)));
+    // Dropping an executor runs exit handlers, which a thread cannot do once its thread-local
+    // variables are destroyed. So a new thread does it, and if none can start, the values leak.
+    if let Some(deferred) = deferred.map(mem::ManuallyDrop::new) {
+        let _ =
+            spawn(c"jitport-cleanup", 1 << 20, || drop(mem::ManuallyDrop::into_inner(deferred)));
     }
 }
 
-/// The destructors of keys are the last of a program's code that a thread runs. The C library makes
-/// up to four rounds of them, and this one waits for the third: sanitizers take the fourth.
+/// The destructors of pthread keys are the last of a program's code that a thread runs. The C
+/// library calls them in up to four rounds. This one sets its key again until the third round, so
+/// that it comes after the program's. The fourth is left to sanitizers, which end the thread there.
 extern "C" fn sentinel_destructor(round: *mut c_void) {
     match locked(&THREADS, |threads| threads.sentinel).filter(|_| round.addr() < 3) {
         // SAFETY: the key is never deleted.
@@ -141,15 +161,12 @@ extern "C" fn sentinel_destructor(round: *mut c_void) {
 const STD_THREAD: &CStr =
     c"_ZNSt6thread15_M_start_threadESt10unique_ptrINS_6_StateESt14default_deleteIS1_EEPFvvE";
 
-pub(super) fn stand_in(name: &[u8], below: StandIn) -> Option<*const ()> {
-    let function = match name {
-        b"pthread_create" => pthread_create as _,
-        b"thrd_create" => thrd_create as _,
-        _ if name == STD_THREAD.to_bytes() => start_std_thread as _,
-        _ => return None,
-    };
-    below(b"pthread_create").inspect(|create| CREATE.store(create.as_ptr(), Ordering::Relaxed));
-    Some(function)
+pub(super) fn interposer(name: &[u8]) -> Option<*const ()> {
+    match name {
+        b"pthread_create" => Some(pthread_create as _),
+        b"thrd_create" => Some(thrd_create as _),
+        _ => (name == STD_THREAD.to_bytes()).then_some(start_std_thread as _),
+    }
 }
 
 /// `pthread_exit` and cancellation unwind through a thread's first function.
@@ -162,48 +179,35 @@ unsafe fn create(
     (start, argument): (Start, *mut c_void),
     entry: Addr,
 ) -> c_int {
-    type Errand = (Start, *mut c_void, Key, pthread_key_t);
-    type Create =
-        unsafe extern "C" fn(*mut pthread_t, *const pthread_attr_t, Start, *mut c_void) -> c_int;
-    unsafe extern "C-unwind" fn begin(errand: *mut c_void) -> *mut c_void {
+    type Launch = (Start, *mut c_void, Option<(Key, pthread_key_t)>);
+    unsafe extern "C-unwind" fn begin(launch: *mut c_void) -> *mut c_void {
         // SAFETY: this is the box made below, and the call that the thread's creator asked for.
         unsafe {
-            let (start, argument, key, sentinel) = *Box::from_raw(errand.cast::<Errand>());
-            CURRENT.set(Some(key));
-            libc::pthread_setspecific(sentinel, ptr::without_provenance(1));
+            let (start, argument, record) = *Box::from_raw(launch.cast::<Launch>());
+            if crash::are_reported() {
+                crash::prepare_thread();
+            }
+            if let Some((key, sentinel)) = record {
+                CURRENT.set(Some(key));
+                libc::pthread_setspecific(sentinel, ptr::without_provenance(1));
+            }
             start(argument)
         }
     }
-    let below = CREATE.load(Ordering::Relaxed);
-    let below = if below.is_null() { libc::pthread_create as *mut c_void } else { below };
-    // SAFETY: both are `pthread_create`, whose type differs only in what Rust assumes of `Start`.
-    let below = unsafe { mem::transmute::<*mut c_void, Create>(below) };
-    let Some(session) = session_of(&[entry]) else {
-        // SAFETY: the caller's promise.
-        return unsafe { below(thread, attributes, start, argument) };
+    let record = match session_of(&[entry]).map(|session| note_start(session, entry)) {
+        Some(None) => return libc::EAGAIN,
+        record => record.flatten(),
     };
-
-    let key = (session, STARTED.fetch_add(1, Ordering::Relaxed));
-    let sentinel = locked(&THREADS, |threads| {
-        let mut new = 0;
-        // SAFETY: the destructor takes any value.
-        let make = |new| unsafe { libc::pthread_key_create(new, Some(sentinel_destructor)) };
-        if threads.sentinel.is_none() && make(&raw mut new) == 0 {
-            threads.sentinel = Some(new);
-        }
-        threads.sentinel.inspect(|_| {
-            let started_at = segments::next_serial();
-            threads.alive.insert(key, Thread { entry, started_at, outlived_at: None });
-        })
-    });
-    let Some(sentinel) = sentinel else { return libc::EAGAIN };
-    let errand = Box::into_raw(Box::<Errand>::new((start, argument, key, sentinel)));
-    // SAFETY: the caller's promise. Without a thread, the box is still ours.
+    process::share_mask();
+    let launch = Box::into_raw(Box::<Launch>::new((start, argument, record)));
+    // SAFETY: the caller's promise. The two function types differ only in what Rust assumes of a
+    // call, and libc makes the call. Without a thread, the box is still ours.
     unsafe {
-        let error = below(thread, attributes, begin, errand.cast());
+        let begin = mem::transmute::<Start, extern "C" fn(*mut c_void) -> *mut c_void>(begin);
+        let error = libc::pthread_create(thread, attributes, begin, launch.cast());
         if error != 0 {
-            drop(Box::from_raw(errand));
-            note_end(key);
+            drop(Box::from_raw(launch));
+            record.into_iter().for_each(|(key, _)| note_end(key));
         }
         error
     }
@@ -257,7 +261,8 @@ impl Drop for OwnedState {
     }
 }
 
-/// libstdc++ would call the C library's `pthread_create`. `state` is a `unique_ptr`.
+/// Replaces `std::thread::_M_start_thread`, whose own call of `pthread_create` would bypass our
+/// interposer. `state` points to a `unique_ptr`.
 unsafe extern "C-unwind" fn start_std_thread(
     thread: *mut pthread_t,
     state: *mut *mut State,

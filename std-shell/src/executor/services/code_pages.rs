@@ -1,6 +1,7 @@
-//! Pages that tell the process's registries when what they hold goes away.
+//! A wrapper around the slabs' pages that cleans the process's registries when memory is freed.
 //!
-//! Released LLVMs never take a debug object back, and a controller that dies takes nothing back.
+//! The controller cannot be relied on for that: released LLVMs never deregister a debug object, and
+//! a controller that dies deregisters nothing.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -16,12 +17,12 @@ use crate::os::lock;
 static CODE: Mutex<BTreeMap<Addr, Span>> = Mutex::new(BTreeMap::new());
 
 /// The executable segment that holds `addr`.
-pub(in crate::executor) fn segment_at(addr: Addr) -> Option<Span> {
+pub(in crate::executor) fn code_segment_at(addr: Addr) -> Option<Span> {
     segment_in(&lock(&CODE), addr)
 }
 
-/// Like [`segment_at`], but it never waits, so a signal handler may use it.
-pub(in crate::executor) fn try_segment_at(addr: Addr) -> Option<Span> {
+/// Like [`code_segment_at`], but it never waits, so a signal handler may use it.
+pub(in crate::executor) fn try_code_segment_at(addr: Addr) -> Option<Span> {
     segment_in(&*CODE.try_lock().ok()?, addr)
 }
 
@@ -88,6 +89,7 @@ unsafe impl<M: Pages> Pages for CodePages<M> {
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {
+        // This is called for each executable segment, before any of its code can run.
         locked(&CODE, |code| code.insert(span.start(), span));
         // SAFETY: the caller's promise.
         unsafe { self.0.sync_instruction_cache(span) }

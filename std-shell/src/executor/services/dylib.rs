@@ -9,52 +9,45 @@ use jitport_core::Escaped;
 use jitport_core::internal::executor::Loader;
 use jitport_core::platform::Addr;
 
-use super::libraries::{self, dlopen, dlsym};
-use super::{EXPORTED, address_of, memory, unwind};
-use crate::executor::program;
+use super::{EXPORTED, address_of, libraries, memory, unwind};
+use crate::executor::loader::{RTLD_DEFAULT, dlopen, dlsym};
+use crate::executor::{process, program};
 use crate::os::lock;
 
-/// What JIT'd code gets in place of the process's own function of a name.
-pub(in crate::executor) type StandIn = fn(&[u8]) -> Option<Addr>;
-
 /// The C library's loader. As in LLVM's executor, libraries are never closed.
+#[derive(Default)]
 pub(super) struct Libraries {
-    /// What `dlopen` has returned, and whether it is the process itself. `dlsym` would crash on
-    /// anything else.
+    /// Each handle that `dlopen` has returned, and whether it is the process's own. `dlsym` would
+    /// crash on any other value.
     handles: Mutex<BTreeMap<Addr, bool>>,
-    stand_in: StandIn,
 }
 
-impl Libraries {
-    pub(super) fn new(stand_in: StandIn) -> Self {
-        Self { handles: Mutex::default(), stand_in }
-    }
+/// The function that JIT'd code gets in place of the process's `name`.
+fn interposer(name: &CStr) -> Option<Addr> {
+    program::interposer(name.to_bytes()).or_else(|| process::interposer(name.to_bytes()))
+}
 
-    fn stand_in(&self, name: &[u8]) -> Option<Addr> {
-        program::stand_in(name, self.stand_in).or_else(|| (self.stand_in)(name))
-    }
+fn find_in_process(process: Addr, name: &CStr) -> Option<Addr> {
+    let ours = EXPORTED.iter().find(|(exported, _)| exported.as_bytes() == name.to_bytes());
+    ours.map(|&(_, function)| address_of(function))
+        .or_else(|| interposer(name))
+        .or_else(|| dlsym(process, name))
+        .or_else(|| libraries::load_until(name, || dlsym(process, name)))
+}
 
-    fn find_in_process(&self, process: Addr, name: &CStr) -> Option<Addr> {
-        let ours = EXPORTED.iter().find(|(exported, _)| exported.as_bytes() == name.to_bytes());
-        ours.map(|&(_, function)| address_of(function))
-            .or_else(|| self.stand_in(name.to_bytes()))
-            .or_else(|| dlsym(process, name))
-            .or_else(|| libraries::load_until(name, || dlsym(process, name)))
-    }
-
-    /// A library's handle also finds what the library depends on, such as the C library.
-    fn find_in_library(&self, library: Addr, name: &CStr) -> Option<Addr> {
-        let found = dlsym(library, name)?;
-        // One exception must not meet two unwinders, so a native program uses the first everywhere.
-        let is_unwinders = ["_Unwind_", "__gxx_personality", "__gcc_personality"]
-            .iter()
-            .any(|prefix| name.to_bytes().starts_with(prefix.as_bytes()));
-        Some(match dlsym(libraries::FIRST_DEFINITION, name) {
-            Some(first) if is_unwinders => first,
-            Some(first) if first == found => self.stand_in(name.to_bytes()).unwrap_or(found),
-            _ => found,
-        })
-    }
+/// A library's handle also finds the C library's functions, so interposers apply here too.
+fn find_in_library(library: Addr, name: &CStr) -> Option<Addr> {
+    let found = dlsym(library, name)?;
+    // One exception must not pass through two unwinders. So, as in a native program, an unwinder's
+    // function resolves to the process's first definition whichever library is asked.
+    let is_unwinders = ["_Unwind_", "__gxx_personality", "__gcc_personality"]
+        .iter()
+        .any(|prefix| name.to_bytes().starts_with(prefix.as_bytes()));
+    Some(match dlsym(RTLD_DEFAULT, name) {
+        Some(first) if is_unwinders => first,
+        Some(first) if first == found => interposer(name).unwrap_or(found),
+        _ => found,
+    })
 }
 
 impl Loader for Libraries {
@@ -72,9 +65,9 @@ impl Loader for Libraries {
         let is_process = *lock(&self.handles).get(&handle)?;
         Some(move |name: &[u8]| {
             let symbol = CString::new(name).ok()?;
-            unwind::stand_in(name).or_else(|| match is_process {
-                true => self.find_in_process(handle, &symbol),
-                false => self.find_in_library(handle, &symbol),
+            unwind::interposer(name).or_else(|| match is_process {
+                true => find_in_process(handle, &symbol),
+                false => find_in_library(handle, &symbol),
             })
         })
     }

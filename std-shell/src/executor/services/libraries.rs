@@ -7,21 +7,17 @@
 //! first provides these for everyone, as it does in a native process.
 
 use std::ffi::CStr;
-use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use jitport_core::Escaped;
 use jitport_core::platform::Addr;
 
 use crate::diagnostics::log_error;
+use crate::executor::loader::{self, RTLD_DEFAULT, dladdr, dlsym};
 use crate::os::memory_limit;
-
-/// `RTLD_DEFAULT`.
-pub(super) const FIRST_DEFINITION: Addr = Addr::NULL;
 
 struct Library {
     name: &'static CStr,
-    /// Threads race to load it, since a forked child could find a `Once` held.
+    /// This is not a `Once`, which a forked child could find locked. Loading twice does no harm.
     was_tried: AtomicBool,
 }
 
@@ -37,21 +33,21 @@ impl Library {
     /// A host without it can still run programs that do not need it, so that is no error.
     fn load(&self) {
         if !self.was_tried.load(Ordering::Acquire) {
-            let error = dlopen(Some(self.name)).err();
-            error.filter(|error| is_want_of_memory(error)).into_iter().for_each(log_error);
+            let error = dlopen(self.name).err();
+            error.filter(|error| is_out_of_memory(error)).into_iter().for_each(log_error);
             self.was_tried.store(true, Ordering::Release);
         }
     }
 }
 
-/// Opens a library, which may assume the others without naming them.
+/// Opens a library, which may use libm and libstdc++ without listing them as dependencies.
 pub(super) fn open(path: &CStr) -> Result<Addr, String> {
-    // libc++ is opened in order to be the first.
+    // A controller opens libc++ so that it is the first C++ library, so libstdc++ must wait.
     if !contains(path.to_bytes(), "libc++") {
         LIBM.load();
         LIBSTDCXX.load();
     }
-    dlopen(Some(path))
+    dlopen(path)
 }
 
 /// Loads one library after another until `find` finds `name`.
@@ -61,8 +57,8 @@ pub(super) fn load_until(name: &CStr, find: impl Fn() -> Option<Addr>) -> Option
     libraries.inspect(|library| library.load()).find_map(|_| find())
 }
 
-/// Loads libc++ if some of `names` are its own, before a name that both libraries have can bring
-/// libstdc++ in. Returns why the code that needs these names cannot work, if so.
+/// Loads libc++ if any of `names` exists only there, before a name that both libraries have can
+/// load libstdc++. If code that imports these names cannot work, returns the reason.
 pub(super) fn choose_cxx_library<'a>(
     names: impl Iterator<Item = &'a [u8]> + Clone,
 ) -> Option<&'static str> {
@@ -73,12 +69,13 @@ pub(super) fn choose_cxx_library<'a>(
         LIBCXX.load();
     }
 
-    // Each library counts the references to an exception in a field of its own.
+    // The two libraries keep an exception's reference count in different fields, so one's
+    // `exception_ptr` cannot hold an exception that the other has allocated.
     let makers: [&[u8]; 2] = [b"_ZSt17current_exceptionv", b"__cxa_init_primary_exception"];
     if !names.clone().any(|name| makers.contains(&name)) {
         return None;
     }
-    let file_of = |name| dlsym(FIRST_DEFINITION, name).map(file_at);
+    let file_of = |name| dlsym(RTLD_DEFAULT, name).map(|addr| dladdr(addr).dli_fbase);
     let libcxx_abi = file_of(c"__cxa_current_primary_exception")?;
     let libcxx_is_first = file_of(c"__cxa_throw") == Some(libcxx_abi);
     if needs_libcxx && !libcxx_is_first {
@@ -97,44 +94,19 @@ fn contains(name: &[u8], part: &str) -> bool {
     name.windows(part.len()).any(|window| window == part.as_bytes())
 }
 
-/// The base of the library that holds `addr`.
-fn file_at(addr: Addr) -> Addr {
-    // SAFETY: zeros are a value of the record, and `dladdr` takes any address.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        libc::dladdr(addr.as_ptr(), &raw mut info);
-        Addr::from_ptr(info.dli_fbase)
-    }
-}
-
-/// `dlerror` has no code.
-fn is_want_of_memory(error: &str) -> bool {
+/// `dlerror` gives no error number, so its text is matched.
+fn is_out_of_memory(error: &str) -> bool {
     ["failed to map segment", "cannot map zero-fill", "annot allocate", "cannot change memory"]
         .iter()
         .any(|words| error.contains(words))
 }
 
-/// `handle` came from [`dlopen`], or is [`FIRST_DEFINITION`].
-pub(super) fn dlsym(handle: Addr, name: &CStr) -> Option<Addr> {
-    // SAFETY: handles are never closed.
-    let addr = Addr::from_ptr(unsafe { libc::dlsym(handle.as_ptr(), name.as_ptr()) });
-    (!addr.is_null()).then_some(addr)
-}
-
-pub(super) fn dlopen(path: Option<&CStr>) -> Result<Addr, String> {
-    // SAFETY: the controller answers for what the library runs as it loads. After a failure,
-    // `dlerror` has a message for this thread.
-    unsafe {
-        let flags = libc::RTLD_LAZY | libc::RTLD_GLOBAL;
-        match Addr::from_ptr(libc::dlopen(path.map_or(ptr::null(), CStr::as_ptr), flags)) {
-            Addr::NULL => {
-                let error = Escaped(CStr::from_ptr(libc::dlerror()).to_bytes()).to_string();
-                match is_want_of_memory(&error).then(|| memory_limit(true)).flatten() {
-                    Some(limit) => Err(format!("{error}: {limit}")),
-                    None => Err(error),
-                }
-            }
-            handle => Ok(handle),
+/// `dlopen`, with an error that names the memory limit if that is the likely cause.
+fn dlopen(path: &CStr) -> Result<Addr, String> {
+    loader::dlopen(Some(path)).map_err(|error| {
+        match is_out_of_memory(&error).then(|| memory_limit(true)).flatten() {
+            Some(limit) => format!("{error}: {limit}"),
+            None => error,
         }
-    }
+    })
 }

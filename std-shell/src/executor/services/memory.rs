@@ -1,7 +1,7 @@
-//! LLVM's memory manager, for a process in which code may have left work behind.
+//! LLVM's memory manager, for a process in which code may have exit handlers and threads.
 //!
-//! Before code goes its exit handlers run. While threads that it started are alive it does not go
-//! at all: the controller is told that it has, and it is *kept* until a later request.
+//! Before code is freed, its exit handlers run. While threads that it started are alive, freeing is
+//! deferred: the controller is told that it has succeeded, and a later request carries it out.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -18,13 +18,13 @@ use jitport_core::platform::{Addr, Pages, Span};
 use super::code_pages::CodePages;
 use crate::Os;
 use crate::diagnostics::log_error;
-use crate::executor::program::{self, Loaded, Need, SessionId};
+use crate::executor::program::{self, LoadedSegment, Need, SessionId};
 use crate::os::lock;
 
 /// How many look-ups the process has answered.
 static LOOK_UPS: AtomicU64 = AtomicU64::new(0);
 
-/// A controller may have begun a link, which it may abandon.
+/// A look-up means that a link has begun, which may fail: see [`Manager::is_abandoned`].
 pub(super) fn note_look_up() {
     LOOK_UPS.fetch_add(1, Ordering::Relaxed);
 }
@@ -36,20 +36,21 @@ pub(super) enum Unit {
     Slab,
 }
 
-/// What the controller has freed, and a thread may still use.
-struct Kept {
+/// Memory that the controller has freed, and that a thread may still use.
+struct DeferredFree {
     unit: Unit,
     addr: Addr,
-    segments: Vec<Loaded>,
+    segments: Vec<LoadedSegment>,
 }
 
 /// LLVM's `SimpleExecutorMemoryManager`.
 pub(super) struct Manager {
     pub(super) slabs: WrapperSlabs<Os, CodePages<Os>>,
     session: SessionId,
-    /// In the order in which they were to go.
-    kept: Mutex<Vec<Kept>>,
-    /// The key that was deinitialized last, and [`LOOK_UPS`] at that time.
+    /// In the order in which they are to be freed.
+    deferred: Mutex<Vec<DeferredFree>>,
+    /// The key that was deinitialized last, and [`LOOK_UPS`] at that time. Freeing that key again
+    /// with no link in between is a double free, which must not pass for an abandoned link.
     last_freed: Mutex<(Addr, u64)>,
 }
 
@@ -60,7 +61,7 @@ impl Manager {
 
     pub(super) fn with_range(session: SessionId, range_len: usize) -> Self {
         let slabs = WrapperSlabs::new(&Os, CodePages(Os), range_len);
-        Self { slabs, session, kept: Mutex::default(), last_freed: Mutex::default() }
+        Self { slabs, session, deferred: Mutex::default(), last_freed: Mutex::default() }
     }
 
     pub(super) fn reserve<T: Encode>(
@@ -68,11 +69,11 @@ impl Manager {
         call: Call<'_, Os>,
         describe: impl FnOnce(Span) -> T,
     ) -> Reply<Os> {
-        self.free_kept(&call, |_| Need::Likely);
+        self.free_deferred(&call, |_| Need::Likely);
         self.slabs.reserve(call, describe)
     }
 
-    /// From keys or bases to an `Error`.
+    /// Frees the regions or slabs that the call lists, and replies with an `Error`.
     pub(super) fn free(&self, call: Call<'_, Os>, unit: Unit) -> Reply<Os> {
         self.free_listed(&call, unit, &self.slabs.addresses(&call)?)
     }
@@ -85,7 +86,7 @@ impl Manager {
             addrs.retain(|&key| *last_freed == (key, look_ups) || !self.is_abandoned(key));
             *last_freed = addrs.first().map_or(*last_freed, |&key| (key, look_ups));
         }
-        if program::has_left_work() {
+        if program::needs_cleanup() {
             let segments_of = |addr| match unit {
                 Unit::Region => program::segments_of_region(addr),
                 Unit::Slab => {
@@ -97,19 +98,19 @@ impl Manager {
                     .slab_at(addr)
                     .is_some_and(|it| unit == Unit::Region || it.start() == addr)
             };
-            let going = addrs.iter().rev().copied().filter(is_ours);
-            let going = going.map(|addr| Kept { unit, addr, segments: segments_of(addr) });
-            let going: Vec<_> = going.filter(|kept| !kept.segments.is_empty()).collect();
+            let freed = addrs.iter().rev().copied().filter(is_ours);
+            let freed = freed.map(|addr| DeferredFree { unit, addr, segments: segments_of(addr) });
+            let freed: Vec<_> = freed.filter(|deferred| !deferred.segments.is_empty()).collect();
             // The handlers come first, since they may end the threads.
-            program::finish(going.iter().flat_map(|kept| &kept.segments));
+            program::finish(freed.iter().flat_map(|deferred| &deferred.segments));
             if program::has_threads(self.session) {
-                let kept: BTreeSet<_> = going.iter().map(|it| it.addr).collect();
-                addrs.retain(|addr| !kept.contains(addr));
-                lock(&self.kept).extend(going);
+                let deferred: BTreeSet<_> = freed.iter().map(|it| it.addr).collect();
+                addrs.retain(|addr| !deferred.contains(addr));
+                lock(&self.deferred).extend(freed);
                 return call.reply(Status(self.free_now(call, unit, &addrs)));
             }
         }
-        self.free_kept(call, |_| Need::Possible);
+        self.free_deferred(call, |_| Need::Possible);
         call.reply(Status(self.free_now(call, unit, &addrs)))
     }
 
@@ -129,24 +130,27 @@ impl Manager {
         .map_err(|errors| errors.to_string())
     }
 
-    /// Frees what was kept, unless a thread's need of it is at least what `enough` says.
-    fn free_kept(&self, call: &Call<'_, Os>, enough: impl Fn(&Kept) -> Need) {
-        let is_free = |kept: &mut Kept| program::need_of(&kept.segments) < enough(kept);
-        let free: Vec<_> = lock(&self.kept).extract_if(.., is_free).collect();
-        for kept in free {
-            // The request that would have heard of a failure was answered long ago.
-            self.free_now(call, kept.unit, &[kept.addr]).unwrap_or_else(log_error);
+    /// Carries out the deferred frees, except those that a thread needs at least as surely as `enough`.
+    fn free_deferred(&self, call: &Call<'_, Os>, enough: impl Fn(&DeferredFree) -> Need) {
+        let is_free =
+            |deferred: &mut DeferredFree| program::need_of(&deferred.segments) < enough(deferred);
+        let free: Vec<_> = lock(&self.deferred).extract_if(.., is_free).collect();
+        for deferred in free {
+            // The request that asked for this has been answered, so a failure is only logged.
+            self.free_now(call, deferred.unit, &[deferred.addr]).unwrap_or_else(log_error);
         }
     }
 }
 
 impl LoadObserver<Os> for Manager {
-    /// A controller that shares out a slab uses the place of a kept region again. If a thread
+    /// A controller that shares out a slab uses the place of a deferred region again. If a thread
     /// surely needs that region it stays, and the new one is refused as an overlap.
     fn will_load(&self, call: &Call<'_, Os>, segments: &[Segment<'_>]) {
-        let is_wanted = |old: &Loaded| segments.iter().any(|new| new.span().overlaps(old.span));
-        self.free_kept(call, |kept| {
-            let is_reused = kept.unit == Unit::Region && kept.segments.iter().any(is_wanted);
+        let is_wanted =
+            |old: &LoadedSegment| segments.iter().any(|new| new.span().overlaps(old.span));
+        self.free_deferred(call, |deferred| {
+            let is_reused =
+                deferred.unit == Unit::Region && deferred.segments.iter().any(is_wanted);
             if is_reused { Need::Sure } else { Need::Likely }
         });
     }

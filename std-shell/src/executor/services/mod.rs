@@ -19,38 +19,51 @@ use jitport_core::internal::executor::{DylibManager, FunctionRunner, MemoryAcces
 use jitport_core::internal::executor::{Launch, names};
 use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
 
-use super::program::{Hosted, SessionId};
+use super::program::{HostedMain, SessionId};
 use crate::Os;
-pub(super) use dylib::StandIn;
+
+/// Makes a wrapper function out of a `fn(&[u8]) -> Result<(), String>`.
+macro_rules! wrapper {
+    ($body:path) => {{
+        unsafe extern "C" fn wrapper(args: *const u8, len: usize) -> RawResult {
+            // SAFETY: a wrapper function's caller passes `len` bytes.
+            unsafe { call_with_status(args, len, $body) }
+        }
+        wrapper
+    }};
+}
+
+const REGISTER_UNWIND_TABLE: WrapperFn = wrapper!(unwind::register);
+const DEREGISTER_UNWIND_TABLE: WrapperFn = wrapper!(unwind::deregister);
+const REGISTER_DEBUG_OBJECT: WrapperFn = wrapper!(debugger::register);
 
 /// Wrapper functions that controllers find in the Setup, to call or to run as actions.
 const PUBLISHED: [(&[&str], WrapperFn); 4] = [
-    (names::REGISTER_UNWIND_TABLE, unwind::register),
-    (names::DEREGISTER_UNWIND_TABLE, unwind::deregister),
-    (names::REGISTER_DEBUG_OBJECT, debugger::register),
-    (names::DEREGISTER_DEBUG_OBJECT, debugger::deregister),
+    (names::REGISTER_UNWIND_TABLE, REGISTER_UNWIND_TABLE),
+    (names::DEREGISTER_UNWIND_TABLE, DEREGISTER_UNWIND_TABLE),
+    (names::REGISTER_DEBUG_OBJECT, REGISTER_DEBUG_OBJECT),
+    (names::DEREGISTER_DEBUG_OBJECT, wrapper!(debugger::deregister)),
 ];
 
 /// Wrapper functions that controllers look up as if the process exported them.
 const EXPORTED: [(&str, WrapperFn); 7] = [
-    (names::EXPORTED_DEBUG_REGISTRAR, debugger::register),
-    ("llvm_orc_registerJITLoaderGDBAllocAction", debugger::register),
-    ("llvm_orc_registerEHFrameSectionAllocAction", unwind::register),
-    ("llvm_orc_deregisterEHFrameSectionAllocAction", unwind::deregister),
-    ("llvm_orc_registerJITLoaderPerfStart", perf::start),
-    ("llvm_orc_registerJITLoaderPerfImpl", perf::record),
-    ("llvm_orc_registerJITLoaderPerfEnd", perf::end),
+    (names::EXPORTED_DEBUG_REGISTRAR, REGISTER_DEBUG_OBJECT),
+    ("llvm_orc_registerJITLoaderGDBAllocAction", REGISTER_DEBUG_OBJECT),
+    ("llvm_orc_registerEHFrameSectionAllocAction", REGISTER_UNWIND_TABLE),
+    ("llvm_orc_deregisterEHFrameSectionAllocAction", DEREGISTER_UNWIND_TABLE),
+    ("llvm_orc_registerJITLoaderPerfStart", wrapper!(perf::start)),
+    ("llvm_orc_registerJITLoaderPerfImpl", wrapper!(perf::record)),
+    ("llvm_orc_registerJITLoaderPerfEnd", wrapper!(perf::end)),
 ];
 
 pub(super) fn llvm_services(
     launch: Launch,
-    stand_in: StandIn,
     session: SessionId,
 ) -> Result<Services<Os>, PublishError<Os>> {
     let mut services = Services::new(&Os);
-    services.add_service(DylibManager::new(dylib::Libraries::new(stand_in)))?;
+    services.add_service(DylibManager::new(dylib::Libraries::default()))?;
     services.add_service(MemoryAccess(launch))?;
-    services.add_service(FunctionRunner::<Hosted>::new(launch))?;
+    services.add_service(FunctionRunner::<HostedMain>::new(launch))?;
     services.add_service(memory::Manager::new(session))?;
     services.add_service(shared_memory::Mapper::new(session))?;
     for (aliases, function) in PUBLISHED {
@@ -63,15 +76,15 @@ fn address_of(function: WrapperFn) -> Addr {
     Addr::from_ptr(function as *const ())
 }
 
-/// The body of a wrapper function that returns an `Error`.
+/// Calls `body` for a wrapper function that returns an `Error`.
 ///
 /// # Safety
 ///
 /// `args` has `len` bytes.
-unsafe fn status_wrapper(
+unsafe fn call_with_status(
     args: *const u8,
     len: usize,
-    body: impl FnOnce(&[u8]) -> Result<(), String>,
+    body: fn(&[u8]) -> Result<(), String>,
 ) -> RawResult {
     // SAFETY: the caller's promise. C may pass null for no bytes.
     let args = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(args, len) } };
@@ -80,7 +93,8 @@ unsafe fn status_wrapper(
         .map_or(RawResult::EMPTY, WrapperResult::into_raw)
 }
 
-/// The range at the front of `args`, which holds `what` and so must be readable.
+/// Decodes the address range at the front of `args`, and checks that it is readable. `what` names
+/// its contents in errors.
 fn readable_range(args: &[u8], what: impl Display) -> Result<Span, String> {
     match sps::decode::<Span>(args) {
         Ok(span) if Os.permits(span, Access::READ) => Ok(span),

@@ -36,7 +36,7 @@ macro_rules! name {
 /// LLVM's `ExecutorSharedMemoryMapperService`.
 pub(super) struct Mapper {
     memory: Manager,
-    /// By the base of their slab.
+    /// Keyed by the base of the slab.
     objects: Mutex<BTreeMap<Addr, Arc<Object>>>,
 }
 
@@ -107,7 +107,7 @@ impl Service<Os> for Mapper {
     }
 
     fn shutdown(&self, shutdown: &Shutdown<'_, Os>) -> Result<(), Text<Os>> {
-        // A running call may keep its object, which must not keep its name.
+        // A call that still runs may keep an object alive, so the names are unlinked here.
         std::mem::take(&mut *lock(&self.objects)).values().for_each(|object| object.name.unlink());
         self.memory.shutdown(shutdown)
     }
@@ -155,12 +155,12 @@ impl Drop for Object {
 /// The names that this process has made and not yet unlinked. A forked child has none of them.
 static LINKED: PerProcess<BTreeSet<String>> = PerProcess::for_static(BTreeSet::new());
 
-/// For a process that is about to end, perhaps without shutting its services down.
+/// Unlinks every name, in a process that is about to end, perhaps without shutting its services down.
 pub(in crate::executor) fn unlink_names() {
     LINKED.lock().extract_if(.., |_| true).for_each(|name| _ = shm::unlink(name));
 }
 
-/// An object's name. The controller unlinks it too, if it lives.
+/// An object's name. The controller also unlinks it, unless it has died.
 struct Name(String);
 
 impl Name {

@@ -1,42 +1,34 @@
 //! The `.eh_frame` sections that a controller, or the ORC runtime, registers.
 
-use jitport_core::platform::{Addr, RawResult, Span};
+use jitport_core::platform::{Addr, Span};
 
-use super::{readable_range, status_wrapper};
+use super::readable_range;
 use crate::diagnostics::log_error;
 use crate::tools::unwinder;
 pub(super) use crate::tools::unwinder::remove_within as forget;
 
 const WHAT: &str = "the unwind table";
 
-/// From a range to an `Error`.
-pub(super) unsafe extern "C" fn register(args: *const u8, len: usize) -> RawResult {
-    let body = |args: &[u8]| match readable_range(args, WHAT)? {
+pub(super) fn register(args: &[u8]) -> Result<(), String> {
+    match readable_range(args, WHAT)? {
         section if section.is_empty() => Ok(()),
-        // SAFETY: the controller answers for the contents, and `forget` runs before they go.
+        // SAFETY: the controller is trusted with the contents, and `forget` runs before they are freed.
         section => unsafe { unwinder::add(section.start()) }
             .map_err(|error| format!("{WHAT} at {section}: {error}")),
-    };
-    // SAFETY: a wrapper function's caller passes `len` bytes.
-    unsafe { status_wrapper(args, len, body) }
+    }
 }
 
-/// From a range to an `Error`.
-pub(super) unsafe extern "C" fn deregister(args: *const u8, len: usize) -> RawResult {
-    let body = |args: &[u8]| {
-        let section = readable_range(args, WHAT)?;
-        if forget(section.split_at(1).0) == 0 && !section.is_empty() {
-            return Err(format!("{WHAT} at {section} is not registered"));
-        }
-        Ok(())
-    };
-    // SAFETY: a wrapper function's caller passes `len` bytes.
-    unsafe { status_wrapper(args, len, body) }
+pub(super) fn deregister(args: &[u8]) -> Result<(), String> {
+    let section = readable_range(args, WHAT)?;
+    if forget(section.split_at(1).0) == 0 && !section.is_empty() {
+        return Err(format!("{WHAT} at {section} is not registered"));
+    }
+    Ok(())
 }
 
-/// The ORC runtime tells only one unwinder: LLVM's libunwind, if it finds these two functions of
-/// that library. It gets ours, which tell them all.
-pub(super) fn stand_in(name: &[u8]) -> Option<Addr> {
+/// The ORC runtime registers tables with only one unwinder: LLVM's libunwind, if it finds these two
+/// functions of that library. So it gets our versions, which register with every unwinder.
+pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     let function: unsafe extern "C" fn(*const u8) = match name {
         b"__unw_add_dynamic_eh_frame_section" => add_section,
         b"__unw_remove_dynamic_eh_frame_section" => remove_section,

@@ -7,9 +7,9 @@
 //! Another thread could still close and reopen the number between the check and the use. Writers
 //! therefore prefer sockets and `send`, which a regular file refuses.
 
-use std::fs::File;
 mod keeper;
 
+use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -53,14 +53,8 @@ impl Descriptor {
     /// The descriptor, or an error if the program has closed it. This costs a system call. Ask
     /// again after anything that waits.
     pub(crate) fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        let file = self.kept.map_or_else(|| self.unmoved(), Kept::get);
+        let file = self.kept.map_or_else(|| self.identity.find_at(self.number), Kept::get);
         file.ok_or_else(|| io::Error::other(LostDescriptor(self.number)))
-    }
-
-    fn unmoved(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: a number that is closed, or is another file's, only fails the comparison.
-        let file = unsafe { BorrowedFd::borrow_raw(self.number) };
-        (Identity::of(file) == Ok(self.identity)).then_some(file)
     }
 
     /// Lends the descriptor as a [`File`], unless the program has closed it.
@@ -74,7 +68,7 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         if let Some(kept) = self.kept {
             kept.close();
-        } else if self.unmoved().is_some() {
+        } else if self.identity.find_at(self.number).is_some() {
             // SAFETY: it is still the file that `new` took over.
             drop(unsafe { OwnedFd::from_raw_fd(self.number) });
         }
@@ -90,8 +84,8 @@ struct LostDescriptor(RawFd);
 struct Identity {
     device: u64,
     inode: u64,
-    /// The inode is enough for a socket or a pipe. But all epoll sets share one, and the program
-    /// may open the same regular file as we did.
+    /// What [`set_mark`] has set. The inode is enough for a socket or a pipe, but all epoll sets
+    /// share one inode, and the program may open the same regular file as we did.
     mark: Option<c_int>,
 }
 
@@ -105,14 +99,21 @@ impl Identity {
         let mark = (!matches!(kind, Socket | Fifo | CharacterDevice)).then(mark);
         Ok(Self { device: status.st_dev, inode: status.st_ino, mark })
     }
+
+    /// The descriptor `number`, if it is open on this file. Async-signal-safe.
+    fn find_at<'a>(self, number: RawFd) -> Option<BorrowedFd<'a>> {
+        // SAFETY: a number that is closed, or is another file's, only fails the comparison.
+        let file = (number >= 0).then(|| unsafe { BorrowedFd::borrow_raw(number) })?;
+        (Self::of(file) == Ok(self)).then_some(file)
+    }
 }
 
 // The `libc` crate lacks these two.
 const F_SETSIG: c_int = 10;
 const F_GETSIG: c_int = 11;
 
-/// Marks an open file by choosing its signal for asynchronous I/O, which is never switched on.
-/// The marks rotate, so that a lost descriptor is also told from our own next one.
+/// Tags an open file by setting its signal for asynchronous I/O, which is never switched on. The
+/// tags rotate, so that a lost descriptor also differs from the next one that we open.
 fn set_mark(file: BorrowedFd<'_>) {
     static NEXT: AtomicU8 = AtomicU8::new(0);
     let signal = c_int::from(NEXT.fetch_add(1, Ordering::Relaxed) % 64) + 1;
@@ -120,7 +121,8 @@ fn set_mark(file: BorrowedFd<'_>) {
     unsafe { libc::fcntl(file.as_raw_fd(), F_SETSIG, signal) };
 }
 
-/// Where a standard stream is closed, a new file takes its number, and with it all that is printed.
+/// Moves `file` off the numbers 0 to 2. It gets one if that standard stream is closed, and would
+/// then receive whatever the program prints.
 pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
     if file.as_raw_fd() > libc::STDERR_FILENO {
         return Ok(file);
@@ -128,7 +130,8 @@ pub(crate) fn above_standard_streams(file: OwnedFd) -> Result<OwnedFd, Errno> {
     fcntl_dupfd_cloexec(&file, libc::STDERR_FILENO + 1)
 }
 
-/// Wakes a thread that waits in `poll`. It is a socket pair, since an eventfd needs `write`.
+/// Wakes a thread that waits in `poll`. This is the self-pipe trick, with a socket pair because a
+/// pipe or an eventfd needs `write`, which could reach a file of the program's.
 #[derive(Debug)]
 pub(crate) struct Waker {
     sender: Descriptor,

@@ -18,7 +18,7 @@ pub(super) struct Exports {
 }
 
 impl Exports {
-    /// Those that `dlsym` finds through `handle`.
+    /// The functions that `dlsym` finds through `handle`.
     fn of(handle: *mut c_void) -> Option<Self> {
         // SAFETY: the handle is open, and each name is a function of its field's type, or absent.
         unsafe {
@@ -32,7 +32,7 @@ impl Exports {
         }
     }
 
-    /// Those that Rust's panics use. A statically linked program has no others.
+    /// The functions that Rust's panics use. A statically linked program has no others.
     fn linked() -> Option<Self> {
         unsafe extern "C" {
             fn __register_frame(entry: *const c_void);
@@ -46,6 +46,7 @@ impl Exports {
         })
     }
 
+    /// Whether these belong to `unwinder`.
     /// A library that wraps `__register_frame` is not another unwinder, so only `find` counts.
     pub(super) fn is_of(&self, unwinder: &Unwinder) -> bool {
         ptr::fn_addr_eq(self.find, unwinder.exports.find)
@@ -66,13 +67,13 @@ pub(super) struct Unwinder {
 }
 
 impl Unwinder {
-    /// Learns how `exports` behave, by registering the first of two entries. It registers nothing
-    /// if another unwinder has interposed the functions that it calls.
+    /// Learns which of the two `exports` take, by registering the first of two FDEs and asking about
+    /// both. Returns `None` if neither is found, as when another unwinder has interposed on this one.
     pub(super) fn probe(exports: Exports) -> Option<Self> {
         #[repr(C)]
         struct Entry {
             len: u32,
-            distance_to_common: u32,
+            distance_to_cie: u32,
             start: usize,
             code_len: usize,
         }
@@ -87,7 +88,7 @@ impl Unwinder {
         let starts = [16, 32];
         let entry = |index: usize| Entry {
             len: ENTRY_LEN as u32 - 4,
-            distance_to_common: (common.len() + index * ENTRY_LEN + 4) as u32,
+            distance_to_cie: (common.len() + index * ENTRY_LEN + 4) as u32,
             start: starts[index],
             code_len: 8,
         };
@@ -105,7 +106,7 @@ impl Unwinder {
 
     /// # Safety
     ///
-    /// A true section starts there, is not registered, and stays until it is removed.
+    /// A valid `.eh_frame` section starts there, is not registered, and stays until it is removed.
     pub(super) unsafe fn add(&self, section: Addr) {
         // SAFETY: the caller's promise.
         unsafe { self.call(self.exports.register, section) }
@@ -119,8 +120,8 @@ impl Unwinder {
         unsafe { self.call(self.exports.deregister, section) }
     }
 
-    /// libgcc 12 sorts new tables into a list at the next throw, newest first. That is quadratic
-    /// for rising addresses, which take one step each if they are sorted as they come.
+    /// At the next throw, libgcc 12 inserts all new tables into a sorted list, newest first. For rising
+    /// addresses that is quadratic. A look-up after each registration makes it one step each.
     pub(super) fn sort_new_tables(&self, pc: Addr) {
         if self.takes_sections {
             self.exports.knows(pc);
@@ -129,7 +130,7 @@ impl Unwinder {
 
     /// # Safety
     ///
-    /// A true section starts there, and `function` may be called with it or its entries.
+    /// A valid `.eh_frame` section starts there, and `function` may be called with it or its entries.
     unsafe fn call(&self, function: Register, section: Addr) {
         // SAFETY: the caller's promise.
         unsafe {
@@ -148,7 +149,8 @@ impl Unwinder {
     }
 }
 
-/// What may be unwinders, with repeats. Their libraries are kept loaded from now on.
+/// The exports of each library that may be an unwinder, with duplicates.
+/// Their libraries are kept loaded from now on.
 ///
 /// This takes the loader's main lock, which a library's constructor may hold while it uses a heap.
 /// So do not call it while holding forks off.

@@ -13,7 +13,7 @@ use jitport_core::platform::{Addr, PlatformError, Span};
 use crate::fork_locks::locked;
 use loaded::Unwinder;
 
-/// Each of `unwinders` has each of `sections`.
+/// Every section here is registered with every unwinder here.
 struct Registry {
     unwinders: Vec<Unwinder>,
     sections: BTreeSet<Addr>,
@@ -29,12 +29,12 @@ static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
 
 /// Gives all sections to any unwinder that has been loaded since the last call.
 fn find_new_unwinders() {
-    // Listing libraries takes a lock of the loader's that a forked child would inherit.
-    let news = locked(&REGISTRY, |registry| {
+    // Listing libraries takes a lock of the loader's, so forks must wait: a child would find it held.
+    let unsearched = locked(&REGISTRY, |registry| {
         let count = Some(loaded::library_count());
         (registry.libraries_searched != count).then(|| (count, loaded::library_paths()))
     });
-    let Some((count, paths)) = news else { return };
+    let Some((count, paths)) = unsearched else { return };
     let candidates = loaded::candidates(&paths);
     locked(&REGISTRY, |registry| {
         registry.libraries_searched = count;
@@ -54,7 +54,7 @@ fn find_new_unwinders() {
 ///
 /// # Safety
 ///
-/// A true section starts there, and stays until it is removed.
+/// A valid `.eh_frame` section starts there, and stays until it is removed.
 pub(crate) unsafe fn add(section: Addr) -> Result<(), PlatformError> {
     let refusal = |code, reason| PlatformError::new("registering an unwind table", code, reason);
     find_new_unwinders();

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::io;
 
 use jitport_core::connection::sps::{self, Seq};
-use jitport_core::platform::{Access, Addr, Pages, RawResult, Span};
+use jitport_core::platform::{Access, Addr, Pages, Span};
 
-use super::status_wrapper;
 use crate::Os;
 use crate::tools::bytes_of;
 use crate::tools::jitdump::{self, Dump, Line};
 
-/// LLVM's records each begin with a kind and a size, which are worked out again here.
+/// LLVM's records each begin with a kind and a size, which are ignored and computed again here.
 type Prefix = (u32, u32);
 /// Process, thread, mapped address, address, size, index, name.
 type Load<'a> = (Prefix, u32, u32, Addr, Addr, u64, u64, &'a [u8]);
@@ -49,43 +48,21 @@ fn memory<'a>(start: Addr, len: u64) -> io::Result<&'a [u8]> {
     }
 }
 
-/// # Safety
-///
-/// `args` has `len` bytes.
-unsafe fn with_dump(
-    args: *const u8,
-    len: usize,
-    change: impl FnOnce(&mut Option<Dump>, &[u8]) -> io::Result<()>,
-) -> RawResult {
-    let body = |args: &[u8]| {
-        jitdump::with(|dump| change(dump, args))
-            .map_err(|error| format!("cannot write the jitdump: {error}"))
-    };
-    // SAFETY: the caller's promise.
-    unsafe { status_wrapper(args, len, body) }
+fn with_dump(change: impl FnOnce(&mut Option<Dump>) -> io::Result<()>) -> Result<(), String> {
+    jitdump::with(change).map_err(|error| format!("cannot write the jitdump: {error}"))
 }
 
-/// From nothing to an `Error`.
-pub(super) unsafe extern "C" fn start(args: *const u8, len: usize) -> RawResult {
-    let create = |dump: &mut Option<Dump>, _: &[u8]| jitdump::started(dump).map(drop);
-    // SAFETY: a wrapper function's caller passes `len` bytes.
-    unsafe { with_dump(args, len, create) }
+pub(super) fn start(_: &[u8]) -> Result<(), String> {
+    with_dump(|dump| jitdump::started(dump).map(drop))
 }
 
-/// From a batch of records to an `Error`.
-pub(super) unsafe extern "C" fn record(args: *const u8, len: usize) -> RawResult {
-    let write = |dump: &mut Option<Dump>, args: &[u8]| {
-        write_batch(dump.as_mut().ok_or_else(|| io::Error::other("it has not been started"))?, args)
-    };
-    // SAFETY: a wrapper function's caller passes `len` bytes.
-    unsafe { with_dump(args, len, write) }
+pub(super) fn record(batch: &[u8]) -> Result<(), String> {
+    let not_started = || io::Error::other("it has not been started");
+    with_dump(|dump| write_batch(dump.as_mut().ok_or_else(not_started)?, batch))
 }
 
-/// From nothing to an `Error`.
-pub(super) unsafe extern "C" fn end(args: *const u8, len: usize) -> RawResult {
-    let close = |dump: &mut Option<Dump>, _: &[u8]| dump.take().map_or(Ok(()), Dump::close);
-    // SAFETY: a wrapper function's caller passes `len` bytes.
-    unsafe { with_dump(args, len, close) }
+pub(super) fn end(_: &[u8]) -> Result<(), String> {
+    with_dump(|dump| dump.take().map_or(Ok(()), Dump::close))
 }
 
 #[cfg(test)]

@@ -1,9 +1,9 @@
-//! Keeping an executor's descriptors through whatever its program closes.
+//! Restoring an executor's descriptors after its program has closed them.
 //!
 //! This is switched on only in a process that jitport owns. There each [`Descriptor`] gets a high
 //! number, so that the program's files get the numbers that they would get natively. A thread, the
 //! *keeper*, holds copies in a descriptor table of its own, which no call of the program reaches.
-//! When a descriptor turns out to be closed, the keeper sends it back over a socket.
+//! When a descriptor turns out to be closed, the keeper sends it back with `SCM_RIGHTS`.
 
 use std::collections::VecDeque;
 use std::ffi::c_uint;
@@ -24,8 +24,8 @@ use rustix::process::{Pid, Resource, getpid, getrlimit};
 use super::{Descriptor, Identity};
 use crate::os::lock;
 
-/// An executor has under ten. Any beyond this many are treated as in someone else's process.
-const MOST_KEPT: usize = 32;
+/// An executor has fewer than ten. Any beyond this many are checked, but not restored.
+const MAX_KEPT: usize = 32;
 
 /// Kept numbers lie just below this. Higher ones would make every start and `fork` slower, since
 /// the kernel's table is as long as the highest number.
@@ -36,7 +36,7 @@ const DROPPED: RawFd = -1;
 
 /// The lowest number for a kept descriptor, and the process that keeps them. A child does not.
 static KEEPING: OnceLock<(RawFd, Pid)> = OnceLock::new();
-static KEPT: [OnceLock<Kept>; MOST_KEPT] = [const { OnceLock::new() }; MOST_KEPT];
+static KEPT: [OnceLock<Kept>; MAX_KEPT] = [const { OnceLock::new() }; MAX_KEPT];
 static KEPT_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 static KEEPER_RUNS: AtomicBool = AtomicBool::new(false);
@@ -67,15 +67,12 @@ impl Kept {
 
     /// The descriptor, if it is open in the calling thread's table. Async-signal-safe.
     fn in_place(&self) -> Option<BorrowedFd<'_>> {
-        let number = Some(self.number.load(Relaxed)).filter(|&number| number != DROPPED)?;
-        // SAFETY: a number that is closed, or is another file's, only fails the comparison.
-        let file = unsafe { BorrowedFd::borrow_raw(number) };
-        (Identity::of(file) == Ok(self.identity)).then_some(file)
+        self.identity.find_at(self.number.load(Relaxed))
     }
 
     /// The descriptor, fetched back from the keeper if the program has closed it.
     pub(super) fn get(&self) -> Option<BorrowedFd<'_>> {
-        /// A program that closes in a loop may also hit the socket, or the restored descriptor.
+        /// A program that closes in a loop may also close our socket, or the restored descriptor.
         const ATTEMPTS: usize = 8;
         static RESTORING: Mutex<()> = Mutex::new(());
         self.in_place().or_else(|| {
@@ -100,11 +97,11 @@ impl Kept {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
         net::recvmsg(inbox.get()?, &mut [IoSliceMut::new(&mut [0])], &mut control, flags)?;
-        // Any process could have sent to that name.
+        // Any process could have sent a descriptor to that name, so it is checked.
         if let Some(RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next()
             && let Some(file) = files.find(|file| Identity::of(file.as_fd()) == Ok(self.identity))
         {
-            // Its old number is the best, since another thread may be polling that.
+            // The old number is preferred, since another thread may be polling it.
             let file = raised(file, self.number.load(Relaxed));
             self.number.store(file.into_raw_fd(), Relaxed);
         }
@@ -130,12 +127,17 @@ impl Descriptor {
     pub(crate) fn start_keeping() {
         KEEPING.get_or_init(|| {
             let top = getrlimit(Resource::Nofile).current.unwrap_or(CEILING).min(CEILING);
-            ((top as RawFd - MOST_KEPT as RawFd).max(libc::STDERR_FILENO + 1), getpid())
+            ((top as RawFd - MAX_KEPT as RawFd).max(libc::STDERR_FILENO + 1), getpid())
         });
     }
 
-    /// Has `spawn` start the keeper, which must take no signals, and waits until it has its copies.
-    /// Before Linux 5.9 it cannot get a table of its own, and ends at once.
+    /// Whether this process keeps its descriptors. The child of a `fork` does not.
+    pub(crate) fn is_keeping() -> bool {
+        floor().is_some()
+    }
+
+    /// Has `spawn` start the keeper with the program's signals blocked, and waits until it has
+    /// its copies. Before Linux 5.9 it cannot get a table of its own, and ends at once.
     pub(crate) fn start_keeper(spawn: impl FnOnce(fn()) -> io::Result<()>) -> io::Result<()> {
         static STARTED: OnceLock<()> = OnceLock::new();
         spawn(|| {
@@ -182,7 +184,7 @@ impl Descriptor {
 
     /// Like [`get`](Self::get), but async-signal-safe, since it restores nothing.
     pub(crate) fn get_in_place(&self) -> Option<BorrowedFd<'_>> {
-        self.kept.map_or_else(|| self.unmoved(), Kept::in_place)
+        self.kept.map_or_else(|| self.identity.find_at(self.number), Kept::in_place)
     }
 
     /// Whether `other` is open on the file that this descriptor is or was open on.

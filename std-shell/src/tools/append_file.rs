@@ -10,13 +10,13 @@ use rustix::io::Errno;
 
 use crate::os::{Descriptor, check_file_size, refused};
 
-pub(super) struct Log {
+pub(super) struct AppendFile {
     file: Descriptor,
     len: usize,
     writer: u32,
 }
 
-impl Log {
+impl AppendFile {
     /// `file` is open for appending.
     pub(super) fn new(file: File) -> io::Result<Self> {
         let len = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
@@ -42,7 +42,7 @@ impl Log {
         self.file.get()
     }
 
-    /// Adds all of `record` or none, since half of one would spoil those that follow.
+    /// Appends all of `record` or none of it, since a partial record would corrupt those that follow.
     pub(super) fn append(&mut self, record: &[u8]) -> io::Result<()> {
         self.len = self.file.with_file(|mut file| {
             // Another JIT in this process may write to the same file.

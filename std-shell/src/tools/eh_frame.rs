@@ -10,7 +10,7 @@ use jitport_core::platform::{PlatformError, Span};
 
 const RELATIVE: &str = "its addresses are relative";
 
-/// In words, for the alignment that unwinders assume. Zeros follow it, which is how it ends.
+/// It is stored in words, for the alignment that unwinders assume, and ends with a zero length.
 pub(super) struct UnwindTable(Vec<u64>);
 
 impl UnwindTable {
@@ -45,19 +45,19 @@ fn count_entries(bytes: &[u8], code: Span) -> Result<usize, &'static str> {
     while let Some(entry) = entries.next().map_err(explain)? {
         let entry = match entry {
             CieOrFde::Cie(common) => {
-                check_common(&common, bytes)?;
+                check_cie(&common, bytes)?;
                 continue;
             }
             CieOrFde::Fde(entry) => entry.parse(EhFrame::cie_from_offset).map_err(explain)?,
         };
         check_length(&bytes[entry.offset()..])?;
-        // It may lie inside another entry, where the walk does not see it.
-        check_common(entry.cie(), bytes)?;
+        // An FDE may point to a CIE that lies inside another entry, where this loop does not find it.
+        check_cie(entry.cie(), bytes)?;
         let (start, end) = (entry.initial_address(), code.end().get());
         if !(code.start().get()..end).contains(&start) || entry.len() > end - start {
             return Err("it describes addresses outside the function");
         }
-        // libgcc's search can stop at one, and miss the entry beside it.
+        // libgcc's binary search can stop at an empty entry, and miss the one beside it.
         if entry.len() == 0 {
             return Err("it has an entry for no address");
         }
@@ -66,8 +66,8 @@ fn count_entries(bytes: &[u8], code: Span) -> Result<usize, &'static str> {
     Ok(count)
 }
 
-/// gimli reads more of DWARF than unwinders do. This refuses what they would read differently.
-fn check_common(
+/// Refuses a CIE that gimli accepts but that an unwinder would read differently.
+fn check_cie(
     common: &CommonInformationEntry<EndianSlice<'_, NativeEndian>>,
     section: &[u8],
 ) -> Result<(), &'static str> {
@@ -93,7 +93,7 @@ fn check_common(
     }
 }
 
-/// libgcc takes the mark of a 64-bit length for a length, and goes on reading 4 GiB further.
+/// libgcc reads the marker of a 64-bit length as a length, and continues 4 GiB further on.
 fn check_length(entry: &[u8]) -> Result<(), &'static str> {
     if entry.starts_with(&[0xff; 4]) { Err("an entry has a 64-bit length") } else { Ok(()) }
 }

@@ -1,49 +1,59 @@
-//! What a dying thread does: tell the monitor, wait for it, and die.
+//! Crash reports: the handlers for fatal signals and `exit`, and the backtraces that they lead to.
 //!
-//! The thread may hold any lock, `malloc`'s included, so this code waits for none and
-//! allocates nothing. The monitor does the rest on its own thread, and is not waited for if it gets stuck.
+//! A thread that crashes may hold any lock, `malloc`'s included. So its handler allocates nothing
+//! and only passes its registers to the monitor thread, which unwinds, symbolizes and prints. If
+//! the monitor gets stuck, the thread prints one line itself. Then it dies of the original signal.
+
+#![allow(unsafe_code, reason = "handles signals, and reads another thread's stack")]
+
+mod backtrace;
+#[cfg(feature = "symbolize")]
+mod debug_object;
+mod stacks;
+mod symbols;
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{mem, process, ptr};
 
+use jitport_core::connection::extension::FATAL_SIGNALS;
 use jitport_core::platform::Addr;
 
-use super::backtrace::Registers;
-use super::event::Event;
-use super::stacks;
+pub(super) use backtrace::Registers;
+pub(super) use stacks::{prepare_thread, prepare_worker};
+
+use super::event_count::EventCount;
 use crate::Cause;
 use crate::deadline::Deadline;
 use crate::diagnostics::print_from_handler;
-use crate::executor::services::code_pages::try_segment_at;
+use crate::executor::services::code_pages::try_code_segment_at;
 use crate::os::lock;
-use jitport_core::connection::extension::FATAL_SIGNALS;
 
-/// How long a dying thread waits for the monitor.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a crashed thread waits for the monitor.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Sent to a thread that has run past its time, to learn where it is.
-pub(super) const WHERE_ARE_YOU: c_int = libc::SIGXCPU;
+/// Stops a worker whose call has timed out, so that its registers can be read.
+pub(super) const STOP_SIGNAL: c_int = libc::SIGXCPU;
 
-/// The monitor has something new to look at.
-pub(super) static NEWS: Event = Event::new();
-static REPORTED: Event = Event::new();
+/// Wakes the monitor, for a pending report or a change of its limits.
+pub(super) static MONITOR_WAKEUP: EventCount = EventCount(AtomicU32::new(0));
+static REPORTED: EventCount = EventCount(AtomicU32::new(0));
 
 /// What to report. Only the monitor and the one thread that has claimed the report take this lock.
-static DEATH: Mutex<Option<(Cause, Option<Registers>)>> = Mutex::new(None);
+static PENDING: Mutex<Option<(Cause, Option<Registers>)>> = Mutex::new(None);
 
 /// The process that has a monitor. A forked child does not.
 static MONITORED: OnceLock<u32> = OnceLock::new();
-static DYING: AtomicBool = AtomicBool::new(false);
+static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
 static EXIT_IS_OURS: AtomicBool = AtomicBool::new(false);
 
 /// Sends fatal signals and calls of `exit` to the monitor.
 pub(super) fn install() -> io::Result<()> {
     MONITORED.set(process::id()).map_err(|_| io::Error::other("it has a monitor already"))?;
-    FATAL_SIGNALS.iter().for_each(|&(signal, _)| handle(signal, on_fatal_signal));
+    FATAL_SIGNALS.iter().for_each(|&(signal, _)| set_handler(signal, on_fatal_signal));
     #[cfg(target_env = "gnu")]
     {
         unsafe extern "C" {
@@ -51,7 +61,7 @@ pub(super) fn install() -> io::Result<()> {
         }
         extern "C" fn exiting(status: c_int, _: *mut c_void) {
             if !EXIT_IS_OURS.load(Ordering::Relaxed) {
-                last_words(Cause::Exit(status), None);
+                report_and_wait(Cause::Exit(status), None);
             }
         }
         // SAFETY: the handler ignores its argument.
@@ -65,9 +75,9 @@ pub(super) fn expect_exit() {
     EXIT_IS_OURS.store(true, Ordering::Relaxed);
 }
 
-/// Claims the process's one report. Returns `false` if it was claimed before.
-pub(super) fn begin_dying() -> bool {
-    !DYING.swap(true, Ordering::Relaxed)
+/// Claims the right to report, which only the first cause gets. Returns `false` if it is taken.
+pub(super) fn claim_report() -> bool {
+    !IS_CLAIMED.swap(true, Ordering::Relaxed)
 }
 
 /// Whether this process reports its crashes.
@@ -75,35 +85,35 @@ pub(super) fn are_reported() -> bool {
     MONITORED.get().is_some_and(|&monitored| monitored == process::id())
 }
 
-/// Has the monitor `report` the death of a thread, if one waits for that, and lets the thread go on.
-pub(super) fn attend(report: impl FnOnce(Cause, Option<Registers>)) {
-    let death = lock(&DEATH).take();
-    if let Some((cause, registers)) = death {
+/// Called by the monitor. If a thread is waiting for its report, calls `report` and wakes it.
+pub(super) fn report_pending(report: impl FnOnce(Cause, Option<Registers>)) {
+    let pending = lock(&PENDING).take();
+    if let Some((cause, registers)) = pending {
         report(cause, registers);
-        REPORTED.signal();
+        REPORTED.notify();
     }
 }
 
 /// Stops a worker for good, and returns its registers if they come in time.
 pub(super) fn stop_worker(worker: libc::pthread_t, deadline: Deadline) -> Option<Registers> {
-    static PLACE: OnceLock<Option<Registers>> = OnceLock::new();
-    static STOPPED: Event = Event::new();
-    extern "C" fn answer(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+    static REGISTERS: OnceLock<Option<Registers>> = OnceLock::new();
+    static STOPPED: EventCount = EventCount(AtomicU32::new(0));
+    extern "C" fn on_stop_signal(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
         // SAFETY: the kernel passes the context of the interrupted code.
-        let _ = PLACE.set(unsafe { Registers::of(context) });
-        STOPPED.signal();
+        let _ = REGISTERS.set(unsafe { Registers::of(context) });
+        STOPPED.notify();
         loop {
-            std::thread::sleep(PATIENCE);
+            std::thread::sleep(REPORT_TIMEOUT);
         }
     }
-    handle(WHERE_ARE_YOU, answer);
+    set_handler(STOP_SIGNAL, on_stop_signal);
     // SAFETY: workers never exit, so the thread exists.
-    unsafe { libc::pthread_kill(worker, WHERE_ARE_YOU) };
+    unsafe { libc::pthread_kill(worker, STOP_SIGNAL) };
     STOPPED.wait(0, Some(deadline));
-    *PLACE.get()?
+    *REGISTERS.get()?
 }
 
-fn handle(signal: c_int, handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
+fn set_handler(signal: c_int, handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
     // SAFETY: the action is fully initialised, and every handler here is async-signal-safe.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
@@ -126,7 +136,7 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
         Some(address) => Cause::stack_overflow(address),
         None => Cause::signal(number, address),
     };
-    last_words(cause, registers);
+    report_and_wait(cause, registers);
     // SAFETY: both calls are async-signal-safe. The signal arrives as this handler returns.
     unsafe {
         libc::signal(number, libc::SIG_DFL);
@@ -134,31 +144,32 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
     }
 }
 
-fn last_words(cause: Cause, registers: Option<Registers>) {
+/// Passes `cause` to the monitor, and waits until it has been reported.
+fn report_and_wait(cause: Cause, registers: Option<Registers>) {
     if !are_reported() {
         return;
     }
-    if !begin_dying() {
-        // The first cause is the one to die of.
-        return std::thread::sleep(PATIENCE + Duration::from_secs(1));
+    if !claim_report() {
+        // Another thread crashed first, and the process is to die of that one's signal.
+        return std::thread::sleep(REPORT_TIMEOUT + Duration::from_secs(1));
     }
     let reports = REPORTED.count();
-    *lock(&DEATH) = Some((cause, registers));
-    NEWS.signal();
-    let heard = REPORTED.wait(reports, Some(Deadline::after(PATIENCE)));
+    *lock(&PENDING) = Some((cause, registers));
+    MONITOR_WAKEUP.notify();
+    let was_reported = REPORTED.wait(reports, Some(Deadline::after(REPORT_TIMEOUT)));
     if matches!(cause, Cause::Exit(_)) {
-        // The libraries' destructors are still to come, and may crash or run away.
-        DYING.store(false, Ordering::Relaxed);
-    } else if !heard {
+        // The libraries' destructors have yet to run, and may crash or exceed a limit.
+        IS_CLAIMED.store(false, Ordering::Relaxed);
+    } else if !was_reported {
         report_briefly(cause, registers.map(Registers::pc));
     }
 }
 
-/// What can be said without the monitor, which may be stuck on a lock that this thread holds.
+/// Prints a one-line report without the monitor, which may be waiting for a lock of this thread's.
 pub(super) fn report_briefly(cause: Cause, pc: Option<Addr>) {
     let mut line = io::Cursor::new([0; 256]);
     let _ = write!(line, "jitport: {cause}");
-    let _ = match pc.map(|pc| (pc, try_segment_at(pc).map(|segment| segment.start()))) {
+    let _ = match pc.map(|pc| (pc, try_code_segment_at(pc).map(|segment| segment.start()))) {
         Some((pc, Some(start))) => {
             write!(line, " in allocation {start}+{:#x}", pc.get() - start.get())
         }

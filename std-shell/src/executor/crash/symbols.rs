@@ -1,20 +1,22 @@
-//! From an address to its function, file and line.
+//! Symbolization: from an address to its function, file and line.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Duration;
-use std::{mem, thread};
 
 use jitport_core::platform::Addr;
 
-use super::HELPER_STACK_LEN;
 use crate::StackFrame;
 use crate::dispatch::spawn;
-use crate::executor::services::code_pages::segment_at;
+use crate::executor::loader::{dladdr, library_symbol};
+use crate::executor::process::HELPER_STACK_LEN;
+use crate::executor::services::code_pages::code_segment_at;
 
-/// Asking the loader takes its lock, which a thread that stopped in a constructor holds for good.
+/// `dladdr` takes the loader's lock, which a thread that crashed in a library's constructor never
+/// releases. So another thread tries it first, and gets half a second.
 static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
     static ANSWERED: AtomicBool = AtomicBool::new(false);
     let ask = || {
@@ -30,14 +32,14 @@ static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
     spawn(c"jitport-loader", HELPER_STACK_LEN, ask).is_err() || answers_soon()
 });
 
-/// What is known of the instruction at `inside`, as the frame at `address`.
+/// Describes the frame at `address`. For a return address, `inside` lies in the call before it.
 pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
-    let allocation = segment_at(inside).map(|segment| segment.start());
+    let allocation = code_segment_at(inside).map(|segment| segment.start());
     let mut frame = StackFrame::default();
     (frame.address, frame.allocation) = (address, allocation);
     match allocation {
         #[cfg(feature = "symbolize")]
-        Some(_) => super::debug_object::describe(frame, inside, demangled),
+        Some(_) => super::debug_object::describe(frame, inside),
         #[cfg(not(feature = "symbolize"))]
         Some(_) => frame,
         None if *LOADER_IS_FREE => in_library(frame, inside),
@@ -46,33 +48,26 @@ pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
 }
 
 fn in_library(mut frame: StackFrame, inside: Addr) -> StackFrame {
-    // SAFETY: `dladdr` takes any address. It leaves each string null, or valid while the library
-    // stays loaded.
-    unsafe {
-        let mut info: libc::Dl_info = mem::zeroed();
-        libc::dladdr(inside.as_ptr(), &raw mut info);
-        let named = |name: *const c_char, at| {
-            (!name.is_null())
-                .then(|| (CStr::from_ptr(name).to_string_lossy().into(), Addr::from_ptr(at)))
-        };
-        frame.function = named(info.dli_sname, info.dli_saddr)
-            .map(|(name, start): (String, _)| (demangled(name.as_bytes()), start));
-        frame.library = named(info.dli_fname, info.dli_fbase);
-    }
+    let info = dladdr(inside);
+    // SAFETY: `dladdr` leaves each string null, or valid while the library stays loaded.
+    let text = |name: *const c_char| (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    frame.function = text(info.dli_sname)
+        .map(|name| (demangled(name.to_bytes()), Addr::from_ptr(info.dli_saddr)));
+    frame.library = text(info.dli_fname)
+        .map(|path| (path.to_string_lossy().into(), Addr::from_ptr(info.dli_fbase)));
     frame
 }
 
 /// A process that runs C++ has loaded a demangler, so the executor need not carry one.
-fn demangled(symbol: &[u8]) -> String {
+pub(super) fn demangled(symbol: &[u8]) -> String {
     type Demangle =
         unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
-    // Any other name would be read as a type: `f` as `float`.
+    // A name without `_Z` would be demangled as a type: `f` as `float`.
     let mangled =
         CString::new(symbol).ok().filter(|_| symbol.starts_with(b"_Z") && *LOADER_IS_FREE);
     // SAFETY: the C++ ABI gives the function this type. It returns null, or a string to free.
     let readable = mangled.and_then(|mangled| unsafe {
-        let demangle = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
-        let demangle = mem::transmute::<*mut c_void, Option<Demangle>>(demangle)?;
+        let demangle = library_symbol::<Demangle>(c"__cxa_demangle")?;
         let text = NonNull::new(demangle(mangled.as_ptr(), null_mut(), null_mut(), null_mut()))?;
         let readable = CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned();
         libc::free(text.as_ptr().cast());

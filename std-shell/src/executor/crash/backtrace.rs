@@ -1,7 +1,9 @@
-//! Unwinding the stack of another thread, which is stopped in a signal handler.
+//! Unwinding another thread's stack by DWARF call frame information (`.eh_frame`).
 //!
-//! The system's unwinder knows where each function's unwind entry is, JIT'd or not, but only
-//! unwinds the calling thread. So its entries are interpreted here, with every load checked.
+//! The system's unwinder can find the entry (FDE) of any function, JIT'd or not, but unwinds only
+//! the calling thread. So the entries are interpreted here, for a thread that is stopped in a signal
+//! handler. Every load is checked, since the stack may be corrupt. DWARF expressions are not
+//! evaluated.
 
 use std::ffi::c_void;
 use std::slice;
@@ -15,7 +17,7 @@ use jitport_core::platform::{Access, Addr, Pages, Span};
 use super::symbols;
 use crate::{Os, StackFrame};
 
-/// Enough to see what led to a fault, and that a recursion is one.
+/// Enough to see what led to a fault, and to recognize a recursion.
 const MAX_FRAMES: usize = 48;
 
 /// DWARF's number for the stack pointer.
@@ -23,7 +25,7 @@ const STACK_POINTER: usize = if cfg!(target_arch = "aarch64") { 31 } else { 7 };
 
 /// A thread's program counter, and its general registers by their DWARF numbers.
 #[derive(Clone, Copy)]
-pub(super) struct Registers {
+pub(in crate::executor) struct Registers {
     pc: u64,
     general: [u64; 32],
 }
@@ -65,7 +67,7 @@ impl Registers {
         self.general[STACK_POINTER]
     }
 
-    pub(super) fn backtrace(self) -> Vec<StackFrame> {
+    pub(in crate::executor) fn backtrace(self) -> Vec<StackFrame> {
         let mut frames = vec![symbols::describe(Addr::new(self.pc), Addr::new(self.pc))];
         let mut next = self.caller(self.pc).or_else(|| self.caller_of_frameless());
         while let Some(frame) = next.filter(|frame| frame.pc != 0 && frames.len() < MAX_FRAMES) {
@@ -77,7 +79,8 @@ impl Registers {
         frames
     }
 
-    /// After a call through a wild pointer, the return address is where the call left it.
+    /// After a call through a wild pointer there is no frame yet, so the return address is still on
+    /// top of the stack, or in the link register.
     fn caller_of_frameless(mut self) -> Option<Self> {
         if cfg!(target_arch = "aarch64") {
             self.pc = self.general[30];
@@ -114,20 +117,20 @@ impl Registers {
             }
         }
         caller.pc = *caller.general.get(usize::from(return_address.0))?;
-        // The outermost frame has no rule for its return address, so that would come out the same.
+        // The outermost frame has no rule for its return address, and would be its own caller.
         let is_saved = row.registers().any(|(register, _)| *register == return_address);
         (is_saved || caller.pc != self.pc).then_some(caller)
     }
 }
 
-/// The bytes from the common entry of the unwind entry for `pc` to the end of that entry, and
-/// where in them it starts.
+/// Finds the FDE for `pc`. Returns the bytes from the start of its CIE to its own end, and its
+/// offset in them.
 fn unwind_entry(pc: u64) -> Option<(&'static [u8], EhFrameOffset)> {
     unsafe extern "C" {
         fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const u8;
     }
     // SAFETY: any address may be asked about, and the answer is null or an entry. That starts with
-    // its length and its distance from its common entry, which lies in the same section.
+    // its length and its distance from its CIE, which lies in the same section.
     unsafe {
         let entry = _Unwind_Find_FDE(Addr::new(pc).as_ptr(), &mut [0; 3]);
         let [len, back] =

@@ -1,4 +1,7 @@
-//! What a thread needs to report that its stack has overflowed: its bounds, and a second stack.
+//! Detecting stack overflows.
+//!
+//! A thread that has run out of stack can handle the fault only on an alternate signal stack
+//! (`sigaltstack`). It tells an overflow from another fault by the bounds of its ordinary stack.
 
 use std::cell::{Cell, OnceCell};
 use std::ffi::{c_int, c_void};
@@ -23,6 +26,7 @@ const SIGNAL_STACK_GUARD: usize = 1 << 20;
 /// How far below its stack a thread may touch when it overflows.
 const GUARD_LEN: u64 = 64 * 1024;
 
+/// A stack pointer that is further below the stack than this is on some other stack.
 const LARGEST_FRAME: u64 = 1 << 30;
 
 thread_local! {
@@ -31,21 +35,21 @@ thread_local! {
     static SIGNAL_STACK: OnceCell<Option<SignalStack>> = const { OnceCell::new() };
 }
 
-/// Lets a worker report a stack overflow. It never exits, and registering a destructor for that
-/// would take the loader's lock.
-pub(super) fn prepare_worker() {
+/// Lets a worker report a stack overflow. Its signal stack is never freed: a worker never exits, and
+/// registering a thread-local destructor would take the loader's lock.
+pub(in crate::executor) fn prepare_worker() {
     if STACK_LIMIT.get() == 0 {
         mem::forget(SignalStack::install(note_stack_limit()));
     }
 }
 
-/// Lets a thread of the code's own report a stack overflow.
-fn prepare_thread() {
+/// Lets a thread that JIT'd code has started report a stack overflow.
+pub(in crate::executor) fn prepare_thread() {
     let stack_len = note_stack_limit();
     SIGNAL_STACK.with(|stack| _ = stack.get_or_init(|| SignalStack::install(stack_len)));
 }
 
-/// Returns the length of the stack.
+/// Records this thread's [`STACK_LIMIT`], and returns the length of its stack.
 fn note_stack_limit() -> usize {
     // SAFETY: the attributes are initialised before they are read.
     unsafe {
@@ -77,15 +81,16 @@ struct SignalStack {
 }
 
 impl SignalStack {
-    /// A handler of the program's with `SA_ONSTACK` runs here too, where natively it would run on
-    /// the thread's stack. So this one is as long as that. Only the pages that get used take memory.
+    /// The program's `SA_ONSTACK` handlers run on this stack too, whereas natively they would run on
+    /// the thread's own. So it is as long as that one. Only the pages that get used take memory.
     fn install(stack_len: usize) -> Option<Self> {
         let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
         let share = limits.into_iter().flatten().min().map(|limit| limit / SHARE_OF_LIMIT);
         let most = share.and_then(|share| share.try_into().ok()).unwrap_or(usize::MAX);
         let len = stack_len.min(most).max(SMALLEST_SIGNAL_STACK).next_multiple_of(Os.page_size());
         let guard_len = len.min(SIGNAL_STACK_GUARD);
-        // A mapping that only just fits a limit would make the next `malloc` abort the process.
+        // Under a limit, extra room is mapped and given back. A stack that only just fit would make
+        // the next `malloc` fail and abort the process.
         let room = if share.is_some() { SIGNAL_STACK_GUARD } else { 0 };
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
         // SAFETY: the pages are new, and stay until they are uninstalled.
@@ -98,7 +103,7 @@ impl SignalStack {
             }
             let writable = MprotectFlags::READ | MprotectFlags::WRITE;
             mprotect(mapping.byte_add(guard_len), len, writable).ok()?;
-            stack.tell_kernel(0);
+            stack.sigaltstack(0);
             Some(stack)
         }
     }
@@ -106,7 +111,7 @@ impl SignalStack {
     /// # Safety
     ///
     /// The pages are committed, or `flags` disables them.
-    unsafe fn tell_kernel(&self, flags: c_int) -> bool {
+    unsafe fn sigaltstack(&self, flags: c_int) -> bool {
         let (ss_sp, ss_size) = (self.mapping.wrapping_byte_add(self.guard_len), self.len);
         // SAFETY: the caller's promise.
         unsafe {
@@ -121,41 +126,9 @@ impl Drop for SignalStack {
         // SAFETY: the kernel refuses while a handler runs on the pages, as when one calls `exit`.
         // Otherwise nothing uses them any more.
         unsafe {
-            if self.tell_kernel(libc::SS_DISABLE) {
+            if self.sigaltstack(libc::SS_DISABLE) {
                 let _ = munmap(self.mapping, self.guard_len + self.len);
             }
         }
-    }
-}
-
-/// `pthread_exit` and cancellation unwind through a thread's first function.
-type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
-
-/// What JIT'd code gets for `pthread_create`, so that its own threads are prepared too.
-pub(super) unsafe extern "C" fn create_thread(
-    thread: *mut libc::pthread_t,
-    attributes: *const libc::pthread_attr_t,
-    start: Start,
-    argument: *mut c_void,
-) -> c_int {
-    unsafe extern "C-unwind" fn prepare_and_start(errand: *mut c_void) -> *mut c_void {
-        // SAFETY: this is the box made below, and the thread's alone.
-        let (start, argument) = *unsafe { Box::from_raw(errand.cast::<(Start, *mut c_void)>()) };
-        prepare_thread();
-        // SAFETY: this is the call that the thread's creator asked for.
-        unsafe { start(argument) }
-    }
-    super::share_mask();
-    let errand = Box::into_raw(Box::new((start, argument)));
-    // SAFETY: the arguments are the caller's. The two function types differ only in what Rust
-    // assumes of a call, and libc makes it. Without a thread, the box is still ours.
-    unsafe {
-        type Plain = extern "C" fn(*mut c_void) -> *mut c_void;
-        let first = mem::transmute::<Start, Plain>(prepare_and_start);
-        let error = libc::pthread_create(thread, attributes, first, errand.cast());
-        if error != 0 {
-            drop(Box::from_raw(errand));
-        }
-        error
     }
 }

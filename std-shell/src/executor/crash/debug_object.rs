@@ -11,15 +11,12 @@ use object::{
     File, Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, Symbol, SymbolKind,
 };
 
+use super::symbols::demangled;
 use crate::StackFrame;
 use crate::executor::services::debugger::find_in_images;
 
 /// Adds the function, file and line of the instruction at `inside`, as far as an image has them.
-pub(super) fn describe(
-    mut frame: StackFrame,
-    inside: Addr,
-    demangled: fn(&[u8]) -> String,
-) -> StackFrame {
+pub(super) fn describe(mut frame: StackFrame, inside: Addr) -> StackFrame {
     let found = find_in_images(|image| {
         let image = File::parse(image).ok()?;
         let (symbol, start) = function_at(&image, inside.get())?;
