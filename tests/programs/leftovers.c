@@ -1,4 +1,4 @@
-// Leaves things with the C library as JIT'd code would, through the executor's stand-ins.
+// Leaves things with the C library as JIT'd code would, through the executor's interposers.
 #include <pthread.h>
 #include <stdatomic.h>
 #include <unistd.h>

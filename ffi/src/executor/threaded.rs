@@ -33,28 +33,22 @@ pub(super) unsafe fn new(options: &jitport_executor_options) -> Result<Executor>
 /// # Safety
 ///
 /// C4.
-pub(super) unsafe fn serve(executor: Executor, channel: jitport_channel) -> Result {
+pub(super) unsafe fn serve(executor: Executor, transport: impl Transport) -> Result {
+    let (transport, error_code) = (Arc::new(RwLock::new(Some(transport))), Arc::default());
+    let ours = Revocable { transport: Arc::clone(&transport), error_code: Arc::clone(&error_code) };
     // SAFETY: the caller's promise.
-    unsafe { serve_on(executor, channel) }
-}
-
-/// # Safety
-///
-/// C4.
-unsafe fn serve_on(executor: Executor, transport: impl Transport) -> Result {
-    let revocable =
-        Arc::new(Revocable { transport: RwLock::new(Some(transport)), error_code: 0.into() });
-    // SAFETY: the caller's promise.
-    let outcome = unsafe { executor.serve(Shared(Arc::clone(&revocable))) };
-    revocable.revoke();
-    result_of(&outcome?, revocable.error_code.load(Relaxed))
+    let outcome = unsafe { executor.serve(Revocable { transport, error_code }) };
+    // The interrupt ends the reads and writes that hold the lock.
+    ours.interrupt();
+    ours.transport.write().unwrap_or_else(PoisonError::into_inner).take();
+    result_of(&outcome?, ours.error_code.load(Relaxed))
 }
 
 /// A transport that is revoked when serving ends, so that calls which still run cannot use it.
 struct Revocable<T> {
-    transport: RwLock<Option<T>>,
+    transport: Arc<RwLock<Option<T>>>,
     /// The error number of its first failure.
-    error_code: AtomicI32,
+    error_code: Arc<AtomicI32>,
 }
 
 impl<T: Transport> Revocable<T> {
@@ -65,30 +59,19 @@ impl<T: Transport> Revocable<T> {
             let _ = self.error_code.compare_exchange(0, code, Relaxed, Relaxed);
         })
     }
-
-    fn interrupt(&self) {
-        self.transport.read().unwrap_or_else(PoisonError::into_inner).iter().for_each(T::interrupt);
-    }
-
-    fn revoke(&self) {
-        self.interrupt();
-        self.transport.write().unwrap_or_else(PoisonError::into_inner).take();
-    }
 }
 
-struct Shared<T>(Arc<Revocable<T>>);
-
-impl<T: Transport> Transport for Shared<T> {
+impl<T: Transport> Transport for Revocable<T> {
     fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.with(|transport| transport.read(buffer))
+        self.with(|transport| transport.read(buffer))
     }
 
     fn write_all(&self, bytes: &[u8]) -> io::Result<()> {
-        self.0.with(|transport| transport.write_all(bytes))
+        self.with(|transport| transport.write_all(bytes))
     }
 
     fn interrupt(&self) {
-        self.0.interrupt();
+        self.transport.read().unwrap_or_else(PoisonError::into_inner).iter().for_each(T::interrupt);
     }
 }
 
@@ -126,7 +109,7 @@ pub unsafe extern "C" fn jitport_executor_serve_descriptors(
         let executor = required(executor, "executor")?;
         let transport = Descriptors::new(duplicate(input, "input")?, duplicate(output, "output")?)?;
         // SAFETY: C4.
-        unsafe { serve_on(take(executor)?, transport) }
+        unsafe { serve(take(executor)?, transport) }
     })
 }
 
@@ -142,6 +125,6 @@ pub unsafe extern "C" fn jitport_executor_serve_stream(
         executor.0.as_ref().ok_or_else(has_served)?;
         let stream = RingStream::offer(socket)?;
         // SAFETY: C4.
-        unsafe { serve_on(take(executor)?, stream) }
+        unsafe { serve(take(executor)?, stream) }
     })
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub(super) use loom::sync::atomic::{AtomicBool, AtomicU32};
+pub(super) use loom::sync::atomic::{AtomicBool, AtomicU32, fence};
 use loom::sync::{Condvar, Mutex};
 
 loom::lazy_static! {

@@ -101,5 +101,5 @@ fn serve(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     inherited::restore();
     // SAFETY: this runs once, on descriptors that are inherited or given up for it, and whoever
     // starts the program chooses its controller.
-    unsafe { jitport::internal::executor_main(args) }
+    unsafe { jitport::internal::executor_main(args, |_| Ok(())) }
 }

@@ -1,6 +1,6 @@
 //! The atomics and the futex of `event_count` and `handover`. The loom models replace this file.
 
-pub(super) use std::sync::atomic::{AtomicBool, AtomicU32};
+pub(super) use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};

@@ -4,15 +4,15 @@
 //! runs alone must be the only one to take its signals. So a worker waits, before its call begins,
 //! until the thread that had them unblocked has blocked them.
 //!
-//! A worker and the idle thread use Dekker's handshake: each writes its own variable and then reads
-//! the other's, so at least one of them sees the other. Unlike in Dekker's algorithm the worker
-//! always wins, and it waits only for a limited time.
+//! A worker and the idle thread use Dekker's handshake: each writes its own variable, fences, and
+//! reads the other's, so at least one of them sees the other. Unlike in Dekker's algorithm the
+//! worker always wins, and it waits only for a limited time.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::event_count::EventCount;
-use super::futex::{AtomicBool, AtomicU32};
+use super::futex::{AtomicBool, AtomicU32, fence};
 use crate::deadline::Deadline;
 
 /// The other thread may be stuck in a signal handler, or in a write that no one reads.
@@ -35,6 +35,7 @@ impl Handover {
     pub(super) fn join(&self) {
         let must_wait = match self.unblocked_workers.fetch_add(1, SeqCst) {
             0 => {
+                fence(SeqCst);
                 self.idle_changed.notify();
                 &self.idle_thread_is_unblocked
             }
@@ -78,6 +79,7 @@ impl Handover {
     pub(super) fn idle(&self, set_unblocked: impl FnOnce(bool)) {
         let seen = self.idle_changed.count();
         self.idle_thread_is_unblocked.store(true, SeqCst);
+        fence(SeqCst);
         let is_idle = self.unblocked_workers.load(SeqCst) == 0;
         set_unblocked(is_idle);
         if !is_idle {

@@ -5,7 +5,7 @@
 //!
 //! Every JIT library defines those two names, so ours are weak aliases that this file never uses.
 //! If another definition wins, its list is left alone. If ours wins, the other library adds to the
-//! head of our list, under a lock of its own. So the images of [`OwnedImage`] lie between two sentinel
+//! head of our list, under a lock of its own. So each [`OwnedImage`] lies between two sentinel
 //! entries, where the other library never changes their links.
 
 use std::ptr::null_mut;

@@ -18,6 +18,6 @@ unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
     // controller.
     unsafe {
         let arg = |index| OsStr::from_bytes(CStr::from_ptr(*argv.offset(index)).to_bytes()).into();
-        c_int::from(executor_main((1..argc as isize).map(arg)) != ExitCode::SUCCESS)
+        c_int::from(executor_main((1..argc as isize).map(arg), |_| Ok(())) != ExitCode::SUCCESS)
     }
 }

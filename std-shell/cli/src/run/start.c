@@ -24,18 +24,7 @@ int __cxa_atexit(void (*function)(void *), void *argument, void *library) {
   return on_exit(run_handler, handler);
 }
 
-// glibc has these only in a static archive.
-
-int __cxa_at_quick_exit(void (*function)(void), void *library);
-int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(void), void *library);
-
 int atexit(void (*function)(void)) { return __cxa_atexit((void (*)(void *))function, 0, 0); }
-
-int at_quick_exit(void (*function)(void)) { return __cxa_at_quick_exit(function, 0); }
-
-int pthread_atfork(void (*before)(void), void (*parent)(void), void (*child)(void)) {
-  return __register_atfork(before, parent, child, 0);
-}
 
 // std::call_once passes its function through thread-local variables of libstdc++, which JIT'd code
 // cannot reach. These take their place.

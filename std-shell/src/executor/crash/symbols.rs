@@ -3,14 +3,15 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{NonNull, null_mut};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use jitport_core::platform::Addr;
 
 use crate::StackFrame;
+use crate::deadline::Deadline;
 use crate::dispatch::spawn;
+use crate::executor::event_count::EventCount;
 use crate::executor::loader::{dladdr, library_symbol};
 use crate::executor::process::HELPER_STACK_LEN;
 use crate::executor::services::code_pages::code_segment_at;
@@ -18,18 +19,13 @@ use crate::executor::services::code_pages::code_segment_at;
 /// `dladdr` takes the loader's lock, which a thread that crashed in a library's constructor never
 /// releases. So another thread tries it first, and gets half a second.
 static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
-    static ANSWERED: AtomicBool = AtomicBool::new(false);
+    static ANSWERED: EventCount = EventCount(AtomicU32::new(0));
     let ask = || {
-        in_library(StackFrame::default(), Addr::NULL);
-        ANSWERED.store(true, Ordering::Relaxed);
+        dladdr(Addr::NULL);
+        ANSWERED.notify();
     };
-    let answers_soon = || {
-        (0..500).any(|_| {
-            thread::sleep(Duration::from_millis(1));
-            ANSWERED.load(Ordering::Relaxed)
-        })
-    };
-    spawn(c"jitport-loader", HELPER_STACK_LEN, ask).is_err() || answers_soon()
+    spawn(c"jitport-loader", HELPER_STACK_LEN, ask).is_err()
+        || ANSWERED.wait(0, Some(Deadline::after(Duration::from_millis(500))))
 });
 
 /// Describes the frame at `address`. For a return address, `inside` lies in the call before it.

@@ -68,16 +68,11 @@ impl Channel {
                     Descriptors::new(take(input)?, take(output)?)
                 }
             }
-            Self::Descriptors { input: socket, .. } | Self::Adopt(socket) => {
-                check_open(socket)?;
-                // SAFETY: it is open, and by the caller's promise ours.
-                Descriptors::socket(unsafe { take(socket) }?)
-            }
-            Self::Ring(socket) => {
+            Self::Descriptors { input: socket, .. } | Self::Adopt(socket) | Self::Ring(socket) => {
                 check_open(socket)?;
                 // SAFETY: it is open, and by the caller's promise ours.
                 let socket = unsafe { take(socket) }?;
-                if RingStream::can_be_offered() {
+                if matches!(self, Self::Ring(_)) && RingStream::can_be_offered() {
                     return Ok(Box::new(RingStream::offer(socket.into())?));
                 }
                 Descriptors::socket(socket)
@@ -101,7 +96,7 @@ fn failed(attempt: &str, address: &str, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {attempt} {}: {error}", shown(address)))
 }
 
-fn check_open(fd: RawFd) -> io::Result<()> {
+pub(super) fn check_open(fd: RawFd) -> io::Result<()> {
     // SAFETY: asking for the flags of any number is harmless.
     match unsafe { libc::fcntl(fd, libc::F_GETFD) } {
         -1 => Err(io::Error::other(format!("the descriptor {fd} is not open"))),

@@ -12,6 +12,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use jitport_core::platform::Addr;
 
 use super::HELPER_STACK_LEN;
+use super::channel::check_open;
 use crate::diagnostics;
 use crate::dispatch::spawn;
 use crate::os::Descriptor;
@@ -23,12 +24,10 @@ pub(super) fn fill_closed_streams() -> Vec<OwnedFd> {
         let file = File::open("/dev/null").ok()?;
         (file.as_raw_fd() <= libc::STDERR_FILENO).then(|| file.into())
     };
-    // SAFETY: asking for the flags of any number is harmless.
-    let is_closed = |&stream: &c_int| unsafe { libc::fcntl(stream, libc::F_GETFD) } == -1;
-    (0..=libc::STDERR_FILENO).filter(is_closed).filter_map(filler).collect()
+    (0..=libc::STDERR_FILENO).filter(|&fd| check_open(fd).is_err()).filter_map(filler).collect()
 }
 
-/// Starts guarding the executor's descriptors. It is called once, before any of the program's code runs.
+/// Starts guarding the executor's descriptors. It is called once, before any JIT'd code runs.
 pub(super) fn protect() -> io::Result<()> {
     diagnostics::pin_stderr()?;
     // A child that lives on, as a daemon does, must close the channel, or the controller would

@@ -63,18 +63,8 @@ pub unsafe fn main_with(
     // SAFETY: the default action is always sound, and the rest is the caller's promise.
     unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-        run(args, add)
+        executor_main(args, add)
     }
-}
-
-/// Like [`main`], but leaves `SIGPIPE` as it is, for a program that has kept what it inherited.
-///
-/// # Safety
-///
-/// As for [`main`].
-pub unsafe fn executor_main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    // SAFETY: the caller's promise.
-    unsafe { run(args, |_| Ok(())) }
 }
 
 /// Keeps `file` out of the way of the program that [`executor_main`] is about to run. Calling the
@@ -88,10 +78,12 @@ pub fn keep_file(file: OwnedFd) -> io::Result<impl FnOnce() -> io::Result<File>>
     Descriptor::new(file).map(|file| move || file.with_file(File::try_clone))
 }
 
+/// Like [`main_with`], but leaves `SIGPIPE` as it is, for a program that has kept what it inherited.
+///
 /// # Safety
 ///
 /// As for [`main`].
-unsafe fn run(
+pub unsafe fn executor_main(
     args: impl IntoIterator<Item = OsString>,
     add: impl FnOnce(&mut Services<Os>) -> Result<(), PublishError<Os>>,
 ) -> ExitCode {

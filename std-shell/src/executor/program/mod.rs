@@ -75,7 +75,7 @@ fn with_current_call<R>(read: impl FnOnce(&CurrentCall<'_>) -> R) -> Option<R> {
     unsafe { CURRENT_CALL.get().as_ref() }.map(read)
 }
 
-/// The session for which this thread works, or else the one that has loaded code or data at one of `addrs`.
+/// The session for which this thread works, or else the one that owns memory at one of `addrs`.
 fn session_of(addrs: &[Addr]) -> Option<SessionId> {
     with_current_call(|running| running.session.id)
         .or_else(threads::current_session)
@@ -144,7 +144,7 @@ pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
 /// Whether any code has registered a handler, started a thread or changed a stream. Until then,
 /// freeing code skips all of this module.
 pub(super) fn needs_cleanup() -> bool {
-    handlers::next_id() > handlers::FIRST_ID || threads::were_started() || streams::need_cleanup()
+    handlers::next_id() > handlers::FIRST_ID || threads::started() > 0 || streams::need_cleanup()
 }
 
 /// Runs the handlers that need these segments, which the controller is about to free.

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use jitport_core::internal::executor::{Main, Start};
 use jitport_core::platform::Addr;
@@ -51,10 +51,10 @@ unsafe fn run_program(
 ) -> c_int {
     let (session, first_thread) = (running.session, threads::started());
     // SAFETY: the caller's promise.
-    let mut arguments = unsafe { Arguments::copy(argc, argv) };
+    let mut arguments = unsafe { copy_args(argc, argv) };
     session.running_mains.fetch_add(1, Ordering::Relaxed);
     // SAFETY: the caller's promise.
-    let call = || unsafe { main(argc, arguments.pointers.as_mut_ptr(), environ) };
+    let call = || unsafe { main(argc, arguments.0.as_mut_ptr().cast(), environ) };
     let status = stop_cpp_exceptions(call);
 
     // A session may hold other programs and libraries, whose handlers are not due yet.
@@ -85,25 +85,16 @@ unsafe fn run_program(
     status
 }
 
-/// A copy of `argv`, for threads that outlive `main`.
-struct Arguments {
-    pointers: Vec<*mut c_char>,
-    _text: Vec<Vec<u8>>,
-}
-
-// SAFETY: the pointers lead into the text, which moves with them.
-unsafe impl Send for Arguments {}
-
-impl Arguments {
-    /// # Safety
-    ///
-    /// `argv` has `argc` strings.
-    unsafe fn copy(argc: c_int, argv: *mut *mut c_char) -> Self {
-        // SAFETY: the caller's promise.
-        let copy =
-            |index| unsafe { CStr::from_ptr(*argv.offset(index)) }.to_bytes_with_nul().to_vec();
-        let mut text: Vec<_> = (0..argc as isize).map(copy).collect();
-        let pointers = text.iter_mut().map(|arg| arg.as_mut_ptr().cast());
-        Self { pointers: pointers.chain([ptr::null_mut()]).collect(), _text: text }
-    }
+/// Copies `argv`, for threads that outlive `main`. Returns the pointers and the text that they lead
+/// to. An `AtomicPtr` is a pointer that may be sent to another thread.
+///
+/// # Safety
+///
+/// `argv` has `argc` strings.
+unsafe fn copy_args(argc: c_int, argv: *mut *mut c_char) -> (Vec<AtomicPtr<u8>>, Vec<Vec<u8>>) {
+    // SAFETY: the caller's promise.
+    let copy = |index| unsafe { CStr::from_ptr(*argv.offset(index)) }.to_bytes_with_nul().to_vec();
+    let mut text: Vec<_> = (0..argc as isize).map(copy).collect();
+    let pointers = text.iter_mut().map(|arg| arg.as_mut_ptr()).chain([ptr::null_mut()]);
+    (pointers.map(AtomicPtr::new).collect(), text)
 }

@@ -72,17 +72,13 @@ pub(super) fn started() -> u64 {
     STARTED.load(Ordering::Relaxed)
 }
 
-pub(super) fn were_started() -> bool {
-    started() > 0
-}
-
 /// The session whose program started this thread.
 pub(super) fn current_session() -> Option<SessionId> {
     CURRENT.get().map(|(session, _)| session)
 }
 
 pub(in crate::executor) fn has_threads(session: SessionId) -> bool {
-    were_started() && locked(&THREADS, |threads| threads.of(session).next().is_some())
+    started() > 0 && locked(&THREADS, |threads| threads.of(session).next().is_some())
 }
 
 /// The greatest need that any thread has of `segments`, which are all one session's.

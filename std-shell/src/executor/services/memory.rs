@@ -12,7 +12,7 @@ use jitport_core::connection::sps::{Encode, Status};
 use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Shutdown};
 use jitport_core::internal::executor::names;
 use jitport_core::internal::executor::{LoadObserver, WrapperSlabs};
-use jitport_core::memory::slab::{DEFAULT_RANGE, Lifetime, Segment};
+use jitport_core::memory::slab::{Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};
 
 use super::code_pages::CodePages;
@@ -55,11 +55,7 @@ pub(super) struct Manager {
 }
 
 impl Manager {
-    pub(super) fn new(session: SessionId) -> Self {
-        Self::with_range(session, DEFAULT_RANGE)
-    }
-
-    pub(super) fn with_range(session: SessionId, range_len: usize) -> Self {
+    pub(super) fn new(session: SessionId, range_len: usize) -> Self {
         let slabs = WrapperSlabs::new(&Os, CodePages(Os), range_len);
         Self { slabs, session, deferred: Mutex::default(), last_freed: Mutex::default() }
     }
@@ -130,7 +126,7 @@ impl Manager {
         .map_err(|errors| errors.to_string())
     }
 
-    /// Carries out the deferred frees, except those that a thread needs at least as surely as `enough`.
+    /// Carries out each deferred free, unless a thread's need of that memory reaches `enough`.
     fn free_deferred(&self, call: &Call<'_, Os>, enough: impl Fn(&DeferredFree) -> Need) {
         let is_free =
             |deferred: &mut DeferredFree| program::need_of(&deferred.segments) < enough(deferred);

@@ -17,6 +17,7 @@ use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
 use jitport_core::internal::executor::{DylibManager, FunctionRunner, MemoryAccess};
 use jitport_core::internal::executor::{Launch, names};
+use jitport_core::memory::slab::DEFAULT_RANGE;
 use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
 
 use super::program::{HostedMain, SessionId};
@@ -64,7 +65,7 @@ pub(super) fn llvm_services(
     services.add_service(DylibManager::new(dylib::Libraries::default()))?;
     services.add_service(MemoryAccess(launch))?;
     services.add_service(FunctionRunner::<HostedMain>::new(launch))?;
-    services.add_service(memory::Manager::new(session))?;
+    services.add_service(memory::Manager::new(session, DEFAULT_RANGE))?;
     services.add_service(shared_memory::Mapper::new(session))?;
     for (aliases, function) in PUBLISHED {
         aliases.iter().try_for_each(|name| services.add_symbol(name, address_of(function)))?;

@@ -42,7 +42,7 @@ pub(super) struct Mapper {
 
 impl Mapper {
     pub(super) fn new(session: SessionId) -> Self {
-        Self { memory: Manager::with_range(session, 0), objects: Mutex::default() }
+        Self { memory: Manager::new(session, 0), objects: Mutex::default() }
     }
 
     fn reserve(&self, call: Call<'_, Os>) -> Reply<Os> {

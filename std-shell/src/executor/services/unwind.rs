@@ -12,7 +12,7 @@ const WHAT: &str = "the unwind table";
 pub(super) fn register(args: &[u8]) -> Result<(), String> {
     match readable_range(args, WHAT)? {
         section if section.is_empty() => Ok(()),
-        // SAFETY: the controller is trusted with the contents, and `forget` runs before they are freed.
+        // SAFETY: the controller is trusted with the table, and `forget` runs before it is freed.
         section => unsafe { unwinder::add(section.start()) }
             .map_err(|error| format!("{WHAT} at {section}: {error}")),
     }

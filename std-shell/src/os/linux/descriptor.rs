@@ -42,7 +42,7 @@ impl Descriptor {
         Self::shared(file)
     }
 
-    /// Like [`new`](Self::new), for a file that other processes have open too and so cannot be marked.
+    /// Like [`new`](Self::new), for a file that cannot be marked since other processes share it.
     pub(crate) fn shared(file: OwnedFd) -> io::Result<Self> {
         let file = above_standard_streams(file)?;
         let identity = Identity::of(file.as_fd())?;

@@ -120,8 +120,8 @@ impl Unwinder {
         unsafe { self.call(self.exports.deregister, section) }
     }
 
-    /// At the next throw, libgcc 12 inserts all new tables into a sorted list, newest first. For rising
-    /// addresses that is quadratic. A look-up after each registration makes it one step each.
+    /// At the next throw, libgcc 12 inserts all new tables into a sorted list, newest first. That
+    /// is quadratic for rising addresses. A look-up after each registration makes it linear.
     pub(super) fn sort_new_tables(&self, pc: Addr) {
         if self.takes_sections {
             self.exports.knows(pc);

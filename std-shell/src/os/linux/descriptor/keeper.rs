@@ -11,7 +11,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
@@ -39,7 +39,7 @@ static KEEPING: OnceLock<(RawFd, Pid)> = OnceLock::new();
 static KEPT: [OnceLock<Kept>; MAX_KEPT] = [const { OnceLock::new() }; MAX_KEPT];
 static KEPT_COUNT: AtomicUsize = AtomicUsize::new(0);
 
-static KEEPER_RUNS: AtomicBool = AtomicBool::new(false);
+static KEEPER_RUNS: OnceLock<bool> = OnceLock::new();
 static JOBS: Mutex<VecDeque<Box<dyn FnOnce() + Send>>> = Mutex::new(VecDeque::new());
 static JOB_ADDED: Condvar = Condvar::new();
 
@@ -139,23 +139,19 @@ impl Descriptor {
     /// Has `spawn` start the keeper with the program's signals blocked, and waits until it has
     /// its copies. Before Linux 5.9 it cannot get a table of its own, and ends at once.
     pub(crate) fn start_keeper(spawn: impl FnOnce(fn()) -> io::Result<()>) -> io::Result<()> {
-        static STARTED: OnceLock<()> = OnceLock::new();
         spawn(|| {
-            let has_table = take_copies();
-            KEEPER_RUNS.store(has_table, Relaxed);
-            STARTED.get_or_init(|| ());
-            if has_table {
+            if *KEEPER_RUNS.get_or_init(take_copies) {
                 run_jobs();
             }
         })?;
-        STARTED.wait();
+        KEEPER_RUNS.wait();
         Ok(())
     }
 
     /// Runs `job` on the keeper, where the files that it opens take none of the program's numbers.
     /// Without a keeper it runs here.
     pub(crate) fn with_own_table<R: Send + 'static>(job: impl FnOnce() -> R + Send + 'static) -> R {
-        if !KEEPER_RUNS.load(Relaxed) || floor().is_none() {
+        if KEEPER_RUNS.get() != Some(&true) || floor().is_none() {
             return job();
         }
         // Unlike a channel, this registers no thread-local destructor, which takes the loader's lock.
