@@ -24,7 +24,7 @@ use jitport_tests::{
 use crate::{controller::option, endings::assert_native};
 
 pub(crate) fn tests() -> Vec<Trial> {
-    tests![for ["plain", "runtime"] => the_host_outlives_a_program, a_thread_outlives_the_executor]
+    tests![for ["plain", "runtime"] => the_host_outlives_a_program, a_thread_outlives_the_executor, no_cxx_handler_outlives_its_code]
 }
 
 /// If llvm-jitlink has started this process, serves it, goes on as a host would, and exits.
@@ -50,6 +50,13 @@ pub(crate) fn serve_if_asked() {
 
         libc::raise(libc::SIGUSR1);
         assert!(WAS_SIGNALLED.load(Ordering::Relaxed));
+        for getter in [c"_ZSt13get_terminatev", c"_ZSt15get_new_handlerv"] {
+            let getter = libc::dlsym(libc::RTLD_DEFAULT, getter.as_ptr());
+            let getter: Option<extern "C" fn() -> *mut libc::c_void> = std::mem::transmute(getter);
+            let handler = getter.map(|get| get()).filter(|handler| !handler.is_null());
+            let mut library = std::mem::zeroed();
+            assert!(handler.is_none_or(|handler| libc::dladdr(handler, &raw mut library) != 0));
+        }
         assert!(env::vars_os().count() > 0);
         let mut status = libc::fork();
         if status == 0 {
@@ -88,6 +95,14 @@ fn a_thread_outlives_the_executor(way: &str) -> Outcome {
     run(jitlink(way, &workshop)?.arg(object).args(["--args", "std"]))
         .assert_status(0)
         .assert_quiet();
+    assert!(workshop.path().join("survival").exists());
+    Ok(())
+}
+
+fn no_cxx_handler_outlives_its_code(way: &str) -> Outcome {
+    let workshop = Workshop::new();
+    let object = workshop.object("endings/global_handlers.cpp")?;
+    run(jitlink(way, &workshop)?.arg(object)).assert_status(0).assert_quiet();
     assert!(workshop.path().join("survival").exists());
     Ok(())
 }

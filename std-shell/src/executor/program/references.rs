@@ -1,10 +1,10 @@
-//! Signal handlers and environment variables that point into a program's memory.
+//! Signal handlers, C++'s global handlers and environment variables that point into a program.
 //!
-//! Both can be read back from the C library, so they need no interposers. They are searched when
+//! All can be read back from their library, so they need no interposers. They are searched when
 //! memory is freed, but only if some code has imported a function that sets them.
 
 use std::collections::BTreeMap;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
@@ -12,15 +12,39 @@ use std::{mem, ptr};
 use jitport_core::platform::{Addr, Span};
 
 use super::{environ, segment_at};
+use crate::executor::loader::library_symbol;
 use crate::fork_locks::locked;
 
 static MAY_SET_SIGNALS: AtomicBool = AtomicBool::new(false);
+static MAY_SET_CXX_HANDLERS: AtomicBool = AtomicBool::new(false);
 static MAY_SET_VARIABLES: AtomicBool = AtomicBool::new(false);
 
 /// What each signal did before a program could change it.
 static EARLIER: Mutex<BTreeMap<c_int, libc::sigaction>> = Mutex::new(BTreeMap::new());
 
+/// The getters and setters of C++'s terminate handler and new handler.
+const CXX_HANDLERS: [(&CStr, &CStr); 2] = [
+    (c"_ZSt13get_terminatev", c"_ZSt13set_terminatePFvvE"),
+    (c"_ZSt15get_new_handlerv", c"_ZSt15set_new_handlerPFvvE"),
+];
+
+/// By the getter of each, what it was before a program could change it. Null is the default.
+static EARLIER_CXX: Mutex<BTreeMap<&CStr, Addr>> = Mutex::new(BTreeMap::new());
+
+fn cxx_handler(getter: &CStr) -> Addr {
+    // SAFETY: it returns a pointer to a function.
+    let getter = unsafe { library_symbol::<extern "C" fn() -> *const u8>(getter) };
+    getter.map_or(Addr::NULL, |get| Addr::from_ptr(get()))
+}
+
 pub(super) fn note_look_up(name: &[u8]) {
+    if let Some(&(getter, _)) = CXX_HANDLERS.iter().find(|(_, setter)| setter.to_bytes() == name) {
+        let handler = cxx_handler(getter);
+        if segment_at(handler).is_none() {
+            locked(&EARLIER_CXX, |earlier| earlier.insert(getter, handler));
+        }
+        MAY_SET_CXX_HANDLERS.store(true, Ordering::Relaxed);
+    }
     match name {
         b"putenv" => MAY_SET_VARIABLES.store(true, Ordering::Relaxed),
         b"signal" | b"sigaction" | b"sigset" | b"bsd_signal" | b"sysv_signal"
@@ -34,10 +58,18 @@ pub(super) fn note_look_up(name: &[u8]) {
     }
 }
 
-/// Resets the signal handlers, and copies the variables, that lie in `span`.
+/// Resets the handlers, and copies the variables, that lie in `span`.
 pub(super) fn clear(span: Span) {
     if MAY_SET_SIGNALS.load(Ordering::Relaxed) {
         actions().filter(|(_, action)| span.contains(handler_of(action))).for_each(restore);
+    }
+    if MAY_SET_CXX_HANDLERS.load(Ordering::Relaxed) {
+        for (getter, setter) in CXX_HANDLERS.iter().filter(|it| span.contains(cxx_handler(it.0))) {
+            let earlier = locked(&EARLIER_CXX, |all| all.get(getter).copied()).unwrap_or_default();
+            // SAFETY: it takes and returns a pointer to a function.
+            let setter = unsafe { library_symbol::<extern "C" fn(*mut u8) -> *mut u8>(setter) };
+            setter.inspect(|set| _ = set(earlier.as_ptr()));
+        }
     }
     if MAY_SET_VARIABLES.load(Ordering::Relaxed) {
         // SAFETY: `environ` is null, or a list of strings that ends with null.
