@@ -2,22 +2,15 @@
 
 #![allow(unsafe_code, reason = "acts between fork and exec, and asks how `SIGCHLD` is handled")]
 
-use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::panic::{self, AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{env, io, mem, ptr, thread};
+use std::{env, io, mem, ptr};
 
 use rustix::fs::{Access, access};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-
-thread_local! {
-    static IS_SPAWNING: Cell<bool> = const { Cell::new(false) };
-}
 
 /// Only this child inherits `descriptors`, whatever other threads spawn meanwhile. They must stay
 /// open until this returns.
@@ -29,30 +22,13 @@ pub(super) fn spawn(mut command: Command, descriptors: Vec<RawFd>) -> io::Result
     };
     // SAFETY: the closure only makes system calls.
     unsafe { command.pre_exec(inherit) };
-    // If `exec` fails and the program reaps the child before `std` does, `std` panics. So the usual
-    // reasons are looked for beforehand. The others lose their error code.
+    // `std` panics if `exec` fails and the program then reaps the child. So the usual reasons are
+    // looked for beforehand, and the others lose their error code.
     if program_reaps_children() {
         check_program(&command)?;
-        hide_panics_while_spawning();
     }
-    IS_SPAWNING.set(true);
-    let outcome = catch_unwind(AssertUnwindSafe(|| command.spawn()));
-    IS_SPAWNING.set(false);
-    outcome.unwrap_or_else(|_| Err(io::Error::other("it could not be executed")))
-}
-
-/// Wraps the panic hook, so that a panic which [`spawn`] turns into an error prints nothing.
-fn hide_panics_while_spawning() {
-    static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
-    // A thread that is panicking may not change the hook.
-    if cfg!(panic = "unwind") && !thread::panicking() && !IS_WRAPPED.swap(true, Relaxed) {
-        let usual_hook = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_SPAWNING.get() {
-                usual_hook(info);
-            }
-        }));
-    }
+    catch_unwind(AssertUnwindSafe(|| command.spawn()))
+        .unwrap_or_else(|_| Err(io::Error::other("it could not be executed")))
 }
 
 fn program_reaps_children() -> bool {

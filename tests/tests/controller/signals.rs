@@ -6,10 +6,9 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
-use std::{fs, io, mem, panic, ptr, thread};
+use std::{fs, io, mem, ptr, thread};
 
 use jitport::controller::{Callback, Controller, ControllerError, Launcher, Options};
 use jitport::executor::Executor;
@@ -121,12 +120,6 @@ mod children {
     }
 
     fn a_host_that_takes_its_childrens_statuses_loses_nothing(how: &str) -> Outcome {
-        static PANICS_SHOWN: AtomicUsize = AtomicUsize::new(0);
-        let show = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            PANICS_SHOWN.fetch_add(1, Ordering::Relaxed);
-            show(info);
-        }));
         let action = if how == "ignored" { libc::SIG_IGN } else { reap_all as *const () as usize };
         // SAFETY: the handler is sound at any time.
         unsafe { libc::signal(libc::SIGCHLD, action) };
@@ -153,9 +146,6 @@ mod children {
         // SAFETY: the closure does nothing.
         let failing = Launcher::new("true").configure(move |it| _ = unsafe { it.pre_exec(refuse) });
         assert!(failing.spawn().unwrap_err().to_string().starts_with("cannot start true: "));
-        assert_eq!(PANICS_SHOWN.load(Ordering::Relaxed), 0);
-        panic::catch_unwind(|| panic!("the program's own")).unwrap_err();
-        assert_eq!(PANICS_SHOWN.load(Ordering::Relaxed), 1);
         Ok(())
     }
 }
