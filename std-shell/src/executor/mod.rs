@@ -17,6 +17,7 @@ mod services;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jitport_core::Text;
@@ -35,6 +36,7 @@ use crate::dispatch::{Endpoint, Handler, Transport};
 use barrier::stop_cpp_exceptions;
 use process::Monitor;
 use program::Session;
+use services::postponed::IS_EXITING;
 
 /// An executor with every service that LLVM's controllers expect.
 ///
@@ -148,6 +150,7 @@ impl Executor {
         let ending = endpoint.supervise();
         monitor.iter().for_each(|monitor| monitor.disconnected());
         let still_running = endpoint.drain(self.grace);
+        IS_EXITING.fetch_or(monitor.is_some(), Ordering::Relaxed);
         let outcome = stop_cpp_exceptions(|| {
             if still_running == 0 {
                 session.end();

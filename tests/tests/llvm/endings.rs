@@ -19,6 +19,7 @@ use crate::{
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         lli_runs_exit_handlers,
+        cout_works_without_the_runtime,
         a_crash_in_an_exit_handler_is_no_success,
         unsynchronized_streams_are_flushed,
         clang_repl_ends_its_cells_in_order,
@@ -28,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         c_handlers_run_and_files_are_flushed,
         objects_end_in_order,
         threads_keep_their_code,
+        a_library_may_call_the_program_until_the_process_exits,
     ]);
     tests
 }
@@ -148,4 +150,23 @@ fn a_std_thread_that_exits_destroys_its_captures() -> Outcome {
     let workshop = Workshop::new();
     let mut jitlink = MemoryManager::DEFAULT.jitlink()?;
     assert_native(PROGRAM, "return", jitlink.arg(workshop.object(PROGRAM)?))
+}
+
+fn cout_works_without_the_runtime() -> Outcome {
+    const PROGRAM: &str = "endings/hello.cpp";
+    let workshop = Workshop::new();
+    let mut jitlink = MemoryManager::DEFAULT.jitlink()?;
+    assert_native(PROGRAM, "return", jitlink.arg(workshop.object(PROGRAM)?))
+}
+
+fn a_library_may_call_the_program_until_the_process_exits(manager: MemoryManager) -> Outcome {
+    const PROGRAM: &str = "endings/is_called_back.c";
+    let workshop = Workshop::new();
+    let object = workshop.object(PROGRAM)?;
+    let library = workshop.shared_library("endings/calls_back.c")?;
+    let library = library.to_str().unwrap();
+    for mut jitlink in [manager.jitlink()?, manager.jitlink_with_runtime()?] {
+        assert_native(PROGRAM, library, jitlink.arg(&object).args(["--args", library]))?;
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use super::{
     CurrentCall, environ, segment_at, segments_of_region, streams, threads, with_current_call,
 };
 use crate::executor::barrier::stop_cpp_exceptions;
+use crate::executor::services::postponed::MAIN_HAS_RETURNED;
 
 /// Gives `main` the process's environment, and ends its program when it returns.
 pub(in crate::executor) struct HostedMain;
@@ -75,6 +76,7 @@ unsafe fn run_program(
             && is_this_programs(handler)
     });
     STATUS.set(0);
+    MAIN_HAS_RETURNED.store(true, Ordering::Relaxed);
     streams::flush();
 
     session.running_mains.fetch_sub(1, Ordering::Relaxed);

@@ -8,7 +8,8 @@ use std::sync::Mutex;
 
 use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
-use super::{debugger, unwind};
+use super::{debugger, postponed, unwind};
+use crate::Os;
 use crate::executor::program;
 use crate::fork_locks::locked;
 use crate::os::lock;
@@ -37,75 +38,76 @@ fn forget(span: Span) {
     locked(&CODE, |code| code.extract_if(span.start()..span.end(), |_, _| true).for_each(drop));
 }
 
-pub(super) struct CodePages<M>(pub(super) M);
+pub(super) struct CodePages;
 
 // It does not pass `hold_off_forks` on: `forget` holds forks off itself, and a forked child never
 // uses the slabs of an executor that was serving.
-// SAFETY: every method passes its call, and its caller's promise, on to `M`.
-unsafe impl<M: Pages> Pages for CodePages<M> {
+// SAFETY: every method passes its call, and its caller's promise, on to `Os`. A change that
+// is postponed is made before any later one, and before the pages are filled.
+unsafe impl Pages for CodePages {
     fn page_size(&self) -> usize {
-        self.0.page_size()
+        Os.page_size()
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        self.0.reserve(len)
+        Os.reserve(len)
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
         forget(span);
         // SAFETY: the caller's promise.
-        unsafe { self.0.commit(span) }
+        postponed::apply(move || unsafe { Os.commit(span) })
     }
 
     unsafe fn protect(&self, span: Span, access: Access) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.protect(span, access) }
+        postponed::apply(move || unsafe { Os.protect(span, access) })
     }
 
     unsafe fn discard(&self, span: Span) -> Result<(), PlatformError> {
         forget(span);
         // SAFETY: the caller's promise.
-        unsafe { self.0.discard(span) }
+        postponed::apply(move || unsafe { Os.discard(span) })
     }
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
         forget(span);
         // SAFETY: the caller's promise.
-        unsafe { self.0.release(span) }
+        postponed::apply(move || unsafe { Os.release(span) })
     }
 
     fn code_needs_readable_prefix(&self) -> bool {
-        self.0.code_needs_readable_prefix()
+        Os.code_needs_readable_prefix()
     }
 
     unsafe fn discard_to_zeros(&self, span: Span) -> Result<(), PlatformError> {
         forget(span);
         // SAFETY: the caller's promise.
-        unsafe { self.0.discard_to_zeros(span) }
+        unsafe { Os.discard_to_zeros(span) }
     }
 
     fn fetch_is_coherent(&self) -> bool {
-        self.0.fetch_is_coherent()
+        Os.fetch_is_coherent()
     }
 
     unsafe fn sync_instruction_cache(&self, span: Span) {
         // This is called for each executable segment, before any of its code can run.
         locked(&CODE, |code| code.insert(span.start(), span));
         // SAFETY: the caller's promise.
-        unsafe { self.0.sync_instruction_cache(span) }
+        unsafe { Os.sync_instruction_cache(span) }
     }
 
     fn sync_cores(&self) -> Result<(), PlatformError> {
-        self.0.sync_cores()
+        Os.sync_cores()
     }
 
     unsafe fn set_dumped(&self, span: Span, is_dumped: bool) {
         // SAFETY: the caller's promise.
-        unsafe { self.0.set_dumped(span, is_dumped) }
+        unsafe { Os.set_dumped(span, is_dumped) }
     }
 
     unsafe fn will_fill(&self, span: Span) {
         // SAFETY: the caller's promise.
-        unsafe { self.0.will_fill(span) }
+        unsafe { Os.will_fill(span) }
     }
 }

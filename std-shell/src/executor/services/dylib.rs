@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::fmt::Display;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
 
 use jitport_core::Escaped;
 use jitport_core::internal::executor::Loader;
 use jitport_core::platform::Addr;
 
-use super::{EXPORTED, address_of, libraries, memory, unwind};
+use super::{EXPORTED, address_of, libraries, memory, postponed, unwind};
 use crate::executor::loader::{RTLD_DEFAULT, dlopen, dlsym};
 use crate::executor::{process, program};
 use crate::os::lock;
@@ -57,6 +58,7 @@ impl Loader for Libraries {
             Ok(path) if path.is_empty() => dlopen(None),
             Ok(path) => libraries::open(&path),
         };
+        postponed::MAY_USE_LIBRARIES.fetch_or(!path.is_empty(), Relaxed);
         lock(&self.handles).extend(handle.iter().map(|&handle| (handle, path.is_empty())));
         handle
     }
@@ -65,10 +67,14 @@ impl Loader for Libraries {
         let is_process = *lock(&self.handles).get(&handle)?;
         Some(move |name: &[u8]| {
             let symbol = CString::new(name).ok()?;
-            unwind::interposer(name).or_else(|| match is_process {
+            if matches!(name, b"dlopen" | b"dlmopen") {
+                postponed::MAY_USE_LIBRARIES.store(true, Relaxed);
+            }
+            let found = unwind::interposer(name).or_else(|| match is_process {
                 true => find_in_process(handle, &symbol),
                 false => find_in_library(handle, &symbol),
-            })
+            });
+            found.inspect(|_| libraries::construct_streams_for(name))
         })
     }
 

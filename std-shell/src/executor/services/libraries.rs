@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use jitport_core::platform::Addr;
 
 use crate::diagnostics::log_error;
-use crate::executor::loader::{self, RTLD_DEFAULT, dladdr, dlsym};
+use crate::executor::loader::{self, RTLD_DEFAULT, dladdr, dlsym, library_symbol};
 use crate::os::memory_limit;
 
 struct Library {
@@ -88,6 +88,22 @@ pub(super) fn choose_cxx_library<'a>(
         "libstdc++'s std::exception_ptr cannot work, since libc++ was loaded first; \
          load libstdc++.so.6 before anything else, as llvm-jitlink's --preload does",
     )
+}
+
+/// Constructs C++'s standard streams if `name` is one. Before GCC 13, libstdc++ leaves that to a
+/// static `ios_base::Init` in the program, which is never constructed without the ORC runtime.
+pub(super) fn construct_streams_for(name: &[u8]) {
+    static ARE_CONSTRUCTED: AtomicBool = AtomicBool::new(false);
+    let streams = ["3cin", "4cout", "4cerr", "4clog", "4wcin", "5wcout", "5wcerr", "5wclog"];
+    let Some(name) = name.strip_prefix(b"_ZSt") else { return };
+    if streams.iter().any(|it| it.as_bytes() == name) && !ARE_CONSTRUCTED.load(Ordering::Acquire) {
+        // The streams outlive the object. It is destroyed, so that the program's last one flushes.
+        for method in [c"_ZNSt8ios_base4InitC1Ev", c"_ZNSt8ios_base4InitD1Ev"] {
+            // SAFETY: they are the constructor and the destructor of an empty class.
+            unsafe { library_symbol::<extern "C" fn(&mut u8)>(method) }.inspect(|it| it(&mut 0));
+        }
+        ARE_CONSTRUCTED.store(true, Ordering::Release);
+    }
 }
 
 fn contains(name: &[u8], part: &str) -> bool {

@@ -16,6 +16,7 @@ use jitport_core::memory::slab::{Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};
 
 use super::code_pages::CodePages;
+use super::postponed;
 use crate::Os;
 use crate::diagnostics::log_error;
 use crate::executor::program::{self, LoadedSegment, Need, SessionId};
@@ -45,7 +46,7 @@ struct DeferredFree {
 
 /// LLVM's `SimpleExecutorMemoryManager`.
 pub(super) struct Manager {
-    pub(super) slabs: WrapperSlabs<Os, CodePages<Os>>,
+    pub(super) slabs: WrapperSlabs<Os, CodePages>,
     session: SessionId,
     /// In the order in which they are to be freed.
     deferred: Mutex<Vec<DeferredFree>>,
@@ -56,7 +57,7 @@ pub(super) struct Manager {
 
 impl Manager {
     pub(super) fn new(session: SessionId, range_len: usize) -> Self {
-        let slabs = WrapperSlabs::new(&Os, CodePages(Os), range_len);
+        let slabs = WrapperSlabs::new(&Os, CodePages, range_len);
         Self { slabs, session, deferred: Mutex::default(), last_freed: Mutex::default() }
     }
 
@@ -66,6 +67,7 @@ impl Manager {
         describe: impl FnOnce(Span) -> T,
     ) -> Reply<Os> {
         self.free_deferred(&call, |_| Need::Likely);
+        postponed::catch_up();
         self.slabs.reserve(call, describe)
     }
 
@@ -119,10 +121,10 @@ impl Manager {
     }
 
     fn free_now(&self, call: &Call<'_, Os>, unit: Unit, addrs: &[Addr]) -> Result<(), String> {
-        match unit {
+        postponed::during_free(|| match unit {
             Unit::Region => self.slabs.end_regions(call, addrs),
             Unit::Slab => self.slabs.end_slabs(call, addrs),
-        }
+        })
         .map_err(|errors| errors.to_string())
     }
 
@@ -149,6 +151,7 @@ impl LoadObserver<Os> for Manager {
                 deferred.unit == Unit::Region && deferred.segments.iter().any(is_wanted);
             if is_reused { Need::Sure } else { Need::Likely }
         });
+        postponed::catch_up();
     }
 
     fn loaded(&self, key: Addr, segments: &[Segment<'_>]) {

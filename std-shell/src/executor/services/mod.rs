@@ -8,6 +8,7 @@ mod dylib;
 mod libraries;
 mod memory;
 mod perf;
+pub(super) mod postponed;
 pub(super) mod shared_memory;
 mod unwind;
 
