@@ -81,7 +81,7 @@ impl<P: RuntimePlatform> Runtime<P> {
         publish_group(&self.inner, functions, published)
     }
 
-    /// Lets the calling thread enter.
+    /// Registers the calling thread, so that it can [enter](Self::enter_as) the runtime's code.
     pub fn register_thread(&self) -> Result<Thread<P>, RuntimeError> {
         Thread::register(&self.inner)
     }
@@ -124,8 +124,8 @@ impl<P: RuntimePlatform> Runtime<P> {
     /// Frees all that is retired and that no thread can reach, and reports the rest. It does not
     /// wait.
     ///
-    /// Starting a [`builder`](Self::builder) reclaims too, and nothing else does. So a language
-    /// knows where a function's references can be released.
+    /// Starting a [`builder`](Self::builder) reclaims too, and nothing else does until the runtime
+    /// is dropped. So a language knows where a function's references can be released.
     pub fn reclaim(&self) -> Backlog<P::ThreadId> {
         reclaim::collect(&self.inner);
         self.backlog()

@@ -19,14 +19,14 @@ use crate::memory::heap::Heap;
 use crate::platform::{Addr, Lock, PlatformError, RuntimePlatform};
 use crate::sync::AtomicUsize;
 
-/// It lives until the last function or handle of its runtime is dropped.
+/// The state of one runtime. It lives until the runtime's last function or handle is dropped.
 pub(crate) struct RuntimeInner<P: RuntimePlatform> {
     pub(super) epoch: GlobalEpoch,
     pub(super) readers: Readers,
     pub(super) index: Index<P>,
     pub(super) key_versions: KeyVersions,
     pub(super) globals: Globals<P>,
-    /// The last [`RuntimeRef`] takes it.
+    /// It is dropped with the last [`RuntimeRef`].
     language: UnsafeCell<Option<Boxed<dyn Language<P>, P>>>,
     /// How many [`RuntimeRef`]s there are.
     language_users: AtomicUsize,
@@ -147,7 +147,7 @@ impl<P: RuntimePlatform> Deref for RuntimeRef<P> {
 
 impl<P: RuntimePlatform> Clone for RuntimeRef<P> {
     fn clone(&self) -> Self {
-        // This checks its own count for overflow, and that count is the larger.
+        // `Shared` checks its count for overflow, and `language_users` is never above that count.
         let inner = self.0.clone();
         self.language_users.fetch_add(1, Relaxed);
         Self(inner)

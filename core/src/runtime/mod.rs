@@ -1,13 +1,17 @@
-//! One lifetime for a compiled function's code, caches and deoptimization data.
+//! Keeps a compiled function's code, caches and deoptimization data, and frees them together.
 //!
 //! ```text
 //!  Builder --publish--> published --retire--> retired --reclaim--> gone
 //!                           '-----invalidate-----^
 //! ```
 //!
-//! A thread runs a [`Runtime`]'s code under a [`Guard`]. A retired [`Function`] is reclaimed once
-//! it has no [`Hold`] and every guard from before then has been dropped. Suspended frames and
-//! direct callers have holds.
+//! A thread runs a [`Runtime`]'s code under a [`Guard`]. A suspended frame or a direct caller keeps
+//! a [`Function`] with a [`Hold`], which is a counted reference. [`Runtime::reclaim`] frees a
+//! retired function when it has no hold left, and the guards that existed when it lost the last one
+//! have all been dropped.
+//!
+//! Compilers also call a check in compiled code a *guard*. The *guard word* and
+//! [`Function::guard_failed`] use that sense, and have nothing to do with a [`Guard`].
 //!
 //! Whatever machine code points at never moves, and exports its offsets.
 

@@ -30,7 +30,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// leaves the parent's port alone.
 #[derive(Debug)]
 pub struct Client {
-    port: ring::Client<Os, Memory, FutexDoorbell>,
+    inner: ring::Client<Os, Memory, FutexDoorbell>,
     origin: Origin,
     peer: Peer,
 }
@@ -83,7 +83,7 @@ impl Client {
 
     fn new(Endpoint { port, peer, own_futex, .. }: Endpoint, server: Option<Arc<Status>>) -> Self {
         let doorbell = FutexDoorbell::new(own_futex, peer.clone(), server);
-        Self { port: ring::Client::new(&Os, port, doorbell), origin: Origin::here(), peer }
+        Self { inner: ring::Client::new(&Os, port, doorbell), origin: Origin::here(), peer }
     }
 
     /// Sends a request and waits for its reply. Other replies are kept for
@@ -99,7 +99,7 @@ impl Client {
     #[inline]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         self.origin.check()?;
-        self.port.call(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
+        self.inner.call(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// Sends a message that gets no reply.
@@ -111,7 +111,7 @@ impl Client {
     #[inline]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.origin.check()?;
-        self.port.post(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
+        self.inner.post(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
@@ -123,7 +123,7 @@ impl Client {
     #[inline]
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.origin.check()?;
-        self.port.request(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
+        self.inner.request(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// The next reply, in the order in which the server answered.
@@ -134,19 +134,21 @@ impl Client {
     #[inline]
     pub fn receive(&mut self, wait: Wait) -> Result<Reply<'_>, RingError> {
         self.origin.check()?;
-        self.port.receive(wait).map_err(|error| explain(error, &self.peer, wait))
+        self.inner.receive(wait).map_err(|error| explain(error, &self.peer, wait))
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // In a child, this keeps the closing that follows from reaching the parent's port.
+        // Dropping `inner` closes the port. In a forked child, this check first replaces the port's
+        // memory, so that the parent's port stays open.
         let _ = self.origin.check();
     }
 }
 
-/// Replaces the core's error by the cause that only the shell knows: a handler has waited for its
-/// own server, or a descriptor is lost.
+/// Replaces the core's error by a cause that only this crate knows. Either the program has closed
+/// the socket, or the wait was on the server's own thread, which is the only reason why a
+/// [`FutexDoorbell`] interrupts.
 #[cold]
 fn explain(error: RingError, peer: &Peer, wait: Wait) -> RingError {
     match error {

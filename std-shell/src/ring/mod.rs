@@ -1,5 +1,5 @@
-//! Calls between threads and processes over shared memory: as fast as a cache line can travel, and
-//! asleep when idle.
+//! Calls between threads and processes over shared memory. Each side spins briefly for the other,
+//! and then sleeps.
 //!
 //! ```
 //! use jitport::ring::{Handled, Options, Request, Server, Wait};
@@ -35,10 +35,12 @@
 // The protocol is in `jitport_core::ports::ring`, whose mod.rs follows a call from `Client::call` to
 // the handler and back. This module gives it memory and doorbells (wire/), and wraps its types:
 //
-// - `Client::call` (client.rs) checks for a fork, and calls the core's client. To wake a server
-//   that sleeps, it writes a byte to the port's socket.
-// - `Server::run` (server/mod.rs) calls the core's `Server::serve` in a loop. That sleeps in
-//   `epoll_wait` (server/poller.rs), and wakes a client that sleeps through a futex.
+// - `Client::call` (client.rs) checks for a fork, and calls the core's client.
+// - `Server::run` (server/mod.rs) calls the core's `Server::serve` in a loop.
+// - The server sleeps in `epoll_wait` (`Poller::wait`, server/poller.rs). A client wakes it by
+//   writing a byte to the port's socket (`FutexDoorbell::ring`, wire/doorbell.rs).
+// - A client sleeps on a futex in the port's memory (`FutexDoorbell::wait`). The server wakes it
+//   through that futex (`PortDoorbell::ring`, server/poller.rs).
 
 mod client;
 mod server;

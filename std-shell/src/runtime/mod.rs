@@ -1,4 +1,4 @@
-//! One lifetime for a compiled function's code, caches and deoptimization data.
+//! Keeps a compiled function's code, caches and deoptimization data, and frees them together.
 //!
 //! ```
 //! use jitport::Addr;

@@ -1,4 +1,7 @@
-//! Each thread's [`Thread`] handles, one for each runtime that it has entered.
+//! Finds the calling thread's [`Thread`] handle for `Runtime::enter`, and registers one if need be.
+//!
+//! A thread has one handle for each runtime that it has entered. The one that it used last is in
+//! `LATEST`, which is all that the fast path reads, and the rest are in `OTHERS`.
 
 #![allow(
     unsafe_code,
@@ -14,17 +17,16 @@ use super::{Guard, RuntimeError};
 use crate::Os;
 
 thread_local! {
-    /// The handle that was used last. It has no destructor, so reading it needs no check of its
-    /// state.
+    /// It has no destructor, so reading it needs no check of whether it has been destroyed.
     static LATEST: RefCell<ManuallyDrop<Option<Thread<Os>>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
-    static EARLIER: RefCell<Earlier> = const { RefCell::new(Earlier(Vec::new())) };
+    static OTHERS: RefCell<Others> = const { RefCell::new(Others(Vec::new())) };
 }
 
-/// The other handles. When the thread ends, this drops the latest too.
-struct Earlier(Vec<Thread<Os>>);
+/// Its destructor runs when the thread ends, and drops the handle in `LATEST` too.
+struct Others(Vec<Thread<Os>>);
 
-impl Drop for Earlier {
+impl Drop for Others {
     fn drop(&mut self) {
         replace_latest(None);
     }
@@ -41,8 +43,8 @@ pub(super) fn enter(runtime: &Runtime<Os>) -> Result<Guard<'_>, RuntimeError> {
 
 #[cold]
 fn enter_slow(runtime: &Runtime<Os>) -> Result<Guard<'_>, RuntimeError> {
-    let known = EARLIER.try_with(|earlier| {
-        let Earlier(handles) = &mut *earlier.borrow_mut();
+    let known = OTHERS.try_with(|others| {
+        let Others(handles) = &mut *others.borrow_mut();
         handles.retain(|handle| !handle.is_stale());
         let (at, guard) =
             handles.iter().enumerate().find_map(|(at, it)| Some((at, runtime.enter_as(it)?)))?;
@@ -56,8 +58,9 @@ fn enter_slow(runtime: &Runtime<Os>) -> Result<Guard<'_>, RuntimeError> {
             (handle, guard)
         }
     };
-    // If the thread is ending and its thread-locals are gone, the guard frees the registration.
-    let _ = EARLIER.try_with(|earlier| earlier.borrow_mut().0.extend(replace_latest(Some(handle))));
+    // If the thread is ending and `OTHERS` is gone, `handle` is dropped here. The guard stays
+    // valid, and frees the registration when it is dropped.
+    let _ = OTHERS.try_with(|others| others.borrow_mut().0.extend(replace_latest(Some(handle))));
     Ok(guard)
 }
 

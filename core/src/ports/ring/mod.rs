@@ -5,6 +5,9 @@
 //! number of them. A port can also be a plain byte stream in each direction, with a [`Sender`] and
 //! a [`Receiver`] at both ends.
 //!
+//! A side that has nothing to do sleeps on a [`Doorbell`](crate::platform::Doorbell). *A ring* is
+//! one of the buffers, and *to ring* a doorbell is to wake the side that sleeps on it.
+//!
 //! The peer is not trusted. Every byte is copied out of shared memory before it is checked, and a
 //! peer that breaks the protocol ends its own port and no other.
 
@@ -18,9 +21,10 @@
 // 3. `ServerPort::serve` (server/port.rs) takes the record from its `Reader` (wire/reader.rs),
 //    copies it to its `Inbox` (wire/message.rs), and offers a `Request` to each handler in turn.
 // 4. `Request::reply` (server/handler.rs) calls the port's `Outbox` (server/outbox.rs), which
-//    publishes the reply in the other ring, or queues it if that ring is full.
-// 5. The client, which has been waiting in `Client::wait_for_reply`, copies the reply to its own
-//    `Inbox`, recognizes the ticket, and lends the bytes to its caller.
+//    publishes the reply in the other ring, or queues it if that ring is full. Publishing wakes the
+//    client in the same way as in step 1.
+// 5. `Client::wait_for_reply` has been in `Deadline::wait_for` too. It copies the reply to the
+//    client's `Inbox` and recognizes the ticket, and `call` returns a reference to that copy.
 //
 // wire/mod.rs describes the ring buffer itself.
 

@@ -21,7 +21,7 @@ use super::error::WaitError;
 use crate::platform::Doorbell;
 use crate::sync::{AtomicU32, fence};
 
-/// The longest sleep, and so the longest delay that a peer can cause by failing to ring.
+/// The longest sleep. It bounds the delay if the peer dies, or fails to ring the doorbell.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 /// How long an operation may wait for the other side.
@@ -80,18 +80,19 @@ impl<A: Waitable, B: Waitable> Waitable for (&mut A, &mut B) {
 pub(super) fn wake_sleeper(asleep: &AtomicU32, doorbell: &impl Doorbell) {
     fence(SeqCst);
     if asleep.load(Relaxed) != 0 {
-        ring_once(asleep, doorbell);
+        wake_once(asleep, doorbell);
     }
 }
 
 #[cold]
-fn ring_once(asleep: &AtomicU32, doorbell: &impl Doorbell) {
+fn wake_once(asleep: &AtomicU32, doorbell: &impl Doorbell) {
     if asleep.swap(0, Relaxed) != 0 {
         doorbell.ring();
     }
 }
 
-/// When an operation gives up. One that has to wait several times has one deadline for them all.
+/// The time limit of one operation, and the loop that waits until then. An operation that has to
+/// wait several times has one deadline for them all.
 pub(super) struct Deadline {
     wait: Wait,
     /// Set by the first wait, so that an operation which never waits never reads the clock.
@@ -130,6 +131,7 @@ impl Deadline {
         self.sleep(target, doorbell)
     }
 
+    /// Sleeps until `target` is ready, the peer dies, the doorbell interrupts or time runs out.
     #[cold]
     fn sleep(
         &mut self,

@@ -31,7 +31,8 @@ struct EntryCellInner<P: RuntimePlatform> {
     /// A block of the heap, which this owns.
     word: NonNull<AtomicUsize>,
     fallback: Cell<Addr>,
-    /// Retiring a function uninstalls it, so this one is not freed while the lock is held.
+    /// A function is uninstalled, under the lock, before it can be freed. So the lock keeps this
+    /// valid.
     installed: Cell<Option<NonNull<Function<P>>>>,
     runtime: Shared<RuntimeInner<P>, P>,
 }

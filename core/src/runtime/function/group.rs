@@ -20,18 +20,19 @@ use crate::sync::{AtomicBool, AtomicUsize};
 pub(crate) struct Lifecycle<P: RuntimePlatform> {
     leader: NonNull<Function<P>>,
     next_member: Option<NonNull<Function<P>>>,
-    /// The next function that the same invalidation has to tell the language of.
+    /// The link of an `Invalidated` list. The thread that owns the list reads it without the lock.
     pub(super) next_invalidated: Cell<Option<NonNull<Function<P>>>>,
     pub(crate) is_retired: AtomicBool,
 
     // The rest is used only in a leader, and is for the whole group.
+    /// The count of holds, with one for each member that is not retired; or [`DEAD`](super::DEAD).
     pub(crate) holds: AtomicUsize,
     /// How many calls of `visit_functions` are at this group.
     pub(crate) visitors: Cell<u16>,
     pub(crate) stage: Cell<Stage>,
     /// The epoch in which it began to await guards.
     pub(crate) epoch: Cell<Epoch>,
-    /// The phase in which it began to await look-ups.
+    /// The phase of the runtime's `Readers` in which it began to await look-ups.
     pub(crate) phase: Cell<u32>,
     pub(crate) live_link: LinkedListLink,
     pub(crate) queue_link: LinkedListLink,
@@ -118,6 +119,7 @@ impl<P: RuntimePlatform> Drop for Group<P> {
             let member =
                 unsafe { Boxed::from_raw(member, member.as_ref().runtime.platform().clone()) };
             self.leader = member.lifecycle.next_member;
+            drop(member);
         }
     }
 }

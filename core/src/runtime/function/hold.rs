@@ -23,8 +23,8 @@ unsafe impl<P: RuntimePlatform> Send for Hold<P> {}
 unsafe impl<P: RuntimePlatform> Sync for Hold<P> {}
 
 impl<P: RuntimePlatform> Function<P> {
-    /// A hold on it. That fails only if a [`Lookup`](crate::runtime::Lookup) found it when it was
-    /// retired and no thread could be running it.
+    /// A new hold on it, or `None` if it is about to be freed. Only a
+    /// [`Lookup`](crate::runtime::Lookup) can still find such a function.
     pub fn hold(&self) -> Option<Hold<P>> {
         self.add_holds(1).then(|| Hold(self.into()))
     }
@@ -33,6 +33,7 @@ impl<P: RuntimePlatform> Function<P> {
     pub(crate) fn add_holds(&self, count: usize) -> bool {
         let more = |holds: usize| {
             assert!(holds == DEAD || holds < usize::MAX / 2, "too many holds were leaked");
+            // This overflows for `DEAD`, which refuses the holds.
             holds.checked_add(count)
         };
         self.leader().lifecycle.holds.fetch_update(Acquire, Relaxed, more).is_ok()
@@ -44,9 +45,9 @@ impl<P: RuntimePlatform> Hold<P> {
     ///
     /// # Safety
     ///
-    /// The code starts with a function of type `F`. That is only called while the function has a
-    /// hold, or under a [`Guard`](crate::runtime::Guard) from when it had one. Code that calls
-    /// through an entry cell or reads an inline cache runs under a guard in any case.
+    /// The code starts with a function of type `F`. The pointer is called only while the function
+    /// has a hold, or under a [`Guard`](crate::runtime::Guard) that existed while it had one. Code
+    /// that calls through an entry cell or reads an inline cache always needs a guard.
     pub unsafe fn entry<F: Copy>(&self) -> F {
         // SAFETY: the caller's promise.
         unsafe { self.code.start().as_entry() }

@@ -76,7 +76,8 @@ unsafe impl<P: RuntimePlatform> Sync for Function<P> {}
 pub(crate) struct Extras<P: RuntimePlatform> {
     arguments: List<Key, P>,
     pub(super) inlined: List<InlinedCall, P>,
-    /// Each value is an index in `slots`, which has the safepoint's count there and then its slots.
+    /// Each value is an index in `slots`. There the safepoint has a count, and then that many
+    /// slots.
     pub(super) safepoints: OffsetTable<P>,
     pub(super) slots: List<u32, P>,
     references: List<Key, P>,
@@ -199,8 +200,8 @@ impl<P: RuntimePlatform> Function<P> {
         self.lifecycle.is_retired.load(Relaxed)
     }
 
-    /// Takes it out of its entry cell, and lets it be reclaimed. Its own code may call this, and
-    /// calling it again does nothing.
+    /// Takes it out of its entry cell, and lets a later [`reclaim`](super::Runtime::reclaim) free
+    /// it. Its own code may call this, and calling it again does nothing.
     pub fn retire(&self) {
         self.runtime.locked(|state| state.queues.retire(self));
     }

@@ -1,10 +1,11 @@
 //! Knowing when the look-ups that may have found a function have ended.
 //!
-//! This is the grace period of sleepable RCU. There is a *phase*, and each look-up registers under
-//! the phase's parity. The phase advances only when no look-up is registered under the parity that
-//! it is about to take. Two advances therefore outlast every look-up from before them, while new
-//! look-ups never hold up the old parity. Guards and epochs cannot serve instead, because a look-up
-//! may run in a signal handler, on a thread that has no record and cannot make one.
+//! This is the grace period of sleepable RCU (SRCU). There is a counter, the *phase*, and each
+//! look-up registers under the phase's parity. The phase advances only when no look-up is
+//! registered under the parity that it is about to take. So after two advances every earlier
+//! look-up has ended, and new look-ups never delay the old parity. Guards and epochs cannot serve
+//! instead, because a look-up may run in a signal handler, on a thread that has not registered with
+//! the runtime and cannot do so there.
 //!
 //! A look-up registers, fences, and then reads the index. The writer removes from the index,
 //! fences, and then reads the registrations. So either the look-up is seen, or it cannot find the

@@ -50,7 +50,8 @@ struct Collection<'runtime, P: RuntimePlatform> {
 
 impl<P: RuntimePlatform> Collection<'_, P> {
     fn free(mut self) {
-        let (runtime, Garbage { groups, blocks, entries }) = (self.runtime, &mut self.garbage);
+        let (runtime, Garbage { groups, blocks, cache_entries }) =
+            (self.runtime, &mut self.garbage);
         // SAFETY: the garbage owns its items, which were boxed on this platform, and nothing else
         // can reach them.
         unsafe {
@@ -61,7 +62,7 @@ impl<P: RuntimePlatform> Collection<'_, P> {
             while let Some(leader) = groups.pop_front() {
                 drop(Group::from_leader(leader.leader_ptr()));
             }
-            while let Some(entry) = entries.pop_front() {
+            while let Some(entry) = cache_entries.pop_front() {
                 if let Some(object) = Boxed::from_unsafe_ref(entry, runtime.platform()).object {
                     runtime.language().release(object);
                 }

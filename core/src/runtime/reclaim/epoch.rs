@@ -2,11 +2,11 @@
 //! it.
 //!
 //! A thread *pins* itself by copying the global epoch into its [`Participant`] and fencing, and
-//! only then reads pointers to code. A writer unlinks something and notes the epoch; later it
-//! fences, and only then reads the participants. Because both sides fence, either the writer sees
-//! that the thread is pinned, or the thread cannot see what was unlinked. Epochs are used, rather
-//! than hazard pointers, because compiled code then does nothing at all when one function calls
-//! another.
+//! only then reads pointers to code. A writer *unlinks* something, so that no thread which enters
+//! later can reach it, and notes the epoch. Later the writer fences, and only then reads the
+//! participants. Because both sides fence, either the writer sees that the thread is pinned, or the
+//! thread cannot see what was unlinked. Epochs are used, rather than hazard pointers, because
+//! compiled code then does nothing at all when one function calls another.
 //!
 //! The textbook scheme has three epochs, advances when every pinned thread has caught up, and keeps
 //! garbage per thread. Here the epoch advances at every unlinking, under the runtime's lock, and
@@ -25,8 +25,8 @@ use crate::sync::{AtomicUsize, RMW_IS_A_FENCE, fence, fence_after_rmw};
 /// Epochs are odd, so that none is mistaken for this.
 const UNPINNED: usize = 0;
 const STEP: usize = 2;
-/// How far the epoch may get ahead of a pinned thread. Beyond that, wrapping could make it look
-/// new.
+/// How far the global epoch may get ahead of a pinned thread's. Any further, and it could wrap and
+/// make that thread look newly pinned.
 const MAX_LEAD: usize = usize::MAX / 2 + 1;
 
 /// The epoch in which something was unlinked. Epochs wrap, so they are compared by their age.
@@ -36,7 +36,7 @@ pub(crate) struct Epoch(usize);
 pub(crate) struct GlobalEpoch {
     /// Padded, since every thread reads it to pin itself.
     now: CachePadded<AtomicUsize>,
-    /// It advances no further than this, which each snapshot moves on. See [`MAX_LEAD`].
+    /// `now` stops here. Each snapshot sets this to [`MAX_LEAD`] past the oldest pinned epoch.
     limit: AtomicUsize,
 }
 
@@ -81,7 +81,8 @@ impl<P: RuntimePlatform> Participant<P> {
             // This takes half as long as a store and a fence.
             self.epoch.swap(now, SeqCst);
         } else {
-            // A snapshot may miss the last unpinning and see only this, so it too must release.
+            // A snapshot may read this store and not the unpinning before it. Release ordering
+            // makes what the thread did under its previous guard visible even then.
             self.epoch.store(now, Release);
         }
         fence_after_rmw();
@@ -132,7 +133,7 @@ impl<P: RuntimePlatform> Participants<P> {
         self.0.truncate(0);
     }
 
-    /// Finds the thread that has been pinned longest.
+    /// Finds the thread that has been pinned longest, and moves the global epoch's limit to match.
     pub(super) fn snapshot(&mut self, global: &GlobalEpoch) -> Snapshot<P> {
         self.prune();
         fence(SeqCst);
@@ -147,7 +148,8 @@ impl<P: RuntimePlatform> Participants<P> {
         Snapshot { now, oldest }
     }
 
-    /// Forgets the threads that have ended, and in the child of a fork those that it does not have.
+    /// Forgets the threads that have ended. In the child of a fork, that is all but the one that
+    /// forked.
     fn prune(&mut self) {
         let platform = self.0.platform().clone();
         self.0.retain(|one| !one.is_unregistered() && !platform.was_left_behind(one.thread));
@@ -163,14 +165,14 @@ pub(crate) struct Snapshot<P: RuntimePlatform> {
 
 impl<P: RuntimePlatform> Snapshot<P> {
     /// A thread that pinned itself in `epoch` or before, and so may reach what was unlinked in it.
-    pub(super) fn pinned_since(&self, epoch: Epoch) -> Option<P::ThreadId> {
+    pub(super) fn blocking_thread(&self, epoch: Epoch) -> Option<P::ThreadId> {
         let (age, thread) = self.oldest?;
         (age >= self.now.wrapping_sub(epoch.0)).then_some(thread)
     }
 
     /// Whether no thread can still reach what was unlinked in `epoch`.
     pub(crate) fn has_expired(&self, epoch: Epoch) -> bool {
-        self.pinned_since(epoch).is_none()
+        self.blocking_thread(epoch).is_none()
     }
 }
 

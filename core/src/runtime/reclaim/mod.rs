@@ -12,15 +12,17 @@
 //!    thread that enters from then on can reach the group. It is queued with the current epoch,
 //!    until every thread that was pinned then has unpinned ([`epoch`]). Look-ups still find it
 //!    meanwhile, since it may be running, and so it can gain a hold again.
-//! 3. **Awaiting look-ups.** If it has gained no hold and has no visitor, its count is set to
-//!    `DEAD`, which refuses new holds, and it is removed from the index and from its assumptions.
-//!    It then waits for the look-ups that may already have found it
+//! 3. **Awaiting look-ups.** If it has gained no hold and has no [visitor](visit), its count is set
+//!    to `DEAD`, which refuses new holds. It is removed from the index of addresses and from its
+//!    assumptions, and waits for the look-ups that may already have found it
 //!    ([`Readers`](super::lookup::Readers)).
-//! 4. **Garbage.** Nothing can reach it. It is dropped outside the lock, since that calls the
-//!    language's hooks and the heap.
+//! 4. **Garbage.** Nothing can reach it. Each member's `Function::drop` deregisters it from the
+//!    tools, frees its code and releases its references. That calls the language's hooks and the
+//!    heap, so it is done outside the lock.
 //!
-//! [`queues`] moves a group through these stages, and [`collect()`] drives it. Retired blocks and
-//! invalidated entries of inline caches go through stages 2 and 4 only.
+//! [`queues`] moves a group through these stages. It reaches stages 3 and 4 only in [`collect()`],
+//! which is what `Runtime::reclaim` calls. Retired blocks and invalidated entries of inline caches
+//! go through stages 2 and 4 only.
 
 mod collect;
 mod epoch;
@@ -49,8 +51,8 @@ pub struct Backlog<ThreadId> {
     pub functions: usize,
     /// How many bytes of the heap they and the retired blocks take.
     pub bytes: usize,
-    /// The thread with the oldest guard, if anything waits for that. Whatever waits for no thread
-    /// has a hold, waits for a look-up, or will be freed when the runtime next reclaims.
+    /// The thread with the oldest guard, if that guard keeps something from being freed. Anything
+    /// else in the backlog has a hold, waits for a look-up, or will be freed by the next reclaim.
     pub held_up_by: Option<ThreadId>,
 }
 
@@ -61,7 +63,7 @@ pub(super) fn backlog<P: RuntimePlatform>(runtime: &RuntimeInner<P>) -> Backlog<
         Backlog {
             functions: queues.retired_functions,
             bytes: queues.retired_bytes,
-            held_up_by: epochs.flatten().find_map(|epoch| snapshot.pinned_since(epoch)),
+            held_up_by: epochs.flatten().find_map(|epoch| snapshot.blocking_thread(epoch)),
         }
     })
 }

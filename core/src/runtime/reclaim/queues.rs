@@ -28,14 +28,15 @@ intrusive_adapter!(pub(super) BlockAdapter = UnsafeRef<RetiredBlock>:
 /// Which queue a group is in.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
-    /// None: it has a hold or a visitor.
+    /// In no queue, because it has a hold or a visitor.
     Held,
     AwaitingGuards,
     AwaitingLookups,
 }
 
 pub(crate) struct Queues<P: RuntimePlatform> {
-    /// Every group that is held or awaiting guards, in the order of publication.
+    /// The *live* groups, in the order of publication: those that a thread may be running, retired
+    /// or not. That is every group that is held or awaiting guards.
     pub(super) live: LinkedList<LiveAdapter<P>>,
     awaiting_guards: LinkedList<QueueAdapter<P>>,
     awaiting_lookups: LinkedList<QueueAdapter<P>>,
@@ -47,10 +48,12 @@ pub(crate) struct Queues<P: RuntimePlatform> {
     shutdown: Shutdown,
 }
 
-/// Once the `Runtime` is dropped no one can call `reclaim`, so whoever drops a last hold collects.
-/// Only one does at a time, or freeing a long chain of callers would recurse once for each.
+/// Who collects after the `Runtime` has been dropped. No one can call `reclaim` then, so whoever
+/// drops a group's last hold collects. Only one collection runs at a time, or freeing a long chain
+/// of callers would recurse once for each.
 #[derive(Clone, Copy, PartialEq)]
 enum Shutdown {
+    /// The `Runtime` still exists.
     NotStarted,
     Collecting,
     Idle,
@@ -72,17 +75,17 @@ impl RetiredBlock {
 pub(super) struct Garbage<P: RuntimePlatform> {
     pub(super) groups: LinkedList<QueueAdapter<P>>,
     pub(super) blocks: LinkedList<BlockAdapter>,
-    pub(super) entries: EntryList,
+    pub(super) cache_entries: EntryList,
 }
 
 impl<P: RuntimePlatform> Garbage<P> {
     fn new() -> Self {
-        let (groups, blocks, entries) = Default::default();
-        Self { groups, blocks, entries }
+        let (groups, blocks, cache_entries) = Default::default();
+        Self { groups, blocks, cache_entries }
     }
 
     fn is_empty(&self) -> bool {
-        self.groups.is_empty() && self.blocks.is_empty() && self.entries.is_empty()
+        self.groups.is_empty() && self.blocks.is_empty() && self.cache_entries.is_empty()
     }
 }
 
@@ -116,7 +119,7 @@ impl<P: RuntimePlatform> Queues<P> {
         function.entry_cell.iter().for_each(|cell| cell.uninstall(function));
         self.retired_functions += 1;
         self.retired_bytes += function.heap_bytes();
-        // SAFETY: the function had a hold for not being retired.
+        // SAFETY: publishing counted one hold for the function, which lasts until it is retired.
         unsafe { self.release_holds(function.leader(), 1) };
     }
 
@@ -156,8 +159,8 @@ impl<P: RuntimePlatform> Queues<P> {
     /// The group of `leader` is in `self.live`.
     unsafe fn await_guards(&mut self, leader: &Function<P>) {
         let (lifecycle, pointer) = (&leader.lifecycle, leader.leader_ptr().as_ptr());
-        // It may be queued already, if it has gained and lost a hold since. A thread may have
-        // reached it through that hold, which the old epoch does not cover.
+        // It is queued already if it gained a hold while it waited, and has now lost that. A thread
+        // may have reached it through that hold after the old epoch, so it must wait again.
         if lifecycle.stage.replace(Stage::AwaitingGuards) == Stage::AwaitingGuards {
             // SAFETY: its stage says that it is in this queue.
             unsafe { self.awaiting_guards.cursor_mut_from_ptr(pointer) }.remove();
@@ -180,28 +183,28 @@ impl<P: RuntimePlatform> Queues<P> {
             && self.leftovers.is_empty()
     }
 
-    /// Moves everything on as far as it can go, and takes out what nothing can reach.
+    /// Moves everything to the last stage that it can reach now, and returns the garbage, if any.
     pub(super) fn take_garbage(
         &mut self,
         runtime: &RuntimeInner<P>,
         snapshot: &Snapshot<P>,
         cache_entries: &mut CacheEntries<P>,
     ) -> Option<Garbage<P>> {
-        self.unlink_expired_groups(runtime, snapshot);
+        self.move_expired_groups(runtime, snapshot);
         if !self.awaiting_lookups.is_empty() {
             runtime.readers.try_advance(runtime.platform());
         }
 
         let mut garbage = mem::replace(&mut self.leftovers, Garbage::new());
-        cache_entries.take_expired(snapshot, &mut garbage.entries);
-        // A look-up borrows the `Runtime`, so any that is counted after that is dropped was leaked.
+        cache_entries.take_expired(snapshot, &mut garbage.cache_entries);
+        // A look-up borrows the `Runtime`. One that is still registered at shutdown was leaked.
         let ignores_lookups = self.shutdown != Shutdown::NotStarted;
         while let Some(leader) = self.awaiting_lookups.front().get()
             && (ignores_lookups || runtime.readers.have_ended(leader.lifecycle.phase.get()))
         {
             for member in leader.members() {
                 // SAFETY: nothing can reach the member, which is of this runtime.
-                unsafe { cache_entries.clear_ways(member.ways(), &mut garbage.entries) };
+                unsafe { cache_entries.clear_ways(member.ways(), &mut garbage.cache_entries) };
                 self.retired_functions -= 1;
                 self.retired_bytes -= member.heap_bytes();
             }
@@ -216,11 +219,10 @@ impl<P: RuntimePlatform> Queues<P> {
         (!garbage.is_empty()).then_some(garbage)
     }
 
-    /// Takes the groups that no thread can be running from the queue for guards to that for
-    /// look-ups.
-    fn unlink_expired_groups(&mut self, runtime: &RuntimeInner<P>, snapshot: &Snapshot<P>) {
-        while let [Some(epoch), _] = self.oldest_epochs()
-            && snapshot.has_expired(epoch)
+    /// Moves the groups whose epoch has expired from `awaiting_guards` to `awaiting_lookups`.
+    fn move_expired_groups(&mut self, runtime: &RuntimeInner<P>, snapshot: &Snapshot<P>) {
+        while let Some(oldest) = self.awaiting_guards.front().get()
+            && snapshot.has_expired(oldest.lifecycle.epoch.get())
             && let Some(leader) = self.awaiting_guards.pop_front()
         {
             let lifecycle = &leader.lifecycle;
@@ -243,11 +245,10 @@ impl<P: RuntimePlatform> Queues<P> {
         }
     }
 
-    /// Keeps the groups and entries of `garbage` for the next collection, after a hook has
-    /// panicked.
+    /// Keeps what is left of `garbage` for the next collection, after a hook has panicked.
     pub(super) fn put_back(&mut self, garbage: &mut Garbage<P>) {
         self.leftovers.groups.cursor_mut().splice_before(garbage.groups.take());
-        self.leftovers.entries.cursor_mut().splice_before(garbage.entries.take());
+        self.leftovers.cache_entries.cursor_mut().splice_before(garbage.cache_entries.take());
         self.end_collection();
     }
 

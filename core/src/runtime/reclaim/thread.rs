@@ -18,7 +18,7 @@ struct Local<P: RuntimePlatform> {
     participant: Shared<Participant<P>, P>,
     /// How many guards it has besides the first.
     nested: Cell<usize>,
-    /// Whether the last guard must [clean up](Guard::clean_up) as well as unpin.
+    /// Whether dropping the outermost guard must [clean up](Guard::clean_up) as well as unpin.
     needs_cleanup: Cell<bool>,
     /// Whether its [`Thread`] has been dropped, which leaves the last guard to free it.
     is_orphan: Cell<bool>,
@@ -139,6 +139,7 @@ impl<P: RuntimePlatform> Guard<'_, P> {
         unsafe { self.local.as_ref() }
     }
 
+    /// Releases the frame cache's holds, and frees the thread's state if its [`Thread`] is gone.
     #[cold]
     fn clean_up(&mut self) {
         let local = self.local();

@@ -1,4 +1,4 @@
-//! Going through a runtime's functions, as a garbage collector does.
+//! Visiting each of a runtime's functions, as the language's garbage collector does.
 //!
 //! The lock cannot be held while the language's code runs, so the group that is being visited is
 //! kept live by a count of visitors. A hold would not do: dropping it would make a retired group

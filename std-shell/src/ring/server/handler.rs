@@ -1,4 +1,4 @@
-//! A boxed handler, which also tells it when a port has ended because the server has failed.
+//! Boxes a handler. If a port ends because the server has failed, the handler is given that cause.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use crate::ring::{ClientId, Handled, Handler, Request, RingError};
 
 pub(super) struct AnyHandler<'h> {
     pub(super) handler: Box<dyn Handler + Send + 'h>,
-    pub(super) server: Arc<Status>,
+    pub(super) status: Arc<Status>,
 }
 
 impl Handler for AnyHandler<'_> {
@@ -21,7 +21,7 @@ impl Handler for AnyHandler<'_> {
     }
 
     fn detached(&mut self, client: ClientId, why: RingError) {
-        match (self.server.check(), why) {
+        match (self.status.check(), why) {
             // The client is still the parent's.
             (Err(RingError::Inherited), _) => {}
             (Err(cause), RingError::Closed | RingError::PeerGone) => {

@@ -1,8 +1,9 @@
 //! The server on Linux: the core's server, and an event loop around it.
 //!
-//! The core's server polls the rings, and sleeps on the [`Poller`], an epoll set. An event there ends
-//! its wait, and `handle_event` deals with it: a ring or a hang-up on a client's socket, a connection
-//! on a listener, or a command that another thread has queued through a [`Handle`].
+//! The core's server polls the rings, and sleeps on the [`Poller`], an epoll set. An event there
+//! ends the sleep. Once the core has returned, `handle_event` deals with the event: a wake-up or a
+//! hang-up on a client's socket, a connection on a listener, or a command that another thread has
+//! queued through a [`Handle`]. Requests are never events: the core finds those in the rings.
 
 mod handle;
 mod handler;
@@ -54,7 +55,7 @@ const LISTENER_PAUSE: Duration = Duration::from_millis(250);
 ///
 /// It serves only in the process that made it. See [`failure`](Self::failure).
 pub struct Server<'h> {
-    ports: ring::Server<Os, Memory, PortDoorbell, AnyHandler<'h>>,
+    inner: ring::Server<Os, Memory, PortDoorbell, AnyHandler<'h>>,
     poller: Poller,
     handle: Handle,
     status: Arc<Status>,
@@ -78,7 +79,7 @@ impl<'h> Server<'h> {
         let status = Status::new(options.max_clients);
         let poller = Poller::new(&status)?;
         Ok(Self {
-            ports: ring::Server::with_waker(&Os, Arc::clone(&poller.waker).into()),
+            inner: ring::Server::with_waker(&Os, Arc::clone(&poller.waker).into()),
             handle: Handle::new(&status, &poller.waker, options.limits),
             poller,
             status,
@@ -95,8 +96,8 @@ impl<'h> Server<'h> {
     ///
     /// If there are 32 handlers already.
     pub fn register(&mut self, handler: impl Handler + Send + 'h) -> Result<(), ChainFullError> {
-        let server = Arc::clone(&self.status);
-        self.ports.register(AnyHandler { handler: Box::new(handler), server })
+        let status = Arc::clone(&self.status);
+        self.inner.register(AnyHandler { handler: Box::new(handler), status })
     }
 
     /// A way to reach the server while it runs.
@@ -154,19 +155,19 @@ impl<'h> Server<'h> {
     /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
         if self.status.origin.check().is_ok() {
-            self.ports.answer(request, outcome);
+            self.inner.answer(request, outcome);
             self.ask_for_poll();
         }
     }
 
     /// How many clients are attached.
     pub fn clients(&self) -> usize {
-        self.ports.clients()
+        self.inner.clients()
     }
 
     /// How many messages no handler has known. For a one-way message there is no other sign.
     pub fn unhandled(&self) -> u64 {
-        self.ports.unhandled()
+        self.inner.unhandled()
     }
 
     /// Why the server has stopped by itself, or will as soon as it is run or polled.
@@ -188,8 +189,9 @@ impl<'h> Server<'h> {
         while !self.is_stopped {
             let wait =
                 if self.paused.is_empty() { Wait::Forever } else { Wait::For(LISTENER_PAUSE) };
-            // If the wait ends early, the poller holds the reason.
-            let _ = self.ports.serve(&self.poller, wait);
+            // An error only means that time ran out, or that the poller has events, which are
+            // handled below.
+            let _ = self.inner.serve(&self.poller, wait);
             // A busy server never reaches `epoll_wait`, so check the descriptors once per clock tick.
             if ticker.has_ticked() && !self.poller.is_interrupted() {
                 self.poll_descriptors();
@@ -207,12 +209,13 @@ impl<'h> Server<'h> {
         self.may_be_asleep = false;
         self.poll_descriptors();
         self.handle_events();
-        self.ports.poll();
+        self.inner.poll();
         self.may_be_asleep = true;
-        (!self.is_stopped).then(|| self.ports.announce_sleep())
+        (!self.is_stopped).then(|| self.inner.announce_sleep())
     }
 
-    /// Turns all clients away for good, and handles each message that was sent with success.
+    /// Refuses all further clients and messages, and handles each message that was sent with
+    /// success.
     ///
     /// It waits up to a second for clients to read long replies. Answers that a [`Handle`] was
     /// given by then are sent. Requests that are still deferred fail with [`RingError::Closed`].
@@ -223,17 +226,17 @@ impl<'h> Server<'h> {
         self.is_stopped = true;
         self.paused.clear();
         mem::take(&mut self.poller.listeners).iter().for_each(|it| self.poller.unwatch(it));
-        internal::ring::handle_remaining(&mut self.ports);
+        internal::ring::handle_remaining(&mut self.inner);
         self.run_commands();
         let deadline = now() + GRACE;
         // A client that has died need not be waited for, so events interrupt the wait.
         while self.failure().is_none()
             && let Some(left) = deadline.checked_sub(now())
-            && self.ports.wind_down(&self.poller, Wait::For(left)) == Err(RingError::Interrupted)
+            && self.inner.wind_down(&self.poller, Wait::For(left)) == Err(RingError::Interrupted)
         {
             self.handle_events();
         }
-        self.ports.stop();
+        self.inner.stop();
         self.handle.close();
     }
 
@@ -252,14 +255,14 @@ impl<'h> Server<'h> {
         permit: Permit,
     ) -> io::Result<ClientId> {
         let doorbell = self.poller.doorbell(peer.clone(), peer_futex, permit);
-        let client = self.ports.attach(port, doorbell).map_err(io::Error::other)?;
+        let client = self.inner.attach(port, doorbell).map_err(io::Error::other)?;
         self.ask_for_poll();
         let watched = self.poller.watch(peer.socket(), Source::Client(client));
-        watched.map(|()| client).inspect_err(|_| self.ports.hang_up(client))
+        watched.map(|()| client).inspect_err(|_| self.inner.hang_up(client))
     }
 
-    /// Wakes an event loop that `poll` has let sleep, because the set of ports or of queued replies
-    /// has changed, and a client may not know to ring.
+    /// Wakes an event loop that `poll` has let sleep. Call it after adding a port or queuing a
+    /// reply: the flag that asks that client for a wake-up is not set until the next `poll`.
     fn ask_for_poll(&mut self) {
         if mem::take(&mut self.may_be_asleep) {
             self.poller.waker.notify();
@@ -291,7 +294,7 @@ impl<'h> Server<'h> {
         match source {
             _ if self.status.check().is_err() && self.is_stopped => {}
             _ if self.status.check().is_err() => self.stop(),
-            Source::Handle => {
+            Source::Waker => {
                 self.run_commands();
                 if self.handle.is_stopping() && !self.is_stopped {
                     self.stop();
@@ -302,25 +305,27 @@ impl<'h> Server<'h> {
         }
     }
 
+    /// Discards a client's wake-ups, and detaches it if it has died. Its first byte also gives a
+    /// pidfd, which is then watched.
     fn handle_client_event(&mut self, client: ClientId) {
-        let Some(PortDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.ports, client)
+        let Some(PortDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.inner, client)
         else {
             return;
         };
-        let was_watched = peer.process().is_some();
+        let had_pidfd = peer.pidfd().is_some();
         let state = peer.drain();
         if state == SocketState::Empty
-            && let Some(process) = peer.process()
+            && let Some(pidfd) = peer.pidfd()
         {
             // If the program has closed the pidfd while a forked child holds a copy, it stays in the
             // epoll set and would be reported for ever.
-            self.status.require(process.get());
+            self.status.note_if_lost(pidfd.get());
         }
         if state == SocketState::Closed {
-            self.ports.hang_up(client);
-        } else if !was_watched && let Some(process) = peer.process() {
+            self.inner.hang_up(client);
+        } else if !had_pidfd && let Some(pidfd) = peer.pidfd() {
             // If this fails, the socket still tells of most deaths.
-            let _ = self.poller.watch(process, Source::Client(client));
+            let _ = self.poller.watch(pidfd, Source::Client(client));
         }
     }
 
@@ -346,7 +351,7 @@ impl<'h> Server<'h> {
     /// Takes one connection. A failure affects only that client.
     fn accept(&mut self, index: usize) {
         let Some(listener) = self.poller.listeners.get(index) else { return };
-        let Some(listening) = self.status.require(listener.get()) else { return };
+        let Some(listening) = self.status.note_if_lost(listener.get()) else { return };
         match accept_with(listening, SocketFlags::CLOEXEC).map(OwnDescriptor::new) {
             Ok(Ok(socket))
                 if socket.for_io().and_then(Credentials::of).is_ok_and(&self.options.admit) =>

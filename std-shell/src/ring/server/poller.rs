@@ -1,4 +1,8 @@
-//! The server's doorbell: an epoll set of every client's socket, every listener, and a waker.
+//! How the server sleeps, and how it wakes clients.
+//!
+//! It sleeps once for all its clients but wakes each separately, so two types each implement half
+//! of [`Doorbell`]. The [`Poller`] only waits, on an epoll set of every client's socket, every
+//! listener and a waker. A [`PortDoorbell`] only rings, on one client's futex.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -15,8 +19,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use super::status::{Permit, Status};
 use crate::clock::now;
 use crate::os::Waker;
-use crate::ring::wire::doorbell::Futex;
-use crate::ring::wire::doorbell::timespec;
+use crate::ring::wire::doorbell::{Futex, timespec};
 use crate::ring::wire::fork::OwnDescriptor;
 use crate::ring::wire::peer::Peer;
 use crate::spin::Spinner;
@@ -43,7 +46,7 @@ impl ServerWaker {
 
     pub(super) fn clear(&self) {
         if self.status.origin.check().is_ok() {
-            self.status.require(self.sockets.clear());
+            self.status.note_if_lost(self.sockets.clear());
         }
     }
 }
@@ -57,7 +60,8 @@ impl Wake for ServerWaker {
 /// What a descriptor of the set belongs to.
 #[derive(Clone, Copy)]
 pub(super) enum Source {
-    Handle,
+    /// The [`ServerWaker`]: a `Handle` was used, or a `Deferred` was dropped.
+    Waker,
     Listener(usize),
     Client(ClientId),
 }
@@ -65,7 +69,7 @@ pub(super) enum Source {
 impl Source {
     fn emit(self) -> EventData {
         EventData::new_u64(match self {
-            Self::Handle => 0,
+            Self::Waker => 0,
             Self::Listener(index) => 1 + index as u64,
             Self::Client(client) => client.to_bits(),
         })
@@ -73,7 +77,7 @@ impl Source {
 
     fn parse(data: EventData) -> Self {
         match data.u64() {
-            0 => Self::Handle,
+            0 => Self::Waker,
             bits @ 1..=0xffff_ffff => Self::Listener(bits as usize - 1),
             bits => Self::Client(ClientId::from_bits(bits)),
         }
@@ -83,7 +87,7 @@ impl Source {
 /// An epoll set, and the events that it has reported and that have not been dealt with.
 pub(super) struct Poller {
     set: Arc<Set>,
-    number: RawFd,
+    raw_fd: RawFd,
     pub(super) waker: Arc<ServerWaker>,
     pub(super) listeners: Vec<OwnDescriptor>,
     events: RefCell<Vec<Source>>,
@@ -98,8 +102,8 @@ struct Set {
 
 impl Set {
     fn unwatch(&self, descriptor: &OwnDescriptor) {
-        if let Some(epoll) = self.status.require(self.epoll.get())
-            && let Some(descriptor) = self.status.require(descriptor.get())
+        if let Some(epoll) = self.status.note_if_lost(self.epoll.get())
+            && let Some(descriptor) = self.status.note_if_lost(descriptor.get())
         {
             let _ = epoll::delete(epoll, descriptor);
         }
@@ -110,11 +114,11 @@ impl Poller {
     pub(super) fn new(status: &Arc<Status>) -> io::Result<Self> {
         let epoll = OwnDescriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
         let waker = Arc::new(ServerWaker { sockets: Waker::new()?, status: Arc::clone(status) });
-        let number = epoll.for_io()?.as_raw_fd();
+        let raw_fd = epoll.for_io()?.as_raw_fd();
         let set = Arc::new(Set { epoll, status: Arc::clone(status) });
         let (listeners, events, next_check, spinner) = Default::default();
-        let poller = Self { set, number, waker, listeners, events, next_check, spinner };
-        poller.add(poller.waker.sockets.receiver()?, Source::Handle)?;
+        let poller = Self { set, raw_fd, waker, listeners, events, next_check, spinner };
+        poller.add(poller.waker.sockets.receiver()?, Source::Waker)?;
         Ok(poller)
     }
 
@@ -131,20 +135,20 @@ impl Poller {
     }
 
     /// The doorbell with which the server wakes one client.
-    pub(super) fn doorbell(&self, peer: Peer, client: Futex, permit: Permit) -> PortDoorbell {
-        PortDoorbell { peer, client, set: Arc::clone(&self.set), _permit: permit }
+    pub(super) fn doorbell(&self, peer: Peer, client_futex: Futex, permit: Permit) -> PortDoorbell {
+        PortDoorbell { peer, client_futex, set: Arc::clone(&self.set), _permit: permit }
     }
 
     /// The epoll set, unless the server has failed.
-    fn checked(&self) -> Option<BorrowedFd<'_>> {
+    fn checked_epoll(&self) -> Option<BorrowedFd<'_>> {
         let (Set { epoll, status }, now) = (&*self.set, now());
         status.check().ok()?;
         if now >= self.next_check.get() {
             self.next_check.set(now + CHECK_EVERY);
-            status.require(self.waker.sockets.receiver())?;
-            status.require(self.listeners.iter().try_for_each(|it| it.get().map(drop)))?;
+            status.note_if_lost(self.waker.sockets.receiver())?;
+            status.note_if_lost(self.listeners.iter().try_for_each(|it| it.get().map(drop)))?;
         }
-        status.require(epoll.get())
+        status.note_if_lost(epoll.get())
     }
 
     #[inline]
@@ -158,9 +162,9 @@ impl Doorbell for Poller {
     fn ring(&self) {}
 
     fn wait(&self, timeout: Duration) {
-        let Some(epoll) = self.checked() else {
+        let Some(epoll) = self.checked_epoll() else {
             // Any event makes the server look at its status.
-            return self.events.borrow_mut().push(Source::Handle);
+            return self.events.borrow_mut().push(Source::Waker);
         };
         let mut buffer = [MaybeUninit::uninit(); BATCH];
         // Only a signal makes this fail, and that is an early return.
@@ -186,22 +190,22 @@ impl Doorbell for Poller {
 impl AsFd for Poller {
     #[allow(unsafe_code, reason = "`AsFd` has no way to report a lost descriptor")]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the poller keeps the number open, unless the program itself closes it.
-        unsafe { BorrowedFd::borrow_raw(self.number) }
+        // SAFETY: the poller keeps the descriptor open, unless the program itself closes it.
+        unsafe { BorrowedFd::borrow_raw(self.raw_fd) }
     }
 }
 
-/// Rings one client, and holds the socket on which that client rings the [`Poller`].
+/// Wakes one client, and holds the socket through which that client wakes the [`Poller`].
 pub(super) struct PortDoorbell {
     pub(super) peer: Peer,
-    client: Futex,
+    client_futex: Futex,
     set: Arc<Set>,
     _permit: Permit,
 }
 
 impl Doorbell for PortDoorbell {
     fn ring(&self) {
-        self.client.ring();
+        self.client_futex.wake();
     }
 
     /// The server waits on its [`Poller`].
@@ -215,7 +219,7 @@ impl Doorbell for PortDoorbell {
 impl Drop for PortDoorbell {
     fn drop(&mut self) {
         // Closing would not end the watch while a forked child holds a copy of the descriptor.
-        for descriptor in self.peer.process().into_iter().chain([self.peer.socket()]) {
+        for descriptor in self.peer.pidfd().into_iter().chain([self.peer.socket()]) {
             self.set.unwatch(descriptor);
         }
     }

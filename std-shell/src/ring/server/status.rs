@@ -32,9 +32,10 @@ impl Status {
         if self.has_lost_descriptor.load(Relaxed) { Err(RingError::LostDescriptor) } else { Ok(()) }
     }
 
-    /// Passes on one of the server's descriptors, or notes that it is lost. That ends the server,
-    /// because it cannot be taken out of the epoll set, which might report it for ever.
-    pub(super) fn require<T, E>(&self, descriptor: Result<T, E>) -> Option<T> {
+    /// Returns one of the server's descriptors, or notes that it is *lost*: the program has closed
+    /// it. That ends the server, because a lost descriptor cannot be taken out of the epoll set,
+    /// which might report it for ever.
+    pub(super) fn note_if_lost<T, E>(&self, descriptor: Result<T, E>) -> Option<T> {
         descriptor.inspect_err(|_| self.has_lost_descriptor.store(true, Relaxed)).ok()
     }
 

@@ -1,9 +1,9 @@
-//! Doorbells: how one side of a port wakes the other. To *ring* is to send such a wake-up.
+//! Doorbells: how one side of a port sleeps, and wakes the other.
 //!
 //! Clients and stream writers sleep on a futex in the shared memory, which is cheapest. Servers and
-//! stream readers sleep by polling the port's socket, on which any byte is a ring, because they
-//! must wait for other descriptors too. An eventfd would not do: a peer that shared it could fill
-//! its counter, and so make our writes block.
+//! stream readers must wait for other descriptors too, so they sleep by polling the port's socket,
+//! on which any byte is a wake-up. An eventfd would not do: a peer that shared it could fill its
+//! counter, and so make our writes block. The server's doorbells are in `server::poller`.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::clock::now;
 use crate::ring::server::Status;
 use crate::spin::Spinner;
 
-/// A shared word that a ring sets to 1, and that the sleeper sets back to 0 when it has woken.
+/// A shared word that `wake` sets to 1, and that the sleeper sets back to 0 when it has woken.
 #[derive(Debug)]
 pub(crate) struct Futex {
     memory: Memory,
@@ -38,22 +38,23 @@ impl Futex {
         self.memory.futex(self.index)
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         self.word().store(1, SeqCst);
         let _ = futex::wake(self.word(), futex::Flags::empty(), 1);
     }
 
     fn wait(&self, timeout: Duration) {
-        // A ring, a timeout and a signal all mean the same to the caller: look again.
+        // A wake-up, a timeout and a signal all mean the same to the caller: look again.
         let _ = futex::wait(self.word(), futex::Flags::empty(), 0, Some(&timespec(timeout)));
         self.word().swap(0, SeqCst);
     }
 }
 
-/// Sleeps on a futex, and rings a peer that polls the socket.
+/// Sleeps on a futex, and wakes a peer that polls the socket. The peer's death does not wake a
+/// futex, so it is noticed when a sleep times out.
 #[derive(Debug)]
 pub(crate) struct FutexDoorbell {
-    own: Futex,
+    own_futex: Futex,
     peer: Peer,
     spinner: Spinner,
     ticker: Ticker,
@@ -63,9 +64,9 @@ pub(crate) struct FutexDoorbell {
 }
 
 impl FutexDoorbell {
-    pub(crate) fn new(own: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
+    pub(crate) fn new(own_futex: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
         let (spinner, ticker, is_gone) = Default::default();
-        Self { own, peer, spinner, ticker, is_gone, server }
+        Self { own_futex, peer, spinner, ticker, is_gone, server }
     }
 
     #[cold]
@@ -76,11 +77,11 @@ impl FutexDoorbell {
 
 impl Doorbell for FutexDoorbell {
     fn ring(&self) {
-        self.peer.ring();
+        self.peer.wake();
     }
 
     fn wait(&self, timeout: Duration) {
-        self.own.wait(timeout);
+        self.own_futex.wait(timeout);
     }
 
     fn now(&self) -> Duration {
@@ -106,28 +107,28 @@ impl Doorbell for FutexDoorbell {
     }
 }
 
-/// Sleeps by polling the socket, and rings a peer that sleeps on a futex.
+/// Sleeps by polling the socket, and wakes a peer that sleeps on a futex.
 #[derive(Debug)]
 pub(crate) struct SocketDoorbell {
-    own: Peer,
-    peer: Futex,
+    peer: Peer,
+    peer_futex: Futex,
     spinner: Spinner,
     is_gone: Cell<bool>,
 }
 
 impl SocketDoorbell {
-    pub(crate) fn new(own: Peer, peer: Futex) -> Self {
-        Self { own, peer, spinner: Spinner::default(), is_gone: Cell::new(false) }
+    pub(crate) fn new(peer: Peer, peer_futex: Futex) -> Self {
+        Self { peer, peer_futex, spinner: Spinner::default(), is_gone: Cell::new(false) }
     }
 }
 
 impl Doorbell for SocketDoorbell {
     fn ring(&self) {
-        self.peer.ring();
+        self.peer_futex.wake();
     }
 
     fn wait(&self, timeout: Duration) {
-        if self.own.poll(PollFlags::IN, timeout) && self.own.drain() == SocketState::Closed {
+        if self.peer.poll(PollFlags::IN, timeout) && self.peer.drain() == SocketState::Closed {
             self.is_gone.set(true);
         }
     }

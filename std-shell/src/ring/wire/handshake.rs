@@ -1,7 +1,7 @@
 //! Handing a port to a peer over a Unix socket.
 //!
 //! The offering side sends one byte: [`OFFER`] with the memory file attached, or a [`Rejection`].
-//! The other side checks the file and its layout, and answers with a ring.
+//! The other side checks the file and its layout, and answers with a wake-up byte.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -127,7 +127,7 @@ impl Endpoint {
         let port = Port::open(memory.clone())
             .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
         // This tells the peer which process has taken the port.
-        peer.ring();
+        peer.wake();
         Ok(Self::new(port, &memory, peer))
     }
 

@@ -1,8 +1,9 @@
 //! What a port is made of on Linux. Clients, servers and streams all use this.
 //!
 //! A port is a sealed memory file ([`memory`]), which one side sends to the other over a Unix
-//! socket ([`handshake`]). The socket stays open, to tell of the peer's death ([`peer`]) and to
-//! wake a side that sleeps ([`doorbell`]). [`fork`] keeps a forked child away from all of it.
+//! socket ([`handshake`]). The socket stays open, to tell of the peer's death ([`peer`]). A side
+//! that sleeps is woken through that socket, or through a futex in the file ([`doorbell`]).
+//! [`fork`] stops a forked child from using any of it.
 
 pub(super) mod doorbell;
 pub(super) mod fork;

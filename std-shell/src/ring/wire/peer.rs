@@ -19,7 +19,7 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use super::doorbell::timespec;
 use super::fork::OwnDescriptor;
 
-/// The socket to the peer, on which any byte is a ring, and the peer's process.
+/// The socket to the peer, on which any byte is a wake-up, and a pidfd for the peer's process.
 ///
 /// If the socket cannot be used, the peer counts as gone, and [`check`](Self::check) says why.
 #[derive(Clone, Debug)]
@@ -28,14 +28,14 @@ pub(crate) struct Peer(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     socket: OwnDescriptor,
-    /// The pidfd, if there can be one. It is set when the peer's first byte has come.
-    process: OnceLock<Option<OwnDescriptor>>,
+    /// It is set when the peer's first byte has come, to `None` if there can be no pidfd.
+    pidfd: OnceLock<Option<OwnDescriptor>>,
 }
 
 /// What [`Peer::drain`] found on the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SocketState {
-    Rung,
+    Woken,
     Empty,
     Closed,
 }
@@ -44,7 +44,7 @@ impl Peer {
     /// From now on, the kernel notes who sends each byte on `socket`, in either direction.
     pub(crate) fn new(socket: OwnDescriptor) -> io::Result<Self> {
         set_socket_passcred(socket.for_io()?, true)?;
-        Ok(Self(Arc::new(Shared { socket, process: OnceLock::new() })))
+        Ok(Self(Arc::new(Shared { socket, pidfd: OnceLock::new() })))
     }
 
     pub(crate) fn socket(&self) -> &OwnDescriptor {
@@ -52,8 +52,8 @@ impl Peer {
     }
 
     /// Readable once the peer has died.
-    pub(crate) fn process(&self) -> Option<&OwnDescriptor> {
-        self.0.process.get()?.as_ref()
+    pub(crate) fn pidfd(&self) -> Option<&OwnDescriptor> {
+        self.0.pidfd.get()?.as_ref()
     }
 
     pub(crate) fn check(&self) -> Result<(), RingError> {
@@ -71,28 +71,28 @@ impl Peer {
 
     /// Learns from its first byte who the peer is, unless that is known. The byte stays unread.
     pub(crate) fn identify(&self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
-        if self.0.process.get().is_none() {
+        if self.0.pidfd.get().is_none() {
             let sender = retry_on_intr(|| next_sender(socket))?;
-            self.0.process.get_or_init(|| open_process(sender?, socket));
+            self.0.pidfd.get_or_init(|| open_pidfd(sender?, socket));
         }
         Ok(())
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn wake(&self) {
         if let Ok(socket) = self.socket().get() {
             // A full socket will wake the peer anyway, and a broken one has no peer to wake.
             let _ = send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
-    /// Reads and discards the rings that have come.
+    /// Reads and discards the wake-ups that have come.
     pub(crate) fn drain(&self) -> SocketState {
         let Ok(socket) = self.socket().get() else { return SocketState::Closed };
         match self.identify(socket).and_then(|()| recv(socket, &mut [0; 256], RecvFlags::DONTWAIT))
         {
-            Ok((1.., _)) => SocketState::Rung,
-            // The last two mean that the program has just closed the number. `poll` finds out whether
-            // the descriptor is lost for good, and whether the peer has died.
+            Ok((1.., _)) => SocketState::Woken,
+            // `BADF` and `NOTSOCK` mean that the program has just closed the descriptor. `poll`
+            // finds out whether it is lost for good, and whether the peer has died.
             Err(Errno::AGAIN | Errno::INTR | Errno::BADF | Errno::NOTSOCK)
                 if !self.poll(PollFlags::empty(), Duration::ZERO) =>
             {
@@ -102,7 +102,7 @@ impl Peer {
         }
     }
 
-    /// Makes every wait for a ring end at once, as if the peer had gone.
+    /// Makes every wait for a wake-up end at once, as if the peer had gone.
     pub(crate) fn stop_listening(&self) {
         if let Ok(socket) = self.socket().get() {
             let _ = shutdown(socket, Shutdown::Read);
@@ -110,7 +110,7 @@ impl Peer {
     }
 
     pub(crate) fn is_gone(&self) -> bool {
-        if self.0.process.get().is_none()
+        if self.0.pidfd.get().is_none()
             && let Ok(socket) = self.socket().get()
         {
             let _ = self.identify(socket);
@@ -122,29 +122,29 @@ impl Peer {
     pub(crate) fn poll(&self, events: PollFlags, timeout: Duration) -> bool {
         let Ok(socket) = self.socket().get() else { return true };
         let socket = PollFd::from_borrowed_fd(socket, events);
-        let watched: &mut [_] = match self.process().map(OwnDescriptor::get) {
-            Some(Ok(process)) => &mut [socket, PollFd::from_borrowed_fd(process, PollFlags::IN)],
+        let watched: &mut [_] = match self.pidfd().map(OwnDescriptor::get) {
+            Some(Ok(pidfd)) => &mut [socket, PollFd::from_borrowed_fd(pidfd, PollFlags::IN)],
             _ => &mut [socket],
         };
-        // A number that has been closed meanwhile is found out by the next `get`.
+        // If the program has closed a descriptor meanwhile, the next `get` reports that.
         poll(watched, Some(&timespec(timeout))).is_ok()
             && watched.iter().any(|it| !it.revents().difference(PollFlags::NVAL).is_empty())
     }
 }
 
-fn open_process(pid: Pid, socket: BorrowedFd<'_>) -> Option<OwnDescriptor> {
+fn open_pidfd(pid: Pid, socket: BorrowedFd<'_>) -> Option<OwnDescriptor> {
     if pid == getpid() {
         return None;
     }
-    let process = pidfd_open(pid, PidfdFlags::empty());
-    if matches!(process, Err(Errno::SRCH)) {
+    let pidfd = pidfd_open(pid, PidfdFlags::empty());
+    if matches!(pidfd, Err(Errno::SRCH)) {
         // It is dead already, so hang up for it.
         let _ = shutdown(socket, Shutdown::Both);
     }
-    let process = OwnDescriptor::new(process.ok()?).ok()?;
+    let pidfd = OwnDescriptor::new(pidfd.ok()?).ok()?;
     // Give the pidfd up if it took the last free descriptor. A server needs that one to accept
     // further connections, if only to reject them.
-    fcntl_dupfd_cloexec(socket, libc::STDERR_FILENO + 1).is_ok().then_some(process)
+    fcntl_dupfd_cloexec(socket, libc::STDERR_FILENO + 1).is_ok().then_some(pidfd)
 }
 
 /// The process that sent the next byte, if there is one and it is in this process's namespace.

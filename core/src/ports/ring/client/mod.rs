@@ -128,8 +128,9 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         let mut deadline = Deadline::new(wait);
         let ticket = self.pending.call_ticket()?;
         self.send_request(ticket, opcode, bytes, &mut deadline)?;
-        let status = self.wait_for_reply(ticket, &mut deadline);
-        status.map_err(|error| self.abandon_call(error))??;
+        let reply = self.wait_for_reply(ticket, &mut deadline);
+        // The outer error means that no reply came, and the inner one that the server refused.
+        reply.map_err(|error| self.abandon_call(error))??;
         Ok(self.inbox.bytes())
     }
 
@@ -154,7 +155,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         }
     }
 
-    /// Sends the message if it is known to fit in one record, as nearly all do.
+    /// Sends the message if it is known to fit in one record, as nearly all do. Otherwise it sends
+    /// nothing and returns `None`.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn send_quickly(
         &mut self,
@@ -200,8 +202,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(())
     }
 
-    /// Reads replies while it waits. A server takes no more requests while its replies are unread,
-    /// so otherwise both sides could wait for ever.
+    /// Reads replies while it waits. A server takes no more requests while it has a reply that does
+    /// not fit the ring, so otherwise both sides could wait for ever.
     fn wait_for_room(
         &mut self,
         sending: Envelope,
@@ -226,7 +228,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         let mut records = 0;
         loop {
             // Check the deadline after each ring's worth of records, in case the server never stops.
-            if records == self.reader.most_records() || !self.reader.is_ready() {
+            if records == self.reader.max_records() || !self.reader.is_ready() {
                 deadline.wait_for(&mut self.reader, &self.doorbell)?;
                 records = 0;
             }
@@ -253,7 +255,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     /// of records, so that the caller checks its deadline even if the server never stops writing.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn next_arrival(&mut self) -> Result<Option<Arrival>, RingError> {
-        for _ in 0..self.reader.most_records() {
+        for _ in 0..self.reader.max_records() {
             if !self.reader.is_ready() {
                 break;
             }

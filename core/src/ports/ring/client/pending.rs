@@ -54,6 +54,7 @@ impl<P: Platform> PendingRequests<P> {
         self.table.remove(ticket.0);
     }
 
+    /// The ticket that every `call` uses, until one is abandoned.
     #[inline]
     pub(super) fn call_ticket(&mut self) -> Result<Ticket, PlatformError> {
         self.call_ticket.map_or_else(|| self.new_call_ticket(), Ok)

@@ -141,6 +141,7 @@ impl<P: Platform> DeferredRequests<P> {
         Ok(())
     }
 
+    /// Whether a [`Deferred`] has been answered or dropped since the last `take_dropped`.
     #[inline]
     pub(super) fn any_ended(&self) -> bool {
         // SAFETY: this is an owner.
@@ -195,7 +196,7 @@ impl<P: Platform> Iterator for Dropped<P> {
 ///
 /// # Safety
 ///
-/// The caller owns a share of a stack in a `Allocation<P>`, and uses it no more.
+/// The caller owns a share of a stack in an `Allocation<P>`, and uses it no more.
 unsafe fn release<P: Platform>(stack: NonNull<Stack>) {
     let shared = stack.cast::<Allocation<P>>();
     // SAFETY: the caller's promise. Once the count is zero, no one else can reach the box.

@@ -74,7 +74,8 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         self.handlers.chain.push(handler)
     }
 
-    /// Serves the client at the other end of `port`. The server only ever rings `doorbell`.
+    /// Serves the client at the other end of `port`. The server rings `doorbell` to wake that
+    /// client, and never waits on it.
     ///
     /// # Errors
     ///
@@ -120,7 +121,10 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         }
     }
 
-    /// Waits until a port has work, and gives it a turn. Every client's ring must reach `doorbell`.
+    /// Waits until a port has work, and gives it a turn.
+    ///
+    /// The server sleeps on `doorbell`, so ringing any client's doorbell must end a wait on this
+    /// one.
     ///
     /// # Errors
     ///
@@ -135,7 +139,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
             return if self.poll() { Ok(()) } else { Err(RingError::WouldBlock) };
         }
         Deadline::new(wait).wait_for(&mut self.ports, doorbell)?;
-        let slot = self.ports.found();
+        let slot = self.ports.last_checked();
         self.give_turn(slot);
         if let Some(port) = self.ports.get(slot) {
             port.back_off_if_caught_up();

@@ -89,7 +89,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
                         (unsent.envelope, queued.end - unsent.bytes.len());
                     return;
                 }
-                Err(error) => self.give_up(error),
+                Err(error) => self.stop_sending(error),
             }
         }
         self.clear();
@@ -103,9 +103,10 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         }
     }
 
-    /// Drops the backlog, and every later reply.
+    /// Drops the backlog, and every later reply. Unless `why` is that the client has closed,
+    /// [`check`](Self::check) then fails, which ends the port.
     #[cold]
-    pub(super) fn give_up(&mut self, why: RingError) {
+    pub(super) fn stop_sending(&mut self, why: RingError) {
         self.clear();
         if let State::Open = self.state {
             self.state =
@@ -124,7 +125,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         let Self { writer, doorbell, .. } = self;
         if let Err(closed) = writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
         {
-            self.give_up(closed.into());
+            self.stop_sending(closed.into());
         }
     }
 
@@ -139,7 +140,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         if let Err(error) =
             is_sent.and_then(|is_sent| if is_sent { Ok(()) } else { self.enqueue(unsent) })
         {
-            self.give_up(error);
+            self.stop_sending(error);
         }
     }
 
@@ -181,7 +182,7 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
 
     fn defer(&mut self, request: &mut Deferred) {
         if let Err(error) = self.deferred.register(self.backlog.platform(), request) {
-            self.give_up(error.into());
+            self.stop_sending(error.into());
         }
     }
 }

@@ -30,7 +30,7 @@ pub(super) struct Handlers<H> {
     pub(super) has_panicked: bool,
 }
 
-/// Fails the request if its handler panics. Otherwise it is forgotten, and not dropped.
+/// Fails the request if its handler panics. Only unwinding drops it: a normal return forgets it.
 struct PanicGuard<'a> {
     request: Request<'a>,
     has_panicked: &'a mut bool,
@@ -119,7 +119,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
     /// Handles all that was sent with success, and drops the replies. Returns how the port ended.
     pub(super) fn drain(&mut self, handlers: &mut Handlers<impl Handler>) -> RingError {
         self.begin_closing();
-        self.outbox.give_up(RingError::Closed);
+        self.outbox.stop_sending(RingError::Closed);
         loop {
             if let Err(why) = self.serve(handlers) {
                 return why;
@@ -136,6 +136,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         self.posts_in_a_row >= BURST
     }
 
+    /// Offers the message that is in the inbox to the handlers, and answers it if they do not.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn handle(
         &mut self,
@@ -154,6 +155,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
             has_panicked: &mut handlers.has_panicked,
         };
         match handlers.chain.offer(|handler| handler.handle(&mut guard.request)) {
+            // This does nothing if the handler has answered or deferred, or the message is a post.
             Handled::Yes => guard.request.reply(&[]),
             Handled::No => {
                 handlers.unhandled += 1;
@@ -165,8 +167,8 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
     }
 }
 
-/// A port is ready when [`ServerPort::serve`] can make progress: it has room for a queued reply, or else a
-/// record to read, or a deferred request has been dropped.
+/// A port is ready when [`ServerPort::serve`] can make progress. With queued replies that takes
+/// room for them, and without any it takes a record to read. A dropped `Deferred` counts too.
 impl<P: Platform, R: Region, D: Doorbell> Waitable for ServerPort<P, R, D> {
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check(&mut self) -> bool {
@@ -176,7 +178,7 @@ impl<P: Platform, R: Region, D: Doorbell> Waitable for ServerPort<P, R, D> {
         let is_ready = self.reader.is_ready();
         if is_ready {
             // Fetch the reply's cache line while the request is being handled.
-            self.outbox.writer.will_write();
+            self.outbox.writer.prefetch_next_line();
         }
         is_ready
     }

@@ -3,7 +3,7 @@
 //! Clients share no memory with each other, so there can be no shared bitmap of who has work. And
 //! polling every port would let idle clients slow down a busy one. So while the server spins, each
 //! check covers the few ports that were served last, and just one other, chosen in round robin.
-//! Only before it sleeps does it check them all.
+//! It checks them all before and after it sleeps, and in `Server::poll`.
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
@@ -39,18 +39,17 @@ impl ClientId {
 pub(super) struct PortTable<P: Platform, R: Region, D: Doorbell> {
     ports: List<Option<ServerPort<P, R, D>>, P>,
     len: usize,
-    /// The slots that were served last, in that order.
+    /// The slots that were served last, oldest first.
     recent: heapless::Vec<usize, RECENT>,
     /// The slot that the round robin checked last.
     cursor: usize,
-    /// The slot that the last successful check found ready.
-    found: usize,
+    last_checked: usize,
 }
 
 impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
     pub(super) fn new(platform: &P) -> Self {
         let (ports, recent) = (List::new(platform), heapless::Vec::new());
-        Self { ports, len: 0, recent, cursor: 0, found: 0 }
+        Self { ports, len: 0, recent, cursor: 0, last_checked: 0 }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -105,10 +104,10 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
         self.ports.iter_mut().flatten()
     }
 
-    /// The slot that the last successful check found ready.
+    /// The slot that was checked last. After a wait has succeeded, that is the one that is ready.
     #[inline]
-    pub(super) fn found(&self) -> usize {
-        self.found
+    pub(super) fn last_checked(&self) -> usize {
+        self.last_checked
     }
 
     /// Makes `slot` the last of the recent ones, so that the others are checked before it.
@@ -123,15 +122,16 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
         }
     }
 
+    /// Whether `slot` has a port that is ready.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(super) fn check_slot(&mut self, slot: usize) -> bool {
-        self.found = slot;
+        self.last_checked = slot;
         self.get(slot).is_some_and(ServerPort::is_ready)
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check_slot(&mut self, slot: usize) -> bool {
-        self.found = slot;
+        self.last_checked = slot;
         self.get(slot).is_some_and(ServerPort::quick_check)
     }
 

@@ -3,8 +3,8 @@
 //! Each ring is a single-producer, single-consumer queue of variable-length records. The textbook
 //! queue has a tail index that the reader polls, so a message costs two cache misses, one for the
 //! index and one for the data. Here each record begins with a sequence number, its *stamp*, as the
-//! slots of Vyukov's bounded queue do. The reader polls that, so a short message and the news of
-//! it cross between cores as one cache line. A *position* counts 64-byte lines, and wraps.
+//! slots of Vyukov's bounded queue do. The reader polls that, so a short message costs one cache
+//! miss. A *line* is 64 bytes. A *position* is a 32-bit count of lines, and wraps.
 //!
 //! - **Publishing.** A record is whole lines, and does not pass the end of the ring. Its stamp is
 //!   its position. The writer stores that last, with release ordering.

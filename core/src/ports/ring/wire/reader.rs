@@ -20,10 +20,12 @@ pub(crate) struct Reader<R> {
     phase: Cell<Phase>,
 }
 
+/// The reader's own record of how far it has closed. The writer sees only [`ReaderState`].
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Open,
-    /// Holds the most records that an honest writer can have left to read.
+    /// The reader takes at most this many more records, which covers all that an honest writer
+    /// sent.
     Closing(u32),
     Closed,
 }
@@ -45,7 +47,7 @@ impl<R: Region> Reader<R> {
             if !self.is_ending() {
                 return Ok(None);
             }
-            self.expect_last_record()?;
+            self.check_for_last_record()?;
         }
         Ok(Some((Record::parse(copy::load_word(description), lines_to_end)?, payload)))
     }
@@ -84,7 +86,7 @@ impl<R: Region> Reader<R> {
     /// Makes later writes fail. What has been written with success can still be read.
     pub(crate) fn begin_closing(&mut self, doorbell: &impl Doorbell) {
         if self.phase.get() == Phase::Open {
-            self.phase.set(Phase::Closing(self.most_records() + 1));
+            self.phase.set(Phase::Closing(self.max_records() + 1));
             self.until_release = 0;
             self.set_state(ReaderState::CLOSING, doorbell);
         }
@@ -98,7 +100,7 @@ impl<R: Region> Reader<R> {
 
     /// The most records that the ring holds.
     #[inline]
-    pub(crate) fn most_records(&self) -> u32 {
+    pub(crate) fn max_records(&self) -> u32 {
         self.ring.lines()
     }
 
@@ -106,8 +108,10 @@ impl<R: Region> Reader<R> {
         self.ring.control().writer_closed.load(Relaxed) == 1
     }
 
-    /// Lets the writer reuse what has been read. During closing, the writer needs no more room, so
-    /// this runs for every record and counts it, which stops a writer that ignores the closing.
+    /// Lets the writer reuse what has been read, and wakes it if it waits for room.
+    ///
+    /// While the reader is closing, this runs after every record and only counts it instead. That
+    /// stops a writer which goes on writing.
     #[cold]
     fn release(&mut self, doorbell: &impl Doorbell) {
         match self.phase.get() {
@@ -142,7 +146,7 @@ impl<R: Region> Reader<R> {
 
     /// One side is closing, and the ring looked empty. Succeeds if a record has come after all.
     #[cold]
-    fn expect_last_record(&self) -> Result<(), RingError> {
+    fn check_for_last_record(&self) -> Result<(), RingError> {
         let Self { ring, position, phase, .. } = self;
         let writer_was_first = match phase.get() {
             Phase::Open if ring.control().writer_closed.load(Acquire) == 1 => true,

@@ -82,7 +82,7 @@ pub(crate) fn lines_for(len: usize) -> usize {
 
 /// The most payload in a record of `lines` lines, of which there is at least one.
 #[inline]
-pub(crate) fn payload_of(lines: u32) -> usize {
+pub(crate) fn max_payload(lines: u32) -> usize {
     lines as usize * LINE - HEADER_LEN
 }
 

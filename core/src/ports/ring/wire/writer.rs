@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
-use super::record::{Kind, ReaderState, Record, lines_for, payload_of};
+use super::record::{Kind, ReaderState, Record, lines_for, max_payload};
 use crate::platform::Doorbell;
 use crate::ports::copy::{self, LINE, WORD};
 use crate::ports::ring::wait::{Waitable, wake_sleeper};
@@ -16,15 +16,15 @@ const LONGEST_RECORD: u32 = (32 << 10) / LINE as u32;
 pub(crate) struct Writer<R> {
     ring: Ring<R>,
     position: u32,
-    /// Lines that are known to be free. The reader's position is loaded again only when they run
-    /// short, which keeps that load off the usual path.
-    window: u32,
+    /// How many lines after `position` are known to be free, up to the ring's end and the longest
+    /// record. The reader's position is loaded only when these run short, so seldom.
+    writable_lines: u32,
     is_closed: bool,
 }
 
 impl<R: Region> Writer<R> {
     pub(crate) fn new(ring: Ring<R>) -> Self {
-        Self { ring, position: FIRST_POSITION, window: 0, is_closed: false }
+        Self { ring, position: FIRST_POSITION, writable_lines: 0, is_closed: false }
     }
 
     /// The longest message for a sender that will not wait. A longer one might never fit, because
@@ -37,7 +37,8 @@ impl<R: Region> Writer<R> {
     pub(crate) fn has_room_for(&self, mut len: usize) -> Result<bool, RingError> {
         let mut lines = 0;
         while len > 0 {
-            let part = len.min(payload_of(self.most_lines_at(self.position.wrapping_add(lines))));
+            let part =
+                len.min(max_payload(self.max_record_lines_at(self.position.wrapping_add(lines))));
             (len, lines) = (len - part, lines + lines_for(part) as u32);
         }
         Ok(lines <= self.room()?)
@@ -46,7 +47,7 @@ impl<R: Region> Writer<R> {
     /// Whether `len` bytes of payload are known to fit in one record now.
     #[inline]
     pub(crate) fn fits(&self, len: usize) -> bool {
-        lines_for(len) <= self.window as usize
+        lines_for(len) <= self.writable_lines as usize
     }
 
     /// Writes a record of `head` and as much of `body` as fits. One of them is not empty.
@@ -61,17 +62,17 @@ impl<R: Region> Writer<R> {
         doorbell: &impl Doorbell,
     ) -> Result<Option<usize>, RingError> {
         if !self.fits(N * WORD + body.len()) {
-            self.window = self.room()?.min(self.most_lines_at(self.position));
-            if self.window == 0 {
+            self.writable_lines = self.room()?.min(self.max_record_lines_at(self.position));
+            if self.writable_lines == 0 {
                 return Ok(None);
             }
         }
-        let len = body.len().min(payload_of(self.window) - N * WORD);
+        let len = body.len().min(max_payload(self.writable_lines) - N * WORD);
         self.publish(kind, head, &body[..len], len < body.len(), doorbell)?;
         Ok(Some(len))
     }
 
-    /// Writes a record that [`fits`](Self::fits).
+    /// Writes a record that [`fits`](Self::fits), and wakes the reader if it is asleep.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn publish<const N: usize>(
         &mut self,
@@ -84,7 +85,7 @@ impl<R: Region> Writer<R> {
         let len = N * WORD + body.len();
         let (position, lines) = (self.position, lines_for(len) as u32);
         let next = position.wrapping_add(lines);
-        (self.position, self.window) = (next, self.window - lines);
+        (self.position, self.writable_lines) = (next, self.writable_lines - lines);
         let ([stamp, description], payload) = self.ring.record(position);
         let (next_stamp, ahead) = (self.ring.stamp(next), self.ring.lines_ahead(next));
         let control = self.ring.control();
@@ -103,7 +104,8 @@ impl<R: Region> Writer<R> {
         stamp.store(position, Release);
 
         wake_sleeper(control.reader_asleep, doorbell);
-        // The fence in that call stalls on any store that misses the cache, so prefetch for later ones.
+        // The fence in that call waits for any store that missed the cache, so prefetch the lines
+        // of later records.
         prefetch::will_store(ahead);
         prefetch::will_store(ahead.wrapping_add(LINE_WORDS));
         // The same fence orders this load after the stamp's store, as `ReaderState` requires.
@@ -116,23 +118,25 @@ impl<R: Region> Writer<R> {
 
     /// Prefetches the next record's line for writing. The reader polls it, and so has it in cache.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    pub(crate) fn will_write(&self) {
+    pub(crate) fn prefetch_next_line(&self) {
         prefetch::will_store(self.ring.stamp(self.position));
     }
 
     /// Tells the reader that no more will come.
     pub(crate) fn close(&mut self, doorbell: &impl Doorbell) {
-        (self.is_closed, self.window) = (true, 0);
+        (self.is_closed, self.writable_lines) = (true, 0);
         let control = self.ring.control();
         control.writer_closed.store(1, Release);
         wake_sleeper(control.reader_asleep, doorbell);
     }
 
-    fn most_lines_at(&self, position: u32) -> u32 {
+    /// The most lines that a record at `position` may take.
+    fn max_record_lines_at(&self, position: u32) -> u32 {
         let longest_record = (self.ring.lines() / 8).clamp(1, LONGEST_RECORD);
         self.ring.lines_to_end(position).min(longest_record)
     }
 
+    /// How many lines are free. Fails if the ring is closed, or the reader has broken the protocol.
     fn room(&self) -> Result<u32, RingError> {
         if self.cannot_write() {
             let is_valid = ReaderState::is_valid(self.ring.control().reader_state.load(Relaxed));
@@ -153,7 +157,7 @@ impl<R: Region> Writer<R> {
     /// Succeeds if the reader, which is closing, will still take the record that was just written.
     #[cold]
     fn race_with_closing(&mut self) -> Result<(), ReaderClosed> {
-        (self.is_closed, self.window) = (true, 0);
+        (self.is_closed, self.writable_lines) = (true, 0);
         let state = self.ring.control().reader_state;
         match state.compare_exchange(
             ReaderState::CLOSING,
