@@ -4,8 +4,13 @@
 #![no_main]
 
 // The model names these as the core itself does.
-use jitport_core::{memory, platform};
+use jitport_core::memory;
 use libfuzzer_sys::fuzz_target;
+
+mod platform {
+    pub(crate) use jitport_core::internal::fake;
+    pub(crate) use jitport_core::platform::*;
+}
 
 #[path = "../../core/src/memory/heap/tests/model.rs"]
 mod model;

@@ -48,8 +48,9 @@ fn current() -> &'static AtomicU32 {
 fn pick() -> u32 {
     install_handlers();
     if ptr::eq(current(), &UNSET) {
-        let page = cfg_select! { target_os = "linux" => { wiped_word() } _ => { None } };
-        let word = page.unwrap_or(ptr::from_ref(&UNWIPED).cast_mut());
+        let word = ptr::from_ref(&UNWIPED).cast_mut();
+        #[cfg(target_os = "linux")]
+        let word = wiped_word().unwrap_or(word);
         // A thread that loses this race leaves its page behind.
         let _ = CURRENT.compare_exchange(ptr::from_ref(&UNSET).cast_mut(), word, AcqRel, Acquire);
         return generation() + FIRST;
