@@ -12,13 +12,14 @@ use jitport_tests::{
 };
 
 use crate::{
-    controller::MemoryManager,
+    controller::{MemoryManager, option},
     interpreters::{clang_repl, lli},
 };
 
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         lli_runs_exit_handlers,
+        a_librarys_slow_destructor_finishes,
         cout_works_without_the_runtime,
         a_crash_in_an_exit_handler_is_no_success,
         unsynchronized_streams_are_flushed,
@@ -168,5 +169,14 @@ fn a_library_may_call_the_program_until_the_process_exits(manager: MemoryManager
     for mut jitlink in [manager.jitlink()?, manager.jitlink_with_runtime()?] {
         assert_native(PROGRAM, library, jitlink.arg(&object).args(["--args", library]))?;
     }
+    Ok(())
+}
+
+fn a_librarys_slow_destructor_finishes() -> Outcome {
+    let workshop = Workshop::new();
+    let library = workshop.shared_library("endings/slow_to_close.c")?;
+    let mut jitlink = MemoryManager::DEFAULT.jitlink()?;
+    jitlink.arg(option("--preload=", &library)).arg(workshop.object("endings/hello.cpp")?);
+    run(&mut jitlink).assert_status(0).assert_stdout("hello\nsaved\n").assert_quiet();
     Ok(())
 }

@@ -134,7 +134,10 @@ unsafe fn serve(
     let outcome = unsafe { executor.serve_monitored(transport, Some(Arc::clone(&monitor))) };
     crash::expect_exit();
     match outcome? {
-        outcome if outcome.is_clean() => Ok(()),
+        outcome if outcome.is_clean() => {
+            monitor.ended_cleanly();
+            Ok(())
+        }
         outcome => Err(outcome.to_string().into()),
     }
 }

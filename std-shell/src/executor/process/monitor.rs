@@ -118,6 +118,11 @@ impl Monitor {
         masks::begin_call();
     }
 
+    /// All JIT'd code has finished. The libraries' destructors may take as long as they do natively.
+    pub(super) fn ended_cleanly(&self) {
+        lock(&self.state).exit_by = None;
+    }
+
     /// Called on a worker before each call.
     pub(in crate::executor) fn watch_call(self: &Arc<Self>) -> WatchedCall<'_> {
         self.started.get_or_init(|| {

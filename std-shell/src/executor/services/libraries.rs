@@ -81,12 +81,12 @@ pub(super) fn choose_cxx_library<'a>(
     if needs_libcxx && !libcxx_is_first {
         return Some(
             "libc++'s std::exception_ptr cannot work, since libstdc++ was loaded first; \
-             load libc++.so.1 before anything else, as llvm-jitlink's --preload does",
+             load libc++.so.1 before anything else, with LD_PRELOAD or llvm-jitlink's --preload",
         );
     }
     (libcxx_is_first && mention("St15__exception_ptr")).then_some(
         "libstdc++'s std::exception_ptr cannot work, since libc++ was loaded first; \
-         load libstdc++.so.6 before anything else, as llvm-jitlink's --preload does",
+         load libstdc++.so.6 before anything else, with LD_PRELOAD or llvm-jitlink's --preload",
     )
 }
 
