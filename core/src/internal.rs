@@ -2,6 +2,8 @@
 
 use crate::Errors;
 pub use crate::collections::{List, write_truncated};
+#[cfg(feature = "connection")]
+pub use crate::connection::leader_follower::LeaderFollower;
 use crate::platform::Platform;
 pub use crate::platform::wrapper::c_string;
 #[cfg(any(feature = "device", feature = "ring"))]
@@ -15,7 +17,7 @@ pub mod fake {
     pub use crate::platform::fake::*;
 }
 
-/// The device's side of the ports, and what the shell needs to run handlers outside a server.
+/// The device's side of the ports, libc's requests, and the means to run handlers outside a server.
 #[cfg(feature = "device")]
 pub mod mailbox {
     pub use crate::ports::mailbox::internal::*;
@@ -25,6 +27,12 @@ pub mod mailbox {
 #[cfg(feature = "ring")]
 pub mod ring {
     pub use crate::ports::ring::server::{doorbell, handle_remaining};
+}
+
+/// What jitport's executor and controller add to LLVM's protocol.
+#[cfg(feature = "connection")]
+pub mod extension {
+    pub use crate::connection::extension::{FATAL_SIGNALS, HELLO, Hello, KEY, REPORT, offer};
 }
 
 /// The parts from which the `jitport` crate makes its executor.

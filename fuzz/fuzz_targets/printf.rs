@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use jitport_core::ports::mailbox::printf::{Format, Packing, PrintfError};
+use jitport_core::internal::mailbox::printf::{Format, Packing, PrintfError};
 use libfuzzer_sys::fuzz_target;
 
 fn print(

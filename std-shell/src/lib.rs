@@ -68,7 +68,7 @@ pub use dispatch::Descriptors;
 #[cfg(feature = "connection")]
 pub use jitport_core::connection;
 #[cfg(all(target_os = "linux", feature = "executor"))]
-pub use jitport_core::connection::extension::{Cause, Report, StackFrame};
+pub use jitport_core::connection::{Cause, Report, StackFrame};
 pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
 pub use jitport_core::{Bytes, Errors, Escaped, Text};

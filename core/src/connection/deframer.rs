@@ -102,7 +102,7 @@ impl<P: Platform> Deframer<P> {
     }
 
     /// Whether the next frame is a call, and all of it has come.
-    pub fn has_call(&self) -> bool {
+    pub(super) fn has_call(&self) -> bool {
         self.peek().ok().flatten().is_some_and(|(header, payload_len)| {
             header.opcode == Opcode::Call && HEADER_LEN + payload_len <= self.unread.len()
         })

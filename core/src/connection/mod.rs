@@ -8,14 +8,16 @@
 //! - A [`Connection`] is the protocol's state for either role. It does no I/O.
 //! - [`Services`] are what an executor offers, and [`llvm`] has those that LLVM expects.
 //! - A *dispatcher* joins these to a channel, and decides where each call runs.
-//!   [`Services::serve`] needs no threads. [`LeaderFollower`] is the policy for one that has them.
-//! - [`extension`] is what jitport adds to the protocol.
+//!   [`Services::serve`] needs no threads.
+
+// `leader_follower` is the policy of the shell's dispatcher, which has threads, and `extension` is
+// what jitport adds to the protocol.
 
 mod deframer;
 mod ending;
-pub mod extension;
+pub(crate) mod extension;
 mod frame;
-mod leader_follower;
+pub(crate) mod leader_follower;
 mod limits;
 pub mod llvm;
 mod services;
@@ -28,8 +30,10 @@ mod tests;
 
 pub use deframer::Deframer;
 pub use ending::{CallError, Ending, Outcome, Violation};
+pub use extension::Cause;
+#[cfg(feature = "alloc")]
+pub use extension::{Report, StackFrame};
 pub use frame::Frame;
-pub use leader_follower::LeaderFollower;
 pub use limits::Limits;
 pub use services::{
     Call, Peer, PublishError, Publisher, Reply, ReplyError, Service, Services, Shutdown,

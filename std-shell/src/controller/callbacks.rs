@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use jitport_core::connection::sps::{self, Decode, Encode, decode_exact};
 use jitport_core::internal::executor::names::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
+use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 
 use super::session::Session;
@@ -13,7 +14,6 @@ use crate::Os;
 use crate::dispatch::Endpoint;
 use crate::os::lock;
 use crate::signals::Mask;
-use jitport_core::connection::extension;
 
 /// A function of this process that the executor's code can call, until this is dropped.
 #[derive(Debug)]

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use jitport_core::connection::sps::{DecodeError, Seq, decode_exact};
 use jitport_core::internal::executor::names;
+use jitport_core::internal::extension;
 use jitport_core::memory::slab::{ActionPair, DEFAULT_RANGE, Segment};
 use jitport_core::platform::{Access, Addr, Span};
 
 use super::remote::check_payload;
 use super::{ControllerError, Remote};
-use jitport_core::connection::extension;
 
 /// Up to this length, jitport's executor keeps a released slab's addresses out of use by itself.
 const LARGEST_IN_RANGE: usize = DEFAULT_RANGE / 8;

@@ -36,6 +36,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use jitport_core::connection::{Connection, Limits};
+use jitport_core::internal::extension;
 
 pub use callbacks::Callback;
 pub use error::{ControllerError, Death};
@@ -49,7 +50,6 @@ use crate::deadline::Deadline;
 use crate::dispatch::{Endpoint, Transport};
 use crate::signals::with_signals_blocked;
 use child::Child;
-use jitport_core::connection::extension;
 use session::{HangupReason, Session, end_with_child, explain_ending};
 
 /// The most calls from the executor at once. Each may take a thread of this process.
@@ -153,12 +153,7 @@ impl Drop for Controller {
             // The executor and the thread are the parent's.
             return std::mem::forget(self.supervisor.take());
         }
-        self.remote
-            .endpoint
-            .update(|connection| self.session().hang_up(connection, HangupReason::Dropped));
-        if let Some(child) = &self.session().child {
-            child.end_within(EXIT_TIMEOUT);
-        }
+        self.remote.end(HangupReason::Dropped, EXIT_TIMEOUT);
         if let Some(supervisor) = self.supervisor.take() {
             let _ = supervisor.join();
         }

@@ -129,13 +129,16 @@ impl Remote {
     ///
     /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
     pub fn interrupt(&self) {
-        if self.endpoint.check_process().is_err() {
-            return;
+        if self.endpoint.check_process().is_ok() {
+            self.end(HangupReason::Interrupted, Duration::ZERO);
         }
-        self.endpoint
-            .update(|connection| self.session().hang_up(connection, HangupReason::Interrupted));
+    }
+
+    /// Hangs up, and kills a spawned executor that has not exited within `timeout`.
+    pub(super) fn end(&self, reason: HangupReason, timeout: Duration) {
+        self.endpoint.update(|connection| self.session().hang_up(connection, reason));
         if let Some(child) = &self.session().child {
-            child.end_within(Duration::ZERO);
+            child.end_within(timeout);
         }
     }
 

@@ -12,6 +12,7 @@ use jitport_core::connection::sps::{self, DecodeError};
 use jitport_core::connection::{
     Connection, Ending, IncomingCall, Reply, ReplyError, Setup, Violation,
 };
+use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
@@ -22,7 +23,6 @@ use crate::dispatch::{Endpoint, Handler};
 use crate::os::lock;
 use crate::signals::{Mask, with_signals_blocked};
 use crate::{Os, Report};
-use jitport_core::connection::extension;
 
 /// The most bytes that are accepted of a Setup, a report or an error's text. Real ones have a few
 /// thousand, and each takes several times its length in memory once it is decoded.

@@ -17,9 +17,10 @@ use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use jitport_core::connection::{
-    CallError, Connection, Deframer, Ending, Event, IncomingCall, LeaderFollower, Limits, Peer,
-    Reply, ReplyError, Ticket,
+    CallError, Connection, Deframer, Ending, Event, IncomingCall, Limits, Peer, Reply, ReplyError,
+    Ticket,
 };
+use jitport_core::internal::LeaderFollower;
 use jitport_core::platform::{Addr, PlatformError};
 use jitport_core::{Bytes, Text};
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use jitport::device::{Libc, Options};
-use jitport_core::ports::mailbox::printf::Packing;
+use jitport_core::internal::mailbox::printf::Packing;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 

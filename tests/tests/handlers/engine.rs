@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
-use jitport_core::ports::mailbox::printf::{Format, Packing};
+use jitport_core::internal::mailbox::printf::{Format, Packing};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::stdout_of;
 use jitport_tests::tests;

@@ -5,7 +5,7 @@
 use std::ffi::{CStr, CString, c_int};
 
 use fastrand::Rng;
-use jitport_core::ports::mailbox::printf::Packing;
+use jitport_core::internal::mailbox::printf::Packing;
 
 /// An argument, after C's promotions.
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 //! the handlers.
 
 use jitport::device::{Blocking, HostImage, Mask, Packet, StallError};
-use jitport_core::ports::mailbox::printf::Packing;
+use jitport_core::internal::mailbox::printf::Packing;
 
 use crate::formats::Call;
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::thread;
 
 use fastrand::Rng;
-use jitport_core::ports::mailbox::printf::Packing;
+use jitport_core::internal::mailbox::printf::Packing;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 

@@ -28,8 +28,7 @@ pub const HELLO: &str = "jitport_hello";
 /// A call timeout in nanoseconds, and a limit on resident memory in bytes.
 pub type Hello = (Option<u64>, Option<u64>);
 
-/// The controller's function that takes a `Report` and returns nothing. On the wire a report is a
-/// [`Cause`] and a sequence of frames, so an executor without `alloc` can send `(cause, [(); 0])`.
+/// The controller's function that takes a `Report` and returns nothing.
 pub const REPORT: Addr = Addr::new(1);
 
 /// Advertises the extension. `on_hello` gets a controller's call timeout and memory limit, and

@@ -23,7 +23,7 @@ pub trait Peer<P: Platform> {
     fn call(&self, function: Addr, args: &[u8]) -> Result<Bytes<P>, CallError<P>>;
 
     /// Calls [`expect_explicit_peer`](crate::connection::Connection::expect_explicit_peer) on the
-    /// connection. A dispatcher that offers the [extension](crate::connection::extension) needs it.
+    /// connection, when the peer has shown that it understands out-of-band errors and Hangups.
     fn expect_explicit(&self) {}
 }
 
@@ -79,20 +79,8 @@ impl<'a, P: Platform> Call<'a, P> {
     }
 
     /// The arguments that follow the service's [instance](super::Publisher::instance) address.
-    ///
-    /// # Errors
-    ///
-    /// If they are not exactly that address and a `T`.
-    pub fn args_after_instance<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
-        self.after_instance(self.args()?)
-    }
-
     pub(crate) fn leading_args_after_instance<T: Decode<'a>>(&self) -> Result<T, ReplyError<P>> {
-        self.after_instance(self.leading_args()?)
-    }
-
-    fn after_instance<T>(&self, args: (Addr, T)) -> Result<T, ReplyError<P>> {
-        match args {
+        match self.leading_args::<(Addr, T)>()? {
             (instance, args) if instance == self.instance => Ok(args),
             (other, _) => Err(self.wrong_instance(other)),
         }

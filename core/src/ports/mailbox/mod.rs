@@ -7,8 +7,7 @@
 //!
 //! A [`Mailbox`] is the buffer of ports of one loaded image. A [`Server`] serves any number of
 //! mailboxes from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
-//! only its own port. [`opcode`], [`printf`] and [`sanitizer`] decode the requests of LLVM's own
-//! libraries.
+//! only its own port. [`sanitizer`] decodes the reports of LLVM's sanitizers.
 //!
 //! The device is not trusted. Each word is copied out of shared memory before it is checked.
 
@@ -29,7 +28,7 @@ mod wire;
 pub use claim::Claim;
 pub use error::{DeviceError, StallError, TooLongError};
 pub use event::{Event, EventKind};
-pub use handlers::{Handler, opcode, printf, sanitizer};
+pub use handlers::{Handler, sanitizer};
 pub use liboffload::{Callback, CallbackFn};
 pub use limits::Limits;
 pub use server::{ImageId, Mailbox, Server};
@@ -42,6 +41,7 @@ pub(crate) mod internal {
     pub use super::event::{Log, complainer};
     #[cfg(any(test, feature = "fake"))]
     pub use super::fake::{FakeImage, FakeSignal};
+    pub use super::handlers::{opcode, printf};
     pub use super::liboffload::{UNHANDLED, answer_callback};
     pub use super::limits::stall_timeout;
     pub use super::wire::{CLIENT_SYMBOL, Call, Client, Geometry};

@@ -3,8 +3,8 @@
 use std::io;
 
 use jitport_core::Escaped;
+use jitport_core::internal::mailbox::printf::PrintfError;
 use jitport_core::platform::PlatformError;
-use jitport_core::ports::mailbox::printf::PrintfError;
 use rustix::io::Errno;
 
 use crate::device::TooLongError;

@@ -20,9 +20,9 @@ use std::fmt;
 use std::io::{Read, Write};
 use std::sync::Mutex;
 
+use jitport_core::internal::mailbox::opcode;
+use jitport_core::internal::mailbox::printf::Packing::{Aligned, Packed};
 use jitport_core::platform::Device;
-use jitport_core::ports::mailbox::opcode;
-use jitport_core::ports::mailbox::printf::Packing::{Aligned, Packed};
 
 use super::{Exchange, Handled, Handler, ImageId};
 use call::LibcCall;

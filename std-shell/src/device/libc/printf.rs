@@ -4,7 +4,7 @@
 //! host fetches the `%s` strings, one from each lane in each round. The first reply that asks no
 //! lane for a string carries the result, and ends the exchange.
 
-use jitport_core::ports::mailbox::printf::{DeviceString, Format, Packing};
+use jitport_core::internal::mailbox::printf::{DeviceString, Format, Packing};
 
 use super::Libc;
 use super::call::{FAILED, LibcCall, bytes_of};

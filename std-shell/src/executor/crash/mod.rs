@@ -19,7 +19,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{mem, process, ptr};
 
-use jitport_core::connection::extension::FATAL_SIGNALS;
+use jitport_core::internal::extension::FATAL_SIGNALS;
 use jitport_core::platform::Addr;
 
 pub(super) use backtrace::Registers;

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::{io, mem, ptr};
 
-use jitport_core::connection::extension::FATAL_SIGNALS;
+use jitport_core::internal::extension::FATAL_SIGNALS;
 
 use crate::dispatch::{BETWEEN_JOBS, Transport, spawn};
 use crate::executor::crash::STOP_SIGNAL;

@@ -21,7 +21,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use jitport_core::Escaped;
-use jitport_core::connection::{PublishError, Services, extension};
+use jitport_core::connection::{PublishError, Services};
+use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 
 pub(super) use masks::share_mask;

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use jitport_core::connection::{Peer, extension, sps};
+use jitport_core::connection::{Peer, sps};
+use jitport_core::internal::extension;
 
 use super::call_clock::{CallClock, Worker};
 use super::{HELPER_STACK_LEN, descriptors, masks, resident};

@@ -104,14 +104,6 @@ impl Drop for PortLock<'_> {
     }
 }
 
-impl fmt::Debug for Client<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client")
-            .field("geometry", &self.context.buffer.geometry)
-            .finish_non_exhaustive()
-    }
-}
-
 impl fmt::Debug for Call<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Call").field("port", &self.lock.port).finish_non_exhaustive()

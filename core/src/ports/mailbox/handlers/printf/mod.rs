@@ -4,7 +4,7 @@
 //! and prints. Nothing here allocates or follows a pointer, and `%n` writes nothing.
 //!
 //! ```
-//! use jitport_core::ports::mailbox::printf::{Format, Packing};
+//! use jitport_core::internal::mailbox::printf::{Format, Packing};
 //!
 //! let format = Format::new(b"%d %s\0", Packing::Packed);
 //! assert_eq!(format.block_len(), 12);
@@ -15,7 +15,7 @@
 //! let mut text = Vec::new();
 //! format.print(&block, [&b"seas\0"[..]], 80, |part| text.extend_from_slice(part))?;
 //! assert_eq!(text, b"7 seas");
-//! # Ok::<(), jitport_core::ports::mailbox::printf::PrintfError>(())
+//! # Ok::<(), jitport_core::internal::mailbox::printf::PrintfError>(())
 //! ```
 
 mod arguments;
