@@ -41,7 +41,7 @@ pub struct Region {
 }
 
 impl Remote {
-    /// Reserves at least `len` bytes. Session against its addresses, and then initialize it.
+    /// Reserves at least `len` bytes. Link against its addresses, and then initialize it.
     pub fn reserve(&self, len: usize) -> Result<Slab, ControllerError> {
         let len = (len as u64).checked_next_multiple_of(self.page_size());
         let len = len.and_then(|len| usize::try_from(len).ok());

@@ -2,8 +2,7 @@
 
 use core::fmt::{self, Display};
 
-use super::table::{PublishError, Table};
-use crate::collections::Boxed;
+use super::table::Table;
 use crate::connection::CallError;
 use crate::connection::sps::{self, AnyEncode, Decode, DecodeError, Encode, Status};
 use crate::memory::slab::{Action, ActionRunner};
@@ -127,25 +126,10 @@ impl<P: Platform> fmt::Debug for Call<'_, P> {
     }
 }
 
-pub(super) type Functions<P> = Table<dyn Fn(Call<'_, P>) -> Reply<P> + Send + Sync, P>;
-
-impl<P: Platform> Functions<P> {
-    pub(super) fn add_function(
-        &mut self,
-        name: &str,
-        instance: Addr,
-        function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
-    ) -> Result<(), PublishError<P>> {
-        let function = Boxed::new(self.platform(), function)?;
-        // SAFETY: the closure only coerces.
-        self.add_route(name, instance, unsafe { function.unsize(|function| function as _) })
-    }
-}
-
 /// Runs functions by address. One exists only for a trusted controller, and is given only the
 /// addresses that it has named.
 pub(crate) struct Router<'a, P: Platform> {
-    pub(super) table: &'a Functions<P>,
+    pub(super) table: &'a Table<P>,
     pub(super) peer: &'a dyn Peer<P>,
 }
 

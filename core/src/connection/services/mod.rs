@@ -8,10 +8,11 @@ mod table;
 
 use core::fmt::{self, Display};
 
+use call::Router;
 pub use call::{Call, Peer, Reply, ReplyError};
-use call::{Functions, Router};
 pub use service::{Publisher, Service, Shutdown};
 pub use table::PublishError;
+use table::Table;
 
 use super::sps::{Encode, SeqOf};
 use super::{Ending, Outcome};
@@ -32,7 +33,7 @@ type Reporter = dyn Fn(&dyn Display) + Send + Sync;
 /// [`setup`](Self::setup), passes each incoming call to [`call`](Self::call), and ends with
 /// [`shutdown`](Self::shutdown).
 pub struct Services<P: Platform> {
-    table: Functions<P>,
+    table: Table<P>,
     services: List<Boxed<dyn Service<P>, P>, P>,
     reporter: Option<Boxed<Reporter, P>>,
 }
@@ -40,7 +41,7 @@ pub struct Services<P: Platform> {
 impl<P: Platform> Services<P> {
     /// No services. A controller can still call any wrapper function whose address it knows.
     pub fn new(platform: &P) -> Self {
-        Self { table: Functions::new(platform), services: List::new(platform), reporter: None }
+        Self { table: Table::new(platform), services: List::new(platform), reporter: None }
     }
 
     /// The executor's platform.

@@ -3,7 +3,8 @@
 use core::fmt;
 use core::ptr::NonNull;
 
-use super::call::{Functions, Router};
+use super::call::Router;
+use super::table::Table;
 use super::{Call, PublishError, Reply};
 use crate::Text;
 use crate::platform::{Addr, Platform};
@@ -43,7 +44,7 @@ impl<P: Platform> fmt::Debug for Shutdown<'_, P> {
 
 /// Adds one service's names to the Setup.
 pub struct Publisher<'a, S, P: Platform> {
-    table: &'a mut Functions<P>,
+    table: &'a mut Table<P>,
     service: ServiceRef<S>,
 }
 
@@ -51,7 +52,7 @@ impl<'a, S: Service<P>, P: Platform> Publisher<'a, S, P> {
     /// # Safety
     ///
     /// `service` stays where it is, and shared, for as long as the table's functions are called.
-    pub(super) unsafe fn new(table: &'a mut Functions<P>, service: &S) -> Self {
+    pub(super) unsafe fn new(table: &'a mut Table<P>, service: &S) -> Self {
         Self { table, service: ServiceRef(NonNull::from(service)) }
     }
 

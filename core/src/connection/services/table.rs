@@ -1,6 +1,6 @@
 //! The names that an executor publishes, and the functions and values that they name.
 
-use super::{DISPATCH_CONTEXT, DISPATCH_FUNCTION};
+use super::{Call, DISPATCH_CONTEXT, DISPATCH_FUNCTION, Reply};
 use crate::collections::{Boxed, List, Node, Tree};
 use crate::platform::{Addr, Platform, PlatformError};
 use crate::{Bytes, Text};
@@ -17,21 +17,23 @@ pub enum PublishError<P: Platform> {
     Platform(#[from] PlatformError),
 }
 
+type Function<P> = Boxed<dyn Fn(Call<'_, P>) -> Reply<P> + Send + Sync, P>;
+
 /// A function of a service. It is published as the address of its box, which holds no code: a call
 /// to that address is routed here, and the controller's pointers are never followed.
-pub(super) struct Route<F: ?Sized, P: Platform> {
-    pub(super) function: Boxed<F, P>,
+pub(super) struct Route<P: Platform> {
+    pub(super) function: Function<P>,
     pub(super) instance: Addr,
     symbol: usize,
 }
 
-pub(super) struct Table<F: ?Sized, P: Platform> {
+pub(super) struct Table<P: Platform> {
     symbols: List<(Bytes<P>, Addr), P>,
     values: List<(Bytes<P>, Bytes<P>), P>,
-    routes: Tree<Addr, Route<F, P>, P>,
+    routes: Tree<Addr, Route<P>, P>,
 }
 
-impl<F: ?Sized, P: Platform> Table<F, P> {
+impl<P: Platform> Table<P> {
     pub(super) fn new(platform: &P) -> Self {
         Self { symbols: List::new(platform), values: List::new(platform), routes: Tree::new() }
     }
@@ -51,11 +53,22 @@ impl<F: ?Sized, P: Platform> Table<F, P> {
         Ok(self.values.push((name, Bytes::copy_of(self.platform(), value)?))?)
     }
 
-    pub(super) fn add_route(
+    pub(super) fn add_function(
         &mut self,
         name: &str,
         instance: Addr,
-        function: Boxed<F, P>,
+        function: impl Fn(Call<'_, P>) -> Reply<P> + Send + Sync + 'static,
+    ) -> Result<(), PublishError<P>> {
+        let function = Boxed::new(self.platform(), function)?;
+        // SAFETY: the closure only coerces.
+        self.add_route(name, instance, unsafe { function.unsize(|function| function as _) })
+    }
+
+    fn add_route(
+        &mut self,
+        name: &str,
+        instance: Addr,
+        function: Function<P>,
     ) -> Result<(), PublishError<P>> {
         let addr = Addr::from_ptr(&raw const *function);
         let route = Route { function, instance, symbol: self.symbols.len() };
@@ -81,7 +94,7 @@ impl<F: ?Sized, P: Platform> Table<F, P> {
         })
     }
 
-    pub(super) fn route(&self, function: Addr) -> Option<&Route<F, P>> {
+    pub(super) fn route(&self, function: Addr) -> Option<&Route<P>> {
         self.routes.get(function)
     }
 

@@ -1,6 +1,6 @@
 //! The steps that the C library's exchanges are made of.
 
-use std::ffi::CStr;
+use jitport_core::internal::mailbox::printf::before_nul;
 
 use super::error::CallError;
 use crate::device::{Claim, Exchange, Packet};
@@ -97,8 +97,4 @@ impl<'a, 'port> LibcCall<'a, 'port> {
 /// The bytes that a lane sent, for use with `?`.
 pub(super) fn bytes_of(sent: &LaneBytes) -> Result<&[u8], CallError> {
     sent.as_deref().map_err(CallError::clone)
-}
-
-pub(super) fn before_nul(bytes: &[u8]) -> &[u8] {
-    CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
 }

@@ -4,9 +4,10 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use jitport_core::internal::mailbox::over_budget;
+use jitport_core::internal::mailbox::printf::before_nul;
 
 use super::Libc;
-use super::call::{FAILED, LibcCall, before_nul, bytes_of};
+use super::call::{FAILED, LibcCall, bytes_of};
 use super::error::CallError;
 use super::paths::{self, Paths};
 use super::read_ahead::Until;

@@ -153,10 +153,10 @@ impl Handler for Libc {
         let (stdout, stderr) = (Standard(STDOUT), Standard(STDERR));
         let call = LibcCall::builder(exchange);
         match opcode {
-            WRITE_TO_STDOUT => self.write(call("fwrite"), stdout).await,
-            WRITE_TO_STDERR => self.write(call("fwrite"), stderr).await,
-            WRITE_TO_STREAM => self.write(call("fwrite"), Sent).await,
-            WRITE_LINE_TO_STDOUT => self.write_line(call("puts")).await,
+            WRITE_TO_STDOUT => self.write(call("fwrite"), stdout, b"").await,
+            WRITE_TO_STDERR => self.write(call("fwrite"), stderr, b"").await,
+            WRITE_TO_STREAM => self.write(call("fwrite"), Sent, b"").await,
+            WRITE_LINE_TO_STDOUT => self.write(call("puts"), stdout, b"\n").await,
             PRINTF_TO_STDOUT => self.printf(call("printf"), stdout, Aligned).await,
             PRINTF_TO_STDERR => self.printf(call("fprintf"), stderr, Aligned).await,
             PRINTF_TO_STREAM => self.printf(call("fprintf"), Sent, Aligned).await,

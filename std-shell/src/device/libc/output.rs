@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Libc;
 use super::call::{LibcCall, bytes_of};
 use super::error::CallError;
-use super::table::{STDOUT, StreamTable};
+use super::table::StreamTable;
 
 /// Where a wave writes.
 #[derive(Clone, Copy)]
@@ -25,15 +25,8 @@ impl Target {
 }
 
 impl Libc {
-    pub(super) async fn write(&self, call: LibcCall<'_, '_>, target: Target) {
-        self.write_with(call, target, b"").await;
-    }
-
-    pub(super) async fn write_line(&self, call: LibcCall<'_, '_>) {
-        self.write_with(call, Target::Standard(STDOUT), b"\n").await;
-    }
-
-    async fn write_with(&self, mut call: LibcCall<'_, '_>, target: Target, ending: &[u8]) {
+    /// Writes each lane's bytes, and `ending` after them.
+    pub(super) async fn write(&self, mut call: LibcCall<'_, '_>, target: Target, ending: &[u8]) {
         let handles = target.handles(&mut call).await;
         let data = call.bytes().await;
         let written = write_lanes(&mut call, &self.streams, &handles, |lane, text| {

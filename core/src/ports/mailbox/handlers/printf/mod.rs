@@ -171,6 +171,7 @@ fn convert(
     }
 }
 
-fn before_nul(bytes: &[u8]) -> &[u8] {
+/// The C string in `bytes`, which is all of them if there is no NUL.
+pub fn before_nul(bytes: &[u8]) -> &[u8] {
     CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
 }
