@@ -1,25 +1,38 @@
 //! Asking the kernel whether an access would fault.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use jitport_core::platform::{Access, Addr, Span};
+use jitport_core::platform::{Access, Span};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
 /// Once it is set, the kernel is asked no more. It is no `LazyLock`, which a fork could find held.
 static KERNEL_CANNOT_TELL: AtomicBool = AtomicBool::new(false);
 
-/// A page that was last known to hold code, so that calling it again costs no system call. It is
+/// The pages that were last known to hold code, so that calling them costs no system call. It is
 /// only a hint: if it is stale, a bad call faults where it would have been refused.
-static CODE_PAGE: AtomicU64 = AtomicU64::new(0);
+///
+/// One word holds both their start and, in the bits below that, their length in units of `UNIT`.
+static KNOWN_CODE: AtomicU64 = AtomicU64::new(0);
+
+/// The smallest page size.
+const UNIT: u64 = 4096;
+
+fn known_code() -> Range<u64> {
+    let word = KNOWN_CODE.load(Relaxed);
+    let start = word / UNIT * UNIT;
+    start..start + word % UNIT * UNIT
+}
 
 /// `pages` now have this access.
 pub(super) fn note(pages: Span, access: Access) {
+    let (start, known) = (pages.start().get(), known_code());
     if access.contains(Access::EXECUTE) {
-        CODE_PAGE.store(pages.start().get(), Relaxed);
-    } else if pages.contains(Addr::new(CODE_PAGE.load(Relaxed))) {
-        CODE_PAGE.store(0, Relaxed);
+        KNOWN_CODE.store(start + (pages.len() as u64 / UNIT).min(UNIT - 1), Relaxed);
+    } else if start < known.end && known.start < pages.end().get() {
+        KNOWN_CODE.store(0, Relaxed);
     }
 }
 
@@ -28,7 +41,7 @@ pub(super) fn may(pages: Span, access: Access) -> bool {
     if pages.start().as_ptr::<u8>().is_null() {
         return false;
     }
-    let is_known_code = access == Access::EXECUTE && pages.start().get() == CODE_PAGE.load(Relaxed);
+    let is_known_code = access == Access::EXECUTE && known_code().contains(&pages.start().get());
     if is_known_code || KERNEL_CANNOT_TELL.load(Relaxed) {
         return true;
     }
