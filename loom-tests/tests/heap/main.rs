@@ -1,5 +1,6 @@
 //! The code heap, with two threads in shards of their own.
 
+#![cfg(loom)]
 #![allow(unsafe_code, reason = "frees blocks by address")]
 
 mod platform;
