@@ -105,7 +105,7 @@ fn a_stuck_exit_handler_cannot_keep_it_alive() -> Outcome {
     let mut executor = Executor::start(Channel::Pipes);
     let habits = executor.load_habits()?;
     assert_eq!(executor.run(habits.linger_at_exit), 0);
-    executor.close().assert_status(1).assert_complained_of("4s after the controller went");
+    executor.close().assert_status(1).assert_complained_of("30s after the controller went");
     Ok(())
 }
 

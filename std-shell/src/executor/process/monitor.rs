@@ -31,6 +31,8 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// How long the process may outlive its connection, whatever its code and exit handlers do.
 const LINGER: Duration = Duration::from_secs(4);
+/// The same after a clean end, when only the destructors of shared libraries are left to run.
+const LINGER_FOR_LIBRARIES: Duration = Duration::from_secs(30);
 
 /// How long the report of an exceeded limit may take, and how much the process may grow meanwhile.
 /// The offending code keeps running, and may hold a lock that the report needs.
@@ -64,7 +66,8 @@ struct State {
     calls: BTreeSet<(Instant, Worker)>,
     endpoint: Weak<Endpoint<CallHandler>>,
     controller_takes_reports: bool,
-    exit_by: Option<Instant>,
+    /// When the controller went, and how long the process may live from then.
+    linger: Option<(Instant, Duration)>,
 }
 
 /// A call that is timed, and takes the program's signals, until this is dropped.
@@ -113,15 +116,17 @@ impl Monitor {
     pub(in crate::executor) fn disconnected(&self) {
         // Exit handlers may crash or hang, so the shared-memory names are removed first.
         shared_memory::unlink_names();
-        lock(&self.state).exit_by = Some(Instant::now() + LINGER);
+        lock(&self.state).linger = Some((Instant::now(), LINGER));
         MONITOR_WAKEUP.notify();
         // This thread runs the program's exit handlers.
         masks::begin_call();
     }
 
-    /// All JIT'd code has finished. The libraries' destructors may take as long as they do natively.
+    /// All JIT'd code has finished. The libraries' destructors may have much to save, so they get longer.
     pub(super) fn ended_cleanly(&self) {
-        lock(&self.state).exit_by = None;
+        if let Some((_, limit)) = &mut lock(&self.state).linger {
+            *limit = LINGER_FOR_LIBRARIES;
+        }
     }
 
     /// Called on a worker before each call.
@@ -158,14 +163,15 @@ impl Monitor {
 
     /// Ends the process if it is over a limit. Otherwise returns how long it surely stays within.
     fn enforce_limits(&self, clock: &mut CallClock) -> Option<Duration> {
-        let (watch, exit_by) = {
+        let (watch, linger) = {
             let state = lock(&self.state);
-            (state.watch, state.exit_by)
+            (state.watch, state.linger)
         };
         let now = Instant::now();
-        let until_exit = exit_by.map(|deadline| deadline.saturating_duration_since(now));
-        if until_exit.is_some_and(|left| left.is_zero()) {
-            print(format_args!("still not done {LINGER:?} after the controller went"));
+        let until_exit =
+            linger.map(|(since, limit)| (since + limit).saturating_duration_since(now));
+        if let (Some((_, limit)), Some(Duration::ZERO)) = (linger, until_exit) {
+            print(format_args!("still not done {limit:?} after the controller went"));
             exit_at_once(libc::EXIT_FAILURE);
         }
         if let Some(limit) = watch.max_memory.filter(|&limit| resident::bytes() > limit) {
