@@ -29,13 +29,20 @@ mod arguments;
 mod descriptor;
 mod owned;
 
-// The header has this order.
+// The header has this order. Where a part implies `std`, that is named too, so that the header
+// marks the part as hosted.
 pub mod error;
 pub mod status;
 
 pub mod heap;
 
 pub mod draft;
+
+#[cfg(all(feature = "std", feature = "tools"))]
+pub mod tools;
+
+#[cfg(all(feature = "std", feature = "traps"))]
+pub mod traps;
 
 pub mod buffer;
 
@@ -50,7 +57,6 @@ pub mod executor;
 #[cfg(feature = "ring")]
 pub mod ring;
 
-// `device` implies `std`, which is named so that the header marks this part as hosted.
 #[cfg(all(feature = "std", feature = "device"))]
 pub mod device;
 pub mod host;

@@ -9,6 +9,7 @@
 //! - [`slab`] holds what a linker in this process lays out.
 //! - [`runtime`] keeps what must be known about compiled functions, and frees them safely.
 //! - [`tools`] makes that code known to the unwinder, gdb and perf.
+//! - [`traps`] turns its faults into errors, and stops it when it runs too long.
 //!
 //! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`slab`]. The
 //! other modules are Linux's alone.
@@ -62,6 +63,8 @@ mod spin;
 pub mod tools;
 #[cfg(all(target_os = "linux", feature = "ring"))]
 mod transport;
+#[cfg(all(target_os = "linux", feature = "traps"))]
+pub mod traps;
 
 #[cfg(all(target_os = "linux", feature = "executor"))]
 pub use dispatch::Descriptors;

@@ -49,11 +49,13 @@ mod isolated;
 mod jit;
 mod link;
 mod object;
+mod traps;
 mod unwind;
 
 pub use crash::Crash;
 pub use error::JitError;
 pub use isa::host_isa;
-pub use isolated::IsolatedModule;
+pub use isolated::*;
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};
+pub use traps::*;
 pub use {cranelift_codegen, cranelift_frontend, cranelift_module};

@@ -21,9 +21,12 @@ with_examples! {
     devices: "docs/devices.md",
     embedding: "docs/embedding.md",
     gpus: "docs/gpus.md",
+    isolated: "docs/isolated.md",
+    patching: "docs/patching.md",
     porting: "docs/porting.md",
     rings: "docs/rings.md",
     runtime: "docs/runtime.md",
+    traps: "docs/traps.md",
 }
 
 #[cfg(test)]

@@ -4,7 +4,6 @@
 
 mod hosts;
 mod ir;
-mod isolated;
 mod jit;
 mod lifetimes;
 mod linking;
@@ -24,6 +23,5 @@ fn main() -> ExitCode {
         lifetimes::tests(),
         positions::tests(),
         hosts::tests(),
-        isolated::tests(),
     ])
 }

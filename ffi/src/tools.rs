@@ -1,0 +1,1 @@
+//! Names and unwind tables for blocks of the heap.

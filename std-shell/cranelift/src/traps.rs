@@ -1,0 +1,1 @@
+//! Traps in this process, as errors.

@@ -1,0 +1,17 @@
+//! The isolated module, running real code.
+
+#![allow(unsafe_code, reason = "runs the code that it compiles")]
+
+mod calls;
+#[path = "../modules/ir.rs"]
+#[allow(dead_code, reason = "shared with the other suites")]
+mod ir;
+
+use std::process::ExitCode;
+
+use jitport_tests::harness;
+
+fn main() -> ExitCode {
+    jitport::controller::serve_if_spawned();
+    harness::run([calls::tests()])
+}
