@@ -38,6 +38,9 @@ pub unsafe trait SecondView: Pages {
     /// cannot map one into part of an ordinary reservation.
     const RESERVES_PAIRS: bool = false;
 
+    /// Whether [`evict_alias`](Self::evict_alias) does anything.
+    const EVICTS_ALIASES: bool = false;
+
     /// Makes a reservation for main views and one for their aliases, each of `len` bytes, which is
     /// whole pages. Two views always lie equally far into them. The first is inside `window`, if
     /// there is one; `None` means that it has no room.
@@ -88,6 +91,28 @@ pub unsafe trait SecondView: Pages {
     unsafe fn sync_views(&self, _main: Span) -> Result<(), PlatformError> {
         Ok(())
     }
+
+    /// A hint to take `alias` out of the page table, so that only its main view counts as resident.
+    /// Its contents and access stay, and other threads may be using it.
+    ///
+    /// # Safety
+    ///
+    /// `alias` is whole pages of the caller's reservation for aliases.
+    unsafe fn evict_alias(&self, _alias: Span) {}
+
+    /// Whether the last eviction was so long ago that another, and the page faults that follow it,
+    /// would take only a small part of the time.
+    fn eviction_is_due(&self) -> bool {
+        false
+    }
+
+    /// A hint that `alias` is about to be written, and that its pages and their neighbours are not
+    /// in the page table.
+    ///
+    /// # Safety
+    ///
+    /// `alias`, which need not be whole pages, lies in views, and only the caller writes it.
+    unsafe fn prefault_alias(&self, _alias: Span) {}
 
     /// Leaves both spans reserved, and `main` as [`Pages::discard_to_zeros`] would. With a `file`,
     /// the memory that they show goes back too.

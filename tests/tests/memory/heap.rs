@@ -238,8 +238,8 @@ fn a_large_heap_has_large_pages_where_the_kernel_gives_them() -> Outcome {
     let _first = publish(&heap, 1);
     let _unaligned = heap.draft(Section::Code, 8 * MIB).unwrap();
     if large_kib() > 0 {
-        // Three lie wholly inside it, in two views each. It also completes the first.
-        assert!(large_kib() >= 14 * KIB, "{} KiB", large_kib());
+        // Three lie wholly inside it.
+        assert!(large_kib() >= 6 * KIB, "{} KiB", large_kib());
         return Ok(());
     }
     let aligned = heap.draft_aligned(Section::Code, 2 * MIB, 2 * MIB).unwrap();

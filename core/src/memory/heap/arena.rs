@@ -10,11 +10,14 @@
 //! Where instruction fetch is coherent, as on x86-64, publishing needs no cross-core barrier,
 //! provided that no core has run the address since the last barrier. So freed code waits in a list,
 //! and is reused after one barrier that serves the whole batch.
+//!
+//! After a fork, a block in an inherited hole would cost a copy of its chunk. So the arena grows
+//! instead, until its holes are so large or so many that a copy wins back a fair part of a chunk.
 
 use core::mem;
 
 use super::chunk_table::{ArenaId, Tag, Tags};
-use super::free_lists::{FreeLists, HoleId};
+use super::free_lists::{FreeLists, HoleId, Memory};
 use super::geometry::{Alignment, Extent, GRANULE, LARGE_PAGE, Run};
 use super::{Heap, HeapError, Section};
 use crate::collections::List;
@@ -22,6 +25,9 @@ use crate::platform::{HeapPlatform, Lock, PlatformError};
 
 /// Waiting blocks get their barrier once they are this many, or would fill a chunk.
 const BATCH: usize = 128;
+
+/// Inherited holes are used once they make up a chunk, or the arena, divided by this.
+const WASTE_DIVISOR: usize = 5;
 
 pub(super) struct Arena<P: HeapPlatform> {
     free_lists: FreeLists<P>,
@@ -34,6 +40,14 @@ pub(super) struct Arena<P: HeapPlatform> {
     preallocated: Run,
     /// The chunks gained since any was last given back.
     growth: usize,
+    /// The latest of those chunks, whose aliases have yet to be evicted.
+    filling: Run,
+    /// The bytes of all holes.
+    free_bytes: usize,
+    /// The count of forks that the free lists take into account.
+    forks: Option<usize>,
+    /// Whether it has had chunks at a fork. Until then no hole is inherited.
+    has_inherited: bool,
     /// Drafts and published blocks.
     pub(super) blocks: usize,
     /// The sum of their lengths.
@@ -50,6 +64,10 @@ impl<P: HeapPlatform> Arena<P> {
             chunks: 0,
             preallocated: 0..0,
             growth: 0,
+            filling: 0..0,
+            free_bytes: 0,
+            forks: None,
+            has_inherited: false,
             blocks: 0,
             live: 0,
         }
@@ -67,6 +85,14 @@ pub(super) struct Request {
     pub(super) slack: usize,
 }
 
+impl Request {
+    /// The length of a hole that fits it, wherever that starts.
+    #[inline]
+    fn padded_len(self) -> usize {
+        self.footprint.saturating_add(self.slack)
+    }
+}
+
 /// An arena whose lock is held.
 pub(super) struct Locked<'a, P: HeapPlatform> {
     heap: &'a Heap<P>,
@@ -76,6 +102,7 @@ pub(super) struct Locked<'a, P: HeapPlatform> {
 }
 
 impl<P: HeapPlatform> Heap<P> {
+    #[inline]
     pub(super) fn with_arena<R>(
         &self,
         owner: ArenaId,
@@ -89,10 +116,12 @@ impl<P: HeapPlatform> Heap<P> {
     }
 }
 
+#[inline]
 pub(super) fn owner_of(shard: usize, section: Section) -> ArenaId {
     (shard * Section::ALL.len() + section as usize) as ArenaId
 }
 
+#[inline]
 pub(super) fn section_of(owner: ArenaId) -> Section {
     Section::ALL[usize::from(owner) % Section::ALL.len()]
 }
@@ -106,13 +135,14 @@ impl<P: HeapPlatform> Locked<'_, P> {
         arena.free_lists.reserve(2 * (arena.blocks + arena.waiting.len() + 2))?;
         arena.waiting.reserve(arena.blocks + 1)?;
 
-        let hole = match arena.free_lists.find(request.footprint.saturating_add(request.slack)) {
-            Some(hole) => self.remove_hole(hole),
-            None => self.grow(request)?,
+        if arena.forks != Some(self.heap.common.cow.forks()) {
+            self.inherit();
+        }
+
+        let start = match self.arena.free_lists.find(Memory::Own, request.padded_len()) {
+            Some(hole) => self.cut(hole, request),
+            None => self.allocate_without_own_hole(request)?,
         };
-        let start = request.alignment.round_up(hole.start);
-        self.insert_hole(hole.start..start);
-        self.insert_hole(start + request.footprint..hole.end);
         self.arena.blocks += 1;
         self.arena.live += request.len;
         Ok(start)
@@ -164,7 +194,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
 
     /// Gives back the preallocated chunks, and takes no more until the arena has grown for a while.
     pub(super) fn stop_growing(&mut self) {
-        self.arena.growth = 0;
+        (self.arena.growth, self.arena.filling) = (0, 0..0);
         self.return_preallocated();
     }
 
@@ -177,6 +207,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
             while let Some(extent) = self.arena.waiting.pop() {
                 self.reuse(extent);
             }
+            self.heap.common.evict_aliases_if_due();
         }
         Ok(())
     }
@@ -191,14 +222,84 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.arena.untagged = self.arena.waiting.len();
     }
 
-    /// Takes chunks for `request`, and returns them joined with their neighbouring holes.
+    /// Takes the block for `request` out of `hole`, and returns its offset.
+    #[inline]
+    fn cut(&mut self, hole: HoleId, request: Request) -> usize {
+        if request.slack == 0
+            && let Some(start) = self.arena.free_lists.cut_front(hole, request.footprint)
+        {
+            self.tags.set(start, Tag::Blank);
+            self.tags.set(start + request.footprint, Tag::Hole(hole));
+            self.arena.free_bytes -= request.footprint;
+            return start;
+        }
+        let hole = self.remove_hole(hole);
+        let start = request.alignment.round_up(hole.start);
+        self.insert_hole(hole.start..start);
+        self.insert_hole(start + request.footprint..hole.end);
+        start
+    }
+
+    /// Catches up with the forks since the last allocation.
     #[cold]
+    fn inherit(&mut self) {
+        let common = &self.heap.common;
+        self.arena.forks = Some(common.cow.forks());
+        if self.arena.chunks > 0 && common.backing.is_in_file(section_of(self.owner)) {
+            self.arena.has_inherited = true;
+            self.arena.free_lists.inherit_all();
+        }
+        self.stop_growing();
+    }
+
+    /// Serves `request` from an inherited hole if that is worth a copy, and else from new chunks.
+    #[cold]
+    fn allocate_without_own_hole(&mut self, request: Request) -> Result<usize, HeapError> {
+        let (common, len) = (&self.heap.common, request.padded_len());
+        let fair_part = common.geometry.chunk_len() / WASTE_DIVISOR;
+        let is_wasteful = self.arena.free_bytes > self.arena.chunks * fair_part;
+        let worthwhile = if is_wasteful { len } else { len.max(fair_part) };
+        let inherited = |this: &mut Self, len| {
+            this.arena.free_lists.find(Memory::Inherited, len).map(|hole| this.remove_hole(hole))
+        };
+        let hole = match inherited(self, worthwhile) {
+            Some(hole) => hole,
+            None => self.grow(request).or_else(|error| inherited(self, len).ok_or(error))?,
+        };
+
+        let start = request.alignment.round_up(hole.start);
+        let block = start..start + request.footprint;
+        let chunks = common.geometry.touched_by(&block);
+        if self.arena.has_inherited && common.cow.any_of(chunks.clone()) {
+            let copied = self.heap.pool.with(|pool| pool.unshare(common, chunks.clone()));
+            copied.inspect_err(|_| self.reuse(hole.clone()))?;
+            [chunks.start, chunks.end - 1].into_iter().for_each(|chunk| self.relist_holes(chunk));
+        }
+        self.insert_hole(hole.start..block.start);
+        self.insert_hole(block.end..hole.end);
+        Ok(start)
+    }
+
+    /// Moves the holes of a chunk that has just been copied out of the inherited lists.
+    fn relist_holes(&mut self, chunk: usize) {
+        for offset in self.heap.common.geometry.extent_of(&(chunk..chunk + 1)).step_by(GRANULE) {
+            if let Tag::Hole(hole) = self.tags.get(offset) {
+                let extent = self.remove_hole(hole);
+                self.insert_hole(extent);
+            }
+        }
+    }
+
+    /// Takes chunks for `request`, and returns them joined with their neighbouring holes.
     fn grow(&mut self, request: Request) -> Result<Extent, HeapError> {
         let (common, run) = (&self.heap.common, self.take(request)?);
         // SAFETY: this arena's lock is held, and the pool has committed the tags.
         unsafe { common.table.set_owner(run.clone(), Some(self.owner)) };
         self.arena.chunks += run.len();
         self.arena.growth += run.len();
+        if common.backing.is_in_file(section_of(self.owner)) {
+            common.evict_aliases_behind(&mut self.arena.filling, run.clone());
+        }
         Ok(self.coalesce(common.geometry.extent_of(&run)))
     }
 
@@ -259,7 +360,12 @@ impl<P: HeapPlatform> Locked<'_, P> {
     #[inline]
     fn insert_hole(&mut self, extent: Extent) {
         if !extent.is_empty() {
-            let hole = self.arena.free_lists.insert(&extent);
+            let common = &self.heap.common;
+            let is_inherited =
+                self.arena.has_inherited && common.cow.any_of(common.geometry.touched_by(&extent));
+            let memory = if is_inherited { Memory::Inherited } else { Memory::Own };
+            let hole = self.arena.free_lists.insert(memory, &extent);
+            self.arena.free_bytes += extent.len();
             self.tag_ends(&extent, Tag::Hole(hole));
         }
     }
@@ -267,6 +373,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
     #[inline]
     fn remove_hole(&mut self, hole: HoleId) -> Extent {
         let extent = self.arena.free_lists.remove(hole);
+        self.arena.free_bytes -= extent.len();
         self.tag_ends(&extent, Tag::Blank);
         extent
     }

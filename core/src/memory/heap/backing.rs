@@ -292,6 +292,10 @@ impl<P: HeapPlatform> Backing<P> {
         part(self.main.span, extent.clone())
     }
 
+    pub(super) fn alias_of(&self, extent: &Extent) -> Option<Span> {
+        self.alias.as_ref().map(|alias| part(alias.span, extent.clone()))
+    }
+
     fn method(&self, section: Section) -> Method {
         match (section, self.strategy) {
             (Section::Writable, _) => Method::Private,

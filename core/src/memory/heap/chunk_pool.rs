@@ -10,21 +10,23 @@
 //! A vacant chunk is only address space. A spare one is committed for one section. A few of those
 //! are kept, so that a heap that grows and shrinks a little makes no system calls.
 
-use super::chunk_set::{ChunkSet, find_run};
+use super::chunk_set::{ChunkSet, find_run, first_run};
 use super::copy_on_write::CowCounts;
-use super::geometry::{Alignment, LARGE_PAGE, Run};
+use super::geometry::{Alignment, Run};
 use super::{Common, HeapError, Section};
 use crate::platform::{HeapPlatform, PlatformError};
 
 /// However small a section is, it may keep this many spare chunks.
 const FEW_SPARES: usize = 2;
 
+/// A section that is shorter than a large page grows by its length divided by this.
+const GROWTH_DIVISOR: usize = 4;
+
 /// An arena preallocates at most the length of the range divided by this.
 const PREALLOCATION_DIVISOR: usize = 512;
 
 pub(super) struct ChunkPool<P: HeapPlatform> {
-    vacant: ChunkSet<P>,
-    spare: [ChunkSet<P>; Section::ALL.len()],
+    pub(super) spare: [ChunkSet<P>; Section::ALL.len()],
     /// Spare or owned, by section.
     pub(super) committed: [ChunkSet<P>; Section::ALL.len()],
     /// In bytes.
@@ -37,12 +39,9 @@ pub(super) struct ChunkPool<P: HeapPlatform> {
 
 impl<P: HeapPlatform> ChunkPool<P> {
     pub(super) fn new(common: &Common<P>, budget: usize) -> Result<Self, PlatformError> {
-        let chunks = common.geometry.chunks;
-        let set = || ChunkSet::empty(common.backing.platform(), chunks);
-        let (mut vacant, spare, committed) =
-            (set()?, [set()?, set()?, set()?], [set()?, set()?, set()?]);
-        vacant.insert(0..chunks);
-        Ok(Self { vacant, spare, committed, budget, file: None, cow_counts: CowCounts::default() })
+        let sets = || Section::ALL.map(|_| ChunkSet::empty(common.backing.platform()));
+        let (spare, committed, cow_counts) = (sets(), sets(), CowCounts::default());
+        Ok(Self { spare, committed, budget, file: None, cow_counts })
     }
 
     /// Finds out now, while another strategy can still be chosen, whether the host allows this one.
@@ -60,6 +59,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
         len: usize,
         alignment: Alignment,
     ) -> Result<Run, HeapError> {
+        self.drop_marked_spares(common, section);
         match self.try_take(common, section, len, alignment) {
             // Spare chunks may be in the way, or hold the memory that is missing.
             Err(_) if self.trim(common) => self.try_take(common, section, len, alignment),
@@ -80,15 +80,53 @@ impl<P: HeapPlatform> ChunkPool<P> {
     /// barrier.
     pub(super) fn give(&mut self, common: &Common<P>, section: Section, run: Run) {
         self.spare[section as usize].insert(run);
-        let most = common.geometry.chunk_at(LARGE_PAGE).max(FEW_SPARES);
-        self.limit_spares(common, section, self.owned(section).clamp(FEW_SPARES, most));
+        let (index, large) = (section as usize, common.geometry.large_page());
+        let most = self.owned(section).clamp(FEW_SPARES, 2 * large);
+        if self.spare[index].len() <= most {
+            return;
+        }
+        // Whole large pages go first, since giving back a part of one makes the host split it.
+        // Otherwise half of the spares go, so that the next calls are some way off.
+        let (all, aligned) = (0..common.geometry.chunks, Alignment { unit: large, origin: 0 });
+        while self.spare[index].len() > most
+            && let Some(page) = find_run(|n| self.spare[index].word(n), all.clone(), large, aligned)
+        {
+            self.decommit(common, section, page);
+        }
+        if self.spare[index].len() > most {
+            self.limit_spares(common, section, (most / 2).max(FEW_SPARES));
+        }
+        self.sweep(common);
     }
 
     /// Decommits every spare chunk, and tells whether there was one.
     pub(super) fn trim(&mut self, common: &Common<P>) -> bool {
         let any = self.spare.iter().any(|spare| spare.len() > 0);
         Section::ALL.into_iter().for_each(|section| self.limit_spares(common, section, 0));
+        self.sweep(common);
         any
+    }
+
+    /// Makes spare chunks vacant.
+    pub(super) fn decommit(&mut self, common: &Common<P>, section: Section, mut rest: Run) {
+        while !rest.is_empty() {
+            // The memory of a copy-on-write chunk may be in use in another process, and must stay.
+            let (run, is_marked) = common.cow.last_alike(rest.clone());
+            rest.end = run.start;
+            self.spare[section as usize].remove(run.clone());
+            self.committed[section as usize].remove(run.clone());
+            let extent = common.geometry.extent_of(&run);
+            let tags = common.table.pages_only_for(&run, |chunk| self.is_vacant(chunk));
+            // SAFETY: spare chunks hold no block and no tag. Those not marked lie in
+            // `file`, which no other process maps. Tags that are not discarded stay blank.
+            unsafe {
+                common.backing.decommit(self.file.as_mut().filter(|_| !is_marked), section, extent);
+                let _ = tags.map(|tags| common.backing.platform().discard(tags));
+            }
+            common.aliases.forget(run.clone());
+            common.cow.untrapped.remove(run.clone());
+            self.cow_counts.unmark(&common.cow, section, run);
+        }
     }
 
     /// The error for a block of `len` bytes that finds no room.
@@ -110,7 +148,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
         let geometry = common.geometry;
         let (count, alignment) =
             (len.div_ceil(geometry.chunk_len()), alignment.in_units_of(geometry.chunk_len()));
-        let (spare, vacant) = (&self.spare[section as usize], &self.vacant);
+        let spare = &self.spare[section as usize];
         let find = |word: &dyn Fn(usize) -> usize| {
             let from = |start| find_run(word, start..geometry.chunks, count, alignment);
             from(geometry.search_start(section)).or_else(|| from(0))
@@ -118,13 +156,13 @@ impl<P: HeapPlatform> ChunkPool<P> {
         let run = (spare.len() >= count)
             .then(|| find(&|index| spare.word(index)))
             .flatten()
-            .or_else(|| find(&|index| spare.word(index) | vacant.word(index)))
+            .or_else(|| find(&|index| spare.word(index) | self.vacant_word(index)))
             .filter(|run| {
-                run.clone().filter(|&n| vacant.contains(n)).count() <= self.allowance(common)
+                run.clone().filter(|&n| self.is_vacant(n)).count() <= self.allowance(common)
             })
             .ok_or_else(|| self.no_room(common, len))?;
 
-        while let Some(missing) = self.vacant.first_run(run.clone()) {
+        while let Some(missing) = self.first_vacant(run.clone()) {
             let ample = self.extended(common, section, &missing);
             match self.commit(common, section, ample.clone()) {
                 Err(_) if ample != missing => self.commit(common, section, missing),
@@ -135,16 +173,18 @@ impl<P: HeapPlatform> ChunkPool<P> {
         Ok(run)
     }
 
-    /// `run` with the vacant chunks after it that are worth committing in the same calls: enough to
-    /// double the section, and no further than the end of a large page.
+    /// `run` with the vacant chunks after it that are worth committing in the same calls. A small
+    /// section takes a few, and a large one the rest of a large page. What it shares with another
+    /// process does not count, so that a forked worker takes little.
     fn extended(&self, common: &Common<P>, section: Section, run: &Run) -> Run {
-        let large = common.geometry.chunk_at(LARGE_PAGE).max(1);
-        let end = (run.start + self.owned(section))
+        let large = common.geometry.large_page();
+        let own = self.owned(section).saturating_sub(self.cow_counts.marked(section));
+        let end = (run.start + if own < large { own / GROWTH_DIVISOR } else { large })
             .max(run.end)
             .min(run.end.next_multiple_of(large))
             .min(run.start.saturating_add(self.allowance(common)))
             .min(common.geometry.chunks);
-        self.vacant.first_run(run.start..end).expect("the run is vacant, and within budget")
+        self.first_vacant(run.start..end).expect("the run is vacant, and within budget")
     }
 
     fn commit(
@@ -154,17 +194,18 @@ impl<P: HeapPlatform> ChunkPool<P> {
         run: Run,
     ) -> Result<(), PlatformError> {
         let (platform, extent) = (common.backing.platform(), common.geometry.extent_of(&run));
-        let tags = common.table.pages_only_for(&run, |chunk| self.vacant.contains(chunk));
+        self.spare[section as usize].reserve(run.end)?;
+        self.committed[section as usize].reserve(run.end)?;
+        let tags = common.table.pages_only_for(&run, |chunk| self.is_vacant(chunk));
         // SAFETY: the chunks are vacant, so nothing uses them or these tags. No other process
         // maps `file`, since a fork makes us drop it.
         unsafe {
             tags.map_or(Ok(()), |tags| platform.commit(tags))?;
-            if section == Section::Code && (run.start == 0 || self.vacant.contains(run.start - 1)) {
+            if section == Section::Code && (run.start == 0 || self.is_vacant(run.start - 1)) {
                 common.backing.make_prefix_readable(&extent)?;
             }
             common.backing.commit(&mut self.file, section, extent)?;
         }
-        self.vacant.remove(run.clone());
         self.spare[section as usize].insert(run.clone());
         self.committed[section as usize].insert(run);
         Ok(())
@@ -173,26 +214,23 @@ impl<P: HeapPlatform> ChunkPool<P> {
     /// Decommits spare chunks of `section`, from the top, until at most `most` are left.
     fn limit_spares(&mut self, common: &Common<P>, section: Section, most: usize) {
         let index = section as usize;
-        let excess = self.spare[index].len().saturating_sub(most);
         while let Some(run) =
             self.spare[index].last_run(self.spare[index].len().saturating_sub(most))
         {
-            // The memory of a copy-on-write chunk may be in use in another process, and must stay.
-            let (run, is_marked) = common.cow.last_alike(run);
-            self.spare[index].remove(run.clone());
-            self.committed[index].remove(run.clone());
-            self.vacant.insert(run.clone());
-            let extent = common.geometry.extent_of(&run);
-            let tags = common.table.pages_only_for(&run, |chunk| self.vacant.contains(chunk));
-            // SAFETY: spare chunks hold no block and no tag. Those not marked lie in
-            // `file`, which no other process maps. Tags that are not discarded stay blank.
-            unsafe {
-                common.backing.decommit(self.file.as_mut().filter(|_| !is_marked), section, extent);
-                let _ = tags.map(|tags| common.backing.platform().discard(tags));
-            }
-            self.cow_counts.unmark(&common.cow, run);
+            self.decommit(common, section, run);
         }
-        self.sweep(common, excess);
+    }
+
+    fn vacant_word(&self, index: usize) -> usize {
+        self.committed.iter().fold(!0, |vacant, committed| vacant & !committed.word(index))
+    }
+
+    fn is_vacant(&self, chunk: usize) -> bool {
+        !self.committed.iter().any(|committed| committed.contains(chunk))
+    }
+
+    fn first_vacant(&self, within: Run) -> Option<Run> {
+        first_run(|index| self.vacant_word(index), within)
     }
 
     fn owned(&self, section: Section) -> usize {
@@ -201,6 +239,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
 
     /// How many more chunks the budget allows.
     fn allowance(&self, common: &Common<P>) -> usize {
-        common.geometry.chunk_at(self.budget) - (common.geometry.chunks - self.vacant.len())
+        common.geometry.chunk_at(self.budget)
+            - self.committed.iter().map(ChunkSet::len).sum::<usize>()
     }
 }

@@ -4,6 +4,8 @@
 //! eight for each power of two. A bitmap of the lists that are not empty finds a fit in constant
 //! time. Unlike TLSF, a search first tries the head of the request's own class, so that a freed
 //! block serves another of the same length. The nodes lie in an array, not in the holes.
+//!
+//! Holes in chunks that are copy-on-write have a second set of lists, since using one costs a copy.
 
 use super::geometry::{Extent, GRANULE};
 use crate::collections::List;
@@ -11,8 +13,9 @@ use crate::platform::{Platform, PlatformError};
 
 const EXACT_CLASSES: usize = 32;
 const STEPS_PER_DOUBLING: usize = 8;
-/// Enough for a hole of 2 GiB, and for looking one class further.
-const CLASSES: usize = 256;
+/// The last holds everything from just under 2 GiB.
+const CLASSES: usize = 192;
+const LISTS: usize = 2 * CLASSES;
 
 const NONE: u32 = u32::MAX;
 
@@ -20,20 +23,30 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct HoleId(pub(super) u32);
 
+/// Which set of lists a hole is in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Memory {
+    /// This process can write it as it is.
+    Own = 0,
+    /// It was copy-on-write when the hole was listed.
+    Inherited = 1,
+}
+
 #[derive(Clone, Copy)]
 struct Node {
     start: u32,
-    end: u32,
+    len: u32,
     previous: u32,
     next: u32,
 }
 
 pub(super) struct FreeLists<P: Platform> {
+    /// The lists are circular, and the first nodes are their sentinels, which have no length. An
+    /// arena that has never been used has none.
     nodes: List<Node, P>,
     /// The head of the list of unused nodes, which is linked through `next`.
     unused: u32,
-    heads: [u32; CLASSES],
-    occupied: [u64; CLASSES / 64],
+    occupied: [u64; LISTS / 64],
 }
 
 /// The class that lists a hole of `len` bytes.
@@ -45,40 +58,44 @@ fn class_of(len: usize) -> usize {
     }
     let doublings = (granules / EXACT_CLASSES).ilog2() as usize;
     let step = granules >> (granules / STEPS_PER_DOUBLING).ilog2();
-    EXACT_CLASSES + doublings * STEPS_PER_DOUBLING + step - STEPS_PER_DOUBLING
+    (EXACT_CLASSES + doublings * STEPS_PER_DOUBLING + step - STEPS_PER_DOUBLING).min(CLASSES - 1)
 }
 
 impl<P: Platform> FreeLists<P> {
     pub(super) fn new(platform: &P) -> Self {
-        let (heads, occupied) = ([NONE; CLASSES], [0; CLASSES / 64]);
-        Self { nodes: List::new(platform), unused: NONE, heads, occupied }
+        Self { nodes: List::new(platform), unused: NONE, occupied: [0; _] }
     }
 
     /// Makes room for `count` holes in all. Room that is never used takes no memory.
+    #[inline]
     pub(super) fn reserve(&mut self, count: usize) -> Result<(), PlatformError> {
-        self.nodes.reserve(count.saturating_sub(self.nodes.len()))
+        self.nodes.reserve((LISTS + count).saturating_sub(self.nodes.len()))?;
+        (self.nodes.len()..LISTS).try_for_each(|list| {
+            self.nodes.push(Node { start: 0, len: 0, previous: list as u32, next: list as u32 })
+        })
     }
 
     /// A hole of at least `len` bytes, which is whole granules: the first of `len`'s own class if
     /// it fits, and else the first of the next class that has any.
-    pub(super) fn find(&self, len: usize) -> Option<HoleId> {
-        let class = class_of(len);
-        let first = *self.heads.get(class)?;
-        if first != NONE && self.extent(HoleId(first)).len() >= len {
-            return Some(HoleId(first));
+    #[inline]
+    pub(super) fn find(&self, memory: Memory, len: usize) -> Option<HoleId> {
+        let list = memory as usize * CLASSES + class_of(len);
+        let first = |list: usize| HoleId(self.nodes[list].next);
+        if self.extent(first(list)).len() >= len {
+            return Some(first(list));
         }
-        let mut higher = !1 << (class % 64);
-        (class / 64..CLASSES / 64).find_map(|index| {
+        let mut higher = !1 << (list % 64);
+        (list / 64..(memory as usize + 1) * CLASSES / 64).find_map(|index| {
             let word = self.occupied[index] & core::mem::replace(&mut higher, !0);
-            (word != 0).then(|| HoleId(self.heads[index * 64 + word.trailing_zeros() as usize]))
+            (word != 0).then(|| first(index * 64 + word.trailing_zeros() as usize))
         })
     }
 
-    pub(super) fn insert(&mut self, extent: &Extent) -> HoleId {
-        let class = class_of(extent.len());
-        let next = self.heads[class];
-        let node =
-            Node { start: extent.start as u32, end: extent.end as u32, previous: NONE, next };
+    #[inline]
+    pub(super) fn insert(&mut self, memory: Memory, extent: &Extent) -> HoleId {
+        let list = memory as usize * CLASSES + class_of(extent.len());
+        let (previous, next) = (list as u32, self.nodes[list].next);
+        let node = Node { start: extent.start as u32, len: extent.len() as u32, previous, next };
         let id = match self.unused {
             NONE => {
                 self.nodes.push(node).expect("room was reserved");
@@ -89,35 +106,65 @@ impl<P: Platform> FreeLists<P> {
                 id
             }
         };
-        if next != NONE {
-            self.node(next).previous = id;
-        }
-        self.heads[class] = id;
-        self.occupied[class / 64] |= 1 << (class % 64);
+        self.node(previous).next = id;
+        self.node(next).previous = id;
+        self.occupied[list / 64] |= 1 << (list % 64);
         HoleId(id)
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, hole: HoleId) -> Extent {
         let (extent, Node { previous, next, .. }) = (self.extent(hole), *self.node(hole.0));
-        if next != NONE {
-            self.node(next).previous = previous;
-        }
-        if previous != NONE {
-            self.node(previous).next = next;
-        } else {
-            let class = class_of(extent.len());
-            self.heads[class] = next;
-            self.occupied[class / 64] &= !(u64::from(next == NONE) << (class % 64));
+        self.link(previous, next);
+        if previous == next {
+            // Only the sentinel is left.
+            self.occupied[next as usize / 64] &= !(1 << (next % 64));
         }
         self.node(hole.0).next = core::mem::replace(&mut self.unused, hole.0);
         extent
     }
 
-    fn extent(&self, hole: HoleId) -> Extent {
-        let node = &self.nodes[hole.0 as usize];
-        node.start as usize..node.end as usize
+    /// Cuts `len` bytes off the front of `hole` and returns their offset, if the rest can stay in
+    /// the same list. That is how a growing arena serves most blocks.
+    #[inline]
+    pub(super) fn cut_front(&mut self, hole: HoleId, len: usize) -> Option<usize> {
+        let (extent, node) = (self.extent(hole), self.node(hole.0));
+        (class_of(extent.len() - len) == class_of(extent.len())).then(|| {
+            (node.start, node.len) = (node.start + len as u32, node.len - len as u32);
+            extent.start
+        })
     }
 
+    /// Makes every hole an inherited one, in a time that does not depend on how many there are.
+    pub(super) fn inherit_all(&mut self) {
+        for own in 0..CLASSES as u32 {
+            let (Node { next: first, previous: last, .. }, inherited) =
+                (*self.node(own), own + CLASSES as u32);
+            if first != own {
+                let older = self.node(inherited).next;
+                self.link(inherited, first);
+                self.link(last, older);
+                self.link(own, own);
+            }
+        }
+        for index in 0..CLASSES / 64 {
+            self.occupied[CLASSES / 64 + index] |= core::mem::take(&mut self.occupied[index]);
+        }
+    }
+
+    #[inline]
+    pub(super) fn extent(&self, hole: HoleId) -> Extent {
+        let node = &self.nodes[hole.0 as usize];
+        node.start as usize..node.start as usize + node.len as usize
+    }
+
+    #[inline]
+    fn link(&mut self, previous: u32, next: u32) {
+        self.node(previous).next = next;
+        self.node(next).previous = previous;
+    }
+
+    #[inline]
     fn node(&mut self, id: u32) -> &mut Node {
         &mut self.nodes[id as usize]
     }
@@ -132,6 +179,6 @@ mod tests {
         let lengths = (1..100_000).map(|granules| granules * GRANULE);
         assert!(lengths.into_iter().all(|len| class_of(len) - class_of(len - GRANULE) <= 1));
         assert_eq!([31, 32, 35, 36, 64].map(|n| class_of(n * GRANULE)), [31, 32, 32, 33, 40]);
-        assert!(class_of(1 << 31) < CLASSES);
+        assert_eq!([(1 << 31) - GRANULE, 1 << 31].map(class_of), [CLASSES - 1; 2]);
     }
 }

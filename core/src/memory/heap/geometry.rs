@@ -71,6 +71,12 @@ impl Geometry {
         1 << self.chunk_shift
     }
 
+    /// How many chunks make a large page, and at least one.
+    #[inline]
+    pub(super) fn large_page(self) -> usize {
+        self.chunk_at(LARGE_PAGE).max(1)
+    }
+
     /// What the start of the range is a multiple of.
     pub(super) fn alignment(self) -> usize {
         if self.len() >= 8 * LARGE_PAGE {
@@ -85,6 +91,7 @@ impl Geometry {
         offset >> self.chunk_shift
     }
 
+    #[inline]
     pub(super) fn extent_of(self, run: &Run) -> Extent {
         run.start << self.chunk_shift..run.end << self.chunk_shift
     }

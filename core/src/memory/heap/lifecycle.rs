@@ -72,7 +72,7 @@ impl<P: HeapPlatform> Heap<P> {
         // SAFETY: the block is new.
         let opened = unsafe { self.common.backing.open(section, &self.footprint(&raw)) };
         let ready = opened.and_then(|()| match section {
-            Section::Code => Ok(()),
+            Section::Code => self.erase_old_code(&raw),
             Section::ReadOnly | Section::Writable => self.fill(&raw, 0..len, 0),
         });
         ready.inspect_err(|_| self.abandon(raw.clone()))?;
@@ -117,6 +117,7 @@ impl<P: HeapPlatform> Heap<P> {
             self.abandon(RawDraft { written: 0, ..raw });
             return Err(error);
         }
+        self.common.did_write_alias(&footprint);
         // SAFETY: `raw` makes the block ours.
         unsafe { self.common.table.mark_live(raw.start, raw.len) };
         Ok(RawBlock { start: raw.start as u32, len: raw.len as u32 })
@@ -207,10 +208,23 @@ impl<P: HeapPlatform> Heap<P> {
         }
     }
 
+    /// Fills new code with traps where [`erase_sealed`](Self::erase_sealed) may have left them out.
+    #[inline]
+    fn erase_old_code(&self, raw: &RawDraft) -> Result<(), PlatformError> {
+        if self.common.cow.untrapped.any_of(self.common.geometry.touched_by(&self.footprint(raw))) {
+            self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP)?;
+        }
+        Ok(())
+    }
+
     /// Replaces sealed code with traps, if the platform allows: freeing cannot fail.
     #[inline]
     fn erase_sealed(&self, raw: &RawDraft) {
-        if raw.section() == Section::Code {
+        let chunks = self.common.geometry.touched_by(&self.footprint(raw));
+        if raw.section() == Section::Code && self.common.cow.any_of(chunks.clone()) {
+            // Traps are not worth a copy of the chunks.
+            self.common.cow.untrapped.insert(chunks);
+        } else if raw.section() == Section::Code {
             // SAFETY: `raw` makes the block ours.
             let unsealed =
                 unsafe { self.common.backing.unseal(Section::Code, &self.footprint(raw)) };
@@ -239,7 +253,10 @@ impl<P: HeapPlatform> Heap<P> {
         }
         assert!(offsets.end <= round_up(raw.len, GRANULE));
         let bytes = raw.start + offsets.start..raw.start + offsets.end;
-        self.unshare(&bytes)?;
+        if self.common.backing.is_in_file(raw.section()) {
+            self.unshare(&bytes)?;
+            self.common.will_write_alias(&bytes);
+        }
         // SAFETY: `raw` makes the block ours, and no fork can share it again inside `enter`.
         unsafe { self.common.backing.store(raw.section(), &bytes, store) };
         Ok(())

@@ -17,7 +17,7 @@
 // makes for the strategy, and hands them to an `arena`, which cuts them into blocks and keeps the
 // rest in `free_lists`. The `chunk_table` holds each chunk's owner and the boundary tags.
 // `lifecycle` takes one block from allocation to freeing, and `copy_on_write` keeps forked
-// processes apart.
+// processes apart. `eviction` keeps pages with two views from counting twice as resident.
 //
 // The unsafe code rests on four invariants:
 //
@@ -40,6 +40,7 @@ mod chunk_set;
 mod chunk_table;
 mod copy_on_write;
 mod error;
+mod eviction;
 mod free_lists;
 mod geometry;
 mod lifecycle;
@@ -67,6 +68,7 @@ use self::backing::Backing;
 use self::chunk_pool::ChunkPool;
 use self::chunk_table::{ArenaId, ChunkTable};
 use self::copy_on_write::CowFlags;
+use self::eviction::MappedAliases;
 use self::geometry::Geometry;
 use self::setup::Setup;
 use crate::collections::List;
@@ -88,6 +90,7 @@ struct Common<P: HeapPlatform> {
     backing: Backing<P>,
     table: ChunkTable<P>,
     cow: CowFlags<P>,
+    aliases: MappedAliases<P>,
 }
 
 /// How much a heap holds.
@@ -201,6 +204,7 @@ impl<P: HeapPlatform> Heap<P> {
         self.enter(|_| {
             let barrier = self.flush_arenas();
             self.pool.with(|pool| pool.trim(&self.common));
+            self.common.evict_aliases(0..self.common.geometry.chunks);
             Ok(barrier?)
         })
     }

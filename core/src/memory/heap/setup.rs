@@ -7,6 +7,7 @@ use super::backing::Backing;
 use super::chunk_pool::ChunkPool;
 use super::chunk_table::ChunkTable;
 use super::copy_on_write::CowFlags;
+use super::eviction::MappedAliases;
 use super::geometry::Geometry;
 use super::{Common, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
 use crate::collections::List;
@@ -78,6 +79,7 @@ impl<P: HeapPlatform> Setup<'_, P> {
             backing: Backing::reserve(platform, geometry, &self.options, strategy)?,
             table: ChunkTable::new(platform, geometry)?,
             cow: CowFlags::none(platform, geometry.chunks, self.forks)?,
+            aliases: MappedAliases::none(platform, geometry.chunks)?,
         };
         let mut pool = ChunkPool::new(&common, self.options.budget)?;
         pool.probe(&common)?;

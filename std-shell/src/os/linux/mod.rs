@@ -6,6 +6,7 @@ mod error;
 mod file;
 mod key;
 mod pages;
+mod residence;
 mod shared;
 mod translator;
 mod views;

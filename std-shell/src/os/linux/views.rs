@@ -3,20 +3,20 @@
 //! Each object costs two mappings, and a huge page cannot span two objects. So an object is made
 //! longer than what is asked for, and a section that grows maps the rest of it later.
 
-use std::ffi::c_void;
-
 use jitport_core::platform::{Access, Pages, PlatformError, SecondView, Span, Views};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice};
 
 use super::key::{Key, with_switch_on};
 use super::pages::HUGE_PAGE;
+use super::residence::{self, back};
 use super::shared::SharedMemory;
 use super::{Os, refused, translator};
 use crate::os::unix::mapping;
 
-/// `MADV_COLLAPSE`, from Linux 6.1.
-const COLLAPSE: i32 = 25;
+/// A section's first views are left to page faults if they are no longer than this, so that a heap
+/// of a few functions takes a few pages.
+const LONGEST_UNPOPULATED: usize = 64 << 10;
 
 /// While a section grows, each object is twice as long as the last, up to this.
 const LONGEST_OBJECT: usize = 64 << 20;
@@ -65,6 +65,7 @@ impl Pair {
     /// As for [`map`](Self::map). The last view of `before` is still in place.
     unsafe fn map_some(self, before: Option<Object>) -> Result<Object, PlatformError> {
         let (start, wanted) = (self.main.start(), self.main.len());
+        let is_left_to_faults = before.is_none() && wanted <= LONGEST_UNPOPULATED;
         let before = before.filter(|before| before.last.end() == start);
         if let Some(before) = before.filter(|before| before.spare > 0) {
             let len = wanted.min(before.spare);
@@ -88,7 +89,7 @@ impl Pair {
         let (memory, spare) = SharedMemory::new(len, whole - len, self.access)?;
         let part = self.split_at(len).0;
         // SAFETY: the caller's promise.
-        unsafe { part.map(memory) }?;
+        unsafe { if is_left_to_faults { part.map_unpopulated(memory) } else { part.map(memory) } }?;
         Ok(Object { len: len + spare, last: part.main, spare })
     }
 
@@ -99,18 +100,39 @@ impl Pair {
     /// Both spans are owned, in the sense of [`Pages`].
     pub(super) unsafe fn map(self, mut memory: SharedMemory) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
+        unsafe { self.place(&mut memory) }?;
+        // The main view is enough. The alias gets its pages a few at a time, as they are written.
+        back(&memory, self.main, Advice::LinuxPopulateRead)?;
+        // SAFETY: the alias has just been mapped, and backed.
+        unsafe { residence::map_in_small_pages(self.alias) };
+        Ok(())
+    }
+
+    /// Like [`map`](Self::map), but a page takes memory only once it is used.
+    ///
+    /// # Safety
+    ///
+    /// As for [`map`](Self::map).
+    unsafe fn map_unpopulated(self, mut memory: SharedMemory) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.place(&mut memory) }?;
+        memory.allocate(self.main.len())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`map`](Self::map).
+    unsafe fn place(self, memory: &mut SharedMemory) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
         unsafe {
-            self.map_alias(&mut memory)?;
+            self.map_alias(memory)?;
             if self.access.contains(Access::EXECUTE) {
                 // perf hears of `mmap` but not of `mremap`. This tells it that here is anonymous
                 // code, which it looks up in the perf map.
                 let _ = mapping::replace(self.main, self.access);
             }
-            memory.map_at(self.main, self.access)?;
+            memory.map_at(self.main, self.access)
         }
-        // This only saves faults: the memory is there.
-        let _ = populate(self.main, Advice::LinuxPopulateRead);
-        Ok(())
     }
 
     /// Makes both views show a copy of what the main one shows.
@@ -125,6 +147,7 @@ impl Pair {
         // same bytes, so threads that run it only see a page fault.
         unsafe {
             self.map_alias(&mut memory)?;
+            with_switch_on(|| back(&memory, self.alias, Advice::LinuxPopulateWrite))?;
             with_switch_on(|| {
                 to.copy_from_nonoverlapping(from, self.main.len());
                 // Other threads run the copy as soon as it is mapped, so this comes first. The
@@ -132,11 +155,12 @@ impl Pair {
                 // huge page may have been.
                 Os.sync_instruction_cache(self.alias);
             });
+            residence::evict(self.alias);
             memory.map_at(self.main, self.access)
         }
     }
 
-    /// Maps `memory` at the alias, and has the kernel allocate its pages.
+    /// Maps `memory` at the alias.
     ///
     /// # Safety
     ///
@@ -154,39 +178,7 @@ impl Pair {
             // A core dump has these bytes from the main view.
             Os.set_dumped(alias, false);
         }
-        with_switch_on(|| back(memory, alias))
-    }
-}
-
-/// Takes the page faults of `alias` in one go, with an error in place of `SIGBUS`.
-fn back(memory: &SharedMemory, alias: Span) -> Result<(), PlatformError> {
-    try_huge_pages(alias);
-    match populate(alias, Advice::LinuxPopulateWrite) {
-        // Kernels before 5.14 do not know the advice.
-        Err(Errno::INVAL) => memory.allocate(alias.len()),
-        Err(Errno::FAULT) => Err(refused("madvise")(Errno::NOMEM)),
-        outcome => outcome.map_err(refused("madvise")),
-    }
-}
-
-fn populate(span: Span, advice: Advice) -> rustix::io::Result<()> {
-    // SAFETY: populating changes no contents.
-    retry_on_intr(|| unsafe { mm::madvise(span.start().as_ptr(), span.len(), advice) })
-}
-
-/// Makes a huge page of each one that ends in `alias`, whatever the default for shared memory is.
-/// It costs a sixth of the small pages that it replaces, which serve if the kernel declines.
-fn try_huge_pages(alias: Span) {
-    let ends = (alias.start().get() + 1).next_multiple_of(HUGE_PAGE as u64)..=alias.end().get();
-    for end in ends.step_by(HUGE_PAGE) {
-        let before_end = |len: usize| (end as usize - len) as *mut c_void;
-        let page_size = Os.page_size();
-        // SAFETY: neither advice changes any contents. The kernel collapses only what is all one
-        // mapping, and not wholly empty.
-        unsafe {
-            let _ = mm::madvise(before_end(page_size), page_size, Advice::LinuxPopulateWrite);
-            libc::madvise(before_end(HUGE_PAGE), HUGE_PAGE, COLLAPSE);
-        }
+        Ok(())
     }
 }
 
@@ -211,6 +203,8 @@ unsafe fn remove(alias: Span) -> Result<(), PlatformError> {
 // SAFETY: both views are shared mappings of the same memory.
 unsafe impl SecondView for Os {
     type File = LastObjects;
+
+    const EVICTS_ALIASES: bool = true;
 
     fn create_file(&self) -> Result<LastObjects, PlatformError> {
         translator::check_host().map(|()| LastObjects::default())
@@ -238,6 +232,20 @@ unsafe impl SecondView for Os {
     unsafe fn sync_views(&self, main: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
         unsafe { translator::report_write_through_alias(main) }
+    }
+
+    unsafe fn evict_alias(&self, alias: Span) {
+        // SAFETY: the caller's promise.
+        unsafe { residence::evict(alias) }
+    }
+
+    fn eviction_is_due(&self) -> bool {
+        residence::eviction_is_due()
+    }
+
+    unsafe fn prefault_alias(&self, alias: Span) {
+        // SAFETY: the caller's promise.
+        unsafe { residence::prefault(alias) }
     }
 
     unsafe fn unmap_views(

@@ -8,15 +8,58 @@ fn bytes_moved(fake: &Fake) -> usize {
 }
 
 #[test]
-fn only_a_chunk_that_is_written_is_copied_and_only_once() {
+fn replacing_a_few_functions_copies_at_most_the_chunk_that_the_heap_grows_from() {
     let (fake, heap) = fake_and_heap();
-    let mut blocks = publish_many(&heap, 1000, KIB);
+    let mut blocks = publish_many(&heap, 8200, KIB);
+    // Holes from before the fork are passed over too.
+    (0..8000).step_by(97).for_each(|index| drop(blocks.swap_remove(index)));
+    heap.trim().unwrap();
+    let before = heap.stats().committed;
     fake.fork();
-    assert_eq!((heap.stats().blocks, bytes_moved(&fake)), (1000, 0));
 
-    let freed: Vec<Span> = blocks.drain(..2).map(|block| block.span()).collect();
+    for index in (0..8000).step_by(31) {
+        blocks[index] = heap.publish(&[2; KIB]).unwrap();
+    }
     assert_eq!(bytes_moved(&fake), 64 * KIB);
-    assert_eq!([fake.read(freed[1]), fake.read(blocks[0].span())], [[TRAP; KIB], [1; KIB]]);
+    assert_eq!(heap.stats().committed - before, 4 * 64 * KIB);
+}
+
+#[test]
+fn inherited_holes_are_used_once_they_are_many_and_each_chunk_is_copied_once() {
+    let (fake, heap) = fake_and_heap();
+    let mut blocks = publish_many(&heap, 2048, KIB);
+    fake.fork();
+    blocks.retain(|block| block.addr().get() & KIB as u64 == 0);
+    heap.trim().unwrap();
+    assert_eq!((bytes_moved(&fake), fake.read(blocks[0].span())), (0, vec![1; KIB]));
+
+    let drafts: Vec<_> = (0..8 * 32).map(|_| heap.draft(Section::Code, KIB).unwrap()).collect();
+    assert_eq!((bytes_moved(&fake), heap.stats().committed), (8 * 64 * KIB, 2 * MIB));
+    assert!(drafts.iter().all(|draft| fake.read(draft.span()) == [TRAP; KIB]));
+}
+
+#[test]
+fn a_heap_that_forks_often_and_replaces_all_its_code_wastes_little() {
+    let (fake, heap) = fake_and_heap();
+    let mut blocks = publish_many(&heap, 4096, KIB);
+    for turn in 0..20_000usize {
+        if turn % 200 == 0 {
+            fake.fork();
+            fake.take_events();
+        }
+        blocks[turn.wrapping_mul(0x9e37_79b9) >> 8 & 4095] = heap.publish(&[2; KIB]).unwrap();
+        assert!(heap.stats().committed <= 5 * MIB + MIB / 2);
+    }
+}
+
+#[test]
+fn a_full_heap_uses_its_last_inherited_hole() {
+    let fake = fake_with(Features::all());
+    let heap = Heap::on(&fake, OPTIONS.size(64 * KIB)).unwrap();
+    let mut blocks = publish_many(&heap, 1024, 64);
+    fake.fork();
+    let hole = blocks.remove(500).addr();
+    assert_eq!(heap.publish(&[1]).unwrap().addr(), hole);
 }
 
 #[test]
@@ -59,19 +102,20 @@ fn a_chunk_that_cannot_be_copied_is_freed_but_not_written() {
 }
 
 #[test]
-fn the_rest_of_a_half_copied_heap_is_copied_a_little_at_a_time() {
+fn the_rest_of_a_half_freed_heap_is_copied_a_little_at_a_time() {
     let (fake, heap) = fake_and_heap();
-    let blocks = publish_many(&heap, 2 * 192, 32 * KIB);
-    let mut one_of_each_chunk: Vec<_> = blocks.into_iter().enumerate().collect();
-    let _others: Vec<_> = one_of_each_chunk.extract_if(.., |(index, _)| *index % 2 == 0).collect();
+    let mut blocks = publish_many(&heap, 40, 64 * KIB);
+    blocks.push(heap.publish(&vec![1; 6 * MIB]).unwrap());
+    blocks.extend(publish_many(&heap, 40, 64 * KIB));
     heap.trim().unwrap();
     fake.fork();
 
-    let free = |block| {
-        drop(block);
-        bytes_moved(&fake)
-    };
-    let moved: Vec<_> = one_of_each_chunk.drain(88..).rev().map(free).collect();
-    assert!(moved.iter().all(|&bytes| bytes <= 2 * MIB + 64 * KIB), "{moved:?}");
-    assert_eq!(moved.iter().sum::<usize>(), 12 * MIB);
+    drop(blocks.remove(40));
+    let mut moved = vec![bytes_moved(&fake)];
+    for _ in 0..5 {
+        heap.trim().unwrap();
+        moved.push(bytes_moved(&fake));
+    }
+    assert!(moved.iter().all(|&bytes| bytes <= 2 * MIB), "{moved:?}");
+    assert_eq!(moved.iter().sum::<usize>(), 5 * MIB);
 }
