@@ -5,6 +5,8 @@ pub use crate::executor::process::{executor_main, keep_file};
 pub use crate::os::tsan::{happens_after, happens_before, unchecked_for_races};
 #[cfg(target_os = "linux")]
 pub use crate::signals::without_sigpipe;
+#[cfg(all(target_os = "linux", feature = "runtime", feature = "traps"))]
+pub use crate::{runtime::registry::with_runtime_at, traps::runtimes::AnyRuntime};
 
 /// A number that changes in the child of a `fork`.
 #[cfg(target_os = "linux")]

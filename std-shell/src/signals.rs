@@ -65,7 +65,7 @@ impl Mask {
         unsafe { mem::transmute(self.0) }
     }
 
-    fn of(signals: &[c_int]) -> Self {
+    pub(crate) fn of(signals: &[c_int]) -> Self {
         // SAFETY: zeros are a value of a set, and the calls only change that set.
         unsafe {
             let mut set = mem::zeroed();
@@ -77,7 +77,31 @@ impl Mask {
         }
     }
 
-    fn contains(&self, signal: c_int) -> bool {
+    /// This set and `signal`.
+    pub(crate) fn and(mut self, signal: c_int) -> Self {
+        // SAFETY: this only changes the set.
+        unsafe { libc::sigaddset(&raw mut self.0, signal) };
+        self
+    }
+
+    /// This set and those of `other` that the kernel knows. A signal's context has no more.
+    pub(crate) fn with(self, other: &sigset_t) -> Self {
+        // SAFETY: this only reads the set.
+        let is_member = |&signal: &c_int| unsafe { libc::sigismember(other, signal) == 1 };
+        (1..=libc::SIGRTMAX()).filter(is_member).fold(self, Self::and)
+    }
+
+    /// Blocks these signals on this thread.
+    pub(crate) fn block(&self) {
+        self.apply(libc::SIG_BLOCK);
+    }
+
+    /// Unblocks these signals on this thread, and returns the mask that it had.
+    pub(crate) fn unblock(&self) -> Self {
+        self.apply(libc::SIG_UNBLOCK)
+    }
+
+    pub(crate) fn contains(&self, signal: c_int) -> bool {
         // SAFETY: this only reads the set.
         unsafe { libc::sigismember(&raw const self.0, signal) == 1 }
     }

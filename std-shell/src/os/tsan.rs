@@ -5,13 +5,12 @@
 
 use std::ptr;
 
-/// A function of the sanitizer's, of the given type, or `None` without it. Stable Rust has no weak
+/// A C function of the given type, or `None` if the program lacks it. Stable Rust has no weak
 /// linkage, and `dlsym` would take the loader's lock.
 macro_rules! weak {
     ($name:literal: $type:ty) => {
         cfg_select! {
-            // Where the sanitizer sees all of this library, it should check all of it.
-            any(sanitizer = "thread", not(target_os = "linux")) => { None::<$type> }
+            not(target_os = "linux") => { None::<$type> }
             target_arch = "x86_64" => { weak!($name, $type, "mov {0}, [rip+", $name, "@GOTPCREL]") }
             target_arch = "aarch64" => {
                 weak!($name, $type, "adrp {0}, :got:", $name,
@@ -33,11 +32,21 @@ macro_rules! weak {
     };
 }
 
+#[cfg(all(target_os = "linux", feature = "traps"))]
+pub(crate) use weak;
+
+/// A function of the sanitizer's. Where that sees all of this library, it should check all of it.
+macro_rules! annotation {
+    ($name:literal: $type:ty) => {
+        if cfg!(sanitizer = "thread") { None } else { weak!($name: $type) }
+    };
+}
+
 /// Says that what this thread has done so far precedes the next
 /// [`happens_after`] of `object`. Call it just before the real release.
 #[inline]
 pub fn happens_before<T: ?Sized>(object: &T) {
-    if let Some(release) = weak!("__tsan_release": extern "C" fn(*const ())) {
+    if let Some(release) = annotation!("__tsan_release": extern "C" fn(*const ())) {
         release(ptr::from_ref(object).cast());
     }
 }
@@ -46,7 +55,7 @@ pub fn happens_before<T: ?Sized>(object: &T) {
 /// acquire.
 #[inline]
 pub fn happens_after<T: ?Sized>(object: &T) {
-    if let Some(acquire) = weak!("__tsan_acquire": extern "C" fn(*const ())) {
+    if let Some(acquire) = annotation!("__tsan_acquire": extern "C" fn(*const ())) {
         acquire(ptr::from_ref(object).cast());
     }
 }
@@ -58,11 +67,11 @@ pub fn unchecked_for_races<R>(work: impl FnOnce() -> R) -> R {
     type Annotation = extern "C" fn(*const u8, i32);
 
     // In ThreadSanitizer, this pair covers reads as well.
-    if let Some(begin) = weak!("AnnotateIgnoreWritesBegin": Annotation) {
+    if let Some(begin) = annotation!("AnnotateIgnoreWritesBegin": Annotation) {
         begin(ptr::null(), 0);
     }
     let outcome = work();
-    if let Some(end) = weak!("AnnotateIgnoreWritesEnd": Annotation) {
+    if let Some(end) = annotation!("AnnotateIgnoreWritesEnd": Annotation) {
         end(ptr::null(), 0);
     }
     outcome

@@ -31,8 +31,11 @@
 //!
 //! The methods of each alias are those of the type in [`jitport_core::runtime`] that it names.
 
+#[cfg(all(target_os = "linux", feature = "traps"))]
+pub(crate) mod registry;
 mod threads;
 
+use std::fmt;
 use std::ops::Deref;
 
 use jitport_core::runtime;
@@ -43,6 +46,8 @@ pub use jitport_core::runtime::{
 
 use crate::heap::CodeHeap;
 use crate::{Os, OsThread};
+#[cfg(all(target_os = "linux", feature = "traps"))]
+pub(crate) use threads::GuardCounts;
 
 /// A fact that code relies on without checking it.
 pub type Assumption = runtime::Assumption<Os>;
@@ -81,8 +86,12 @@ const _: () = assert!(size_of::<Function>() <= 256);
 
 /// A code heap in this process, and all that is known about the functions in it. It has the methods
 /// of [`runtime::Runtime`] too.
-#[derive(Debug)]
-pub struct Runtime(runtime::Runtime<Os>);
+pub struct Runtime {
+    /// It comes first, and so is dropped first.
+    #[cfg(all(target_os = "linux", feature = "traps"))]
+    _registration: registry::Registration,
+    inner: runtime::Runtime<Os>,
+}
 
 impl Runtime {
     /// A runtime for `language`, with a heap of the default options. `()` is the language with no
@@ -93,7 +102,7 @@ impl Runtime {
 
     /// A runtime for `language` that keeps its code in `heap`.
     pub fn with_heap(heap: CodeHeap, language: impl Language<Os>) -> Result<Self, RuntimeError> {
-        runtime::Runtime::new(heap, language).map(Self)
+        runtime::Runtime::new(heap, language).map(Self::registered)
     }
 
     /// Like [`with_heap`](Self::with_heap), and `observer` is told of every function. On Linux that
@@ -103,7 +112,7 @@ impl Runtime {
         language: impl Language<Os>,
         observer: impl Observer,
     ) -> Result<Self, RuntimeError> {
-        runtime::Runtime::observed(heap, language, observer).map(Self)
+        runtime::Runtime::observed(heap, language, observer).map(Self::registered)
     }
 
     /// Enters the runtime's code. Guards nest. It is not for signal handlers.
@@ -113,7 +122,23 @@ impl Runtime {
     /// Only a thread's first call can fail, if memory is short.
     #[inline(always)]
     pub fn enter(&self) -> Result<Guard<'_>, RuntimeError> {
-        threads::enter(&self.0)
+        threads::enter(&self.inner)
+    }
+
+    #[allow(unsafe_code, reason = "the registry borrows the runtime")]
+    fn registered(inner: runtime::Runtime<Os>) -> Self {
+        Self {
+            #[cfg(all(target_os = "linux", feature = "traps"))]
+            // SAFETY: the order of the fields.
+            _registration: unsafe { registry::Registration::new(&inner) },
+            inner,
+        }
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
     }
 }
 
@@ -122,6 +147,6 @@ impl Deref for Runtime {
 
     #[inline]
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.inner
     }
 }

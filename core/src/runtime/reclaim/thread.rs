@@ -74,6 +74,28 @@ impl<P: RuntimePlatform> Thread<P> {
         Some(Guard { local: self.0, runtime: PhantomData })
     }
 
+    /// A number that no other live handle has.
+    #[inline]
+    pub fn id(&self) -> usize {
+        self.0.addr().get()
+    }
+
+    /// How many guards it has.
+    #[inline]
+    pub fn guards(&self) -> usize {
+        let Local { participant, nested, .. } = self.local();
+        if participant.is_pinned() { nested.get() + 1 } else { 0 }
+    }
+
+    /// Stands in for a guard whose destructor a `longjmp` or a trap has skipped. Drop it.
+    ///
+    /// # Safety
+    ///
+    /// It has such a guard, which will never be used or dropped, and its runtime still exists.
+    pub unsafe fn recover_guard<'runtime>(&self) -> Guard<'runtime, P> {
+        Guard { local: self.0, runtime: PhantomData }
+    }
+
     /// Whether its runtime has been dropped, which makes it useless.
     pub fn is_stale(&self) -> bool {
         self.local().participant.is_unregistered()

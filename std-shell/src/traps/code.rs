@@ -1,0 +1,55 @@
+//! Telling compiled code from the host's.
+
+use crate::heap::CodeHeap;
+use crate::{Addr, Span};
+
+/// Says which instructions are compiled code. All other code is the *host's*.
+///
+/// # Safety
+///
+/// The methods run in a signal handler, which may have interrupted anything on the calling thread.
+/// They must not allocate, wait for a lock or panic. Code that `contains` accepts is readable, and
+/// can be abandoned wherever it faults or is stopped.
+pub unsafe trait Code {
+    /// Whether `pc`, which may be any number, is in compiled code.
+    fn contains(&self, pc: Addr) -> bool;
+
+    /// Whether a fault of the compiled instruction at `pc` is expected. If not, it goes to the
+    /// signal handler that was there before. A stack overflow is caught in either case.
+    fn may_trap(&self, pc: Addr) -> bool {
+        let _ = pc;
+        true
+    }
+
+    /// Whether a stop that finds the thread in a host function may replace this return address into
+    /// compiled code, so that the call ends as that function returns. Otherwise the stop waits
+    /// until a tick finds the thread in compiled code.
+    ///
+    /// It must not, if the host function reads its return address or throws to its caller.
+    fn may_redirect(&self, return_address: Addr) -> bool {
+        let _ = return_address;
+        false
+    }
+
+    /// The bounds of the compiled function that has `pc`. An AArch64 leaf function may have no
+    /// frame, and without this its caller is then missing from [`Trap::callers`](super::Trap).
+    fn function_at(&self, pc: Addr) -> Option<Span> {
+        let _ = pc;
+        None
+    }
+}
+
+// SAFETY: it only compares addresses.
+unsafe impl Code for Span {
+    fn contains(&self, pc: Addr) -> bool {
+        Span::contains(*self, pc)
+    }
+}
+
+/// Every fault of the heap's code is caught.
+// SAFETY: the range is a constant.
+unsafe impl Code for CodeHeap {
+    fn contains(&self, pc: Addr) -> bool {
+        self.range().contains(pc)
+    }
+}

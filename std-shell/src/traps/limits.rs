@@ -1,0 +1,111 @@
+//! Deadlines and stoppers, which both work by starting the thread's [timer](super::timer).
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::call::Call;
+use super::stop::{self, Request};
+use super::thread::Thread;
+use super::timer::{TICK_SIGNAL, Timer};
+use super::{TrapKind, install};
+use crate::signals::Mask;
+
+/// What may end one call early. The call consumes it, so a late stop cannot reach another.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Limits {
+    deadline: Option<Instant>,
+    request: Option<Arc<Request>>,
+    signal_is_unblocked: bool,
+}
+
+impl Limits {
+    /// No limits.
+    #[inline]
+    pub const fn new() -> Self {
+        Self { deadline: None, request: None, signal_is_unblocked: false }
+    }
+
+    /// Ends the call once `deadline` has passed.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// Sets the deadline to `timeout` from now. One that is too far off to represent never comes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { deadline: Instant::now().checked_add(timeout), ..self }
+    }
+
+    /// A handle that stops the call.
+    pub fn stopper(&mut self) -> Stopper {
+        Stopper(self.request.get_or_insert_default().clone())
+    }
+
+    /// Saves a system call, on a thread that never blocks [`TICK_SIGNAL`].
+    #[allow(dead_code, reason = "for the executor's workers")]
+    pub(crate) fn signal_is_unblocked(self) -> Self {
+        Self { signal_is_unblocked: true, ..self }
+    }
+
+    #[inline]
+    pub(super) fn are_set(&self) -> bool {
+        self.deadline.is_some() || self.request.is_some()
+    }
+
+    pub(super) fn reason_to_stop(&self) -> Option<TrapKind> {
+        let has_passed = || self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let stopped = self.is_stopped().then_some(TrapKind::Stopped);
+        stopped.or_else(|| has_passed().then_some(TrapKind::TimedOut))
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.request.as_deref().is_some_and(Request::is_stopped)
+    }
+
+    fn need_ticks(&self) -> bool {
+        self.deadline.is_some() || self.is_stopped()
+    }
+}
+
+/// Stops one call, from any thread.
+#[derive(Clone, Debug)]
+pub struct Stopper(Arc<Request>);
+
+impl Stopper {
+    /// Asks for the call to end, and does not wait. A call that has yet to start will not, and one
+    /// that has ended is left alone. This is safe in a signal handler.
+    pub fn stop(&self) {
+        self.0.stop();
+    }
+}
+
+/// Lets ticks reach a call until it is dropped.
+pub(super) struct Enforcement<'a> {
+    call: &'a Call<'a>,
+    timer: Timer,
+    tick_was_blocked: bool,
+}
+
+impl<'a> Enforcement<'a> {
+    /// Fails if the call is not to start.
+    pub(super) fn begin(thread: &Thread, call: &'a Call<'a>) -> Result<Self, TrapKind> {
+        let timer = thread.timer().map_err(TrapKind::Refused)?;
+        let tick_was_blocked = !call.limits.signal_is_unblocked
+            && Mask::of(&install::SIGNALS).unblock().contains(TICK_SIGNAL);
+        let enforcement = Self { call, timer, tick_was_blocked };
+        stop::begin_call(timer, call.limits.request.as_deref(), call.limits.deadline.is_some());
+        call.reason_to_stop().map_or(Ok(enforcement), Err)
+    }
+}
+
+impl Drop for Enforcement<'_> {
+    fn drop(&mut self) {
+        let Call { limits, outer, .. } = self.call;
+        stop::end_call(self.timer, limits.request.as_deref(), limits.deadline.is_some(), || {
+            outer.is_some_and(|outer| outer.all_limits().any(Limits::need_ticks))
+        });
+        if self.tick_was_blocked {
+            Mask::of(&[TICK_SIGNAL]).block();
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Deadlines and stoppers. A stop that is lost shows as a hang.
+
+use std::hint::black_box;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{mem, ptr, thread};
+
+use jitport::Addr;
+use jitport::traps::{Code, Limits, Stopper, Trap, TrapKind, should_stop};
+use jitport_tests::harness::Outcome;
+use jitport_tests::process::wait_until;
+use jitport_tests::{cases, emulator};
+
+use crate::handlers::death_of;
+use crate::machine::*;
+
+cases![
+    a_deadline_ends_a_loop,
+    another_thread_ends_a_loop,
+    a_stop_reaches_its_own_call_only,
+    host_code_is_neither_cut_short_nor_woken,
+    a_loop_of_slow_host_calls_ends_as_one_returns,
+    a_host_function_that_waits_can_ask,
+    an_inner_deadline_spares_the_outer_call,
+    an_outer_stop_ends_both_calls,
+    a_blocked_signal_is_blocked_again_afterwards,
+    the_child_of_a_fork_has_deadlines_too,
+    stops_race_with_the_ends_of_calls,
+    a_refused_timer_is_an_error,
+];
+
+/// The heap, whose return addresses nothing reads.
+struct Redirectable;
+
+// SAFETY: as for the heap, which exists by the time that anything runs.
+unsafe impl Code for Redirectable {
+    fn contains(&self, pc: Addr) -> bool {
+        HEAP.range().contains(pc)
+    }
+
+    fn may_redirect(&self, _: Addr) -> bool {
+        true
+    }
+}
+
+fn soon() -> Limits {
+    Limits::new().timeout(Duration::from_millis(20))
+}
+
+fn kind<R>(outcome: Result<R, Trap>) -> Option<TrapKind> {
+    outcome.err().map(|trap| trap.kind)
+}
+
+/// Has compiled code call `host` for ever. That gets the call's stopper, by its address.
+fn repeat(code: &impl Code, host: Host) -> Trap {
+    let (repeat, mut limits) = (REPEAT.publish(), Limits::new());
+    let stopper = limits.stopper();
+    let body = || repeat.call(address_of_data(&stopper), address_of(host));
+    let trap = catch_in(code, limits, body).unwrap_err();
+    assert_eq!(trap.kind, TrapKind::Stopped);
+    assert!(repeat.contains(trap.pc.unwrap()), "{trap:?}");
+    trap
+}
+
+fn stop(stopper: u64) {
+    // SAFETY: it is the one in `repeat`.
+    unsafe { &*Addr::new(stopper).as_ptr::<Stopper>() }.stop();
+}
+
+/// Uses this much of the CPU, which takes many ticks however busy the machine is.
+fn work_for(time: Duration) {
+    let used = || {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+        Duration::try_from(now).unwrap()
+    };
+    let end = used() + time;
+    while used() < end {
+        black_box((0..black_box(10_000u64)).map(black_box).sum::<u64>());
+    }
+}
+
+fn a_deadline_ends_a_loop() -> Outcome {
+    let spin = SPIN.publish();
+    for _ in 0..3 {
+        let deadline = Instant::now() + Duration::from_millis(20);
+        let trap = catch_in(&*HEAP, Limits::new().deadline(deadline), || spin.call(0, 0));
+        assert_eq!(kind(trap), Some(TrapKind::TimedOut));
+        assert!(deadline <= Instant::now());
+    }
+    assert_eq!(catch_in(&*HEAP, Limits::new().timeout(Duration::MAX), || 5).unwrap(), 5);
+    Ok(())
+}
+
+fn another_thread_ends_a_loop() -> Outcome {
+    let (announce, mut limits, is_running) =
+        (ANNOUNCE.publish(), Limits::new(), AtomicBool::new(false));
+    let stopper = limits.stopper();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the loop runs", || is_running.load(Relaxed));
+            stopper.stop();
+        });
+        let body = || announce.call(address_of_data(&is_running), 0);
+        let trap = catch_in(&*HEAP, limits, body).unwrap_err();
+        assert_eq!(trap.kind, TrapKind::Stopped);
+        assert!(announce.contains(trap.pc.unwrap()));
+    });
+    Ok(())
+}
+
+fn a_stop_reaches_its_own_call_only() -> Outcome {
+    let mut limits = Limits::new();
+    limits.stopper().stop();
+    let early = catch_in(&*HEAP, limits, || unreachable!()).unwrap_err();
+    assert_eq!((early.kind, early.pc), (TrapKind::Stopped, None));
+
+    let (spin, mut limits) = (SPIN.publish(), Limits::new());
+    let late = limits.stopper();
+    catch_in(&*HEAP, limits, || ()).unwrap();
+    let body = || (late.stop(), spin.call(0, 0));
+    assert_eq!(kind(catch_in(&*HEAP, soon(), body)), Some(TrapKind::TimedOut));
+    Ok(())
+}
+
+fn host_code_is_neither_cut_short_nor_woken() -> Outcome {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    extern "C-unwind" fn host(stopper: u64) -> u64 {
+        if !IS_DONE.load(Relaxed) {
+            stop(stopper);
+            for _ in 0..20 {
+                work_for(Duration::from_millis(2));
+                // SAFETY: there are no descriptors. Any signal's handler would make this fail.
+                assert_eq!(unsafe { libc::poll(ptr::null_mut(), 0, 5) }, 0);
+            }
+            IS_DONE.store(true, Relaxed);
+        }
+        0
+    }
+    repeat(&*HEAP, host);
+    assert!(IS_DONE.swap(false, Relaxed));
+    repeat(&Redirectable, host);
+    assert!(IS_DONE.load(Relaxed));
+    Ok(())
+}
+
+fn a_loop_of_slow_host_calls_ends_as_one_returns() -> Outcome {
+    static RETURNS: AtomicU64 = AtomicU64::new(0);
+    extern "C-unwind" fn host(stopper: u64) -> u64 {
+        stop(stopper);
+        work_for(Duration::from_millis(50));
+        RETURNS.fetch_add(1, Relaxed)
+    }
+    assert_eq!(repeat(&Redirectable, host).skipped_host_frames, Some(false));
+    // On a busy machine, one call may go without a tick.
+    assert!((1..10).contains(&RETURNS.load(Relaxed)));
+    Ok(())
+}
+
+fn a_host_function_that_waits_can_ask() -> Outcome {
+    static RETURNS: AtomicU64 = AtomicU64::new(0);
+    extern "C-unwind" fn host(stopper: u64) -> u64 {
+        assert!(!should_stop());
+        thread::spawn(move || stop(stopper));
+        wait_until("the call is stopped", should_stop);
+        RETURNS.fetch_add(1, Relaxed)
+    }
+    assert!(!should_stop());
+    repeat(&Redirectable, host);
+    assert_eq!((RETURNS.load(Relaxed), should_stop()), (1, false));
+    Ok(())
+}
+
+fn an_inner_deadline_spares_the_outer_call() -> Outcome {
+    let (spin, mut limits) = (SPIN.publish(), Limits::new());
+    let (stopper, mut inner) = (limits.stopper(), None);
+    let outer = catch_in(&*HEAP, limits, || {
+        inner = kind(catch_in(&*HEAP, soon(), || spin.call(0, 0)));
+        stopper.stop();
+        spin.call(0, 0)
+    });
+    assert_eq!((inner, kind(outer)), (Some(TrapKind::TimedOut), Some(TrapKind::Stopped)));
+    Ok(())
+}
+
+fn an_outer_stop_ends_both_calls() -> Outcome {
+    let (spin, mut limits) = (SPIN.publish(), Limits::new());
+    let (stopper, mut inner) = (limits.stopper(), None);
+    let outer = catch_in(&*HEAP, limits, || {
+        let distant = Limits::new().timeout(Duration::from_secs(3600));
+        inner = kind(catch_in(&*HEAP, distant, || (stopper.stop(), spin.call(0, 0))));
+        spin.call(0, 0)
+    });
+    assert_eq!([inner, kind(outer)], [Some(TrapKind::Stopped); 2]);
+    Ok(())
+}
+
+fn a_blocked_signal_is_blocked_again_afterwards() -> Outcome {
+    let spin = SPIN.publish();
+    // SAFETY: the set is filled before it is read.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigfillset(&raw mut set);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const set, ptr::null_mut());
+        assert_eq!(kind(catch_in(&*HEAP, soon(), || spin.call(0, 0))), Some(TrapKind::TimedOut));
+        libc::pthread_sigmask(libc::SIG_SETMASK, ptr::null(), &raw mut set);
+        assert_eq!(libc::sigismember(&raw const set, libc::SIGURG), 1);
+
+        // A timer that was left ticking would make the signal pending.
+        work_for(Duration::from_millis(30));
+        libc::sigpending(&raw mut set);
+        assert_eq!(libc::sigismember(&raw const set, libc::SIGURG), 0);
+    }
+    Ok(())
+}
+
+fn the_child_of_a_fork_has_deadlines_too() -> Outcome {
+    let spin = SPIN.publish();
+    let time_out = || {
+        assert_eq!(kind(catch_in(&*HEAP, soon(), || spin.call(0, 0))), Some(TrapKind::TimedOut));
+    };
+    time_out();
+    assert_eq!(death_of(time_out), None);
+    time_out();
+    Ok(())
+}
+
+fn stops_race_with_the_ends_of_calls() -> Outcome {
+    let [spin, load] = [SPIN, LOAD].map(Template::publish);
+    for round in 0..emulator::rounds(400) {
+        let mut limits = Limits::new();
+        let stopper = limits.stopper();
+        let function = if round % 8 == 0 { spin } else { load };
+        let call = move || catch_in(&*HEAP, limits, || function.call(address_of_data(&3u64), 0));
+        let caller = thread::spawn(call);
+        thread::sleep(Duration::from_micros(round as u64 % 100));
+        stopper.stop();
+        let outcome = caller.join().unwrap().map_err(|trap| trap.kind);
+        assert!(matches!(outcome, Ok(3) | Err(TrapKind::Stopped)), "{outcome:?}");
+    }
+    Ok(())
+}
+
+fn a_refused_timer_is_an_error() -> Outcome {
+    // SAFETY: this only lowers a limit.
+    unsafe { libc::setrlimit(libc::RLIMIT_SIGPENDING, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
+    let refusal = catch_in(&*HEAP, soon(), || unreachable!()).unwrap_err();
+    assert!(refusal.to_string().contains("ulimit -i"), "{refusal}");
+    Ok(())
+}
