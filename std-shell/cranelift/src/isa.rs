@@ -5,7 +5,12 @@ use cranelift_codegen::settings::{self, Configurable, Flags};
 
 use crate::JitError;
 
-/// This CPU with all that it supports, and Cranelift's default flags except for `flags`.
+/// Without these, a large frame can step over the stack's guard page and overwrite what lies below.
+const STACK_PROBES: [(&str, &str); 2] =
+    [("enable_probestack", "true"), ("probestack_strategy", "inline")];
+
+/// This CPU with all that it supports, and Cranelift's default flags except for `flags` and inline
+/// stack probes.
 ///
 /// # Errors
 ///
@@ -13,7 +18,8 @@ use crate::JitError;
 pub fn host_isa(flags: &[(&str, &str)]) -> Result<OwnedTargetIsa, JitError> {
     let unsupported =
         |reason| JitError::Invalid(format!("Cranelift cannot target this host: {reason}"));
-    finish(&cranelift_native::builder().map_err(unsupported)?, settings::builder(), flags)
+    let target = cranelift_native::builder().map_err(unsupported)?;
+    finish(&target, settings::builder(), &[&STACK_PROBES, flags].concat())
 }
 
 /// `isa`, with some of its flags changed.
