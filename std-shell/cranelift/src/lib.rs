@@ -49,6 +49,7 @@ mod isolated;
 mod jit;
 mod link;
 mod object;
+#[cfg(target_os = "linux")]
 mod traps;
 mod unwind;
 
@@ -57,5 +58,6 @@ pub use error::JitError;
 pub use isa::host_isa;
 pub use isolated::*;
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};
+#[cfg(target_os = "linux")]
 pub use traps::*;
 pub use {cranelift_codegen, cranelift_frontend, cranelift_module};

@@ -1,1 +1,123 @@
-//! Traps in this process, as errors.
+//! Catching the traps of code that runs in this process.
+
+#![allow(unsafe_code, reason = "a trap skips stack frames")]
+
+use std::fmt;
+
+use cranelift_codegen::ir::{SourceLoc, TrapCode};
+use jitport::Addr;
+use jitport::internal::{AnyRuntime, with_runtime_at};
+pub use jitport::traps::{Limits, Stopper, TrapKind, should_stop};
+use jitport::{runtime::Position, traps};
+
+use crate::error::shown;
+use crate::trap_code;
+
+/// Runs `body`, and returns its value, or the trap that ended the compiled code that it called.
+///
+/// That is a trap instruction, a division, load or store that Cranelift marked as able to fault, or
+/// a stack overflow, in any [`JitModule`](crate::JitModule) or
+/// [`CompiledFunction`](crate::CompiledFunction). Other faults go to the signal handler that was
+/// there before. Calls nest, and a trap ends the innermost.
+///
+/// # Safety
+///
+/// A trap skips every frame from the compiled code up to and including `body`, as `longjmp` would.
+/// Their destructors do not run, so none of them may rely on one for soundness. Guards that they
+/// took are released, and must not outlive the trap. [`jitport::traps::catch`] has the details.
+///
+/// No runtime is dropped while the call is in its code.
+#[inline]
+pub unsafe fn catch_traps<R>(body: impl FnOnce() -> R) -> Result<R, Trap> {
+    // SAFETY: the caller's promise.
+    unsafe { catch_traps_with(Limits::new(), body) }
+}
+
+/// Like [`catch_traps`], and a deadline or a [`Stopper`] can end the call too.
+///
+/// # Safety
+///
+/// As for [`catch_traps`]. The compiled code may be abandoned at any instruction.
+#[inline]
+pub unsafe fn catch_traps_with<R>(limits: Limits, body: impl FnOnce() -> R) -> Result<R, Trap> {
+    // SAFETY: the caller's promise.
+    unsafe { traps::catch_with(&AnyRuntime::new(), limits, body, Trap::describe) }
+}
+
+/// Why a call under [`catch_traps`] did not return.
+///
+/// It displays as one line, such as `trap int_divz in divide at @002a, called from average`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trap {
+    /// What ended it.
+    pub kind: TrapKind,
+    /// The trap code of the instruction, if it faulted.
+    pub code: Option<TrapCode>,
+    /// The function that was running. It is empty if the call never started.
+    pub function: String,
+    /// The source location that the IR gave the instruction.
+    pub source: Option<SourceLoc>,
+    /// The other compiled functions that were skipped, innermost first, and at most
+    /// [`MAX_CALLERS`](traps::MAX_CALLERS).
+    pub callers: Vec<Caller>,
+    /// Whether a host function that compiled code had called was skipped. `None` if the stack could
+    /// not be read that far.
+    pub skipped_host_frames: Option<bool>,
+}
+
+/// A call that was in progress at a [`Trap`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Caller {
+    /// The function that made it.
+    pub function: String,
+    /// The source location that the IR gave it.
+    pub source: Option<SourceLoc>,
+}
+
+impl Trap {
+    #[cold]
+    fn describe(traps::Trap { kind, pc, callers, skipped_host_frames, .. }: traps::Trap) -> Self {
+        let innermost = pc.and_then(|pc| look_up(pc, |it| (Caller::at(it), trap_code(it))));
+        let (Caller { function, source }, code) = innermost.unwrap_or_default();
+        // A return address may lie just past its function.
+        let caller = |returns_to: &Addr| look_up(Addr::new(returns_to.get() - 1), Caller::at);
+        let callers = callers.iter().filter_map(caller).collect();
+        let code = code.filter(|_| matches!(kind, TrapKind::Fault { .. }));
+        Self { kind, code, function, source, callers, skipped_host_frames }
+    }
+}
+
+impl Caller {
+    fn at(position: &Position<'_>) -> Self {
+        let source = position.bytecode_offset().map(SourceLoc::new);
+        Self { function: position.function().name().into(), source }
+    }
+}
+
+fn look_up<R>(addr: Addr, read: impl FnOnce(&Position<'_>) -> R) -> Option<R> {
+    with_runtime_at(addr, |runtime| runtime.lookup().at(addr).as_ref().map(read))
+}
+
+impl fmt::Display for Trap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.code, self.kind) {
+            (Some(code), fault @ TrapKind::Fault { address: Some(_), .. }) => {
+                write!(f, "trap {code} ({fault})")?;
+            }
+            (Some(code), _) => write!(f, "trap {code}")?,
+            (None, kind) => write!(f, "{kind}")?,
+        }
+        if !self.function.is_empty() {
+            write!(f, " in {}", shown(&self.function))?;
+        }
+        self.source.map_or(Ok(()), |source| write!(f, " at {source}"))?;
+        match self.callers.iter().find(|caller| caller.function != self.function) {
+            Some(caller) => write!(f, ", called from {}", shown(&caller.function)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Trap {}
