@@ -517,6 +517,13 @@ typedef struct jitport_platform {
 // Data that changes.
 #define JITPORT_SECTION_WRITABLE 2
 
+// Machine code on whole pages of its own, which are written at the address that they run at under
+// every strategy. They cannot be run while they are open, or part of a draft.
+#define JITPORT_SECTION_CODE_IN_PLACE 3
+
+// Constants on such pages.
+#define JITPORT_SECTION_READ_ONLY_IN_PLACE 4
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -550,6 +557,65 @@ jitport_status jitport_heap_describe(const struct jitport_heap *heap,
 // does nothing and returns `JITPORT_ERROR_BUSY`.
 jitport_status jitport_heap_free(struct jitport_heap *heap);
 
+// Makes a live block of `len` bytes with nothing written, for `jitport_heap_release` to free.
+// `*address` is aligned to 64 and to `align`: zero or a power of two.
+//
+// A block of 1 MiB or more takes only addresses. Its memory is committed 64 KiB at a time as
+// `jitport_heap_begin_write` or `jitport_heap_patch` reaches it, and must not be used before. Both
+// sizes are smaller in a heap whose range is under 16 MiB.
+jitport_status jitport_heap_reserve(const struct jitport_heap *heap,
+                                    jitport_section section,
+                                    size_t len,
+                                    size_t align,
+                                    const void **address);
+
+// Lets this thread write `len` bytes of a live block from `at` on, through `*writable`, until
+// `jitport_heap_end_write` or until the block is released. `writable` may be null. `len` is cut at
+// the block's end. `at` is any address in the block: one that it runs at, or is written at.
+//
+// Pages that flip or are in place cannot be run while they are open.
+jitport_status jitport_heap_begin_write(const struct jitport_heap *heap,
+                                        const void *at,
+                                        size_t len,
+                                        void **writable);
+
+// Ends all of this thread's writes to the block that holds `at`, which is an address of either
+// kind. If this thread has none, it ends those of the others, and succeeds if there are none.
+//
+// Any thread that learns of the new code from this one can run it. One that has run those bytes
+// before needs `jitport_heap_sync_cores` first.
+jitport_status jitport_heap_end_write(const struct jitport_heap *heap, const void *at);
+
+// What to add to an address in `JITPORT_SECTION_CODE` or `JITPORT_SECTION_READ_ONLY` to get the
+// one that it is written at. It never changes. It is zero unless the strategy has two views, and
+// for a null `heap`. The other sections are written at their own addresses.
+ptrdiff_t jitport_heap_write_offset(const struct jitport_heap *heap);
+
+// Copies `len` bytes to `at`. If that is in no live block, this is `JITPORT_ERROR_NOT_LIVE`. The
+// bytes must fit the block, and must not overlap their destination.
+//
+// Bytes that lie within one aligned machine word are stored at once, so a thread that runs them
+// sees all the old or all the new. No other thread may be running a longer patch, or any part of
+// pages that flip or are in place. This thread sees the change at once, and all do after
+// `jitport_heap_sync_cores`.
+jitport_status jitport_heap_patch(const struct jitport_heap *heap,
+                                  const void *at,
+                                  const void *bytes,
+                                  size_t len);
+
+// Makes every thread of the process run code as it was last patched or written.
+jitport_status jitport_heap_sync_cores(const struct jitport_heap *heap);
+
+// Finds the live block that holds `address`, or returns `JITPORT_ERROR_NOT_LIVE`. A draft is not
+// live yet. `start` and `len` may be null.
+//
+// A signal handler may call this, even one that interrupts the heap. So a failure does not change
+// `jitport_last_error`.
+jitport_status jitport_heap_find(const struct jitport_heap *heap,
+                                 const void *address,
+                                 const void **start,
+                                 size_t *len);
+
 // Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
 // power of two. Data starts as zeros, and code as zeros or traps.
 jitport_status jitport_draft_new(const struct jitport_heap *heap,
@@ -564,6 +630,13 @@ jitport_status jitport_draft_write(struct jitport_draft *draft,
                                    size_t offset,
                                    const void *bytes,
                                    size_t len);
+
+// Lets this thread write all of the draft through `*writable`, which is the same each time.
+// Shrinking, publishing or freeing the draft ends the write.
+jitport_status jitport_draft_begin_write(struct jitport_draft *draft, void **writable);
+
+// Ends the open write, if there is one.
+jitport_status jitport_draft_end_write(struct jitport_draft *draft);
 
 // Keeps the first `len` bytes, and gives the rest back to the heap.
 jitport_status jitport_draft_shrink(struct jitport_draft *draft, size_t len);

@@ -21,6 +21,22 @@ pub const JITPORT_SECTION_CODE: jitport_section = 0;
 pub const JITPORT_SECTION_READ_ONLY: jitport_section = 1;
 /// Data that changes.
 pub const JITPORT_SECTION_WRITABLE: jitport_section = 2;
+/// Machine code on whole pages of its own, which are written at the address that they run at under
+/// every strategy. They cannot be run while they are open, or part of a draft.
+pub const JITPORT_SECTION_CODE_IN_PLACE: jitport_section = 3;
+/// Constants on such pages.
+pub const JITPORT_SECTION_READ_ONLY_IN_PLACE: jitport_section = 4;
+
+pub(crate) fn section_from(section: jitport_section) -> Result<Section> {
+    Ok(match section {
+        JITPORT_SECTION_CODE => Section::Code,
+        JITPORT_SECTION_READ_ONLY => Section::ReadOnly,
+        JITPORT_SECTION_WRITABLE => Section::Writable,
+        JITPORT_SECTION_CODE_IN_PLACE => Section::CodeInPlace,
+        JITPORT_SECTION_READ_ONLY_IN_PLACE => Section::ReadOnlyInPlace,
+        _ => return Err(Failure::invalid(format_args!("{section} is not a section"))),
+    })
+}
 
 /// A block of a heap that has its final address and is being written.
 pub struct jitport_draft(Option<Open>);
@@ -75,13 +91,7 @@ pub unsafe extern "C" fn jitport_draft_new(
         let (handle, address) = (handle?, address?);
         // SAFETY: C1, and `HeapBorrow` keeps the heap for as long as the draft borrows it.
         let heap: &'static jitport_heap = required(unsafe { heap.as_ref() }, "heap")?;
-        let section = match section {
-            JITPORT_SECTION_CODE => Section::Code,
-            JITPORT_SECTION_READ_ONLY => Section::ReadOnly,
-            JITPORT_SECTION_WRITABLE => Section::Writable,
-            _ => return Err(Failure::invalid(format_args!("{section} is not a section"))),
-        };
-        let draft = heap.heap.draft_aligned(section, len, align.max(1))?;
+        let draft = heap.heap.draft_aligned(section_from(section)?, len, align.max(1))?;
         let start = draft.addr();
         *handle = into_handle(jitport_draft(Some(Open { draft, _borrow: HeapBorrow::on(heap) })))?;
         *address = start.as_ptr();
@@ -99,6 +109,27 @@ pub unsafe extern "C" fn jitport_draft_write(
 ) -> jitport_status {
     // SAFETY: C1.
     guard(|| Ok(opened(draft)?.write_at(offset, unsafe { array(bytes.cast(), len, "bytes") }?)?))
+}
+
+/// Lets this thread write all of the draft through `*writable`, which is the same each time.
+/// Shrinking, publishing or freeing the draft ends the write.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_draft_begin_write(
+    draft: Option<&mut jitport_draft>,
+    writable: Option<&mut *mut c_void>,
+) -> jitport_status {
+    guard(|| {
+        let writable = output(writable, "writable")?;
+        // SAFETY: `HeapBorrow` keeps the heap until the draft is dropped, so no leak outlives it.
+        *writable = unsafe { opened(draft)?.begin_write() }?.cast();
+        Ok(())
+    })
+}
+
+/// Ends the open write, if there is one.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_draft_end_write(draft: Option<&mut jitport_draft>) -> jitport_status {
+    guard(|| opened(draft).map(Draft::end_write))
 }
 
 /// Keeps the first `len` bytes, and gives the rest back to the heap.

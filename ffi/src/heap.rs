@@ -1,5 +1,7 @@
 //! The code heap.
 
+pub mod patching;
+
 use core::ffi::c_void;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Acquire;
@@ -103,7 +105,7 @@ impl From<HeapError> for Failure {
             HeapError::OutOfMemory(cause) | HeapError::Refused(cause) => return cause.into(),
             HeapError::OutOfReach { .. } | HeapError::NoRoomNear(_) => JITPORT_ERROR_OUT_OF_REACH,
             HeapError::OverBudget { .. } => JITPORT_ERROR_OVER_LIMIT,
-            HeapError::NotLive(_) => JITPORT_ERROR_NOT_LIVE,
+            HeapError::NotLive(_) | HeapError::NotInBlock(_) => JITPORT_ERROR_NOT_LIVE,
             _ => JITPORT_ERROR_INVALID,
         };
         Self::new(status, error)

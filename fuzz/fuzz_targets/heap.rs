@@ -1,5 +1,6 @@
 //! Any sequence of operations, forks and platform failures on a code heap. No blocks may overlap
-//! or change, no code may be reused before a barrier, and nothing may leak.
+//! or change unasked, each must be found, no code may be reused before a barrier, and nothing may
+//! leak.
 
 #![no_main]
 

@@ -34,7 +34,7 @@
 
 use jitport_core::memory::heap::{self, Heap};
 pub use jitport_core::memory::heap::{
-    HeapError, HeapOptions, HeapStats, Reach, Reason, Section, Strategy,
+    Found, HeapError, HeapOptions, HeapStats, Reach, Reason, Section, Strategy,
 };
 
 use crate::Os;
@@ -45,7 +45,7 @@ pub type CodeHeap = Heap<Os>;
 /// A block of a [`CodeHeap`] that has its final address and is being written.
 pub type Draft<'heap> = heap::Draft<'heap, Os>;
 
-/// Published code or data in a [`CodeHeap`]. It has no way to write:
+/// Published code or data in a [`CodeHeap`]. Safe code has no way to write to it:
 ///
 /// ```compile_fail,E0599
 /// let heap = jitport::heap::CodeHeap::new().unwrap();

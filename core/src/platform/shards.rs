@@ -36,6 +36,12 @@ pub unsafe trait Lanes {
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
         operation(Caller::default())
     }
+
+    /// A number that no other running thread has. With the default, a thread that ends its write to
+    /// a block ends those of the others too.
+    fn calling_thread(&self) -> usize {
+        0
+    }
 }
 
 /// A platform that can carry a code heap.

@@ -49,6 +49,24 @@ fn generation() -> u32 {
 
 fn note_child(_parent_generation: u32) {}
 
+struct Snapshot;
+
+/// The real one allocates, and frees when it is dropped.
+impl Snapshot {
+    fn take() -> Self {
+        drop(lock_records());
+        Self
+    }
+
+    fn restore(&self) {}
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        drop(lock_records());
+    }
+}
+
 mod shards {
     pub(crate) const SHARDS: usize = 2;
 

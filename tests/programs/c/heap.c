@@ -65,7 +65,7 @@ static void a_draft_is_relocated_and_then_takes_no_writes(void) {
   OK(jitport_draft_new(heap, JITPORT_SECTION_READ_ONLY, 10, 0, &code, &entry));
   OK(jitport_draft_free(code));
   CHECK(describe(heap).blocks == 2);
-  FAILS(INVALID, "3 is not a section", jitport_draft_new(heap, 3, 1, 0, &code, &entry));
+  FAILS(INVALID, "9 is not a section", jitport_draft_new(heap, 9, 1, 0, &code, &entry));
   FAILS(INVALID, "power of two",
         jitport_draft_new(heap, JITPORT_SECTION_CODE, 1, 3, &code, &entry));
   CHECK(!code && !entry);

@@ -33,8 +33,6 @@ pub(super) struct Arena<P: HeapPlatform> {
     free_lists: FreeLists<P>,
     waiting: List<Extent, P>,
     waiting_bytes: usize,
-    /// How many of the waiting blocks have lost their tags. The later ones still read as live.
-    untagged: usize,
     chunks: usize,
     /// Taken from the pool in advance. They have no owner yet, and are not counted in `chunks`.
     preallocated: Run,
@@ -60,7 +58,6 @@ impl<P: HeapPlatform> Arena<P> {
             free_lists: FreeLists::new(platform),
             waiting: List::new(platform),
             waiting_bytes: 0,
-            untagged: 0,
             chunks: 0,
             preallocated: 0..0,
             growth: 0,
@@ -116,14 +113,25 @@ impl<P: HeapPlatform> Heap<P> {
     }
 }
 
+/// The first sections have an arena in each shard. Those in place spend their time in system calls,
+/// so they have one each, and those arenas come first.
+const SHARDED: usize = 3;
+const UNSHARDED: usize = Section::ALL.len() - SHARDED;
+
+pub(super) fn arena_count(shards: usize) -> usize {
+    UNSHARDED + shards * SHARDED
+}
+
 #[inline]
 pub(super) fn owner_of(shard: usize, section: Section) -> ArenaId {
-    (shard * Section::ALL.len() + section as usize) as ArenaId
+    let sharded = arena_count(shard) + section as usize;
+    (section as usize).checked_sub(SHARDED).unwrap_or(sharded) as ArenaId
 }
 
 #[inline]
 pub(super) fn section_of(owner: ArenaId) -> Section {
-    Section::ALL[usize::from(owner) % Section::ALL.len()]
+    let owner = usize::from(owner);
+    Section::ALL[owner.checked_sub(UNSHARDED).map_or(SHARDED + owner, |rest| rest % SHARDED)]
 }
 
 impl<P: HeapPlatform> Locked<'_, P> {
@@ -151,7 +159,6 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Clears the tag of the published block at `start`, so that no one else can free it, and
     /// returns its length. `None` if this arena has no such block.
     pub(super) fn claim(&mut self, start: usize) -> Option<usize> {
-        self.untag_waiting();
         let Tag::Live(len) = self.tags.get(start) else { return None };
         start.is_multiple_of(GRANULE).then(|| self.tags.set(start, Tag::Blank))?;
         Some(len)
@@ -168,7 +175,6 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Takes back a block of `len` bytes that no core has run.
     pub(super) fn free(&mut self, footprint: Extent, len: usize) {
         self.arena.blocks -= 1;
-        self.tags.set(footprint.start, Tag::Blank);
         self.shrink(footprint, len);
     }
 
@@ -201,9 +207,9 @@ impl<P: HeapPlatform> Locked<'_, P> {
     /// Issues the barrier, and turns the waiting blocks into holes.
     pub(super) fn flush_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
-            self.untag_waiting();
+            self.prefetch_neighbours_of_waiting();
             self.heap.platform().sync_cores()?;
-            (self.arena.waiting_bytes, self.arena.untagged) = (0, 0);
+            self.arena.waiting_bytes = 0;
             while let Some(extent) = self.arena.waiting.pop() {
                 self.reuse(extent);
             }
@@ -212,14 +218,12 @@ impl<P: HeapPlatform> Locked<'_, P> {
         Ok(())
     }
 
-    /// Clears the waiting blocks' tags. They are seldom cached, and in a batch the misses overlap.
-    fn untag_waiting(&mut self) {
-        for block in &self.arena.waiting[self.arena.untagged..] {
+    /// Their tags are seldom cached, and in a batch the misses overlap.
+    fn prefetch_neighbours_of_waiting(&self) {
+        for block in self.arena.waiting.iter() {
             self.heap.common.table.prefetch(block.start.wrapping_sub(GRANULE));
             self.heap.common.table.prefetch(block.end);
-            self.tags.set(block.start, Tag::Blank);
         }
-        self.arena.untagged = self.arena.waiting.len();
     }
 
     /// Takes the block for `request` out of `hole`, and returns its offset.

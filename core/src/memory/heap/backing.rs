@@ -20,7 +20,7 @@ use super::geometry::{Extent, GRANULE, Geometry};
 use super::space::Space;
 use super::{HeapError, HeapOptions, Section, Strategy};
 use crate::memory::reservation::part;
-use crate::platform::{HeapPlatform, PlatformError, Span, Views};
+use crate::platform::{Access, Addr, HeapPlatform, PlatformError, Span, Views};
 use crate::prefetch::will_load;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,6 +82,32 @@ impl<P: HeapPlatform> Backing<P> {
     /// Whether `section` lies in shared memory, which a fork does not copy.
     pub(super) fn is_in_file(&self, section: Section) -> bool {
         self.method(section) == Method::Views
+    }
+
+    /// Whether blocks of `section` are written by changing the access of their pages.
+    pub(super) fn flips(&self, section: Section) -> bool {
+        self.method(section) == Method::Flipped
+    }
+
+    /// What to add to an address in shared memory to get its alias.
+    pub(super) fn write_offset(&self) -> isize {
+        let alias = self.alias.as_ref().unwrap_or(&self.main);
+        alias.span.start().get().wrapping_sub(self.main.span.start().get()) as isize
+    }
+
+    /// How far `addr` lies into the aliases.
+    pub(super) fn offset_of_alias(&self, addr: Addr) -> Option<usize> {
+        let aliases = self.alias.as_ref()?.span;
+        Span::between(aliases.start(), addr).map(Span::len).filter(|&offset| offset < aliases.len())
+    }
+
+    /// Where `bytes` are written.
+    #[inline]
+    pub(super) fn writable(&self, section: Section, bytes: &Extent) -> Span {
+        match (self.method(section), &self.alias) {
+            (Method::Views, Some(alias)) => part(alias.span, bytes.clone()),
+            _ => self.span(bytes),
+        }
     }
 
     /// Commits vacant chunks, to hold blocks of `section`.
@@ -213,14 +239,48 @@ impl<P: HeapPlatform> Backing<P> {
         bytes: &Extent,
         store: impl FnOnce(*mut u8),
     ) {
-        let span = match (self.method(section), &self.alias) {
-            (Method::Private | Method::Flipped, _) => {
-                return store(self.span(bytes).start().as_ptr());
+        let span = self.writable(section, bytes);
+        match self.method(section) {
+            Method::Private | Method::Flipped => store(span.start().as_ptr()),
+            Method::Views | Method::Switched => {
+                self.platform().while_writable(span, || store(span.start().as_ptr()));
             }
-            (_, Some(alias)) => part(alias.span, bytes.clone()),
-            (_, None) => self.span(bytes),
+        }
+    }
+
+    /// Lets the heap's user write `bytes`, which lie in `chunks`, outside the heap's calls. The
+    /// result is the platform's ticket, if it needs to know.
+    ///
+    /// # Safety
+    ///
+    /// As for [`store`](Self::store). The ticket is ended before the block is freed.
+    pub(super) unsafe fn begin_write(
+        &self,
+        section: Section,
+        bytes: &Extent,
+        chunks: &Extent,
+    ) -> Result<Option<usize>, PlatformError> {
+        let views = match self.method(section) {
+            Method::Private | Method::Flipped => return Ok(None),
+            Method::Views => Some(self.views(section, chunks)),
+            Method::Switched => None,
         };
-        self.platform().while_writable(span, || store(span.start().as_ptr()));
+        // SAFETY: the caller's promise.
+        unsafe { self.platform().begin_write(self.writable(section, bytes), views) }.map(Some)
+    }
+
+    /// Sets the access of pages that flip, and keeps their contents.
+    ///
+    /// # Safety
+    ///
+    /// `pages` lie in a block of the caller's, and nothing uses them in a way that this would break.
+    pub(super) unsafe fn protect(
+        &self,
+        pages: &Extent,
+        access: Access,
+    ) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.platform().protect(self.span(pages), access) }
     }
 
     /// Gives a block the access of its section, and makes code visible to every core.
@@ -238,9 +298,9 @@ impl<P: HeapPlatform> Backing<P> {
             // SAFETY: the block has pages of its own, which are readable.
             unsafe { platform.protect(span, section.access()) }?;
         }
-        if section == Section::Code {
+        if section.is_code() {
             // SAFETY: the block is executable by now.
-            unsafe { self.sync_code(span) }?;
+            unsafe { self.sync_code(section, span) }?;
             if !platform.fetch_is_coherent() {
                 platform.sync_cores()?;
             }
@@ -262,7 +322,7 @@ impl<P: HeapPlatform> Backing<P> {
         } else if section == Section::Code {
             // SAFETY: the chunks are still executable. This makes the traps take effect. If it
             // fails, the next block to be sealed here tries again.
-            let _ = unsafe { self.sync_code(span) };
+            let _ = unsafe { self.sync_code(section, span) };
         }
     }
 
@@ -272,11 +332,15 @@ impl<P: HeapPlatform> Backing<P> {
     ///
     /// `code` is executable, and lies in a block that stays meanwhile.
     #[inline]
-    pub(super) unsafe fn sync_code(&self, code: Span) -> Result<(), PlatformError> {
-        // SAFETY: the caller's promise. With an alias, all code lies in main views.
+    pub(super) unsafe fn sync_code(
+        &self,
+        section: Section,
+        code: Span,
+    ) -> Result<(), PlatformError> {
+        // SAFETY: the caller's promise.
         unsafe {
             self.platform().sync_instruction_cache(code);
-            if self.alias.is_some() { self.platform().sync_views(code) } else { Ok(()) }
+            if self.is_in_file(section) { self.platform().sync_views(code) } else { Ok(()) }
         }
     }
 
@@ -299,6 +363,7 @@ impl<P: HeapPlatform> Backing<P> {
     fn method(&self, section: Section) -> Method {
         match (section, self.strategy) {
             (Section::Writable, _) => Method::Private,
+            (Section::CodeInPlace | Section::ReadOnlyInPlace, _) => Method::Flipped,
             (_, Strategy::GuardedViews | Strategy::TwoViews) => Method::Views,
             (_, Strategy::SwitchedPages) => Method::Switched,
             (_, Strategy::FlippedPages) => Method::Flipped,

@@ -2,6 +2,7 @@
 
 use core::fmt;
 use core::mem::ManuallyDrop;
+use core::slice;
 
 use super::arena::section_of;
 use super::lifecycle::{RawBlock, RawDraft};
@@ -17,11 +18,13 @@ use crate::platform::{Addr, HeapPlatform, Span};
 pub struct Draft<'heap, P: HeapPlatform> {
     heap: &'heap Heap<P>,
     raw: RawDraft,
+    /// The platform's, for a write that is open.
+    ticket: Option<usize>,
 }
 
 impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     pub(super) fn new(heap: &'heap Heap<P>, raw: RawDraft) -> Self {
-        Self { heap, raw }
+        Self { heap, raw, ticket: None }
     }
 
     /// Where the block will be used, for relocating against.
@@ -44,6 +47,55 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
         Ok(self.heap.enter(|_| self.heap.write(&mut self.raw, offset, bytes))?)
     }
 
+    /// Lends `write` all the bytes, to be changed in place by this thread. It may use the heap.
+    ///
+    /// # Errors
+    ///
+    /// As for [`begin_write`](Self::begin_write).
+    pub fn write_with<R>(&mut self, write: impl FnOnce(&mut [u8]) -> R) -> Result<R, HeapError> {
+        struct Open<'a, 'heap, P: HeapPlatform>(&'a mut Draft<'heap, P>);
+
+        impl<P: HeapPlatform> Drop for Open<'_, '_, P> {
+            fn drop(&mut self) {
+                self.0.end_write();
+            }
+        }
+
+        let open = Open(self);
+        // SAFETY: `open` ends the write. Until then the bytes are writable, and it borrows the one
+        // value that has the right to use them.
+        Ok(write(unsafe { slice::from_raw_parts_mut(open.0.begin_write()?, open.0.span().len()) }))
+    }
+
+    /// Lets this thread write all the bytes through the result, which is the same each time, until
+    /// [`end_write`](Self::end_write). Shrinking, publishing or dropping the draft also ends that.
+    ///
+    /// # Errors
+    ///
+    /// If the platform refuses to copy the block after a fork, or has no memory to note the write.
+    ///
+    /// # Safety
+    ///
+    /// The draft is not leaked while the write is open.
+    pub unsafe fn begin_write(&mut self) -> Result<*mut u8, HeapError> {
+        let (heap, section, bytes) = (self.heap, self.raw.section(), self.raw.extent());
+        heap.enter(|_| {
+            // SAFETY: the block is ours, and every way of giving it up ends the ticket.
+            let ticket = unsafe { heap.take_ticket(section, &heap.in_units(section, &bytes)) }?;
+            self.end_ticket();
+            self.ticket = ticket;
+            self.raw.note_all_written();
+            Ok(heap.common.backing.writable(section, &bytes).start().as_ptr())
+        })
+    }
+
+    /// Ends the open write, if there is one.
+    pub fn end_write(&mut self) {
+        if self.ticket.is_some() {
+            self.heap.enter(|_| self.end_ticket());
+        }
+    }
+
     /// Keeps the first `len` bytes, and gives the rest back to the heap.
     ///
     /// # Errors
@@ -51,7 +103,10 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     /// [`HeapError::PastTheEnd`], or the platform's refusal to copy the block after a fork.
     pub fn shrink(&mut self, len: usize) -> Result<(), HeapError> {
         self.check_end(len)?;
-        Ok(self.heap.enter(|_| self.heap.shrink(&mut self.raw, len))?)
+        Ok(self.heap.enter(|_| {
+            self.end_ticket();
+            self.heap.shrink(&mut self.raw, len)
+        })?)
     }
 
     /// Makes the block fit to be used, by any thread that learns its address from this one.
@@ -60,9 +115,19 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
     ///
     /// If the platform refuses to protect the block or to synchronise the cores. That frees it.
     pub fn publish(self) -> Result<Block<'heap, P>, HeapError> {
-        let this = ManuallyDrop::new(self);
+        let mut this = ManuallyDrop::new(self);
         let heap = this.heap;
-        Ok(Block::new(heap, heap.enter(|_| heap.seal(this.raw.clone()))?))
+        heap.enter(|_| {
+            this.end_ticket();
+            Ok(Block::new(heap, heap.seal(this.raw.clone())?))
+        })
+    }
+
+    fn end_ticket(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            // SAFETY: `begin_write` got it, and this runs inside `enter`.
+            unsafe { self.heap.platform().end_write(ticket) };
+        }
     }
 
     fn check_end(&self, end: usize) -> Result<(), HeapError> {
@@ -73,7 +138,10 @@ impl<'heap, P: HeapPlatform> Draft<'heap, P> {
 
 impl<P: HeapPlatform> Drop for Draft<'_, P> {
     fn drop(&mut self) {
-        self.heap.enter(|_| self.heap.abandon(self.raw.clone()));
+        self.heap.enter(|_| {
+            self.end_ticket();
+            self.heap.abandon(self.raw.clone());
+        });
     }
 }
 

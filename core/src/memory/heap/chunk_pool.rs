@@ -13,6 +13,7 @@
 use super::chunk_set::{ChunkSet, find_run, first_run};
 use super::copy_on_write::CowCounts;
 use super::geometry::{Alignment, Run};
+use super::reserve::Reserved;
 use super::{Common, HeapError, Section};
 use crate::platform::{HeapPlatform, PlatformError};
 
@@ -29,6 +30,7 @@ pub(super) struct ChunkPool<P: HeapPlatform> {
     pub(super) spare: [ChunkSet<P>; Section::ALL.len()],
     /// Spare or owned, by section.
     pub(super) committed: [ChunkSet<P>; Section::ALL.len()],
+    pub(super) reserved: Reserved<P>,
     /// In bytes.
     budget: usize,
     /// The shared memory behind every chunk with two views that is not copy-on-write. It is made
@@ -41,7 +43,8 @@ impl<P: HeapPlatform> ChunkPool<P> {
     pub(super) fn new(common: &Common<P>, budget: usize) -> Result<Self, PlatformError> {
         let sets = || Section::ALL.map(|_| ChunkSet::empty(common.backing.platform()));
         let (spare, committed, cow_counts) = (sets(), sets(), CowCounts::default());
-        Ok(Self { spare, committed, budget, file: None, cow_counts })
+        let reserved = Reserved::none(common.backing.platform());
+        Ok(Self { spare, committed, reserved, budget, file: None, cow_counts })
     }
 
     /// Finds out now, while another strategy can still be chosen, whether the host allows this one.
@@ -116,12 +119,11 @@ impl<P: HeapPlatform> ChunkPool<P> {
             self.spare[section as usize].remove(run.clone());
             self.committed[section as usize].remove(run.clone());
             let extent = common.geometry.extent_of(&run);
-            let tags = common.table.pages_only_for(&run, |chunk| self.is_vacant(chunk));
             // SAFETY: spare chunks hold no block and no tag. Those not marked lie in
             // `file`, which no other process maps. Tags that are not discarded stay blank.
             unsafe {
                 common.backing.decommit(self.file.as_mut().filter(|_| !is_marked), section, extent);
-                let _ = tags.map(|tags| common.backing.platform().discard(tags));
+                common.table.discard_tags(&run, |chunk| self.is_vacant(chunk));
             }
             common.aliases.forget(run.clone());
             common.cow.untrapped.remove(run.clone());
@@ -130,7 +132,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
     }
 
     /// The error for a block of `len` bytes that finds no room.
-    fn no_room(&self, common: &Common<P>, len: usize) -> HeapError {
+    pub(super) fn no_room(&self, common: &Common<P>, len: usize) -> HeapError {
         if len.div_ceil(common.geometry.chunk_len()) > self.allowance(common) {
             HeapError::OverBudget { len, chunk: common.geometry.chunk_len(), budget: self.budget }
         } else {
@@ -193,15 +195,14 @@ impl<P: HeapPlatform> ChunkPool<P> {
         section: Section,
         run: Run,
     ) -> Result<(), PlatformError> {
-        let (platform, extent) = (common.backing.platform(), common.geometry.extent_of(&run));
+        let extent = common.geometry.extent_of(&run);
         self.spare[section as usize].reserve(run.end)?;
         self.committed[section as usize].reserve(run.end)?;
-        let tags = common.table.pages_only_for(&run, |chunk| self.is_vacant(chunk));
         // SAFETY: the chunks are vacant, so nothing uses them or these tags. No other process
         // maps `file`, since a fork makes us drop it.
         unsafe {
-            tags.map_or(Ok(()), |tags| platform.commit(tags))?;
-            if section == Section::Code && (run.start == 0 || self.is_vacant(run.start - 1)) {
+            common.table.commit_tags(&run, |chunk| self.is_vacant(chunk))?;
+            if section.is_code() && (run.start == 0 || self.is_vacant(run.start - 1)) {
                 common.backing.make_prefix_readable(&extent)?;
             }
             common.backing.commit(&mut self.file, section, extent)?;
@@ -221,12 +222,13 @@ impl<P: HeapPlatform> ChunkPool<P> {
         }
     }
 
-    fn vacant_word(&self, index: usize) -> usize {
-        self.committed.iter().fold(!0, |vacant, committed| vacant & !committed.word(index))
+    pub(super) fn vacant_word(&self, index: usize) -> usize {
+        let unreserved = !self.reserved.uncommitted.word(index);
+        self.committed.iter().fold(unreserved, |vacant, committed| vacant & !committed.word(index))
     }
 
-    fn is_vacant(&self, chunk: usize) -> bool {
-        !self.committed.iter().any(|committed| committed.contains(chunk))
+    pub(super) fn is_vacant(&self, chunk: usize) -> bool {
+        !self.committed.iter().chain([&self.reserved.uncommitted]).any(|set| set.contains(chunk))
     }
 
     fn first_vacant(&self, within: Run) -> Option<Run> {
@@ -238,7 +240,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
     }
 
     /// How many more chunks the budget allows.
-    fn allowance(&self, common: &Common<P>) -> usize {
+    pub(super) fn allowance(&self, common: &Common<P>) -> usize {
         common.geometry.chunk_at(self.budget)
             - self.committed.iter().map(ChunkSet::len).sum::<usize>()
     }

@@ -41,18 +41,29 @@ pub enum HeapError {
     /// An alignment is not a power of two.
     #[error("the alignment {0} is not a power of two")]
     BadAlignment(usize),
-    /// A write or a new length goes past the end of a draft.
-    #[error("{end} bytes do not fit a draft of {len}")]
+    /// A write or a new length goes past the end of a draft, or a patch past that of its block.
+    #[error("{end} bytes do not fit a block of {len}")]
     #[non_exhaustive]
     PastTheEnd {
         /// The offset that would have been reached.
         end: usize,
-        /// The length of the draft.
+        /// The length of the draft or the block.
         len: usize,
     },
     /// No published block of this heap starts at the address.
     #[error("{0} is not the start of a live block of this heap")]
     NotLive(Addr),
+    /// No published block of this heap holds the address.
+    #[error("{0} is not in a live block of this heap")]
+    NotInBlock(Addr),
+    /// `JITPORT_HEAP_STRATEGY` holds something other than the name of a strategy.
+    #[error(
+        "JITPORT_HEAP_STRATEGY must be guarded-views, two-views, switched-pages or flipped-pages"
+    )]
+    UnknownStrategy,
+    /// The platform refused the strategy that `JITPORT_HEAP_STRATEGY` names.
+    #[error("JITPORT_HEAP_STRATEGY names a strategy that this host refuses: {0}")]
+    StrategyRefused(PlatformError),
 }
 
 impl From<PlatformError> for HeapError {

@@ -33,15 +33,27 @@ pub enum Section {
     ReadOnly,
     /// Variables: readable and writable, in memory that is private to the process.
     Writable,
+    /// Machine code on whole pages of its own, which open and close in place under every strategy.
+    /// It is for an emitter that writes at the address that it runs at.
+    CodeInPlace,
+    /// Constants on such pages.
+    ReadOnlyInPlace,
 }
 
 impl Section {
-    pub(super) const ALL: [Self; 3] = [Self::Code, Self::ReadOnly, Self::Writable];
+    pub(super) const ALL: [Self; 5] =
+        [Self::Code, Self::ReadOnly, Self::Writable, Self::CodeInPlace, Self::ReadOnlyInPlace];
+
+    /// Whether its blocks can be run.
+    #[inline]
+    pub fn is_code(self) -> bool {
+        matches!(self, Self::Code | Self::CodeInPlace)
+    }
 
     pub(super) fn access(self) -> Access {
         match self {
-            Self::Code => Access::READ_EXECUTE,
-            Self::ReadOnly => Access::READ,
+            Self::Code | Self::CodeInPlace => Access::READ_EXECUTE,
+            Self::ReadOnly | Self::ReadOnlyInPlace => Access::READ,
             Self::Writable => Access::READ_WRITE,
         }
     }
@@ -114,7 +126,9 @@ impl Geometry {
     pub(super) fn search_start(self, section: Section) -> usize {
         match section {
             Section::Code => 0,
+            Section::CodeInPlace => self.chunks / 2,
             Section::ReadOnly => self.chunks / 8 * 6,
+            Section::ReadOnlyInPlace => self.chunks / 16 * 13,
             Section::Writable => self.chunks / 8 * 7,
         }
     }

@@ -36,8 +36,13 @@ impl RawDraft {
         self.start..self.start + self.len
     }
 
-    fn section(&self) -> Section {
+    pub(super) fn section(&self) -> Section {
         section_of(self.owner)
+    }
+
+    /// Notes that any of its bytes may be written by someone else.
+    pub(super) fn note_all_written(&mut self) {
+        self.written = self.len;
     }
 }
 
@@ -49,6 +54,10 @@ pub(super) struct RawBlock {
 }
 
 impl RawBlock {
+    pub(super) fn new(extent: &Extent) -> Self {
+        Self { start: extent.start as u32, len: extent.len() as u32 }
+    }
+
     pub(super) fn extent(self) -> Extent {
         self.start as usize..self.start as usize + self.len as usize
     }
@@ -73,6 +82,7 @@ impl<P: HeapPlatform> Heap<P> {
         let opened = unsafe { self.common.backing.open(section, &self.footprint(&raw)) };
         let ready = opened.and_then(|()| match section {
             Section::Code => self.erase_old_code(&raw),
+            Section::CodeInPlace | Section::ReadOnlyInPlace => Ok(()),
             Section::ReadOnly | Section::Writable => self.fill(&raw, 0..len, 0),
         });
         ready.inspect_err(|_| self.abandon(raw.clone()))?;
@@ -86,7 +96,7 @@ impl<P: HeapPlatform> Heap<P> {
         bytes: &[u8],
     ) -> Result<(), PlatformError> {
         let end = offset + bytes.len();
-        // SAFETY: `store` lends room for `bytes`, and no slice is ever lent of a draft.
+        // SAFETY: `store` lends room for `bytes`, and they are no part of this draft.
         self.store(raw, offset..end, |to| unsafe {
             to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         })?;
@@ -120,7 +130,7 @@ impl<P: HeapPlatform> Heap<P> {
         self.common.did_write_alias(&footprint);
         // SAFETY: `raw` makes the block ours.
         unsafe { self.common.table.mark_live(raw.start, raw.len) };
-        Ok(RawBlock { start: raw.start as u32, len: raw.len as u32 })
+        Ok(RawBlock::new(&raw.extent()))
     }
 
     pub(super) fn abandon(&self, raw: RawDraft) {
@@ -152,12 +162,22 @@ impl<P: HeapPlatform> Heap<P> {
         let Extent { start, end } = block.extent();
         let owner = self.common.table.owner_at(start).expect("a chunk with a block is owned");
         let raw = RawDraft { owner, start, len: end - start, written: end - start };
+        // The tag is likely to miss the cache, so it is fetched while the traps are written.
+        self.common.table.prefetch(start);
+        self.forget_writes(start);
+        if self.is_reserved(&raw.extent()) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.free_reserved(owner, &raw.extent()) };
+        }
         let footprint = self.footprint(&raw);
         self.erase_sealed(&raw);
         // SAFETY: the caller's promise.
-        unsafe { self.common.backing.close(raw.section(), &footprint) };
+        unsafe {
+            self.common.backing.close(raw.section(), &footprint);
+            self.common.table.unmark_live(start);
+        }
         self.with_arena(owner, |arena| {
-            if raw.section() == Section::Code && self.platform().fetch_is_coherent() {
+            if raw.section().is_code() && self.platform().fetch_is_coherent() {
                 arena.free_after_barrier(footprint, raw.len);
             } else {
                 arena.free(footprint, raw.len);
@@ -165,7 +185,12 @@ impl<P: HeapPlatform> Heap<P> {
         });
     }
 
-    fn request(&self, section: Section, len: usize, align: usize) -> Result<Request, HeapError> {
+    pub(super) fn request(
+        &self,
+        section: Section,
+        len: usize,
+        align: usize,
+    ) -> Result<Request, HeapError> {
         if !align.is_power_of_two() {
             return Err(HeapError::BadAlignment(align));
         }
@@ -202,10 +227,7 @@ impl<P: HeapPlatform> Heap<P> {
 
     /// Replaces with traps what was written of code from `offset` on.
     fn erase_from(&self, raw: &RawDraft, offset: usize) -> Result<(), PlatformError> {
-        match raw.section() {
-            Section::Code => self.fill(raw, offset..raw.written, TRAP),
-            Section::ReadOnly | Section::Writable => Ok(()),
-        }
+        if raw.section().is_code() { self.fill(raw, offset..raw.written, TRAP) } else { Ok(()) }
     }
 
     /// Fills new code with traps where [`erase_sealed`](Self::erase_sealed) may have left them out.
@@ -224,10 +246,10 @@ impl<P: HeapPlatform> Heap<P> {
         if raw.section() == Section::Code && self.common.cow.any_of(chunks.clone()) {
             // Traps are not worth a copy of the chunks.
             self.common.cow.untrapped.insert(chunks);
-        } else if raw.section() == Section::Code {
+        } else if raw.section().is_code() {
             // SAFETY: `raw` makes the block ours.
             let unsealed =
-                unsafe { self.common.backing.unseal(Section::Code, &self.footprint(raw)) };
+                unsafe { self.common.backing.unseal(raw.section(), &self.footprint(raw)) };
             // Whole cache lines are quicker to fill than parts.
             let _ = unsealed.and_then(|()| self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP));
         }
@@ -253,18 +275,29 @@ impl<P: HeapPlatform> Heap<P> {
         }
         assert!(offsets.end <= round_up(raw.len, GRANULE));
         let bytes = raw.start + offsets.start..raw.start + offsets.end;
-        if self.common.backing.is_in_file(raw.section()) {
-            self.unshare(&bytes)?;
-            self.common.will_write_alias(&bytes);
-        }
+        self.prepare_store(raw.section(), &bytes)?;
         // SAFETY: `raw` makes the block ours, and no fork can share it again inside `enter`.
         unsafe { self.common.backing.store(raw.section(), &bytes, store) };
         Ok(())
     }
 
+    /// Must come before any write to `bytes`.
+    #[inline]
+    pub(super) fn prepare_store(
+        &self,
+        section: Section,
+        bytes: &Extent,
+    ) -> Result<(), PlatformError> {
+        if self.common.backing.is_in_file(section) {
+            self.unshare(bytes)?;
+            self.common.will_write_alias(bytes);
+        }
+        Ok(())
+    }
+
     /// Copies the chunks of `bytes` if another process may share them.
     #[inline]
-    pub(super) fn unshare(&self, bytes: &Extent) -> Result<(), PlatformError> {
+    fn unshare(&self, bytes: &Extent) -> Result<(), PlatformError> {
         let run = self.common.geometry.touched_by(bytes);
         if self.common.cow.any_of(run.clone()) {
             self.pool.with(|pool| pool.unshare(&self.common, run))?;

@@ -18,6 +18,8 @@
 // rest in `free_lists`. The `chunk_table` holds each chunk's owner and the boundary tags.
 // `lifecycle` takes one block from allocation to freeing, and `copy_on_write` keeps forked
 // processes apart. `eviction` keeps pages with two views from counting twice as resident.
+// `find`, `patch` and `writes` work on a published block, given an address in it, and `reserve`
+// makes blocks whose chunks are committed later.
 //
 // The unsafe code rests on four invariants:
 //
@@ -25,10 +27,11 @@
 //   arena's lock is taken before the pool's, and never together with another arena's.
 // - The tags of a committed chunk are committed too, and its owner's lock guards them.
 // - Only the holder of a block's `RawDraft` writes to it: its draft, or the one call that frees it.
-//   That call comes from the block's handle or, without one, from the first `claim`. The exception
-//   is a `patch`, which is one atomic store.
+//   That call comes from the block's handle or, without one, from the first `claim`. The exceptions
+//   are patches and open writes, whose callers promise that the block stays meanwhile.
 // - Every operation runs inside `enter`. There the process cannot fork, and every chunk that
-//   another process may map is marked copy-on-write. Nothing writes to a marked chunk.
+//   another process may map is marked copy-on-write. Nothing writes to a marked chunk. An
+//   open write goes on outside, so a fork gives the child its own copy of those chunks at once.
 
 #![allow(unsafe_code, reason = "owns raw memory")]
 
@@ -41,21 +44,25 @@ mod chunk_table;
 mod copy_on_write;
 mod error;
 mod eviction;
+mod find;
 mod free_lists;
 mod geometry;
 mod lifecycle;
 mod options;
 mod patch;
 mod reach;
+mod reserve;
 mod setup;
 mod space;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 use core::fmt;
 
 pub use block::{Block, Draft};
 pub use error::HeapError;
+pub use find::Found;
 pub(crate) use geometry::GRANULE;
 pub use geometry::Section;
 pub use options::{HeapOptions, Reason, Strategy};
@@ -63,7 +70,7 @@ pub use reach::Reach;
 
 use crossbeam_utils::CachePadded;
 
-use self::arena::Arena;
+use self::arena::{Arena, section_of};
 use self::backing::Backing;
 use self::chunk_pool::ChunkPool;
 use self::chunk_table::{ArenaId, ChunkTable};
@@ -71,12 +78,15 @@ use self::copy_on_write::CowFlags;
 use self::eviction::MappedAliases;
 use self::geometry::Geometry;
 use self::setup::Setup;
+use self::writes::OpenWrites;
 use crate::collections::List;
 use crate::platform::{Addr, HeapPlatform, Lock, PlatformError, Span};
 
 /// A heap for code and its data, which any number of threads can share. Dropping it frees every
 /// block.
 pub struct Heap<P: HeapPlatform> {
+    /// First, so that what is still open ends before the memory goes.
+    writes: CachePadded<OpenWrites<P>>,
     common: Common<P>,
     pool: CachePadded<P::Lock<ChunkPool<P>>>,
     /// One for each shard and section.
@@ -186,7 +196,7 @@ impl<P: HeapPlatform> Heap<P> {
     /// If a block starts there, it gave up its handle with [`Block::into_addr`], and no thread is
     /// using it or will.
     pub unsafe fn release(&self, addr: Addr) -> Result<(), HeapError> {
-        let offset = Span::between(self.range().start(), addr).map(Span::len);
+        let offset = self.offset_of(addr);
         self.enter(|_| {
             let block = offset.and_then(|offset| self.claim(offset));
             // SAFETY: the claim is the right to free it, and the caller promises the rest.
@@ -229,6 +239,8 @@ impl<P: HeapPlatform> Heap<P> {
         let (reserved, committed) = (self.range().len(), self.common.backing.committed());
         let mut stats = HeapStats { reserved, committed, ..HeapStats::default() };
         self.enter(|_| {
+            (stats.blocks, stats.live) =
+                self.pool.with(|it| (it.reserved.blocks, it.reserved.live));
             for arena in self.arenas.iter() {
                 arena.with(|arena| {
                     stats.live += arena.live;
@@ -248,10 +260,32 @@ impl<P: HeapPlatform> Heap<P> {
     fn enter<R>(&self, operation: impl FnOnce(usize) -> R) -> R {
         self.platform().enter(|caller| {
             if !self.common.cow.is_current(caller.forks) {
-                self.pool.with(|pool| pool.mark_after_fork(&self.common, caller.forks));
+                self.catch_up_with(caller.forks);
             }
             operation(caller.shard)
         })
+    }
+
+    #[cold]
+    fn catch_up_with(&self, forks: usize) {
+        self.pool.with(|pool| {
+            pool.mark_after_fork(&self.common, forks);
+            // The fork gave each side its own memory for these, and they are being written. A thread
+            // that has seen one marked meanwhile waits for this lock, and then looks again.
+            self.platform().for_each_open_write(|chunks| {
+                if let Some(start) = self.offset_of(chunks.start())
+                    && let Some(owner) = self.common.table.owner_at(start)
+                {
+                    let run = self.common.geometry.touched_by(&(start..start + chunks.len()));
+                    pool.cow_counts.unmark(&self.common.cow, section_of(owner), run);
+                }
+            });
+        });
+    }
+
+    fn offset_of(&self, addr: Addr) -> Option<usize> {
+        let range = self.range();
+        Span::between(range.start(), addr).map(Span::len).filter(|&offset| offset < range.len())
     }
 
     /// Makes the arenas give up their preallocated chunks, and reuse their waiting blocks.

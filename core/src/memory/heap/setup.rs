@@ -2,14 +2,15 @@
 
 use crossbeam_utils::CachePadded;
 
-use super::arena::Arena;
+use super::arena::{Arena, arena_count};
 use super::backing::Backing;
 use super::chunk_pool::ChunkPool;
 use super::chunk_table::ChunkTable;
 use super::copy_on_write::CowFlags;
 use super::eviction::MappedAliases;
 use super::geometry::Geometry;
-use super::{Common, Heap, HeapError, HeapOptions, Reason, Section, Strategy};
+use super::writes::OpenWrites;
+use super::{Common, Heap, HeapError, HeapOptions, Reason, Strategy};
 use crate::collections::List;
 use crate::memory::reservation::as_large_as_fits;
 use crate::platform::{HeapPlatform, Lock, NO_SWITCHED_PAGES};
@@ -84,7 +85,8 @@ impl<P: HeapPlatform> Setup<'_, P> {
         let mut pool = ChunkPool::new(&common, self.options.budget)?;
         pool.probe(&common)?;
         let arena = |_| CachePadded::new(Lock::new(Arena::new(platform)));
-        let arenas = List::from_fn(platform, P::LANES * Section::ALL.len(), arena)?;
-        Ok(Heap { common, pool: CachePadded::new(Lock::new(pool)), arenas, reason })
+        let arenas = List::from_fn(platform, arena_count(P::LANES), arena)?;
+        let writes = CachePadded::new(OpenWrites::new(platform));
+        Ok(Heap { writes, common, pool: CachePadded::new(Lock::new(pool)), arenas, reason })
     }
 }

@@ -46,6 +46,8 @@ pub(super) struct State {
     generation: u32,
     /// By the address of each page of an alias: the page that it shows in, and its file.
     aliases: BTreeMap<Addr, (Addr, FakeFile)>,
+    /// By ticket: what [`WriteSwitch::begin_write`] was given.
+    open_writes: BTreeMap<usize, (Span, Option<Views>)>,
 }
 
 impl Default for State {
@@ -53,12 +55,21 @@ impl Default for State {
         let mut features = Features::all();
         features.set(Features::COHERENT_FETCH, FETCH_IS_COHERENT);
         let (caller, aliases) = (Caller::default(), BTreeMap::new());
-        Self { features, caller, survivor: None, generation: 0, aliases }
+        Self {
+            features,
+            caller,
+            survivor: None,
+            generation: 0,
+            aliases,
+            open_writes: BTreeMap::new(),
+        }
     }
 }
 
 impl State {
     pub(super) fn forget(&mut self, span: Span) {
+        let mut open = self.open_writes.values();
+        assert!(!open.any(|(written, _)| written.overlaps(span)), "{span} has an open write");
         self.aliases.extract_if(span.start()..span.end(), |_, _| true).for_each(drop);
     }
 
@@ -86,9 +97,15 @@ impl Fake {
         self.state().code.caller.shard = shard % Self::LANES;
     }
 
-    /// Pretends that the process forked: changing any existing memory file now panics.
+    /// Pretends that the process forked: changing any existing memory file now panics, except for
+    /// the chunks of open writes.
     pub fn fork(&self) {
-        self.state().code.caller.forks += 1;
+        let code = &mut self.state().code;
+        code.caller.forks += 1;
+        for Views { alias, .. } in code.open_writes.values().filter_map(|&(_, views)| views) {
+            let pages = code.aliases.range_mut(alias.start()..alias.end());
+            pages.for_each(|(_, (_, file))| file.forks = code.caller.forks);
+        }
     }
 
     /// Like [`fork`](Self::fork), and pretends that this is the child, with no thread but this.
@@ -208,6 +225,26 @@ unsafe impl WriteSwitch for Fake {
         }
         state.events.push(Event::Store(shown));
     }
+
+    unsafe fn begin_write(&self, span: Span, views: Option<Views>) -> Result<usize, PlatformError> {
+        self.while_writable(span, || {});
+        let mut state = self.state();
+        state.admit("begin_write")?;
+        let ticket = state.code.open_writes.last_key_value().map_or(0, |(last, _)| last + 1);
+        state.code.open_writes.insert(ticket, (span, views));
+        Ok(ticket)
+    }
+
+    /// Only now do the stores show in the main view.
+    unsafe fn end_write(&self, ticket: usize) {
+        let (span, _) = self.state().code.open_writes.remove(&ticket).expect("an open write");
+        self.while_writable(span, || {});
+    }
+
+    fn for_each_open_write(&self, mut visit: impl FnMut(Span)) {
+        let open = self.state().code.open_writes.clone();
+        open.into_values().filter_map(|(_, views)| views).for_each(|views| visit(views.main));
+    }
 }
 
 // SAFETY: `fork` only pretends.
@@ -217,6 +254,10 @@ unsafe impl Lanes for Fake {
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
         let caller = self.state().code.caller;
         operation(caller)
+    }
+
+    fn calling_thread(&self) -> usize {
+        token_of(thread::current().id())
     }
 }
 

@@ -84,7 +84,9 @@ impl<P: RuntimePlatform> Function<P> {
         )?;
         check_instruction(offset, instruction)?;
         // SAFETY: the builder checked the heap and the site, and the function's code outlives it.
-        Ok(unsafe { self.runtime.heap.patch(self.site(offset, instruction.len()), instruction) }?)
+        Ok(unsafe {
+            self.runtime.heap.patch_word(self.site(offset, instruction.len()), instruction)
+        }?)
     }
 
     pub(super) fn check_patch_sites(&self) -> Result<(), RuntimeError> {

@@ -10,11 +10,13 @@ mod residence;
 mod shared;
 mod translator;
 mod views;
+mod writes;
 
 pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
 pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
+pub(super) use writes::Snapshot;
 
 use super::Os;
 

@@ -7,7 +7,8 @@
 //! allocator. A flag makes new readers queue behind the writer, which unfair mutexes could
 //! otherwise starve.
 //!
-//! The handlers touch no heap. Each heap notices by the count of forks when it is next used.
+//! The handlers copy only the chunks that have open writes. Otherwise they touch no heap, and each
+//! notices by the count of forks when it is next used.
 //!
 //! A loom model compiles this file, so it takes its locks and atomics from its parent module.
 
@@ -19,7 +20,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use jitport_core::platform::{Caller, Records};
 
 use super::shards::{self, SHARDS};
-use super::{AtomicBool, Mutex, MutexGuard, generation, lock, lock_records, note_child};
+use super::{AtomicBool, Mutex, MutexGuard, Snapshot, generation, lock, lock_records, note_child};
 
 /// Held by a thread that is inside a heap. It guards the shard's copy of the count of forks.
 #[repr(align(128))]
@@ -35,7 +36,8 @@ static INSTALLED: AtomicBool = AtomicBool::new(false);
 
 /// What a thread holds while it forks.
 struct Held {
-    _records: MutexGuard<'static, Records>,
+    records: MutexGuard<'static, Records>,
+    snapshot: Snapshot,
     readers: [MutexGuard<'static, usize>; SHARDS],
     _writer: MutexGuard<'static, ()>,
     generation: u32,
@@ -79,8 +81,10 @@ extern "C" fn before() {
         let _writer = lock(&WRITER);
         FORK_IS_WAITING.store(true, Relaxed);
         let readers = array::from_fn(|shard| lock(&READERS[shard].0));
+        let snapshot = Snapshot::take();
         ManuallyDrop::new(Held {
-            _records: lock_records(),
+            records: lock_records(),
+            snapshot,
             readers,
             _writer,
             generation: generation(),
@@ -90,18 +94,23 @@ extern "C" fn before() {
 }
 
 extern "C" fn after() {
-    release(|_| {});
+    release(|_, _| {});
 }
 
 extern "C" fn in_child() {
-    release(note_child);
+    release(|generation, snapshot| {
+        note_child(generation);
+        snapshot.restore();
+    });
 }
 
 /// Counts the fork and unlocks, unless an earlier registration's handler has. `first` is called
-/// with the parent's generation while the locks are still held.
-fn release(first: fn(u32)) {
+/// with the parent's generation while the heaps are still locked.
+fn release(first: fn(u32, &Snapshot)) {
     if let Some(mut held) = HELD.with(Cell::take).map(ManuallyDrop::into_inner) {
-        first(held.generation);
+        // The snapshot uses the core's allocator.
+        drop(held.records);
+        first(held.generation, &held.snapshot);
         held.readers.iter_mut().for_each(|forks| **forks = forks.wrapping_add(1));
         FORK_IS_WAITING.store(false, Relaxed);
     }

@@ -10,6 +10,8 @@ use std::sync::{Mutex, MutexGuard};
 
 use jitport_core::platform::{Caller, Lanes, Records};
 
+#[cfg(target_os = "linux")]
+use super::host::Snapshot;
 use super::{Os, RECORDS, lock, shards, tsan};
 
 pub(super) use fork::install_handlers;
@@ -29,6 +31,19 @@ static AT_LOAD: extern "C" fn() = {
     }
     at_load
 };
+
+/// Without second views, the kernel gives the child of a fork its own copy of what is being written.
+#[cfg(not(target_os = "linux"))]
+struct Snapshot;
+
+#[cfg(not(target_os = "linux"))]
+impl Snapshot {
+    fn take() -> Self {
+        Self
+    }
+
+    fn restore(&self) {}
+}
 
 fn lock_records() -> MutexGuard<'static, Records> {
     lock(&RECORDS.0)
@@ -50,5 +65,10 @@ unsafe impl Lanes for Os {
         // Blocks are written outside the heap's locks, ordered by atomics that the sanitizer
         // cannot see.
         fork::hold_off(|caller| tsan::unchecked_for_races(|| operation(caller)))
+    }
+
+    fn calling_thread(&self) -> usize {
+        // SAFETY: this has no preconditions.
+        unsafe { libc::pthread_self() as usize }
     }
 }

@@ -13,6 +13,11 @@ unsafe impl Lanes for Os {
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
         operation(Caller::new(shards::current(|| {}), 0))
     }
+
+    fn calling_thread(&self) -> usize {
+        // SAFETY: this has no preconditions.
+        unsafe { GetCurrentThreadId() as usize }
+    }
 }
 
 // SAFETY: the defaults are those of a process that never forks.
