@@ -47,9 +47,13 @@ unsafe impl Code for Span {
 }
 
 /// Every fault of the heap's code is caught.
-// SAFETY: the range is a constant.
+// SAFETY: the range is a constant, and `find` is safe in a signal handler.
 unsafe impl Code for CodeHeap {
     fn contains(&self, pc: Addr) -> bool {
         self.range().contains(pc)
+    }
+
+    fn function_at(&self, pc: Addr) -> Option<Span> {
+        self.find(pc).map(|block| block.span)
     }
 }

@@ -9,7 +9,7 @@ use std::{mem, ptr};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t};
 
 use super::timer::TICK_SIGNAL;
-use super::{handle_signal, sanitizers};
+use super::{cpu, handle_signal, sanitizers};
 use crate::fork_locks::locked;
 use crate::signals::Mask;
 
@@ -57,14 +57,18 @@ fn install(signal: c_int) {
 
         let had_handler = !matches!(old.sa_sigaction, SIG_DFL | SIG_IGN);
         let restart = if had_handler { old.sa_flags & libc::SA_RESTART } else { libc::SA_RESTART };
-        new.sa_sigaction = on_signal as Handler as usize;
+        new.sa_sigaction = cpu::on_signal as Handler as usize;
         new.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | restart;
         libc::sigfillset(&raw mut new.sa_mask);
         sigaction(signal, &raw const new, ptr::null_mut());
     });
 }
 
-unsafe extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+pub(super) unsafe extern "C" fn on_signal(
+    signal: c_int,
+    info: *mut siginfo_t,
+    context: *mut c_void,
+) {
     // SAFETY: the kernel passes both, or a later handler passes them on.
     unsafe {
         if !handle_signal(signal, info.cast(), context)

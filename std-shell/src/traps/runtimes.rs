@@ -76,6 +76,7 @@ fn may_redirect(runtime: &runtime::Runtime<Os>, return_address: Addr) -> bool {
         && call.is_some_and(|call| call.safepoint().is_none() && call.exit().is_none())
 }
 
+/// Code between functions is a veneer, which has no frame and makes no call.
 fn function_at(runtime: &runtime::Runtime<Os>, pc: Addr) -> Option<Span> {
-    runtime.lookup().at(pc).map(|position| position.function().code())
+    Some(runtime.lookup().at(pc).map(|position| position.function().code()).unwrap_or_default())
 }

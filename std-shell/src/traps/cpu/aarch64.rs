@@ -3,6 +3,7 @@
 use std::arch::{asm, naked_asm};
 use std::ffi::{c_int, c_void};
 
+pub(super) use super::install::on_signal;
 use super::walk::{Frame, Stack};
 
 pub(super) const IS_SUPPORTED: bool = true;

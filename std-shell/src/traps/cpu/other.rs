@@ -4,6 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 
+pub(super) use super::install::on_signal;
 use super::walk::{Frame, Stack};
 
 pub(super) const IS_SUPPORTED: bool = false;

@@ -79,6 +79,26 @@ pub(super) unsafe extern "C" fn call_on_stack(
     naked_asm!("push rbp", "mov rbp, rsp", "mov rsp, rdx", "call rsi", "leave", "ret")
 }
 
+/// The signal handler. Debian 12's `qemu-x86_64` starts one with a stack that is not aligned.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn on_signal(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+    naked_asm!(
+        ".cfi_startproc",
+        "push rbp",
+        ".cfi_def_cfa_offset 16",
+        ".cfi_offset rbp, -16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "and rsp, -16",
+        "call {}",
+        "leave",
+        ".cfi_def_cfa rsp, 8",
+        "ret",
+        ".cfi_endproc",
+        sym super::install::on_signal,
+    )
+}
+
 pub(super) fn stack_pointer() -> u64 {
     let sp;
     // SAFETY: this only reads a register.
@@ -131,6 +151,8 @@ impl Context {
         let slot = match byte(0) {
             // `push rbp`, and both forms of `ret`.
             0x55 | 0xc2 | 0xc3 => sp,
+            // `jmp [rip + offset]`, as in a veneer.
+            0xff if byte(1) == 0x25 => sp,
             // `mov rbp, rsp`.
             0x48 if byte(1) == 0x89 && byte(2) == 0xe5 => sp + 8,
             _ => return None,
