@@ -79,13 +79,15 @@ pub struct Caller {
 impl Trap {
     #[cold]
     fn describe(traps::Trap { kind, pc, callers, skipped_host_frames, .. }: traps::Trap) -> Self {
-        let innermost = pc.and_then(|pc| look_up(pc, |it| (Caller::at(it), trap_code(it))));
-        let (Caller { function, source }, code) = innermost.unwrap_or_default();
         // A return address may lie just past its function.
         let caller = |returns_to: &Addr| look_up(Addr::new(returns_to.get() - 1), Caller::at);
-        let callers = callers.iter().filter_map(caller).collect();
+        let mut callers = callers.iter().filter_map(caller);
+        let innermost = pc.and_then(|pc| look_up(pc, |it| (Caller::at(it), trap_code(it))));
+        // A stop may land in a veneer, which is part of no function.
+        let (Caller { function, source }, code) =
+            innermost.unwrap_or_else(|| (callers.next().unwrap_or_default(), None));
         let code = code.filter(|_| matches!(kind, TrapKind::Fault { .. }));
-        Self { kind, code, function, source, callers, skipped_host_frames }
+        Self { kind, code, function, source, callers: callers.collect(), skipped_host_frames }
     }
 }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "runs the code that it compiles")]
 
 mod sides;
+mod traps;
 mod work;
 
 use std::env;
@@ -53,6 +54,7 @@ fn main() -> ExitCode {
         ] {
             report.compare(figure, || cost("--ours", work), || cost("--peer", work));
         }
+        traps::compare(report);
         Ok(())
     })
 }
