@@ -111,6 +111,11 @@ typedef struct jitport_ring_server jitport_ring_server;
 typedef struct jitport_slab_map jitport_slab_map;
 
 #if defined(JITPORT_HOSTED)
+// Stops one call of `jitport_catch`, from any thread.
+typedef struct jitport_stopper jitport_stopper;
+#endif
+
+#if defined(JITPORT_HOSTED)
 // A pair of rings that is used like a connected socket, with no system call while both sides are
 // awake. One thread may read while another writes.
 typedef struct jitport_stream jitport_stream;
@@ -170,6 +175,53 @@ typedef struct jitport_heap_info {
 
 // What memory is for: one of the `JITPORT_SECTION_` values.
 typedef uint32_t jitport_section;
+
+#if defined(JITPORT_HOSTED)
+// How to make a call. The callbacks run in a signal handler, so they must be async-signal-safe.
+typedef struct jitport_catch_options {
+  // `sizeof(jitport_catch_options)`.
+  size_t size;
+  // Ends the call after this long. There is no default.
+  uint64_t timeout_ns;
+  // Lets another thread end the call. A stopper serves one call.
+  const struct jitport_stopper *stopper;
+  // The first argument of the callbacks.
+  void *context;
+  // Whether a fault of the heap's instruction at `pc` is expected. If not, it goes to the signal
+  // handler that was there before. By default all are.
+  bool (*may_trap)(void *context, const void *pc);
+  // Whether a stop that finds the thread in a host function may replace its return address, so
+  // that the call ends as the function returns. It must not if the function reads that address
+  // or throws. By default none may, and the stop waits to find the thread in the heap's code.
+  bool (*may_redirect)(void *context, const void *return_address);
+} jitport_catch_options;
+#endif
+
+#if defined(JITPORT_HOSTED)
+// What ended a call: one of the `JITPORT_TRAP_` values.
+typedef uint32_t jitport_trap_kind;
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Why a call did not return, and where it was.
+typedef struct jitport_trap {
+  // `sizeof(jitport_trap)`, which the caller sets.
+  size_t size;
+  // What ended it.
+  jitport_trap_kind kind;
+  // The signal of a fault. Otherwise 0.
+  int32_t signal;
+  // The instruction that faulted, or that would have run next. Null if the call never started.
+  const void *pc;
+  // The address that a load or store could not reach, if the CPU gave one.
+  const void *address;
+  // How many of `callers` are set.
+  size_t caller_count;
+  // The return addresses in the heap's code, innermost first. They are right only if that code
+  // keeps frame pointers.
+  const void *callers[64];
+} jitport_trap;
+#endif
 
 // How to make a buffer.
 typedef struct jitport_buffer_options {
@@ -496,6 +548,9 @@ typedef struct jitport_platform {
 // A fault in jitport. The handle that was used is fit only to be freed.
 #define JITPORT_ERROR_INTERNAL 14
 
+// Compiled code faulted, or was stopped.
+#define JITPORT_ERROR_TRAPPED 15
+
 // Two views of the same memory. Only a thread inside the heap can use the writable one.
 #define JITPORT_STRATEGY_GUARDED_VIEWS 1
 
@@ -523,6 +578,26 @@ typedef struct jitport_platform {
 
 // Constants on such pages.
 #define JITPORT_SECTION_READ_ONLY_IN_PLACE 4
+
+#if defined(JITPORT_HOSTED)
+// An instruction faulted.
+#define JITPORT_TRAP_FAULT 1
+#endif
+
+#if defined(JITPORT_HOSTED)
+// The heap's code ran out of stack.
+#define JITPORT_TRAP_STACK_OVERFLOW 2
+#endif
+
+#if defined(JITPORT_HOSTED)
+// A stopper stopped it, or a call that it is nested in.
+#define JITPORT_TRAP_STOPPED 3
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Its time ran out, or that of a call that it is nested in.
+#define JITPORT_TRAP_TIMED_OUT 4
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -647,6 +722,47 @@ jitport_status jitport_draft_publish(struct jitport_draft *draft);
 
 // Frees the draft, and its block unless that was published.
 jitport_status jitport_draft_free(struct jitport_draft *draft);
+
+#if defined(JITPORT_HOSTED)
+// Calls `body(argument)`. If the heap's code faults or is stopped meanwhile, this returns
+// `JITPORT_ERROR_TRAPPED` and fills `*trap`, which is otherwise left as it was and may be null.
+//
+// Every frame from that code up to and including `body` is then skipped, as by `longjmp`. Calls
+// nest. The first one installs signal handlers, which pass on the signals that are not theirs.
+jitport_status jitport_catch(const struct jitport_heap *heap,
+                             const struct jitport_catch_options *options,
+                             void (*body)(void *argument),
+                             void *argument,
+                             struct jitport_trap *trap);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Makes a stopper, for the options of one call.
+jitport_status jitport_stopper_new(struct jitport_stopper **stopper);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Asks for the call to end, and does not wait. A call that has yet to start will not, and one that
+// has ended is left alone. This is safe in a signal handler.
+jitport_status jitport_stopper_stop(const struct jitport_stopper *stopper);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Frees a stopper.
+jitport_status jitport_stopper_free(struct jitport_stopper *stopper);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Whether a stopper or a timeout is waiting to end a call on this thread. A host function that
+// waits can ask this, and return early.
+bool jitport_should_stop(void);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// For a signal handler with `SA_SIGINFO` that has replaced jitport's, and does not pass signals on
+// to it. Give this the handler's arguments, and return at once if the result is true.
+bool jitport_handle_signal(int signal, void *info, void *context);
+#endif
 
 // Makes an empty buffer for `JITPORT_SECTION_CODE` or `JITPORT_SECTION_READ_ONLY`.
 jitport_status jitport_buffer_new(jitport_section section,

@@ -169,7 +169,7 @@ pub(crate) unsafe trait Growing: Sized {
 /// # Safety
 ///
 /// `growing` starts with a `usize`.
-unsafe fn stated_size<T>(growing: *const T, name: &str) -> Result<usize> {
+pub(crate) unsafe fn stated_size<T>(growing: *const T, name: &str) -> Result<usize> {
     // SAFETY: the caller's promise.
     let size = unsafe { growing.cast::<usize>().read() };
     if STRUCT_SIZES.contains(&size) && size.is_multiple_of(size_of::<usize>()) {

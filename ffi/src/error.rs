@@ -38,6 +38,8 @@ pub const JITPORT_ERROR_CLOSED: jitport_status = 12;
 pub const JITPORT_ERROR_PEER: jitport_status = 13;
 /// A fault in jitport. The handle that was used is fit only to be freed.
 pub const JITPORT_ERROR_INTERNAL: jitport_status = 14;
+/// Compiled code faulted, or was stopped.
+pub const JITPORT_ERROR_TRAPPED: jitport_status = 15;
 
 /// Why a call failed.
 #[repr(C)]

@@ -91,7 +91,7 @@ fn reused_memory_runs_its_new_code(checker: &str) -> Outcome {
 
 fn threads_that_share_handles_are_not_reported(checker: &str) -> Outcome {
     let workshop = Workshop::new();
-    for name in ["threads", "heap", "ring_threads", "slabs", "device"] {
+    for name in ["threads", "heap", "ring_threads", "slabs", "device", "traps"] {
         let mut command = checked(&workshop, &source(format!("c/{name}.c")), checker)?;
         run(command.current_dir(workshop.path())).assert_status(0).assert_quiet();
     }

@@ -1,0 +1,103 @@
+// Faults and endless loops in a heap's code are errors.
+#include "check.h"
+
+#include <signal.h>
+
+static jitport_heap *heap;
+static const void *illegal, *load, *spin, *recurse, *repeat;
+static jitport_trap trap = {.size = sizeof trap};
+
+static const void *publish(const char *code, size_t len) {
+  const void *entry;
+  OK(jitport_heap_publish(heap, code, len, &entry));
+  return entry;
+}
+
+#define PUBLISH(code) publish(code, sizeof code - 1)
+
+static jitport_status catch(const jitport_catch_options *options, const void *code, void *argument) {
+  return jitport_catch(heap, options, code, argument, &trap);
+}
+
+// A sanitizer must forget this frame, or it reports the next one that lies there.
+static void skipped(void *code) {
+  volatile char bytes[100];
+  bytes[(uintptr_t)code % 100] = 1;
+  CHECK(call(code) && bytes[0]);
+}
+
+static void faults(void) {
+  OK(catch(NULL, load, &trap));
+  CHECK(trap.kind == 0);
+  FAILS(TRAPPED, "bad access to 0x18", catch(NULL, load, (void *)24));
+  CHECK(trap.kind == JITPORT_TRAP_FAULT && trap.signal == SIGSEGV);
+  CHECK(trap.pc == load && trap.address == (void *)24);
+  FAILS(TRAPPED, "stack overflow", catch(NULL, recurse, NULL));
+  CHECK(trap.kind == JITPORT_TRAP_STACK_OVERFLOW && trap.caller_count == 64);
+  CHECK(trap.callers[63] == (char *)recurse + 9);
+  for (int round = 0; round < 1000; round++)
+    FAILS(TRAPPED, "illegal", jitport_catch(heap, NULL, skipped, (void *)illegal, NULL));
+}
+
+static bool is(void *expected, const void *address) { return expected == address; }
+
+static void *stop(void *stopper) {
+  OK(jitport_stopper_stop(stopper));
+  return NULL;
+}
+
+static jitport_stopper *stopper;
+static int waits;
+
+static void wait_for_stop(void) {
+  pthread_t thread;
+  if (waits++) return;
+  CHECK(!jitport_should_stop() && pthread_create(&thread, NULL, stop, stopper) == 0);
+  CHECK(pthread_join(thread, NULL) == 0 && jitport_should_stop());
+}
+
+static void stops(void) {
+  FAILS(TRAPPED, "timed out", catch(SIZED(jitport_catch_options, .timeout_ns = 9000000), spin, 0));
+  CHECK(trap.kind == JITPORT_TRAP_TIMED_OUT);
+
+  OK(jitport_stopper_new(&stopper));
+  jitport_catch_options options = {.size = sizeof options, .stopper = stopper, .may_redirect = is};
+  options.context = (char *)repeat + 10;
+  FAILS(TRAPPED, "stopped", catch(&options, repeat, wait_for_stop));
+  CHECK(trap.kind == JITPORT_TRAP_STOPPED);
+  // ThreadSanitizer's code cannot be interrupted, so there a stop waits for the heap's.
+  CHECK(getenv("TSAN_OPTIONS") || (trap.pc == options.context && waits == 1));
+  FAILS(INVALID, "has served a call", catch(&options, spin, NULL));
+  OK(jitport_stopper_free(stopper) || jitport_stopper_free(NULL));
+}
+
+static void handler(int signal, siginfo_t *info, void *context) {
+  if (!jitport_handle_signal(signal, info, context)) _exit(info->si_addr != illegal);
+}
+
+static void mistakes(void) {
+  FAILS(INVALID, "heap is null", jitport_catch(NULL, NULL, skipped, NULL, NULL));
+  FAILS(INVALID, "body is null", jitport_catch(heap, NULL, NULL, NULL, NULL));
+  FAILS(INVALID, "trap->size is 0", jitport_catch(heap, NULL, spin, NULL, &(jitport_trap){0}));
+  FAILS(INVALID, "stopper is null", jitport_stopper_new(NULL));
+  FAILS(INVALID, "stopper is null", jitport_stopper_stop(NULL));
+}
+
+int main(void) {
+  OK(jitport_heap_new(NULL, &heap));
+  illegal = PUBLISH("\x0f\x0b");                             // ud2
+  load = PUBLISH("\x48\x8b\x07\xc3");                        // mov rax, [rdi]; ret
+  spin = PUBLISH("\xeb\xfe");                                // jmp .
+  recurse = PUBLISH("\x55\x48\x89\xe5\xe8\xf7\xff\xff\xff"); // push rbp; mov rbp, rsp; call .-4
+  // push rbp; mov rbp, rsp; push rdi; push rdi; nop; again: call [rsp]; jmp again
+  repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xeb\xfb");
+  faults(), stops(), mistakes();
+
+  // The last fault is not expected, so the program's own handler ends it.
+  sigaction(SIGILL, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO}, NULL);
+  jitport_catch_options options = {.size = sizeof options, .may_trap = is};
+  options.context = (void *)PUBLISH("\x0f\x0b");
+  FAILS(TRAPPED, "illegal", catch(&options, options.context, NULL));
+  catch(&options, illegal, NULL);
+  return 2;
+}
