@@ -3,6 +3,7 @@
 #![no_main]
 
 use jitport::Report;
+use jitport::internal::isolation::{Outcome, Request};
 use jitport_core::connection::Setup;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, SeqOf, Status};
 use jitport_core::memory::slab::{ActionPair, Segment};
@@ -39,6 +40,8 @@ fuzz_target!(|data: &[u8]| {
     exact(data, |it: Setup| (it.triple, it.page_size, SeqOf(it.values), SeqOf(it.symbols)));
     stable!(data, (Vec<Segment>, Vec<ActionPair>));
     stable!(data, Report);
+    stable!(data, Outcome);
+    exact(data, |request: Request| request);
     if let Ok(report) = sps::decode::<Report>(data) {
         assert!(!report.to_string().contains(char::is_control));
     }

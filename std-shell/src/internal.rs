@@ -13,3 +13,12 @@ pub use crate::{runtime::registry::with_runtime_at, traps::runtimes::AnyRuntime}
 pub fn process_generation() -> u32 {
     crate::os::generation()
 }
+
+/// What Cranelift's isolated module asks of its executor.
+#[cfg(all(target_os = "linux", feature = "controller"))]
+pub mod isolation {
+    pub use crate::controller::isolation::{
+        Call, CallFailure, Canceller, Contents, IsolatedExecutor, Room,
+    };
+    pub use crate::executor::isolation::protocol::{HEAP_SIZE, Outcome, Request};
+}

@@ -8,12 +8,14 @@ mod peer;
 mod threads;
 
 use std::sync::Arc;
+use std::task::Wake;
 use std::time::Duration;
 
 use jitport::{Addr, Os, Transport};
 use jitport_core::connection::{
     CallError, Connection, Ending, IncomingCall, Limits, Peer, Reply, sps,
 };
+use loom::sync::Notify;
 use loom::thread;
 
 use endpoint::{Endpoint, Handler};
@@ -132,6 +134,40 @@ fn two_callers_get_their_own_results_whoever_reads_them() {
         assert_eq!(other.join().unwrap(), 101);
         peer.interrupt();
     });
+}
+
+#[test]
+fn an_awaited_result_is_read_although_the_caller_that_was_leading_has_gone() {
+    model(|| {
+        let (endpoint, peer) = connect(&[], |wire| {
+            if let [first, second] = wire.heard[..] {
+                let [awaited, waited] =
+                    if first[3] == 1 { [first, second] } else { [second, first] };
+                [waited, awaited]
+                    .map(|[_, sequence, _, word]| wire.send([RESULT, sequence, 0, word]));
+            }
+        });
+        let other = Arc::clone(&endpoint);
+        let other = thread::spawn(move || ask(&other, 2).unwrap());
+
+        let begin = |it: &mut Connection<Os>| it.begin_call(Addr::new(9), &1u64.to_le_bytes());
+        let (mut ticket, woken) = (endpoint.send(begin).unwrap(), Arc::new(Woken(Notify::new())));
+        endpoint.begin_awaiting();
+        if endpoint.poll(&mut ticket, &Arc::clone(&woken).into()).is_pending() {
+            woken.0.wait();
+        }
+        endpoint.end_awaiting();
+        assert_eq!(other.join().unwrap(), 2);
+        peer.interrupt();
+    });
+}
+
+struct Woken(Notify);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.notify();
+    }
 }
 
 #[test]

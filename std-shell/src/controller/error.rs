@@ -25,6 +25,9 @@ pub enum ControllerError {
     /// The connection ended for another reason, such as a broken message or a dropped controller.
     #[error("the executor is disconnected: {0}")]
     Disconnected(String),
+    /// The executor ended this one call of an isolated module, and carries on.
+    #[error("{0}")]
+    Stopped(Box<Report>),
     /// This one request failed, for the reason given.
     #[error("{0}")]
     Failed(String),
@@ -40,6 +43,13 @@ pub enum ControllerError {
     /// This process could not start the executor, or ran out of something.
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl ControllerError {
+    /// Whether the executor is gone.
+    pub fn is_ending(&self) -> bool {
+        matches!(self, Self::Died(_) | Self::Interrupted | Self::Disconnected(_))
+    }
 }
 
 impl From<PlatformError> for ControllerError {

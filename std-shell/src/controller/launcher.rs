@@ -112,23 +112,27 @@ impl Launcher {
     /// If it cannot start, does not introduce itself in time, or cannot enforce the limits.
     pub fn spawn(&self) -> Result<Controller, ControllerError> {
         let deadline = Deadline::after(self.options.start_timeout);
+        let (our_files, their_files) = both_above_standard_streams(UnixStream::pair()?)?;
+        let files = their_files.as_fd();
         let (transport, child): (Box<dyn Transport>, _) = if self.over_pipes {
             let (their_input, output) = both_above_standard_streams(io::pipe()?)?;
             let (input, their_output) = both_above_standard_streams(io::pipe()?)?;
-            let child = self.start([their_input.as_fd(), their_output.as_fd()], None)?;
+            let child = self.start([their_input.as_fd(), their_output.as_fd()], files, None)?;
             (Box::new(Descriptors::new(input, output)?), child)
         } else {
             let (ours, theirs) = both_above_standard_streams(UnixStream::pair()?)?;
-            let child = self.start([theirs.as_fd(); 2], Some(RING_ARGUMENT))?;
+            let child = self.start([theirs.as_fd(); 2], files, Some(RING_ARGUMENT))?;
             drop(theirs);
             (self.ring_or_socket(ours.into(), deadline)?, child)
         };
-        Controller::start(transport, Some(Arc::new(child)), self.options, deadline)
+        let executor = Controller::start(transport, Some(Arc::new(child)), self.options, deadline)?;
+        executor.offer_file_socket(our_files, their_files).map(|()| executor)
     }
 
     fn start(
         &self,
         channel: [BorrowedFd<'_>; 2],
+        files: BorrowedFd<'_>,
         extra_argument: Option<&str>,
     ) -> io::Result<Child> {
         let [input, output] = channel.map(|fd| fd.as_raw_fd());
@@ -136,7 +140,11 @@ impl Launcher {
             Some(program) => (Command::new(program), Vec::new()),
             None => own_executor::command()?,
         };
-        let inherited = others.iter().map(AsRawFd::as_raw_fd).chain([input, output]).collect();
+        let inherited = others
+            .iter()
+            .map(AsRawFd::as_raw_fd)
+            .chain([input, output, files.as_raw_fd()])
+            .collect();
         command.arg(format!("filedescs={input},{output}")).args(extra_argument);
         if let Some(configure) = &self.configure {
             configure(&mut command);

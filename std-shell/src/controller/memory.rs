@@ -87,12 +87,16 @@ impl Remote {
         self.call(self.require_symbol(names::WRITE_BUFFERS.released)?, [(addr, bytes)])
     }
 
-    /// Fails if any of the `len` bytes from `start` on are in the quarantine.
+    /// Fails if any of the `len` bytes from `start` on are in the quarantine, or are kept vacant.
     pub(super) fn check_not_released(
         &self,
         start: Addr,
         len: usize,
     ) -> Result<(), ControllerError> {
+        if self.session().vacant.get().is_some_and(|vacant| vacant.overlaps(start, len)) {
+            let why = format!("cannot use {start}: it belonged to an executor that has ended");
+            return Err(ControllerError::Failed(why));
+        }
         let quarantine = &self.session().quarantine;
         if !quarantine.was_used() {
             return Ok(());

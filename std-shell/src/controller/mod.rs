@@ -17,13 +17,16 @@
 //! }
 //! ```
 
+mod buffers;
 mod callbacks;
 mod child;
 mod error;
+pub(crate) mod isolation;
 mod launcher;
 mod library;
 mod memory;
 mod own_executor;
+mod pending;
 mod quarantine;
 mod remote;
 mod session;
@@ -38,19 +41,55 @@ use std::time::Duration;
 use jitport_core::connection::{Connection, Limits};
 use jitport_core::internal::extension;
 
+pub use buffers::{InputBuffer, Mapping, SharedBuffer};
 pub use callbacks::Callback;
 pub use error::{ControllerError, Death};
 pub use launcher::{Launcher, Options};
 pub use library::Library;
 pub use memory::{Region, Slab};
 pub use own_executor::serve_if_spawned;
-pub use remote::{Pending, Remote};
+pub use pending::Pending;
+pub use remote::Remote;
 
 use crate::deadline::Deadline;
 use crate::dispatch::{Endpoint, Transport};
 use crate::signals::with_signals_blocked;
 use child::Child;
 use session::{HangupReason, Session, end_with_child, explain_ending};
+
+/// Calls [`serve_if_spawned`] before `main`, for a program whose `main` is not yours, as under
+/// `cargo test`. Write it once in the test's crate, as an item.
+///
+/// An executor then serves before the program's later constructors have run. It needs glibc, since
+/// no other C library gives a constructor the program's arguments.
+///
+/// ```
+/// use jitport::controller::{self, Launcher};
+///
+/// controller::serve_before_main!();
+///
+/// let executor = Launcher::this_program().spawn()?;
+/// assert_ne!(executor.process_id(), Some(std::process::id()));
+/// # Ok::<(), controller::ControllerError>(())
+/// ```
+#[doc(inline)]
+pub use crate::__serve_before_main as serve_before_main;
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __serve_before_main {
+    () => {
+        const _: () = {
+            extern "C" fn serve() {
+                $crate::controller::serve_if_spawned();
+            }
+            // `std` learns the arguments in a constructor with a priority, which comes earlier.
+            #[used]
+            #[unsafe(link_section = ".init_array")]
+            static SERVE: extern "C" fn() = serve;
+        };
+    };
+}
 
 /// The most calls from the executor at once. Each may take a thread of this process.
 const CONCURRENT_CALLBACKS: usize = 1024;

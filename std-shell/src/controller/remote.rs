@@ -1,18 +1,17 @@
 //! Calling an executor.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status, decode_exact};
-use jitport_core::connection::{CallError, Peer, Ticket};
+use jitport_core::connection::{CallError, Peer};
 use jitport_core::internal::executor::names;
 use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Escaped};
 
 use super::session::{HangupReason, MAX_DESCRIPTION_LEN, Session, explain_ending};
-use super::{ControllerError, MAX_FRAME_SIZE};
+use super::{ControllerError, MAX_FRAME_SIZE, Pending};
 use crate::Os;
 use crate::dispatch::Endpoint;
 
@@ -28,15 +27,6 @@ use crate::dispatch::Endpoint;
 #[derive(Clone)]
 pub struct Remote {
     pub(super) endpoint: Arc<Endpoint<Session>>,
-}
-
-/// A call in flight. Dropping it leaves the call to run, and discards its result.
-#[derive(Debug)]
-#[must_use = "the call's errors come with its result"]
-pub struct Pending<R> {
-    remote: Remote,
-    ticket: Option<Ticket>,
-    result: PhantomData<fn() -> R>,
 }
 
 impl Remote {
@@ -88,8 +78,7 @@ impl Remote {
         let args = encode_args(args)?;
         let begin = |()| self.endpoint.send(|connection| connection.begin_call(function, &args));
         let ticket = self.endpoint.check_process().and_then(begin);
-        let ticket = Some(ticket.map_err(|error| self.explain(error))?);
-        Ok(Pending { remote: self.clone(), ticket, result: PhantomData })
+        Ok(Pending::new(self.clone(), ticket.map_err(|error| self.explain(error))?))
     }
 
     /// Calls an `int (void)`.
@@ -124,8 +113,8 @@ impl Remote {
         ending.map_or(Ok(()), |ending| Err(explain_ending(&self.endpoint, &ending)))
     }
 
-    /// Stops whatever the executor is doing, by ending it: there is no safe way to stop only a
-    /// call. Every pending and later operation fails with [`ControllerError::Interrupted`].
+    /// Stops whatever the executor is doing, by ending it: arbitrary code cannot be stopped
+    /// alone. Every pending and later operation fails with [`ControllerError::Interrupted`].
     ///
     /// A spawned executor is killed. One that was connected to is hung up on, and exits by itself.
     pub fn interrupt(&self) {
@@ -151,7 +140,7 @@ impl Remote {
         self.endpoint.check_process().map_err(|error| self.explain(error))
     }
 
-    fn explain(&self, error: CallError<Os>) -> ControllerError {
+    pub(super) fn explain(&self, error: CallError<Os>) -> ControllerError {
         match error {
             // A forked child must not reap the executor, or take locks that it may have inherited held.
             CallError::Ended(ending) if self.endpoint.check_process().is_err() => {
@@ -227,24 +216,5 @@ fn refusal(Escaped(text): Escaped<'_>) -> ControllerError {
 impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Remote").field("process_id", &self.process_id()).finish_non_exhaustive()
-    }
-}
-
-impl<R: for<'a> Decode<'a>> Pending<R> {
-    /// Waits for the result.
-    pub fn wait(mut self) -> Result<R, ControllerError> {
-        let answer =
-            self.remote.endpoint.wait(self.ticket.take().expect("only dropping follows a wait"));
-        Ok(decode_exact(&answer.map_err(|error| self.remote.explain(error))?)?)
-    }
-}
-
-impl<R> Drop for Pending<R> {
-    fn drop(&mut self) {
-        if let Some(ticket) =
-            self.ticket.take().filter(|_| self.remote.endpoint.check_process().is_ok())
-        {
-            self.remote.endpoint.update(|connection| connection.forget(ticket));
-        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{io, thread};
 
-use jitport_core::connection::sps::{self, DecodeError};
+use jitport_core::connection::sps::{self, Decode, DecodeError};
 use jitport_core::connection::{
     Connection, Ending, IncomingCall, Reply, ReplyError, Setup, Violation,
 };
@@ -17,10 +17,11 @@ use jitport_core::platform::Addr;
 use jitport_core::{Bytes, Text};
 
 use super::child::Child;
+use super::isolation::{Footprint, Orphans};
 use super::quarantine::Quarantine;
 use super::{ControllerError, Death, EXIT_TIMEOUT};
-use crate::dispatch::{Endpoint, Handler};
-use crate::os::lock;
+use crate::dispatch::{Endpoint, Handler, WakeQueue};
+use crate::os::{Descriptor, lock};
 use crate::signals::{Mask, with_signals_blocked};
 use crate::{Os, Report};
 
@@ -37,6 +38,15 @@ pub(super) struct Session {
     /// Tags are never reused, so that stale code cannot reach a newer callback.
     pub(super) tag_count: AtomicU64,
     pub(super) quarantine: Quarantine,
+    /// The socket that carries buffers to the executor, if it has taken the other end.
+    pub(super) file_socket: Mutex<Option<Descriptor>>,
+    pub(super) wake_queue: Arc<WakeQueue>,
+    pub(super) footprint: Mutex<Footprint>,
+    /// The addresses of earlier executors that this one keeps out of use.
+    pub(super) vacant: OnceLock<Footprint>,
+    pub(super) orphans: Orphans,
+    /// The isolated call that the report blames.
+    pub(super) culprit: OnceLock<u64>,
     setup: OnceLock<OwnedSetup>,
     report: OnceLock<Report>,
     hangup_reason: OnceLock<HangupReason>,
@@ -133,7 +143,12 @@ impl Handler for Session {
         if call.args().len() > MAX_DESCRIPTION_LEN {
             return Err(ReplyError::Other(Text::new(&Os, "the report is too long")));
         }
-        let _ = this.report.set(sps::decode(call.args())?);
+        let mut args = call.args();
+        let report = Report::decode(&mut args)?;
+        if let Ok(id) = u64::decode(&mut args) {
+            let _ = this.culprit.set(id);
+        }
+        let _ = this.report.set(report);
         Ok(Bytes::new(&Os))
     }
 

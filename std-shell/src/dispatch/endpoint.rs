@@ -32,6 +32,9 @@ use crate::Os;
 
 const READ_BUFFER_LEN: usize = 128 * 1024;
 
+/// How often a follower that may give up asks whether it should.
+const GIVE_UP_INTERVAL: Duration = Duration::from_millis(100);
+
 /// What runs the peer's calls.
 pub(crate) trait Handler: Send + Sync + Sized + 'static {
     /// Whether the calls are JIT'd code. It gets the signal mask of the thread that made the
@@ -64,11 +67,14 @@ struct State {
     setup: Option<Bytes<Os>>,
     /// How many callers are asleep until their results come.
     followers: usize,
+    /// How many results async tasks are waiting for. They never lead, so they need a worker to.
+    awaited: usize,
     /// One entry for each worker that has been asked for and has not begun, with its first call.
     starting: VecDeque<Option<IncomingCall<Os>>>,
 }
 
 type Locked<'a> = MutexGuard<'a, State>;
+type Answer = Result<Bytes<Os>, CallError<Os>>;
 
 impl<H: Handler> Endpoint<H> {
     /// Nothing is served until a thread calls [`supervise`](Self::supervise).
@@ -80,8 +86,8 @@ impl<H: Handler> Endpoint<H> {
     ) -> Result<Arc<Self>, PlatformError> {
         let deframer = Deframer::new(&Os, READ_BUFFER_LEN, limits)?;
         let pool = LeaderFollower::new(side(&Os, limits), deframer);
-        let state =
-            Mutex::new(State { pool, setup: None, followers: 0, starting: VecDeque::new() });
+        let starting = VecDeque::new();
+        let state = Mutex::new(State { pool, setup: None, followers: 0, awaited: 0, starting });
         let supervisor = Condvar::new();
         Ok(Arc::new_cyclic(|this| Self {
             handler,
@@ -137,44 +143,86 @@ impl<H: Handler> Endpoint<H> {
     }
 
     /// Waits for the result of a call.
-    pub(crate) fn wait(&self, ticket: Ticket) -> Result<Bytes<Os>, CallError<Os>> {
+    pub(crate) fn wait(&self, ticket: Ticket) -> Answer {
         self.check_process()?;
-        self.wait_locked(lock(&self.state), ticket)
+        self.wait_to_the_end(lock(&self.state), ticket)
+    }
+
+    /// Waits until the result has come, or `gives_up`. As the leader, this thread asks that only
+    /// when some result comes, so whoever makes it true must then call the peer.
+    pub(crate) fn wait_unless(
+        &self,
+        ticket: &mut Ticket,
+        gives_up: &dyn Fn() -> bool,
+    ) -> Poll<Answer> {
+        self.check_process()?;
+        self.wait_locked(lock(&self.state), ticket, Some(gives_up))
+    }
+
+    /// Takes the result if it has come. If not, `waker` will run under the lock. A task polls only
+    /// between [`begin_awaiting`](Self::begin_awaiting) and [`end_awaiting`](Self::end_awaiting).
+    pub(crate) fn poll(&self, ticket: &mut Ticket, waker: &Waker) -> Poll<Answer> {
+        let mut state = lock(&self.state);
+        let answer = state.pool.connection.poll_result(ticket, Some(waker));
+        if answer.is_pending() && !state.pool.has_leader() && state.starting.is_empty() {
+            drop(self.start_worker(state, None));
+        }
+        answer
+    }
+
+    pub(crate) fn begin_awaiting(&self) {
+        lock(&self.state).awaited += 1;
+    }
+
+    pub(crate) fn end_awaiting(&self) {
+        lock(&self.state).awaited -= 1;
+    }
+
+    fn wait_to_the_end<'a>(&'a self, state: Locked<'a>, mut ticket: Ticket) -> Answer {
+        match self.wait_locked(state, &mut ticket, None) {
+            Poll::Ready(answer) => answer,
+            Poll::Pending => unreachable!("nothing makes it give up"),
+        }
     }
 
     fn wait_locked<'a>(
         &'a self,
         mut state: Locked<'a>,
-        mut ticket: Ticket,
-    ) -> Result<Bytes<Os>, CallError<Os>> {
+        ticket: &mut Ticket,
+        gives_up: Option<&dyn Fn() -> bool>,
+    ) -> Poll<Answer> {
+        let mut poll = |state: &mut State, waker: Option<&Waker>| {
+            let answer = state.pool.connection.poll_result(ticket, waker);
+            let is_done = answer.is_ready() || waker.is_none() && gives_up.is_some_and(|it| it());
+            is_done.then_some(answer)
+        };
         loop {
             state = self.flush(state);
-            let mut answer = state.pool.connection.poll_result(&mut ticket, None);
-            let mut call = None;
-            if answer.is_pending() {
+            let (mut outcome, mut call) = (poll(&mut state, None), None);
+            if outcome.is_none() {
                 (state, call) = self.lead(state, |state, _| {
-                    answer = state.pool.connection.poll_result(&mut ticket, None);
-                    answer.is_ready()
+                    outcome = poll(state, None);
+                    outcome.is_some()
                 });
             }
             // A call must not run on this thread, which may hold a lock that the call needs. And
             // when this thread returns, the followers need another leader.
-            let needs_leader = state.followers > 0 && !state.pool.has_leader();
-            if call.is_some() || (answer.is_ready() && needs_leader) {
+            let needs_leader = state.followers + state.awaited > 0 && !state.pool.has_leader();
+            if call.is_some() || (outcome.is_some() && needs_leader) {
                 state = self.start_worker(state, call).0;
             }
-            if answer.is_pending() {
+            if outcome.is_none() {
                 let follower = Arc::new(Follower(Condvar::new()));
                 let waker = Waker::from(Arc::clone(&follower));
-                answer = state.pool.connection.poll_result(&mut ticket, Some(&waker));
-                if answer.is_pending() {
+                outcome = poll(&mut state, Some(&waker));
+                if outcome.is_none() {
                     state.followers += 1;
-                    state = wait(&follower.0, state, None);
+                    state = wait(&follower.0, state, gives_up.and(Some(GIVE_UP_INTERVAL)));
                     state.followers -= 1;
                 }
             }
-            if let Poll::Ready(answer) = answer {
-                return answer;
+            if let Some(outcome) = outcome {
+                return outcome;
             }
         }
     }
@@ -272,7 +320,7 @@ impl<H: Handler> Endpoint<H> {
             // lets it read that result itself, without being woken.
             (state, call) = self.lead(state, |state, woke| {
                 H::reset_worker();
-                woke && state.followers == 1
+                woke && state.followers == 1 && state.awaited == 0
             });
             if call.is_none() {
                 drop(self.flush(state));
@@ -364,7 +412,7 @@ impl<H: Handler> Peer<Os> for Endpoint<H> {
         self.check_process()?;
         let mut state = lock(&self.state);
         let ticket = state.pool.connection.begin_call(function, args)?;
-        self.wait_locked(state, ticket)
+        self.wait_to_the_end(state, ticket)
     }
 
     fn expect_explicit(&self) {

@@ -5,12 +5,16 @@ mod endpoint;
 mod locks;
 mod logged;
 mod nonblocking;
+#[cfg(feature = "controller")]
+mod tasks;
 mod threads;
 
 pub(crate) use crate::transport::Transport;
 pub use descriptors::Descriptors;
 pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
+#[cfg(feature = "controller")]
+pub(crate) use tasks::{Task, WakeQueue};
 pub(crate) use threads::{BETWEEN_JOBS, spawn};
 
 /// The argument after a channel of one Unix socket that asks the executor for a ring in its place.

@@ -4,12 +4,14 @@
 //! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
 
 // `services` answers the controller's calls, and `program` starts and ends what they load. Only an
-// executor that owns its process uses `process` (arguments, signals, limits) and `crash` (reports).
+// executor that owns its process uses `process` (arguments, signals, limits), `crash` (reports) and
+// `isolation` (calls that fail alone).
 mod barrier;
 mod crash;
 mod event_count;
 mod futex;
 mod handover;
+pub(crate) mod isolation;
 mod loader;
 pub(crate) mod process;
 mod program;

@@ -42,7 +42,6 @@ impl Limits {
     }
 
     /// Saves a system call, on a thread that never blocks [`TICK_SIGNAL`].
-    #[allow(dead_code, reason = "for the executor's workers")]
     pub(crate) fn signal_is_unblocked(self) -> Self {
         Self { signal_is_unblocked: true, ..self }
     }

@@ -48,6 +48,5 @@ pub use code::Code;
 pub use handler::handle_signal;
 pub use limits::{Limits, Stopper};
 #[cfg(feature = "executor")]
-#[allow(unused_imports, reason = "for the executor's workers")]
 pub(crate) use timer::TICK_SIGNAL;
 pub use trap::{MAX_CALLERS, Trap, TrapKind};

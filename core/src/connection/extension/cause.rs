@@ -1,4 +1,4 @@
-//! What ended an executor.
+//! What ended an executor, or one call.
 
 use core::fmt;
 use core::time::Duration;
@@ -6,7 +6,7 @@ use core::time::Duration;
 use crate::connection::sps::{Decode, DecodeError, Encode};
 use crate::platform::Addr;
 
-/// What ended an executor.
+/// What ended an executor, or one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Cause {
@@ -30,6 +30,8 @@ pub enum Cause {
     CallTimeout(Duration),
     /// The process's resident memory grew past this many bytes.
     MemoryLimit(u64),
+    /// The controller cancelled the call.
+    Cancelled,
 }
 
 impl Cause {
@@ -72,6 +74,7 @@ impl fmt::Display for Cause {
             Self::MemoryLimit(limit) => {
                 write!(f, "resident memory grew past the memory limit of {limit} bytes")
             }
+            Self::Cancelled => f.write_str("the call was cancelled"),
         }
     }
 }
@@ -85,6 +88,7 @@ impl Encode for Cause {
             Self::Exit(status) => (2, status as u64, None),
             Self::CallTimeout(limit) => (3, limit.as_nanos().try_into().unwrap_or(u64::MAX), None),
             Self::MemoryLimit(limit) => (4, limit, None),
+            Self::Cancelled => (5, 0, None),
         };
         fields.encode(put);
     }
@@ -98,6 +102,7 @@ impl Decode<'_> for Cause {
             (2, status, _) => Ok(Self::Exit(status as i32)),
             (3, nanos, _) => Ok(Self::CallTimeout(Duration::from_nanos(nanos))),
             (4, limit, _) => Ok(Self::MemoryLimit(limit)),
+            (5, _, _) => Ok(Self::Cancelled),
             _ => Err(DecodeError::Invalid("an unknown cause")),
         }
     }

@@ -28,7 +28,8 @@ pub const HELLO: &str = "jitport_hello";
 /// A call timeout in nanoseconds, and a limit on resident memory in bytes.
 pub type Hello = (Option<u64>, Option<u64>);
 
-/// The controller's function that takes a `Report` and returns nothing.
+/// The controller's function that takes a `Report` and returns nothing. If an isolated call is to
+/// blame, its id follows the report, as a `u64`.
 pub const REPORT: Addr = Addr::new(1);
 
 /// Advertises the extension. `on_hello` gets a controller's call timeout and memory limit, and

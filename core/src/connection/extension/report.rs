@@ -37,6 +37,13 @@ pub struct StackFrame {
     pub library: Option<(String, Addr)>,
 }
 
+impl StackFrame {
+    /// A frame of which no name is known.
+    pub fn at(address: Addr, allocation: Option<Addr>) -> Self {
+        Self { address, allocation, ..Self::default() }
+    }
+}
+
 impl Report {
     /// A report of `cause` on a thread with this stack.
     pub fn new(cause: Cause, backtrace: Vec<StackFrame>) -> Self {

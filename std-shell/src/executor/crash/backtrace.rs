@@ -3,7 +3,7 @@
 //! The system's unwinder can find the entry (FDE) of any function, JIT'd or not, but unwinds only
 //! the calling thread. So the entries are interpreted here, for a thread that is stopped in a signal
 //! handler. Every load is checked, since the stack may be corrupt. DWARF expressions are not
-//! evaluated.
+//! evaluated. An isolated module's code has no entries, and is unwound by its frame pointers.
 
 use std::ffi::c_void;
 use std::slice;
@@ -15,13 +15,15 @@ use gimli::{
 use jitport_core::platform::{Access, Addr, Pages, Span};
 
 use super::symbols;
+use crate::executor::isolation::code_block_at;
 use crate::{Os, StackFrame};
 
 /// Enough to see what led to a fault, and to recognize a recursion.
 const MAX_FRAMES: usize = 48;
 
-/// DWARF's number for the stack pointer.
+/// DWARF's numbers for these registers.
 const STACK_POINTER: usize = if cfg!(target_arch = "aarch64") { 31 } else { 7 };
+const FRAME_POINTER: usize = if cfg!(target_arch = "aarch64") { 29 } else { 6 };
 
 /// A thread's program counter, and its general registers by their DWARF numbers.
 #[derive(Clone, Copy)]
@@ -91,8 +93,19 @@ impl Registers {
         Os.permits(Span::new(Addr::new(self.pc), 1)?, Access::EXECUTE).then_some(self)
     }
 
+    /// On both CPUs the frame pointer leads to the caller's, which the return address follows.
+    fn caller_by_frame_pointer(mut self) -> Option<Self> {
+        let frame = self.general[FRAME_POINTER];
+        (self.general[FRAME_POINTER], self.pc) = (load(frame)?, load(frame.checked_add(8)?)?);
+        self.general[STACK_POINTER] = frame.checked_add(16)?;
+        Some(self)
+    }
+
     /// The caller's registers, by the unwind entry that covers `pc`.
     fn caller(&self, pc: u64) -> Option<Self> {
+        if code_block_at(Addr::new(pc)).is_some() {
+            return self.caller_by_frame_pointer();
+        }
         let (table, entry_offset) = unwind_entry(pc)?;
         let bases = BaseAddresses::default().set_eh_frame(Span::of(table).start().get());
         let table = EhFrame::new(table, NativeEndian);

@@ -23,9 +23,10 @@ use jitport_core::internal::extension::FATAL_SIGNALS;
 use jitport_core::platform::Addr;
 
 pub(super) use backtrace::Registers;
-pub(super) use stacks::{prepare_thread, prepare_worker};
+pub(super) use stacks::{prepare_thread, prepare_worker, stack_limit};
 
 use super::event_count::EventCount;
+use super::isolation;
 use crate::Cause;
 use crate::deadline::Deadline;
 use crate::diagnostics::print_from_handler;
@@ -43,12 +44,20 @@ pub(super) static MONITOR_WAKEUP: EventCount = EventCount(AtomicU32::new(0));
 static REPORTED: EventCount = EventCount(AtomicU32::new(0));
 
 /// What to report. Only the monitor and the one thread that has claimed the report take this lock.
-static PENDING: Mutex<Option<(Cause, Option<Registers>)>> = Mutex::new(None);
+static PENDING: Mutex<Option<(Cause, Culprit)>> = Mutex::new(None);
 
 /// The process that has a monitor. A forked child does not.
 static MONITORED: OnceLock<u32> = OnceLock::new();
 static IS_CLAIMED: AtomicBool = AtomicBool::new(false);
 static EXIT_IS_OURS: AtomicBool = AtomicBool::new(false);
+
+/// What is known of the thread that has ended the executor.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Culprit {
+    pub(super) registers: Option<Registers>,
+    /// The id of the isolated call that it was running.
+    pub(super) call: Option<u64>,
+}
 
 /// Sends fatal signals and calls of `exit` to the monitor.
 pub(super) fn install() -> io::Result<()> {
@@ -86,10 +95,10 @@ pub(super) fn are_reported() -> bool {
 }
 
 /// Called by the monitor. If a thread is waiting for its report, calls `report` and wakes it.
-pub(super) fn report_pending(report: impl FnOnce(Cause, Option<Registers>)) {
+pub(super) fn report_pending(report: impl FnOnce(Cause, Culprit)) {
     let pending = lock(&PENDING).take();
-    if let Some((cause, registers)) = pending {
-        report(cause, registers);
+    if let Some((cause, culprit)) = pending {
+        report(cause, culprit);
         REPORTED.notify();
     }
 }
@@ -154,7 +163,7 @@ fn report_and_wait(cause: Cause, registers: Option<Registers>) {
         return std::thread::sleep(REPORT_TIMEOUT + Duration::from_secs(1));
     }
     let reports = REPORTED.count();
-    *lock(&PENDING) = Some((cause, registers));
+    *lock(&PENDING) = Some((cause, Culprit { registers, call: isolation::current_call() }));
     MONITOR_WAKEUP.notify();
     let was_reported = REPORTED.wait(reports, Some(Deadline::after(REPORT_TIMEOUT)));
     if matches!(cause, Cause::Exit(_)) {

@@ -63,6 +63,11 @@ fn note_stack_limit() -> usize {
     }
 }
 
+/// The lowest address of this thread's stack.
+pub(in crate::executor) fn stack_limit() -> Addr {
+    Addr::new(STACK_LIMIT.get())
+}
+
 /// Whether a fault at `address` means that this thread is out of stack. Async-signal-safe.
 pub(super) fn is_overflow(address: Addr, stack_pointer: Option<u64>) -> bool {
     let limit = STACK_LIMIT.get();

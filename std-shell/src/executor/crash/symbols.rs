@@ -6,12 +6,13 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use jitport_core::platform::Addr;
+use jitport_core::platform::{Addr, Span};
 
 use crate::StackFrame;
 use crate::deadline::Deadline;
 use crate::dispatch::spawn;
 use crate::executor::event_count::EventCount;
+use crate::executor::isolation::code_block_at;
 use crate::executor::loader::{dladdr, library_symbol};
 use crate::executor::process::HELPER_STACK_LEN;
 use crate::executor::services::code_pages::code_segment_at;
@@ -30,9 +31,8 @@ static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
 
 /// Describes the frame at `address`. For a return address, `inside` lies in the call before it.
 pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
-    let allocation = code_segment_at(inside).map(|segment| segment.start());
-    let mut frame = StackFrame::default();
-    (frame.address, frame.allocation) = (address, allocation);
+    let allocation = code_segment_at(inside).or_else(|| code_block_at(inside)).map(Span::start);
+    let frame = StackFrame::at(address, allocation);
     match allocation {
         #[cfg(feature = "symbolize")]
         Some(_) => super::debug_object::describe(frame, inside),

@@ -83,6 +83,11 @@ pub(super) fn end_call() {
     if HANDOVER.is_alone() { HANDOVER.set_undecided(true) } else { block_worker() }
 }
 
+/// Whether this worker's call has `signal` blocked, unless the code has just changed that.
+pub(in crate::executor) fn is_blocked_in_calls(signal: c_int) -> bool {
+    KNOWN_MASK.get() & bit(signal) != 0
+}
+
 /// Notes that JIT'd code imports `name`.
 pub(super) fn note_look_up(name: &[u8]) {
     if matches!(name, b"sigprocmask" | b"pthread_sigmask" | b"sighold" | b"sigblock") {

@@ -25,10 +25,10 @@ use jitport_core::connection::{PublishError, Services};
 use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 
-pub(super) use masks::share_mask;
+pub(super) use masks::{is_blocked_in_calls, share_mask};
 pub(super) use monitor::Monitor;
 
-use super::{Executor, crash};
+use super::{Executor, crash, isolation};
 use crate::Os;
 use crate::diagnostics::print;
 use crate::dispatch::Logged;
@@ -116,6 +116,7 @@ unsafe fn serve(
     let mut executor =
         Executor::launched(options.channel.launch())?.limits(options.settings.limits);
     add_extension(executor.services(), Arc::clone(&monitor))?;
+    isolation::offer(executor.services())?;
     add(executor.services())?;
 
     Descriptor::start_keeping();

@@ -17,9 +17,9 @@ use super::{HELPER_STACK_LEN, descriptors, masks, resident};
 use crate::deadline::Deadline;
 use crate::diagnostics::print;
 use crate::dispatch::{Endpoint, spawn};
-use crate::executor::CallHandler;
-use crate::executor::crash::{self, MONITOR_WAKEUP, Registers};
+use crate::executor::crash::{self, Culprit, MONITOR_WAKEUP, Registers};
 use crate::executor::services::shared_memory;
+use crate::executor::{CallHandler, isolation};
 use crate::os::lock;
 use crate::{Cause, Os, Report};
 
@@ -28,6 +28,10 @@ const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
 /// However short the call timeout, the monitor of an idle executor sleeps this long.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+
+/// An isolated call is stopped at the call timeout. If it is in native code, where that cannot be
+/// done, it gets this much longer to come back before the process ends.
+const TIME_TO_STOP: Duration = Duration::from_secs(1);
 
 /// How long the process may outlive its connection, whatever its code and exit handlers do.
 const LINGER: Duration = Duration::from_secs(4);
@@ -64,6 +68,8 @@ struct State {
     watch: MonitorOptions,
     /// When each timed call started, and on which worker.
     calls: BTreeSet<(Instant, Worker)>,
+    /// Those of them that have been given the [`TIME_TO_STOP`].
+    stopping: BTreeSet<(Instant, Worker)>,
     endpoint: Weak<Endpoint<CallHandler>>,
     controller_takes_reports: bool,
     /// When the controller went, and how long the process may live from then.
@@ -76,7 +82,9 @@ pub(in crate::executor) struct WatchedCall<'a>(&'a Monitor, Option<(Instant, Wor
 impl Drop for WatchedCall<'_> {
     fn drop(&mut self) {
         if let Some(call) = &self.1 {
-            lock(&self.0.state).calls.remove(call);
+            let mut state = lock(&self.0.state);
+            state.calls.remove(call);
+            state.stopping.remove(call);
         }
         masks::end_call();
     }
@@ -156,7 +164,7 @@ impl Monitor {
         let mut clock = CallClock::default();
         loop {
             let seen = MONITOR_WAKEUP.count();
-            crash::report_pending(|cause, registers| self.report(cause, registers));
+            crash::report_pending(|cause, culprit| self.report(cause, culprit));
             MONITOR_WAKEUP.wait(seen, self.enforce_limits(&mut clock).map(Deadline::after));
         }
     }
@@ -175,7 +183,7 @@ impl Monitor {
             exit_at_once(libc::EXIT_FAILURE);
         }
         if let Some(limit) = watch.max_memory.filter(|&limit| resident::bytes() > limit) {
-            self.exit_over_limit(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, || None);
+            self.exit_over_limit(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, Culprit::default);
         }
         let time_left = watch.call_timeout.map(|limit| self.enforce_call_timeout(limit, clock));
         [until_exit, time_left, watch.max_memory.and(Some(MEMORY_CHECK_INTERVAL))]
@@ -194,26 +202,41 @@ impl Monitor {
         };
         let (began, mut soonest) = (Instant::now(), limit);
         for call in calls {
-            let time_left = clock.time_left(call, limit, running);
-            if time_left.is_none() && lock(&self.state).calls.contains(&call) {
-                self.exit_over_limit(Cause::CallTimeout(limit), CALL_TIMEOUT_STATUS, || {
-                    crash::stop_worker(call.1.thread, Deadline::after(REPORT_TIME / 8))
-                });
+            let is_stopping = lock(&self.state).stopping.contains(&call);
+            let extra = if is_stopping { TIME_TO_STOP } else { Duration::ZERO };
+            let time_left = clock.time_left(call, limit.saturating_add(extra), running);
+            if time_left.is_none() {
+                self.end_call(call, Cause::CallTimeout(limit));
             }
             soonest = soonest.min(time_left.unwrap_or_default());
             // Sampling thousands of calls takes longer than a crashed thread waits for its report.
-            crash::report_pending(|cause, registers| self.report(cause, registers));
+            crash::report_pending(|cause, culprit| self.report(cause, culprit));
         }
         soonest.saturating_sub(began.elapsed())
     }
 
+    /// Ends a call that is out of time, if it still runs: by itself if that can be tried, or else with
+    /// the process.
+    fn end_call(&self, call: (Instant, Worker), cause: Cause) {
+        let mut state = lock(&self.state);
+        if !state.calls.contains(&call) {
+            return;
+        }
+        // The lock keeps the worker from starting another call. An isolated one that has just
+        // returned has no id any more, so every call of such a controller gets the extra time.
+        let (thread, id) = (call.1.thread, isolation::call_on(call.1.thread));
+        if isolation::is_in_use() && state.stopping.insert(call) {
+            return id.into_iter().for_each(|id| isolation::stop(id, cause));
+        }
+        drop(state);
+        self.exit_over_limit(cause, CALL_TIMEOUT_STATUS, || Culprit {
+            registers: crash::stop_worker(thread, Deadline::after(REPORT_TIME / 8)),
+            call: id,
+        });
+    }
+
     /// Reports and exits, unless a thread has crashed and is waiting for its own report.
-    fn exit_over_limit(
-        &self,
-        cause: Cause,
-        status: i32,
-        locate: impl FnOnce() -> Option<Registers>,
-    ) {
+    fn exit_over_limit(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Culprit) {
         if crash::claim_report() {
             let _ = resident::open();
             // This thread ends the process if the full report gets stuck.
@@ -230,7 +253,7 @@ impl Monitor {
         }
     }
 
-    fn report(&self, cause: Cause, registers: Option<Registers>) {
+    fn report(&self, cause: Cause, Culprit { registers, call }: Culprit) {
         let (quiet_exit, controller) = {
             let state = lock(&self.state);
             (
@@ -242,7 +265,7 @@ impl Monitor {
         crate::c_stdout::flush_stdout();
         let report = Report::new(cause, registers.map(Registers::backtrace).unwrap_or_default());
         let delivered = controller.is_some_and(|controller| {
-            sps::encode(&Os, &report)
+            call.map_or_else(|| sps::encode(&Os, &report), |id| sps::encode(&Os, &(&report, id)))
                 .is_ok_and(|args| controller.call(extension::REPORT, &args).is_ok())
         });
         if !(delivered || quiet_exit && matches!(cause, Cause::Exit(_))) {
