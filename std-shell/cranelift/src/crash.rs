@@ -1,4 +1,4 @@
-//! The end of an executor, in the module's own names.
+//! Why an isolated call failed, in the module's own names.
 
 use std::fmt;
 
@@ -23,14 +23,25 @@ pub struct Crash {
     pub trap: Option<TrapCode>,
     /// What went wrong in a host function, if that is the cause.
     pub host_failure: Option<String>,
-    /// How the executor ended. For a fault or a limit, this has its report.
+    /// Whether the call was still in native code or a host function a second after it should have
+    /// stopped. It stops when that returns, and until then may go on using its memory.
+    pub is_abandoned: bool,
+    /// How the executor ended, or `Stopped` if it carries on. For a fault or a limit, this has the
+    /// executor's report.
     pub ending: ControllerError,
+    /// Why the call was to stop, if only ending the executor could do that.
+    pub(crate) stopped_for: Option<Cause>,
 }
 
 impl Crash {
-    /// What the executor said had ended it: a signal, a stack overflow, `exit` or a limit.
+    /// What ended the call: a signal, a stack overflow, `exit`, a limit or a cancellation.
     pub fn cause(&self) -> Option<Cause> {
-        report(&self.ending).map(|report| report.cause)
+        report(&self.ending).map(|report| report.cause).or(self.stopped_for)
+    }
+
+    /// Whether the executor has ended too, and its data with it.
+    pub fn is_fatal(&self) -> bool {
+        self.ending.is_ending()
     }
 }
 
@@ -62,5 +73,9 @@ impl fmt::Display for Crash {
 impl std::error::Error for Crash {}
 
 pub(crate) fn report(ending: &ControllerError) -> Option<&Report> {
-    if let ControllerError::Died(death) = ending { death.report.as_ref() } else { None }
+    match ending {
+        ControllerError::Died(death) => death.report.as_ref(),
+        ControllerError::Stopped(report) => Some(report),
+        _ => None,
+    }
 }

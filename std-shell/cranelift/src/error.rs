@@ -51,9 +51,16 @@ pub enum JitError {
     /// The runtime refused, as when its heap is full or an assumption has been broken.
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
-    /// A call ended its executor. The module's next use starts a fresh one.
+    /// This isolated call trapped, was stopped, or [ended its executor](Crash::is_fatal).
     #[error(transparent)]
     Crashed(Box<Crash>),
+    /// The executor ended under this call, which is not known to have caused that. The call may
+    /// have done any part of its work.
+    #[error("the call was cut off, since {0}")]
+    Bystander(controller::ControllerError),
+    /// The data or the handle that is named belonged to an executor that has ended.
+    #[error("{} was lost with its executor, and must be renewed", shown(.0))]
+    Lost(String),
     /// The executor could not be started, or failed at something other than a call.
     #[error(transparent)]
     Executor(#[from] controller::ControllerError),

@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code, reason = "runs the code that it compiles")]
 
+mod isolated;
 mod sides;
 mod traps;
 mod work;
@@ -20,6 +21,7 @@ use jitport_tests::report::{self, Figure, Target};
 const SAME: Target = Target::Ratio(0.97);
 
 fn main() -> ExitCode {
+    jitport::controller::serve_if_spawned();
     if let [_, side, work] = &env::args().collect::<Vec<_>>()[..] {
         let measure = match side.as_str() {
             "--ours" => Some(work::measure::<JitModule> as fn(&str) -> f64),
@@ -55,6 +57,7 @@ fn main() -> ExitCode {
             report.compare(figure, || cost("--ours", work), || cost("--peer", work));
         }
         traps::compare(report);
+        isolated::compare(report);
         Ok(())
     })
 }

@@ -1,54 +1,62 @@
-//! One executor, and the addresses of the module's functions, data and glue in it.
+//! One executor, and the addresses of the module's functions, imports and glue in it.
+//!
+//! No lock here is held while anything is compiled, or while the executor is waited for.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cranelift_codegen::Context;
 use cranelift_codegen::control::ControlPlane;
-use cranelift_codegen::data_value::DataValue;
 use cranelift_codegen::ir::{Function, Signature};
-use cranelift_codegen::isa::TargetIsa;
-use cranelift_module::{FuncId, FuncOrDataId};
-use jitport::controller::{self, Callback, Controller, Launcher, Library, Region, Remote};
+use cranelift_codegen::isa::OwnedTargetIsa;
+use cranelift_module::FuncId;
+use jitport::controller::{Callback, ControllerError, Launcher, Library};
 use jitport::heap::Section;
+use jitport::internal::isolation::{HEAP_SIZE, IsolatedExecutor};
+use jitport::internal::process_generation;
 use jitport::{Addr, Span};
 
-use super::ending::{explain, is_ending};
-use super::glue::{self, CallbackAddresses};
-use super::image::Image;
+use super::glue::{self, CallbackAddresses, Relay};
+use super::imports::{HostImport, Symbol};
+use super::lock;
+use super::memory::Memory;
+use super::units::{Definition, Link, Member, Unit};
 use super::values::{self, Slots};
-use super::{Definition, HostFunction, Symbol, lock};
-use crate::definitions::{Binding, Definitions};
 use crate::error::shown;
-use crate::graph::NodeId;
 use crate::object::ObjectBuilder;
 use crate::{JitError, link};
 
 pub(super) struct Executor {
-    /// It is dropped first, so that the regions need not be freed one by one.
-    controller: Controller,
+    memory: Memory,
+    /// How many executors the module has had before it.
+    pub(super) serial: u64,
+    /// The [`process_generation`] of the process that started it.
+    owner: u32,
+    isa: OwnedTargetIsa,
     process: Library,
-    loaded: Mutex<HashMap<NodeId, Loaded>>,
+    /// The functions that are loaded, for naming the frames of a crash.
+    functions: Mutex<BTreeMap<Addr, Arc<Definition>>>,
     symbols: Mutex<HashMap<Box<str>, Addr>>,
-    trampolines: Mutex<HashMap<Signature, Loaded>>,
-    /// By declaration, and by the address of the closure, which the callback keeps alive.
-    thunks: Mutex<HashMap<(FuncId, Addr), (Loaded, Callback)>>,
-    shuffle_bytes: Mutex<Option<Loaded>>,
-    /// Why a host function failed. Its thunk then traps, which ends the executor.
-    host_failure: Arc<OnceLock<String>>,
-}
-
-struct Loaded {
-    span: Span,
-    /// Shared by all that was loaded together.
-    _region: Arc<Region>,
+    natives: Mutex<HashMap<Addr, Addr>>,
+    trampolines: Mutex<HashMap<Arc<Signature>, Addr>>,
+    /// By declaration, and by the address of the closure, which its callback keeps alive.
+    thunks: Mutex<HashMap<(FuncId, Addr), Addr>>,
+    callbacks: Mutex<Vec<Callback>>,
+    shuffle_bytes: OnceLock<Addr>,
+    /// Why a host function failed, in an executor that its thunk's trap then ends.
+    pub(super) host_failure: Arc<OnceLock<String>>,
 }
 
 impl Executor {
-    pub(super) fn start(launcher: &Launcher, isa: &dyn TargetIsa) -> Result<Self, JitError> {
-        let controller = launcher.spawn()?;
-        let (ours, theirs) = (isa.triple().architecture.to_string(), controller.triple());
+    pub(super) fn start(
+        launcher: &Launcher,
+        isa: OwnedTargetIsa,
+        serial: u64,
+        vacant: &[Span],
+    ) -> Result<Self, JitError> {
+        let executor = IsolatedExecutor::spawn(launcher, vacant)?;
+        let (ours, theirs) = (isa.triple().architecture.to_string(), executor.triple());
         if theirs.split('-').next() != Some(&ours) {
             let theirs = shown(theirs);
             return Err(JitError::Invalid(format!(
@@ -56,202 +64,192 @@ impl Executor {
             )));
         }
         Ok(Self {
-            process: controller.process()?,
-            controller,
-            loaded: Mutex::default(),
+            process: executor.process()?,
+            memory: Memory::new(executor),
+            serial,
+            owner: process_generation(),
+            isa,
+            functions: Mutex::default(),
             symbols: Mutex::default(),
+            natives: Mutex::default(),
             trampolines: Mutex::default(),
             thunks: Mutex::default(),
-            shuffle_bytes: Mutex::default(),
+            callbacks: Mutex::default(),
+            shuffle_bytes: OnceLock::new(),
             host_failure: Arc::default(),
         })
     }
 
-    pub(super) fn remote(&self) -> &Remote {
-        &self.controller
+    pub(super) fn remote(&self) -> &IsolatedExecutor {
+        &self.memory.executor
     }
 
-    pub(super) fn open(&self, library: &Path) -> Result<(), controller::ControllerError> {
-        self.controller.open(library).map(drop)
-    }
-
-    pub(super) fn lookup(&self, name: &str) -> Result<Option<Addr>, controller::ControllerError> {
-        let mut symbols = lock(&self.symbols);
-        if let Some(&addr) = symbols.get(name) {
+    pub(super) fn lookup(&self, name: &str) -> Result<Option<Addr>, ControllerError> {
+        if let Some(&addr) = lock(&self.symbols).get(name) {
             return Ok(Some(addr));
         }
-        Ok(self.process.lookup(name)?.inspect(|&addr| _ = symbols.insert(name.into(), addr)))
+        let found = self.process.lookup(name)?;
+        Ok(found.inspect(|&addr| _ = lock(&self.symbols).insert(name.into(), addr)))
     }
 
-    pub(super) fn span(&self, node: NodeId) -> Span {
-        lock(&self.loaded)[&node].span
-    }
-
-    /// Loads all of `batch` or none of it. What it refers to is loaded already, or is part of it.
-    pub(super) fn load(
-        &self,
-        definitions: &Definitions<Definition>,
-        batch: &[(NodeId, &[Binding<Symbol>])],
-    ) -> Result<(), JitError> {
-        if batch.is_empty() {
-            return Ok(());
+    /// Loads all of `units` or none. What they refer to is among them, or has been loaded.
+    pub(super) fn load(self: &Arc<Self>, units: &[Arc<Unit>]) -> Result<(), JitError> {
+        // Each member, with the index of its unit's first.
+        let (mut members, mut firsts) = (Vec::new(), HashMap::with_capacity(units.len()));
+        for unit in units {
+            let first = members.len();
+            firsts.insert(Arc::as_ptr(unit), first);
+            members.extend(unit.members.iter().map(|member| (member, first)));
         }
-        let objects =
-            Vec::from_iter(batch.iter().map(|&(node, _)| &definitions.graph[node].object));
-        let mut image = Image::reserve(self.remote(), &*definitions.isa, &objects)?;
-        let spans: HashMap<_, _> = batch.iter().map(|it| it.0).zip(image.spans.clone()).collect();
-        for (index, &(node, bindings)) in batch.iter().enumerate() {
-            let (Definition { name, object, .. }, base) =
-                (&definitions.graph[node], spans[&node].start());
-            let address = |binding: &Binding<Symbol>| match binding {
-                Binding::Itself => Ok(base),
-                Binding::Node(node) => {
-                    Ok(spans.get(node).copied().unwrap_or_else(|| self.span(*node)).start())
-                }
-                Binding::Symbol(Symbol::Null) => Ok(Addr::NULL),
-                Binding::Symbol(Symbol::InExecutor(symbol)) => self.require(name, symbol),
-                Binding::Symbol(Symbol::ShuffleBytes) => self.shuffle_bytes(&*definitions.isa),
-                Binding::Symbol(Symbol::Host(id, function)) => {
-                    self.thunk(definitions, *id, function)
-                }
+        let objects = members.iter().map(|(it, _)| (&it.definition.object, self.veneers(it)));
+        let addrs = self.memory.load(&Vec::from_iter(objects), |index, addrs| {
+            let (Member { definition, links, .. }, first) = members[index];
+            let Definition { name, object, .. } = &**definition;
+            let address = |link: &Link| match link {
+                Link::Sibling(index) => Ok(addrs[first + index]),
+                Link::Item(item) => match firsts.get(&Arc::as_ptr(&item.unit)) {
+                    Some(first) => Ok(addrs[first + item.index]),
+                    None => item.addr_in(self).ok_or_else(|| self.superseded()),
+                },
+                Link::Symbol(symbol) => self.resolve(name, symbol),
             };
-            let targets: Vec<_> = bindings.iter().map(address).collect::<Result<_, _>>()?;
-            let bytes = link::link(name, &object.bytes, base, &object.fixups, targets)?;
-            image.write(index, &bytes);
+            let targets: Vec<_> = links.iter().map(address).collect::<Result<_, _>>()?;
+            link::link(name, &object.bytes, addrs[index], &object.fixups, targets)
+        })?;
+        for ((Member { definition, .. }, _), &addr) in members.iter().zip(&addrs) {
+            if definition.object.section == Section::Code {
+                lock(&self.functions).insert(addr, Arc::clone(definition));
+            }
         }
-        let region = Arc::new(image.load(self.remote())?);
-        let loaded = |(node, span)| (node, Loaded { span, _region: Arc::clone(&region) });
-        lock(&self.loaded).extend(spans.into_iter().map(loaded));
+        for unit in units {
+            unit.place(self, &addrs[firsts[&Arc::as_ptr(unit)]..][..unit.members.len()]);
+        }
         Ok(())
     }
 
-    pub(super) fn unload(&self, node: NodeId) {
-        lock(&self.loaded).remove(&node);
+    /// The error for finding that an item has moved on, which it does only once this one has ended.
+    pub(super) fn superseded(&self) -> JitError {
+        self.remote().check().err().unwrap_or(ControllerError::Interrupted).into()
     }
 
-    pub(super) fn call(
-        &self,
-        definitions: &Definitions<Definition>,
-        node: NodeId,
-        signature: &Signature,
-        args: &[DataValue],
-    ) -> Result<Vec<DataValue>, JitError> {
-        let name = &*definitions.graph[node].name;
-        // Another thread's crash may come at either step.
-        let outcome = self.trampoline(&*definitions.isa, name, signature).and_then(|trampoline| {
-            let args = Slots::pack(args, &signature.params).map_err(|mismatch| {
-                JitError::Invalid(format!("{} is given {mismatch}", shown(name)))
-            })?;
-            let results: Slots =
-                self.controller.call(trampoline, (self.span(node).start(), args))?;
-            Ok(results.unpack(&signature.returns).map_err(controller::ControllerError::from)?)
-        });
-        match outcome {
-            Err(JitError::Executor(ending)) if is_ending(&ending) => {
-                let loaded = lock(&self.loaded);
-                let locate = |addr| {
-                    let (node, it) = loaded.iter().find(|(_, it)| it.span.contains(addr))?;
-                    let definition = &definitions.graph[*node];
-                    let is_code = definition.object.section == Section::Code;
-                    is_code.then_some((definition, it.span.start()))
-                };
-                let host_failure = self.host_failure.get().cloned();
-                Err(JitError::Crashed(Box::new(explain(name, ending, host_failure, locate))))
-            }
-            other => other,
+    pub(super) fn unload(&self, addrs: &[Addr]) {
+        if self.owner == process_generation() {
+            addrs.iter().for_each(|addr| _ = lock(&self.functions).remove(addr));
+            self.memory.free(addrs);
         }
     }
 
-    fn trampoline(
+    /// The function that holds `addr`, and the offset into it.
+    pub(super) fn locate(&self, addr: Addr) -> Option<(Arc<Definition>, u32)> {
+        let functions = lock(&self.functions);
+        let (start, function) = functions.range(..=addr).next_back()?;
+        let offset = u32::try_from(addr.get() - start.get()).ok()?;
+        ((offset as usize) < function.object.len).then(|| (Arc::clone(function), offset))
+    }
+
+    pub(super) fn trampoline(
         &self,
-        isa: &dyn TargetIsa,
         name: &str,
-        signature: &Signature,
+        signature: &Arc<Signature>,
     ) -> Result<Addr, JitError> {
-        let mut trampolines = lock(&self.trampolines);
-        if !trampolines.contains_key(signature) {
+        cached(&self.trampolines, signature, || {
             check_signature(name, signature)?;
-            let function = glue::trampoline(isa, signature, self.require(name, "malloc")?);
-            trampolines.insert(signature.clone(), self.load_glue(isa, name, function)?);
-        }
-        Ok(trampolines[signature].span.start())
+            let function = match self.remote().has_heap() {
+                true => glue::trampoline(&*self.isa, signature),
+                false => glue::wrapper(&*self.isa, signature, self.require(name, "malloc")?),
+            };
+            self.load_glue(name, function)
+        })
     }
 
-    fn thunk(
-        &self,
-        definitions: &Definitions<Definition>,
-        id: FuncId,
-        function: &Arc<HostFunction>,
-    ) -> Result<Addr, JitError> {
-        let (mut thunks, key) = (lock(&self.thunks), (id, Addr::from_ptr(Arc::as_ptr(function))));
-        if let Some((thunk, _)) = thunks.get(&key) {
-            return Ok(thunk.span.start());
-        }
-        let (isa, name) = (&*definitions.isa, &*definitions.name(FuncOrDataId::Func(id)));
-        let signature = &definitions.declarations.get_function_decl(id).signature;
-        check_signature(name, signature)?;
-        let callback = self.callback(name.into(), signature.clone(), Arc::clone(function));
-        let ((dispatch, context), tag) = (self.controller.dispatch()?, callback.tag());
-        let addresses =
-            CallbackAddresses { dispatch, context, tag, free: self.require(name, "free")? };
-        let thunk = self.load_glue(isa, name, glue::thunk(isa, signature, &addresses))?;
-        Ok(thunks.entry(key).or_insert((thunk, callback)).0.span.start())
+    /// The most that `member` needs, if it goes on the heap.
+    fn veneers(&self, Member { definition, links, .. }: &Member) -> usize {
+        let distance = |link: &Link| match link {
+            Link::Item(to) if self.memory.suits_heap(&to.definition().object) => HEAP_SIZE as u64,
+            _ => u64::MAX,
+        };
+        let fixups = definition.object.fixups.iter().zip(links);
+        fixups.filter(|(fixup, link)| fixup.may_need_veneer(distance(link))).count()
     }
 
-    fn callback(
-        &self,
-        name: String,
-        signature: Signature,
-        function: Arc<HostFunction>,
-    ) -> Callback {
-        let failure = Arc::clone(&self.host_failure);
-        self.controller.callback(move |remote, args: Slots| {
-            let run = std::panic::AssertUnwindSafe(|| {
-                let args = args.unpack(&signature.params).map_err(|it| format!("failed: {it}"))?;
-                let results = function(remote, &args).map_err(|it| format!("failed: {it}"))?;
-                Slots::pack(&results, &signature.returns).map_err(|it| format!("returned {it}"))
-            });
-            let outcome = std::panic::catch_unwind(run).unwrap_or_else(|_| Err("panicked".into()));
-            outcome.unwrap_or_else(|fault| {
-                failure.get_or_init(|| format!("the host function {name} {fault}"));
-                Slots::default()
+    fn resolve(&self, user: &str, symbol: &Symbol) -> Result<Addr, JitError> {
+        match symbol {
+            Symbol::Null => Ok(Addr::NULL),
+            Symbol::InExecutor(name) => self.require(user, name),
+            Symbol::Native(addr) => self.translate(*addr),
+            Symbol::Host(import) => self.thunk(import),
+            Symbol::ShuffleBytes => {
+                if let Some(&addr) = self.shuffle_bytes.get() {
+                    return Ok(addr);
+                }
+                let addr = self.load_glue("pshufb", glue::shuffle_bytes(&*self.isa))?;
+                Ok(*self.shuffle_bytes.get_or_init(|| addr))
+            }
+        }
+    }
+
+    pub(super) fn translate(&self, native: Addr) -> Result<Addr, JitError> {
+        cached(&self.natives, &native, || Ok(self.remote().translate(native)?))
+    }
+
+    fn thunk(&self, import: &Arc<HostImport>) -> Result<Addr, JitError> {
+        let HostImport { id, name, signature, function } = &**import;
+        cached(&self.thunks, &(*id, Addr::from_ptr(Arc::as_ptr(function))), || {
+            check_signature(name, signature)?;
+            let relay = match self.remote().call_host() {
+                Some(function) => Relay::Service(function),
+                None => Relay::Direct { free: self.require(name, "free")? },
+            };
+            let callback = self.callback(Arc::clone(import));
+            let ((dispatch, context), tag) = (self.remote().dispatch()?, callback.tag());
+            let addresses = CallbackAddresses { dispatch, context, tag, relay };
+            let thunk = self.load_glue(name, glue::thunk(&*self.isa, signature, &addresses))?;
+            lock(&self.callbacks).push(callback);
+            Ok(thunk)
+        })
+    }
+
+    fn callback(&self, import: Arc<HostImport>) -> Callback {
+        let fatal = (!self.remote().has_heap()).then(|| Arc::clone(&self.host_failure));
+        self.remote().callback(move |remote, args: Slots| {
+            import.run(remote, &args).unwrap_or_else(|failure| {
+                fatal.iter().for_each(|first| _ = first.set(failure.clone()));
+                Slots::failure(failure)
             })
         })
     }
 
-    fn shuffle_bytes(&self, isa: &dyn TargetIsa) -> Result<Addr, JitError> {
-        let function = match &mut *lock(&self.shuffle_bytes) {
-            Some(loaded) => loaded.span,
-            none => none.insert(self.load_glue(isa, "pshufb", glue::shuffle_bytes(isa))?).span,
-        };
-        Ok(function.start())
-    }
-
-    fn load_glue(
-        &self,
-        isa: &dyn TargetIsa,
-        name: &str,
-        function: Function,
-    ) -> Result<Loaded, JitError> {
+    fn load_glue(&self, name: &str, function: Function) -> Result<Addr, JitError> {
         let refusal = |reason: &dyn std::fmt::Display| {
             JitError::Invalid(format!("cannot call {} across processes: {reason}", shown(name)))
         };
-        let (builder, mut context) =
-            (ObjectBuilder { isa, name: name.into() }, Context::for_function(function));
-        let object = builder.compile(&mut context, &mut ControlPlane::default(), true);
+        let builder = ObjectBuilder { isa: &*self.isa, name: name.into() };
+        let mut context = Context::for_function(function);
+        let object = builder.compile(&mut context, &mut ControlPlane::default(), false);
         let object = object.map_err(|error| refusal(&error))?;
         if !object.fixups.is_empty() {
             return Err(refusal(&"that needs a library call"));
         }
-        let mut image = Image::reserve(self.remote(), isa, &[&object])?;
-        image.write(0, &object.bytes);
-        Ok(Loaded { span: image.spans[0], _region: Arc::new(image.load(self.remote())?) })
+        Ok(self.memory.load(&[(&object, 0)], |_, _| Ok(object.bytes[..].into()))?[0])
     }
 
     fn require(&self, user: &str, symbol: &str) -> Result<Addr, JitError> {
         let unresolved = || JitError::Unresolved { user: user.into(), symbol: symbol.into() };
         self.lookup(symbol)?.ok_or_else(unresolved)
     }
+}
+
+/// Threads that miss at once each `make` one, and all use the first.
+fn cached<K: Clone + Eq + Hash>(
+    cache: &Mutex<HashMap<K, Addr>>,
+    key: &K,
+    make: impl FnOnce() -> Result<Addr, JitError>,
+) -> Result<Addr, JitError> {
+    if let Some(&addr) = lock(cache).get(key) {
+        return Ok(addr);
+    }
+    let addr = make()?;
+    Ok(*lock(cache).entry(key.clone()).or_insert(addr))
 }
 
 fn check_signature(name: &str, signature: &Signature) -> Result<(), JitError> {

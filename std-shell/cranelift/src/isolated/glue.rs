@@ -1,8 +1,8 @@
 //! The functions that an executor needs besides the module's own.
 //!
 //! A *trampoline* turns a message of [`Slots`] into a call of a module's function, and a *thunk* turns
-//! a call of a host function into such a message. As in any wrapper function, a message is a pointer
-//! and a length, and a result is in memory from `malloc`. Both have addresses of one executor built in.
+//! a call of a host function into such a message. An executor without jitport's isolation service
+//! needs a wrapper function for a trampoline, whose result is in memory from `malloc`.
 
 use cranelift_codegen::cursor::{Cursor, FuncCursor};
 use cranelift_codegen::ir::{
@@ -17,18 +17,23 @@ use super::values::{SLOT_LEN, Slots};
 /// The trap for a failed `malloc`, or a host function that gave no results.
 const NO_MESSAGE: TrapCode = TrapCode::unwrap_user(1);
 
+/// A `void (void *function, const void *args, void *results)`, for a function of `signature`.
+pub(super) fn trampoline(isa: &dyn TargetIsa, signature: &Signature) -> Function {
+    build(isa, c_signature(isa, 3, 0), |code, params| {
+        let args = code.load(&signature.params, params[1], 0);
+        let results = code.enter(signature, params[0], &args);
+        code.store(&results, params[2]);
+        Vec::new()
+    })
+}
+
 /// A wrapper function that calls a function of `signature`. Its arguments are that function's
 /// address, and then the slots.
-pub(super) fn trampoline(isa: &dyn TargetIsa, signature: &Signature, malloc: Addr) -> Function {
+pub(super) fn wrapper(isa: &dyn TargetIsa, signature: &Signature, malloc: Addr) -> Function {
     build(isa, c_signature(isa, 2, 2), |code, params| {
-        // The executor expects this register to be kept, and such code may leave it changed.
-        let pinned = isa.flags().enable_pinned_reg();
-        let pinned = pinned.then(|| code.cursor.ins().get_pinned_reg(code.pointer));
-
         let callee = code.cursor.ins().load(code.pointer, unaligned(), params[0], 0);
         let args = code.load(&signature.params, params[0], size_of::<Addr>());
-        let results = code.call(signature.clone(), callee, &args);
-        pinned.map(|value| code.cursor.ins().set_pinned_reg(value));
+        let results = code.enter(signature, callee, &args);
 
         let len = code.constant(Slots::len(&signature.returns) as u64);
         let message = code.call_c(malloc, &[len], 1)[0];
@@ -43,7 +48,17 @@ pub(super) struct CallbackAddresses {
     pub(super) dispatch: Addr,
     pub(super) context: Addr,
     pub(super) tag: Addr,
-    pub(super) free: Addr,
+    pub(super) relay: Relay,
+}
+
+/// Who calls the dispatch function, and frees its answer.
+#[derive(Clone, Copy)]
+pub(super) enum Relay {
+    /// This function of the isolation service, since a thunk may be stopped at any instruction.
+    Service(Addr),
+    Direct {
+        free: Addr,
+    },
 }
 
 /// A function of `signature` that the host carries out. It traps if the host has no results.
@@ -56,14 +71,25 @@ pub(super) fn thunk(
         let (message, len) = (code.on_stack(params), Slots::len(&signature.params));
         let [context, tag, len] = [callback.context.get(), callback.tag.get(), len as u64]
             .map(|value| code.constant(value));
-        let answer = code.call_c(callback.dispatch, &[context, tag, message, len], 2);
         let expected = code.constant(Slots::len(&signature.returns) as u64);
-        let is_whole = code.cursor.ins().icmp(IntCC::Equal, answer[1], expected);
-        code.cursor.ins().trapz(is_whole, NO_MESSAGE);
-
-        let results = code.load(&signature.returns, answer[0], 0);
-        code.call_c(callback.free, &[answer[0]], 0);
-        results
+        match callback.relay {
+            Relay::Service(relay) => {
+                let dispatch = code.constant(callback.dispatch.get());
+                let answer = code.slots_for(&signature.returns);
+                let args = [dispatch, context, tag, message, len, answer, expected];
+                let is_whole = code.call_c(relay, &args, 1)[0];
+                code.cursor.ins().trapz(is_whole, NO_MESSAGE);
+                code.load(&signature.returns, answer, 0)
+            }
+            Relay::Direct { free } => {
+                let answer = code.call_c(callback.dispatch, &[context, tag, message, len], 2);
+                let is_whole = code.cursor.ins().icmp(IntCC::Equal, answer[1], expected);
+                code.cursor.ins().trapz(is_whole, NO_MESSAGE);
+                let results = code.load(&signature.returns, answer[0], 0);
+                code.call_c(free, &[answer[0]], 0);
+                results
+            }
+        }
     })
 }
 
@@ -130,13 +156,27 @@ impl Emitter<'_> {
         }
     }
 
-    /// Stores `values` in slots on the stack, and gives their address.
-    fn on_stack(&mut self, values: &[Value]) -> Value {
+    /// The address of room on the stack for a message of `values`.
+    fn slots_for<T>(&mut self, values: &[T]) -> Value {
         let slot = StackSlotData::new(StackSlotKind::ExplicitSlot, Slots::len(values) as u32, 4);
         let slot = self.cursor.func.create_sized_stack_slot(slot);
-        let start = self.cursor.ins().stack_addr(self.pointer, slot, 0);
+        self.cursor.ins().stack_addr(self.pointer, slot, 0)
+    }
+
+    /// Stores `values` in slots on the stack, and gives their address.
+    fn on_stack(&mut self, values: &[Value]) -> Value {
+        let start = self.slots_for(values);
         self.store(values, start);
         start
+    }
+
+    /// Calls the module's code. That may change the pinned register, which C expects to be kept.
+    fn enter(&mut self, signature: &Signature, callee: Value, args: &[Value]) -> Vec<Value> {
+        let pinned = self.isa.flags().enable_pinned_reg();
+        let pinned = pinned.then(|| self.cursor.ins().get_pinned_reg(self.pointer));
+        let results = self.call(signature.clone(), callee, args);
+        pinned.map(|value| self.cursor.ins().set_pinned_reg(value));
+        results
     }
 
     fn call(&mut self, signature: Signature, callee: Value, args: &[Value]) -> Vec<Value> {

@@ -1,14 +1,14 @@
-//! Objects that are loaded together, laid out in one slab: code, constants, then variables.
+//! Objects that do not go on a heap, laid out in one slab: code, constants, then variables.
 
-use cranelift_codegen::isa::TargetIsa;
 use jitport::connection::sps;
-use jitport::controller::{self, Region, Remote, Slab};
+use jitport::controller::{self, Region, Slab};
 use jitport::heap::Section;
-use jitport::slab::{Action, ActionPair, Segment};
-use jitport::{Access, Addr, Os, Span};
+use jitport::internal::isolation::IsolatedExecutor;
+use jitport::slab::Segment;
+use jitport::{Access, Addr, Span};
 
 use crate::object::Object;
-use crate::{JitError, link, unwind};
+use crate::{JitError, link};
 
 const SECTIONS: [(Section, Access); 3] = [
     (Section::Code, Access::READ_EXECUTE),
@@ -19,9 +19,6 @@ const SECTIONS: [(Section, Access); 3] = [
 /// A longer run of zeros ends its segment, so that it is not sent and takes no memory until used.
 const MAX_GAP: usize = 64 * 1024;
 
-const REGISTER_UNWIND_TABLE: &str = "llvm_orc_registerEHFrameAllocAction";
-const DEREGISTER_UNWIND_TABLE: &str = "llvm_orc_deregisterEHFrameAllocAction";
-
 /// Objects that have their addresses, and are being linked.
 pub(super) struct Image {
     slab: Slab,
@@ -29,28 +26,20 @@ pub(super) struct Image {
     pub(super) spans: Vec<Span>,
     /// In ascending order. Zeros follow the bytes.
     segments: Vec<(Span, Access, Vec<u8>)>,
-    unwind_table: Span,
 }
 
 impl Image {
     /// Lays out `objects`, of which there is at least one, and reserves their slab.
     pub(super) fn reserve(
-        remote: &Remote,
-        isa: &dyn TargetIsa,
+        remote: &IsolatedExecutor,
         objects: &[&Object],
     ) -> Result<Self, JitError> {
-        let frames = |addr: &dyn Fn(usize) -> Addr| {
-            let described = objects.iter().enumerate();
-            let described = described
-                .filter_map(|(index, it)| Some((addr(index), it.metadata.unwind.as_ref()?)));
-            unwind::table(isa, described)
-        };
         let page = usize::try_from(remote.page_size()).unwrap_or(usize::MAX);
-        let table_len = frames(&|_| Addr::NULL)?.len();
-        let layout = Layout::new(objects, table_len, page)
+        let layout = Layout::new(objects, page)
             .ok_or_else(|| JitError::Invalid("the definitions exceed the address space".into()))?;
 
         let slab = remote.reserve(layout.len + layout.align - page)?;
+        remote.note_slab(slab.span());
         let base = slab.span().start().get().checked_next_multiple_of(layout.align as u64);
         let room = base.and_then(|base| Span::new(Addr::new(base), layout.len)).unwrap_or_default();
         if !slab.span().covers(room) {
@@ -61,9 +50,7 @@ impl Image {
         let spans: Vec<_> =
             layout.offsets.iter().zip(objects).map(|(&at, it)| span(at, it.len)).collect();
         let segment = |&(at, len, access)| (span(at, len), access, Vec::new());
-        let mut segments: Vec<_> = layout.segments.iter().map(segment).collect();
-        segments[0].2 = frames(&|index| spans[index].start())?;
-        Ok(Self { slab, spans, unwind_table: span(0, table_len), segments })
+        Ok(Self { slab, spans, segments: layout.segments.iter().map(segment).collect() })
     }
 
     /// Takes the linked bytes of the object at `index`.
@@ -79,37 +66,29 @@ impl Image {
         content[start..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    pub(super) fn load(&self, remote: &Remote) -> Result<Region, controller::ControllerError> {
+    pub(super) fn load(&self) -> Result<Region, controller::ControllerError> {
         let segments =
             self.segments.iter().map(|(span, access, bytes)| Segment::new(*span, *access, bytes));
-        let args = sps::encode(&Os, &self.unwind_table)?;
-        let action = |name| remote.symbol(name).map(|function| Action { function, args: &args });
-        let unwinding = ActionPair {
-            finalize: action(REGISTER_UNWIND_TABLE),
-            dealloc: action(DEREGISTER_UNWIND_TABLE),
-        };
-        let actions = Some(unwinding).filter(|_| !self.unwind_table.is_empty());
-        self.slab.initialize(&Vec::from_iter(segments), actions.as_slice())
+        self.slab.initialize(&Vec::from_iter(segments), &[])
     }
 }
 
 /// Offsets from an address that is a multiple of `align`.
 struct Layout {
     offsets: Vec<usize>,
-    /// The offset, length and access of each. The code starts with the unwind table, so that a
-    /// function takes one page and no mapping of its own.
+    /// The offset, length and access of each.
     segments: Vec<(usize, usize, Access)>,
     len: usize,
     align: usize,
 }
 
 impl Layout {
-    fn new(objects: &[&Object], unwind_table_len: usize, page: usize) -> Option<Self> {
+    fn new(objects: &[&Object], page: usize) -> Option<Self> {
         let align = objects.iter().map(|object| object.align).fold(page, usize::max);
         let (mut offsets, mut segments, mut end) = (vec![0; objects.len()], Vec::new(), 0usize);
         for (section, access) in SECTIONS {
             let mut start = end.checked_next_multiple_of(page)?;
-            end = start.checked_add(if section == Section::Code { unwind_table_len } else { 0 })?;
+            end = start;
             let mut filled = end;
             let members = objects.iter().zip(&mut offsets).filter(|(it, _)| it.section == section);
             for (object, offset) in members {
@@ -143,8 +122,7 @@ mod tests {
     fn objects_lie_apart_in_segments_of_their_access_and_few_zeros_are_sent() {
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (count, table, page) =
-                (random.usize(1..9), random.usize(..99), 4096 << random.u8(..5));
+            let (count, page) = (random.usize(1..9), 4096 << random.u8(..5));
             let object = |_| {
                 let len = random.usize(..3) << random.u8(..30);
                 Object {
@@ -158,8 +136,8 @@ mod tests {
                 }
             };
             let objects = Vec::from_iter((0..count).map(object));
-            let layout = Layout::new(&Vec::from_iter(&objects), table, page).unwrap();
-            let (mut taken, mut sent) = (vec![(0, table)], vec![0; layout.segments.len()]);
+            let layout = Layout::new(&Vec::from_iter(&objects), page).unwrap();
+            let (mut taken, mut sent) = (Vec::new(), vec![0; layout.segments.len()]);
             for (object, &at) in objects.iter().zip(&layout.offsets) {
                 let end = at + object.len.max(1);
                 let index = layout.segments.iter().position(|it| it.0 <= at && end <= it.0 + it.1);

@@ -1,12 +1,20 @@
 //! The module whose code runs in another process.
 
-mod ending;
+// The module compiles, and turns each batch into `units`. Its `handles` own those, and share with it
+// the `supervisor`, which replaces an `executor` that has ended.
+mod call;
+mod components;
 mod executor;
 mod glue;
+mod handles;
 mod image;
+mod imports;
+mod memory;
+mod supervisor;
+mod units;
 mod values;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,9 +23,12 @@ use cranelift_codegen::data_value::DataValue;
 use cranelift_codegen::ir::{LibCall, Signature};
 use cranelift_codegen::isa::OwnedTargetIsa;
 use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleResult, default_libcall_names};
-use jitport::Span;
 use jitport::controller::{Launcher, Remote};
-use jitport::internal::process_generation;
+use jitport::{Addr, Span};
+
+pub use call::IsolatedCall;
+pub use handles::{IsolatedData, IsolatedFunction};
+pub use jitport::internal::isolation::Canceller;
 
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
@@ -25,6 +36,9 @@ use crate::graph::NodeId;
 use crate::object::{Object, Target};
 use crate::{JitError, isa};
 use executor::Executor;
+use imports::{HostImport, Meaning, Symbol};
+use supervisor::Supervisor;
+use units::{Definition, Item, Link};
 
 /// Without probes, a large frame can leap over the end of the stack and corrupt what lies there.
 /// The rest lets Cranelift compile every signature.
@@ -36,49 +50,33 @@ const FLAGS: [(&str, &str); 5] = [
     ("preserve_frame_pointers", "true"),
 ];
 
-type HostFunction =
-    dyn Fn(&Remote, &[DataValue]) -> Result<Vec<DataValue>, HostError> + Send + Sync;
-type HostError = Box<dyn std::error::Error + Send + Sync>;
-
 /// A Cranelift [`Module`](cranelift_module::Module) whose code runs in an executor of its own.
 ///
-/// Nothing that the code does can corrupt this process, so calling it is safe. When a call ends the
-/// executor, it returns [`JitError::Crashed`]. The next use starts a fresh executor, which has every
-/// finalized function again, and all data as it was first defined. If an executor ends between
-/// calls, one use fails first, so that the loss of its data is noticed.
+/// Nothing that the code does can corrupt this process, so calling it is safe. A trap, a timeout or
+/// a cancellation fails that call alone, with [`JitError::Crashed`].
 ///
-/// Any number of threads may call at once. A crash fails all the calls that are in flight.
+/// Any other fault ends the executor, and the next use starts a fresh one. That has every finalized
+/// function and constant again. Writable data is [`JitError::Lost`] until it is
+/// [renewed](Self::renew_data). If an executor ends between calls, one use fails first.
+///
+/// Any number of threads may call at once. To call while it compiles, take a
+/// [`function`](Self::function).
 ///
 /// In the child of a `fork`, all that needs the executor fails with [`JitError::Invalid`].
 pub struct IsolatedModule {
-    definitions: Definitions<Definition>,
+    /// It is dropped first. If that ends the executor, nothing need be freed there.
+    supervisor: Arc<Supervisor>,
+    definitions: Definitions<Entry>,
     pending: Vec<NodeId>,
-    launcher: Launcher,
-    host_functions: HashMap<String, Arc<HostFunction>>,
-    libraries: Vec<PathBuf>,
-    /// Absent between a crash and the next use.
-    executor: Mutex<Option<Arc<Executor>>>,
-    /// The [`process_generation`] of the process that made it.
-    owner: u32,
+    imports: HashMap<String, Meaning>,
+    signatures: HashSet<Arc<Signature>>,
 }
 
-/// All that it takes to load a function or data again.
-struct Definition {
-    name: Arc<str>,
-    object: Object,
-    /// Where each fixup leads, once it is finalized.
-    bindings: Option<Box<[Binding<Symbol>]>>,
-    /// Its index in `pending`, until it is finalized.
-    index: usize,
-}
-
-/// A target outside the module. Its address is looked up again in each new executor.
-#[derive(Clone)]
-enum Symbol {
-    Host(FuncId, Arc<HostFunction>),
-    InExecutor(Box<str>),
-    ShuffleBytes,
-    Null,
+/// What a name is defined as.
+enum Entry {
+    /// With its index in `pending`.
+    Pending(Arc<Definition>, usize),
+    Finalized(Item),
 }
 
 impl IsolatedModule {
@@ -102,24 +100,36 @@ impl IsolatedModule {
     ///
     /// If the executor does not start, or runs on another kind of CPU.
     pub fn with_isa(launcher: Launcher, isa: OwnedTargetIsa) -> Result<Self, JitError> {
-        let this = Self {
-            definitions: Definitions::new(isa::with_flags(&*isa, &FLAGS)?, default_libcall_names()),
+        let isa = isa::with_flags(&*isa, &FLAGS)?;
+        let supervisor = Arc::new(Supervisor::new(launcher, Arc::clone(&isa)));
+        supervisor.with_executor(|_| Ok(()))?;
+        Ok(Self {
+            supervisor,
+            definitions: Definitions::new(isa, default_libcall_names()),
             pending: Vec::new(),
-            launcher,
-            host_functions: HashMap::new(),
-            libraries: Vec::new(),
-            executor: Mutex::new(None),
-            owner: process_generation(),
-        };
-        this.running()?;
-        Ok(this)
+            imports: HashMap::new(),
+            signatures: HashSet::new(),
+        })
+    }
+
+    /// Makes a function or a constant of this program, or of a library that it has loaded, the
+    /// meaning of the import `name`, for code that is finalized from now on.
+    ///
+    /// The code calls the executor's copy, as fast as any function. That sees the executor's statics,
+    /// which `main` has not set. For the program's own functions, the executor must come from
+    /// [`Launcher::this_program`], or finalizing fails.
+    pub fn symbol(&mut self, name: impl Into<String>, address: *const u8) -> &mut Self {
+        self.imports.insert(name.into(), Meaning::Native(Addr::from_ptr(address)));
+        self
     }
 
     /// Makes `function` of this process the meaning of the import `name`, for code that is
     /// finalized from now on. It takes and returns what the import's signature says.
     ///
     /// It runs on a thread of jitport's, and can reach the executor's memory through the
-    /// [`Remote`]. Machine code has no way to receive an error, so one crashes the call.
+    /// [`Remote`]. Machine code has no way to receive an error, so one fails the call.
+    ///
+    /// A closure that owns one of the module's handles keeps the executor for ever. Give it a `Weak`.
     pub fn host_function(
         &mut self,
         name: impl Into<String>,
@@ -131,7 +141,7 @@ impl IsolatedModule {
         + Sync
         + 'static,
     ) -> &mut Self {
-        self.host_functions.insert(name.into(), Arc::new(function));
+        self.imports.insert(name.into(), Meaning::Closure(Arc::new(function)));
         self
     }
 
@@ -142,50 +152,99 @@ impl IsolatedModule {
     ///
     /// [`JitError::Executor`], if the executor cannot open it.
     pub fn open_library(&mut self, path: impl Into<PathBuf>) -> Result<(), JitError> {
-        let path = path.into();
-        self.with_executor(|executor| Ok(executor.open(&path)?))?;
-        self.libraries.push(path);
-        Ok(())
+        self.supervisor.open_library(path.into())
     }
 
     /// Links and loads all that was defined since the last time.
     ///
     /// # Errors
     ///
-    /// If a name is not defined, a relocation does not fit, or the executor fails. All is then
-    /// still waiting, and can be completed or freed.
+    /// If a name is not defined or is lost, a relocation does not fit, or the executor fails. All is
+    /// then still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
-        let bindings = self.with_executor(|executor| {
-            executor.remote().check()?;
-            let bind = |&node: &NodeId| self.bind(executor, &self.definitions.graph[node]);
-            let bindings: Vec<_> = self.pending.iter().map(bind).collect::<Result<_, _>>()?;
-            let batch = self.pending.iter().zip(&bindings).map(|(&node, it)| (node, &it[..]));
-            executor.load(&self.definitions, &Vec::from_iter(batch))?;
-            Ok(bindings)
+        let items = self.checked(|executor| {
+            let batch = self.pending.iter().map(|&node| self.bind(executor, node));
+            let batch: Vec<_> = batch.collect::<Result<_, _>>()?;
+            let earlier = batch.iter().flat_map(|(_, links)| links).filter_map(Link::item);
+            let missing = Vec::from_iter(earlier.filter(|item| item.addr_in(executor).is_none()));
+            if !missing.is_empty() {
+                self.supervisor.reload(executor, missing)?;
+            }
+            let (items, units) = units::group(batch);
+            executor.load(&units).map(|()| items)
         })?;
-        for (node, bindings) in self.pending.drain(..).zip(bindings) {
-            self.definitions.graph.refer(node, bindings.iter().filter_map(Binding::node));
-            self.definitions.graph[node].bindings = Some(bindings);
+        for (node, item) in self.pending.drain(..).zip(items) {
+            self.definitions.graph[node] = Entry::Finalized(item);
         }
         Ok(())
     }
 
-    /// Calls a finalized function, and returns its results.
-    ///
-    /// Every scalar type will do, and vectors of up to 128 bits. A pointer is an integer.
+    /// Calls a finalized function, as [`IsolatedFunction::call`] does, in the present executor.
     ///
     /// # Errors
     ///
-    /// [`JitError::Crashed`] if the executor ends, [`JitError::Undefined`] if the function is not
-    /// finalized, and [`JitError::Invalid`] if `args` do not fit its signature.
+    /// As for that, and for [`function`](Self::function).
     pub fn call(&self, function: FuncId, args: &[DataValue]) -> Result<Vec<DataValue>, JitError> {
-        let node = self.finalized(FuncOrDataId::Func(function))?;
-        let signature = &self.definitions.declarations.get_function_decl(function).signature;
-        self.with_executor(|executor| executor.call(&self.definitions, node, signature, args))
+        let item = self.finalized(FuncOrDataId::Func(function))?;
+        let call = self.supervisor.with_executor(|executor| {
+            IsolatedFunction::new(&self.supervisor, executor, item)?.start_in(executor, args)
+        });
+        match call {
+            Err(JitError::Executor(ending)) if ending.is_ending() => {
+                Err(JitError::Bystander(ending))
+            }
+            call => call?.wait(),
+        }
+    }
+
+    /// A handle on a finalized function. It keeps this definition, even if that is freed here.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`] if it is not finalized, [`JitError::Lost`] if it leads to data that is
+    /// lost, or as for [`executor`](Self::executor).
+    pub fn function(&self, function: FuncId) -> Result<IsolatedFunction, JitError> {
+        let item = self.finalized(FuncOrDataId::Func(function))?;
+        self.checked(|executor| IsolatedFunction::new(&self.supervisor, executor, item))
+    }
+
+    /// A handle on finalized data.
+    ///
+    /// # Errors
+    ///
+    /// As for [`function`](Self::function).
+    pub fn data(&self, data: DataId) -> Result<IsolatedData, JitError> {
+        let item = self.finalized(FuncOrDataId::Data(data))?;
+        self.checked(|executor| IsolatedData::new(&self.supervisor, executor, item))
+    }
+
+    /// If `data` was lost with an executor, lets it start again as it was first defined.
+    ///
+    /// # Errors
+    ///
+    /// [`JitError::Undefined`] if it is not finalized, or if a fresh executor does not start.
+    pub fn renew_data(&self, data: DataId) -> Result<(), JitError> {
+        let item = self.finalized(FuncOrDataId::Data(data))?;
+        self.supervisor.with_live_executor(|executor| {
+            item.accept_loss(executor);
+            Ok(())
+        })
+    }
+
+    /// Renews all data that is lost, for a program that has just one user.
+    ///
+    /// # Errors
+    ///
+    /// If a fresh executor does not start.
+    pub fn renew_all_data(&self) -> Result<(), JitError> {
+        self.supervisor.with_live_executor(|executor| {
+            self.supervisor.accept_all_losses(executor);
+            Ok(())
+        })
     }
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
-    /// it keep the old one until they are freed too.
+    /// it keep the old one until they are freed too, as do handles and calls.
     ///
     /// # Errors
     ///
@@ -207,23 +266,18 @@ impl IsolatedModule {
     ///
     /// # Errors
     ///
-    /// [`JitError::Undefined`] if it is not finalized, or as for [`executor`](Self::executor).
+    /// As for [`data`](Self::data).
     pub fn data_span(&self, data: DataId) -> Result<Span, JitError> {
-        let node = self.finalized(FuncOrDataId::Data(data))?;
-        self.with_executor(|executor| {
-            Ok(executor.remote().check().map(|()| executor.span(node))?)
-        })
+        self.data(data)?.span()
     }
 
-    /// The present executor, for its memory, its process id, or to interrupt a call.
+    /// The present executor, for its memory, its process id, to share buffers with it, or to end it.
     ///
     /// # Errors
     ///
     /// [`JitError::Executor`], if it has ended since the last use or a fresh one does not start.
     pub fn executor(&self) -> Result<Remote, JitError> {
-        self.with_executor(|executor| {
-            Ok(executor.remote().check().map(|()| executor.remote().clone())?)
-        })
+        self.checked(|executor| Ok(Remote::clone(executor.remote())))
     }
 
     fn is_replaceable(&self, _: FuncId) -> bool {
@@ -243,90 +297,110 @@ impl IsolatedModule {
         )))
     }
 
-    /// Always, since a crash report's backtrace needs them.
+    /// The executor walks the code's frames by their frame pointers.
     fn wants_unwind_tables(&self) -> bool {
-        true
+        false
     }
 
-    fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
-        let (name, index) = (self.definitions.name(item).into(), self.pending.len());
-        let node = self.definitions.graph.add(Definition { name, object, bindings: None, index });
-        self.definitions.replace(item, Some(node));
+    fn add(&mut self, id: FuncOrDataId, object: Object) -> Result<(), JitError> {
+        let signature =
+            if let FuncOrDataId::Func(id) = id { Some(self.signature(id)) } else { None };
+        let definition = Definition { name: self.definitions.name(id).into(), object, signature };
+        let node =
+            self.definitions.graph.add(Entry::Pending(definition.into(), self.pending.len()));
+        self.definitions.replace(id, Some(node));
         self.pending.push(node);
         Ok(())
     }
 
-    fn free(&mut self, item: FuncOrDataId) -> Result<(), JitError> {
-        self.check_process()?;
-        let node = self.definitions.take(item)?;
-        if let Definition { bindings: None, index, .. } = self.definitions.graph[node] {
-            self.pending.swap_remove(index);
-            if let Some(&moved) = self.pending.get(index) {
-                self.definitions.graph[moved].index = index;
-            }
-        }
-        let executor = lock(&self.executor);
-        self.definitions.graph.release(node, |dead, _| {
-            executor.iter().for_each(|executor| executor.unload(dead));
-        });
-        Ok(())
-    }
-
-    fn finalized(&self, item: FuncOrDataId) -> Result<NodeId, JitError> {
-        let node = self.definitions.node(item);
-        node.filter(|&node| self.definitions.graph[node].bindings.is_some())
-            .ok_or_else(|| self.definitions.undefined(item))
-    }
-
-    fn bind(
-        &self,
-        executor: &Executor,
-        Definition { name: user, object, .. }: &Definition,
-    ) -> Result<Box<[Binding<Symbol>]>, JitError> {
-        let resolve = |Import { name, is_weak, target }: Import<'_>| {
-            Ok(match (target, self.host_functions.get(name)) {
-                (Target::Declared(FuncOrDataId::Func(id)), Some(function)) => {
-                    Some(Symbol::Host(id, Arc::clone(function)))
-                }
-                (Target::LibCall(LibCall::X86Pshufb), _) => Some(Symbol::ShuffleBytes),
-                _ if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
-                _ => is_weak.then_some(Symbol::Null),
-            })
-        };
-        object.targets.iter().map(|&target| self.definitions.bind(user, target, resolve)).collect()
-    }
-
-    /// Runs `operation`, and forgets the executor if that was the end of it.
-    fn with_executor<R>(
-        &self,
-        operation: impl FnOnce(&Executor) -> Result<R, JitError>,
-    ) -> Result<R, JitError> {
-        let executor = self.running()?;
-        operation(&executor).inspect_err(|error| {
-            if ending::is_fatal(error) {
-                lock(&self.executor).take_if(|present| Arc::ptr_eq(present, &executor));
-            }
+    fn signature(&mut self, function: FuncId) -> Arc<Signature> {
+        let declared = &self.definitions.declarations.get_function_decl(function).signature;
+        self.signatures.get(declared).cloned().unwrap_or_else(|| {
+            let signature = Arc::new(declared.clone());
+            self.signatures.insert(Arc::clone(&signature));
+            signature
         })
     }
 
-    /// Fails in a forked child, where the executor is the parent's and any lock may be held for ever.
-    fn check_process(&self) -> Result<(), JitError> {
-        let refusal = || "the module belongs to the parent of this forked process".into();
-        if self.owner == process_generation() { Ok(()) } else { Err(JitError::Invalid(refusal())) }
+    fn free(&mut self, id: FuncOrDataId) -> Result<(), JitError> {
+        self.supervisor.check_process()?;
+        let node = self.definitions.take(id)?;
+        if let Entry::Pending(_, index) = self.definitions.graph[node] {
+            self.pending.swap_remove(index);
+            if let Some(&moved) = self.pending.get(index)
+                && let Entry::Pending(_, moved) = &mut self.definitions.graph[moved]
+            {
+                *moved = index;
+            }
+        }
+        self.definitions.graph.release(node, |_, _| ());
+        Ok(())
     }
 
-    fn running(&self) -> Result<Arc<Executor>, JitError> {
-        self.check_process()?;
-        let mut present = lock(&self.executor);
-        if let Some(executor) = &*present {
-            return Ok(Arc::clone(executor));
+    fn finalized(&self, id: FuncOrDataId) -> Result<&Item, JitError> {
+        match self.definitions.node(id).map(|node| &self.definitions.graph[node]) {
+            Some(Entry::Finalized(item)) => Ok(item),
+            _ => Err(self.definitions.undefined(id)),
         }
-        let executor = Executor::start(&self.launcher, &*self.definitions.isa)?;
-        self.libraries.iter().try_for_each(|path| executor.open(path))?;
-        let all = self.definitions.graph.iter();
-        let finalized = all.filter_map(|(node, it)| Some((node, it.bindings.as_deref()?)));
-        executor.load(&self.definitions, &Vec::from_iter(finalized))?;
-        Ok(Arc::clone(present.insert(Arc::new(executor))))
+    }
+
+    /// The pending definition at `node`, and where each of its fixups leads.
+    fn bind(
+        &self,
+        executor: &Executor,
+        node: NodeId,
+    ) -> Result<(Arc<Definition>, Box<[Link]>), JitError> {
+        let Entry::Pending(definition, own) = &self.definitions.graph[node] else {
+            unreachable!("finalizing empties the list of pending nodes")
+        };
+        let link = |&target: &Target| {
+            let resolve = |import: Import<'_>| self.resolve(executor, import);
+            Ok(match self.definitions.bind(&definition.name, target, resolve)? {
+                Binding::Itself => Link::Sibling(*own),
+                Binding::Symbol(symbol) => Link::Symbol(symbol),
+                Binding::Node(node) => match &self.definitions.graph[node] {
+                    Entry::Pending(_, index) => Link::Sibling(*index),
+                    Entry::Finalized(item) => Link::Item(item.clone()),
+                },
+            })
+        };
+        let links: Result<_, JitError> = definition.object.targets.iter().map(link).collect();
+        Ok((Arc::clone(definition), links?))
+    }
+
+    fn resolve(
+        &self,
+        executor: &Executor,
+        Import { name, is_weak, target }: Import<'_>,
+    ) -> Result<Option<Symbol>, JitError> {
+        Ok(match (target, self.imports.get(name)) {
+            (_, Some(&Meaning::Native(addr))) => match executor.translate(addr) {
+                Err(JitError::Executor(why)) if !why.is_ending() => {
+                    return Err(JitError::Invalid(format!("cannot import {}: {why}", shown(name))));
+                }
+                found => found.map(|_| Some(Symbol::Native(addr)))?,
+            },
+            (Target::Declared(FuncOrDataId::Func(id)), Some(Meaning::Closure(function))) => {
+                let signature =
+                    self.definitions.declarations.get_function_decl(id).signature.clone();
+                let function = Arc::clone(function);
+                Some(Symbol::Host(HostImport { id, name: name.into(), signature, function }.into()))
+            }
+            (Target::LibCall(LibCall::X86Pshufb), _) => Some(Symbol::ShuffleBytes),
+            _ if executor.lookup(name)?.is_some() => Some(Symbol::InExecutor(name.into())),
+            _ => is_weak.then_some(Symbol::Null),
+        })
+    }
+
+    /// Runs `operation` on an executor that is not known to have ended.
+    fn checked<R>(
+        &self,
+        operation: impl FnOnce(&Arc<Executor>) -> Result<R, JitError>,
+    ) -> Result<R, JitError> {
+        self.supervisor.with_executor(|executor| {
+            executor.remote().check()?;
+            operation(executor)
+        })
     }
 }
 
@@ -334,11 +408,29 @@ implement_module!(IsolatedModule);
 
 impl fmt::Debug for IsolatedModule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("IsolatedModule").field("launcher", &self.launcher).finish_non_exhaustive()
+        let launcher = &self.supervisor.launcher;
+        f.debug_struct("IsolatedModule").field("launcher", launcher).finish_non_exhaustive()
     }
 }
 
-/// Ignores poisoning, since no update under these locks takes more than one statement.
+/// Ignores poisoning, since nothing under these locks panics.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    jitport::controller::serve_before_main!();
+
+    #[test]
+    fn a_test_under_the_standard_harness_is_its_own_executor() {
+        if jitport_tests::emulator::is_in_use() {
+            return;
+        }
+        let executor = IsolatedModule::new(Launcher::this_program()).unwrap();
+        let executor = executor.executor().unwrap().process_id().unwrap();
+        assert_ne!(executor, std::process::id());
+    }
 }

@@ -7,14 +7,24 @@ use jitport::connection::sps::{Decode, DecodeError, Encode};
 pub(super) const SLOT_LEN: usize = 16;
 
 /// The bytes of a whole message, with no length in front.
-#[derive(Default)]
-pub(super) struct Slots(Vec<u8>);
+pub(super) struct Slots(pub(super) Vec<u8>);
 
 impl Slots {
     /// The length of a message. It has one slot even for no values, so that it is too long for a
-    /// wrapper result to hold inline, and so that an empty answer can mean failure.
+    /// wrapper result to hold inline.
     pub(super) fn len<T>(values: &[T]) -> usize {
         values.len().max(1) * SLOT_LEN
+    }
+
+    /// A host function's answer in the place of results. Its length is not that of any slots.
+    pub(super) fn failure(mut text: String) -> Self {
+        text.extend(text.len().is_multiple_of(SLOT_LEN).then_some('\0'));
+        Self(text.into())
+    }
+
+    /// The text of a [`failure`](Self::failure).
+    pub(super) fn text(&self) -> String {
+        String::from_utf8_lossy(self.0.strip_suffix(b"\0").unwrap_or(&self.0)).into()
     }
 
     /// Packs `values`, or says how they differ from `types`.

@@ -1,6 +1,5 @@
 //! The module whose code runs in an executor.
 
-use std::process::Stdio;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use cranelift_module::{DataDescription, FuncId, Linkage, Module};
 use jitport::controller::{self, Launcher, Options};
 use jitport::{Addr, Cause, Span};
-use jitport_cranelift::{Crash, IsolatedModule, JitError};
+use jitport_cranelift::{IsolatedModule, JitError};
 use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::sanitizer;
@@ -19,22 +18,23 @@ use jitport_tests::tests;
 use jitport_tests::tools;
 use jitport_tests::workshop::Workshop;
 
-use crate::ir::{
-    accumulates, adds, calls, declare, define, define_bytes, define_parity, define_words, parse,
+use crate::common::{
+    DIVIDES, FAULTS, SPINS, call, crash, crashed, end_executor, finalized, module, process_id,
+    quiet_module, try_call,
 };
+use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_words, parse};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
-        after_a_trap_functions_are_back_and_data_is_as_first_defined,
+        a_trap_fails_its_call_and_leaves_the_executor_and_its_data,
         a_fault_in_the_c_library_names_the_function_that_called_it,
         a_timeout_and_an_endless_recursion_name_their_function,
         an_interrupt_ends_a_call_and_not_the_module,
         a_host_function_takes_and_returns_values_and_reads_memory,
-        a_host_function_that_fails_crashes_the_call,
+        a_host_function_that_fails_fails_only_its_call,
         a_host_function_may_call_the_module,
         threads_call_at_once_and_all_recover,
         freed_code_stays_for_its_callers_also_after_a_crash,
-        freeing_gives_the_memory_back,
         most_of_a_huge_batch_is_freed_before_it_is_finalized,
         data_is_aligned_protected_and_relocated,
         zeros_take_no_memory_whatever_is_loaded_with_them,
@@ -47,58 +47,15 @@ pub(crate) fn tests() -> Vec<Trial> {
     ]
 }
 
-const DIVIDES: &str = "(i64) -> i64 { block0(v0: i64):
-    v1 = iconst.i64 100
-    @002a v2 = udiv v1, v0
-    return v2 }";
-
-const SPINS: &str = "(i64) -> i64 { block0(v0: i64): jump block1  block1: jump block1 }";
-
-fn module() -> IsolatedModule {
-    IsolatedModule::new(own_executor()).unwrap()
-}
-
-/// For an executor that cannot tell its controller why it died, and so prints that.
-fn quiet_module(launcher: Launcher) -> IsolatedModule {
-    IsolatedModule::new(launcher.configure(|command| _ = command.stderr(Stdio::null()))).unwrap()
-}
-
-fn finalized(module: &mut IsolatedModule, name: &str, text: &str) -> FuncId {
-    let id = define(module, name, text);
-    module.finalize_definitions().unwrap();
-    id
-}
-
-fn try_call(module: &IsolatedModule, function: FuncId, argument: i64) -> Result<i64, JitError> {
-    Ok(module.call(function, &[argument.into()])?.remove(0).try_into().unwrap())
-}
-
-#[track_caller]
-fn call(module: &IsolatedModule, function: FuncId, argument: i64) -> i64 {
-    try_call(module, function, argument).unwrap()
-}
-
-#[track_caller]
-fn crash(module: &IsolatedModule, function: FuncId, argument: i64) -> Crash {
-    match try_call(module, function, argument) {
-        Err(JitError::Crashed(crash)) => *crash,
-        other => panic!("no crash, but {other:?}"),
-    }
-}
-
-fn process_id(module: &IsolatedModule) -> u32 {
-    module.executor().unwrap().process_id().unwrap()
-}
-
-fn after_a_trap_functions_are_back_and_data_is_as_first_defined() -> Outcome {
+fn a_trap_fails_its_call_and_leaves_the_executor_and_its_data() -> Outcome {
     let mut module = module();
     define_bytes(&mut module, "total", true, &5i64.to_ne_bytes());
     let add = finalized(&mut module, "add", &accumulates("total"));
     finalized(&mut module, "divide", DIVIDES);
     finalized(&mut module, "middle", &calls("divide"));
     let outer = finalized(&mut module, "outer", &calls("middle"));
-    for _ in 0..3 {
-        assert_eq!([call(&module, add, 1), call(&module, add, 1)], [6, 7]);
+    for total in 6..9 {
+        assert_eq!(call(&module, add, 1), total);
         assert_eq!(call(&module, outer, 4), 25);
 
         let (before, crash) = (process_id(&module), crash(&module, outer, 0));
@@ -106,7 +63,7 @@ fn after_a_trap_functions_are_back_and_data_is_as_first_defined() -> Outcome {
         assert_eq!(crash.callers, ["middle", "outer"]);
         assert_eq!(crash.trap, Some(TrapCode::INTEGER_DIVISION_BY_ZERO));
         assert_eq!(crash.source, Some(SourceLoc::new(0x2a)));
-        assert_ne!(process_id(&module), before);
+        assert_eq!((crash.is_fatal(), process_id(&module)), (false, before));
     }
     Ok(())
 }
@@ -118,6 +75,7 @@ fn a_fault_in_the_c_library_names_the_function_that_called_it() -> Outcome {
     let outer = finalized(&mut module, "outer", &calls("measure"));
     let crash = crash(&module, outer, 64);
     assert_eq!(crash.to_string(), "SIGSEGV at address 0x40 in measure, called from outer");
+    assert!(crash.is_fatal());
     Ok(())
 }
 
@@ -131,11 +89,12 @@ fn a_timeout_and_an_endless_recursion_name_their_function() -> Outcome {
         finalized(&mut module, "waits", &calls("spin")),
         finalized(&mut module, "recurses", &calls("recurses")),
     );
-    let timeout = crash(&module, waits, 0);
+    let (before, timeout) = (process_id(&module), crash(&module, waits, 0));
     assert_eq!((timeout.cause(), &*timeout.function), (Some(Cause::CallTimeout(limit)), "spin"));
     let overflow = crash(&module, recurses, 0);
     assert!(matches!(overflow.cause(), Some(Cause::StackOverflow { .. })), "{overflow}");
     assert_eq!((overflow.trap, &*overflow.function), (None, "recurses"));
+    assert_eq!(process_id(&module), before);
     Ok(())
 }
 
@@ -168,31 +127,38 @@ fn a_host_function_takes_and_returns_values_and_reads_memory() -> Outcome {
         block0(v0: f64, v1: i32x4):
             v2 = symbol_value.i64 gv0  v3, v4, v5 = call fn0(v2, v0, v1)  return v3, v4, v5 }";
     let ask = finalized(&mut module, "ask", text);
-    let divide = finalized(&mut module, "divide", DIVIDES);
     let (float, vector) = (DataValue::F64(1.5.into()), DataValue::V128(*b"0123456789abcdef"));
     for _ in 0..2 {
         let results = module.call(ask, &[float.clone(), vector.clone()]).unwrap();
         assert_eq!(results, [vector.clone(), 1i8.into(), float.clone()]);
-        crash(&module, divide, 0);
+        end_executor(&module);
     }
     Ok(())
 }
 
-fn a_host_function_that_fails_crashes_the_call() -> Outcome {
+fn a_host_function_that_fails_fails_only_its_call() -> Outcome {
     let mut module = module();
     declare(&mut module, "moody", Linkage::Import, "(i64) -> i64");
     module.host_function("moody", |_, args| match args {
         [DataValue::I64(0)] => Err("no\nway".into()),
         [DataValue::I64(1)] => Ok(vec![1i32.into()]),
         [DataValue::I64(2)] => std::panic::resume_unwind(Box::new(())),
+        // The whole text is as long as results might be.
+        [DataValue::I64(3)] => Err("".into()),
         _ => Ok(args.to_vec()),
     });
     let user = finalized(&mut module, "user", &calls("moody"));
-    let faults = ["failed: no\\nway", "returned (i32) where the signature has (i64)", "panicked"];
+    let before = process_id(&module);
+    let faults = [
+        "failed: no\\nway",
+        "returned (i32) where the signature has (i64)",
+        "panicked",
+        "failed: ",
+    ];
     for (argument, fault) in (0..).zip(faults) {
         let crash = crash(&module, user, argument);
         assert_eq!(crash.to_string(), format!("the host function moody {fault}, in user"));
-        assert_eq!(call(&module, user, 9), 9);
+        assert_eq!((call(&module, user, 9), process_id(&module)), (9, before));
     }
     Ok(())
 }
@@ -220,18 +186,23 @@ fn a_host_function_may_call_the_module() -> Outcome {
 fn threads_call_at_once_and_all_recover() -> Outcome {
     let mut module = module();
     let divide = finalized(&mut module, "divide", DIVIDES);
-    let work = |divisor, calls| {
+    let faults = finalized(&mut module, "faults", FAULTS);
+    let work = |function, divisor, calls| {
         for _ in 0..calls {
-            match try_call(&module, divide, divisor) {
+            match try_call(&module, function, divisor) {
                 Ok(quotient) => assert_eq!(quotient, 100 / divisor),
-                Err(JitError::Crashed(crash)) => assert_eq!(crash.function, "divide"),
+                Err(JitError::Crashed(crash)) => {
+                    assert_eq!((divisor, crash.is_fatal()), (0, function == faults), "{crash}");
+                }
+                Err(JitError::Bystander(_)) => {}
                 Err(other) => panic!("{other}"),
             }
         }
     };
     thread::scope(|scope| {
-        for (divisor, calls) in [(0, 10), (2, 300), (5, 300)] {
-            scope.spawn(move || work(divisor, rounds(calls)));
+        let callers = [(faults, 0, 10), (divide, 0, 300), (divide, 2, 300), (divide, 5, 300)];
+        for (function, divisor, calls) in callers {
+            scope.spawn(move || work(function, divisor, rounds(calls)));
         }
     });
     assert_eq!(call(&module, divide, 10), 10);
@@ -242,7 +213,6 @@ fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
     let mut module = module();
     let step = finalized(&mut module, "step", &adds(1));
     let old_user = finalized(&mut module, "old_user", &calls("step"));
-    let divide = finalized(&mut module, "divide", DIVIDES);
     module.free_function(step).unwrap();
     assert!(matches!(try_call(&module, step, 0), Err(JitError::Undefined(name)) if name == "step"));
 
@@ -250,32 +220,7 @@ fn freed_code_stays_for_its_callers_also_after_a_crash() -> Outcome {
     let new_user = finalized(&mut module, "new_user", &calls("step"));
     for _ in 0..2 {
         assert_eq!([step, old_user, new_user].map(|it| call(&module, it, 0)), [2, 1, 2]);
-        crash(&module, divide, 0);
-    }
-    Ok(())
-}
-
-fn freeing_gives_the_memory_back() -> Outcome {
-    rule_out("the kernel to tell which memory is executable")?;
-    let mut module = module();
-    // Loading is what makes memory executable, and freeing ends that.
-    let executable = |module: &IsolatedModule| -> u64 {
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", process_id(module))).unwrap();
-        let hex = |text| u64::from_str_radix(text, 16).unwrap();
-        let ranges = maps.lines().filter_map(|line| line.split_once(" r-x")?.0.split_once('-'));
-        ranges.map(|(start, end)| hex(end) - hex(start)).sum()
-    };
-    let first = finalized(&mut module, "first", &adds(1));
-    assert_eq!(call(&module, first, 0), 1);
-    let before = executable(&module);
-    for _ in 0..20 {
-        let [even, odd] = define_parity(&mut module);
-        module.finalize_definitions().unwrap();
-        module.free_function(odd).unwrap();
-        assert_eq!([call(&module, even, 10), call(&module, even, 7)], [1, 0]);
-        assert!(executable(&module) > before);
-        module.free_function(even).unwrap();
-        assert_eq!(executable(&module), before);
+        end_executor(&module);
     }
     Ok(())
 }
@@ -324,25 +269,23 @@ fn zeros_take_no_memory_whatever_is_loaded_with_them() -> Outcome {
     let launcher = own_executor().options(Options::new().max_memory(128 << 20));
     let mut module = IsolatedModule::new(launcher).unwrap();
     let mut adders = Vec::new();
-    for name in ["first", "second"] {
+    // Together they are more than the executor's heap could hold.
+    for name in ["first", "second", "third"] {
         let mut zeros = DataDescription::new();
-        zeros.define_zeroinit(1 << 28);
-        let id = module.declare_anonymous_data(true, false).unwrap();
+        zeros.define_zeroinit(1 << 29);
+        let id = module.declare_data(name, Linkage::Local, true, false).unwrap();
         module.define_data(id, &zeros).unwrap();
-        module.finalize_definitions().unwrap();
-        define_bytes(&mut module, name, true, &5i64.to_ne_bytes());
-        adders.push(finalized(&mut module, &format!("add_{name}"), &accumulates(name)));
+        define_bytes(&mut module, &format!("after_{name}"), true, &[5; 1 << 16]);
+        adders.push(define(&mut module, &format!("add_{name}"), &accumulates(name)));
     }
-    // The next executor loads them all together.
-    let divide = finalized(&mut module, "divide", DIVIDES);
-    crash(&module, divide, 0);
-    assert!(adders.into_iter().all(|add| call(&module, add, 1) == 6));
+    module.finalize_definitions().unwrap();
+    assert!(adders.into_iter().all(|add| call(&module, add, 1) == 1));
     Ok(())
 }
 
 fn an_executor_that_ends_between_calls_fails_one_use() -> Outcome {
     let mut module = quiet_module(own_executor());
-    let total = define_bytes(&mut module, "total", true, &[7; 8]);
+    let total = define_bytes(&mut module, "total", false, &[7; 8]);
     module.finalize_definitions().unwrap();
     let read = |module: &IsolatedModule| {
         module.executor()?.read(module.data_span(total)?).map_err(JitError::from)
@@ -432,8 +375,7 @@ fn a_library_is_opened_again_after_a_crash() -> Outcome {
 
     declare(&mut module, "triple", Linkage::Import, "(i64) -> i64");
     let user = finalized(&mut module, "user", &calls("triple"));
-    let divide = finalized(&mut module, "divide", DIVIDES);
-    crash(&module, divide, 0);
+    end_executor(&module);
     assert_eq!(call(&module, user, 5), 15);
     Ok(())
 }
@@ -448,5 +390,21 @@ fn llvms_executor_serves_too() -> Outcome {
         matches!(&crash.ending, controller::ControllerError::Died(death) if death.report.is_none())
     );
     assert_eq!((&*crash.function, call(&module, outer, 5)), ("outer", 20));
+
+    // It can stop a call only by ending.
+    let spin = finalized(&mut module, "spin", SPINS);
+    let (spin, limit) = (module.function(spin).unwrap(), Duration::from_millis(10));
+    let crash = crashed(spin.start(&[0i64.into()]).unwrap().timeout(limit).wait());
+    assert_eq!((crash.cause(), crash.is_fatal()), (Some(Cause::CallTimeout(limit)), true));
+
+    declare(&mut module, "host", Linkage::Import, "(i64) -> i64");
+    module.host_function("host", |_, args| match args {
+        [DataValue::I64(0)] => Err("zero".into()),
+        _ => Ok(args.to_vec()),
+    });
+    let user = finalized(&mut module, "user", &calls("host"));
+    assert_eq!(call(&module, user, 3), 3);
+    let failure = crashed(try_call(&module, user, 0)).host_failure;
+    assert_eq!(failure.unwrap(), "the host function host failed: zero");
     Ok(())
 }

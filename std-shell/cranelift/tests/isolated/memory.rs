@@ -1,0 +1,172 @@
+//! Native helpers, shared buffers, and how much room code takes.
+
+use std::collections::HashSet;
+use std::fs;
+use std::process::Stdio;
+
+use cranelift_module::{DataDescription, Linkage, Module};
+use jitport::controller::{ControllerError, InputBuffer, Launcher, SharedBuffer};
+use jitport_cranelift::IsolatedModule;
+use jitport_tests::emulator::{own_executor, rounds, rule_out};
+use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::{sanitizer, tests, tools};
+
+use crate::common::{
+    DIVIDES, LOADS, call, crash, crashed, end_executor, finalized, gate, module, process_id, value,
+};
+use crate::ir::{calls, declare, define, define_bytes, define_parity};
+
+pub(crate) fn tests() -> Vec<Trial> {
+    tests![
+        a_native_helper_runs_in_the_executor_and_in_the_next,
+        a_helper_that_the_executor_cannot_have_is_refused,
+        buffers_are_used_in_place_and_outlive_the_executor,
+        llvms_executor_refuses_a_buffer,
+        what_a_dropped_call_may_use_stays_until_it_has_ended,
+        a_plan_cache_takes_few_mappings_and_little_memory,
+        freeing_gives_the_memory_back,
+    ]
+}
+
+extern "C" fn own_process_id(offset: i64) -> i64 {
+    i64::from(std::process::id()) + offset
+}
+
+/// A module whose `user` calls `helper`, and is not finalized.
+fn importing(launcher: Launcher, helper: *const u8) -> (IsolatedModule, cranelift_module::FuncId) {
+    let mut module = IsolatedModule::new(launcher).unwrap();
+    module.symbol("helper", helper);
+    declare(&mut module, "helper", Linkage::Import, "(i64) -> i64");
+    let user = define(&mut module, "user", &calls("helper"));
+    (module, user)
+}
+
+fn a_native_helper_runs_in_the_executor_and_in_the_next() -> Outcome {
+    rule_out("to be its own executor")?;
+    let (mut module, user) = importing(Launcher::this_program(), own_process_id as *const u8);
+    module.finalize_definitions().unwrap();
+    for _ in 0..2 {
+        assert_eq!(call(&module, user, 1), i64::from(process_id(&module)) + 1);
+        end_executor(&module);
+    }
+    Ok(())
+}
+
+fn a_helper_that_the_executor_cannot_have_is_refused() -> Outcome {
+    let refusal = |launcher, helper| {
+        importing(launcher, helper).0.finalize_definitions().unwrap_err().to_string()
+    };
+    let error = refusal(own_executor(), &*Box::new(0u8));
+    assert!(error.contains("is not code or a constant of this program"), "{error}");
+    let error = refusal(Launcher::new(tools::LLVM_EXECUTOR.find()?), own_process_id as *const u8);
+    assert!(error.contains("cannot import helper: the executor does not support"), "{error}");
+    Ok(())
+}
+
+fn buffers_are_used_in_place_and_outlive_the_executor() -> Outcome {
+    const LAST: usize = (8 << 20) - 8;
+    let mut module = module();
+    let text = "(i64, i64) { block0(v0: i64, v1: i64): v2 = load.i64 v0  store v2, v1  return }";
+    let copy = finalized(&mut module, "copy", text);
+    let (mut input, output) = (InputBuffer::new(LAST + 8).unwrap(), SharedBuffer::new(8).unwrap());
+    for round in 1..3 {
+        let executor = module.executor().unwrap();
+        let mappings = [input.share(&executor).unwrap(), output.share(&executor).unwrap()];
+        let [from, to] = mappings.each_ref().map(|it| it.addr().unwrap().get() as i64);
+        input[LAST..].fill(round);
+        module.call(copy, &[(from + LAST as i64).into(), to.into()]).unwrap();
+        let mut copied = [0; 8];
+        output.read(0, &mut copied);
+        assert_eq!(copied, [round; 8]);
+
+        assert!(!crashed(module.call(copy, &[to.into(), from.into()])).is_fatal());
+        assert_eq!(input[..8], [0; 8]);
+        end_executor(&module);
+    }
+    Ok(())
+}
+
+fn llvms_executor_refuses_a_buffer() -> Outcome {
+    let launcher = Launcher::new(tools::LLVM_EXECUTOR.find()?);
+    let executor = launcher.configure(|it| _ = it.stderr(Stdio::null())).spawn().unwrap();
+    let refusal = SharedBuffer::new(8).unwrap().share(&executor);
+    assert!(matches!(refusal, Err(ControllerError::Unsupported(_))), "{refusal:?}");
+    Ok(())
+}
+
+fn what_a_dropped_call_may_use_stays_until_it_has_ended() -> Outcome {
+    let mut module = module();
+    let gate = gate(&mut module);
+    let data = define_bytes(&mut module, "data", true, &[3; 1 << 16]);
+    let (waits, loads) =
+        (finalized(&mut module, "waits", &calls("gate")), finalized(&mut module, "loads", LOADS));
+    let mapping = SharedBuffer::new(8).unwrap().share(&module.executor().unwrap()).unwrap();
+    let addrs = [mapping.addr().unwrap(), module.data_span(data).unwrap().start()];
+    let are_mapped = |module: &IsolatedModule| {
+        addrs.map(|addr| module.call(loads, &[(addr.get() as i64).into()]).is_ok())
+    };
+
+    let dropped = module.function(waits).unwrap().start(&[0i64.into()]).unwrap();
+    gate.arrivals.recv().unwrap();
+    drop((dropped, mapping));
+    module.free_data(data).unwrap();
+    assert!((0..100).all(|_| are_mapped(&module) == [true; 2]));
+    drop(gate);
+    while are_mapped(&module) != [false; 2] {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    Ok(())
+}
+
+/// A query is a function and 8 writable bytes. `JITPORT_QUERIES` asks for another number of them.
+fn a_plan_cache_takes_few_mappings_and_little_memory() -> Outcome {
+    rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
+    let queries = std::env::var("JITPORT_QUERIES").map_or(5000, |it| it.parse().unwrap());
+    let mut module = module();
+    let first = finalized(&mut module, "first", DIVIDES);
+    let signature = module.declarations().get_function_decl(first).signature.clone();
+    let mut compiled = cranelift_codegen::Context::for_function(crate::ir::parse(&module, DIVIDES));
+    let code = compiled.compile(module.isa(), &mut Default::default()).unwrap().code_buffer();
+    let usage = |module: &IsolatedModule| {
+        let read =
+            |file| fs::read_to_string(format!("/proc/{}/{file}", process_id(module))).unwrap();
+        let rollup = read("smaps_rollup");
+        let kib = |name| -> usize {
+            rollup.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+        };
+        (read("maps").lines().count(), (kib("Pss_Anon:") + kib("Pss_Shmem:")) * 1024)
+    };
+    let (mut zeros, mut last, before) = (DataDescription::new(), first, usage(&module));
+    zeros.define_zeroinit(8);
+    for _ in 0..queries {
+        last = module.declare_anonymous_function(&signature).unwrap();
+        module.define_function_bytes(last, 16, code, &[]).unwrap();
+        let data = module.declare_anonymous_data(true, false).unwrap();
+        module.define_data(data, &zeros).unwrap();
+        module.finalize_definitions().unwrap();
+    }
+    let after = usage(&module);
+    assert!(after.0 < before.0 + 100, "{before:?} to {after:?}");
+    assert!(after.1 < before.1 + (2 << 20) + queries * 256, "{before:?} to {after:?}");
+    assert_eq!([call(&module, first, 4), call(&module, last, 5)], [25, 20]);
+    assert!(!crash(&module, first, 0).is_fatal());
+    Ok(())
+}
+
+/// Blocks are reused only if they were freed, and these are freed only as a whole cycle.
+fn freeing_gives_the_memory_back() -> Outcome {
+    let (mut module, mut addresses) = (module(), HashSet::new());
+    let text = "() -> i64 { fn0 = @even(i64) -> i64  block0: v0 = func_addr.i64 fn0  return v0 }";
+    let count = rounds(1500);
+    for _ in 0..count {
+        let [even, odd] = define_parity(&mut module);
+        let locate = finalized(&mut module, "locate", text);
+        addresses.insert(value(module.call(locate, &[])).unwrap());
+        [odd, locate].into_iter().for_each(|id| module.free_function(id).unwrap());
+        assert_eq!([call(&module, even, 10), call(&module, even, 7)], [1, 0]);
+        module.free_function(even).unwrap();
+    }
+    assert!(addresses.len() < count.max(1500) / 2, "{} addresses", addresses.len());
+    Ok(())
+}
