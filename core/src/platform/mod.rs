@@ -53,10 +53,14 @@ pub use wrapper::{RawResult, WrapperFn, WrapperResult};
 ///
 /// All clones of a handle share one set of pages and one [`Records`], which no other platform
 /// uses. [`allocate_result`](Self::allocate_result) returns memory that nothing else uses until it
-/// is freed.
+/// is freed. [`reserve_aligned`](Self::reserve_aligned) does what it says.
 pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
     /// The host's lock. Prefer one that sleeps: it may be held across a call into [`Pages`].
     type Lock<T: Send>: Lock<T>;
+
+    /// Whether the core's allocator gives back the pages of small records that were freed. It then
+    /// takes them 64 KiB or more at a time, which suits a host where untouched pages cost nothing.
+    const RETURNS_RECORDS: bool = false;
 
     /// Where the core's allocator keeps its state.
     ///
@@ -73,6 +77,12 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
     /// }
     /// ```
     unsafe fn records(&self) -> &Self::Lock<Records>;
+
+    /// Makes a reservation that holds `len` bytes at a multiple of `len`, which is a power of two
+    /// and whole pages. The default reserves nearly twice as much.
+    fn reserve_aligned(&self, len: usize) -> Result<Span, PlatformError> {
+        self.reserve(len + (len - self.page_size()))
+    }
 
     /// Allocates the bytes of a [`RawResult`].
     ///

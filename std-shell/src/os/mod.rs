@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code, reason = "system calls on raw memory")]
 
+#[cfg(unix)]
+mod aligned;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
 #[cfg_attr(target_os = "windows", path = "windows/mod.rs")]
@@ -51,10 +53,17 @@ static RECORDS: OsLock<Records> = {
 unsafe impl Platform for Os {
     type Lock<T: Send> = OsLock<T>;
 
+    const RETURNS_RECORDS: bool = true;
+
     unsafe fn records(&self) -> &OsLock<Records> {
         #[cfg(unix)]
         unix::install_handlers();
         &RECORDS
+    }
+
+    #[cfg(unix)]
+    fn reserve_aligned(&self, len: usize) -> Result<crate::Span, PlatformError> {
+        aligned::reserve(len)
     }
 
     fn allocate_result(&self, len: usize) -> Result<NonNull<u8>, PlatformError> {

@@ -1,0 +1,16 @@
+//! What jitport takes from the process that it is in, and what it gives back.
+
+#![allow(unsafe_code, reason = "maps memory, sets variables and filters system calls")]
+
+#[allow(dead_code, reason = "shared with the tests of memory")]
+#[path = "../memory/host.rs"]
+mod host;
+mod records;
+
+use std::process::ExitCode;
+
+use jitport_tests::alone;
+
+fn main() -> ExitCode {
+    alone::run([records::cases()])
+}
