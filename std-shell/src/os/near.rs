@@ -1,18 +1,64 @@
 //! Where to look for address space near an address.
 
+use std::iter;
+
 use jitport_core::platform::{Addr, Span};
 
-/// Places are multiples of this, which suits every host's large pages and reservations.
+/// The first places are multiples of this, which suits every host's large pages and reservations.
 const GRID: usize = 2 << 20;
-/// Places are tried a sixteenth of the length apart, so a gap is missed only if it is tight.
+/// They lie a sixteenth of the length apart, so they miss a gap only if it is tight or small.
 const STEPS_PER_LENGTH: usize = 16;
 const MOST_STEPS: usize = 1024;
 
-/// Addresses at which `len` bytes would lie in `window`, from the middle outwards.
+/// Addresses at which `len` bytes would lie in `window`. A coarse grid comes first, since it costs
+/// nothing to work out and its first place is usually free.
+pub(super) fn places(len: usize, window: Span) -> impl Iterator<Item = Addr> {
+    on_grid(len, window).chain(iter::once_with(move || in_gaps(len, window)).flatten())
+}
+
+/// Both ends of each gap that the kernel's list of mappings shows, from the middle outwards. One
+/// end may be of no use, as below a stack or at a multiple of 4 GiB.
+#[cfg(target_os = "linux")]
+fn in_gaps(len: usize, window: Span) -> Vec<Addr> {
+    let Some(window) = window.round_in(rustix::param::page_size()) else { return Vec::new() };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let bounds = str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?;
+        let addr = |hex| u64::from_str_radix(hex, 16).ok().map(Addr::new);
+        bounds.split_once('-').and_then(|(start, end)| addr(start).zip(addr(end)))
+    });
+    let (mut places, mut free_from) = (Vec::new(), window.start());
+    for (start, end) in mappings.chain([(window.end(), window.end())]) {
+        let gap = Span::between(free_from, start.min(window.end()));
+        if let Some(gap) = gap.filter(|gap| gap.len() >= len) {
+            places.extend([gap.split_at(gap.len() - len).1.start(), gap.start()]);
+        }
+        free_from = free_from.max(end);
+    }
+    let middle = window.split_at(window.len() / 2).1.start();
+    places.retain(|&at| at != Addr::NULL);
+    places.sort_by_key(|&at| (at >= middle, at.get().abs_diff(middle.get())));
+    places
+}
+
+/// Each address at which Windows can start a reservation. Only a length that is too short for the
+/// grid is worth so many attempts.
+#[cfg(not(target_os = "linux"))]
+fn in_gaps(len: usize, window: Span) -> impl Iterator<Item = Addr> {
+    const STEP: usize = 64 << 10;
+    const MOST: usize = 1 << 16;
+    let aligned = window.round_in(STEP).filter(|aligned| len < GRID && aligned.len() >= len);
+    let starts = move |aligned: Span| {
+        (0..=aligned.len() - len).step_by(STEP).map(move |at| aligned.split_at(at).1.start())
+    };
+    aligned.into_iter().flat_map(starts).filter(|&at| at != Addr::NULL).take(MOST)
+}
+
+/// Places on the grid, from the middle outwards.
 ///
 /// Those below come first: on Linux, above a program lies the room for its `brk` heap, and above
 /// the shared libraries the room for the stack.
-pub(super) fn places(len: usize, window: Span) -> impl Iterator<Item = Addr> {
+fn on_grid(len: usize, window: Span) -> impl Iterator<Item = Addr> {
     let step = (len / STEPS_PER_LENGTH).max(window.len() / MOST_STEPS);
     let step = step.next_multiple_of(GRID).max(GRID);
     let aligned = window.round_in(GRID).filter(|aligned| aligned.len() >= len);
@@ -43,7 +89,7 @@ mod tests {
             assert!(all.len() > 1 && all.iter().all(is_fit));
             assert_eq!(all[0].end().get().div_ceil(GRID as u64), 33);
         }
-        assert_eq!(places(64 * GRID, window).next(), None);
+        assert_eq!(on_grid(64 * GRID, window).next(), None);
         assert!(places(GRID, Span::new(Addr::NULL, 4 * GRID).unwrap()).all(|at| at != Addr::NULL));
     }
 }

@@ -5,6 +5,7 @@
 #[allow(dead_code, reason = "shared with the tests of memory")]
 #[path = "../memory/host.rs"]
 mod host;
+mod near;
 mod records;
 
 use std::process::ExitCode;
@@ -12,5 +13,5 @@ use std::process::ExitCode;
 use jitport_tests::alone;
 
 fn main() -> ExitCode {
-    alone::run([records::cases()])
+    alone::run([records::cases(), near::cases()])
 }

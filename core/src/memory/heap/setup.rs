@@ -60,7 +60,7 @@ impl<P: HeapPlatform> Setup<'_, P> {
         as_large_as_fits(wanted, least, is_shortage, |mut len| {
             loop {
                 match self.heap(Geometry::new(len, page_size), strategy, reason) {
-                    Err(HeapError::NoRoomNear(_)) if len / 2 >= least => len /= 2,
+                    Err(HeapError::NoRoomNear(_)) if len > least => len = least.max(len / 2),
                     outcome => return outcome,
                 }
             }
