@@ -84,6 +84,11 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
         self.reserve(len + (len - self.page_size()))
     }
 
+    /// Calls `read` with the value of an environment variable, if it is set and may be trusted.
+    fn read_variable<R>(&self, _name: &str, _read: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        None
+    }
+
     /// Allocates the bytes of a [`RawResult`].
     ///
     /// JIT'd code frees these with the C library's `free`, so a host that has one must use its

@@ -40,8 +40,7 @@ static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 /// Otherwise it returns, whatever the arguments and the environment are. A program that runs with
 /// more privileges than the user who started it, such as a setuid one, cannot be its own executor.
 pub fn serve_if_spawned() {
-    // SAFETY: `getauxval` has no preconditions.
-    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    let is_privileged = crate::os::is_privileged();
     let mut args = env::args_os().skip(1);
     let claim = args.next().filter(|first| first == AS_EXECUTOR);
     let Some(token) = claim.and_then(|_| find_token(args.next()?.to_str()?.parse().ok()?)) else {

@@ -66,6 +66,11 @@ unsafe impl Platform for Os {
         aligned::reserve(len)
     }
 
+    fn read_variable<R>(&self, name: &str, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        let value = std::env::var_os(name).filter(|_| !is_privileged())?;
+        Some(read(value.as_encoded_bytes()))
+    }
+
     fn allocate_result(&self, len: usize) -> Result<NonNull<u8>, PlatformError> {
         // SAFETY: `malloc` has no preconditions.
         NonNull::new(unsafe { libc::malloc(len.max(1)) }.cast())
@@ -75,6 +80,17 @@ unsafe impl Platform for Os {
     unsafe fn free_result(&self, bytes: NonNull<u8>) {
         // SAFETY: by the caller's promise, `bytes` came from `malloc`.
         unsafe { libc::free(bytes.as_ptr().cast()) }
+    }
+}
+
+/// Whether this process has more privileges than the user who started it, as a setuid one has.
+pub(crate) fn is_privileged() -> bool {
+    cfg_select! {
+        // SAFETY: the call has no preconditions.
+        target_os = "linux" => { unsafe { libc::getauxval(libc::AT_SECURE) != 0 } }
+        // SAFETY: the same.
+        target_os = "macos" => { unsafe { libc::issetugid() != 0 } }
+        _ => { false }
     }
 }
 

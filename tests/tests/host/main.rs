@@ -7,11 +7,12 @@
 mod host;
 mod near;
 mod records;
+mod variable;
 
 use std::process::ExitCode;
 
 use jitport_tests::alone;
 
 fn main() -> ExitCode {
-    alone::run([records::cases(), near::cases()])
+    alone::run([records::cases(), near::cases(), variable::cases()])
 }

@@ -9,7 +9,11 @@ use jitport_tests::workshop::Workshop;
 use jitport_tests::{binaries, tests};
 
 pub(crate) fn tests() -> Vec<Trial> {
-    tests![it_finds_llvm_and_a_strategy, it_names_a_limit_and_what_to_install]
+    tests![
+        it_finds_llvm_and_a_strategy,
+        it_names_a_limit_and_what_to_install,
+        it_tells_what_the_variable_does
+    ]
 }
 
 #[track_caller]
@@ -26,6 +30,19 @@ fn it_finds_llvm_and_a_strategy() -> Outcome {
     assert!(row(&report, "TwoViews").starts_with("works"), "{report}");
     assert_eq!(row(&report, "page size"), format!("{} bytes", rustix::param::page_size()));
     assert_eq!(std::fs::canonicalize(row(&report, "ORC runtime")).unwrap(), runtime);
+    Ok(())
+}
+
+fn it_tells_what_the_variable_does() -> Outcome {
+    for (value, default) in [
+        ("flipped-pages", "FlippedPages (chosen by JITPORT_HEAP_STRATEGY)"),
+        ("fastest", "none: JITPORT_HEAP_STRATEGY must be guarded-views, "),
+    ] {
+        let mut command = Command::new(binaries::jitport());
+        let report = stdout_of(command.arg("doctor").env("JITPORT_HEAP_STRATEGY", value));
+        assert!(row(&report, "default").starts_with(default), "{report}");
+        assert!(row(&report, "TwoViews").starts_with("works"), "{report}");
+    }
     Ok(())
 }
 

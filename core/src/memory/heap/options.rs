@@ -2,8 +2,11 @@
 
 use core::fmt;
 
-use super::Reach;
-use crate::platform::{Addr, PlatformError};
+use super::{HeapError, Reach};
+use crate::platform::{Addr, Platform, PlatformError};
+
+/// Names the strategy of every heap whose options name none.
+const VARIABLE: &str = "JITPORT_HEAP_STRATEGY";
 
 /// How to make a [`Heap`](super::Heap).
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +48,8 @@ impl HeapOptions {
         Self { budget, ..self }
     }
 
-    /// Uses `strategy` or fails, rather than take the best that the host allows.
+    /// Uses `strategy` or fails, rather than take the one that `JITPORT_HEAP_STRATEGY` names, or
+    /// else the best that the host allows.
     pub const fn strategy(self, strategy: Strategy) -> Self {
         Self { strategy: Some(strategy), ..self }
     }
@@ -75,6 +79,21 @@ impl Strategy {
     pub(super) const BEST_FIRST: [Self; 4] =
         [Self::GuardedViews, Self::TwoViews, Self::SwitchedPages, Self::FlippedPages];
 
+    /// The strategy that [`VARIABLE`] names, unless that is unset or empty.
+    pub(super) fn from_environment(platform: &impl Platform) -> Result<Option<Self>, HeapError> {
+        let parse = |value: &[u8]| {
+            // So `two-views`, `TWO_VIEWS` and `TwoViews` are one name.
+            let letters = value.iter().filter(|it| !b"-_".contains(it)).map(u8::to_ascii_lowercase);
+            let names = ["guardedviews", "twoviews", "switchedpages", "flippedpages"];
+            match names.iter().position(|name| letters.clone().eq(name.bytes())) {
+                Some(index) => Ok(Some(Self::BEST_FIRST[index])),
+                None if value.is_empty() => Ok(None),
+                None => Err(HeapError::UnknownStrategy),
+            }
+        };
+        platform.read_variable(VARIABLE, parse).unwrap_or(Ok(None))
+    }
+
     pub(super) fn has_views(self) -> bool {
         matches!(self, Self::GuardedViews | Self::TwoViews)
     }
@@ -101,6 +120,8 @@ pub enum Reason {
     Chosen,
     /// The host refused the next better one, with this error.
     Fallback(PlatformError),
+    /// The environment variable `JITPORT_HEAP_STRATEGY` asked for it.
+    Environment,
 }
 
 impl fmt::Display for Reason {
@@ -108,6 +129,7 @@ impl fmt::Display for Reason {
         match self {
             Self::Best => f.write_str("the best there is"),
             Self::Chosen => f.write_str("chosen by the options"),
+            Self::Environment => write!(f, "chosen by {VARIABLE}"),
             Self::Fallback(error) => write!(f, "a fallback, since {error}"),
         }
     }

@@ -29,6 +29,12 @@ impl<P: HeapPlatform> Setup<'_, P> {
         if let Some(strategy) = self.options.strategy {
             return self.largest_heap(strategy, Reason::Chosen);
         }
+        if let Some(strategy) = Strategy::from_environment(self.platform)? {
+            return self.largest_heap(strategy, Reason::Environment).map_err(|error| match error {
+                HeapError::Refused(refusal) => HeapError::StrategyRefused(refusal),
+                other => other,
+            });
+        }
         let [better @ .., last] = Strategy::BEST_FIRST;
         let mut reason = Reason::Best;
         for strategy in better {
