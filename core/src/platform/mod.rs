@@ -84,6 +84,12 @@ pub unsafe trait Platform: Pages + Clone + Send + Sync + 'static {
         self.reserve(len + (len - self.page_size()))
     }
 
+    /// Starts any slow setup that [`sync_cores`](Pages::sync_cores) needs, without waiting for it.
+    /// `false` if a barrier would be slow now, so that one which can be put off should be.
+    fn prepare_sync_cores(&self) -> bool {
+        true
+    }
+
     /// Calls `read` with the value of an environment variable, if it is set and may be trusted.
     fn read_variable<R>(&self, _name: &str, _read: impl FnOnce(&[u8]) -> R) -> Option<R> {
         None

@@ -66,6 +66,12 @@ unsafe impl Platform for Os {
         aligned::reserve(len)
     }
 
+    #[cfg(target_os = "linux")]
+    #[inline]
+    fn prepare_sync_cores(&self) -> bool {
+        host::membarrier::prepare()
+    }
+
     fn read_variable<R>(&self, name: &str, read: impl FnOnce(&[u8]) -> R) -> Option<R> {
         let value = std::env::var_os(name).filter(|_| !is_privileged())?;
         Some(read(value.as_encoded_bytes()))

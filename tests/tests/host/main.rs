@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "maps memory, sets variables and filters system calls")]
 
+mod barrier;
 #[allow(dead_code, reason = "shared with the tests of memory")]
 #[path = "../memory/host.rs"]
 mod host;
@@ -14,5 +15,5 @@ use std::process::ExitCode;
 use jitport_tests::alone;
 
 fn main() -> ExitCode {
-    alone::run([records::cases(), near::cases(), variable::cases()])
+    alone::run([records::cases(), barrier::cases(), near::cases(), variable::cases()])
 }

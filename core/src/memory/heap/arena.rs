@@ -26,6 +26,9 @@ use crate::platform::{HeapPlatform, Lock, PlatformError};
 /// Waiting blocks get their barrier once they are this many, or would fill a chunk.
 const BATCH: usize = 128;
 
+/// A barrier that would be slow is put off until the waiting blocks would fill this many chunks.
+const SLOW_BATCH_CHUNKS: usize = 64;
+
 /// Inherited holes are used once they make up a chunk, or the arena, divided by this.
 const WASTE_DIVISOR: usize = 5;
 
@@ -188,10 +191,9 @@ impl<P: HeapPlatform> Locked<'_, P> {
         // If no more blocks are freed the batch never fills, and each block in it would pin a
         // chunk.
         let is_drained = arena.blocks == 0 && arena.chunks > 2;
-        if arena.waiting.len() >= BATCH
-            || arena.waiting_bytes >= self.heap.common.geometry.chunk_len()
-            || is_drained
-        {
+        let chunks = self.heap.common.geometry.chunk_at(arena.waiting_bytes);
+        let is_due = arena.waiting.len() >= BATCH || chunks > 0 || is_drained;
+        if is_due && (self.heap.platform().prepare_sync_cores() || chunks >= SLOW_BATCH_CHUNKS) {
             // If the barrier fails the blocks keep waiting. An allocation that needs them reports
             // it.
             let _ = self.flush_waiting();

@@ -26,6 +26,8 @@ pub(super) struct Setup<'a, P> {
 
 impl<P: HeapPlatform> Setup<'_, P> {
     pub(super) fn best_heap(&self) -> Result<Heap<P>, HeapError> {
+        // This comes first, so that it has the most time before the heap needs a barrier.
+        self.platform.prepare_sync_cores();
         if let Some(strategy) = self.options.strategy {
             return self.largest_heap(strategy, Reason::Chosen);
         }

@@ -5,6 +5,7 @@ mod descriptor;
 mod error;
 mod file;
 mod key;
+pub(super) mod membarrier;
 mod pages;
 mod residence;
 mod shared;
