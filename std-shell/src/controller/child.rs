@@ -9,7 +9,7 @@
 use std::mem;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{self, ExitStatus};
+use std::process::ExitStatus;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use rustix::process::{
     pidfd_send_signal, waitid,
 };
 
+use super::spawning::Process;
 use crate::deadline::Deadline;
 use crate::os::{Descriptor, generation, lock};
 
@@ -32,8 +33,7 @@ pub(super) struct Child {
     exited: Condvar,
     /// The [`generation`] of its parent.
     parent: u32,
-    /// Keeps the pipes open that `Launcher::configure` may have asked for.
-    _streams: process::Child,
+    _process: Process,
 }
 
 enum State {
@@ -43,8 +43,8 @@ enum State {
 }
 
 impl Child {
-    pub(super) fn new(program: String, process: process::Child) -> Self {
-        let pid = Pid::from_child(&process);
+    pub(super) fn new(program: String, process: Process) -> Self {
+        let pid = process.pid;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
         // Linux 5.3 has pidfds, and cannot wait for one.
         let can_wait = |pidfd: &Descriptor| {
@@ -58,7 +58,7 @@ impl Child {
             state: Mutex::new(State::Running(pidfd)),
             exited: Condvar::new(),
             parent: generation(),
-            _streams: process,
+            _process: process,
         }
     }
 

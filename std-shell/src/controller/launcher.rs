@@ -15,7 +15,8 @@ use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, recvmsg};
 
 use super::child::Child;
 use super::own_executor::{self, THIS_PROGRAM};
-use super::{Controller, ControllerError, spawning};
+use super::spawning::Settings;
+use super::{Controller, ControllerError};
 use crate::deadline::Deadline;
 use crate::dispatch::{Descriptors, RING_ARGUMENT, Transport};
 use crate::os::above_standard_streams;
@@ -60,8 +61,6 @@ impl Default for Options {
     }
 }
 
-type Configure = dyn Fn(&mut Command) + Send + Sync;
-
 /// How to start an executor. Keep it, to start a fresh one after a crash.
 ///
 /// The executor gets a socket. jitport's answers with a shared-memory ring; any other, such as
@@ -73,7 +72,7 @@ pub struct Launcher {
     program: Option<OsString>,
     options: Options,
     over_pipes: bool,
-    configure: Option<Arc<Configure>>,
+    settings: Settings,
 }
 
 impl Launcher {
@@ -84,7 +83,12 @@ impl Launcher {
 
     /// Starts this very program again, which must call [`serve_if_spawned`](super::serve_if_spawned).
     pub fn this_program() -> Self {
-        Self { program: None, options: Options::new(), over_pipes: false, configure: None }
+        Self {
+            program: None,
+            options: Options::new(),
+            over_pipes: false,
+            settings: Settings::default(),
+        }
     }
 
     /// Sets the limits.
@@ -99,10 +103,51 @@ impl Launcher {
         Self { over_pipes: true, ..self }
     }
 
-    /// Lets `configure` set each process's environment, folder and streams, or add arguments.
+    /// Adds an argument, after those that name the channel.
     #[must_use]
-    pub fn configure(self, configure: impl Fn(&mut Command) + Send + Sync + 'static) -> Self {
-        Self { configure: Some(Arc::new(configure)), ..self }
+    pub fn arg(mut self, arg: impl Into<OsString>) -> Self {
+        self.settings.args.push(arg.into());
+        self
+    }
+
+    /// Sets a variable of each executor's environment.
+    #[must_use]
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.settings.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// Gives each executor `file` as its standard input.
+    #[must_use]
+    pub fn stdin(self, file: impl Into<OwnedFd>) -> Self {
+        self.stream(0, file.into())
+    }
+
+    /// Gives each executor `file` as its standard output.
+    #[must_use]
+    pub fn stdout(self, file: impl Into<OwnedFd>) -> Self {
+        self.stream(1, file.into())
+    }
+
+    /// Gives each executor `file` as its standard error.
+    #[must_use]
+    pub fn stderr(self, file: impl Into<OwnedFd>) -> Self {
+        self.stream(2, file.into())
+    }
+
+    fn stream(mut self, number: usize, file: OwnedFd) -> Self {
+        self.settings.streams[number] = Some(Arc::new(file));
+        self
+    }
+
+    /// Lets `configure` set anything else about each process, such as its folder or its user.
+    ///
+    /// Spawning then forks this process, since a [`Command`] has no other way to pass a descriptor
+    /// on. That takes longer the more memory is in use, and leaves it all copy-on-write.
+    #[must_use]
+    pub fn configure(mut self, configure: impl Fn(&mut Command) + Send + Sync + 'static) -> Self {
+        self.settings.configure = Some(Arc::new(configure));
+        self
     }
 
     /// Starts an executor, and waits until it is ready.
@@ -140,18 +185,13 @@ impl Launcher {
             Some(program) => (Command::new(program), Vec::new()),
             None => own_executor::command()?,
         };
-        let inherited = others
-            .iter()
-            .map(AsRawFd::as_raw_fd)
-            .chain([input, output, files.as_raw_fd()])
-            .collect();
+        let inherited =
+            Vec::from_iter(others.iter().map(AsFd::as_fd).chain(channel).chain([files]));
         command.arg(format!("filedescs={input},{output}")).args(extra_argument);
-        if let Some(configure) = &self.configure {
-            configure(&mut command);
-        }
+        let name = self.program.clone().unwrap_or_else(own_executor::own_name);
         let program = self.program.as_deref().unwrap_or(THIS_PROGRAM.as_ref());
         let program = Escaped(program.as_encoded_bytes()).to_string();
-        match spawning::spawn(command, inherited) {
+        match self.settings.spawn(command, &name, &inherited) {
             Ok(process) => Ok(Child::new(program, process)),
             Err(error) => {
                 Err(io::Error::new(error.kind(), format!("cannot start {program}: {error}")))

@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code, reason = "takes an inherited descriptor over, and serves a controller")]
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -134,9 +135,14 @@ pub(super) fn command() -> io::Result<(Command, Vec<OwnedFd>)> {
         Some(program) => Command::new(format!("/proc/self/fd/{}", program.as_raw_fd())),
         None => Command::new(THIS_PROGRAM),
     };
-    command.arg0(env::args_os().next().unwrap_or_default());
+    command.arg0(own_name());
     command.arg(AS_EXECUTOR).arg(token.as_raw_fd().to_string());
     Ok((command, program.into_iter().chain([token]).collect()))
+}
+
+/// The `argv[0]` of this process, which its executor gets too.
+pub(super) fn own_name() -> OsString {
+    env::args_os().next().unwrap_or_default()
 }
 
 /// Under Valgrind, starting [`THIS_PROGRAM`] starts Valgrind, but opening it gives the program.

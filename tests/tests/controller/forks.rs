@@ -1,4 +1,4 @@
-//! The handles that a forked child inherits.
+//! The handles that a forked child inherits, and that spawning is no fork.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -10,7 +10,37 @@ use jitport_tests::harness::Outcome;
 
 use crate::{CHANNELS, INCREMENT, in_forked_child, this_program_over};
 
-cases![for CHANNELS => each_handle_fails_in_the_child_and_still_works_in_the_parent];
+cases![for CHANNELS =>
+    each_handle_fails_in_the_child_and_still_works_in_the_parent,
+    spawning_runs_no_fork_handler_and_leaves_no_page_copy_on_write,
+];
+
+#[allow(unsafe_code, reason = "counts forks and page faults")]
+fn spawning_runs_no_fork_handler_and_leaves_no_page_copy_on_write(channel: &str) -> Outcome {
+    const PAGES: usize = 256;
+    static HAS_FORKED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn note_fork() {
+        HAS_FORKED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler is sound at any time.
+    unsafe { libc::pthread_atfork(Some(note_fork), None, None) };
+    // SAFETY: zeros are a value of it, and the call only fills it.
+    let faults = || unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_minflt as usize
+    };
+    let mut memory = std::hint::black_box(vec![1u8; PAGES * rustix::param::page_size()]);
+
+    let launcher = this_program_over(channel).arg("spare").env("SPARE", "1");
+    let executor = launcher.stdin(std::fs::File::open("/dev/null").unwrap()).spawn().unwrap();
+    let before = faults();
+    std::hint::black_box(&mut memory).fill(2);
+    let faults = faults() - before;
+    assert!(faults < PAGES / 2 && !HAS_FORKED.load(Ordering::Relaxed), "{faults} page faults");
+    assert_eq!(executor.run_int(executor.load(INCREMENT).unwrap().addr(), 1).unwrap(), 2);
+    Ok(())
+}
 
 fn each_handle_fails_in_the_child_and_still_works_in_the_parent(channel: &str) -> Outcome {
     let launcher = this_program_over(channel);

@@ -20,6 +20,7 @@ use crate::{Pair, Wrappers, from_libc, is_running};
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
         our_executor_gets_a_ring_unless_pipes_are_asked_for,
+        a_process_gets_the_same_whether_or_not_its_command_is_configured,
         a_program_that_is_no_executor_is_an_error_and_is_ended,
         limits_are_refused_by_an_executor_that_cannot_keep_them,
         a_listening_executor_reports_its_crash_over_tcp,
@@ -35,6 +36,44 @@ fn our_executor_gets_a_ring_unless_pipes_are_asked_for() -> Outcome {
             fs::read_to_string(format!("/proc/{}/maps", executor.process_id().unwrap())).unwrap();
         assert_eq!(maps.contains("memfd:"), has_ring, "{pair}");
     }
+    Ok(())
+}
+
+fn a_process_gets_the_same_whether_or_not_its_command_is_configured() -> Outcome {
+    let workshop = Workshop::new();
+    // It records its arguments, variables, input, signals and descriptors, and exits.
+    let text = r#"#!/bin/sh
+echo "$2 $3 $ADDED $HOME $(cat)"
+echo error >&2
+grep SigBlk /proc/self/status
+echo $((0x$(awk '/SigIgn/ { print $2 }' /proc/self/status) >> 12 & 1))
+ls /proc/self/fd | wc -l
+"#;
+    let script = workshop.path().join("recorder");
+    // A file that this process has written may still be open in another test's child.
+    Command::new("install").arg(workshop.write("text", text)).arg(&script).status().unwrap();
+    let input = workshop.write("input", "typed");
+    let [plain, configured] = [|it| it, |it: Launcher| it.configure(|_| {})].map(|choose| {
+        let [output, errors] = ["output", "errors"].map(|name| workshop.path().join(name));
+        let launcher = Launcher::new("recorder")
+            .env("PATH", format!("{}:/usr/bin:/bin", workshop.path().display()))
+            .over_pipes()
+            .arg("one word")
+            .arg("two")
+            .env("ADDED", "a=b")
+            .env("HOME", "/replaced")
+            .stdin(fs::File::open(&input).unwrap())
+            .stdout(fs::File::create(&output).unwrap())
+            .stderr(fs::File::create(&errors).unwrap());
+        assert!(matches!(choose(launcher).spawn(), Err(ControllerError::Died(_))));
+        assert_eq!(fs::read_to_string(errors).unwrap(), "error\n");
+        fs::read_to_string(output).unwrap()
+    });
+    assert!(plain.starts_with("one word two a=b /replaced typed\nSigBlk"), "{plain}");
+    assert_eq!(plain, configured);
+
+    let error = Launcher::new("true").arg("a\0b").spawn().unwrap_err().to_string();
+    assert!(error.starts_with("cannot start true: ") && error.contains("nul byte"), "{error}");
     Ok(())
 }
 
