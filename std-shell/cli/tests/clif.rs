@@ -262,6 +262,39 @@ t.clif:16: FAILED: %no() gave 0, expected anything else
     );
 }
 
+#[test]
+fn in_a_file_for_cranelifts_runner_a_stale_name_means_the_function_above() {
+    let square = DOUBLE.replace("double", "square").replace("iadd", "imul");
+    let wide = DOUBLE
+        .replace("double", "wide")
+        .replace("i32", "i64")
+        .replace("(v0: i64)", "(v0: i64, v2: i64)")
+        .replace("(i64)", "(i64, i64)");
+    let text = format!(
+        "test run\n{DOUBLE}; run: %double(3) == 6
+{square}; run: %double(4) == 8\n; run: %double(3) == 9\n; run: %gone(3) == 9\n; run: %double(3) == 7
+{wide}; run: %double(5, 0) == 10
+{}; run: %square(3) == 6\n; run: %twice(3) == 6
+{}; run: %square(3) == 6\n",
+        DOUBLE.replace("double", "twice"),
+        DOUBLE.replace("double", "unnamed"),
+    );
+    run_text(&text).assert_status(1).assert_stdout(
+        "t.clif:7: ok: %double(3) == 6
+t.clif:13: ok: %double(4) == 8
+t.clif:14: ok: %square(3) == 9 (the function above; the line names %double)
+t.clif:15: ok: %square(3) == 9 (the function above; the line names %gone)
+t.clif:16: FAILED: %double(3) gave 6, expected 7 (this ran %double; Cranelift's runner would call %square, the function above)
+t.clif:22: ok: %wide(5, 0) == 10 (the function above; the line names %double)
+t.clif:28: FAILED: %square(3) gave 9, expected 6 (this ran %square; Cranelift's runner would call %twice, the function above)
+t.clif:29: ok: %twice(3) == 6
+t.clif:35: ok: %unnamed(3) == 6 (the function above; the line names %square)
+7 passed, 2 failed
+",
+    );
+    assert_refused(&text.replace("test run", ""), "t.clif:15: the file has no function %gone");
+}
+
 /// Cranelift's reader forgets the comments in some of these places.
 #[test]
 fn a_command_counts_wherever_it_stands() {

@@ -1,6 +1,7 @@
 //! `jitport run FILE.clif`: compiles Cranelift IR, and runs its `; run:` and `; print:`
 //! lines in an isolated executor.
 
+mod call;
 mod command;
 mod program;
 mod source;

@@ -12,6 +12,8 @@ use super::FileError;
 pub(super) struct Header {
     ours: Vec<String>,
     others: Vec<String>,
+    /// Whether a `test run` line says that the file was written for Cranelift's own runner.
+    pub(super) is_filetest: bool,
 }
 
 impl Header {
@@ -21,6 +23,7 @@ impl Header {
         for line in lines {
             let words: Vec<_> = line.split_whitespace().collect();
             match words[..] {
+                ["test", "run"] => this.is_filetest = true,
                 [] | ["test", ..] => {}
                 ["set", ..] => settings.push(line),
                 ["target", name, ..] if name.parse().is_ok_and(|triple| !is_host(&triple)) => {

@@ -1,6 +1,8 @@
 //! Seeded mutations of a file, through all that reads one. A fuzz target would have to build
 //! Cranelift with instrumentation.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::env::consts::ARCH;
 
 use super::source::Source;
@@ -58,4 +60,40 @@ fn a_damaged_file_is_refused_at_one_of_its_lines_or_loses_no_command() {
         }
     }
     assert!(accepted > 150, "only {accepted} got as far as their commands");
+}
+
+/// Counts each thread's allocations, which stand in for its time.
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[allow(unsafe_code, reason = "an allocator")]
+// SAFETY: each call goes to the system's allocator, with the caller's promises.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[test]
+fn twice_the_functions_and_commands_take_twice_the_allocations() {
+    let [few, many] = [300, 600].map(|count| {
+        let function = |n| format!("function %f{n}() {{\nblock0:\nreturn\n}}\n; print: %f{n}()\n");
+        let (text, before) = (String::from_iter((0..count).map(function)), ALLOCATIONS.get());
+        assert_eq!(read(text.as_bytes()).ok().map(|lines| lines.len()), Some(count));
+        ALLOCATIONS.get() - before
+    });
+    assert!(many < few * 21 / 10, "{few} and {many}");
 }
