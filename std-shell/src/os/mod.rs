@@ -30,6 +30,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 
 #[cfg(target_os = "linux")]
+pub use host::Barrier;
+#[cfg(target_os = "linux")]
 pub(crate) use host::{
     Descriptor, Waker, above_standard_streams, check_file_size, memory_limit, refused,
 };
@@ -69,7 +71,7 @@ unsafe impl Platform for Os {
     #[cfg(target_os = "linux")]
     #[inline]
     fn prepare_sync_cores(&self) -> bool {
-        host::membarrier::prepare()
+        Barrier::prepare()
     }
 
     fn read_variable<R>(&self, name: &str, read: impl FnOnce(&[u8]) -> R) -> Option<R> {

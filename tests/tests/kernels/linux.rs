@@ -3,14 +3,14 @@
 //! It refuses later system calls and flags. It cannot bring back old behaviour, such as ignoring
 //! `MAP_FIXED_NOREPLACE`. The versions are those of the man pages.
 
-use std::mem::offset_of;
-use std::os::unix::process::CommandExt;
-use std::{env, fmt, io};
+use std::{fmt, io};
 
+use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
 use jitport_tests::tools::Missing;
-use jitport_tests::{cases, emulator};
-use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, EINVAL, ENOSYS, EOPNOTSUPP, c_int, c_long, sock_filter};
+use libc::{BPF_JEQ, BPF_JGE, BPF_JSET, EINVAL, ENOSYS, EOPNOTSUPP, c_int, c_long};
+
+use crate::filter::{self, Refusal};
 
 cases![for ALL => later_calls_and_flags_are_refused];
 
@@ -25,116 +25,55 @@ pub(crate) const ALL: [Linux; 4] = [Linux(3, 16), Linux(3, 17), Linux(4, 14), Li
 const FIRST_MISSING: [c_long; 4] =
     [libc::SYS_seccomp, libc::SYS_bpf, libc::SYS_statx + 1, libc::SYS_clone3 + 1];
 
-/// Before `since`, `call` fails with `errno` if this argument passes `test` against `value`.
-struct Novelty {
-    since: Linux,
-    call: c_long,
-    argument: usize,
-    test: u32,
-    value: u32,
-    errno: c_int,
+const fn advice_from(advice: c_int) -> Refusal {
+    Refusal::of(libc::SYS_madvise, EINVAL).when(2, BPF_JGE, advice)
 }
 
-const fn novelty(
-    since: Linux,
-    (call, argument): (c_long, usize),
-    test: u32,
-    value: c_int,
-) -> Novelty {
-    Novelty { since, call, argument, test, value: value as u32, errno: EINVAL }
+const fn barriers_from(command: c_int) -> Refusal {
+    Refusal::of(libc::SYS_membarrier, EINVAL).when(0, BPF_JGE, command)
 }
 
-const ADVICE: (c_long, usize) = (libc::SYS_madvise, 2);
+const fn nowait(call: c_long) -> Refusal {
+    Refusal::of(call, EOPNOTSUPP).when(5, BPF_JSET, libc::RWF_NOWAIT)
+}
 
-const NOVELTIES: [Novelty; 8] = [
+/// What is refused before each version.
+const NOVELTIES: [(Linux, Refusal); 8] = [
     // Advice is numbered in order too, so the last of these includes `MADV_COLLAPSE`.
-    novelty(Linux(4, 14), ADVICE, BPF_JGE, libc::MADV_WIPEONFORK),
-    novelty(Linux(5, 4), ADVICE, BPF_JGE, libc::MADV_COLD),
-    novelty(Linux(5, 14), ADVICE, BPF_JGE, libc::MADV_POPULATE_READ),
-    novelty(
-        Linux(4, 16),
-        (libc::SYS_membarrier, 0),
-        BPF_JGE,
-        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
-    ),
-    novelty(
+    (Linux(4, 14), advice_from(libc::MADV_WIPEONFORK)),
+    (Linux(5, 4), advice_from(libc::MADV_COLD)),
+    (Linux(5, 14), advice_from(libc::MADV_POPULATE_READ)),
+    (Linux(4, 16), barriers_from(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE)),
+    (
         Linux(6, 3),
-        (libc::SYS_memfd_create, 1),
-        BPF_JSET,
-        (libc::MFD_NOEXEC_SEAL | libc::MFD_EXEC) as c_int,
+        Refusal::of(libc::SYS_memfd_create, EINVAL).when(
+            1,
+            BPF_JSET,
+            (libc::MFD_NOEXEC_SEAL | libc::MFD_EXEC) as c_int,
+        ),
     ),
-    novelty(Linux(6, 3), (libc::SYS_prctl, 0), BPF_JEQ, libc::PR_SET_MDWE),
+    (Linux(6, 3), Refusal::of(libc::SYS_prctl, EINVAL).when(0, BPF_JEQ, libc::PR_SET_MDWE)),
     // That is when pipes learnt it, and jitport tries it on nothing else.
-    Novelty {
-        errno: EOPNOTSUPP,
-        ..novelty(Linux(6, 4), (libc::SYS_pwritev2, 5), BPF_JSET, libc::RWF_NOWAIT)
-    },
-    Novelty {
-        errno: EOPNOTSUPP,
-        ..novelty(Linux(6, 4), (libc::SYS_preadv2, 5), BPF_JSET, libc::RWF_NOWAIT)
-    },
+    (Linux(6, 4), nowait(libc::SYS_pwritev2)),
+    (Linux(6, 4), nowait(libc::SYS_preadv2)),
 ];
 
 impl Linux {
     /// Starts this process again under the filter, which its children inherit.
-    ///
-    /// glibc must see one kernel from its start: it aborts if `rseq` stops working.
     pub(crate) fn pretend(self) -> Outcome {
-        const FILTERED: &str = "JITPORT_TEST_FILTERED";
         if cfg!(not(target_arch = "x86_64")) {
             return Err(Missing::from_host("old kernels are modelled only on x86-64"));
-        } else if env::var_os(FILTERED).is_some() {
-            return Ok(());
         }
-        install(&mut self.filter())
-            .map_err(|error| Missing::from_host(format!("no seccomp filters: {error}")))?;
-        panic!(
-            "{}",
-            emulator::this_program().args(env::args_os().skip(1)).env(FILTERED, "1").exec()
-        )
-    }
-
-    fn filter(self) -> Vec<sock_filter> {
-        let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
-        let load =
-            |offset: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0);
-        let skip_unless =
-            |test: u32, value: u32, steps: u8| step(libc::BPF_JMP | test, value, steps);
-        let answer = |action: u32| step(libc::BPF_RET, action, 0);
-        let fail = |errno: c_int| answer(libc::SECCOMP_RET_ERRNO | errno as u32);
-        let load_call = load(offset_of!(libc::seccomp_data, nr));
-
         let first_missing = FIRST_MISSING[ALL.iter().position(|&it| it == self).unwrap()];
-        let mut filter =
-            vec![load_call, skip_unless(BPF_JGE, first_missing as u32, 1), fail(ENOSYS)];
-        for novelty in NOVELTIES.iter().filter(|novelty| self < novelty.since) {
-            filter.extend([
-                load_call,
-                skip_unless(BPF_JEQ, novelty.call as u32, 3),
-                load(offset_of!(libc::seccomp_data, args) + novelty.argument * size_of::<u64>()),
-                skip_unless(novelty.test, novelty.value, 1),
-                fail(novelty.errno),
-            ]);
-        }
-        filter.push(answer(libc::SECCOMP_RET_ALLOW));
-        filter
+        let mut refusals = vec![Refusal::of(first_missing, ENOSYS).and_later()];
+        refusals.extend(NOVELTIES.iter().filter(|(since, _)| self < *since).map(|it| it.1));
+        filter::restart(|command| filter::around(command, &refusals))
     }
 }
 
 impl fmt::Display for Linux {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.0, self.1)
-    }
-}
-
-fn install(filter: &mut [sock_filter]) -> io::Result<()> {
-    rustix::thread::set_no_new_privs(true)?;
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: the program outlives the call, and only narrows what this process may do.
-    match unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 

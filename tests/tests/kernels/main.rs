@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "runs the code that it publishes, and filters its system calls")]
 
 mod executor;
+mod filter;
 #[allow(dead_code, reason = "shared with the tests of memory")]
 #[path = "../memory/host.rs"]
 mod host;

@@ -1,8 +1,10 @@
 //! Heaps, buffers and the runtime.
 
+use std::thread;
+
 use jitport::Addr;
 use jitport::buffer::{CodeBuffer, DataBuffer};
-use jitport::heap::{CodeHeap, HeapError, HeapOptions, Section, Strategy};
+use jitport::heap::{CodeHeap, HeapOptions, Section, Strategy};
 use jitport::runtime::Runtime;
 use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
@@ -14,14 +16,10 @@ use crate::machine_code::*;
 cases![for ALL =>
     a_heap_takes_the_best_strategy_there_is_and_says_why,
     a_heap_grows_and_survives_a_fork,
-    freed_code_is_reused_only_with_the_barrier,
+    freed_code_is_reused_among_threads,
     buffers_work,
-    patching_works_and_syncing_needs_the_barrier,
+    patching_and_syncing_work,
 ];
-
-const BARRIER: Linux = Linux(4, 16);
-const NO_BARRIER: &str =
-    "membarrier failed: this kernel has no barrier for code, which needs Linux 4.16";
 
 fn a_heap_takes_the_best_strategy_there_is_and_says_why(linux: Linux) -> Outcome {
     linux.pretend()?;
@@ -52,21 +50,12 @@ fn a_heap_grows_and_survives_a_fork(linux: Linux) -> Outcome {
     Ok(())
 }
 
-fn freed_code_is_reused_only_with_the_barrier(linux: Linux) -> Outcome {
+fn freed_code_is_reused_among_threads(linux: Linux) -> Outcome {
     linux.pretend()?;
     let heap = CodeHeap::with_options(HeapOptions::new().size(MIB)).unwrap();
     let kept = publish(&heap, 1);
-    let failure = (0..200).find_map(|round| match heap.publish(&returning(round, 16 * KIB)) {
-        Ok(block) => (call(&block) != round).then(|| panic!("stale code ran")),
-        Err(error) => Some((round, error)),
-    });
-    match failure {
-        None => assert!(linux >= BARRIER),
-        Some((round, error @ HeapError::Refused(_))) if linux < BARRIER => {
-            assert!(round >= 48 && error.to_string().starts_with(NO_BARRIER), "{round}: {error}");
-        }
-        Some(other) => panic!("{other:?}"),
-    }
+    let replace = |n| assert_eq!(call(&heap.publish(&returning(n, 16 * KIB)).unwrap()), n);
+    thread::scope(|scope| _ = scope.spawn(|| (0..200).for_each(replace)));
     assert_eq!(call(&kept), 1);
     Ok(())
 }
@@ -86,7 +75,7 @@ fn buffers_work(linux: Linux) -> Outcome {
     Ok(())
 }
 
-fn patching_works_and_syncing_needs_the_barrier(linux: Linux) -> Outcome {
+fn patching_and_syncing_work(linux: Linux) -> Outcome {
     linux.pretend()?;
     let ((lead, nop), runtime) = (LEAD_AND_NOP, Runtime::new(()).unwrap());
     let first = [lead, nop, &returning(1, 12)].concat();
@@ -102,12 +91,7 @@ fn patching_works_and_syncing_needs_the_barrier(linux: Linux) -> Outcome {
     // SAFETY: both are whole instructions, and lead to a return.
     unsafe { function.patch(lead.len() as u32, &jump) }.unwrap();
     assert_eq!(call_through(&runtime, &cell, 0), 2);
-    match runtime.sync_cores() {
-        Ok(()) => assert!(linux >= BARRIER),
-        Err(error) => {
-            assert!(linux < BARRIER && error.to_string().starts_with(NO_BARRIER), "{error}")
-        }
-    }
+    runtime.sync_cores().unwrap();
 
     function.invalidate();
     drop(function);

@@ -16,11 +16,10 @@ pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
             return PlatformError::out_of_memory(call, errno.raw_os_error(), reason);
         }
         let reason = match errno {
-            Errno::NOMEM => memory_limit(!matches!(
-                call,
-                "mprotect" | "mremap" | "munmap" | "madvise" | "membarrier"
-            ))
-            .unwrap_or("out of memory or address space"),
+            Errno::NOMEM => {
+                memory_limit(!matches!(call, "mprotect" | "mremap" | "munmap" | "madvise"))
+                    .unwrap_or("out of memory or address space")
+            }
             Errno::ACCESS | Errno::PERM => "not permitted on this host",
             Errno::FBIG => "over the file-size limit (ulimit -f)",
             Errno::NOSPC => "no space left",

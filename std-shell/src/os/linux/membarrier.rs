@@ -52,7 +52,7 @@ static AT_UNLOAD: extern "C" fn() = {
 
 /// Starts to register, and returns whether that is over.
 #[inline]
-pub(in crate::os) fn prepare() -> bool {
+pub(super) fn prepare() -> bool {
     IS_DONE.load(Relaxed) || advance()
 }
 
@@ -75,12 +75,12 @@ fn process() -> u32 {
 }
 
 /// The folder has two links, and one more for each thread.
-fn thread_count() -> Option<usize> {
+pub(super) fn thread_count() -> Option<usize> {
     (rustix::fs::stat(c"/proc/self/task").ok()?.st_nlink as usize).checked_sub(2)
 }
 
 extern "C" fn register(_: *mut c_void) -> *mut c_void {
-    // The first barrier reports a refusal.
+    // After a refusal, barriers are made in another way.
     let _ = membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore);
     ptr::null_mut()
 }

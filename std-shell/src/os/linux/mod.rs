@@ -1,11 +1,12 @@
 //! Linux: second views of shared memory, behind a protection key where there is one.
 
 mod access_check;
+mod barrier;
 mod descriptor;
 mod error;
 mod file;
 mod key;
-pub(super) mod membarrier;
+mod membarrier;
 mod pages;
 mod residence;
 mod shared;
@@ -13,6 +14,7 @@ mod translator;
 mod views;
 mod writes;
 
+pub use barrier::Barrier;
 pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
 pub(crate) use error::{memory_limit, refused};

@@ -7,9 +7,8 @@ use jitport_core::platform::{Access, Addr, Lanes, Pages, PlatformError, Span};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{Os, access_check, file, refused};
+use super::{Barrier, Os, access_check, file, refused};
 use crate::os::unix::mapping::{self, LAZY};
 use crate::os::unix::protection;
 
@@ -172,20 +171,7 @@ unsafe impl Pages for Os {
     }
 
     fn sync_cores(&self) -> Result<(), PlatformError> {
-        let barrier = || membarrier(MembarrierCommand::PrivateExpeditedSyncCore);
-        match barrier() {
-            // A process must say once that it will use the barrier.
-            Err(Errno::PERM) => membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore)
-                .and_then(|()| barrier()),
-            outcome => outcome,
-        }
-        .map_err(|errno| match errno {
-            Errno::NOSYS | Errno::INVAL => {
-                let reason = "this kernel has no barrier for code, which needs Linux 4.16";
-                PlatformError::new("membarrier", errno.raw_os_error(), reason)
-            }
-            errno => refused("membarrier")(errno),
-        })
+        Barrier::issue().map(drop)
     }
 
     unsafe fn will_fill(&self, span: Span) {
