@@ -4,7 +4,7 @@
 pub use crate::executor::process::{executor_main, keep_file};
 pub use crate::os::tsan::{happens_after, happens_before, unchecked_for_races};
 #[cfg(target_os = "linux")]
-pub use crate::os::Barrier;
+pub use crate::os::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]
 pub use crate::signals::without_sigpipe;
 #[cfg(all(target_os = "linux", feature = "runtime", feature = "traps"))]

@@ -30,7 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 
 #[cfg(target_os = "linux")]
-pub use host::Barrier;
+pub use host::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]
 pub(crate) use host::{
     Descriptor, Waker, above_standard_streams, check_file_size, memory_limit, refused,

@@ -5,6 +5,7 @@ mod barrier;
 mod descriptor;
 mod error;
 mod file;
+mod holes;
 mod key;
 mod membarrier;
 mod pages;
@@ -19,6 +20,7 @@ pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
 pub(crate) use error::{memory_limit, refused};
 pub(crate) use file::check_file_size;
+pub use holes::can_punch_holes;
 pub(super) use writes::Snapshot;
 
 use super::Os;

@@ -4,14 +4,13 @@
 //! longer than what is asked for, and a section that grows maps the rest of it later.
 
 use jitport_core::platform::{Access, Pages, PlatformError, SecondView, Span, Views};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::mm::{self, Advice};
+use rustix::mm::Advice;
 
 use super::key::{Key, with_switch_on};
 use super::pages::HUGE_PAGE;
 use super::residence::{self, back};
 use super::shared::SharedMemory;
-use super::{Os, refused, translator};
+use super::{Os, holes, refused, translator};
 use crate::os::unix::mapping;
 
 /// A section's first views are left to page faults if they are no longer than this, so that a heap
@@ -20,6 +19,9 @@ const LONGEST_UNPOPULATED: usize = 64 << 10;
 
 /// While a section grows, each object is twice as long as the last, up to this.
 const LONGEST_OBJECT: usize = 64 << 20;
+
+/// Without hole punching one live chunk keeps all of its object, so none is longer than this.
+const LONGEST_UNPUNCHED: usize = 256 << 10;
 
 /// The object that a heap last made for code, and the one for constants. A heap drops this at a
 /// fork, and so never maps more of an object that another process shares.
@@ -80,6 +82,9 @@ impl Pair {
 
         // The kernel counts huge pages from the start of an object, so a long one starts at one.
         let (len, whole) = match (start.get() as usize).wrapping_neg() % HUGE_PAGE {
+            _ if !holes::can_punch_holes() => {
+                (wanted.min(LONGEST_UNPUNCHED), wanted.min(LONGEST_UNPUNCHED))
+            }
             0 => {
                 let ample = before.map_or(0, |before| before.len.min(LONGEST_OBJECT / 2) * 2);
                 (wanted, wanted.max(ample).next_multiple_of(HUGE_PAGE))
@@ -182,24 +187,6 @@ impl Pair {
     }
 }
 
-/// Frees the memory behind `alias`, which would otherwise stay until every view of its object has
-/// gone. This needs no new mapping, so it works when those have run out.
-///
-/// # Safety
-///
-/// No process needs that memory.
-unsafe fn remove(alias: Span) -> Result<(), PlatformError> {
-    let (start, len) = (alias.start().as_ptr(), alias.len());
-    // SAFETY: the caller's promise.
-    let remove = || retry_on_intr(|| unsafe { mm::madvise(start, len, Advice::LinuxRemove) });
-    match remove() {
-        // SAFETY: unlocking changes no contents. The advice is refused after `mlockall`.
-        Err(Errno::INVAL) => unsafe { mm::munlock(start, len) }.and_then(|()| remove()),
-        outcome => outcome,
-    }
-    .map_err(refused("madvise"))
-}
-
 // SAFETY: both views are shared mappings of the same memory.
 unsafe impl SecondView for Os {
     type File = LastObjects;
@@ -262,7 +249,7 @@ unsafe impl SecondView for Os {
         // which would allocate a removed page again.
         unsafe {
             let unmapped = self.discard_to_zeros(views.main);
-            let removed = if is_ours_alone { remove(views.alias) } else { Ok(()) };
+            let removed = if is_ours_alone { holes::punch(views.alias) } else { Ok(()) };
             unmapped.and(removed).and(self.discard(views.alias))
         }
     }
