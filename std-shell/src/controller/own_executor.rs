@@ -6,15 +6,16 @@
 
 #![allow(unsafe_code, reason = "takes an inherited descriptor over, and serves a controller")]
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, mem};
 
 use rustix::net::sockopt::socket_type;
 use rustix::net::{
@@ -24,6 +25,7 @@ use rustix::process::{Pid, geteuid, getppid};
 
 use crate::diagnostics;
 use crate::os::above_standard_streams;
+use crate::ring::Credentials;
 
 /// The first argument. The token's number follows, and then the executor's arguments.
 const AS_EXECUTOR: &str = "--jitport-executor";
@@ -82,23 +84,19 @@ fn find_token(number: RawFd) -> Option<BorrowedFd<'static>> {
 /// Whether a process that runs this program made the token. An error says why this process must
 /// refuse to serve, whoever made it.
 fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
-    // SAFETY: it is made of integers, and the call is told its length. rustix's type cannot hold
-    // the process id 0, which stands for a process in another namespace.
-    let (outcome, creator) = unsafe {
-        let (mut creator, mut len) = (mem::zeroed::<libc::ucred>(), size_of::<libc::ucred>() as _);
-        let (socket, value) = (token.as_raw_fd(), (&raw mut creator).cast());
-        (
-            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut len),
-            creator,
-        )
-    };
+    let creator = Credentials::of(token).ok();
     // Root may have its executor run as someone else.
-    if outcome != 0 || ![geteuid().as_raw(), 0].contains(&creator.uid) {
+    let Some(creator) = creator.filter(|it| [geteuid().as_raw(), 0].contains(&it.uid)) else {
         return Err("its launcher belongs to another user");
+    };
+    if creator.pid == process::id() && kernel_hides_creators() {
+        // All that is left to ask is whether the parent runs this program.
+        let parent = Pid::as_raw(getppid()).cast_unsigned();
+        return runs_this_program(parent).map_err(|_| "this kernel hides its launcher");
     }
     let runs_this_program = runs_this_program(creator.pid);
     // If the creator is still our parent, then no other process had its id during the check above.
-    if Pid::as_raw(getppid()) != creator.pid {
+    if Pid::as_raw(getppid()).cast_unsigned() != creator.pid {
         return Err("its launcher has gone");
     }
     // The kernel hides which program root runs, or a process that may not be traced. These are
@@ -106,7 +104,13 @@ fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
     Ok(runs_this_program.unwrap_or(true))
 }
 
-fn runs_this_program(pid: libc::pid_t) -> io::Result<bool> {
+/// gVisor gives the caller as the peer of every socket, even of one that has no peer.
+fn kernel_hides_creators() -> bool {
+    let unconnected = UnixDatagram::unbound().and_then(|socket| Credentials::of(socket.as_fd()));
+    unconnected.is_ok_and(|peer| peer.pid == process::id())
+}
+
+fn runs_this_program(pid: u32) -> io::Result<bool> {
     let (ours, theirs) = (fs::metadata(THIS_PROGRAM)?, fs::metadata(format!("/proc/{pid}/exe"))?);
     if (ours.dev(), ours.ino()) == (theirs.dev(), theirs.ino()) {
         return Ok(true);
