@@ -1,12 +1,15 @@
 //! `jitport doctor`: what this host allows, and what it has installed.
 
 use std::fmt::Display;
-use std::fs;
 use std::io::{self, Write};
+use std::{fs, thread};
 
 use jitport::Escaped;
+use jitport::controller::{ControllerError, Launcher};
 use jitport::device::{Device, cuda, hsa};
-use jitport::heap::{CodeHeap, HeapOptions, Strategy};
+use jitport::heap::{CodeHeap, HeapError, HeapOptions, Strategy};
+use jitport::internal::{Barrier, can_punch_holes};
+use jitport::ring;
 use rustix::process::{Resource, getrlimit};
 
 use crate::gpu::describe;
@@ -17,7 +20,8 @@ pub(crate) fn report(out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "{title}")?;
         rows.iter().try_for_each(|(name, value)| writeln!(out, "  {name:<20} {value}"))
     };
-    section("Code memory (W^X strategies)", &strategies())?;
+    section("Code memory (W^X strategies)", &among_threads(strategies))?;
+    section("Kernel", &among_threads(kernel))?;
     section("Limits", &limits())?;
     section("LLVM", &llvm())?;
     section("GPUs", &[amd(), nvidia()].concat())
@@ -27,21 +31,48 @@ fn row(name: impl Display, value: impl Display) -> (String, String) {
     (name.to_string(), value.to_string())
 }
 
-/// Each strategy publishes a block, since a security policy may refuse only that step.
+fn verdict(name: impl Display, outcome: Result<impl Display, impl Display>) -> (String, String) {
+    match outcome {
+        Ok(how) => row(name, format_args!("works: {how}")),
+        Err(error) => row(name, format_args!("refused: {error}")),
+    }
+}
+
+/// Runs `rows` on a second thread if there can be one, since a lone thread needs no barrier.
+fn among_threads(rows: fn() -> Vec<(String, String)>) -> Vec<(String, String)> {
+    let second = thread::Builder::new().spawn(rows);
+    second.map_or_else(|_| rows(), |thread| thread.join().expect("the checks do not panic"))
+}
+
+/// Passes twice a heap's range through it, since a policy may refuse only publishing or reuse.
+fn reuse(strategy: Strategy) -> Result<Strategy, HeapError> {
+    let heap = CodeHeap::with_options(HeapOptions::new().strategy(strategy).size(1 << 20))?;
+    (0..128).try_for_each(|_| heap.publish(&[0; 16 << 10]).map(drop))?;
+    Ok(strategy)
+}
+
 fn strategies() -> Vec<(String, String)> {
-    let verdict = |strategy| {
-        let heap = CodeHeap::with_options(HeapOptions::new().strategy(strategy));
-        match heap.and_then(|heap| heap.publish(&[0]).map(drop)) {
-            Ok(()) => row(format_args!("{strategy:?}"), format_args!("works: {strategy}")),
-            Err(error) => row(format_args!("{strategy:?}"), format_args!("refused: {error}")),
-        }
-    };
     let default = match CodeHeap::new() {
         Ok(heap) => format!("{:?} ({})", heap.strategy(), heap.reason()),
         Err(error) => format!("none: {error}"),
     };
-    let tried = [Strategy::GuardedViews, Strategy::TwoViews, Strategy::FlippedPages].map(verdict);
+    let tried = [Strategy::GuardedViews, Strategy::TwoViews, Strategy::FlippedPages]
+        .map(|strategy| verdict(format_args!("{strategy:?}"), reuse(strategy)));
     tried.into_iter().chain([row("default", default)]).collect()
+}
+
+fn kernel() -> Vec<(String, String)> {
+    let holes = can_punch_holes().then_some("shared memory goes back page by page");
+    let ring = ring::Server::new(ring::Options::new()).and_then(|mut server| server.client());
+    let executor = || -> Result<_, ControllerError> {
+        Launcher::this_program().spawn()?.load(&[0; 16]).map(|_| "it starts and loads code")
+    };
+    vec![
+        verdict("barrier", Barrier::issue()),
+        verdict("hole punching", holes.ok_or("heaps give memory back in larger pieces")),
+        verdict("rings", ring.map(|_| "a client connects")),
+        verdict("executor", executor()),
+    ]
 }
 
 fn limits() -> Vec<(String, String)> {

@@ -28,6 +28,9 @@ fn it_finds_llvm_and_a_strategy() -> Outcome {
     let report =
         stdout_of(Command::new(binaries::jitport()).arg("doctor").env_remove("JITPORT_LLVM_BIN"));
     assert!(row(&report, "TwoViews").starts_with("works"), "{report}");
+    for name in ["barrier", "hole punching", "rings", "executor"] {
+        assert!(row(&report, name).starts_with("works"), "{report}");
+    }
     assert_eq!(row(&report, "page size"), format!("{} bytes", rustix::param::page_size()));
     assert_eq!(std::fs::canonicalize(row(&report, "ORC runtime")).unwrap(), runtime);
     Ok(())
