@@ -1,4 +1,4 @@
-//! What works, and what degrades, on older kernels.
+//! What works, and what degrades, on older kernels and in [`sandboxes`].
 //!
 //! Each case runs in a process whose system calls are [answered](linux) as such a kernel would.
 
@@ -15,12 +15,23 @@ mod linux;
 mod machine_code;
 mod memory;
 mod ports;
+mod sandboxes;
 
 use std::process::ExitCode;
 
-use jitport_tests::alone;
+use jitport_tests::{alone, binaries};
 
 fn main() -> ExitCode {
     jitport::controller::serve_if_spawned();
-    alone::run([linux::cases(), memory::cases(), ports::cases(), executor::cases()])
+    if std::env::args().nth(1).is_none_or(|first| first != "--in-this-process") {
+        binaries::build();
+    }
+    alone::run([
+        linux::cases(),
+        memory::cases(),
+        ports::cases(),
+        executor::cases(),
+        sandboxes::cases(),
+        sandboxes::no_barrier::cases(),
+    ])
 }
