@@ -127,8 +127,8 @@ pub(super) fn command() -> io::Result<(Command, Vec<OwnedFd>)> {
     // Without the call, each child would run `main` and spawn another.
     if !CAN_SERVE.load(Ordering::Relaxed) {
         return Err(io::Error::other(
-            "to be its own executor, a program must call `serve_if_spawned` first in `main`, \
-             and must not be setuid",
+            "to be its own executor, a program must call `serve_if_spawned` first in `main` \
+             (in tests, use `serve_before_main!`), and must not be setuid",
         ));
     }
     let (sender, token) =
