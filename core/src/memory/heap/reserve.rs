@@ -66,6 +66,21 @@ impl<P: HeapPlatform> Heap<P> {
         })
     }
 
+    /// Publishes `len` zeros as writable data, ready for use. A block that is long enough to
+    /// [reserve](Self::reserve) is not written, so the host backs only the pages that are used.
+    ///
+    /// # Errors
+    ///
+    /// As for [`draft_aligned`](Self::draft_aligned) and [`Draft::publish`](super::Draft::publish).
+    pub fn zeros(&self, len: usize, align: usize) -> Result<Block<'_, P>, HeapError> {
+        let section = Section::Writable;
+        let block = self.reserve(section, len, align)?;
+        let start = (block.addr().get() - self.range().start().get()) as usize;
+        let all = start..start + len;
+        self.enter(|_| self.commit_if_reserved(section, &all, &all))?;
+        Ok(block)
+    }
+
     #[inline]
     pub(super) fn is_reserved(&self, block: &Extent) -> bool {
         self.is_long_enough_to_reserve(block.len()) && self.common.table.is_reserved(block.start)
