@@ -2,11 +2,11 @@
 
 use core::fmt;
 
-use super::function::publish_group;
+use super::function::{Batch, publish_group};
 use super::inner::RuntimeRef;
 use super::{
     Assumption, Backlog, Builder, EntryCell, Function, Globals, Guard, Hold, Key, Language, Lookup,
-    Observer, RuntimeError, Thread, reclaim,
+    Member, Observer, RuntimeError, Thread, reclaim,
 };
 use crate::collections::Node;
 use crate::memory::heap::{Block, Heap};
@@ -46,6 +46,11 @@ impl<P: RuntimePlatform> Runtime<P> {
         self.inner.observer.as_ref().is_some_and(|observer| observer.reads_unwind_tables())
     }
 
+    /// Whether it has an [`Observer`]. That hears of the end of a batch only when all of it goes.
+    pub fn is_observed(&self) -> bool {
+        self.inner.observer.is_some()
+    }
+
     /// The cells that cache global names.
     pub fn globals(&self) -> &Globals<P> {
         &self.inner.globals
@@ -79,6 +84,41 @@ impl<P: RuntimePlatform> Runtime<P> {
         published: impl FnMut(Hold<P>),
     ) -> Result<(), RuntimeError> {
         publish_group(&self.inner, functions, published)
+    }
+
+    /// Publishes `members`, which lie in `code` in ascending order: all of them, or none. They get
+    /// one compact table and no record each, so they can have no caches, exits or assumptions.
+    ///
+    /// Each stays until it is [released](Self::release), and the block until they all are. This does
+    /// not reclaim.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::TooLarge`] for over [`Member::MAX_COUNT`] members or one that starts after
+    /// [`Member::MAX_OFFSET`], [`RuntimeError::NotCode`] for none or an empty one, the observer's
+    /// refusal, or whatever does not fit the code. A failure frees the code.
+    pub fn publish_batch(
+        &self,
+        code: Block<'_, P>,
+        members: &[Member<'_>],
+    ) -> Result<(), RuntimeError> {
+        Batch::publish(&self.inner, code, members)
+    }
+
+    /// Retires the function of a batch that starts at `addr`, and gives up its publisher's claim on
+    /// the batch. Look-ups find it until the batch is reclaimed.
+    ///
+    /// # Errors
+    ///
+    /// [`RuntimeError::Memory`]. The batch then stays until the runtime is dropped.
+    ///
+    /// # Safety
+    ///
+    /// The caller published that function with [`publish_batch`](Self::publish_batch), and has not
+    /// released it.
+    pub unsafe fn release(&self, addr: Addr) -> Result<(), RuntimeError> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Batch::release(&self.inner, addr) }?)
     }
 
     /// Registers the calling thread, so that it can [enter](Self::enter_as) the runtime's code.
@@ -124,11 +164,17 @@ impl<P: RuntimePlatform> Runtime<P> {
     /// Frees all that is retired and that no thread can reach, and reports the rest. It does not
     /// wait.
     ///
-    /// Starting a [`builder`](Self::builder) reclaims too, and nothing else does until the runtime
-    /// is dropped. So a language knows where a function's references can be released.
+    /// [`collect`](Self::collect) and starting a [`builder`](Self::builder) reclaim too, and nothing
+    /// else does until the runtime is dropped. So a language knows where a function's references can
+    /// be released.
     pub fn reclaim(&self) -> Backlog<P::ThreadId> {
         reclaim::collect(&self.inner);
         self.backlog()
+    }
+
+    /// Does what [`reclaim`](Self::reclaim) does, and saves the cost of the report.
+    pub fn collect(&self) {
+        reclaim::collect(&self.inner);
     }
 
     /// Reports what is retired and not yet reclaimed.

@@ -10,6 +10,7 @@ use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::cache::{CacheEntries, KeyVersions};
+use super::deopt::Exits;
 use super::lookup::{Index, Readers};
 use super::observer::DynObserver;
 use super::reclaim::{GlobalEpoch, Participants, Queues};
@@ -24,6 +25,10 @@ pub(crate) struct RuntimeInner<P: RuntimePlatform> {
     pub(super) epoch: GlobalEpoch,
     pub(super) readers: Readers,
     pub(super) index: Index<P>,
+    /// How many batches have no record. Only the index knows where they are.
+    pub(super) unrecorded_batches: AtomicUsize,
+    /// What a function of a batch lends as its exits.
+    pub(super) no_exits: Exits<P>,
     pub(super) key_versions: KeyVersions,
     pub(super) globals: Globals<P>,
     /// It is dropped with the last [`RuntimeRef`].
@@ -114,6 +119,8 @@ impl<P: RuntimePlatform> RuntimeRef<P> {
             epoch: GlobalEpoch::new(),
             readers: Readers::new(platform),
             index: Index::new(platform, heap.range())?,
+            unrecorded_batches: AtomicUsize::new(0),
+            no_exits: Exits::new(platform),
             key_versions: KeyVersions::new(),
             globals: Globals::new(platform),
             language: UnsafeCell::new(Some(language)),

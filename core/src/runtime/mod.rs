@@ -18,7 +18,7 @@
 // To read the source, start with `handle`, which has all of `Runtime`'s methods, and `inner`, which
 // has the state behind them and the rules of the lock. Then each folder is one part:
 //
-// - `function`: a function's record, how it is built and published, and how it is invalidated;
+// - `function`: a function's record or row of a batch, and how it is published and invalidated;
 // - `reclaim`: how a retired function is freed, by epoch-based reclamation;
 // - `lookup`: finding the function at an address, without a lock;
 // - `cache`: inline caches, and cells for global names;
@@ -46,7 +46,7 @@ mod tests;
 
 pub use cache::{CacheEntry, CacheKind, CacheState, GlobalCell, Globals, InlineCache};
 pub use error::RuntimeError;
-pub use function::{Assumption, Builder, EntryCell, Function, Hold};
+pub use function::{Assumption, Builder, EntryCell, Function, Hold, Member};
 pub use generator::{Footer, Generator, GeneratorState};
 pub use handle::Runtime;
 pub use key::{FrameState, Key};

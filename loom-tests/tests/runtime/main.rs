@@ -14,7 +14,8 @@ use jitport_core::internal::fake::Fake;
 use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::{Addr, PlatformError, RuntimePlatform};
 use jitport_core::runtime::{
-    Builder, CacheKind, EntryCell, Hold, Key, Language, Listing, Observer, Runtime, RuntimeError,
+    Builder, CacheKind, EntryCell, Hold, Key, Language, Listing, Member, Observer, Runtime,
+    RuntimeError,
 };
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicBool;
@@ -443,5 +444,57 @@ fn the_index_hands_over_what_came_before() {
         let (entry, builder) = (code.addr(), scene.runtime.builder("").unwrap());
         let publish = || drop(builder.publish(code).unwrap());
         hand_over(scene, publish, || scene.runtime.lookup().at(entry).is_some());
+    });
+}
+
+/// Publishes a batch of two functions, and gives their entries.
+fn publish_pair(runtime: &Runtime<Modelled>) -> [Addr; 2] {
+    let code = runtime.heap().publish(&[7, 7]).unwrap();
+    let entries = [0, 1].map(|offset| Addr::new(code.addr().get() + offset));
+    runtime.publish_batch(code, &[Member::new("a", 0, 1), Member::new("b", 1, 1)]).unwrap();
+    entries
+}
+
+fn release(runtime: &Runtime<Modelled>, entry: Addr) {
+    // SAFETY: the models release each function once.
+    unsafe { runtime.release(entry) }.unwrap();
+}
+
+/// Without the acquiring and releasing count of a batch's functions.
+#[test]
+fn a_batch_goes_after_the_last_use_of_each_function() {
+    model(|scene| {
+        let (runtime, [first, second]) = (&scene.runtime, publish_pair(&scene.runtime));
+        let is_used = AtomicBool::new(false);
+        let release_and_look = || {
+            release(runtime, first);
+            assert!(runtime.backlog().functions == 0 || is_used.load(Relaxed));
+        };
+        scene.race(release_and_look, || {
+            is_used.store(true, Relaxed);
+            release(runtime, second);
+        });
+        assert_eq!((runtime.backlog().functions, runtime.reclaim().functions), (2, 0));
+    });
+}
+
+/// Without the check under the lock that a batch has no record yet, or the releasing store or
+/// acquiring load of that record.
+#[test]
+fn a_first_hold_and_the_last_release_agree_on_a_batchs_record() {
+    model(|scene| {
+        let (runtime, [first, second]) = (&scene.runtime, publish_pair(&scene.runtime));
+        let blocks = || runtime.heap().stats().blocks;
+        let with_batch = blocks();
+        release(runtime, first);
+        let hold = || runtime.lookup().at(first).and_then(|at| at.function().hold());
+        let hold = scene.race(hold, || {
+            release(runtime, second);
+            runtime.collect();
+        });
+        runtime.collect();
+        assert_eq!(blocks() == with_batch, hold.is_some());
+        drop(hold);
+        assert_eq!((runtime.reclaim().functions, blocks()), (0, with_batch - 1));
     });
 }

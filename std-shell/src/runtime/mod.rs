@@ -41,7 +41,7 @@ use std::ops::Deref;
 use jitport_core::runtime;
 pub use jitport_core::runtime::{
     CacheEntry, CacheKind, CacheState, Footer, FrameState, GeneratorState, Keep, Key, Language,
-    Listing, Observer, ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
+    Listing, Member, Observer, ProfileError, RuntimeError, SourceFrame, TypeCounts, deopt,
 };
 
 use crate::heap::CodeHeap;
@@ -79,10 +79,6 @@ pub type Position<'lookup> = runtime::Position<'lookup, Os>;
 pub type Profile<'profiles> = runtime::Profile<'profiles, Os>;
 /// Type profiles, by function and bytecode offset.
 pub type Profiles = runtime::Profiles<Os>;
-
-// Users keep millions of functions, and the allocator's next size class is twice as large.
-#[cfg(not(loom))]
-const _: () = assert!(size_of::<Function>() <= 256);
 
 /// A code heap in this process, and all that is known about the functions in it. It has the methods
 /// of [`runtime::Runtime`] too.

@@ -73,7 +73,10 @@ fn may_redirect(runtime: &runtime::Runtime<Os>, return_address: Addr) -> bool {
     let lookup = runtime.lookup();
     let call = lookup.returning_to(return_address);
     !runtime.wants_unwind_tables()
-        && call.is_some_and(|call| call.safepoint().is_none() && call.exit().is_none())
+        && call.is_some_and(|call| {
+            let may_catch = !call.function().exception_table().is_empty();
+            call.safepoint().is_none() && call.exit().is_none() && !may_catch
+        })
 }
 
 /// Code between functions is a veneer, which has no frame and makes no call.

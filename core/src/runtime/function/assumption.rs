@@ -13,7 +13,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use intrusive_collections::{LinkedList, LinkedListLink, UnsafeRef, intrusive_adapter};
 
-use super::{Builder, Function, Hold};
+use super::{Builder, Function, Hold, Record};
 use crate::collections::Shared;
 use crate::platform::RuntimePlatform;
 use crate::runtime::RuntimeError;
@@ -98,7 +98,7 @@ pub(crate) struct Dependency<P: RuntimePlatform> {
     assumption: Assumption<P>,
     version: usize,
     /// It is set when the dependency is linked.
-    function: Cell<NonNull<Function<P>>>,
+    function: Cell<NonNull<Record<P>>>,
     link: LinkedListLink,
 }
 
@@ -116,7 +116,7 @@ impl<P: RuntimePlatform> Dependency<P> {
     ///
     /// The caller holds the lock. It is [unlinked](Self::unlink) before it or `function` moves or
     /// is freed.
-    pub(super) unsafe fn link(&self, function: &Function<P>) {
+    pub(super) unsafe fn link(&self, function: &Record<P>) {
         self.function.set(function.into());
         // SAFETY: the caller's promise.
         self.assumption.0.dependents.borrow_mut().push_back(unsafe { UnsafeRef::from_raw(self) });
@@ -137,8 +137,16 @@ impl<P: RuntimePlatform> Function<P> {
     /// Once this returns, no call through its entry cell reaches it. A thread that is already
     /// running it, or that calls it directly, goes on until it next reads the guard word.
     pub fn invalidate(&self) {
+        let Some(record) = self.record() else {
+            // A function of a batch is in no entry cell, and its publisher decides when it goes.
+            if self.guard_word.swap(1, SeqCst) == 0 {
+                self.retire();
+                self.runtime().language().invalidated(self);
+            }
+            return;
+        };
         let mut invalidated = Invalidated(None);
-        self.runtime.locked(|state| invalidated.add(self, &mut state.queues));
+        record.runtime.locked(|state| invalidated.add(record, &mut state.queues));
         invalidated.notify();
     }
 }
@@ -149,12 +157,12 @@ impl<P: RuntimePlatform> Function<P> {
 struct Invalidated<P: RuntimePlatform>(Option<NonNull<Function<P>>>);
 
 impl<P: RuntimePlatform> Invalidated<P> {
-    fn add(&mut self, function: &Function<P>, queues: &mut Queues<P>) {
-        if function.guard_word.load(Relaxed) != 0 {
+    fn add(&mut self, function: &Record<P>, queues: &mut Queues<P>) {
+        if function.head.guard_word.load(Relaxed) != 0 {
             return;
         }
-        function.guard_word.store(1, Release);
-        if let Some(hold) = function.hold() {
+        function.head.guard_word.store(1, Release);
+        if let Some(hold) = function.head.hold() {
             function.lifecycle.next_invalidated.set(self.0.replace(hold.into_raw()));
         }
         queues.retire(function);
@@ -164,14 +172,14 @@ impl<P: RuntimePlatform> Invalidated<P> {
         // The guard words and entry cells become visible before anything that the caller does next.
         fence(SeqCst);
         while let Some(function) = self.pop() {
-            function.runtime.language().invalidated(&function);
+            function.runtime().language().invalidated(&function);
         }
     }
 
     fn pop(&mut self) -> Option<Hold<P>> {
         // SAFETY: `add` gave the list a hold on it.
         let function = unsafe { Hold::from_raw(self.0?) };
-        self.0 = function.lifecycle.next_invalidated.take();
+        self.0 = function.record().and_then(|record| record.lifecycle.next_invalidated.take());
         Some(function)
     }
 }

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{Extras, Function, Hold, Resource};
+use super::{Extras, Hold, Record, Resource};
 use crate::collections::{Boxed, List};
 use crate::memory::heap::Block;
 use crate::platform::{Addr, RuntimePlatform};
@@ -21,7 +21,7 @@ use crate::runtime::{GlobalCell, Key, RuntimeError};
 #[must_use]
 pub struct Builder<'runtime, P: RuntimePlatform> {
     pub(crate) runtime: &'runtime RuntimeRef<P>,
-    pub(crate) function: Boxed<Function<P>, P>,
+    pub(crate) function: Boxed<Record<P>, P>,
     pub(crate) locations: TableBuilder<P>,
     pub(crate) traps: TableBuilder<P>,
     pub(crate) safepoints: TableBuilder<P>,
@@ -31,7 +31,7 @@ pub struct Builder<'runtime, P: RuntimePlatform> {
 impl<'runtime, P: RuntimePlatform> Builder<'runtime, P> {
     pub(crate) fn new(runtime: &'runtime RuntimeRef<P>, name: &str) -> Result<Self, RuntimeError> {
         let platform = runtime.platform();
-        let mut function = Boxed::new(platform, Function::new(runtime))?;
+        let mut function = Boxed::new(platform, Record::new(runtime))?;
         function.name.extend_from_slice(name.as_bytes())?;
         Ok(Self {
             runtime,
@@ -43,14 +43,14 @@ impl<'runtime, P: RuntimePlatform> Builder<'runtime, P> {
         })
     }
 
-    /// Where the function's record is, for [`Function::from_addr`].
+    /// Where the function's record is, for [`Function::from_addr`](super::Function::from_addr).
     pub fn addr(&self) -> Addr {
-        self.function.addr()
+        Addr::from_ptr(&*self.function)
     }
 
     /// Where its guard word is: 32 bits that are zero until it is invalidated.
     pub fn guard_word(&self) -> Addr {
-        Addr::from_ptr(&self.function.guard_word)
+        Addr::from_ptr(&self.function.head.guard_word)
     }
 
     /// Names the language's object for it. Only [`reference`](Self::reference) keeps one alive.
@@ -79,10 +79,10 @@ impl<'runtime, P: RuntimePlatform> Builder<'runtime, P> {
     /// Says that its code calls `callee` directly, and gives the address to call. Functions that
     /// call each other are [published together](crate::runtime::Runtime::publish_together) instead.
     pub fn calls(&mut self, callee: &Hold<P>) -> Result<Addr, RuntimeError> {
-        if !callee.runtime.is(self.runtime) {
+        if !callee.runtime().is(self.runtime) {
             return Err(RuntimeError::Foreign("callee"));
         }
-        self.keep(Resource::Callee(callee.clone())).map(|()| callee.code.start())
+        self.keep(Resource::Callee(callee.clone())).map(|()| callee.code().start())
     }
 
     /// Says that its code reads `cell`, and gives the address of the cell's word.

@@ -9,7 +9,7 @@ use core::fmt;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Builder, Function, Hold, Resource};
+use super::{Builder, Hold, Record, Resource};
 use crate::collections::Shared;
 use crate::memory::heap::Section;
 use crate::platform::{Addr, RuntimePlatform};
@@ -33,7 +33,7 @@ struct EntryCellInner<P: RuntimePlatform> {
     fallback: Cell<Addr>,
     /// A function is uninstalled, under the lock, before it can be freed. So the lock keeps this
     /// valid.
-    installed: Cell<Option<NonNull<Function<P>>>>,
+    installed: Cell<Option<NonNull<Record<P>>>>,
     runtime: Shared<RuntimeInner<P>, P>,
 }
 
@@ -79,7 +79,7 @@ impl<P: RuntimePlatform> EntryCell<P> {
     /// The function that is installed.
     pub fn function(&self) -> Option<Hold<P>> {
         // SAFETY: the installed function is not freed while the lock is held.
-        self.0.runtime.locked(|_| unsafe { self.0.installed.get()?.as_ref() }.hold())
+        self.0.runtime.locked(|_| unsafe { self.0.installed.get()?.as_ref() }.head.hold())
     }
 
     /// Changes what the word holds whenever no function is installed.
@@ -93,14 +93,14 @@ impl<P: RuntimePlatform> EntryCell<P> {
     }
 
     /// Installs `function`, and returns the one that it replaces. The caller holds the lock.
-    pub(super) fn install<'a>(&self, function: &'a Function<P>) -> Option<&'a Function<P>> {
+    pub(super) fn install<'a>(&self, function: &'a Record<P>) -> Option<&'a Record<P>> {
         self.store(function.code.start());
         // SAFETY: the installed function is not freed while the lock is held.
         self.0.installed.replace(Some(function.into())).map(|last| unsafe { last.as_ref() })
     }
 
     /// Goes back to the fallback, if `function` is installed. The caller holds the lock.
-    pub(crate) fn uninstall(&self, function: &Function<P>) {
+    pub(crate) fn uninstall(&self, function: &Record<P>) {
         if self.0.installed.get() == Some(function.into()) {
             self.0.installed.set(None);
             self.store(self.0.fallback.get());

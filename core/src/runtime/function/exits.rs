@@ -1,8 +1,9 @@
 //! A function's exits, and what happens when one is taken. See [`deopt`](crate::runtime::deopt).
 
-use super::{Builder, Function};
+use super::{Builder, Function, Record};
 use crate::platform::RuntimePlatform;
 use crate::runtime::deopt::{Exit, Exits};
+use crate::runtime::lookup::frames;
 use crate::runtime::{Key, RuntimeError};
 
 impl<P: RuntimePlatform> Builder<'_, P> {
@@ -15,17 +16,19 @@ impl<P: RuntimePlatform> Builder<'_, P> {
 impl<P: RuntimePlatform> Function<P> {
     /// The places at which its code can deoptimize.
     pub fn exits(&self) -> &Exits<P> {
-        &self.exits
+        self.record().map_or_else(|| &self.runtime().no_exits, |record| &record.exits)
     }
 
     /// Counts a failure of the guard before `exit`, with the type that offended it if there is one.
     /// Then it tells the language, and gives the exit's record.
     pub fn guard_failed(&self, exit: u32, offending: Option<Key>) -> Option<Exit<'_, P>> {
-        let record = self.exits.get(exit)?;
-        self.runtime.language().guard_failed(self, exit, record.count_failure(offending));
+        let record = self.exits().get(exit)?;
+        self.runtime().language().guard_failed(self, exit, record.count_failure(offending));
         Some(record)
     }
+}
 
+impl<P: RuntimePlatform> Record<P> {
     /// Checks that each exit is within the code, and that its frames are a chain of inlined calls.
     pub(super) fn check_exits(&self) -> Result<(), RuntimeError> {
         let len = self.code.len();
@@ -36,7 +39,8 @@ impl<P: RuntimePlatform> Function<P> {
             let states = || exit.frames().rev().map(|frame| frame.state());
             let Some(innermost) = states().next() else { continue };
             self.check_state(innermost)?;
-            if !self.frames(innermost, 0).map(|frame| frame.state).eq(states()) {
+            if !frames(self.inlined(), self.key, innermost, 0).map(|frame| frame.state).eq(states())
+            {
                 return Err(RuntimeError::NotAnInlineChain(exit.index()));
             }
         }

@@ -10,19 +10,18 @@ use core::ptr::NonNull;
 
 use intrusive_collections::LinkedListLink;
 
-use super::Function;
+use super::{Function, Record};
 use crate::collections::Boxed;
 use crate::platform::RuntimePlatform;
 use crate::runtime::reclaim::{Epoch, Stage};
-use crate::sync::{AtomicBool, AtomicUsize};
+use crate::sync::AtomicUsize;
 
 /// The part of a function's record that decides when it is freed.
 pub(crate) struct Lifecycle<P: RuntimePlatform> {
-    leader: NonNull<Function<P>>,
-    next_member: Option<NonNull<Function<P>>>,
+    leader: NonNull<Record<P>>,
+    next_member: Option<NonNull<Record<P>>>,
     /// The link of an `Invalidated` list. The thread that owns the list reads it without the lock.
     pub(super) next_invalidated: Cell<Option<NonNull<Function<P>>>>,
-    pub(crate) is_retired: AtomicBool,
 
     // The rest is used only in a leader, and is for the whole group.
     /// The count of holds, with one for each member that is not retired; or [`DEAD`](super::DEAD).
@@ -44,7 +43,6 @@ impl<P: RuntimePlatform> Lifecycle<P> {
             leader: NonNull::dangling(),
             next_member: None,
             next_invalidated: Cell::new(None),
-            is_retired: AtomicBool::new(false),
             holds: AtomicUsize::new(0),
             visitors: Cell::new(0),
             stage: Cell::new(Stage::Held),
@@ -57,7 +55,7 @@ impl<P: RuntimePlatform> Lifecycle<P> {
 }
 
 // These are only for a function that has been added to a `Group`.
-impl<P: RuntimePlatform> Function<P> {
+impl<P: RuntimePlatform> Record<P> {
     /// The pointer that the leader was allocated as, through which its group may be freed.
     pub(crate) fn leader_ptr(&self) -> NonNull<Self> {
         self.lifecycle.leader
@@ -79,8 +77,8 @@ impl<P: RuntimePlatform> Function<P> {
 
 /// Owns a group that nothing else can reach: before it is published, or once it is garbage.
 pub(crate) struct Group<P: RuntimePlatform> {
-    leader: Option<NonNull<Function<P>>>,
-    last: Option<NonNull<Function<P>>>,
+    leader: Option<NonNull<Record<P>>>,
+    last: Option<NonNull<Record<P>>>,
 }
 
 impl<P: RuntimePlatform> Group<P> {
@@ -90,18 +88,20 @@ impl<P: RuntimePlatform> Group<P> {
 
     /// # Safety
     ///
-    /// `leader` is a [`leader_ptr`](Function::leader_ptr), and nothing else can reach its group.
-    pub(crate) unsafe fn from_leader(leader: NonNull<Function<P>>) -> Self {
+    /// `leader` is a [`leader_ptr`](Record::leader_ptr), and nothing else can reach its group.
+    pub(crate) unsafe fn from_leader(leader: NonNull<Record<P>>) -> Self {
         Self { leader: Some(leader), last: None }
     }
 
-    pub(super) fn leader(&self) -> Option<&Function<P>> {
+    pub(super) fn leader(&self) -> Option<&Record<P>> {
         // SAFETY: the group owns it.
         self.leader.map(|leader| unsafe { leader.as_ref() })
     }
 
-    pub(super) fn add(&mut self, function: Boxed<Function<P>, P>) {
+    pub(super) fn add(&mut self, function: Boxed<Record<P>, P>) {
         let function = function.into_raw();
+        // For `Function::form`, which finds the record from its head.
+        function.expose_provenance();
         // SAFETY: the group owns both, and is borrowed exclusively.
         unsafe {
             (*function.as_ptr()).lifecycle.leader = *self.leader.get_or_insert(function);

@@ -6,7 +6,7 @@ use core::ops::Deref;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::Function;
+use super::{Form, Function, Record};
 use crate::platform::RuntimePlatform;
 use crate::runtime::reclaim;
 
@@ -25,7 +25,12 @@ unsafe impl<P: RuntimePlatform> Sync for Hold<P> {}
 impl<P: RuntimePlatform> Function<P> {
     /// A new hold on it, or `None` if it is about to be freed. Only a
     /// [`Lookup`](crate::runtime::Lookup) can still find such a function.
+    ///
+    /// The first hold on a function of a batch allocates, and is also `None` if that fails.
     pub fn hold(&self) -> Option<Hold<P>> {
+        if let Form::Batch(batch) = self.form() {
+            batch.record().ok()?;
+        }
         self.add_holds(1).then(|| Hold(self.into()))
     }
 
@@ -37,6 +42,15 @@ impl<P: RuntimePlatform> Function<P> {
             holds.checked_add(count)
         };
         self.leader().lifecycle.holds.fetch_update(Acquire, Relaxed, more).is_ok()
+    }
+
+    /// The record that counts its holds. If it is in a batch, that has been given a record.
+    #[inline]
+    pub(super) fn leader(&self) -> &Record<P> {
+        match self.form() {
+            Form::Record(record) => record.leader(),
+            Form::Batch(batch) => batch.record_if_made().expect("a hold makes the record"),
+        }
     }
 }
 
@@ -50,7 +64,7 @@ impl<P: RuntimePlatform> Hold<P> {
     /// that calls through an entry cell or reads an inline cache always needs a guard.
     pub unsafe fn entry<F: Copy>(&self) -> F {
         // SAFETY: the caller's promise.
-        unsafe { self.code.start().as_entry() }
+        unsafe { self.code().start().as_entry() }
     }
 
     /// # Safety
@@ -90,7 +104,7 @@ impl<P: RuntimePlatform> Hold<P> {
     #[cold]
     unsafe fn release_last(function: NonNull<Function<P>>, count: usize) {
         // SAFETY: the holds keep the function. Once the lock is released only the clone is used.
-        let runtime = unsafe { function.as_ref() }.runtime.clone();
+        let runtime = unsafe { function.as_ref() }.runtime().clone();
         let must_collect = runtime.locked(|state| {
             // SAFETY: the caller's promise.
             unsafe { state.queues.release_holds(function.as_ref().leader(), count) };

@@ -1,40 +1,44 @@
-//! The record of one compiled function, and everything that changes it.
+//! One compiled function, and everything that changes it.
 //!
-//! A [`Builder`] fills the record in, and [`publish`] makes it reachable. From then on only its
-//! atomics change, and its cells and links under the runtime's lock. Machine code embeds its
-//! address, so it never moves. [`reclaim`](super::reclaim) describes how it is freed.
+//! A [`Function`] is only 16 bytes, and the rest lies beside it in one of two forms. One that a
+//! [`Builder`] made is the head of a full [`Record`]. One that was published in a [`Batch`] is a row
+//! of that batch's table. So a look-up can lend either kind, without allocating.
 
 mod assumption;
+mod batch;
 mod builder;
 mod entry_cell;
 mod exits;
 mod group;
 mod hold;
+mod member;
 mod patch;
 mod publish;
+mod record;
 
 use core::fmt;
+use core::marker::PhantomData;
 use core::mem::offset_of;
+use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 pub use assumption::Assumption;
 use assumption::Dependency;
+pub(super) use batch::Batch;
 pub use builder::Builder;
 pub use entry_cell::EntryCell;
 pub(super) use group::Group;
 use group::Lifecycle;
 pub(super) use hold::DEAD;
 pub use hold::Hold;
+pub use member::Member;
 pub(super) use publish::publish_group;
+pub(super) use record::Record;
+use record::{Extras, Resource};
 
-use super::cache::CachePool;
-use super::deopt::Exits;
-use super::generator::FrameLayout;
+use super::Key;
 use super::inner::RuntimeRef;
-use super::lookup::{InlinedCall, OffsetTable};
-use super::observer::Registration;
-use super::{GlobalCell, Key};
-use crate::collections::{Boxed, List, Tree};
+use crate::collections::List;
 use crate::platform::{Addr, RuntimePlatform, Span};
 use crate::sync::{AtomicBool, AtomicU32};
 
@@ -42,104 +46,71 @@ use crate::sync::{AtomicBool, AtomicU32};
 ///
 /// It is reached through a [`Hold`], a [`Lookup`](super::Lookup), or an address that its own code
 /// passes to [`from_addr`](Self::from_addr).
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct Function<P: RuntimePlatform> {
-    // What a look-up reads comes first, in one cache line.
     guard_word: AtomicU32,
-    frame_size: u32,
-    pub(super) code: Span,
-    key: Option<Key>,
-    pub(super) locations: OffsetTable<P>,
-    pub(super) extras: Option<Boxed<Extras<P>, P>>,
-    pub(super) runtime: RuntimeRef<P>,
-    frame_mode: u32,
-    /// How many low bits of a value in `locations` are its frame state.
-    pub(super) state_bits: u8,
-    /// Which bin of a thread's frame cache has its generator frames.
-    pub(super) frame_bin: u8,
-    pub(super) traps: OffsetTable<P>,
-    exits: Exits<P>,
-    name: List<u8, P>,
-    /// The cell that publishing installs it in.
-    pub(super) entry_cell: Option<EntryCell<P>>,
-    registration: Option<Registration<P>>,
-    pub(super) lifecycle: Lifecycle<P>,
+    pub(super) is_retired: AtomicBool,
+    /// How many rows further on its [`Batch`] is, or zero if it is the head of a [`Record`].
+    rows_to_batch: u8,
+    /// In a batch: where its code starts in the block, and how long that is.
+    offset: u16,
+    len: u32,
+    /// In a batch: where its [details](member) are. In a record: the bin of a thread's frame cache
+    /// that has its generator frames, which is here so that the cache need not ask which it is.
+    pub(super) details_or_bin: u32,
+    platform: PhantomData<fn() -> P>,
 }
 
-// SAFETY: once it is shared, only its atomics change, and its cells and links under the runtime's
-// lock. The registration is only ever dropped.
-unsafe impl<P: RuntimePlatform> Send for Function<P> {}
-// SAFETY: the same.
-unsafe impl<P: RuntimePlatform> Sync for Function<P> {}
-
-/// The parts that a simple function lacks. They are allocated separately, to keep the record small.
-pub(crate) struct Extras<P: RuntimePlatform> {
-    arguments: List<Key, P>,
-    pub(super) inlined: List<InlinedCall, P>,
-    /// Each value is an index in `slots`. There the safepoint has a count, and then that many
-    /// slots.
-    pub(super) safepoints: OffsetTable<P>,
-    pub(super) slots: List<u32, P>,
-    references: List<Key, P>,
-    has_released_references: AtomicBool,
-    dependencies: List<Dependency<P>, P>,
-    pub(super) cache_pools: List<CachePool<P>, P>,
-    /// The length of each, by its offset.
-    patch_sites: Tree<u32, u8, P>,
-    pub(super) frame_layout: Option<FrameLayout<P>>,
-    resources: List<Resource<P>, P>,
-}
-
-/// Something that a function's code reaches by address, and so keeps alive.
-enum Resource<P: RuntimePlatform> {
-    Block(Span),
-    Callee(#[expect(dead_code, reason = "only dropped")] Hold<P>),
-    EntryCell(#[expect(dead_code, reason = "only dropped")] EntryCell<P>),
-    Global(#[expect(dead_code, reason = "only dropped")] GlobalCell<P>),
-}
-
-impl<P: RuntimePlatform> Extras<P> {
-    fn new(platform: &P) -> Self {
-        Self {
-            arguments: List::new(platform),
-            inlined: List::new(platform),
-            safepoints: OffsetTable::empty(platform),
-            slots: List::new(platform),
-            references: List::new(platform),
-            has_released_references: AtomicBool::new(false),
-            dependencies: List::new(platform),
-            cache_pools: List::new(platform),
-            patch_sites: Tree::new(),
-            frame_layout: None,
-            resources: List::new(platform),
-        }
-    }
+/// Where the rest of a [`Function`] is.
+pub(super) enum Form<'a, P: RuntimePlatform> {
+    Record(&'a Record<P>),
+    Batch(&'a Batch<P>),
 }
 
 impl<P: RuntimePlatform> Function<P> {
     /// Where the guard word is: 32 bits that are zero until the function is invalidated.
     pub const GUARD_WORD_OFFSET: usize = offset_of!(Self, guard_word);
 
-    /// A function with no code yet.
-    fn new(runtime: &RuntimeRef<P>) -> Self {
-        let platform = runtime.platform();
+    /// The head of a record.
+    fn new() -> Self {
         Self {
             guard_word: AtomicU32::new(0),
-            frame_size: 0,
-            code: Span::of(&[]),
-            key: None,
-            locations: OffsetTable::empty(platform),
-            extras: None,
-            runtime: runtime.clone(),
-            frame_mode: 0,
-            state_bits: 0,
-            frame_bin: 0,
-            traps: OffsetTable::empty(platform),
-            exits: Exits::new(platform),
-            name: List::new(platform),
-            entry_cell: None,
-            registration: None,
-            lifecycle: Lifecycle::new(),
+            is_retired: AtomicBool::new(false),
+            rows_to_batch: 0,
+            offset: 0,
+            len: 0,
+            details_or_bin: 0,
+            platform: PhantomData,
+        }
+    }
+
+    /// Only for a function that is published.
+    #[inline]
+    pub(super) fn form(&self) -> Form<'_, P> {
+        let addr = ptr::from_ref(self).addr();
+        // SAFETY: a function lies in a record or a batch, where `rows_to_batch` says. Publishing
+        // exposed the provenance of that whole allocation.
+        unsafe {
+            match usize::from(self.rows_to_batch) {
+                0 => Form::Record(&*ptr::with_exposed_provenance(addr)),
+                rows => {
+                    Form::Batch(&*ptr::with_exposed_provenance(addr + rows * size_of::<Self>()))
+                }
+            }
+        }
+    }
+
+    /// The record that it is the head of. A function of a batch has none of its own.
+    #[inline]
+    pub(super) fn record(&self) -> Option<&Record<P>> {
+        if let Form::Record(record) = self.form() { Some(record) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn runtime(&self) -> &RuntimeRef<P> {
+        match self.form() {
+            Form::Record(record) => &record.runtime,
+            Form::Batch(batch) => batch.runtime(),
         }
     }
 
@@ -160,29 +131,46 @@ impl<P: RuntimePlatform> Function<P> {
     }
 
     /// Its code, which starts with its entry.
+    #[inline]
     pub fn code(&self) -> Span {
-        self.code
+        match self.form() {
+            Form::Record(record) => record.code,
+            Form::Batch(batch) => batch.code_of(self),
+        }
     }
 
     /// What tools call it.
     pub fn name(&self) -> &str {
-        // SAFETY: the builder copied a whole `str`.
-        unsafe { str::from_utf8_unchecked(&self.name) }
+        match self.form() {
+            Form::Record(record) => record.name(),
+            Form::Batch(batch) => batch.details_of(self).name,
+        }
     }
 
     /// The language's object for it.
     pub fn key(&self) -> Option<Key> {
-        self.key
+        self.record()?.key
     }
 
     /// The bytes of its stack frame.
     pub fn frame_size(&self) -> u32 {
-        self.frame_size
+        match self.form() {
+            Form::Record(record) => record.frame_size,
+            Form::Batch(batch) => batch.details_of(self).frame_size,
+        }
     }
 
     /// The kind of frame that it keeps, as the language numbers them.
     pub fn frame_mode(&self) -> u32 {
-        self.frame_mode
+        self.record().map_or(0, |record| record.frame_mode)
+    }
+
+    /// The [`Member::exception_table`] that it was published with, or nothing.
+    pub fn exception_table(&self) -> &[u8] {
+        match self.form() {
+            Form::Record(_) => &[],
+            Form::Batch(batch) => batch.details_of(self).exception_table,
+        }
     }
 
     /// The types of its arguments.
@@ -197,18 +185,23 @@ impl<P: RuntimePlatform> Function<P> {
 
     /// Whether it has been retired.
     pub fn is_retired(&self) -> bool {
-        self.lifecycle.is_retired.load(Relaxed)
+        self.is_retired.load(Relaxed)
     }
 
     /// Takes it out of its entry cell, and lets a later [`reclaim`](super::Runtime::reclaim) free
     /// it. Its own code may call this, and calling it again does nothing.
+    ///
+    /// A function of a batch stays until its publisher [releases](super::Runtime::release) it.
     pub fn retire(&self) {
-        self.runtime.locked(|state| state.queues.retire(self));
+        match self.record() {
+            Some(record) => record.runtime.locked(|state| state.queues.retire(record)),
+            None => self.is_retired.store(true, Relaxed),
+        }
     }
 
     /// Calls `visit` for each reference that the function has, those in its inline caches too.
     pub fn visit_references(&self, mut visit: impl FnMut(Key)) {
-        let Some(extras) = &self.extras else { return };
+        let Some(extras) = self.extras() else { return };
         if !extras.has_released_references.load(Relaxed) {
             extras.references.iter().copied().for_each(&mut visit);
         }
@@ -218,58 +211,22 @@ impl<P: RuntimePlatform> Function<P> {
     /// Releases what the builder [referenced](Builder::reference), ahead of reclamation, so
     /// that a collector can break a cycle. They are released only once.
     pub fn release_references(&self) {
-        if let Some(extras) = &self.extras
-            && !extras.has_released_references.swap(true, Relaxed)
-        {
-            extras.references.iter().for_each(|&object| self.runtime.language().release(object));
-        }
+        self.record().into_iter().for_each(Record::release_references);
     }
 
-    /// The bytes of its tables of locations, traps and safepoints.
-    pub(crate) fn table_bytes(&self) -> usize {
-        let safepoints = self.extras.as_ref().map_or(0, |extras| extras.safepoints.bytes());
-        self.locations.bytes() + self.traps.bytes() + safepoints
+    #[inline]
+    pub(super) fn extras(&self) -> Option<&Extras<P>> {
+        self.record()?.extras.as_deref()
     }
 
     /// One of the lists of its extras, which is empty if it has none.
     pub(super) fn extra_list<T>(&self, list: impl FnOnce(&Extras<P>) -> &List<T, P>) -> &[T] {
-        self.extras.as_deref().map_or(&[], |extras| list(extras))
-    }
-
-    pub(super) fn dependencies(&self) -> impl Iterator<Item = &Dependency<P>> {
-        self.extra_list(|extras| &extras.dependencies).iter()
-    }
-
-    pub(super) fn heap_bytes(&self) -> usize {
-        self.blocks().map(Span::len).sum()
-    }
-
-    /// The blocks of the heap that it owns.
-    fn blocks(&self) -> impl Iterator<Item = Span> {
-        let data =
-            self.extra_list(|extras| &extras.resources).iter().filter_map(
-                |resource| match resource {
-                    Resource::Block(span) => Some(*span),
-                    Resource::Callee(_) | Resource::EntryCell(_) | Resource::Global(_) => None,
-                },
-            );
-        Some(self.code).filter(|code| !code.is_empty()).into_iter().chain(data)
-    }
-}
-
-impl<P: RuntimePlatform> Drop for Function<P> {
-    fn drop(&mut self) {
-        // The order matters. Tools may read the code until it is deregistered, and the code points
-        // at the references and at the fields that are dropped after this.
-        self.registration = None;
-        // SAFETY: the function owns its blocks, and nothing runs a function that is being dropped.
-        self.blocks().for_each(|block| unsafe { self.runtime.free_block(block.start()) });
-        self.release_references();
+        self.extras().map_or(&[], |extras| list(extras))
     }
 }
 
 impl<P: RuntimePlatform> fmt::Debug for Function<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Function({:?}, {})", self.name(), self.code)
+        write!(f, "Function({:?}, {})", self.name(), self.code())
     }
 }

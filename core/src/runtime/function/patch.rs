@@ -3,7 +3,7 @@
 //! A core never sees half of one aligned store, so a patch must lie within one aligned word.
 //! AArch64 also allows this only between certain instructions.
 
-use super::{Builder, Function};
+use super::{Builder, Function, Record};
 use crate::collections::Node;
 use crate::platform::{RuntimePlatform, Span};
 use crate::runtime::RuntimeError;
@@ -75,7 +75,7 @@ impl<P: RuntimePlatform> Function<P> {
     /// The site is one whole instruction, and so is `instruction`. It is safe for the function's
     /// callers to run either.
     pub unsafe fn patch(&self, offset: u32, instruction: &[u8]) -> Result<(), RuntimeError> {
-        let len = self.extras.as_deref().and_then(|extras| extras.patch_sites.get(offset));
+        let len = self.extras().and_then(|extras| extras.patch_sites.get(offset));
         require(len.is_some(), offset, "was not registered")?;
         require(
             len.map(|&len| len.into()) == Some(instruction.len()),
@@ -83,29 +83,30 @@ impl<P: RuntimePlatform> Function<P> {
             "has another length",
         )?;
         check_instruction(offset, instruction)?;
+        let site = site(self.code(), offset, instruction.len());
         // SAFETY: the builder checked the heap and the site, and the function's code outlives it.
-        Ok(unsafe {
-            self.runtime.heap.patch_word(self.site(offset, instruction.len()), instruction)
-        }?)
+        Ok(unsafe { self.runtime().heap.patch_word(site, instruction) }?)
     }
+}
 
+impl<P: RuntimePlatform> Record<P> {
     pub(super) fn check_patch_sites(&self) -> Result<(), RuntimeError> {
         let Some(extras) = &self.extras else { return Ok(()) };
         let mut next = extras.patch_sites.at_or_above(0);
         while let Some((offset, &len)) = next {
             let fits = u64::from(offset) + u64::from(len) <= self.code.len() as u64;
             require(fits, offset, "runs past the end of the code")?;
-            let start = self.site(offset, len.into()).start().as_ptr();
+            let start = site(self.code, offset, len.into()).start().as_ptr();
             // SAFETY: that is published code, which is readable, and no one can patch it yet.
             check_instruction(offset, unsafe { core::slice::from_raw_parts(start, len.into()) })?;
             next = extras.patch_sites.at_or_above(offset + 1);
         }
         Ok(())
     }
+}
 
-    fn site(&self, offset: u32, len: usize) -> Span {
-        self.code.split_at(offset as usize).1.split_at(len).0
-    }
+fn site(code: Span, offset: u32, len: usize) -> Span {
+    code.split_at(offset as usize).1.split_at(len).0
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use core::mem;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{Builder, Dependency, Function, Group, Hold};
+use super::{Builder, Dependency, Group, Hold, Record};
 use crate::collections::Boxed;
 use crate::memory::heap::Block;
 use crate::platform::RuntimePlatform;
@@ -19,7 +19,7 @@ use crate::runtime::{Listing, RuntimeError};
 impl<P: RuntimePlatform> Builder<'_, P> {
     /// Publishes the function with `code` from the runtime's heap.
     ///
-    /// The function stays until it is [retired](Function::retire), whatever becomes of the hold.
+    /// The function stays until it is [retired](super::Function::retire), whatever becomes of the hold.
     /// It is not freed, even then, while the hold is kept.
     ///
     /// # Errors
@@ -34,7 +34,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
     }
 
     /// Checks the function against its code, and completes its record.
-    fn finish(mut self, code: Block<'_, P>) -> Result<Boxed<Function<P>, P>, RuntimeError> {
+    fn finish(mut self, code: Block<'_, P>) -> Result<Boxed<Record<P>, P>, RuntimeError> {
         let (runtime, span) = (self.runtime, code.span());
         if !code.is_of(&runtime.heap) {
             return Err(RuntimeError::Foreign("code"));
@@ -85,15 +85,15 @@ pub(crate) fn publish_group<'a, P: RuntimePlatform>(
     leader.lifecycle.holds.store(members + 1, Relaxed);
     // SAFETY: the group is new, and on success it is forgotten here. The caller's hold is taken
     // once.
-    let leader = unsafe {
+    let hold = unsafe {
         runtime.locked(|state| make_reachable(leader, &mut state.queues))?;
-        Hold::from_raw(NonNull::from(leader))
+        Hold::from_raw(NonNull::from(&leader.head))
     };
     mem::forget(group);
     if members == 1 {
-        published(leader);
+        published(hold);
     } else {
-        leader.members().filter_map(Function::hold).for_each(published);
+        hold.leader().members().filter_map(|member| member.head.hold()).for_each(published);
     }
     Ok(())
 }
@@ -102,10 +102,10 @@ pub(crate) fn publish_group<'a, P: RuntimePlatform>(
 ///
 /// The group of `leader` is new, and on success the caller gives up its ownership of it.
 unsafe fn make_reachable<P: RuntimePlatform>(
-    leader: &Function<P>,
+    leader: &Record<P>,
     queues: &mut Queues<P>,
 ) -> Result<(), RuntimeError> {
-    if !leader.members().flat_map(Function::dependencies).all(Dependency::is_valid) {
+    if !leader.members().flat_map(Record::dependencies).all(Dependency::is_valid) {
         return Err(RuntimeError::AssumptionBroken);
     }
     // SAFETY: the caller's promise. The members' lists no longer change, so no dependency moves,
@@ -114,7 +114,7 @@ unsafe fn make_reachable<P: RuntimePlatform>(
         queues.add_group(leader);
         for member in leader.members() {
             member.dependencies().for_each(|dependency| dependency.link(member));
-            member.runtime.index.insert(member);
+            member.runtime.index.insert(&member.head, member.code);
         }
     }
     // The entry cells come last, since a thread that calls one member can reach all the others.

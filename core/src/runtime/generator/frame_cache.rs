@@ -17,6 +17,7 @@ use core::ptr::{self, NonNull};
 
 use super::{FOOTER_LEN, Footer, Generator};
 use crate::platform::{RuntimePlatform, records};
+use crate::runtime::function::Record;
 use crate::runtime::{Function, Guard, Hold, Key, RuntimeError};
 
 const SMALLEST: usize = 64;
@@ -39,7 +40,7 @@ pub(super) fn choose_bin<P: RuntimePlatform>(function: &Function<P>, block_len: 
     let class =
         if block_len > LARGEST { UNCACHED } else { (block_len / SMALLEST).ilog2() as usize };
     // Records that were allocated one after another get different bins.
-    let record = ptr::from_ref(function).addr() / size_of::<Function<P>>().next_power_of_two();
+    let record = ptr::from_ref(function).addr() / size_of::<Record<P>>().next_power_of_two();
     (class * BINS_PER_CLASS + record % BINS_PER_CLASS) as u8
 }
 
@@ -118,8 +119,8 @@ impl<P: RuntimePlatform> FrameCache<P> {
 
     #[inline]
     fn bin_of(&self, function: &Function<P>) -> &Bin<P> {
-        // The remainder only saves a bounds check.
-        &self.bins[usize::from(function.frame_bin) % BINS]
+        // A function of a batch gets any bin, which is never assigned to it.
+        &self.bins[function.details_or_bin as usize % BINS]
     }
 
     fn frames_in(&self, index: usize) -> usize {
@@ -129,7 +130,7 @@ impl<P: RuntimePlatform> FrameCache<P> {
     /// Assigns the bin of `function` to it, unless the function can gain no hold. The caller has a
     /// guard of its runtime, and either has a hold on it or has found frames in the bin.
     fn assign(&self, function: &Function<P>, resume_entry: usize) -> bool {
-        let (index, bin) = (usize::from(function.frame_bin), self.bin_of(function));
+        let (index, bin) = (function.details_or_bin as usize, self.bin_of(function));
         if bin.is_assigned_to(function) {
             return true;
         }
@@ -212,7 +213,7 @@ impl<P: RuntimePlatform> Guard<'_, P> {
         function: &Function<P>,
         owner: Option<Key>,
     ) -> Result<Generator<P>, RuntimeError> {
-        if !self.belongs_to(&function.runtime) {
+        if !self.belongs_to(function.runtime()) {
             return Err(RuntimeError::Foreign("function"));
         }
         let layout = function.frame_layout().ok_or(RuntimeError::NotAGenerator)?;
@@ -251,7 +252,7 @@ impl<P: RuntimePlatform> Guard<'_, P> {
 
     #[cold]
     fn recycle_slow(&self, mut generator: Generator<P>) {
-        if !self.belongs_to(&generator.function().runtime) {
+        if !self.belongs_to(generator.function().runtime()) {
             return;
         }
         // This comes first, since it calls hooks, which may use the cache themselves.

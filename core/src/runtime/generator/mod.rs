@@ -103,9 +103,9 @@ impl<P: RuntimePlatform> Builder<'_, P> {
         }
         let spill_len = spill_len.next_multiple_of(ALIGN);
         let layout = FrameLayout::new(self.runtime.platform(), spill_len as usize, resume_entry);
-        let bin = choose_bin(&self.function, layout.block_len);
+        let bin = choose_bin(&self.function.head, layout.block_len);
         self.extras()?.frame_layout = Some(layout);
-        self.function.frame_bin = bin;
+        self.function.head.details_or_bin = bin.into();
         Ok(spill_len)
     }
 
@@ -132,7 +132,7 @@ impl<P: RuntimePlatform> Builder<'_, P> {
 impl<P: RuntimePlatform> Function<P> {
     #[inline]
     fn frame_layout(&self) -> Option<&FrameLayout<P>> {
-        self.extras.as_deref()?.frame_layout.as_ref()
+        self.extras()?.frame_layout.as_ref()
     }
 
     fn resume_entry(&self, layout: &FrameLayout<P>) -> usize {
@@ -140,7 +140,7 @@ impl<P: RuntimePlatform> Function<P> {
     }
 
     fn addr_at(&self, offset: u32) -> Addr {
-        Addr::new(self.code.start().get() + u64::from(offset))
+        Addr::new(self.code().start().get() + u64::from(offset))
     }
 }
 
@@ -256,7 +256,7 @@ impl<P: RuntimePlatform> Generator<P> {
     fn release_references(&self) {
         let point = self.layout().point(self.footer().yield_point);
         for object in point.into_iter().flat_map(|point| self.references_at(point)) {
-            self.function().runtime.language().release(object);
+            self.function().runtime().language().release(object);
         }
     }
 
@@ -327,7 +327,7 @@ impl<P: RuntimePlatform> Drop for Generator<P> {
         // SAFETY: the handle owns the frame and a hold, and ends here.
         unsafe {
             let hold = Hold::<P>::from_raw(self.footer().function.cast());
-            free_frame(hold.runtime.platform(), self.footer, self.layout().block_len);
+            free_frame(hold.runtime().platform(), self.footer, self.layout().block_len);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A two-level page table from an address to its function, like the page map of a `malloc`.
 //!
-//! Each granule of the heap has one word: the address of the record of the function whose code is
+//! Each granule of the heap has one word: the address of the first function of the block that is
 //! there, with the offset of the granule's last byte of code in its low bits. Words are grouped in
 //! leaves, which are allocated when first needed and kept. A search tree would be smaller, but this
 //! is read in two loads and is consistent after every store, so a reader needs no lock.
@@ -12,6 +12,7 @@ use crate::collections::List;
 use crate::memory::heap::GRANULE;
 use crate::platform::{Addr, PlatformError, RuntimePlatform, Span, records};
 use crate::runtime::Function;
+use crate::runtime::function::{Form, Record};
 use crate::sync::AtomicPtr;
 
 const LEAF_WORDS: usize = if cfg!(loom) { 16 } else { 4096 };
@@ -25,7 +26,7 @@ pub(crate) struct Index<P: RuntimePlatform> {
 
 impl<P: RuntimePlatform> Index<P> {
     pub(crate) fn new(platform: &P, range: Span) -> Result<Self, PlatformError> {
-        const { assert!(align_of::<Function<P>>() >= GRANULE) };
+        const { assert!(align_of::<Record<P>>() >= GRANULE) };
         let leaves = range.len().div_ceil(LEAF_WORDS * GRANULE);
         let leaves = List::from_fn(platform, leaves, |_| AtomicPtr::new(ptr::null_mut()))?;
         Ok(Self { range, leaves })
@@ -54,11 +55,12 @@ impl<P: RuntimePlatform> Index<P> {
         Ok(())
     }
 
-    /// Adds a function whose code was [prepared](Self::prepare). It must be removed before it is
-    /// freed.
-    pub(crate) fn insert(&self, function: &Function<P>) {
-        let record = ptr::from_ref(function).cast_mut();
-        self.fill(function.code, |last| record.map_addr(|addr| addr | last));
+    /// Adds `code`, which was [prepared](Self::prepare), and whose `first` function is aligned to a
+    /// granule. It must be removed before it is freed.
+    pub(crate) fn insert(&self, first: &Function<P>, code: Span) {
+        let first = ptr::from_ref(first).cast_mut();
+        debug_assert!(first.addr() % GRANULE == 0);
+        self.fill(code, |last| first.map_addr(|addr| addr | last));
     }
 
     pub(crate) fn remove(&self, code: Span) {
@@ -70,7 +72,7 @@ impl<P: RuntimePlatform> Index<P> {
     /// # Safety
     ///
     /// A look-up is registered with the runtime's [`Readers`](super::Readers) while the result is
-    /// used.
+    /// used, or the caller keeps that function from being freed.
     #[inline]
     pub(crate) unsafe fn find(&self, addr: Addr) -> Option<&Function<P>> {
         let offset = self.offset_of(addr);
@@ -79,6 +81,36 @@ impl<P: RuntimePlatform> Index<P> {
             return None;
         }
         // SAFETY: a function is freed only after the look-ups that could find it here have ended.
+        let first = unsafe { Self::first_function(word) }?;
+        match first.form() {
+            Form::Record(_) => Some(first),
+            Form::Batch(batch) => batch.function_at(addr),
+        }
+    }
+
+    /// Calls `visit` with the first function of each block, which it may remove and free.
+    ///
+    /// # Safety
+    ///
+    /// No other thread frees a function meanwhile.
+    pub(crate) unsafe fn for_each_block(&self, mut visit: impl FnMut(NonNull<Function<P>>)) {
+        // SAFETY: a leaf lives as long as the index.
+        let leaves = self.leaves.iter().filter_map(|slot| unsafe { slot.load(Acquire).as_ref() });
+        let mut last = None;
+        for word in leaves.flatten() {
+            // SAFETY: the caller's promise.
+            let first = unsafe { Self::first_function(word.load(Acquire)) }.map(NonNull::from);
+            first.filter(|_| first != last).into_iter().for_each(&mut visit);
+            last = first;
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The function of `word`, if it has one, is not freed during `'a`.
+    #[inline]
+    unsafe fn first_function<'a>(word: *mut Function<P>) -> Option<&'a Function<P>> {
+        // SAFETY: the caller's promise.
         unsafe { word.map_addr(|word| word - word % GRANULE).as_ref() }
     }
 

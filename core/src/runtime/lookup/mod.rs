@@ -13,11 +13,11 @@ use core::fmt;
 use core::marker::PhantomData;
 
 pub(super) use index::Index;
-pub(super) use position::InlinedCall;
+pub(super) use position::{InlinedCall, frames};
 pub use position::{Position, SourceFrame};
 use readers::Reader;
 pub(super) use readers::Readers;
-pub(super) use table::{OffsetTable, TableBuilder};
+pub(super) use table::{OffsetTable, Rows, Shape, TableBuilder};
 
 use super::inner::RuntimeInner;
 use crate::platform::{Addr, RuntimePlatform};

@@ -2,9 +2,10 @@
 
 use core::{fmt, iter};
 
-use super::table::{OffsetTable, TableBuilder, bit_width};
+use super::table::{OffsetTable, Rows, TableBuilder, bit_width};
 use crate::platform::{Addr, RuntimePlatform};
 use crate::runtime::deopt::Exit;
+use crate::runtime::function::{Form, Record};
 use crate::runtime::{Builder, FrameState, Function, Key, RuntimeError};
 
 /// One frame that the language would show in a backtrace.
@@ -111,30 +112,72 @@ impl<P: RuntimePlatform> Function<P> {
         state: FrameState,
         bytecode_offset: u32,
     ) -> impl Iterator<Item = SourceFrame> {
-        let inlined = self.extra_list(|extras| &extras.inlined);
-        let call_of = |state: FrameState| inlined.get(state.index().checked_sub(1)?);
-        let innermost = self.check_state(state).ok().map(|()| (state, bytecode_offset));
-        // A caller's state has a lower number than its callee's, so this ends.
-        iter::successors(innermost, move |&(state, _)| {
-            call_of(state).map(|call| (call.caller, call.call_offset))
-        })
-        .map(|(state, bytecode_offset)| SourceFrame {
-            state,
-            function: self.key_of(state),
-            bytecode_offset,
-        })
+        frames(self.extra_list(|extras| &extras.inlined), self.key(), state, bytecode_offset)
     }
 
     /// The key of the inlined callee that `state` is a frame of, or of the function itself.
     pub fn key_of(&self, state: FrameState) -> Option<Key> {
-        match state.index().checked_sub(1) {
-            Some(call) => Some(self.extra_list(|extras| &extras.inlined).get(call)?.callee),
-            None => self.key(),
+        self.frames(state, 0).next()?.function
+    }
+
+    /// The bytes of its tables of locations, traps and safepoints.
+    pub(crate) fn table_bytes(&self) -> usize {
+        let safepoints = self.safepoints().map_or(0, |(rows, _)| rows.bytes());
+        self.locations().0.bytes() + self.traps().bytes() + safepoints
+    }
+
+    /// Its locations, and how many low bits of each are the frame state.
+    #[inline]
+    fn locations(&self) -> (Rows<'_>, u8) {
+        match self.form() {
+            Form::Record(record) => (record.locations.rows(), record.state_bits),
+            Form::Batch(batch) => (batch.details_of(self).locations, 0),
         }
     }
 
+    fn traps(&self) -> Rows<'_> {
+        match self.form() {
+            Form::Record(record) => record.traps.rows(),
+            Form::Batch(batch) => batch.details_of(self).traps,
+        }
+    }
+
+    /// Its safepoints, and the slots that they index.
+    fn safepoints(&self) -> Option<(Rows<'_>, &[u32])> {
+        match self.form() {
+            Form::Record(_) => self.extras().map(|it| (it.safepoints.rows(), &it.slots[..])),
+            Form::Batch(batch) => Some(batch.details_of(self)).map(|it| (it.safepoints, it.slots)),
+        }
+    }
+}
+
+/// [`Function::frames`] of the function `key`, which has these `inlined` calls.
+pub(crate) fn frames(
+    inlined: &[InlinedCall],
+    key: Option<Key>,
+    state: FrameState,
+    bytecode_offset: u32,
+) -> impl Iterator<Item = SourceFrame> {
+    let call_of = |state: FrameState| inlined.get(state.index().checked_sub(1)?);
+    let innermost = (state.index() <= inlined.len()).then_some((state, bytecode_offset));
+    // A caller's state has a lower number than its callee's, so this ends.
+    iter::successors(innermost, move |&(state, _)| {
+        call_of(state).map(|call| (call.caller, call.call_offset))
+    })
+    .map(move |(state, bytecode_offset)| SourceFrame {
+        state,
+        function: call_of(state).map_or(key, |call| Some(call.callee)),
+        bytecode_offset,
+    })
+}
+
+impl<P: RuntimePlatform> Record<P> {
+    pub(crate) fn inlined(&self) -> &[InlinedCall] {
+        self.extra_list(|extras| &extras.inlined)
+    }
+
     pub(crate) fn check_state(&self, state: FrameState) -> Result<(), RuntimeError> {
-        let exists = state.index() <= self.extra_list(|extras| &extras.inlined).len();
+        let exists = state.index() <= self.inlined().len();
         exists.then_some(()).ok_or(RuntimeError::NoSuchFrameState(state.index()))
     }
 
@@ -143,7 +186,7 @@ impl<P: RuntimePlatform> Function<P> {
         &mut self,
         rows: &TableBuilder<P>,
     ) -> Result<OffsetTable<P>, RuntimeError> {
-        let bits = bit_width(self.extra_list(|extras| &extras.inlined).len() as u64);
+        let bits = bit_width(self.inlined().len() as u64);
         self.state_bits = bits as u8;
         rows.pack(self.code.len(), |wide| wide >> STATE_BITS << bits | u64::from(wide as u16))
     }
@@ -170,7 +213,7 @@ impl<'lookup, P: RuntimePlatform> Position<'lookup, P> {
     /// How far it is from the function's start. For a return address that is the call's last byte.
     #[inline]
     pub fn offset(&self) -> u32 {
-        (self.addr.get() - self.function.code.start().get()) as u32
+        (self.addr.get() - self.function.code().start().get()) as u32
     }
 
     /// The bytecode offset in the innermost frame, if the compiler gave one.
@@ -188,15 +231,15 @@ impl<'lookup, P: RuntimePlatform> Position<'lookup, P> {
 
     /// The code of the trap whose instruction starts here.
     pub fn trap(&self) -> Option<u32> {
-        self.function.traps.at(self.offset()).map(|code| code as u32)
+        self.function.traps().at(self.offset()).map(|code| code as u32)
     }
 
     /// The slots of the safepoint whose call ends here, as one that
     /// [`returning_to`](super::Lookup::returning_to) found does.
     pub fn safepoint(&self) -> Option<&'lookup [u32]> {
-        let extras = self.function.extras.as_deref()?;
-        let start = extras.safepoints.at(self.offset() + 1)? as usize;
-        let (&count, slots) = extras.slots[start..].split_first()?;
+        let (safepoints, slots) = self.function.safepoints()?;
+        let start = safepoints.at(self.offset() + 1)? as usize;
+        let (&count, slots) = slots[start..].split_first()?;
         Some(&slots[..count as usize])
     }
 
@@ -208,8 +251,8 @@ impl<'lookup, P: RuntimePlatform> Position<'lookup, P> {
 
     #[inline]
     fn location(&self) -> Option<(FrameState, u32)> {
-        let (_, location) = self.function.locations.at_or_before(self.offset())?;
-        let bits = self.function.state_bits;
+        let (locations, bits) = self.function.locations();
+        let (_, location) = locations.at_or_before(self.offset())?;
         let state = FrameState((location & ((1 << bits) - 1)) as u16);
         Some((state, (location >> bits).checked_sub(1)? as u32))
     }

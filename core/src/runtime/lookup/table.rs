@@ -3,8 +3,11 @@
 //! Rows are bit-packed to one width and found by a branchless binary search. Delta encoding, as in
 //! DWARF's line tables, would be smaller, but has to be decoded from the start for each look-up.
 
+use core::ptr::NonNull;
+use core::slice;
+
 use crate::collections::List;
-use crate::platform::Platform;
+use crate::platform::{Platform, records};
 use crate::runtime::RuntimeError;
 
 /// A table that is being filled.
@@ -38,23 +41,16 @@ impl<P: Platform> TableBuilder<P> {
         encode: impl Fn(u64) -> u64,
     ) -> Result<OffsetTable<P>, RuntimeError> {
         let mut table = OffsetTable::empty(self.rows.platform());
-        let Some(&(last, _)) = self.rows.last() else { return Ok(table) };
-        if last as usize > len {
-            return Err(RuntimeError::OutsideCode { what: self.what, offset: last, len });
+        let rows = self.rows.iter().map(|&(offset, value)| (offset, encode(value)));
+        let shape = Shape::of(self.what, rows.clone(), len)?;
+        if shape.bytes() > 0 {
+            table.bytes = records::allocate_zeroed(&table.platform, shape.bytes())?;
+            table.shape = shape;
+            // SAFETY: the block is new, and that long.
+            shape.write(rows, unsafe {
+                slice::from_raw_parts_mut(table.bytes.as_ptr(), shape.bytes())
+            });
         }
-        let all_values = self.rows.iter().fold(0, |all, &(_, value)| all | encode(value));
-        let offset_bits = bit_width(last.into());
-        let stride = (offset_bits + bit_width(all_values)).div_ceil(8).max(1) as usize;
-        if stride > size_of::<u64>() {
-            return Err(RuntimeError::TooLarge("an entry of an address table needs over 64 bits"));
-        }
-        table.bytes.reserve(stride * self.rows.len())?;
-        for &(offset, value) in self.rows.iter() {
-            let row = encode(value) << offset_bits | u64::from(offset);
-            table.bytes.extend_from_slice(&row.to_le_bytes()[..stride])?;
-        }
-        (table.len, table.stride) = (self.rows.len() as u32, stride as u8);
-        table.offset_bits = offset_bits as u8;
         Ok(table)
     }
 }
@@ -63,19 +59,102 @@ pub(crate) fn bit_width(value: u64) -> u32 {
     u64::BITS - value.leading_zeros()
 }
 
-/// Each row is `stride` bytes, little-endian, with the offset in its low bits.
-pub(crate) struct OffsetTable<P: Platform> {
-    bytes: List<u8, P>,
+/// There are `len` rows of `stride` bytes, little-endian, each with its offset in its low bits.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shape {
     len: u32,
     stride: u8,
     offset_bits: u8,
 }
 
-impl<P: Platform> OffsetTable<P> {
-    pub(crate) fn empty(platform: &P) -> Self {
-        Self { bytes: List::new(platform), len: 0, stride: 1, offset_bits: 0 }
+impl Shape {
+    /// The smallest that holds `rows`, for `code_len` bytes of code. Errors call a row a `what`.
+    pub(crate) fn of(
+        what: &'static str,
+        rows: impl Iterator<Item = (u32, u64)>,
+        code_len: usize,
+    ) -> Result<Self, RuntimeError> {
+        let (mut len, mut previous, mut all_values) = (0usize, 0, 0);
+        for (offset, value) in rows {
+            if offset < previous {
+                return Err(RuntimeError::OutOfOrder { what, offset, previous });
+            }
+            (len, previous, all_values) = (len + 1, offset, all_values | value);
+        }
+        if previous as usize > code_len {
+            return Err(RuntimeError::OutsideCode { what, offset: previous, len: code_len });
+        }
+        let offset_bits = bit_width(previous.into());
+        let stride = (offset_bits + bit_width(all_values)).div_ceil(8).max(1);
+        if stride > u64::BITS / 8 {
+            return Err(RuntimeError::TooLarge("an entry of an address table needs over 64 bits"));
+        }
+        let len = u32::try_from(len)
+            .map_err(|_| RuntimeError::TooLarge("an address table has over 4 billion entries"))?;
+        Ok(Self { len, stride: stride as u8, offset_bits: offset_bits as u8 })
     }
 
+    #[inline]
+    pub(crate) fn bytes(self) -> usize {
+        self.len as usize * usize::from(self.stride)
+    }
+
+    /// Packs the `rows` that it is the shape of.
+    pub(crate) fn write(self, rows: impl Iterator<Item = (u32, u64)>, bytes: &mut [u8]) {
+        for ((offset, value), to) in rows.zip(bytes.chunks_exact_mut(self.stride.into())) {
+            let row = value << self.offset_bits | u64::from(offset);
+            to.copy_from_slice(&row.to_le_bytes()[..to.len()]);
+        }
+    }
+
+    /// The table that was [written](Self::write) to `bytes`.
+    #[inline]
+    pub(crate) fn read(self, bytes: &[u8]) -> Rows<'_> {
+        Rows { bytes, shape: self }
+    }
+}
+
+/// A table that owns its bytes. A `List` would take twice the room in a function's record.
+pub(crate) struct OffsetTable<P: Platform> {
+    bytes: NonNull<u8>,
+    shape: Shape,
+    platform: P,
+}
+
+// SAFETY: it owns its bytes, which never change.
+unsafe impl<P: Platform> Send for OffsetTable<P> {}
+// SAFETY: the same.
+unsafe impl<P: Platform> Sync for OffsetTable<P> {}
+
+impl<P: Platform> OffsetTable<P> {
+    pub(crate) fn empty(platform: &P) -> Self {
+        Self { bytes: NonNull::dangling(), shape: Shape::default(), platform: platform.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn rows(&self) -> Rows<'_> {
+        // SAFETY: it owns that many bytes.
+        self.shape.read(unsafe { slice::from_raw_parts(self.bytes.as_ptr(), self.shape.bytes()) })
+    }
+}
+
+impl<P: Platform> Drop for OffsetTable<P> {
+    fn drop(&mut self) {
+        if self.shape.bytes() > 0 {
+            // SAFETY: `pack` allocated that many.
+            unsafe { records::free(&self.platform, self.bytes, self.shape.bytes()) };
+        }
+    }
+}
+
+/// A table to search. Of several rows with one offset, the last counts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rows<'a> {
+    bytes: &'a [u8],
+    shape: Shape,
+}
+
+impl Rows<'_> {
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -83,7 +162,7 @@ impl<P: Platform> OffsetTable<P> {
     /// The last row that does not start after `offset`.
     #[inline]
     pub(crate) fn at_or_before(&self, offset: u32) -> Option<(u32, u64)> {
-        let (mut found, mut rest) = (0, self.len as usize);
+        let (mut found, mut rest) = (0, self.shape.len as usize);
         while rest > 1 {
             let half = rest / 2;
             let is_at_or_before = self.row(found + half).0 <= offset;
@@ -99,7 +178,7 @@ impl<P: Platform> OffsetTable<P> {
 
     #[inline]
     fn row(&self, index: usize) -> (u32, u64) {
-        let stride = usize::from(self.stride);
+        let stride = usize::from(self.shape.stride);
         let end = (index + 1) * stride;
         // Load the eight bytes that end with the row. The first rows have too few before them.
         let row = match self.bytes[..end].last_chunk() {
@@ -108,7 +187,8 @@ impl<P: Platform> OffsetTable<P> {
                 self.bytes[end - stride..end].iter().rfold(0, |row, &b| row << 8 | u64::from(b))
             }
         };
-        ((row & ((1 << self.offset_bits) - 1)) as u32, row >> self.offset_bits)
+        let bits = self.shape.offset_bits;
+        ((row & ((1 << bits) - 1)) as u32, row >> bits)
     }
 }
 
@@ -141,6 +221,7 @@ mod tests {
                 rows.push(offset, value).unwrap();
             }
             let table = rows.pack(1 << 31, |value| value).unwrap();
+            let table = table.rows();
             let stride = (offset_bits + value_bits).div_ceil(8) as usize;
             prop_assert!(stride <= 8 && table.bytes() <= stride * model.len());
             let near = model.keys().flat_map(|&at| [at.saturating_sub(1), at, at + 1]);

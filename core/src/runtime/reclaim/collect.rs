@@ -5,7 +5,7 @@ use core::mem;
 use super::queues::Garbage;
 use crate::collections::Boxed;
 use crate::platform::RuntimePlatform;
-use crate::runtime::function::Group;
+use crate::runtime::function::{Batch, Group};
 use crate::runtime::inner::{LockedState, RuntimeInner, RuntimeRef};
 
 /// Frees all that can be freed. It repeats, since freeing a function drops its holds on its
@@ -25,6 +25,8 @@ pub(crate) fn collect<P: RuntimePlatform>(runtime: &RuntimeRef<P>) {
 /// Retires and collects everything, as the `Runtime` is dropped. No guard or look-up is in use,
 /// since those borrow it.
 pub(crate) fn shut_down<P: RuntimePlatform>(runtime: &RuntimeRef<P>) {
+    // SAFETY: for that reason, and since no other thread collects before the queues are shut down.
+    unsafe { Batch::free_unrecorded(runtime) };
     runtime.locked(|state| {
         state.participants.unregister_all();
         state.queues.shut_down();

@@ -22,7 +22,8 @@
 //!
 //! [`queues`] moves a group through these stages. It reaches stages 3 and 4 only in [`collect()`],
 //! which is what `Runtime::reclaim` calls. Retired blocks and invalidated entries of inline caches
-//! go through stages 2 and 4 only.
+//! go through stages 2 and 4 only. A [`Batch`](super::function::Batch) is a group of one record, which
+//! is retired when the last of its functions is released.
 
 mod collect;
 mod epoch;

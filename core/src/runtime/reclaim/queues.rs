@@ -13,15 +13,14 @@ use intrusive_collections::{LinkedList, LinkedListLink, UnsafeRef, intrusive_ada
 use super::{Epoch, GlobalEpoch, Snapshot};
 use crate::collections::Boxed;
 use crate::platform::{RuntimePlatform, Span};
-use crate::runtime::Function;
 use crate::runtime::cache::{CacheEntries, EntryList};
-use crate::runtime::function::DEAD;
+use crate::runtime::function::{DEAD, Record};
 use crate::runtime::inner::RuntimeInner;
 
-intrusive_adapter!(pub(super) LiveAdapter<P> = UnsafeRef<Function<P>>:
-    Function<P> { lifecycle.live_link => LinkedListLink } where P: RuntimePlatform);
-intrusive_adapter!(pub(super) QueueAdapter<P> = UnsafeRef<Function<P>>:
-    Function<P> { lifecycle.queue_link => LinkedListLink } where P: RuntimePlatform);
+intrusive_adapter!(pub(super) LiveAdapter<P> = UnsafeRef<Record<P>>:
+    Record<P> { lifecycle.live_link => LinkedListLink } where P: RuntimePlatform);
+intrusive_adapter!(pub(super) QueueAdapter<P> = UnsafeRef<Record<P>>:
+    Record<P> { lifecycle.queue_link => LinkedListLink } where P: RuntimePlatform);
 intrusive_adapter!(pub(super) BlockAdapter = UnsafeRef<RetiredBlock>:
     RetiredBlock { link => LinkedListLink });
 
@@ -106,18 +105,18 @@ impl<P: RuntimePlatform> Queues<P> {
     /// # Safety
     ///
     /// The group of `leader` is new, and the caller gives up its ownership of it.
-    pub(crate) unsafe fn add_group(&mut self, leader: &Function<P>) {
+    pub(crate) unsafe fn add_group(&mut self, leader: &Record<P>) {
         // SAFETY: a group is freed only after it has left the lists.
         self.live.push_back(unsafe { UnsafeRef::from_raw(leader.leader_ptr().as_ptr()) });
     }
 
     /// Retires a function of this runtime, unless that has been done.
-    pub(crate) fn retire(&mut self, function: &Function<P>) {
-        if function.lifecycle.is_retired.swap(true, Relaxed) {
+    pub(crate) fn retire(&mut self, function: &Record<P>) {
+        if function.head.is_retired.swap(true, Relaxed) {
             return;
         }
         function.entry_cell.iter().for_each(|cell| cell.uninstall(function));
-        self.retired_functions += 1;
+        self.retired_functions += function.functions().len();
         self.retired_bytes += function.heap_bytes();
         // SAFETY: publishing counted one hold for the function, which lasts until it is retired.
         unsafe { self.release_holds(function.leader(), 1) };
@@ -132,7 +131,7 @@ impl<P: RuntimePlatform> Queues<P> {
     /// # Safety
     ///
     /// The caller gives up `count` holds on the group of `leader`, which is of this runtime.
-    pub(crate) unsafe fn release_holds(&mut self, leader: &Function<P>, count: usize) {
+    pub(crate) unsafe fn release_holds(&mut self, leader: &Record<P>, count: usize) {
         if leader.lifecycle.holds.fetch_sub(count, AcqRel) == count {
             // SAFETY: it had a hold, so it is live.
             unsafe { self.await_guards(leader) };
@@ -142,7 +141,7 @@ impl<P: RuntimePlatform> Queues<P> {
     /// # Safety
     ///
     /// The caller is counted among the visitors of `leader`, which is of this runtime.
-    pub(super) unsafe fn end_visit(&mut self, leader: &Function<P>) {
+    pub(super) unsafe fn end_visit(&mut self, leader: &Record<P>) {
         let lifecycle = &leader.lifecycle;
         lifecycle.visitors.update(|visitors| visitors - 1);
         // If its epoch expired during the visit, it was taken out of the queue and must wait again.
@@ -157,7 +156,7 @@ impl<P: RuntimePlatform> Queues<P> {
     /// # Safety
     ///
     /// The group of `leader` is in `self.live`.
-    unsafe fn await_guards(&mut self, leader: &Function<P>) {
+    unsafe fn await_guards(&mut self, leader: &Record<P>) {
         let (lifecycle, pointer) = (&leader.lifecycle, leader.leader_ptr().as_ptr());
         // It is queued already if it gained a hold while it waited, and has now lost that. A thread
         // may have reached it through that hold after the old epoch, so it must wait again.
@@ -204,8 +203,8 @@ impl<P: RuntimePlatform> Queues<P> {
         {
             for member in leader.members() {
                 // SAFETY: nothing can reach the member, which is of this runtime.
-                unsafe { cache_entries.clear_ways(member.ways(), &mut garbage.cache_entries) };
-                self.retired_functions -= 1;
+                unsafe { cache_entries.clear_ways(member.head.ways(), &mut garbage.cache_entries) };
+                self.retired_functions -= member.functions().len();
                 self.retired_bytes -= member.heap_bytes();
             }
             garbage.groups.push_back(self.awaiting_lookups.pop_front()?);

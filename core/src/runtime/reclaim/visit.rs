@@ -9,26 +9,28 @@ use intrusive_collections::UnsafeRef;
 
 use crate::platform::RuntimePlatform;
 use crate::runtime::Function;
+use crate::runtime::function::{Batch, Record};
 use crate::runtime::inner::RuntimeInner;
 
 pub(crate) fn visit_functions<P: RuntimePlatform>(
     runtime: &RuntimeInner<P>,
     mut visit: impl FnMut(&Function<P>),
 ) {
+    Batch::record_all(runtime);
     let mut visitor = Visitor { runtime, leader: None };
     while let Some(leader) = visitor.advance() {
-        leader.members().for_each(&mut visit);
+        leader.members().flat_map(Record::functions).for_each(&mut visit);
     }
 }
 
 struct Visitor<'runtime, P: RuntimePlatform> {
     runtime: &'runtime RuntimeInner<P>,
     /// The group that is being visited. It counts this visitor, and so stays live.
-    leader: Option<UnsafeRef<Function<P>>>,
+    leader: Option<UnsafeRef<Record<P>>>,
 }
 
 impl<P: RuntimePlatform> Visitor<'_, P> {
-    fn advance(&mut self) -> Option<&Function<P>> {
+    fn advance(&mut self) -> Option<&Record<P>> {
         self.runtime.locked(|state| {
             let live = &state.queues.live;
             // SAFETY: a group that is being visited is live.

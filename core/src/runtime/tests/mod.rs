@@ -1,6 +1,7 @@
 //! The runtime on the fake platform. No code runs here.
 
 mod assumptions;
+mod batches;
 mod caches;
 mod failures;
 mod fork;
