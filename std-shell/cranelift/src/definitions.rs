@@ -44,6 +44,13 @@ impl<S> Binding<S> {
     pub(crate) fn node(&self) -> Option<NodeId> {
         if let Self::Node(node) = self { Some(*node) } else { None }
     }
+
+    pub(crate) fn symbol(&self) -> Option<S>
+    where
+        S: Copy,
+    {
+        if let Self::Symbol(symbol) = self { Some(*symbol) } else { None }
+    }
 }
 
 /// A name that is looked for outside the module.
@@ -183,7 +190,7 @@ pub(crate) fn refuse_thread_local(name: &str, is_thread_local: bool) -> Result<(
 }
 
 /// Implements Cranelift's `Module` for a type with a field `definitions`, and the methods
-/// `is_replaceable`, `check_signature`, `wants_unwind_tables` and `add`.
+/// `is_replaceable`, `check_signature`, `wants_unwind_tables`, `add` and `add_code`.
 macro_rules! implement_module {
     ($module:ty) => {
         const _: () = {
@@ -195,6 +202,28 @@ macro_rules! implement_module {
                 ModuleReloc, ModuleResult,
             };
             use $crate::definitions::refuse_thread_local;
+
+            impl $module {
+                /// Defines a function that `context` has already compiled for this module's
+                /// [`isa`](Module::isa), on any thread. Unlike `define_function_bytes`, this keeps
+                /// its trap codes, source locations, stack maps and unwind table.
+                ///
+                /// # Errors
+                ///
+                /// As for [`define_function`](Module::define_function), or if it is not compiled.
+                pub fn define_compiled_function(
+                    &mut self,
+                    id: FuncId,
+                    context: &Context,
+                ) -> ModuleResult<()> {
+                    let item = FuncOrDataId::Func(id);
+                    let builder =
+                        self.definitions.begin_definition(item, self.is_replaceable(id))?;
+                    self.check_signature(id, &context.func.signature)?;
+                    let object = builder.compiled(context, self.wants_unwind_tables())?;
+                    Ok(self.add(item, object)?)
+                }
+            }
 
             impl Module for $module {
                 fn isa(&self) -> &dyn TargetIsa {
@@ -265,8 +294,8 @@ macro_rules! implement_module {
                     let item = FuncOrDataId::Func(id);
                     let builder =
                         self.definitions.begin_definition(item, self.is_replaceable(id))?;
-                    let object = builder.function(id, alignment, bytes, relocs)?;
-                    Ok(self.add(item, object)?)
+                    let code = builder.function(id, alignment, bytes, relocs)?;
+                    Ok(self.add_code(id, code)?)
                 }
 
                 fn define_data(&mut self, id: DataId, data: &DataDescription) -> ModuleResult<()> {

@@ -3,10 +3,13 @@
 use cranelift_codegen::CodegenError;
 use cranelift_codegen::binemit::Reloc;
 use cranelift_module::ModuleError;
+use jitport::Escaped;
+#[cfg(target_os = "linux")]
+use jitport::controller;
 use jitport::heap::HeapError;
 use jitport::runtime::RuntimeError;
-use jitport::{Escaped, controller};
 
+#[cfg(target_os = "linux")]
 use crate::Crash;
 
 /// An error of this crate.
@@ -52,16 +55,20 @@ pub enum JitError {
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
     /// This isolated call trapped, was stopped, or [ended its executor](Crash::is_fatal).
+    #[cfg(target_os = "linux")]
     #[error(transparent)]
     Crashed(Box<Crash>),
     /// The executor ended under this call, which is not known to have caused that. The call may
     /// have done any part of its work.
+    #[cfg(target_os = "linux")]
     #[error("the call was cut off, since {0}")]
     Bystander(controller::ControllerError),
     /// The data or the handle that is named belonged to an executor that has ended.
+    #[cfg(target_os = "linux")]
     #[error("{} was lost with its executor, and must be renewed", shown(.0))]
     Lost(String),
     /// The executor could not be started, or failed at something other than a call.
+    #[cfg(target_os = "linux")]
     #[error(transparent)]
     Executor(#[from] controller::ControllerError),
 }

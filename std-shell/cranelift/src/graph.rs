@@ -8,7 +8,8 @@
 //! once, and stops at any node that a root refers to directly, which keeps most searches to one step.
 
 use std::collections::BTreeMap;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, Index, IndexMut};
+use std::slice;
 
 use cranelift_codegen::entity::{PrimaryMap, entity_impl};
 
@@ -19,12 +20,44 @@ entity_impl!(NodeId, "node");
 
 struct Node<T> {
     value: T,
-    referents: Box<[NodeId]>,
+    referents: Referents,
     /// How many nodes refer to it.
     references: u32,
     /// How many roots refer to it, plus one if it is a root itself. While this is not zero, the node
     /// is alive and a search can stop at it.
     root_references: u32,
+}
+
+/// Distinct nodes. Many definitions refer to just one, which needs no allocation.
+enum Referents {
+    One(NodeId),
+    Others(Box<[NodeId]>),
+}
+
+impl Referents {
+    fn new(nodes: impl IntoIterator<Item = NodeId>) -> Self {
+        let mut nodes = nodes.into_iter();
+        let Some(first) = nodes.next() else { return Self::Others(Box::default()) };
+        let mut all = Vec::from_iter(nodes.filter(|&node| node != first));
+        if all.is_empty() {
+            return Self::One(first);
+        }
+        all.push(first);
+        all.sort_unstable();
+        all.dedup();
+        Self::Others(all.into())
+    }
+}
+
+impl Deref for Referents {
+    type Target = [NodeId];
+
+    fn deref(&self) -> &[NodeId] {
+        match self {
+            Self::One(node) => slice::from_ref(node),
+            Self::Others(nodes) => nodes,
+        }
+    }
 }
 
 pub(crate) struct Graph<T> {
@@ -40,22 +73,20 @@ impl<T> Graph<T> {
     pub(crate) fn add(&mut self, value: T) -> NodeId {
         let id = self.vacant.pop().unwrap_or_else(|| self.nodes.push(None));
         self.nodes[id] =
-            Some(Node { value, referents: Box::default(), references: 0, root_references: 1 });
+            Some(Node { value, referents: Referents::new([]), references: 0, root_references: 1 });
         id
     }
 
     /// Gives a root its references. That happens once at most.
     pub(crate) fn refer(&mut self, from: NodeId, to: impl IntoIterator<Item = NodeId>) {
-        let mut referents = Vec::from_iter(to);
-        referents.sort_unstable();
-        referents.dedup();
-        for &referent in &referents {
+        let referents = Referents::new(to);
+        for &referent in &*referents {
             let referent = self.node_mut(referent);
             referent.references += 1;
             referent.root_references += 1;
         }
         debug_assert!(self.node(from).referents.is_empty());
-        self.node_mut(from).referents = referents.into();
+        self.node_mut(from).referents = referents;
     }
 
     /// Makes `id` no longer a root, and passes each node that is garbage now to `free`.
@@ -66,7 +97,7 @@ impl<T> Graph<T> {
         }
         for id in self.find_garbage(id).into_keys() {
             let node = self.nodes[id].take().expect("a node dies once");
-            for &referent in &node.referents {
+            for &referent in &*node.referents {
                 self.nodes[referent].iter_mut().for_each(|referent| referent.references -= 1);
             }
             self.vacant.push(id);
@@ -94,7 +125,7 @@ impl<T> Graph<T> {
         );
         while let Some(alive) = work.pop() {
             if external_references.remove(&alive).is_some() {
-                work.extend(&self.node(alive).referents);
+                work.extend(&*self.node(alive).referents);
             }
         }
         external_references

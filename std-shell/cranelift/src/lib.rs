@@ -3,7 +3,7 @@
 //! | Type | For |
 //! |---|---|
 //! | [`JitModule`] | what cranelift-jit's `JITModule` does, with freeing and redefinition |
-//! | [`IsolatedModule`] | the same code in another process, where a crash is an error |
+//! | [`IsolatedModule`] | the same code in another process, where a crash is an error (Linux) |
 //! | [`CompiledFunction`] | one function with the caches, exits and assumptions of a runtime |
 //!
 //! Cranelift's types are part of this interface, so use the crates that are re-exported here, or
@@ -36,15 +36,18 @@
 //! ```
 
 #![expect(clippy::result_large_err, reason = "Cranelift's interface has its own error type")]
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, reason = "some of what the modules share is used only by the isolated one")
+)]
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("jitport-cranelift needs Linux");
-
+#[cfg(target_os = "linux")]
 mod crash;
 mod definitions;
 mod error;
 mod graph;
 mod isa;
+#[cfg(target_os = "linux")]
 mod isolated;
 mod jit;
 mod link;
@@ -53,9 +56,11 @@ mod object;
 mod traps;
 mod unwind;
 
+#[cfg(target_os = "linux")]
 pub use crash::Crash;
 pub use error::JitError;
 pub use isa::host_isa;
+#[cfg(target_os = "linux")]
 pub use isolated::*;
 pub use jit::{CompiledFunction, JitBuilder, JitModule, trap_code};
 #[cfg(target_os = "linux")]

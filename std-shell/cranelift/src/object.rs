@@ -30,6 +30,45 @@ pub(crate) struct Object {
     pub(crate) metadata: Metadata,
 }
 
+/// A function as a compiler gave it, with relocations that have been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Code<'a> {
+    id: FuncId,
+    pub(crate) align: usize,
+    pub(crate) bytes: &'a [u8],
+    relocs: &'a [ModuleReloc],
+}
+
+impl Code<'_> {
+    pub(crate) fn references(self) -> impl ExactSizeIterator<Item = (Fixup, Target)> {
+        self.relocs.iter().map(move |reloc| reference(Some(self.id), reloc))
+    }
+}
+
+impl From<Code<'_>> for Object {
+    fn from(code: Code<'_>) -> Self {
+        let (fixups, targets): (Vec<_>, Vec<_>) = code.references().unzip();
+        Self {
+            section: Section::Code,
+            align: code.align,
+            len: code.bytes.len(),
+            bytes: code.bytes.into(),
+            fixups: fixups.into(),
+            targets: targets.into(),
+            metadata: Metadata::default(),
+        }
+    }
+}
+
+/// A checked relocation of the function `own`, or of data.
+fn reference(own: Option<FuncId>, reloc: &ModuleReloc) -> (Fixup, Target) {
+    let (target, offset) = Target::of(&reloc.name).expect("it was checked");
+    let addend = reloc.addend.wrapping_add(offset.into());
+    let is_own = matches!(target, Target::CodeOf(id) if own == Some(id));
+    let fixup = Fixup { offset: reloc.offset, kind: reloc.kind, addend };
+    (fixup, if is_own { Target::Itself } else { target })
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     /// The object's own first byte, even where calls to it go through an entry cell.
@@ -69,16 +108,18 @@ pub(crate) struct Metadata {
     pub(crate) sources: Box<[(Range<u32>, SourceLoc)]>,
     pub(crate) frame_size: u32,
     pub(crate) unwind: Option<FrameInfo>,
+    /// In the format of Wasmtime's unwinder, or nothing without that feature.
+    pub(crate) exception_table: Box<[u8]>,
 }
 
 impl Metadata {
-    fn of(code: &CompiledCode, unwind: Option<FrameInfo>) -> Self {
+    fn of(code: &CompiledCode, unwind: Option<FrameInfo>) -> Result<Self, JitError> {
         let buffer = &code.buffer;
         let mut traps: Box<[_]> = buffer.traps().iter().map(|it| (it.offset, it.code)).collect();
         traps.sort_by_key(|&(offset, _)| offset);
         let stack_maps = buffer.user_stack_maps().iter();
         let sources = buffer.get_srclocs_sorted().iter().filter(|it| !it.loc.is_default());
-        Self {
+        Ok(Self {
             traps,
             stack_maps: stack_maps
                 .map(|(offset, _, map)| (*offset, map.entries().map(|(_, slot)| slot).collect()))
@@ -86,7 +127,8 @@ impl Metadata {
             sources: sources.map(|it| (it.start..it.end, it.loc)).collect(),
             frame_size: buffer.frame_layout().map_or(0, |layout| layout.frame_to_fp_offset),
             unwind,
-        }
+            exception_table: unwind::exception_table(code)?,
+        })
     }
 }
 
@@ -109,7 +151,15 @@ impl ObjectBuilder<'_> {
         with_unwind: bool,
     ) -> Result<Object, JitError> {
         context.compile(self.isa, control).map_err(|error| error.inner)?;
-        let code = context.compiled_code().expect("it has just been compiled");
+        self.compiled(context, with_unwind)
+    }
+
+    pub(crate) fn compiled(
+        &self,
+        context: &Context,
+        with_unwind: bool,
+    ) -> Result<Object, JitError> {
+        let code = context.compiled_code().ok_or_else(|| self.invalid("has not been compiled"))?;
         let buffer = &code.buffer;
         let convert =
             |reloc: &FinalizedMachReloc| match &reloc.target {
@@ -120,27 +170,19 @@ impl ObjectBuilder<'_> {
         let relocs: Vec<_> = buffer.relocs().iter().map(convert).collect::<Result<_, _>>()?;
         let unwind = if with_unwind { unwind::describe(code, self.isa)? } else { None };
         let object = self.function(anonymous(), buffer.alignment.into(), buffer.data(), &relocs)?;
-        Ok(Object { metadata: Metadata::of(code, unwind), ..object })
+        Ok(Object { metadata: Metadata::of(code, unwind)?, ..object.into() })
     }
 
-    pub(crate) fn function(
+    pub(crate) fn function<'a>(
         &self,
         id: FuncId,
         align: u64,
-        bytes: &[u8],
-        relocs: &[ModuleReloc],
-    ) -> Result<Object, JitError> {
-        let least = u64::from(self.isa.function_alignment().minimum).max(link::VENEER_LEN as u64);
-        let (fixups, targets) = self.references(Some(id), bytes.len(), relocs)?;
-        Ok(Object {
-            section: Section::Code,
-            align: self.alignment(align.max(1))?.max(least as usize),
-            len: bytes.len(),
-            bytes: bytes.into(),
-            fixups,
-            targets,
-            metadata: Metadata::default(),
-        })
+        bytes: &'a [u8],
+        relocs: &'a [ModuleReloc],
+    ) -> Result<Code<'a>, JitError> {
+        self.check(bytes.len(), relocs)?;
+        let least = (self.isa.function_alignment().minimum as usize).max(link::VENEER_LEN);
+        Ok(Code { id, align: self.alignment(align.max(1))?.max(least), bytes, relocs })
     }
 
     pub(crate) fn data(&self, data: &DataDescription, writable: bool) -> Result<Object, JitError> {
@@ -151,7 +193,9 @@ impl ObjectBuilder<'_> {
             Init::Bytes { contents } => (contents.len(), &contents[..]),
         };
         let relocs: Vec<_> = data.all_relocs(pointer).collect();
-        let (fixups, targets) = self.references(None, len, &relocs)?;
+        self.check(len, &relocs)?;
+        let (fixups, targets): (Vec<_>, Vec<_>) =
+            relocs.iter().map(|reloc| reference(None, reloc)).unzip();
         let mut bytes = contents.to_vec();
         bytes.resize(fixups.iter().map(Fixup::end).fold(contents.len(), usize::max), 0);
         Ok(Object {
@@ -159,31 +203,21 @@ impl ObjectBuilder<'_> {
             align: self.alignment(data.align.unwrap_or(8))?,
             len,
             bytes: bytes.into(),
-            fixups,
-            targets,
+            fixups: fixups.into(),
+            targets: targets.into(),
             metadata: Metadata::default(),
         })
     }
 
-    #[expect(clippy::type_complexity, reason = "two columns of one table")]
-    fn references(
-        &self,
-        own: Option<FuncId>,
-        len: usize,
-        relocs: &[ModuleReloc],
-    ) -> Result<(Box<[Fixup]>, Box<[Target]>), JitError> {
-        let reference = |reloc: &ModuleReloc| {
-            let mut fixup = Fixup { offset: reloc.offset, kind: reloc.kind, addend: reloc.addend };
+    fn check(&self, len: usize, relocs: &[ModuleReloc]) -> Result<(), JitError> {
+        for &ModuleReloc { offset, kind, addend, ref name } in relocs {
+            let fixup = Fixup { offset, kind, addend };
             fixup.check(len).map_err(|reason| fixup.error(&self.name, reason))?;
-            let unknown = || fixup.error(&self.name, "its target is no function or data");
-            let (target, offset) = Target::of(&reloc.name).ok_or_else(unknown)?;
-            fixup.addend = fixup.addend.wrapping_add(offset.into());
-            let is_own = matches!(target, Target::CodeOf(id) if own == Some(id));
-            Ok((fixup, if is_own { Target::Itself } else { target }))
-        };
-        let (fixups, targets): (Vec<_>, Vec<_>) =
-            relocs.iter().map(reference).collect::<Result<_, JitError>>()?;
-        Ok((fixups.into(), targets.into()))
+            if Target::of(name).is_none() {
+                return Err(fixup.error(&self.name, "its target is no function or data"));
+            }
+        }
+        Ok(())
     }
 
     fn alignment(&self, align: u64) -> Result<usize, JitError> {

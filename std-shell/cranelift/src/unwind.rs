@@ -1,4 +1,4 @@
-//! Unwind tables.
+//! Unwind tables and exception tables.
 
 use cranelift_codegen::CompiledCode;
 use cranelift_codegen::gimli::NativeEndian;
@@ -19,6 +19,21 @@ pub(crate) fn describe(
         Some(UnwindInfo::SystemV(info)) if isa.flags().unwind_info() => Some(info),
         _ => None,
     })
+}
+
+/// Where the handlers of each `try_call` are.
+#[cfg(feature = "wasmtime-unwinder")]
+pub(crate) fn exception_table(code: &CompiledCode) -> Result<Box<[u8]>, JitError> {
+    let mut table = wasmtime_unwinder::ExceptionTableBuilder::default();
+    let unwritable = |error| JitError::Invalid(format!("cannot write an exception table: {error}"));
+    table.add_func(0, code.buffer.call_sites()).map_err(unwritable)?;
+    Ok(table.to_vec().into())
+}
+
+#[cfg(not(feature = "wasmtime-unwinder"))]
+#[allow(clippy::unnecessary_wraps, reason = "with the feature it can fail")]
+pub(crate) fn exception_table(_: &CompiledCode) -> Result<Box<[u8]>, JitError> {
+    Ok(Box::default())
 }
 
 /// An `.eh_frame` section for the functions at these addresses, or nothing if there are none. Its

@@ -20,6 +20,14 @@ use jitport_tests::report::{self, Figure, Target};
 /// Where both sides run the same instructions from one page, only noise parts them.
 const SAME: Target = Target::Ratio(0.97);
 
+/// How many functions are finalized together, and the targets for time and memory.
+const BATCHES: [(usize, Target, Target); 4] = [
+    (1, Target::Ratio(6.0), Target::Ratio(8.0)),
+    (10, Target::Ratio(1.5), Target::Ratio(1.0)),
+    (100, Target::Ratio(1.0), Target::Ratio(1.0 / 1.1)),
+    (20_000, Target::Ratio(1.0), Target::Ratio(1.0 / 1.1)),
+];
+
 fn main() -> ExitCode {
     jitport::controller::serve_if_spawned();
     if let [_, side, work] = &env::args().collect::<Vec<_>>()[..] {
@@ -35,19 +43,18 @@ fn main() -> ExitCode {
     }
     report::run(|report| {
         report.against("cranelift-jit");
+        for (batch, time, memory) in BATCHES {
+            for (figure, work) in [
+                (Figure::seconds(format!("{batch} to a finalize: from bytes"), time), "define"),
+                (Figure::bytes(format!("{batch} to a finalize: memory"), memory), "memory"),
+            ] {
+                let work = &format!("{work}/{batch}");
+                report.compare(figure, || cost("--ours", work), || cost("--peer", work));
+            }
+        }
         for (figure, work) in [
-            (Figure::seconds("define from bytes, finalize and call", Target::Ratio(6.0)), "define"),
-            (Figure::seconds("the same with compilation", Target::None), "compile"),
-            (Figure::bytes("memory for 20,000 functions", Target::Ratio(5.0)), "memory"),
-            (
-                Figure::seconds("100 to a finalize: from bytes", Target::Ratio(1.0)),
-                "define-batched",
-            ),
-            (
-                Figure::seconds("100 to a finalize: with compilation", Target::None),
-                "compile-batched",
-            ),
-            (Figure::bytes("100 to a finalize: memory", Target::Ratio(0.91)), "memory-batched"),
+            (Figure::seconds("1 to a finalize: with compilation", Target::None), "compile/1"),
+            (Figure::seconds("100 to a finalize: with compilation", Target::None), "compile/100"),
             (Figure::seconds("run: each of them in turn", Target::Ratio(1.0)), "run-all"),
             (Figure::seconds("run: a recursive call", SAME), "run-recursive"),
             (Figure::seconds("run: a replaceable recursive call", Target::None), "run-replaceable"),

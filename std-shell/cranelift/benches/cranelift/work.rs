@@ -13,7 +13,6 @@ use jitport_cranelift::host_isa;
 use crate::sides::{Side, as_function};
 
 const FUNCTIONS: usize = 20_000;
-const BATCH: usize = 100;
 const REDEFINITIONS: usize = 200_000;
 
 pub(crate) fn measure<S: Side>(work: &str) -> f64 {
@@ -23,7 +22,8 @@ pub(crate) fn measure<S: Side>(work: &str) -> f64 {
     let at_first = resident_bytes();
     let mut module = S::new(isa);
     let redefine = |module: &mut S, count| redefine(module, isa, &shapes, count);
-    let (work, batch) = work.strip_suffix("-batched").map_or((work, 1), |work| (work, BATCH));
+    let (work, batch) = work.split_once('/').unwrap_or((work, "1"));
+    let batch = batch.parse().unwrap();
     match work {
         "define" | "compile" => define_all(&mut module, &shapes, work == "compile", batch).1,
         "memory" => {

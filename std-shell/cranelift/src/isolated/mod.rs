@@ -33,7 +33,7 @@ pub use jitport::internal::isolation::Canceller;
 use crate::definitions::{Binding, Definitions, Import, implement_module};
 use crate::error::shown;
 use crate::graph::NodeId;
-use crate::object::{Object, Target};
+use crate::object::{Code, Object, Target};
 use crate::{JitError, isa};
 use executor::Executor;
 use imports::{HostImport, Meaning, Symbol};
@@ -300,6 +300,10 @@ impl IsolatedModule {
     /// The executor walks the code's frames by their frame pointers.
     fn wants_unwind_tables(&self) -> bool {
         false
+    }
+
+    fn add_code(&mut self, id: FuncId, code: Code<'_>) -> Result<(), JitError> {
+        self.add(FuncOrDataId::Func(id), code.into())
     }
 
     fn add(&mut self, id: FuncOrDataId, object: Object) -> Result<(), JitError> {

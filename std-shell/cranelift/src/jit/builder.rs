@@ -67,7 +67,7 @@ impl JitBuilder {
     }
 
     /// Adds a way to find the imports that have no [`symbol`](Self::symbol). The last one is asked
-    /// first, and after them all, `dlsym`.
+    /// first, and after them all the process itself, as by `dlsym`.
     #[expect(clippy::type_complexity, reason = "it is cranelift-jit's")]
     pub fn symbol_lookup_fn(
         &mut self,

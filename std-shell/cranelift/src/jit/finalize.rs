@@ -5,13 +5,23 @@ use std::mem::{self, ManuallyDrop};
 
 use cranelift_module::{FuncOrDataId, ModuleResult};
 use jitport::Addr;
-use jitport::heap::{Block, Section};
+use jitport::heap::Block;
 
-use super::{JitModule, Pending, Placed, placing};
-use crate::JitError;
-use crate::definitions::Binding;
+use super::batch::Batch;
+use super::pending::{Data, Function};
+use super::placing::Room;
+use super::{JitModule, Placed};
+use crate::definitions::{Binding, Definitions};
 use crate::error::shown;
 use crate::object::Target;
+use crate::{JitError, link};
+
+/// What has been published of the pending definitions, which is the first of each kind.
+#[derive(Default)]
+struct Published {
+    functions: usize,
+    data: Vec<Placed>,
+}
 
 impl JitModule {
     /// Links and publishes all that was defined since the last time, and puts new versions in the
@@ -22,29 +32,57 @@ impl JitModule {
     /// If a name is not defined, a relocation does not fit, or the heap is full. Nothing has then
     /// changed: all is still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
-        let bindings = self.pending.iter().map(|pending| self.bind(pending));
-        let bindings: Vec<_> = bindings.collect::<Result<_, _>>()?;
-        let mut placed = Vec::with_capacity(self.pending.len());
-        if let Err(error) = self.place(&bindings, &mut placed) {
-            placed.into_iter().for_each(|placed| placed.retire(&self.runtime));
+        let bindings = self.bind()?;
+        // So that what was freed makes room.
+        self.lent.get_mut().clear();
+        self.runtime.collect();
+        let mut published = Published::default();
+        if let Err(error) = self.publish(&bindings, &mut published) {
+            let functions = self.pending.functions[..published.functions].iter();
+            let functions =
+                functions.map(|it| Placed::Code(self.definitions.graph[it.node].addr()));
+            functions.chain(published.data).for_each(|placed| placed.retire(&self.runtime));
             return Err(error.into());
         }
 
-        let graph = &mut self.definitions.graph;
-        for ((pending, placed), bindings) in self.pending.iter().zip(placed).zip(&bindings) {
-            graph[pending.node] = placed;
-            graph.refer(pending.node, bindings.iter().filter_map(Binding::node));
+        let (pending, graph) = (mem::take(&mut self.pending), &mut self.definitions.graph);
+        let mut nodes = bindings.iter().map(Binding::node);
+        for function in &pending.functions {
+            graph[function.node] = Placed::Code(graph[function.node].addr());
+            let count = pending.references_of(function).len();
+            graph.refer(function.node, nodes.by_ref().take(count).flatten());
         }
-        // Empty cells first: a new version may run at once, and call through one of them.
-        self.switch_versions(true);
-        self.switch_versions(false);
-        self.pending.clear();
+        for (Data { node, object, .. }, placed) in pending.data.iter().zip(published.data) {
+            graph[*node] = placed;
+            graph.refer(*node, nodes.by_ref().take(object.targets.len()).flatten());
+        }
+        if !self.replaceable.is_empty() {
+            // Empty cells first: a new version may run at once, and call through one of them.
+            self.switch_versions(&pending.functions, true);
+            self.switch_versions(&pending.functions, false);
+        }
         Ok(())
     }
 
-    fn bind(&self, Pending { item, object, .. }: &Pending) -> Result<Vec<Binding<Addr>>, JitError> {
-        let user = &self.definitions.name(*item);
-        object.targets.iter().map(|&target| self.bind_one(user, target)).collect()
+    /// Where each reference of the pending functions leads, and then each of the data.
+    fn bind(&self) -> Result<Vec<Binding<Addr>>, JitError> {
+        let mut bindings = Vec::with_capacity(self.pending.reference_count());
+        for function in &self.pending.functions {
+            let references = self.pending.references_of(function);
+            if !references.is_empty() {
+                let user = &self.definitions.name(FuncOrDataId::Func(function.id));
+                for &(_, target) in references {
+                    bindings.push(self.bind_one(user, target)?);
+                }
+            }
+        }
+        for Data { id, object, .. } in &self.pending.data {
+            let user = &self.definitions.name(FuncOrDataId::Data(*id));
+            for &target in &object.targets {
+                bindings.push(self.bind_one(user, target)?);
+            }
+        }
+        Ok(bindings)
     }
 
     pub(super) fn bind_one(&self, user: &str, target: Target) -> Result<Binding<Addr>, JitError> {
@@ -58,58 +96,51 @@ impl JitModule {
         }
     }
 
-    /// Adds each pending definition to `placed`, in order.
-    fn place(
+    /// Gives every pending definition its address, and then links and publishes each.
+    fn publish(
         &mut self,
-        bindings: &[Vec<Binding<Addr>>],
-        placed: &mut Vec<Placed>,
+        bindings: &[Binding<Addr>],
+        published: &mut Published,
     ) -> Result<(), JitError> {
-        let Self { definitions, pending, runtime, .. } = self;
-        let mut drafts = Vec::with_capacity(pending.len());
-        for (Pending { item, node, object }, bindings) in pending.iter().zip(bindings) {
-            // Starting a builder reclaims too. So what was freed always makes room for the draft.
-            let builder = if object.section == Section::Code {
-                Some(runtime.builder(&definitions.name(*item))?)
-            } else {
-                runtime.reclaim();
-                None
-            };
-            let outside = bindings
-                .iter()
-                .map(|it| if let Binding::Symbol(addr) = it { Some(*addr) } else { None });
-            let draft = placing::draft(runtime.heap(), object, outside)?;
-            definitions.graph[*node] = Placed::Pending(drafts.len(), draft.addr());
-            drafts.push((draft, builder));
+        let Self { definitions, pending, replaceable, runtime, .. } = self;
+        // A version is freed by itself, and tools must hear of each function that is freed.
+        let is_alone = |it: &Function| runtime.is_observed() || replaceable.contains_key(&it.id);
+        let (mut functions, mut bindings) = (&pending.functions[..], bindings);
+        let mut batches = Vec::new();
+        while !functions.is_empty() {
+            let place = |it: &Function, addr| definitions.graph[it.node].place(addr);
+            let rest = (&mut functions, &mut bindings);
+            batches.push(Batch::take(runtime, pending, rest, is_alone, place)?);
         }
-        for ((Pending { item, object, .. }, bindings), (draft, builder)) in
-            pending.iter().zip(bindings).zip(drafts)
-        {
-            let (name, base) = (&definitions.name(*item), draft.addr());
-            let targets = bindings.iter().map(|binding| match *binding {
-                Binding::Itself => base,
-                Binding::Node(node) => definitions.graph[node].addr(),
-                Binding::Symbol(addr) => addr,
-            });
-            let block = placing::fill(draft, name, object, targets)?;
-            placed.push(if let Some(mut builder) = builder {
-                let (metadata, isa) = (&object.metadata, &*definitions.isa);
-                builder.frame(metadata.frame_size, 0);
-                Placed::Code(placing::publish(builder, block, metadata, isa, placing::outermost)?)
-            } else {
-                // SAFETY: only the lifetime changes. The block is used only through this module,
-                // which keeps the runtime and so the heap.
-                let block = unsafe { mem::transmute::<Block<'_>, Block<'static>>(block) };
-                Placed::Data(ManuallyDrop::new(block))
-            });
+        let mut rooms = Vec::with_capacity(pending.data.len());
+        for Data { node, object, .. } in &pending.data {
+            let bindings = bindings.split_off(..object.targets.len()).expect("each is bound");
+            let room = Room::new(runtime.heap(), object)?;
+            definitions.graph[*node].place(room.addr());
+            rooms.push((room, bindings));
+        }
+
+        let mut buffer = Vec::new();
+        for batch in batches {
+            published.functions += batch.publish(runtime, pending, definitions, &mut buffer)?;
+        }
+        for (Data { id, object, .. }, (room, bindings)) in pending.data.iter().zip(rooms) {
+            let (name, base) = (&definitions.name(FuncOrDataId::Data(*id)), room.addr());
+            let targets = bindings.iter().map(|binding| addr_of(binding, base, definitions));
+            let bytes = link::link(name, &object.bytes, base, &object.fixups, targets)?;
+            let block = room.fill(&bytes)?;
+            // SAFETY: only the lifetime changes. The block is used only through this module, which
+            // keeps the runtime and so the heap.
+            let block = unsafe { mem::transmute::<Block<'_>, Block<'static>>(block) };
+            published.data.push(Placed::Data(Box::new(ManuallyDrop::new(block))));
         }
         Ok(())
     }
 
-    /// Points cells at their pending versions: the empty cells, or the others.
-    fn switch_versions(&mut self, empty_cells: bool) {
-        for pending in &self.pending {
-            if let FuncOrDataId::Func(id) = pending.item
-                && let Some(Some(entry)) = self.replaceable.get_mut(&id)
+    /// Points cells at their versions among `functions`: the empty cells, or the others.
+    fn switch_versions(&mut self, functions: &[Function], empty_cells: bool) {
+        for function in functions {
+            if let Some(Some(entry)) = self.replaceable.get_mut(&function.id)
                 && entry.current.is_none() == empty_cells
                 && let Some(next) = entry.next.take()
             {
@@ -120,5 +151,14 @@ impl JitModule {
                 }
             }
         }
+    }
+}
+
+/// Where a reference of the definition at `own` leads, once all that is pending has an address.
+pub(super) fn addr_of(binding: &Binding<Addr>, own: Addr, all: &Definitions<Placed>) -> Addr {
+    match *binding {
+        Binding::Itself => own,
+        Binding::Node(node) => all.graph[node].addr(),
+        Binding::Symbol(addr) => addr,
     }
 }

@@ -12,8 +12,8 @@ use jitport::Addr;
 use jitport::runtime::{Builder, FrameState, Hold, Runtime};
 
 use super::{placing, symbols};
-use crate::JitError;
 use crate::object::{Object, ObjectBuilder, Target};
+use crate::{JitError, link};
 
 /// Its name in error messages. The real one is in the runtime's builder, which has no getter.
 const NAME: &str = "the function";
@@ -95,9 +95,11 @@ impl<'a> CompiledFunction<'a> {
         let Self { runtime, isa, object, locate, .. } = &self;
         let targets = object.targets.iter().map(|&target| self.resolve(target));
         let targets: Vec<_> = targets.collect::<Result<_, _>>()?;
-        let draft = placing::draft(runtime.heap(), object, targets.iter().copied())?;
-        let base = draft.addr();
-        let code = placing::fill(draft, NAME, object, targets.iter().map(|it| it.unwrap_or(base)))?;
+        let fixups = object.fixups.iter().zip(targets.iter().copied());
+        let draft = placing::draft(runtime.heap(), object.len, object.align, fixups)?;
+        let targets = targets.iter().map(|it| it.unwrap_or(draft.addr()));
+        let bytes = link::link(NAME, &object.bytes, draft.addr(), &object.fixups, targets)?;
+        let code = placing::fill(draft, &bytes)?;
         placing::publish(builder, code, &object.metadata, *isa, locate)
     }
 

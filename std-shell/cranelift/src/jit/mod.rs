@@ -2,13 +2,21 @@
 
 #![allow(unsafe_code, reason = "owns code and data that raw pointers reach")]
 
+mod batch;
 mod builder;
 mod entry;
+#[cfg(feature = "wasmtime-unwinder")]
+mod exceptions;
 mod finalize;
 mod function;
+mod pending;
 mod placing;
+mod shared;
 mod symbols;
+#[cfg(test)]
+mod tests;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
@@ -19,7 +27,6 @@ use cranelift_module::{DataId, FuncId, FuncOrDataId, ModuleRelocTarget, ModuleRe
 use jitport::Addr;
 use jitport::heap::Block;
 use jitport::runtime::{Hold, Runtime};
-use once_cell::race::OnceBox;
 
 pub use builder::JitBuilder;
 pub use function::CompiledFunction;
@@ -28,8 +35,10 @@ pub use placing::trap_code;
 use crate::JitError;
 use crate::definitions::{Binding, Definitions, implement_module};
 use crate::graph::NodeId;
-use crate::object::{Object, Target};
+use crate::link::Fixup;
+use crate::object::{Code, Metadata, Object, Target};
 use entry::Entry;
+use pending::{Data, Pending};
 use symbols::Symbols;
 
 /// A Cranelift [`Module`](cranelift_module::Module) whose code runs in this process. It stands in
@@ -46,43 +55,56 @@ use symbols::Symbols;
 /// It is reclaimed when the next definition is finalized, or by `reclaim` on the runtime.
 pub struct JitModule {
     definitions: Definitions<Placed>,
-    pending: Vec<Pending>,
+    pending: Pending,
     /// Each has an entry while it is defined. References to it then bind to the entry's jump.
     replaceable: BTreeMap<FuncId, Option<Entry>>,
     symbols: Symbols,
+    /// The functions whose exception tables may be borrowed, by their starts.
+    lent: RefCell<BTreeMap<Addr, Hold>>,
     runtime: Arc<Runtime>,
-}
-
-/// A definition that is not finalized.
-struct Pending {
-    item: FuncOrDataId,
-    node: NodeId,
-    object: Object,
 }
 
 /// Where a definition is in memory. Only [`retire`](Self::retire) frees that; dropping does not.
 enum Placed {
-    /// Its index in `pending`, and its draft's address, which is valid only during finalizing.
-    Pending(usize, Addr),
-    Code(Hold),
-    Data(ManuallyDrop<Block<'static>>),
+    /// Its index among the pending functions, and its address, which is valid only during finalizing.
+    PendingCode(u32, Addr),
+    /// The same, among the pending data.
+    PendingData(u32, Addr),
+    /// A function of a batch, which has not been released.
+    Code(Addr),
+    /// The jump of a replaceable function.
+    Entry(Hold),
+    Data(Box<ManuallyDrop<Block<'static>>>),
 }
 
 impl Placed {
+    fn is_pending(&self) -> bool {
+        matches!(self, Self::PendingCode(..) | Self::PendingData(..))
+    }
+
     fn addr(&self) -> Addr {
         match self {
-            Self::Pending(_, addr) => *addr,
-            Self::Code(function) => function.code().start(),
+            Self::PendingCode(_, addr) | Self::PendingData(_, addr) | Self::Code(addr) => *addr,
+            Self::Entry(jump) => jump.code().start(),
             Self::Data(block) => block.addr(),
         }
     }
 
+    /// Gives a pending definition its address.
+    fn place(&mut self, at: Addr) {
+        if let Self::PendingCode(_, addr) | Self::PendingData(_, addr) = self {
+            *addr = at;
+        }
+    }
+
+    /// If there is no memory to record the retirement, the block leaks, which is safe.
     fn retire(self, runtime: &Runtime) {
         match self {
-            Self::Pending(..) => {}
-            Self::Code(function) => function.retire(),
-            // If there is no memory to record the retirement, the block leaks, which is safe.
-            Self::Data(block) => _ = runtime.retire_block(ManuallyDrop::into_inner(block)),
+            Self::PendingCode(..) | Self::PendingData(..) => {}
+            // SAFETY: the module published it, and this value was its one claim.
+            Self::Code(addr) => _ = unsafe { runtime.release(addr) },
+            Self::Entry(jump) => jump.retire(),
+            Self::Data(block) => _ = runtime.retire_block(ManuallyDrop::into_inner(*block)),
         }
     }
 }
@@ -97,10 +119,11 @@ impl JitModule {
         let JitBuilder { isa, libcall_names, symbols, runtime } = builder;
         Ok(Self {
             definitions: Definitions::new(isa, libcall_names),
-            pending: Vec::new(),
+            pending: Pending::default(),
             replaceable: BTreeMap::new(),
             symbols,
-            runtime: runtime.map_or_else(shared_runtime, Ok)?,
+            lent: RefCell::default(),
+            runtime: runtime.map_or_else(shared::runtime, Ok)?,
         })
     }
 
@@ -170,7 +193,8 @@ impl JitModule {
     }
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
-    /// it keep the old one until they are freed too.
+    /// it keep the old one until they are freed too. Small functions that were finalized together
+    /// share a block of up to 4 KiB, which is reused once they are all freed.
     ///
     /// # Errors
     ///
@@ -211,8 +235,9 @@ impl JitModule {
     ///
     /// As for freeing each.
     pub unsafe fn free_memory(mut self) {
+        self.lent.get_mut().clear();
         self.definitions.graph.drain().for_each(|placed| placed.retire(&self.runtime));
-        self.runtime.reclaim();
+        self.runtime.collect();
     }
 
     fn is_replaceable(&self, function: FuncId) -> bool {
@@ -229,22 +254,49 @@ impl JitModule {
     }
 
     fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
-        let entry = match item {
-            FuncOrDataId::Func(id) => self.replaceable.get_mut(&id),
-            FuncOrDataId::Data(_) => None,
-        };
-        let entry = match entry {
+        match item {
+            FuncOrDataId::Func(id) => {
+                let Object { align, bytes, fixups, targets, metadata, .. } = object;
+                let references = fixups.iter().copied().zip(targets);
+                self.add_function(id, align, &bytes, references, Some(Box::new(metadata)))
+            }
+            FuncOrDataId::Data(id) => {
+                let index = self.pending.data.len() as u32;
+                let node = self.definitions.graph.add(Placed::PendingData(index, Addr::NULL));
+                self.pending.data.push(Data { id, node, object });
+                self.definitions.replace(item, Some(node));
+                Ok(())
+            }
+        }
+    }
+
+    fn add_code(&mut self, id: FuncId, code: Code<'_>) -> Result<(), JitError> {
+        self.add_function(id, code.align, code.bytes, code.references(), None)
+    }
+
+    fn add_function(
+        &mut self,
+        id: FuncId,
+        align: usize,
+        code: &[u8],
+        references: impl ExactSizeIterator<Item = (Fixup, Target)>,
+        metadata: Option<Box<Metadata>>,
+    ) -> Result<(), JitError> {
+        self.pending.reserve(code.len(), references.len())?;
+        let item = FuncOrDataId::Func(id);
+        let entry = match self.replaceable.get_mut(&id) {
             None => None,
             Some(Some(entry)) => Some(entry),
             Some(vacant) => {
-                let (entry, code) = Entry::new(&self.runtime, &self.definitions.name(item))?;
-                let node = self.definitions.graph.add(Placed::Code(code));
+                let (entry, jump) = Entry::new(&self.runtime, &self.definitions.name(item))?;
+                let node = self.definitions.graph.add(Placed::Entry(jump));
                 self.definitions.replace(item, Some(node));
                 Some(vacant.insert(entry))
             }
         };
-        let node = self.definitions.graph.add(Placed::Pending(self.pending.len(), Addr::NULL));
-        self.pending.push(Pending { item, node, object });
+        let index = self.pending.functions.len() as u32;
+        let node = self.definitions.graph.add(Placed::PendingCode(index, Addr::NULL));
+        self.pending.push((id, node), align, code, references, metadata);
         let superseded = match entry {
             Some(entry) => entry.next.replace(node),
             None => self.definitions.replace(item, Some(node)),
@@ -254,13 +306,23 @@ impl JitModule {
     }
 
     fn release(&mut self, node: NodeId) {
-        if let Placed::Pending(index, _) = self.definitions.graph[node] {
-            self.pending.swap_remove(index);
-            if let Some(moved) = self.pending.get(index) {
-                self.definitions.graph[moved.node] = Placed::Pending(index, Addr::NULL);
+        let (graph, pending) = (&mut self.definitions.graph, &mut self.pending);
+        match graph[node] {
+            Placed::PendingCode(index, addr) => {
+                pending.swap_remove(index as usize);
+                if let Some(moved) = pending.functions.get(index as usize) {
+                    graph[moved.node] = Placed::PendingCode(index, addr);
+                }
             }
+            Placed::PendingData(index, addr) => {
+                pending.data.swap_remove(index as usize);
+                if let Some(moved) = pending.data.get(index as usize) {
+                    graph[moved.node] = Placed::PendingData(index, addr);
+                }
+            }
+            _ => self.lent.get_mut().clear(),
         }
-        self.definitions.graph.release(node, |_, dead| dead.retire(&self.runtime));
+        graph.release(node, |_, dead| dead.retire(&self.runtime));
     }
 
     #[track_caller]
@@ -268,7 +330,7 @@ impl JitModule {
         let has_no_version = matches!(item, FuncOrDataId::Func(id)
             if matches!(self.replaceable.get(&id), Some(Some(Entry { current: None, .. }))));
         match self.definitions.node(item).map(|node| &self.definitions.graph[node]) {
-            Some(placed @ (Placed::Code(_) | Placed::Data(_))) if !has_no_version => placed,
+            Some(placed) if !placed.is_pending() && !has_no_version => placed,
             _ => panic!("{}", self.definitions.undefined(item)),
         }
     }
@@ -279,7 +341,8 @@ implement_module!(JitModule);
 impl Drop for JitModule {
     fn drop(&mut self) {
         // Pointers may still be in use, and a runtime that is dropped frees its code.
-        if self.definitions.graph.iter().any(|(_, placed)| !matches!(placed, Placed::Pending(..))) {
+        if self.definitions.graph.iter().any(|(_, placed)| !placed.is_pending()) {
+            shared::note_leak(&self.runtime);
             mem::forget(Arc::clone(&self.runtime));
         }
     }
@@ -289,12 +352,4 @@ impl fmt::Debug for JitModule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JitModule").field("runtime", &self.runtime).finish_non_exhaustive()
     }
-}
-
-/// The default runtime. Programs make a module for each query or file, and a heap for each of those
-/// would take too much address space.
-fn shared_runtime() -> Result<Arc<Runtime>, JitError> {
-    // Not a `OnceLock`: the child of a `fork` would wait for ever for a thread that was setting it.
-    static SHARED: OnceBox<Arc<Runtime>> = OnceBox::new();
-    SHARED.get_or_try_init(|| Ok(Box::new(Arc::new(Runtime::new(())?)))).cloned()
 }

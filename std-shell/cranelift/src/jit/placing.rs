@@ -1,22 +1,25 @@
 //! From an object to a block of the heap, and from there to a function of the runtime.
 
+use std::iter;
 use std::num::NonZeroU8;
 
 use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use cranelift_codegen::isa::TargetIsa;
 use jitport::Addr;
-use jitport::heap::{Block, CodeHeap, Draft};
+use jitport::heap::{Block, CodeHeap, Draft, HeapError, Section};
 use jitport::runtime::{Builder, FrameState, Hold, Position};
 
+use crate::link::{self, Fixup};
 use crate::object::{Metadata, Object};
-use crate::{JitError, link, unwind};
+use crate::{JitError, unwind};
 
-/// Allocates room for `object` and the veneers that it may need. `targets` has the address that each
-/// fixup refers to, or `None` for one that will be somewhere in `heap`.
-pub(super) fn draft<'heap>(
+/// Allocates room for `len` bytes of code and the veneers that they may need. Each fixup comes with the
+/// address that it refers to, or `None` for one that will be somewhere in `heap`.
+pub(super) fn draft<'heap, 'a>(
     heap: &'heap CodeHeap,
-    object: &Object,
-    targets: impl IntoIterator<Item = Option<Addr>>,
+    len: usize,
+    align: usize,
+    fixups: impl Iterator<Item = (&'a Fixup, Option<Addr>)>,
 ) -> Result<Draft<'heap>, JitError> {
     let range = heap.range();
     let farthest = |target: Option<Addr>| {
@@ -24,26 +27,59 @@ pub(super) fn draft<'heap>(
         let to_outside = target.map(|target| ends.map(|end| end.get().abs_diff(target.get())));
         to_outside.map_or(range.len() as u64, |[first, second]| first.max(second))
     };
-    let fixups = object.fixups.iter().zip(targets);
     let veneers = fixups.filter(|(fixup, target)| fixup.may_need_veneer(farthest(*target))).count();
-    let len = link::len_with_veneers(object.len, veneers);
-    Ok(heap.draft_aligned(object.section, len, object.align)?)
+    Ok(heap.draft_aligned(Section::Code, link::len_with_veneers(len, veneers), align)?)
 }
 
-/// Links `object` into its draft, and gives back the room of the veneers that it did not need.
+/// Publishes the linked `bytes`, and gives back the room of the veneers that were not needed.
 pub(super) fn fill<'heap>(
     mut draft: Draft<'heap>,
-    name: &str,
-    object: &Object,
-    targets: impl IntoIterator<Item = Addr>,
-) -> Result<Block<'heap>, JitError> {
-    let bytes = link::link(name, &object.bytes, draft.addr(), &object.fixups, targets)?;
-    draft.write_at(0, &bytes)?;
-    let len = object.len.max(bytes.len());
-    if len < draft.span().len() {
-        draft.shrink(len)?;
+    bytes: &[u8],
+) -> Result<Block<'heap>, HeapError> {
+    draft.write_at(0, bytes)?;
+    if bytes.len() < draft.span().len() {
+        draft.shrink(bytes.len())?;
     }
-    Ok(draft.publish()?)
+    draft.publish()
+}
+
+/// Fewer zeros than this are written, which is quicker than mapping pages for them.
+const MANY_ZEROS: usize = 1 << 20;
+
+/// The memory for a data object. That has only absolute fixups, and so no veneers.
+pub(super) enum Room<'heap> {
+    Draft(Draft<'heap>),
+    /// For a variable that ends in many zeros, which a draft would write.
+    Zeros(&'heap CodeHeap, Block<'heap>),
+}
+
+impl<'heap> Room<'heap> {
+    pub(super) fn new(heap: &'heap CodeHeap, data: &Object) -> Result<Self, HeapError> {
+        let &Object { section, len, align, .. } = data;
+        let draft = |section| heap.draft_aligned(section, len, align).map(Self::Draft);
+        match section {
+            _ if len - data.bytes.len() < MANY_ZEROS => draft(section),
+            Section::Writable => Ok(Self::Zeros(heap, heap.zeros(len, align)?)),
+            // It has fresh pages of its own.
+            _ => draft(Section::ReadOnlyInPlace),
+        }
+    }
+
+    pub(super) fn addr(&self) -> Addr {
+        match self {
+            Self::Draft(draft) => draft.addr(),
+            Self::Zeros(_, block) => block.addr(),
+        }
+    }
+
+    /// Publishes the object, which starts with `bytes`.
+    pub(super) fn fill(self, bytes: &[u8]) -> Result<Block<'heap>, HeapError> {
+        match self {
+            Self::Draft(mut draft) => draft.write_at(0, bytes).and_then(|()| draft.publish()),
+            // SAFETY: nothing uses the block yet.
+            Self::Zeros(heap, block) => unsafe { heap.patch(block.addr(), bytes) }.map(|()| block),
+        }
+    }
 }
 
 /// Publishes `code` with the `metadata` that its compiler made. `locate` gives a source location its
@@ -55,17 +91,13 @@ pub(super) fn publish(
     isa: &dyn TargetIsa,
     locate: impl Fn(SourceLoc) -> (FrameState, u32),
 ) -> Result<Hold, JitError> {
-    for (index, (range, source)) in metadata.sources.iter().enumerate() {
-        let (state, bytecode_offset) = locate(*source);
-        builder.location(range.start, state, bytecode_offset)?;
-        let next = metadata.sources.get(index + 1).map(|(next, _)| next.start as usize);
-        if (range.end as usize) < next.unwrap_or(code.span().len()) {
-            builder.no_location(range.end)?;
+    for (offset, source) in locations(metadata, code.span().len()) {
+        match source.map(&locate) {
+            Some((state, bytecode_offset)) => builder.location(offset, state, bytecode_offset)?,
+            None => builder.no_location(offset)?,
         }
     }
-    for &(offset, trap) in &metadata.traps {
-        builder.trap(offset, trap.as_raw().get().into())?;
-    }
+    traps(metadata).try_for_each(|(offset, code)| builder.trap(offset, code))?;
     for (return_offset, slots) in &metadata.stack_maps {
         builder.safepoint(*return_offset, slots)?;
     }
@@ -75,6 +107,23 @@ pub(super) fn publish(
         unsafe { builder.unwind_table(&table) }?;
     }
     Ok(builder.publish(code)?)
+}
+
+/// The source location, or none, from each offset on, in a function of `len` bytes.
+pub(super) fn locations(
+    metadata: &Metadata,
+    len: usize,
+) -> impl Iterator<Item = (u32, Option<SourceLoc>)> {
+    metadata.sources.iter().enumerate().flat_map(move |(index, (range, source))| {
+        let next = metadata.sources.get(index + 1).map_or(len, |(next, _)| next.start as usize);
+        let gap = ((range.end as usize) < next).then_some((range.end, None));
+        iter::once((range.start, Some(*source))).chain(gap)
+    })
+}
+
+/// Each offset that may trap, with the number that [`trap_code`] decodes.
+pub(super) fn traps(metadata: &Metadata) -> impl Iterator<Item = (u32, u32)> {
+    metadata.traps.iter().map(|&(offset, trap)| (offset, trap.as_raw().get().into()))
 }
 
 /// The default meaning of a source location: its bits are an offset in the function's own bytecode.

@@ -36,11 +36,28 @@ impl Symbols {
     }
 }
 
+#[cfg(unix)]
 fn in_process(name: &str) -> Option<Addr> {
     let name = CString::new(name).ok()?;
     // SAFETY: any name may be asked for.
     let addr = Addr::from_ptr(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
     (!addr.is_null()).then_some(addr)
+}
+
+/// Windows has no search of every module, so this tries the program and the C libraries.
+#[cfg(windows)]
+fn in_process(name: &str) -> Option<Addr> {
+    use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
+    let name = CString::new(name).ok()?;
+    let modules = [std::ptr::null(), c"ucrtbase.dll".as_ptr(), c"msvcrt.dll".as_ptr()];
+    modules.into_iter().find_map(|module| {
+        // SAFETY: any module may be asked for, and any name of one that is loaded.
+        let found = unsafe {
+            let module = std::ptr::NonNull::new(GetModuleHandleA(module.cast()))?;
+            GetProcAddress(module.as_ptr(), name.as_ptr().cast())
+        };
+        found.map(|function| Addr::from_ptr(function as *const ()))
+    })
 }
 
 /// Our own address for one of Cranelift's library calls, which needs neither `dlsym` nor libm.

@@ -19,7 +19,7 @@ const OPCODE: u32 = 0xffc0_0000;
 const ADD: u32 = 0x9100_0000;
 const LDR: u32 = 0xf940_0000;
 
-pub(super) fn branch(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn branch(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     let from = linker.addr(at);
     let distance = displacement(from, value, BRANCH_REACH)
         .or_else(|_| displacement(from, linker.veneer(JUMP, value), BRANCH_REACH))?;
@@ -30,7 +30,7 @@ pub(super) fn branch(linker: &mut Linker, at: usize, value: u64) -> Outcome {
     Ok(())
 }
 
-pub(super) fn page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn page(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     if is_near(linker, value) {
         point_page(linker, at, value)
     } else {
@@ -38,7 +38,7 @@ pub(super) fn page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
     }
 }
 
-pub(super) fn offset_in_page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn offset_in_page(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     if is_near(linker, value) {
         set_field(linker, at, 10, 12, value as u32);
     } else if linker.word(at) & OPCODE == ADD {
@@ -50,23 +50,23 @@ pub(super) fn offset_in_page(linker: &mut Linker, at: usize, value: u64) -> Outc
     Ok(())
 }
 
-pub(super) fn table_page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn table_page(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     let entry = linker.table_entry(JUMP, value);
     point_page(linker, at, entry)
 }
 
-pub(super) fn table_offset(linker: &mut Linker, at: usize, value: u64) {
+pub(super) fn table_offset(linker: &mut Linker<'_>, at: usize, value: u64) {
     let entry = linker.table_entry(JUMP, value);
     set_field(linker, at, 10, 12, (entry % PAGE / 8) as u32);
 }
 
 /// Whether `adrp` reaches `value` from anywhere in the function. The two instructions of a pair are
 /// relocated separately, and must come to the same answer.
-fn is_near(linker: &Linker, value: u64) -> bool {
+fn is_near(linker: &Linker<'_>, value: u64) -> bool {
     [0, linker.len].iter().all(|&at| displacement(linker.addr(at), value, PAGE_REACH).is_ok())
 }
 
-fn point_page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+fn point_page(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     let page_of = |addr: u64| addr - addr % PAGE;
     let pages = displacement(page_of(linker.addr(at)), page_of(value), ADRP_REACH)? / PAGE as i64;
     set_field(linker, at, 29, 2, pages as u32);
@@ -75,7 +75,7 @@ fn point_page(linker: &mut Linker, at: usize, value: u64) -> Outcome {
 }
 
 /// Puts the low `width` bits of `value` at bit `shift` of an instruction.
-fn set_field(linker: &mut Linker, at: usize, shift: u32, width: u32, value: u32) {
+fn set_field(linker: &mut Linker<'_>, at: usize, shift: u32, width: u32, value: u32) {
     let mask = ((1 << width) - 1) << shift;
     linker.set_word(at, linker.word(at) & !mask | value << shift & mask);
 }

@@ -1,6 +1,6 @@
 //! Applying relocations, with range-extension veneers for targets at any distance.
 //!
-//! A target that an instruction cannot reach gets a *veneer* behind the function: a jump through
+//! A target that an instruction cannot reach gets a *veneer* behind the code: a jump through
 //! the address that follows it. Branches go to the veneer. An instruction that computes an address
 //! becomes one that loads it from there, so that a function still has only one address. The same
 //! words serve position-independent code as its global offset table.
@@ -20,6 +20,9 @@ use crate::JitError;
 
 /// Eight bytes of code, and an address. Code that may get one is aligned to this.
 pub(crate) const VENEER_LEN: usize = 16;
+
+/// What lies between functions: a trap.
+pub(crate) const PADDING: u8 = if cfg!(target_arch = "x86_64") { 0xcc } else { 0 };
 
 type Outcome<T = ()> = Result<T, &'static str>;
 
@@ -83,16 +86,12 @@ pub(crate) fn link<'a>(
     if fixups.is_empty() {
         return Ok(bytes.into());
     }
-    let mut linker = Linker {
-        bytes: bytes.to_vec(),
-        base: base.get(),
-        len: bytes.len(),
-        veneers: BTreeMap::new(),
-    };
+    let mut bytes = bytes.to_vec();
+    let mut linker = Linker::new(&mut bytes, base);
     for (fixup, target) in fixups.iter().zip(targets) {
-        linker.apply(fixup, target.get()).map_err(|reason| fixup.error(name, reason))?;
+        linker.link(name, 0, fixup, target)?;
     }
-    Ok(linker.bytes.into())
+    Ok(bytes.into())
 }
 
 /// Code for this CPU that jumps to the address in a word, which is the target of all its fixups.
@@ -104,18 +103,35 @@ pub(crate) fn jump_through_word() -> Option<(&'static [u8], &'static [Fixup])> {
     }
 }
 
-struct Linker {
-    bytes: Vec<u8>,
+/// Links objects that lie one after another, and appends the veneers that they share.
+pub(crate) struct Linker<'a> {
+    bytes: &'a mut Vec<u8>,
     base: u64,
-    /// The object's length without its veneers.
+    /// The length without the veneers.
     len: usize,
     /// The address of the veneer for each destination.
     veneers: BTreeMap<u64, u64>,
 }
 
-impl Linker {
-    fn apply(&mut self, fixup: &Fixup, target: u64) -> Outcome {
-        let (at, value) = (fixup.offset as usize, target.wrapping_add_signed(fixup.addend));
+impl<'a> Linker<'a> {
+    pub(crate) fn new(bytes: &'a mut Vec<u8>, base: Addr) -> Self {
+        Self { len: bytes.len(), bytes, base: base.get(), veneers: BTreeMap::new() }
+    }
+
+    /// Applies a checked fixup of the object `name`, which lies `start` bytes in.
+    pub(crate) fn link(
+        &mut self,
+        name: &str,
+        start: u32,
+        fixup: &Fixup,
+        target: Addr,
+    ) -> Result<(), JitError> {
+        let at = start as usize + fixup.offset as usize;
+        self.apply(at, fixup, target.get()).map_err(|reason| fixup.error(name, reason))
+    }
+
+    fn apply(&mut self, at: usize, fixup: &Fixup, target: u64) -> Outcome {
+        let value = target.wrapping_add_signed(fixup.addend);
         match fixup.kind {
             Reloc::Abs8 => self.bytes[at..][..8].copy_from_slice(&value.to_le_bytes()),
             Reloc::Abs4 => self.set_word(at, value.try_into().map_err(|_| OUT_OF_REACH)?),

@@ -16,7 +16,7 @@ const LEA: u8 = 0x8d;
 const MOV: u8 = 0x8b;
 
 /// A call or a jump. Cranelift marks the `lea` of a near symbol the same way.
-pub(super) fn branch(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn branch(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     if !matches!(linker.bytes[..at], [.., CALL | JMP] | [.., 0x0f, 0x80..=0x8f]) {
         return address(linker, at, value);
     }
@@ -26,7 +26,7 @@ pub(super) fn branch(linker: &mut Linker, at: usize, value: u64) -> Outcome {
     })
 }
 
-pub(super) fn address(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+pub(super) fn address(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     point(linker, at, value).or_else(|_| {
         match &mut linker.bytes[..at] {
             // A 64-bit `lea` that counts from the instruction pointer.
@@ -37,12 +37,12 @@ pub(super) fn address(linker: &mut Linker, at: usize, value: u64) -> Outcome {
     })
 }
 
-pub(super) fn table_entry(linker: &mut Linker, at: usize, target: u64, addend: i64) -> Outcome {
+pub(super) fn table_entry(linker: &mut Linker<'_>, at: usize, target: u64, addend: i64) -> Outcome {
     let entry = linker.table_entry(JUMP, target);
     point(linker, at, entry.wrapping_add_signed(addend))
 }
 
-fn point(linker: &mut Linker, at: usize, value: u64) -> Outcome {
+fn point(linker: &mut Linker<'_>, at: usize, value: u64) -> Outcome {
     linker.set_word(at, displacement(linker.addr(at), value, REACH)? as u32);
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, panic, ptr, thread};
 
 use cranelift_codegen::ir::TrapCode;
-use cranelift_module::{Linkage, default_libcall_names};
+use cranelift_module::{DataDescription, Linkage, Module, default_libcall_names};
 use jitport::Addr;
 use jitport::controller::Launcher;
 use jitport::heap::{CodeHeap, HeapOptions, Strategy};
@@ -22,7 +22,7 @@ use jitport_tests::tools::{GDB, Missing, VALGRIND};
 use jitport_tests::{emulator, sanitizer, tests};
 
 use crate::ir::{accumulates, adds, calls, declare, define, define_bytes};
-use crate::jit::{builder, call, finalized, free, module};
+use crate::jit::{self, builder, call, finalized, free, module};
 
 const AS_SUBJECT: &str = "--subject";
 
@@ -34,6 +34,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         both_modules_work_where_memory_may_not_become_executable,
         each_side_of_a_fork_redefines_by_itself,
         a_child_uses_the_shared_runtime_whatever_its_parent_was_doing,
+        dropped_modules_leave_room_for_later_ones_and_their_zeros_untouched,
         an_isolated_module_belongs_to_the_parent_of_a_fork,
         a_signal_handler_learns_the_function_trap_and_source,
         a_panic_unwinds_through_the_code,
@@ -52,6 +53,7 @@ pub(crate) fn be_subject_if_asked() {
             "forks" => forks(),
             "forks-shared" => forks_shared(),
             "forks-isolated" => forks_isolated(),
+            "drops" => drops(),
             "traps" => traps(),
             "panics" => panics(),
             "crashes" => crashes(),
@@ -182,6 +184,38 @@ fn forks_shared() {
         is_done.store(true, Relaxed);
         assert_eq!(statuses, [0; 100]);
     });
+}
+
+fn dropped_modules_leave_room_for_later_ones_and_their_zeros_untouched() -> Outcome {
+    emulator::rule_out("a count of resident memory")?;
+    sanitizer::rule_out("a count of resident memory")?;
+    run(&mut subject("drops")).assert_status(0);
+    Ok(())
+}
+
+/// Together they have more than two heaps can hold.
+fn drops() {
+    const LEN: usize = 16 << 20;
+    let leave_data = |round: usize| {
+        let (mut module, mut zeros) = (default_module(), DataDescription::new());
+        let add = define(&mut module, "add", &adds(round as i64));
+        let id = module.declare_anonymous_data(!round.is_multiple_of(4), false).unwrap();
+        zeros.define_zeroinit(LEN);
+        let add = module.declare_func_in_data(add, &mut zeros);
+        zeros.write_function_addr(0, add);
+        module.define_data(id, &zeros).unwrap();
+        module.finalize_definitions().unwrap();
+        module.get_finalized_data(id)
+    };
+    let all = Vec::from_iter((0..140).map(leave_data));
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert!(peak.parse::<usize>().unwrap() < 140 * LEN / 1024 / 16, "{peak} KiB");
+    for (round, (data, len)) in (0..).zip(all) {
+        // SAFETY: pointers outlive their modules.
+        let (add, last) = unsafe { (data.cast::<*const u8>().read(), data.add(LEN - 1).read()) };
+        assert_eq!((jit::run(jit::unary(add), 0), last, len), (round, 0, LEN));
+    }
 }
 
 fn an_isolated_module_belongs_to_the_parent_of_a_fork() -> Outcome {

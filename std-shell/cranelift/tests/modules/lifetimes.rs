@@ -1,10 +1,12 @@
 //! Freeing and replacing, in this process.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use cranelift_module::{DataDescription, FuncId, Linkage, Module};
+use cranelift_codegen::binemit::Reloc;
+use cranelift_module::{DataDescription, FuncId, Linkage, Module, ModuleReloc};
 use jitport::Addr;
 use jitport::heap::{CodeHeap, HeapOptions};
 use jitport::runtime::Runtime;
@@ -20,7 +22,9 @@ use crate::jit::{blocks, builder, call, finalized, free, module, run, unary};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
-        one_function_of_a_batch_goes_by_itself,
+        a_batch_goes_with_its_last_function,
+        one_function_that_stays_keeps_at_most_a_page_of_its_batch,
+        any_order_of_defining_freeing_and_finalizing_keeps_each_function_whole,
         freed_code_and_data_stay_for_what_refers_to_them,
         functions_that_call_each_other_go_together,
         a_new_version_reaches_old_callers_and_pointers,
@@ -39,22 +43,85 @@ fn replaceable(module: &mut JitModule, name: &str) -> FuncId {
     id
 }
 
-fn one_function_of_a_batch_goes_by_itself() -> Outcome {
+fn a_batch_goes_with_its_last_function() -> Outcome {
     let mut module = module();
     let [first, second, third] =
         [1, 2, 3].map(|it| define(&mut module, &it.to_string(), &adds(it)));
     module.finalize_definitions().unwrap();
     let address = Addr::from_ptr(module.get_finalized_function(second));
+    let is_retired = |module: &JitModule| {
+        module.runtime().lookup().at(address).map(|position| position.function().is_retired())
+    };
 
     free(&mut module, second);
-    assert_eq!(blocks(&module), 2);
-    assert!(module.runtime().lookup().at(address).is_none());
-    assert_eq!([first, third].map(|id| call(&module, id, 0)), [1, 3]);
+    assert_eq!((blocks(&module), is_retired(&module)), (1, Some(true)));
     // SAFETY: there is nothing to free.
     assert!(matches!(unsafe { module.free_function(second) }, Err(JitError::Undefined(_))));
-
     finalized(&mut module, "2", &adds(20));
-    assert_eq!(call(&module, second, 0), 20);
+    assert_eq!([first, second, third].map(|id| call(&module, id, 0)), [1, 20, 3]);
+
+    [first, third].into_iter().for_each(|id| free(&mut module, id));
+    assert_eq!((blocks(&module), is_retired(&module)), (1, None));
+    Ok(())
+}
+
+fn one_function_that_stays_keeps_at_most_a_page_of_its_batch() -> Outcome {
+    // So many short ones fit in a page that their number is the limit.
+    for len in [1, 100] {
+        let mut module = module();
+        let signature = module.make_signature();
+        let functions = Vec::from_iter((0..2000).map(|_| {
+            let id = module.declare_anonymous_function(&signature).unwrap();
+            module.define_function_bytes(id, 1, &vec![0; len], &[]).unwrap();
+            id
+        }));
+        module.finalize_definitions().unwrap();
+        assert!(blocks(&module) < 60);
+        functions.iter().skip(1).for_each(|&id| free(&mut module, id));
+        assert!(blocks(&module) == 1 && module.runtime().heap().stats().live <= 4096);
+    }
+    Ok(())
+}
+
+/// Each function is its own address, and then a byte that is repeated.
+fn any_order_of_defining_freeing_and_finalizing_keeps_each_function_whole() -> Outcome {
+    for seed in 0..rounds(40) as u64 {
+        let (mut random, mut module) = (fastrand::Rng::with_seed(seed), module());
+        let ids = Vec::from_iter(
+            (0..40).map(|index| declare(&mut module, &format!("f{index}"), Linkage::Local, "()")),
+        );
+        let mut defined = BTreeMap::new();
+        for _ in 0..400 {
+            let index = random.usize(..ids.len());
+            let id = ids[index];
+            if defined.remove(&index).is_some() {
+                free(&mut module, id);
+            } else {
+                let longest = 8 << random.u8(..11);
+                let code = vec![random.u8(..); 8 + random.usize(..longest)];
+                let align = 1 << random.u8(..9);
+                let own = ModuleReloc { offset: 0, kind: Reloc::Abs8, name: id.into(), addend: 0 };
+                module.define_function_bytes(id, align, &code, &[own]).unwrap();
+                defined.insert(index, (code, align));
+            }
+            if random.u8(..60) > 0 {
+                continue;
+            }
+            module.finalize_definitions().unwrap();
+            let lookup = module.runtime().lookup();
+            for (&index, (code, align)) in &defined {
+                let start = module.get_finalized_function(ids[index]);
+                // SAFETY: code is readable.
+                let found = unsafe { std::slice::from_raw_parts(start, code.len()) };
+                assert_eq!(found.split_at(8), (&start.addr().to_ne_bytes()[..], &code[8..]));
+                assert_eq!(start.addr() as u64 % align, 0, "seed {seed}");
+                let last = lookup.at(Addr::from_ptr(&found[code.len() - 1])).unwrap();
+                assert_eq!(last.function().name(), format!("f{index}"), "seed {seed}");
+            }
+        }
+        defined.into_keys().for_each(|index| free(&mut module, ids[index]));
+        assert_eq!(blocks(&module), 0, "seed {seed}");
+    }
     Ok(())
 }
 
@@ -75,7 +142,7 @@ fn freed_code_and_data_stay_for_what_refers_to_them() -> Outcome {
     unsafe {
         module.free_data(total).unwrap();
         [add, user].into_iter().for_each(|id| free(&mut module, id));
-        assert_eq!(blocks(&module), 4);
+        assert_eq!(blocks(&module), 3);
         let user = unary(module.get_finalized_data(table).0.cast::<*const u8>().read());
         assert_eq!([run(user, 2), run(user, 3)], [2, 5]);
         module.free_data(table).unwrap();
@@ -89,7 +156,7 @@ fn functions_that_call_each_other_go_together() -> Outcome {
     let [even, odd] = define_parity(&mut module);
     module.finalize_definitions().unwrap();
     free(&mut module, odd);
-    assert_eq!((blocks(&module), call(&module, even, 10), call(&module, even, 7)), (2, 1, 0));
+    assert_eq!((blocks(&module), call(&module, even, 10), call(&module, even, 7)), (1, 1, 0));
     free(&mut module, even);
     assert_eq!(blocks(&module), 0);
     Ok(())

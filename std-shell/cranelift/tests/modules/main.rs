@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "runs the code that it compiles")]
 
+#[cfg(feature = "wasmtime-unwinder")]
+mod exceptions;
 mod hosts;
 mod ir;
 mod jit;
@@ -22,6 +24,8 @@ fn main() -> ExitCode {
         names::tests(),
         lifetimes::tests(),
         positions::tests(),
+        #[cfg(feature = "wasmtime-unwinder")]
+        exceptions::tests(),
         hosts::tests(),
     ])
 }

@@ -1,11 +1,11 @@
 //! What the runtime is told about Cranelift's code.
 
 use cranelift_codegen::Context;
-use cranelift_codegen::ir::UserExternalName;
+use cranelift_codegen::ir::{TrapCode, UserExternalName};
 use cranelift_module::{Linkage, Module};
 use jitport::Addr;
 use jitport::runtime::{FrameState, Key, Runtime, RuntimeError};
-use jitport_cranelift::{CompiledFunction, JitError, JitModule};
+use jitport_cranelift::{CompiledFunction, JitError, JitModule, trap_code};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
@@ -15,6 +15,7 @@ use crate::jit::{builder, call, finalized, module, run};
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
         a_collector_finds_and_moves_what_a_stack_map_lists,
+        a_function_from_another_thread_keeps_its_traps_locations_and_stack_maps,
         a_compiled_function_has_its_symbols_and_inlined_frames,
         a_broken_assumption_comes_back_as_the_runtime_tells_it,
     ]
@@ -50,6 +51,38 @@ fn a_collector_finds_and_moves_what_a_stack_map_lists() -> Outcome {
             v8 = iadd v5, v6  v9 = iadd v8, v7  return v9 }";
     let mutator = finalized(&mut module, "mutator", mutator);
     assert_eq!(call(&module, mutator, Addr::from_ptr(&**module.runtime()).get() as i64), 212);
+    Ok(())
+}
+
+fn a_function_from_another_thread_keeps_its_traps_locations_and_stack_maps() -> Outcome {
+    let mut module = module();
+    define(&mut module, "callee", &adds(1));
+    let text = "(i64) -> i64 { ss0 = explicit_slot 8  fn0 = colocated @callee(i64) -> i64
+        block0(v0: i64):
+            @0010 trapz v0, user6
+            @0020 v1 = call fn0(v0), stack_map=[i64 @ ss0+0]
+            return v1 }";
+    let id = declare(&mut module, "far", Linkage::Local, "(i64) -> i64");
+    let mut context = Context::for_function(parse(&module, text));
+    let error = module.define_compiled_function(id, &context).unwrap_err().to_string();
+    assert!(error.ends_with("far has not been compiled"), "{error}");
+
+    let isa = module.isa();
+    let compile = || _ = context.compile(isa, &mut Default::default()).unwrap();
+    std::thread::scope(|scope| drop(scope.spawn(compile)));
+    module.define_compiled_function(id, &context).unwrap();
+    module.finalize_definitions().unwrap();
+    assert_eq!(call(&module, id, 1), 2);
+
+    let (lookup, start) = (module.runtime().lookup(), module.get_finalized_function(id));
+    let code = lookup.at(Addr::from_ptr(start)).unwrap().function().code();
+    let positions = (code.start().get()..code.end().get()).map(|addr| lookup.at(Addr::new(addr)));
+    let positions = Vec::from_iter(positions.map(Option::unwrap));
+    let traps = positions.iter().filter_map(|it| Some((trap_code(it)?, it.bytecode_offset())));
+    assert_eq!(Vec::from_iter(traps), [(TrapCode::unwrap_user(6), Some(0x10))]);
+    let maps =
+        positions.iter().filter_map(|it| Some((it.safepoint()?.len(), it.bytecode_offset())));
+    assert_eq!(Vec::from_iter(maps), [(1, Some(0x20))]);
     Ok(())
 }
 

@@ -1,0 +1,156 @@
+//! Functions that share a block of the heap, and one table of the runtime.
+
+use std::borrow::Cow;
+
+use cranelift_codegen::ir::SourceLoc;
+use cranelift_codegen::isa::TargetIsa;
+use cranelift_module::FuncOrDataId;
+use jitport::Addr;
+use jitport::heap::Draft;
+use jitport::runtime::{Member, Runtime};
+
+use super::pending::{Function, Pending};
+use super::{Placed, placing};
+use crate::definitions::{Binding, Definitions};
+use crate::link::{self, Linker};
+use crate::object::Metadata;
+use crate::{JitError, unwind};
+
+/// A batch is freed as a whole, so this bounds what one surviving function keeps. Longer ones would
+/// hardly be quicker or denser.
+const MAX_LEN: usize = 4096;
+
+/// Every block has this alignment.
+const BLOCK_ALIGN: usize = 64;
+
+/// Pending functions that have their addresses.
+pub(super) struct Batch<'a> {
+    functions: &'a [Function],
+    /// Those of all its references, in order.
+    bindings: &'a [Binding<Addr>],
+    draft: Draft<'a>,
+}
+
+impl<'a> Batch<'a> {
+    /// Takes from the start of `functions` as many as fit, with their `bindings`, and gives them
+    /// addresses. There is at least one. A function that `is_alone` shares with none.
+    pub(super) fn take(
+        runtime: &'a Runtime,
+        pending: &Pending,
+        (functions, bindings): (&mut &'a [Function], &mut &'a [Binding<Addr>]),
+        is_alone: impl Fn(&Function) -> bool,
+        mut place: impl FnMut(&Function, Addr),
+    ) -> Result<Self, JitError> {
+        let first = &functions[0];
+        let (mut count, mut len) = (1, pending.code_of(first).len());
+        let most = if is_alone(first) { 1 } else { Member::MAX_COUNT };
+        for function in &functions[1..functions.len().min(most)] {
+            let end = start_after(len, function) + pending.code_of(function).len();
+            if end > MAX_LEN || function.align > BLOCK_ALIGN || is_alone(function) {
+                break;
+            }
+            (count, len) = (count + 1, end);
+        }
+        let functions = functions.split_off(..count).expect("they were counted");
+        let references = || functions.iter().map(|function| pending.references_of(function));
+        let bindings = bindings.split_off(..references().map(<[_]>::len).sum());
+        let bindings = bindings.expect("each reference is bound");
+
+        let fixups = references().flatten().map(|(fixup, _)| fixup);
+        let fixups = fixups.zip(bindings.iter().map(Binding::symbol));
+        let draft = placing::draft(runtime.heap(), len, first.align, fixups)?;
+        let (base, mut end) = (draft.addr().get(), 0);
+        for function in functions {
+            let start = start_after(end, function);
+            place(function, Addr::new(base + start as u64));
+            end = start + pending.code_of(function).len();
+        }
+        Ok(Self { functions, bindings, draft })
+    }
+
+    /// Links and publishes the functions, and says how many they are. `buffer` is for reuse.
+    pub(super) fn publish(
+        self,
+        runtime: &Runtime,
+        pending: &Pending,
+        definitions: &Definitions<Placed>,
+        buffer: &mut Vec<u8>,
+    ) -> Result<usize, JitError> {
+        let Self { functions, mut bindings, draft } = self;
+        let name = |function: &Function| definitions.name(FuncOrDataId::Func(function.id));
+        let names: Vec<Cow<'_, str>> = functions.iter().map(name).collect();
+        let mut members = Vec::with_capacity(functions.len());
+        buffer.clear();
+        buffer.reserve(draft.span().len());
+        for (function, name) in functions.iter().zip(&names) {
+            let (start, code) = (start_after(buffer.len(), function), pending.code_of(function));
+            buffer.resize(start, link::PADDING);
+            buffer.extend_from_slice(code);
+            members.push(Member::new(name, start as u32, code.len() as u32));
+        }
+
+        let addr_of =
+            |member: &Member<'_>| Addr::new(draft.addr().get() + u64::from(member.offset));
+        let mut linker = Linker::new(buffer, draft.addr());
+        for (function, member) in functions.iter().zip(&members) {
+            for (fixup, _) in pending.references_of(function) {
+                let binding = bindings.split_off_first().expect("each reference is bound");
+                let target = super::finalize::addr_of(binding, addr_of(member), definitions);
+                linker.link(member.name, member.offset, fixup, target)?;
+            }
+        }
+
+        let mut tables = Vec::new();
+        for (index, (function, member)) in functions.iter().zip(&members).enumerate() {
+            if let Some(metadata) = &function.metadata {
+                let isa = &*definitions.isa;
+                tables.push((index, Tables::new(metadata, isa, addr_of(member), member.len)?));
+            }
+        }
+        tables.iter().for_each(|(index, tables)| tables.describe(&mut members[*index]));
+        runtime.publish_batch(placing::fill(draft, buffer)?, &members)?;
+        Ok(functions.len())
+    }
+}
+
+fn start_after(end: usize, function: &Function) -> usize {
+    // The alignment is a power of two, and a division would be a tenth of the time for a function.
+    (end + (function.align - 1)) & !(function.align - 1)
+}
+
+/// A function's metadata, in the runtime's terms.
+struct Tables<'a> {
+    metadata: &'a Metadata,
+    locations: Vec<(u32, Option<u32>)>,
+    traps: Vec<(u32, u32)>,
+    safepoints: Vec<(u32, &'a [u32])>,
+    unwind_table: Vec<u8>,
+}
+
+impl<'a> Tables<'a> {
+    fn new(
+        metadata: &'a Metadata,
+        isa: &dyn TargetIsa,
+        addr: Addr,
+        len: u32,
+    ) -> Result<Self, JitError> {
+        let locations = placing::locations(metadata, len as usize);
+        Ok(Self {
+            metadata,
+            locations: locations.map(|(at, source)| (at, source.map(SourceLoc::bits))).collect(),
+            traps: placing::traps(metadata).collect(),
+            safepoints: metadata.stack_maps.iter().map(|(at, slots)| (*at, &**slots)).collect(),
+            unwind_table: unwind::table(isa, metadata.unwind.iter().map(|frame| (addr, frame)))?,
+        })
+    }
+
+    fn describe(&'a self, member: &mut Member<'a>) {
+        member.frame_size = self.metadata.frame_size;
+        member.locations = &self.locations;
+        member.traps = &self.traps;
+        member.safepoints = &self.safepoints;
+        member.exception_table = &self.metadata.exception_table;
+        // SAFETY: Cranelift made it for this code, and it has this code's address.
+        unsafe { member.unwind_table(&self.unwind_table) };
+    }
+}
