@@ -4,6 +4,7 @@
 #![allow(unsafe_code, reason = "frees blocks by address")]
 
 mod platform;
+mod writes;
 
 use std::sync::Arc;
 
@@ -64,7 +65,7 @@ fn model(story: fn(&Arc<Scene>)) {
 
 fn play(story: fn(&Arc<Scene>), features: Features) {
     let fake = Fake::with_page_size(PAGE);
-    fake.set_features(features);
+    fake.set_features(features | Features::PROTECT);
     let heap = Heap::on(&Modelled::new(fake.clone()), HeapOptions::new().size(8 * PAGE)).unwrap();
     let scene = Arc::new(Scene { fake, heap });
     story(&scene);

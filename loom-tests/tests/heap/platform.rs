@@ -118,6 +118,15 @@ unsafe impl WriteSwitch for Modelled {
         self.copied.with(|_| ());
         self.memory.with(|()| self.fake.while_writable(span, store));
     }
+
+    fn for_each_open_write(&self, visit: impl FnMut(Span)) {
+        self.memory.with(|()| self.fake.for_each_open_write(visit));
+    }
+
+    pass_on! {
+        begin_write(span: Span, views: Option<Views>) -> Result<usize, PlatformError>;
+        end_write(ticket: usize) -> ();
+    }
 }
 
 // SAFETY: the models fork before they start a thread.
@@ -126,6 +135,10 @@ unsafe impl Lanes for Modelled {
 
     fn enter<R>(&self, operation: impl FnOnce(Caller) -> R) -> R {
         operation(Caller::new(SHARD.with(Cell::get), self.fake.enter(|caller| caller.forks)))
+    }
+
+    fn calling_thread(&self) -> usize {
+        SHARD.with(Cell::get)
     }
 }
 
