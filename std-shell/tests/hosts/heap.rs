@@ -142,3 +142,26 @@ fn a_full_heap_refuses_and_keeps_its_code() {
         assert_eq!(call(kept.addr()), 3);
     }
 }
+
+#[test]
+fn blocks_short_and_reserved_are_written_patched_and_found() {
+    for heap in heaps(HeapOptions::new()) {
+        for section in [Section::Code, Section::CodeInPlace] {
+            for len in [128, 128 * MIB] {
+                let block = heap.reserve(section, len, 1).unwrap();
+                let (last, code) = (block.span().split_at(len - 64).1.start(), returning(1));
+                // SAFETY: the block stays, the code fits, and nothing runs it meanwhile.
+                unsafe {
+                    heap.begin_write(last, 64).unwrap().copy_from(code.as_ptr(), code.len());
+                    heap.end_write(last).unwrap();
+                    heap.patch(block.addr(), &returning(2)).unwrap();
+                }
+                assert_eq!([call(last), call(block.addr())], [1, 2]);
+                assert_eq!(heap.find(last).map(|found| found.span), Some(block.span()));
+                assert!(heap.stats().committed < MIB);
+                drop(block);
+                assert_eq!(heap.find(last), None);
+            }
+        }
+    }
+}
