@@ -117,6 +117,18 @@ fn a_chunk_passes_to_another_shard_as_it_empties() {
 }
 
 #[test]
+fn a_hole_goes_to_its_own_shard_or_to_a_thief_but_not_to_both() {
+    model(|scene| {
+        let blocks = [1, 2, 3, 4].map(|byte| scene.publish(byte, PAGE / 2));
+        assert!(scene.release(blocks[0]) && scene.release(blocks[3]));
+        let (own, stolen) = scene.race(|it| it.publish(5, PAGE / 2), |it| it.publish(6, PAGE / 2));
+        for (block, byte) in [(blocks[1], 2), (blocks[2], 3), (own, 5), (stolen, 6)] {
+            scene.assert_intact_and_release(block, byte);
+        }
+    });
+}
+
+#[test]
 fn after_a_fork_two_writers_copy_their_chunk_once() {
     model(|scene| {
         let [old, neighbour] = [1, 2].map(|byte| scene.publish(byte, 64));

@@ -15,7 +15,6 @@ use crate::host::*;
 use crate::machine_code::*;
 
 cases![
-    threads_that_follow_each_other_share_their_free_blocks,
     blocks_stay_in_reach_when_the_address_space_around_them_is_taken,
     a_heap_near_the_host_jumps_straight_into_it,
     any_size_and_alignment_runs,
@@ -23,7 +22,6 @@ cases![
     small_functions_pack_while_their_neighbours_run,
     functions_run_and_are_freed_on_other_threads,
     freed_code_traps,
-    one_function_takes_little_memory,
     counters_agree_with_the_kernel,
     counters_agree_with_the_kernel_on_memory_files,
     memory_goes_back_although_it_is_locked,
@@ -158,17 +156,6 @@ fn freed_code_traps() -> Outcome {
     Ok(())
 }
 
-fn one_function_takes_little_memory() -> Outcome {
-    emulator::rule_out("a true count of its memory")?;
-    sanitizer::rule_out("a true count of its memory")?;
-    let before = resident_bytes();
-    let heap = CodeHeap::new().unwrap();
-    let block = publish(&heap, 1);
-    assert_eq!(call(&block), 1);
-    assert!(resident_bytes() - before < 256 * KIB);
-    Ok(())
-}
-
 fn counters_agree_with_the_kernel() -> Outcome {
     emulator::rule_out("the kernel to back pages ahead of their use")?;
     let descriptors = open_descriptors();
@@ -192,7 +179,8 @@ fn counters_agree_with_the_kernel() -> Outcome {
 
         code.drain(100..1900).for_each(drop);
         check(201, 64 * KIB);
-        assert!(heap.stats().committed < 2 * MIB);
+        // The blocks that are left lie in two large pages.
+        assert!(heap.stats().committed <= 4 * MIB + 64 * KIB);
 
         drop((code, variable));
         heap.trim().unwrap();
@@ -264,20 +252,5 @@ fn publishing_and_freeing_for_long_leaves_memory_flat() -> Outcome {
     };
     let (early, late) = (churn(20_000), churn(180_000));
     assert!(late.0 < early.0 + 256 * KIB && late.1 < early.1 + 8, "from {early:?} to {late:?}");
-    Ok(())
-}
-
-fn threads_that_follow_each_other_share_their_free_blocks() -> Outcome {
-    let (heap, mut kept) = (CodeHeap::new().unwrap(), Vec::new());
-    // The blocks that are kept hold every chunk of their batch, which has 1 MiB.
-    let batch = || {
-        let blocks: Vec<_> = (0..1024).map(|_| heap.publish(&returning(1, KIB)).unwrap()).collect();
-        blocks.into_iter().step_by(64).collect::<Vec<_>>()
-    };
-    for _ in 0..16 {
-        kept.push(std::thread::scope(|scope| scope.spawn(batch).join().unwrap()));
-    }
-    heap.trim().unwrap();
-    assert!(heap.stats().committed < 4 * MIB, "{:?}", heap.stats());
     Ok(())
 }

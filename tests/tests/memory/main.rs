@@ -8,6 +8,7 @@
 extern crate jitport_tests;
 
 mod buffer;
+mod footprint;
 mod fork;
 mod guest;
 mod heap;
@@ -27,6 +28,7 @@ use jitport_tests::alone;
 fn main() -> ExitCode {
     alone::run([
         buffer::cases(),
+        footprint::cases(),
         fork::cases(),
         guest::cases(),
         heap::cases(),

@@ -19,7 +19,8 @@ use core::mem;
 use super::chunk_table::{ArenaId, Tag, Tags};
 use super::free_lists::{FreeLists, HoleId, Memory};
 use super::geometry::{Alignment, Extent, GRANULE, LARGE_PAGE, Run};
-use super::{Heap, HeapError, Section};
+use super::shards::section_of;
+use super::{Heap, HeapError};
 use crate::collections::List;
 use crate::platform::{HeapPlatform, Lock, PlatformError};
 
@@ -29,13 +30,20 @@ const BATCH: usize = 128;
 /// A barrier that would be slow is put off until the waiting blocks would fill this many chunks.
 const SLOW_BATCH_CHUNKS: usize = 64;
 
+const FIRST_CAPACITY: usize = 8;
+
 /// Inherited holes are used once they make up a chunk, or the arena, divided by this.
 const WASTE_DIVISOR: usize = 5;
+
+/// Other shards may use an arena's holes while they make up the arena divided by this, and a chunk.
+const ROOMY_DIVISOR: usize = 8;
 
 pub(super) struct Arena<P: HeapPlatform> {
     free_lists: FreeLists<P>,
     waiting: List<Extent, P>,
     waiting_bytes: usize,
+    /// How many blocks, live or waiting, the two lists have room for.
+    capacity: usize,
     chunks: usize,
     /// Taken from the pool in advance. They have no owner yet, and are not counted in `chunks`.
     preallocated: Run,
@@ -46,13 +54,15 @@ pub(super) struct Arena<P: HeapPlatform> {
     /// The bytes of all holes.
     free_bytes: usize,
     /// The count of forks that the free lists take into account.
-    forks: Option<usize>,
+    forks: usize,
     /// Whether it has had chunks at a fork. Until then no hole is inherited.
     has_inherited: bool,
+    /// Whether it is among the heap's `roomy_arenas`.
+    is_offered: bool,
     /// Drafts and published blocks.
-    pub(super) blocks: usize,
+    blocks: usize,
     /// The sum of their lengths.
-    pub(super) live: usize,
+    live: usize,
 }
 
 impl<P: HeapPlatform> Arena<P> {
@@ -61,13 +71,15 @@ impl<P: HeapPlatform> Arena<P> {
             free_lists: FreeLists::new(platform),
             waiting: List::new(platform),
             waiting_bytes: 0,
+            capacity: 0,
             chunks: 0,
             preallocated: 0..0,
             growth: 0,
             filling: 0..0,
             free_bytes: 0,
-            forks: None,
+            forks: 0,
             has_inherited: false,
+            is_offered: false,
             blocks: 0,
             live: 0,
         }
@@ -101,62 +113,48 @@ pub(super) struct Locked<'a, P: HeapPlatform> {
     owner: ArenaId,
 }
 
-impl<P: HeapPlatform> Heap<P> {
+impl<'a, P: HeapPlatform> Locked<'a, P> {
+    /// # Safety
+    ///
+    /// `arena` is that of `owner`, borrowed from its lock.
     #[inline]
-    pub(super) fn with_arena<R>(
-        &self,
-        owner: ArenaId,
-        f: impl FnOnce(&mut Locked<'_, P>) -> R,
-    ) -> R {
-        self.arenas[usize::from(owner)].with(|arena| {
-            // SAFETY: this is the lock of `owner`, and the tags do not outlive it.
-            let tags = unsafe { self.common.table.tags_of(owner) };
-            f(&mut Locked { heap: self, arena, tags, owner })
-        })
+    pub(super) unsafe fn new(heap: &'a Heap<P>, arena: &'a mut Arena<P>, owner: ArenaId) -> Self {
+        // SAFETY: the tags do not outlive that borrow.
+        Self { heap, arena, tags: unsafe { heap.common.table.tags_of(owner) }, owner }
     }
-}
 
-/// The first sections have an arena in each shard. Those in place spend their time in system calls,
-/// so they have one each, and those arenas come first.
-const SHARDED: usize = 3;
-const UNSHARDED: usize = Section::ALL.len() - SHARDED;
+    /// The number of its drafts and blocks, and the sum of their lengths.
+    pub(super) fn counts(&self) -> (usize, usize) {
+        (self.arena.blocks, self.arena.live)
+    }
 
-pub(super) fn arena_count(shards: usize) -> usize {
-    UNSHARDED + shards * SHARDED
-}
-
-#[inline]
-pub(super) fn owner_of(shard: usize, section: Section) -> ArenaId {
-    let sharded = arena_count(shard) + section as usize;
-    (section as usize).checked_sub(SHARDED).unwrap_or(sharded) as ArenaId
-}
-
-#[inline]
-pub(super) fn section_of(owner: ArenaId) -> Section {
-    let owner = usize::from(owner);
-    Section::ALL[owner.checked_sub(UNSHARDED).map_or(SHARDED + owner, |rest| rest % SHARDED)]
-}
-
-impl<P: HeapPlatform> Locked<'_, P> {
-    /// Sets a block aside and returns its offset.
-    pub(super) fn allocate(&mut self, request: Request) -> Result<usize, HeapError> {
-        // Freeing cannot fail, so the list nodes that it may need are reserved now. Every hole lies
-        // beside a block, live or waiting, so there are at most two for each.
-        let arena = &mut *self.arena;
-        arena.free_lists.reserve(2 * (arena.blocks + arena.waiting.len() + 2))?;
-        arena.waiting.reserve(arena.blocks + 1)?;
-
-        if arena.forks != Some(self.heap.common.cow.forks()) {
-            self.inherit();
+    /// Sets a block aside in a hole, if that takes no memory and no copy, and returns its offset.
+    #[inline(always)]
+    pub(super) fn allocate_quickly(&mut self, request: Request) -> Option<usize> {
+        if !self.is_ready() {
+            return None;
         }
+        let hole = self.arena.free_lists.find(Memory::Own, request.padded_len())?;
+        self.count(request);
+        Some(self.cut(hole, request))
+    }
 
-        let start = match self.arena.free_lists.find(Memory::Own, request.padded_len()) {
-            Some(hole) => self.cut(hole, request),
-            None => self.allocate_without_own_hole(request)?,
+    /// Sets a block aside, in new chunks if need be, and returns its offset.
+    pub(super) fn allocate(&mut self, request: Request) -> Result<usize, HeapError> {
+        let hole = match self.take_hole(request)? {
+            Some(hole) => hole,
+            None => self.grow(request).or_else(|error| {
+                self.take_listed(Memory::Inherited, request.padded_len()).ok_or(error)
+            })?,
         };
-        self.arena.blocks += 1;
-        self.arena.live += request.len;
-        Ok(start)
+        Ok(self.place(request, hole)?)
+    }
+
+    /// Sets a block aside for another shard, if this arena has holes to spare.
+    pub(super) fn allocate_if_roomy(&mut self, request: Request) -> Option<usize> {
+        self.update_offer();
+        let hole = self.arena.is_offered.then(|| self.take_hole(request).ok()?)??;
+        self.place(request, hole).ok()
     }
 
     /// Clears the tag of the published block at `start`, so that no one else can free it, and
@@ -172,6 +170,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.arena.live -= by;
         if !tail.is_empty() {
             self.reuse(tail);
+            self.update_offer();
         }
     }
 
@@ -182,6 +181,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
     }
 
     /// Takes back a block of `len` bytes, to be reused after the next barrier.
+    #[inline]
     pub(super) fn free_after_barrier(&mut self, footprint: Extent, len: usize) {
         let arena = &mut *self.arena;
         arena.blocks -= 1;
@@ -207,6 +207,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
     }
 
     /// Issues the barrier, and turns the waiting blocks into holes.
+    #[inline(never)]
     pub(super) fn flush_waiting(&mut self) -> Result<(), PlatformError> {
         if !self.arena.waiting.is_empty() {
             self.prefetch_neighbours_of_waiting();
@@ -215,6 +216,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
             while let Some(extent) = self.arena.waiting.pop() {
                 self.reuse(extent);
             }
+            self.update_offer();
             self.heap.common.evict_aliases_if_due();
         }
         Ok(())
@@ -229,28 +231,72 @@ impl<P: HeapPlatform> Locked<'_, P> {
     }
 
     /// Takes the block for `request` out of `hole`, and returns its offset.
-    #[inline]
+    #[inline(always)]
     fn cut(&mut self, hole: HoleId, request: Request) -> usize {
-        if request.slack == 0
-            && let Some(start) = self.arena.free_lists.cut_front(hole, request.footprint)
-        {
-            self.tags.set(start, Tag::Blank);
-            self.tags.set(start + request.footprint, Tag::Hole(hole));
+        let extent = self.arena.free_lists.extent(hole);
+        if request.slack == 0 && extent.len() > request.footprint {
+            self.arena.free_lists.cut_front(hole, request.footprint);
             self.arena.free_bytes -= request.footprint;
-            return start;
+            self.tags.set(extent.start, Tag::Blank);
+            self.tags.set(extent.start + request.footprint, Tag::Hole(hole));
+            return extent.start;
         }
-        let hole = self.remove_hole(hole);
-        let start = request.alignment.round_up(hole.start);
-        self.insert_hole(hole.start..start);
-        self.insert_hole(start + request.footprint..hole.end);
+        self.remove_hole(hole);
+        let start = request.alignment.round_up(extent.start);
+        self.insert_hole(extent.start..start);
+        self.insert_hole(start + request.footprint..extent.end);
         start
+    }
+
+    #[inline]
+    fn count(&mut self, request: Request) {
+        self.arena.blocks += 1;
+        self.arena.live += request.len;
+    }
+
+    /// Whether it has room in its lists for one more block, and knows of every fork.
+    #[inline]
+    fn is_ready(&self) -> bool {
+        self.arena.blocks + self.arena.waiting.len() < self.arena.capacity
+            && self.arena.forks == self.heap.common.cow.forks()
+    }
+
+    /// Freeing cannot fail, so the list nodes that it may need are reserved before. Every hole lies
+    /// beside a block, live or waiting, so there are at most two for each.
+    fn make_ready(&mut self) -> Result<(), PlatformError> {
+        let arena = &mut *self.arena;
+        if arena.blocks + arena.waiting.len() >= arena.capacity {
+            let capacity = (2 * arena.capacity).max(FIRST_CAPACITY);
+            arena.free_lists.reserve(2 * (capacity + 1))?;
+            arena.waiting.reserve(capacity - arena.waiting.len())?;
+            arena.capacity = capacity;
+        }
+        if arena.forks != self.heap.common.cow.forks() {
+            self.inherit();
+        }
+        Ok(())
+    }
+
+    /// Tells the other shards whether this arena has holes to spare.
+    #[inline]
+    fn update_offer(&mut self) {
+        let (common, index) = (&self.heap.common, usize::from(self.owner));
+        let free_chunks = common.geometry.chunk_at(self.arena.free_bytes);
+        let is_roomy = free_chunks > self.arena.chunks / ROOMY_DIVISOR;
+        if P::LANES > 1 && mem::replace(&mut self.arena.is_offered, is_roomy) != is_roomy {
+            if is_roomy {
+                common.roomy_arenas.insert(index..index + 1);
+            } else {
+                common.roomy_arenas.remove(index..index + 1);
+            }
+        }
     }
 
     /// Catches up with the forks since the last allocation.
     #[cold]
     fn inherit(&mut self) {
         let common = &self.heap.common;
-        self.arena.forks = Some(common.cow.forks());
+        self.arena.forks = common.cow.forks();
         if self.arena.chunks > 0 && common.backing.is_in_file(section_of(self.owner)) {
             self.arena.has_inherited = true;
             self.arena.free_lists.inherit_all();
@@ -258,31 +304,34 @@ impl<P: HeapPlatform> Locked<'_, P> {
         self.stop_growing();
     }
 
-    /// Serves `request` from an inherited hole if that is worth a copy, and else from new chunks.
-    #[cold]
-    fn allocate_without_own_hole(&mut self, request: Request) -> Result<usize, HeapError> {
-        let (common, len) = (&self.heap.common, request.padded_len());
-        let fair_part = common.geometry.chunk_len() / WASTE_DIVISOR;
+    /// Takes a hole for `request` off the lists: an own one, or an inherited one that is worth a copy.
+    fn take_hole(&mut self, request: Request) -> Result<Option<Extent>, PlatformError> {
+        self.make_ready()?;
+        let (fair_part, len) =
+            (self.heap.common.geometry.chunk_len() / WASTE_DIVISOR, request.padded_len());
         let is_wasteful = self.arena.free_bytes > self.arena.chunks * fair_part;
         let worthwhile = if is_wasteful { len } else { len.max(fair_part) };
-        let inherited = |this: &mut Self, len| {
-            this.arena.free_lists.find(Memory::Inherited, len).map(|hole| this.remove_hole(hole))
-        };
-        let hole = match inherited(self, worthwhile) {
-            Some(hole) => hole,
-            None => self.grow(request).or_else(|error| inherited(self, len).ok_or(error))?,
-        };
+        let own = self.take_listed(Memory::Own, len);
+        Ok(own.or_else(|| self.take_listed(Memory::Inherited, worthwhile)))
+    }
 
-        let start = request.alignment.round_up(hole.start);
+    fn take_listed(&mut self, memory: Memory, len: usize) -> Option<Extent> {
+        self.arena.free_lists.find(memory, len).map(|hole| self.remove_hole(hole))
+    }
+
+    /// Puts the block for `request` in a `hole` that is on no list, and lists the rest.
+    fn place(&mut self, request: Request, hole: Extent) -> Result<usize, PlatformError> {
+        let (common, start) = (&self.heap.common, request.alignment.round_up(hole.start));
         let block = start..start + request.footprint;
         let chunks = common.geometry.touched_by(&block);
-        if self.arena.has_inherited && common.cow.any_of(chunks.clone()) {
+        if self.arena.has_inherited && common.is_marked(&block) {
             let copied = self.heap.pool.with(|pool| pool.unshare(common, chunks.clone()));
             copied.inspect_err(|_| self.reuse(hole.clone()))?;
             [chunks.start, chunks.end - 1].into_iter().for_each(|chunk| self.relist_holes(chunk));
         }
         self.insert_hole(hole.start..block.start);
         self.insert_hole(block.end..hole.end);
+        self.count(request);
         Ok(start)
     }
 
@@ -366,9 +415,7 @@ impl<P: HeapPlatform> Locked<'_, P> {
     #[inline]
     fn insert_hole(&mut self, extent: Extent) {
         if !extent.is_empty() {
-            let common = &self.heap.common;
-            let is_inherited =
-                self.arena.has_inherited && common.cow.any_of(common.geometry.touched_by(&extent));
+            let is_inherited = self.arena.has_inherited && self.heap.common.is_marked(&extent);
             let memory = if is_inherited { Memory::Inherited } else { Memory::Own };
             let hole = self.arena.free_lists.insert(memory, &extent);
             self.arena.free_bytes += extent.len();

@@ -31,8 +31,21 @@ enum Method {
     Flipped,
 }
 
+impl Method {
+    fn of(section: Section, strategy: Strategy) -> Self {
+        match (section, strategy) {
+            (Section::Writable, _) => Self::Private,
+            (Section::CodeInPlace | Section::ReadOnlyInPlace, _) => Self::Flipped,
+            (_, Strategy::GuardedViews | Strategy::TwoViews) => Self::Views,
+            (_, Strategy::SwitchedPages) => Self::Switched,
+            (_, Strategy::FlippedPages) => Self::Flipped,
+        }
+    }
+}
+
 pub(super) struct Backing<P: HeapPlatform> {
     strategy: Strategy,
+    methods: [Method; Section::ALL.len()],
     main: Space<P>,
     /// Where the writable views lie, at the same offsets as in the range and in the file.
     alias: Option<Space<P>>,
@@ -52,7 +65,8 @@ impl<P: HeapPlatform> Backing<P> {
         } else {
             (Space::reserve(platform, geometry, options)?, None)
         };
-        Ok(Self { strategy, main, alias, committed: AtomicUsize::new(0) })
+        let methods = Section::ALL.map(|section| Method::of(section, strategy));
+        Ok(Self { strategy, methods, main, alias, committed: AtomicUsize::new(0) })
     }
 
     pub(super) fn platform(&self) -> &P {
@@ -72,6 +86,7 @@ impl<P: HeapPlatform> Backing<P> {
     }
 
     /// What blocks of `section` are rounded to.
+    #[inline(always)]
     pub(super) fn unit(&self, section: Section) -> usize {
         match self.method(section) {
             Method::Flipped => self.platform().page_size(),
@@ -102,7 +117,7 @@ impl<P: HeapPlatform> Backing<P> {
     }
 
     /// Where `bytes` are written.
-    #[inline]
+    #[inline(always)]
     pub(super) fn writable(&self, section: Section, bytes: &Extent) -> Span {
         match (self.method(section), &self.alias) {
             (Method::Views, Some(alias)) => part(alias.span, bytes.clone()),
@@ -199,6 +214,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// `block` is the caller's, and is whole units.
+    #[inline(always)]
     pub(super) unsafe fn unseal(
         &self,
         section: Section,
@@ -216,6 +232,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// As for [`unseal`](Self::unseal).
+    #[inline(always)]
     pub(super) unsafe fn open(
         &self,
         section: Section,
@@ -233,6 +250,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// `bytes` lie in an unsealed block of the caller's, in chunks that are not copy-on-write.
+    #[inline(always)]
     pub(super) unsafe fn store(
         &self,
         section: Section,
@@ -288,6 +306,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// `block` is the caller's, unsealed, and whole units.
+    #[inline(always)]
     pub(super) unsafe fn seal(
         &self,
         section: Section,
@@ -313,6 +332,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// `block` is the caller's, is whole units, and is not used again.
+    #[inline(always)]
     pub(super) unsafe fn close(&self, section: Section, block: &Extent) {
         let span = self.span(block);
         if self.method(section) == Method::Flipped {
@@ -331,7 +351,7 @@ impl<P: HeapPlatform> Backing<P> {
     /// # Safety
     ///
     /// `code` is executable, and lies in a block that stays meanwhile.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn sync_code(
         &self,
         section: Section,
@@ -347,7 +367,8 @@ impl<P: HeapPlatform> Backing<P> {
     /// A hint that a block at `offset`, of a length not yet known, is about to be written.
     pub(super) fn prefetch(&self, offset: usize) {
         const LIKELY_GRANULES: usize = 8;
-        let view = self.alias.as_ref().unwrap_or(&self.main).span.start().as_ptr::<u8>();
+        // The CPU drops a prefetch through an alias that a protection key closes.
+        let view = self.main.span.start().as_ptr::<u8>();
         (0..LIKELY_GRANULES)
             .for_each(|index| will_load(view.wrapping_add(offset + index * GRANULE)));
     }
@@ -360,14 +381,9 @@ impl<P: HeapPlatform> Backing<P> {
         self.alias.as_ref().map(|alias| part(alias.span, extent.clone()))
     }
 
+    #[inline(always)]
     fn method(&self, section: Section) -> Method {
-        match (section, self.strategy) {
-            (Section::Writable, _) => Method::Private,
-            (Section::CodeInPlace | Section::ReadOnlyInPlace, _) => Method::Flipped,
-            (_, Strategy::GuardedViews | Strategy::TwoViews) => Method::Views,
-            (_, Strategy::SwitchedPages) => Method::Switched,
-            (_, Strategy::FlippedPages) => Method::Flipped,
-        }
+        self.methods[section as usize]
     }
 
     fn views(&self, section: Section, chunks: &Extent) -> Views {

@@ -4,8 +4,8 @@ use core::fmt;
 use core::mem::ManuallyDrop;
 use core::slice;
 
-use super::arena::section_of;
 use super::lifecycle::{RawBlock, RawDraft};
+use super::shards::section_of;
 use super::{Heap, HeapError, Section};
 use crate::platform::{Addr, HeapPlatform, Span};
 

@@ -12,7 +12,7 @@
 
 use super::chunk_set::{ChunkSet, find_run, first_run};
 use super::copy_on_write::CowCounts;
-use super::geometry::{Alignment, Run};
+use super::geometry::{Alignment, LONGEST_SMALL_STEP, Run};
 use super::reserve::Reserved;
 use super::{Common, HeapError, Section};
 use crate::platform::{HeapPlatform, PlatformError};
@@ -20,7 +20,7 @@ use crate::platform::{HeapPlatform, PlatformError};
 /// However small a section is, it may keep this many spare chunks.
 const FEW_SPARES: usize = 2;
 
-/// A section that is shorter than a large page grows by its length divided by this.
+/// A small section grows by its length divided by this.
 const GROWTH_DIVISOR: usize = 4;
 
 /// An arena preallocates at most the length of the range divided by this.
@@ -89,24 +89,28 @@ impl<P: HeapPlatform> ChunkPool<P> {
             return;
         }
         // Whole large pages go first, since giving back a part of one makes the host split it.
-        // Otherwise half of the spares go, so that the next calls are some way off.
         let (all, aligned) = (0..common.geometry.chunks, Alignment { unit: large, origin: 0 });
         while self.spare[index].len() > most
             && let Some(page) = find_run(|n| self.spare[index].word(n), all.clone(), large, aligned)
         {
             self.decommit(common, section, page);
         }
-        if self.spare[index].len() > most {
-            self.limit_spares(common, section, (most / 2).max(FEW_SPARES));
+        // A section that is being emptied should not split the pages that it is about to give whole.
+        let may_have_large_pages = self.committed[index].len() >= large;
+        if self.spare[index].len() > if may_have_large_pages { 2 * large } else { most } {
+            // Enough goes that the next calls are some way off.
+            self.limit_spares(
+                common,
+                section,
+                if may_have_large_pages { large } else { FEW_SPARES },
+            );
         }
-        self.sweep(common);
     }
 
     /// Decommits every spare chunk, and tells whether there was one.
     pub(super) fn trim(&mut self, common: &Common<P>) -> bool {
         let any = self.spare.iter().any(|spare| spare.len() > 0);
         Section::ALL.into_iter().for_each(|section| self.limit_spares(common, section, 0));
-        self.sweep(common);
         any
     }
 
@@ -176,12 +180,13 @@ impl<P: HeapPlatform> ChunkPool<P> {
     }
 
     /// `run` with the vacant chunks after it that are worth committing in the same calls. A small
-    /// section takes a few, and a large one the rest of a large page. What it shares with another
-    /// process does not count, so that a forked worker takes little.
+    /// section takes a few, and a large one the rest of a large page. After a fork it counts as small
+    /// until it has added half of what it inherited, so that replacing code takes small steps.
     fn extended(&self, common: &Common<P>, section: Section, run: &Run) -> Run {
-        let large = common.geometry.large_page();
-        let own = self.owned(section).saturating_sub(self.cow_counts.marked(section));
-        let end = (run.start + if own < large { own / GROWTH_DIVISOR } else { large })
+        let (large, inherited) = (common.geometry.large_page(), self.cow_counts.marked(section));
+        let own = self.owned(section).saturating_sub(inherited);
+        let few = (own / GROWTH_DIVISOR).min(common.geometry.chunk_at(LONGEST_SMALL_STEP));
+        let end = (run.start + if own < large.max(inherited / 2) { few } else { large })
             .max(run.end)
             .min(run.end.next_multiple_of(large))
             .min(run.start.saturating_add(self.allowance(common)))

@@ -70,13 +70,13 @@ impl<P: Platform> ChunkSet<P> {
     }
 }
 
-/// One bit for each chunk of a range, which any thread may use without a lock. A thread that sees a
-/// change also sees what came before it.
-pub(super) struct ChunkFlags<P: Platform>(List<AtomicUsize, P>);
+/// One bit for each chunk, or for each arena, which any thread may use without a lock. A thread that
+/// sees a change also sees what came before it.
+pub(super) struct Flags<P: Platform>(List<AtomicUsize, P>);
 
-impl<P: Platform> ChunkFlags<P> {
-    pub(super) fn clear(platform: &P, chunks: usize) -> Result<Self, PlatformError> {
-        List::from_fn(platform, chunks.div_ceil(BITS), |_| AtomicUsize::new(0)).map(Self)
+impl<P: Platform> Flags<P> {
+    pub(super) fn clear(platform: &P, len: usize) -> Result<Self, PlatformError> {
+        List::from_fn(platform, len.div_ceil(BITS), |_| AtomicUsize::new(0)).map(Self)
     }
 
     #[inline]
@@ -93,7 +93,7 @@ impl<P: Platform> ChunkFlags<P> {
         first_set(|index| self.word(index), run)
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn any_of(&self, mut run: Run) -> bool {
         run.any(|chunk| self.contains(chunk))
     }
@@ -188,7 +188,7 @@ mod tests {
         fn flags_change_in_their_run_and_nowhere_else(
             changes in prop::collection::vec((0..200usize, 0..140usize, any::<bool>()), 8),
         ) {
-            let flags = ChunkFlags::clear(&Fake::with_page_size(256), 200).unwrap();
+            let flags = Flags::clear(&Fake::with_page_size(256), 200).unwrap();
             let mut expected = [false; 200];
             for (start, len, value) in changes {
                 let run = start..(start + len).min(200);

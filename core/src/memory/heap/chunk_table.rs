@@ -13,13 +13,11 @@ use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use super::free_lists::HoleId;
 use super::geometry::{Extent, GRANULE, Geometry, Run};
-use crate::collections::List;
 use crate::memory::reservation::{Reservation, part};
 use crate::platform::{Platform, PlatformError, Span};
 use crate::prefetch::will_load;
 
 const BYTES_PER_TAG_BYTE: usize = GRANULE / size_of::<u32>();
-const NO_OWNER: u8 = u8::MAX;
 
 /// The number of an arena.
 pub(super) type ArenaId = u8;
@@ -56,8 +54,10 @@ impl Tag {
     }
 }
 
-/// What is seldom needed of a chunk. It starts as zeros, on pages that take no memory until then.
+/// What is known of a chunk. It starts as zeros, on pages that take no memory until then.
 struct Notes {
+    /// One more than the number of its arena, or zero.
+    owner: AtomicU8,
     /// The start of the last block that was published across the chunk's lower border.
     entering: AtomicU32,
     /// Whether a block starts here whose chunks are committed as it fills.
@@ -70,7 +70,6 @@ struct Notes {
 /// owner and a block's tag are stored with `Release`.
 pub(super) struct ChunkTable<P: Platform> {
     geometry: Geometry,
-    owners: List<AtomicU8, P>,
     /// The notes of every chunk, and then the tags.
     memory: Reservation<P>,
     tags: Span,
@@ -84,8 +83,7 @@ impl<P: Platform> ChunkTable<P> {
         let (notes, tags) = memory.span().split_at(notes_len);
         // SAFETY: the reservation is new.
         unsafe { platform.commit(notes) }?;
-        let owners = List::from_fn(platform, geometry.chunks, |_| AtomicU8::new(NO_OWNER))?;
-        Ok(Self { geometry, owners, memory, tags })
+        Ok(Self { geometry, memory, tags })
     }
 
     /// A hint that the tag at `offset`, which may be any, is about to be used.
@@ -129,7 +127,8 @@ impl<P: Platform> ChunkTable<P> {
     /// The caller holds the lock of the arena that gains or loses `run`. If it gains, the tags of
     /// `run` are committed.
     pub(super) unsafe fn set_owner(&self, run: Run, owner: Option<ArenaId>) {
-        self.owners[run].iter().for_each(|entry| entry.store(owner.unwrap_or(NO_OWNER), Release));
+        let entry = owner.map_or(0, |owner| owner + 1);
+        self.all_notes()[run].iter().for_each(|notes| notes.owner.store(entry, Release));
     }
 
     /// # Safety
@@ -209,14 +208,17 @@ impl<P: Platform> ChunkTable<P> {
     }
 
     fn load_owner(&self, offset: usize, order: Ordering) -> Option<ArenaId> {
-        let owner = self.owners.get(self.geometry.chunk_at(offset))?.load(order);
-        (owner != NO_OWNER).then_some(owner)
+        self.all_notes().get(self.geometry.chunk_at(offset))?.owner.load(order).checked_sub(1)
     }
 
     fn notes(&self, chunk: usize) -> &Notes {
-        let all = self.memory.span().start().as_ptr::<Notes>();
+        &self.all_notes()[chunk]
+    }
+
+    fn all_notes(&self) -> &[Notes] {
+        let first = self.memory.span().start().as_ptr::<Notes>();
         // SAFETY: `new` committed them, and zeros are valid notes.
-        unsafe { &core::slice::from_raw_parts(all, self.geometry.chunks)[chunk] }
+        unsafe { core::slice::from_raw_parts(first, self.geometry.chunks) }
     }
 
     /// The pages that hold the tags of `run`, to be committed or discarded with it. A page that

@@ -11,29 +11,39 @@
 //! The heap avoids such writes where it can. Code that is freed in a marked chunk is not filled with
 //! traps, and an arena puts new blocks elsewhere while its inherited holes are few.
 
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::chunk_pool::ChunkPool;
-use super::chunk_set::{ChunkFlags, first_run};
-use super::geometry::Run;
+use super::chunk_set::{Flags, first_run};
+use super::geometry::{Extent, LONGEST_SMALL_STEP, Run};
 use super::{Common, Section};
 use crate::platform::{HeapPlatform, Platform, PlatformError};
-use crate::sync::AtomicUsize;
+use crate::sync::{AtomicBool, AtomicUsize};
 
 /// Which chunks are marked copy-on-write. It changes under the pool's lock, and is read without it.
 pub(super) struct CowFlags<P: Platform> {
     /// A writer that finds a flag clear sees the finished copy.
-    chunks: ChunkFlags<P>,
+    chunks: Flags<P>,
     /// The count of forks that `chunks` takes into account. Storing it publishes the flags.
     forks: AtomicUsize,
+    /// Whether the heap has been through a fork. It is published with the flags.
+    has_marked: AtomicBool,
+    /// Whether each call is to take a step of the [sweep](ChunkPool::sweep).
+    is_sweeping: AtomicBool,
     /// Chunks whose holes may hold old code, because it was freed while they were marked.
-    pub(super) untrapped: ChunkFlags<P>,
+    pub(super) untrapped: Flags<P>,
 }
 
 impl<P: Platform> CowFlags<P> {
     pub(super) fn none(platform: &P, chunks: usize, forks: usize) -> Result<Self, PlatformError> {
-        let flags = || ChunkFlags::clear(platform, chunks);
-        Ok(Self { chunks: flags()?, forks: AtomicUsize::new(forks), untrapped: flags()? })
+        let flags = || Flags::clear(platform, chunks);
+        Ok(Self {
+            chunks: flags()?,
+            forks: AtomicUsize::new(forks),
+            has_marked: AtomicBool::new(false),
+            is_sweeping: AtomicBool::new(false),
+            untrapped: flags()?,
+        })
     }
 
     #[inline]
@@ -47,8 +57,8 @@ impl<P: Platform> CowFlags<P> {
     }
 
     #[inline]
-    pub(super) fn any_of(&self, run: Run) -> bool {
-        self.chunks.any_of(run)
+    pub(super) fn is_sweeping(&self) -> bool {
+        self.is_sweeping.load(Relaxed)
     }
 
     /// The longest end of `run` whose chunks are all marked or all not, and which of the two.
@@ -59,6 +69,28 @@ impl<P: Platform> CowFlags<P> {
     }
 }
 
+impl<P: HeapPlatform> Common<P> {
+    /// False if the platform has no memory files. Its program then holds none of this module.
+    pub(super) const CAN_SHARE: bool = size_of::<Option<P::File>>() > 0;
+
+    /// Whether another process may share any of `bytes`.
+    #[inline(always)]
+    pub(super) fn is_marked(&self, bytes: &Extent) -> bool {
+        self.has_marked() && self.cow.chunks.any_of(self.geometry.touched_by(bytes))
+    }
+
+    /// Whether `bytes` may hold code that was freed without traps.
+    #[inline(always)]
+    pub(super) fn is_untrapped(&self, bytes: &Extent) -> bool {
+        self.has_marked() && self.cow.untrapped.any_of(self.geometry.touched_by(bytes))
+    }
+
+    #[inline(always)]
+    fn has_marked(&self) -> bool {
+        Self::CAN_SHARE && self.cow.has_marked.load(Relaxed)
+    }
+}
+
 /// How much of the shared memory from before a fork this process still uses, in chunks.
 #[derive(Default)]
 pub(super) struct CowCounts {
@@ -66,8 +98,8 @@ pub(super) struct CowCounts {
     marked: [usize; Section::ALL.len()],
     /// Copied or decommitted. The system frees their old memory only with the last view of it.
     dead: usize,
-    /// What the sweep has yet to visit. It is empty while there is none.
-    unswept: Run,
+    /// Where the sweep goes on.
+    swept: usize,
 }
 
 impl CowCounts {
@@ -80,6 +112,9 @@ impl CowCounts {
         let left = cow.chunks.remove(run);
         self.marked[section as usize] -= left;
         self.dead = if self.all_marked() == 0 { 0 } else { self.dead + left };
+        if self.dead > self.all_marked() {
+            cow.is_sweeping.store(true, Relaxed);
+        }
     }
 
     fn all_marked(&self) -> usize {
@@ -103,14 +138,8 @@ impl<P: HeapPlatform> ChunkPool<P> {
             }
             self.cow_counts.marked[section as usize] = committed.len();
         }
+        common.cow.has_marked.store(true, Relaxed);
         common.cow.forks.store(forks, Release);
-    }
-
-    /// Copies the marked chunks of `run`, so that they can be written.
-    pub(super) fn unshare(&mut self, common: &Common<P>, run: Run) -> Result<(), PlatformError> {
-        self.copy_marked(common, run)?;
-        self.sweep(common);
-        Ok(())
     }
 
     /// Decommits the spare chunks that are marked. New memory costs less than copying them would.
@@ -128,28 +157,33 @@ impl<P: HeapPlatform> ChunkPool<P> {
     /// Keeps a few marked chunks from pinning much old memory. Once more of that is dead than is
     /// still in use, a sweep over the range copies the rest, which at most doubles the copying.
     ///
-    /// The sweep is incremental, so that no call stalls for a time that grows with the heap. It
-    /// advances by one large page each time that the caller has copied or decommitted chunks.
+    /// This takes one short step of it, so that no call stalls for a time that grows with the heap.
     pub(super) fn sweep(&mut self, common: &Common<P>) {
-        let counts = &mut self.cow_counts;
-        if counts.unswept.is_empty() && counts.dead > counts.all_marked() {
-            (counts.unswept, counts.dead) = (0..common.geometry.chunks, 0);
+        let (cow, geometry) = (&common.cow, common.geometry);
+        if !cow.is_sweeping() {
+            return;
         }
-        let Some(first) = common.cow.chunks.first_in(counts.unswept.clone()) else {
-            return counts.unswept = 0..0;
-        };
-        let end = (first + 1).next_multiple_of(common.geometry.large_page());
-        let (step, dead) = (first..end.min(counts.unswept.end), counts.dead);
-        // The sweep only saves memory, so after a failure the next change tries again.
-        if self.copy_marked(common, step.clone()).is_ok() {
-            self.cow_counts.unswept.start = step.end;
+        if let Some(first) = cow.chunks.first_in(self.cow_counts.swept..geometry.chunks) {
+            let step = geometry.chunk_at(LONGEST_SMALL_STEP).max(1);
+            let end = (first + 1).next_multiple_of(step).min(geometry.chunks);
+            // The sweep only saves memory, so after a failure it waits for the next change.
+            match self.unshare(common, first..end) {
+                Ok(()) => self.cow_counts.swept = end,
+                Err(_) => cow.is_sweeping.store(false, Relaxed),
+            }
+        } else {
+            (self.cow_counts.swept, self.cow_counts.dead) = (0, 0);
+            cow.is_sweeping.store(false, Relaxed);
         }
-        // What the sweep itself leaves behind must not start another.
-        self.cow_counts.dead = self.cow_counts.dead.min(dead);
     }
 
-    /// Neighbours move together, up to a large page, since each move may leave mappings of its own.
-    fn copy_marked(&mut self, common: &Common<P>, mut rest: Run) -> Result<(), PlatformError> {
+    /// Copies the marked chunks of `rest`, so that they can be written. Neighbours move together, up
+    /// to a large page, since each move may leave mappings of its own.
+    pub(super) fn unshare(
+        &mut self,
+        common: &Common<P>,
+        mut rest: Run,
+    ) -> Result<(), PlatformError> {
         let is_marked = |&chunk: &usize| common.cow.chunks.contains(chunk);
         let large = common.geometry.large_page();
         while let Some(first) = rest.clone().find(is_marked) {

@@ -10,7 +10,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use super::Common;
-use super::chunk_set::ChunkFlags;
+use super::chunk_set::Flags;
 use super::geometry::{Extent, LARGE_PAGE, Run};
 use crate::platform::{HeapPlatform, Platform, PlatformError};
 use crate::sync::AtomicUsize;
@@ -19,18 +19,18 @@ use crate::sync::AtomicUsize;
 const STEP: usize = 128 << 10;
 
 /// No call but `trim` evicts more, so that none takes long.
-const LONGEST_STEP: usize = 8 * LARGE_PAGE;
+const LONGEST_STEP: usize = 4 * LARGE_PAGE;
 
 /// The chunks that have been written since their aliases were last evicted.
 pub(super) struct MappedAliases<P: Platform> {
-    chunks: ChunkFlags<P>,
+    chunks: Flags<P>,
     /// Where the next eviction starts to look, so that every part of the range has its turn.
     next: AtomicUsize,
 }
 
 impl<P: HeapPlatform> MappedAliases<P> {
     pub(super) fn none(platform: &P, chunks: usize) -> Result<Self, PlatformError> {
-        let chunks = ChunkFlags::clear(platform, if P::EVICTS_ALIASES { chunks } else { 0 })?;
+        let chunks = Flags::clear(platform, if P::EVICTS_ALIASES { chunks } else { 0 })?;
         Ok(Self { chunks, next: AtomicUsize::new(0) })
     }
 
@@ -44,10 +44,16 @@ impl<P: HeapPlatform> MappedAliases<P> {
 
 impl<P: HeapPlatform> Common<P> {
     /// Prepares for a write to `bytes` through their alias.
-    #[inline]
+    #[inline(always)]
     pub(super) fn will_write_alias(&self, bytes: &Extent) {
+        let (first, last) = (
+            self.geometry.chunk_at(bytes.start),
+            self.geometry.chunk_at(bytes.end.wrapping_sub(1)),
+        );
+        let is_mapped = |chunk| self.aliases.chunks.contains(chunk);
         if P::EVICTS_ALIASES
-            && !self.geometry.touched_by(bytes).all(|chunk| self.aliases.chunks.contains(chunk))
+            && !bytes.is_empty()
+            && !(is_mapped(first) && (first + 1..last + 1).all(is_mapped))
         {
             self.map_aliases(bytes);
         }
@@ -67,14 +73,11 @@ impl<P: HeapPlatform> Common<P> {
             return self.evict_aliases(core::mem::replace(filling, new));
         }
         // The next block may start in the last of the old chunks.
-        let (filled, large) = (filling.start..new.start - 1, self.geometry.large_page());
+        let filled = filling.start..new.start - 1;
         filling.end = new.end;
         if filled.len() >= self.geometry.chunk_at(STEP) {
             filling.start = filled.end;
-            // Once all of a large page is evicted, a host can map it again with one entry.
-            let ends_a_page = filled.start / large < filled.end / large;
-            let start = if ends_a_page { filled.start / large * large } else { filled.start };
-            self.evict_aliases(start..filled.end);
+            self.evict_aliases(filled);
         }
     }
 

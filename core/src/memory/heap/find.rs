@@ -1,7 +1,7 @@
 //! From an address to the block that holds it.
 
-use super::arena::section_of;
 use super::geometry::Extent;
+use super::shards::section_of;
 use super::{Heap, HeapError, Section};
 use crate::platform::{Addr, HeapPlatform, Span};
 

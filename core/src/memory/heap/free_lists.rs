@@ -56,9 +56,10 @@ fn class_of(len: usize) -> usize {
     if granules < EXACT_CLASSES {
         return granules;
     }
-    let doublings = (granules / EXACT_CLASSES).ilog2() as usize;
-    let step = granules >> (granules / STEPS_PER_DOUBLING).ilog2();
-    (EXACT_CLASSES + doublings * STEPS_PER_DOUBLING + step - STEPS_PER_DOUBLING).min(CLASSES - 1)
+    let log = granules.ilog2();
+    let doublings = (log - EXACT_CLASSES.ilog2()) as usize;
+    let step = (granules >> (log - STEPS_PER_DOUBLING.ilog2())) - STEPS_PER_DOUBLING;
+    (EXACT_CLASSES + doublings * STEPS_PER_DOUBLING + step).min(CLASSES - 1)
 }
 
 impl<P: Platform> FreeLists<P> {
@@ -67,7 +68,6 @@ impl<P: Platform> FreeLists<P> {
     }
 
     /// Makes room for `count` holes in all. Room that is never used takes no memory.
-    #[inline]
     pub(super) fn reserve(&mut self, count: usize) -> Result<(), PlatformError> {
         self.nodes.reserve((LISTS + count).saturating_sub(self.nodes.len()))?;
         (self.nodes.len()..LISTS).try_for_each(|list| {
@@ -77,25 +77,29 @@ impl<P: Platform> FreeLists<P> {
 
     /// A hole of at least `len` bytes, which is whole granules: the first of `len`'s own class if
     /// it fits, and else the first of the next class that has any.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, memory: Memory, len: usize) -> Option<HoleId> {
         let list = memory as usize * CLASSES + class_of(len);
         let first = |list: usize| HoleId(self.nodes[list].next);
         if self.extent(first(list)).len() >= len {
             return Some(first(list));
         }
-        let mut higher = !1 << (list % 64);
-        (list / 64..(memory as usize + 1) * CLASSES / 64).find_map(|index| {
-            let word = self.occupied[index] & core::mem::replace(&mut higher, !0);
-            (word != 0).then(|| first(index * 64 + word.trailing_zeros() as usize))
-        })
+        let mut index = list / 64;
+        let mut higher = self.occupied[index] & !1 << (list % 64);
+        while higher == 0 {
+            index += 1;
+            if index == (memory as usize + 1) * CLASSES / 64 {
+                return None;
+            }
+            higher = self.occupied[index];
+        }
+        Some(first(index * 64 + higher.trailing_zeros() as usize))
     }
 
     #[inline]
     pub(super) fn insert(&mut self, memory: Memory, extent: &Extent) -> HoleId {
-        let list = memory as usize * CLASSES + class_of(extent.len());
-        let (previous, next) = (list as u32, self.nodes[list].next);
-        let node = Node { start: extent.start as u32, len: extent.len() as u32, previous, next };
+        let (start, len) = (extent.start as u32, extent.len() as u32);
+        let node = Node { start, len, previous: NONE, next: NONE };
         let id = match self.unused {
             NONE => {
                 self.nodes.push(node).expect("room was reserved");
@@ -106,33 +110,27 @@ impl<P: Platform> FreeLists<P> {
                 id
             }
         };
-        self.node(previous).next = id;
-        self.node(next).previous = id;
-        self.occupied[list / 64] |= 1 << (list % 64);
+        self.push_front(memory as usize * CLASSES + class_of(extent.len()), id);
         HoleId(id)
     }
 
     #[inline]
     pub(super) fn remove(&mut self, hole: HoleId) -> Extent {
-        let (extent, Node { previous, next, .. }) = (self.extent(hole), *self.node(hole.0));
-        self.link(previous, next);
-        if previous == next {
-            // Only the sentinel is left.
-            self.occupied[next as usize / 64] &= !(1 << (next % 64));
-        }
+        self.unlink(hole.0);
         self.node(hole.0).next = core::mem::replace(&mut self.unused, hole.0);
-        extent
+        self.extent(hole)
     }
 
-    /// Cuts `len` bytes off the front of `hole` and returns their offset, if the rest can stay in
-    /// the same list. That is how a growing arena serves most blocks.
+    /// Cuts `len` bytes off the front of an own `hole` that is longer. It keeps its name.
     #[inline]
-    pub(super) fn cut_front(&mut self, hole: HoleId, len: usize) -> Option<usize> {
-        let (extent, node) = (self.extent(hole), self.node(hole.0));
-        (class_of(extent.len() - len) == class_of(extent.len())).then(|| {
-            (node.start, node.len) = (node.start + len as u32, node.len - len as u32);
-            extent.start
-        })
+    pub(super) fn cut_front(&mut self, hole: HoleId, len: usize) {
+        let node = self.node(hole.0);
+        let classes = [node.len as usize, node.len as usize - len].map(class_of);
+        (node.start, node.len) = (node.start + len as u32, node.len - len as u32);
+        if classes[0] != classes[1] {
+            self.unlink(hole.0);
+            self.push_front(classes[1], hole.0);
+        }
     }
 
     /// Makes every hole an inherited one, in a time that does not depend on how many there are.
@@ -156,6 +154,24 @@ impl<P: Platform> FreeLists<P> {
     pub(super) fn extent(&self, hole: HoleId) -> Extent {
         let node = &self.nodes[hole.0 as usize];
         node.start as usize..node.start as usize + node.len as usize
+    }
+
+    #[inline]
+    fn push_front(&mut self, list: usize, id: u32) {
+        let first = self.nodes[list].next;
+        self.link(list as u32, id);
+        self.link(id, first);
+        self.occupied[list / 64] |= 1 << (list % 64);
+    }
+
+    #[inline]
+    fn unlink(&mut self, id: u32) {
+        let Node { previous, next, .. } = *self.node(id);
+        self.link(previous, next);
+        if previous == next {
+            // Only the sentinel is left.
+            self.occupied[next as usize / 64] &= !(1 << (next % 64));
+        }
     }
 
     #[inline]

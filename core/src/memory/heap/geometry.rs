@@ -12,6 +12,9 @@ pub(crate) const GRANULE: usize = 64;
 /// with one large page.
 pub(super) const LARGE_PAGE: usize = 2 << 20;
 
+/// The most that a call commits or copies in small pages beyond what it needs. It takes some 0.5 ms.
+pub(super) const LONGEST_SMALL_STEP: usize = 512 << 10;
+
 const LARGEST_RANGE: usize = 1 << 31;
 const LARGEST_CHUNK: usize = 64 << 10;
 /// A range with fewer chunks than this gets smaller ones, down to a page.

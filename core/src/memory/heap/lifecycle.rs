@@ -5,10 +5,13 @@
 //!                      |              '---> claim ---> free      (by its address)
 //!                      '---> abandon
 //! ```
+//!
+//! The steps of publishing are inlined, so that the choices that depend on the section fold away.
 
-use super::arena::{Request, owner_of, section_of};
+use super::arena::Request;
 use super::chunk_table::ArenaId;
 use super::geometry::{Alignment, Extent, GRANULE};
+use super::shards::{owner_of, section_of};
 use super::{Heap, HeapError, Section};
 use crate::platform::{HeapPlatform, Lock, PlatformError};
 
@@ -25,19 +28,30 @@ pub(super) const TRAP: u8 = cfg_select! {
 #[derive(Clone)]
 pub(super) struct RawDraft {
     owner: ArenaId,
+    section: Section,
     start: usize,
     len: usize,
+    /// `len` in whole units of the section.
+    padded_len: usize,
     /// No byte beyond this many has been written.
     written: usize,
 }
 
 impl RawDraft {
+    #[inline]
     pub(super) fn extent(&self) -> Extent {
         self.start..self.start + self.len
     }
 
+    /// The bytes that it takes up, with its padding.
+    #[inline]
+    fn footprint(&self) -> Extent {
+        self.start..self.start + self.padded_len
+    }
+
+    #[inline]
     pub(super) fn section(&self) -> Section {
-        section_of(self.owner)
+        self.section
     }
 
     /// Notes that any of its bytes may be written by someone else.
@@ -64,6 +78,7 @@ impl RawBlock {
 }
 
 impl<P: HeapPlatform> Heap<P> {
+    #[inline(always)]
     pub(super) fn allocate(
         &self,
         shard: usize,
@@ -73,22 +88,14 @@ impl<P: HeapPlatform> Heap<P> {
     ) -> Result<RawDraft, HeapError> {
         let request = self.request(section, len, align)?;
         let owner = owner_of(shard, section);
-        let (owner, start) = match self.with_arena(owner, |arena| arena.allocate(request)) {
-            Ok(start) => (owner, start),
-            Err(error) => self.allocate_anywhere(section, request, error)?,
-        };
-        let raw = RawDraft { owner, start, len, written: 0 };
-        // SAFETY: the block is new.
-        let opened = unsafe { self.common.backing.open(section, &self.footprint(&raw)) };
-        let ready = opened.and_then(|()| match section {
-            Section::Code => self.erase_old_code(&raw),
-            Section::CodeInPlace | Section::ReadOnlyInPlace => Ok(()),
-            Section::ReadOnly | Section::Writable => self.fill(&raw, 0..len, 0),
-        });
-        ready.inspect_err(|_| self.abandon(raw.clone()))?;
+        let (owner, start) = self.set_aside(owner, request)?;
+        let raw =
+            RawDraft { owner, section, start, len, padded_len: request.footprint, written: 0 };
+        self.initialize(&raw).inspect_err(|_| self.abandon(raw.clone()))?;
         Ok(raw)
     }
 
+    #[inline(always)]
     pub(super) fn write(
         &self,
         raw: &mut RawDraft,
@@ -106,11 +113,12 @@ impl<P: HeapPlatform> Heap<P> {
 
     pub(super) fn shrink(&self, raw: &mut RawDraft, len: usize) -> Result<(), PlatformError> {
         self.erase_from(raw, len)?;
-        let shrunk = RawDraft { len, written: raw.written.min(len), ..*raw };
-        let tail = self.footprint(&shrunk).end..self.footprint(raw).end;
+        let padded_len = round_up(len, self.common.backing.unit(raw.section));
+        let shrunk = RawDraft { len, padded_len, written: raw.written.min(len), ..*raw };
+        let tail = shrunk.footprint().end..raw.footprint().end;
         if !tail.is_empty() {
             // SAFETY: the tail is whole units of the block, which no longer counts it.
-            unsafe { self.common.backing.close(raw.section(), &tail) };
+            unsafe { self.common.backing.close(raw.section, &tail) };
         }
         self.with_arena(raw.owner, |arena| arena.shrink(tail, raw.len - len));
         *raw = shrunk;
@@ -118,13 +126,12 @@ impl<P: HeapPlatform> Heap<P> {
     }
 
     /// Publishes the block, or frees it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn seal(&self, raw: RawDraft) -> Result<RawBlock, PlatformError> {
-        let footprint = self.footprint(&raw);
+        let footprint = raw.footprint();
         // SAFETY: the block is ours to write, and `raw` is not used again.
-        if let Err(error) = unsafe { self.common.backing.seal(raw.section(), &footprint) } {
-            self.erase_sealed(&raw);
-            self.abandon(RawDraft { written: 0, ..raw });
+        if let Err(error) = unsafe { self.common.backing.seal(raw.section, &footprint) } {
+            self.abandon_half_sealed(raw);
             return Err(error);
         }
         self.common.did_write_alias(&footprint);
@@ -133,12 +140,19 @@ impl<P: HeapPlatform> Heap<P> {
         Ok(RawBlock::new(&raw.extent()))
     }
 
+    #[cold]
+    fn abandon_half_sealed(&self, raw: RawDraft) {
+        self.erase_sealed(&raw);
+        self.abandon(RawDraft { written: 0, ..raw });
+    }
+
+    #[inline(never)]
     pub(super) fn abandon(&self, raw: RawDraft) {
         // Traps only help to catch stale calls, so freeing goes on without them.
         let _ = self.erase_from(&raw, 0);
-        let footprint = self.footprint(&raw);
+        let footprint = raw.footprint();
         // SAFETY: the block is ours to write, and `raw` is not used again.
-        unsafe { self.common.backing.close(raw.section(), &footprint) };
+        unsafe { self.common.backing.close(raw.section, &footprint) };
         self.with_arena(raw.owner, |arena| arena.free(footprint, raw.len));
     }
 
@@ -161,7 +175,9 @@ impl<P: HeapPlatform> Heap<P> {
     pub(super) unsafe fn free(&self, block: RawBlock) {
         let Extent { start, end } = block.extent();
         let owner = self.common.table.owner_at(start).expect("a chunk with a block is owned");
-        let raw = RawDraft { owner, start, len: end - start, written: end - start };
+        let (section, len) = (section_of(owner), end - start);
+        let padded_len = round_up(len, self.common.backing.unit(section));
+        let raw = RawDraft { owner, section, start, len, padded_len, written: len };
         // The tag is likely to miss the cache, so it is fetched while the traps are written.
         self.common.table.prefetch(start);
         self.forget_writes(start);
@@ -169,15 +185,15 @@ impl<P: HeapPlatform> Heap<P> {
             // SAFETY: the caller's promise.
             return unsafe { self.free_reserved(owner, &raw.extent()) };
         }
-        let footprint = self.footprint(&raw);
+        let footprint = raw.footprint();
         self.erase_sealed(&raw);
         // SAFETY: the caller's promise.
         unsafe {
-            self.common.backing.close(raw.section(), &footprint);
+            self.common.backing.close(raw.section, &footprint);
             self.common.table.unmark_live(start);
         }
         self.with_arena(owner, |arena| {
-            if raw.section().is_code() && self.platform().fetch_is_coherent() {
+            if raw.section.is_code() && self.platform().fetch_is_coherent() {
                 arena.free_after_barrier(footprint, raw.len);
             } else {
                 arena.free(footprint, raw.len);
@@ -185,6 +201,7 @@ impl<P: HeapPlatform> Heap<P> {
         });
     }
 
+    #[inline(always)]
     pub(super) fn request(
         &self,
         section: Section,
@@ -203,53 +220,35 @@ impl<P: HeapPlatform> Heap<P> {
         Ok(Request { len, footprint: round_up(len, unit), alignment, slack: alignment.unit - unit })
     }
 
-    /// When the caller's arena cannot grow: flushes every arena, and tries those of all shards.
-    #[cold]
-    fn allocate_anywhere(
-        &self,
-        section: Section,
-        request: Request,
-        error: HeapError,
-    ) -> Result<(ArenaId, usize), HeapError> {
-        let barrier = self.flush_arenas();
-        (0..P::LANES)
-            .map(|shard| owner_of(shard, section))
-            .find_map(|owner| {
-                Some((owner, self.with_arena(owner, |arena| arena.allocate(request)).ok()?))
-            })
-            .ok_or_else(|| barrier.err().map_or(error, HeapError::from))
-    }
-
-    /// The bytes that the block takes up, with its padding.
-    fn footprint(&self, raw: &RawDraft) -> Extent {
-        raw.start..raw.start + round_up(raw.len, self.common.backing.unit(raw.section()))
-    }
-
     /// Replaces with traps what was written of code from `offset` on.
     fn erase_from(&self, raw: &RawDraft, offset: usize) -> Result<(), PlatformError> {
-        if raw.section().is_code() { self.fill(raw, offset..raw.written, TRAP) } else { Ok(()) }
+        if raw.section.is_code() { self.fill(raw, offset..raw.written, TRAP) } else { Ok(()) }
     }
 
-    /// Fills new code with traps where [`erase_sealed`](Self::erase_sealed) may have left them out.
-    #[inline]
-    fn erase_old_code(&self, raw: &RawDraft) -> Result<(), PlatformError> {
-        if self.common.cow.untrapped.any_of(self.common.geometry.touched_by(&self.footprint(raw))) {
-            self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP)?;
+    /// Opens a new block, and gives it the contents that its section starts with.
+    #[inline(always)]
+    fn initialize(&self, raw: &RawDraft) -> Result<(), PlatformError> {
+        // SAFETY: the block is new.
+        unsafe { self.common.backing.open(raw.section, &raw.footprint()) }?;
+        match raw.section {
+            Section::Code if self.common.is_untrapped(&raw.footprint()) => {
+                self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP)
+            }
+            Section::Code | Section::CodeInPlace | Section::ReadOnlyInPlace => Ok(()),
+            Section::ReadOnly | Section::Writable => self.fill(raw, 0..raw.len, 0),
         }
-        Ok(())
     }
 
     /// Replaces sealed code with traps, if the platform allows: freeing cannot fail.
-    #[inline]
+    #[inline(always)]
     fn erase_sealed(&self, raw: &RawDraft) {
-        let chunks = self.common.geometry.touched_by(&self.footprint(raw));
-        if raw.section() == Section::Code && self.common.cow.any_of(chunks.clone()) {
+        let footprint = raw.footprint();
+        if raw.section == Section::Code && self.common.is_marked(&footprint) {
             // Traps are not worth a copy of the chunks.
-            self.common.cow.untrapped.insert(chunks);
-        } else if raw.section().is_code() {
+            self.common.cow.untrapped.insert(self.common.geometry.touched_by(&footprint));
+        } else if raw.section.is_code() {
             // SAFETY: `raw` makes the block ours.
-            let unsealed =
-                unsafe { self.common.backing.unseal(raw.section(), &self.footprint(raw)) };
+            let unsealed = unsafe { self.common.backing.unseal(raw.section, &footprint) };
             // Whole cache lines are quicker to fill than parts.
             let _ = unsealed.and_then(|()| self.fill(raw, 0..round_up(raw.len, GRANULE), TRAP));
         }
@@ -263,7 +262,7 @@ impl<P: HeapPlatform> Heap<P> {
     }
 
     /// Lends `store` a pointer through which to write these bytes of an unsealed block.
-    #[inline]
+    #[inline(always)]
     fn store(
         &self,
         raw: &RawDraft,
@@ -273,36 +272,33 @@ impl<P: HeapPlatform> Heap<P> {
         if offsets.is_empty() {
             return Ok(());
         }
-        assert!(offsets.end <= round_up(raw.len, GRANULE));
+        assert!(offsets.end <= raw.padded_len);
         let bytes = raw.start + offsets.start..raw.start + offsets.end;
-        self.prepare_store(raw.section(), &bytes)?;
+        self.prepare_store(raw.section, &bytes)?;
         // SAFETY: `raw` makes the block ours, and no fork can share it again inside `enter`.
-        unsafe { self.common.backing.store(raw.section(), &bytes, store) };
+        unsafe { self.common.backing.store(raw.section, &bytes, store) };
         Ok(())
     }
 
     /// Must come before any write to `bytes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prepare_store(
         &self,
         section: Section,
         bytes: &Extent,
     ) -> Result<(), PlatformError> {
         if self.common.backing.is_in_file(section) {
-            self.unshare(bytes)?;
+            if self.common.is_marked(bytes) {
+                self.unshare(bytes)?;
+            }
             self.common.will_write_alias(bytes);
         }
         Ok(())
     }
 
-    /// Copies the chunks of `bytes` if another process may share them.
-    #[inline]
+    #[cold]
     fn unshare(&self, bytes: &Extent) -> Result<(), PlatformError> {
-        let run = self.common.geometry.touched_by(bytes);
-        if self.common.cow.any_of(run.clone()) {
-            self.pool.with(|pool| pool.unshare(&self.common, run))?;
-        }
-        Ok(())
+        self.pool.with(|pool| pool.unshare(&self.common, self.common.geometry.touched_by(bytes)))
     }
 }
 

@@ -16,6 +16,7 @@
 // The range is divided into chunks. The `chunk_pool` commits them, by the calls that `backing`
 // makes for the strategy, and hands them to an `arena`, which cuts them into blocks and keeps the
 // rest in `free_lists`. The `chunk_table` holds each chunk's owner and the boundary tags.
+// `shards` has the arenas' locks, and lets them use each other's holes.
 // `lifecycle` takes one block from allocation to freeing, and `copy_on_write` keeps forked
 // processes apart. `eviction` keeps pages with two views from counting twice as resident.
 // `find`, `patch` and `writes` work on a published block, given an address in it, and `reserve`
@@ -53,6 +54,7 @@ mod patch;
 mod reach;
 mod reserve;
 mod setup;
+mod shards;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -70,17 +72,18 @@ pub use reach::Reach;
 
 use crossbeam_utils::CachePadded;
 
-use self::arena::{Arena, section_of};
 use self::backing::Backing;
 use self::chunk_pool::ChunkPool;
-use self::chunk_table::{ArenaId, ChunkTable};
+use self::chunk_set::Flags;
+use self::chunk_table::ChunkTable;
 use self::copy_on_write::CowFlags;
 use self::eviction::MappedAliases;
 use self::geometry::Geometry;
 use self::setup::Setup;
+use self::shards::{Slot, section_of};
 use self::writes::OpenWrites;
 use crate::collections::List;
-use crate::platform::{Addr, HeapPlatform, Lock, PlatformError, Span};
+use crate::platform::{Addr, HeapPlatform, Lock, Span};
 
 /// A heap for code and its data, which any number of threads can share. Dropping it frees every
 /// block.
@@ -90,7 +93,7 @@ pub struct Heap<P: HeapPlatform> {
     common: Common<P>,
     pool: CachePadded<P::Lock<ChunkPool<P>>>,
     /// One for each shard and section.
-    arenas: List<CachePadded<P::Lock<Arena<P>>>, P>,
+    arenas: List<Slot<P>, P>,
     reason: Reason,
 }
 
@@ -101,6 +104,8 @@ struct Common<P: HeapPlatform> {
     table: ChunkTable<P>,
     cow: CowFlags<P>,
     aliases: MappedAliases<P>,
+    /// The arenas that may have holes worth stealing. Each one's lock guards changes to its flag.
+    roomy_arenas: Flags<P>,
 }
 
 /// How much a heap holds.
@@ -241,12 +246,10 @@ impl<P: HeapPlatform> Heap<P> {
         self.enter(|_| {
             (stats.blocks, stats.live) =
                 self.pool.with(|it| (it.reserved.blocks, it.reserved.live));
-            for arena in self.arenas.iter() {
-                arena.with(|arena| {
-                    stats.live += arena.live;
-                    stats.blocks += arena.blocks;
-                });
-            }
+            self.for_each_arena(|arena| {
+                let (blocks, live) = arena.counts();
+                (stats.blocks, stats.live) = (stats.blocks + blocks, stats.live + live);
+            });
         });
         stats
     }
@@ -257,10 +260,14 @@ impl<P: HeapPlatform> Heap<P> {
 
     /// Runs `operation` with the caller's shard, after catching up with any fork since the last
     /// call.
+    #[inline]
     fn enter<R>(&self, operation: impl FnOnce(usize) -> R) -> R {
         self.platform().enter(|caller| {
-            if !self.common.cow.is_current(caller.forks) {
+            if Common::<P>::CAN_SHARE && !self.common.cow.is_current(caller.forks) {
                 self.catch_up_with(caller.forks);
+            }
+            if Common::<P>::CAN_SHARE && self.common.cow.is_sweeping() {
+                self.sweep();
             }
             operation(caller.shard)
         })
@@ -283,16 +290,14 @@ impl<P: HeapPlatform> Heap<P> {
         });
     }
 
+    #[cold]
+    fn sweep(&self) {
+        self.pool.with(|pool| pool.sweep(&self.common));
+    }
+
     fn offset_of(&self, addr: Addr) -> Option<usize> {
         let range = self.range();
         Span::between(range.start(), addr).map(Span::len).filter(|&offset| offset < range.len())
-    }
-
-    /// Makes the arenas give up their preallocated chunks, and reuse their waiting blocks.
-    fn flush_arenas(&self) -> Result<(), PlatformError> {
-        let mut owners = 0..self.arenas.len() as ArenaId;
-        owners.clone().for_each(|owner| self.with_arena(owner, |arena| arena.stop_growing()));
-        owners.try_for_each(|owner| self.with_arena(owner, |arena| arena.flush_waiting()))
     }
 }
 

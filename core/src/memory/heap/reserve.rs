@@ -4,12 +4,13 @@
 //! back to those. An arena is their owner, so that the block is found and claimed as any other is,
 //! but it never sees them as a hole.
 
-use super::arena::{Request, owner_of, section_of};
+use super::arena::Request;
 use super::chunk_pool::ChunkPool;
 use super::chunk_set::{ChunkSet, find_run};
 use super::chunk_table::ArenaId;
 use super::geometry::{Extent, Run};
 use super::lifecycle::RawBlock;
+use super::shards::{owner_of, section_of};
 use super::{Block, Common, Heap, HeapError, Section};
 use crate::platform::{Access, HeapPlatform, Lock, PlatformError};
 
@@ -54,6 +55,7 @@ impl<P: HeapPlatform> Heap<P> {
                 return Ok(Block::new(self, self.seal(draft)?));
             }
             let (request, owner) = (self.request(section, len, align)?, owner_of(shard, section));
+            self.make_arena(owner)?;
             let run = self.with_room(|pool| pool.reserve(common, section, request))?;
             let start = common.geometry.extent_of(&run).start;
             common.table.set_reserved(start, true);
@@ -236,7 +238,6 @@ impl<P: HeapPlatform> ChunkPool<P> {
                 unsafe { common.table.discard_tags(&run, |chunk| self.is_vacant(chunk)) };
             }
         }
-        self.sweep(common);
         self.reserved.blocks -= 1;
         self.reserved.live -= block.len();
     }

@@ -2,13 +2,14 @@
 
 use crossbeam_utils::CachePadded;
 
-use super::arena::{Arena, arena_count};
 use super::backing::Backing;
 use super::chunk_pool::ChunkPool;
+use super::chunk_set::Flags;
 use super::chunk_table::ChunkTable;
 use super::copy_on_write::CowFlags;
 use super::eviction::MappedAliases;
 use super::geometry::Geometry;
+use super::shards::{Slot, arena_count};
 use super::writes::OpenWrites;
 use super::{Common, Heap, HeapError, HeapOptions, Reason, Strategy};
 use crate::collections::List;
@@ -89,11 +90,11 @@ impl<P: HeapPlatform> Setup<'_, P> {
             table: ChunkTable::new(platform, geometry)?,
             cow: CowFlags::none(platform, geometry.chunks, self.forks)?,
             aliases: MappedAliases::none(platform, geometry.chunks)?,
+            roomy_arenas: Flags::clear(platform, arena_count(P::LANES))?,
         };
         let mut pool = ChunkPool::new(&common, self.options.budget)?;
         pool.probe(&common)?;
-        let arena = |_| CachePadded::new(Lock::new(Arena::new(platform)));
-        let arenas = List::from_fn(platform, arena_count(P::LANES), arena)?;
+        let arenas = List::from_fn(platform, arena_count(P::LANES), |_| Slot::empty())?;
         let writes = CachePadded::new(OpenWrites::new(platform));
         Ok(Heap { writes, common, pool: CachePadded::new(Lock::new(pool)), arenas, reason })
     }

@@ -1,9 +1,10 @@
 //! Which pages of a heap's views exist and are in the page table, and how large they are.
 
+use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitport_core::platform::{Pages, PlatformError, Span};
+use jitport_core::platform::{Addr, Pages, PlatformError, Span};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice};
 use rustix::time::{ClockId, clock_gettime};
@@ -49,23 +50,26 @@ pub(super) fn back(memory: &SharedMemory, view: Span, advice: Advice) -> Result<
     }
 }
 
-/// Has the kernel map the huge pages behind `alias` a part at a time, so that the parts which are
-/// not being written can be evicted. It does so for as long as a page has a table of small entries,
-/// and one fault makes that table.
+/// Keeps the kernel from mapping whole the huge pages on both sides of `border`, where an alias has
+/// just grown, so that only the parts which are being written count as resident. It maps one in parts
+/// if it spans two mappings, and advice that differs is enough to split a mapping.
+///
+/// The split at the border before is undone, since small entries make scattered writes slower.
 ///
 /// # Safety
 ///
-/// `alias` is a view of the caller's that is backed.
-pub(super) unsafe fn map_in_small_pages(alias: Span) {
-    for page in huge_pages_of(alias) {
-        let start = page.start().as_ptr();
-        // SAFETY: the page is readable with the switch on, and neither advice changes it.
-        unsafe {
-            let _ = mm::madvise(start, page.len(), Advice::LinuxNoHugepage);
-            prefault(page.split_at(1).0);
-            let _ = mm::madvise(start, page.len(), Advice::LinuxHugepage);
-        }
-    }
+/// `border` is the start of a huge page of a heap's aliases, which is `offset` bytes into them.
+pub(super) unsafe fn split_at(border: Addr, offset: usize) {
+    let page_size = Os.page_size();
+    let advise = |below: usize, len, advice| {
+        let start = border.as_ptr::<c_void>().wrapping_byte_sub(below);
+        // SAFETY: that is in the aliases, whose contents none of this advice changes.
+        let _ = (below <= offset).then(|| unsafe { mm::madvise(start, len, advice) });
+    };
+    advise(page_size, 2 * page_size, Advice::Random);
+    advise(HUGE_PAGE + page_size, 2 * page_size, Advice::Normal);
+    // This frees its table of small entries.
+    advise(2 * HUGE_PAGE, HUGE_PAGE, Advice::LinuxDontNeed);
 }
 
 /// # Safety

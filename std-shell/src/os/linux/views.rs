@@ -17,8 +17,9 @@ use crate::os::unix::mapping;
 /// of a few functions takes a few pages.
 const LONGEST_UNPOPULATED: usize = 64 << 10;
 
-/// While a section grows, each object is twice as long as the last, up to this.
-const LONGEST_OBJECT: usize = 64 << 20;
+/// While a section grows, each object is twice as long as the last, up to this. The call that ends
+/// an object's last view frees all of it, which takes 0.2 ms for each MiB of small pages.
+const LONGEST_OBJECT: usize = 8 << 20;
 
 /// Without hole punching one live chunk keeps all of its object, so none is longer than this.
 const LONGEST_UNPUNCHED: usize = 256 << 10;
@@ -107,10 +108,7 @@ impl Pair {
         // SAFETY: the caller's promise.
         unsafe { self.place(&mut memory) }?;
         // The main view is enough. The alias gets its pages a few at a time, as they are written.
-        back(&memory, self.main, Advice::LinuxPopulateRead)?;
-        // SAFETY: the alias has just been mapped, and backed.
-        unsafe { residence::map_in_small_pages(self.alias) };
-        Ok(())
+        back(&memory, self.main, Advice::LinuxPopulateRead)
     }
 
     /// Like [`map`](Self::map), but a page takes memory only once it is used.
@@ -206,6 +204,10 @@ unsafe impl SecondView for Os {
             let object = unsafe { rest.map_some(last.take()) }?;
             rest = rest.split_at(object.last.len()).1;
             *last = Some(object);
+        }
+        if views.alias.len() == HUGE_PAGE && views.alias.round_in(HUGE_PAGE) == Some(views.alias) {
+            // SAFETY: the aliases have the offsets of the file.
+            unsafe { residence::split_at(views.alias.start(), views.offset) };
         }
         Ok(())
     }

@@ -111,11 +111,39 @@ fn the_rest_of_a_half_freed_heap_is_copied_a_little_at_a_time() {
     fake.fork();
 
     drop(blocks.remove(40));
-    let mut moved = vec![bytes_moved(&fake)];
-    for _ in 0..5 {
-        heap.trim().unwrap();
-        moved.push(bytes_moved(&fake));
-    }
-    assert!(moved.iter().all(|&bytes| bytes <= 2 * MIB), "{moved:?}");
+    let step = |_| heap.trim().map(|()| bytes_moved(&fake)).unwrap();
+    let moved: Vec<_> = (0..16).map(step).collect();
+    assert!(moved.iter().all(|&bytes| bytes <= 512 * KIB), "{moved:?}");
     assert_eq!(moved.iter().sum::<usize>(), 5 * MIB);
+}
+
+#[test]
+fn after_forks_no_call_copies_or_commits_more_than_a_mebibyte() {
+    let work = |event| match event {
+        Event::MoveViews(span) | Event::MapViews(span) => span.len(),
+        _ => 0,
+    };
+    for turns_per_fork in [50, 2000, usize::MAX] {
+        let fake = fake_with(Features::all());
+        fake.limit_address_space(usize::MAX / 2);
+        let heap = Heap::on(&fake, OPTIONS.size(32 * MIB)).unwrap();
+        let mut blocks = publish_many(&heap, 4096, 4 * KIB);
+        fake.take_events();
+        let mut all = 0;
+        let mut end_call = || {
+            let bytes: usize = fake.take_events().into_iter().map(work).sum();
+            assert!(bytes <= MIB, "{bytes}");
+            all += bytes;
+        };
+        for turn in 0..6000usize {
+            if turn % turns_per_fork == 0 {
+                fake.fork();
+            }
+            let block = heap.publish(&[2; 4 * KIB]).unwrap();
+            end_call();
+            blocks[turn.wrapping_mul(0x9e37_79b9) >> 8 & 4095] = block;
+            end_call();
+        }
+        assert!(all >= 16 * MIB, "the whole heap has been copied: {all}");
+    }
 }

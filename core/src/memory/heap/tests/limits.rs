@@ -1,6 +1,7 @@
 //! Running out of things, and being refused.
 
 use super::*;
+use crate::platform::PlatformError;
 
 #[test]
 fn reach_budget_and_memory_run_out_with_errors_of_their_own() {

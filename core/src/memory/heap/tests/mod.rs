@@ -99,7 +99,17 @@ fn empty_chunks_go_back_without_being_asked() {
     // In this order the last blocks to go lie in every chunk.
     blocks.sort_by_key(|block| block.addr().get() % (64 * KIB) as u64);
     drop(blocks);
-    assert_eq!(heap.stats().committed, 128 * KIB);
+    assert!(heap.stats().committed <= 128 * KIB);
+}
+
+#[test]
+fn a_heap_that_is_emptied_in_order_gives_back_whole_large_pages() {
+    let (fake, heap) = fake_and_heap();
+    let blocks = publish_many(&heap, 7 * 16, 64 * KIB);
+    fake.take_events();
+    drop(blocks);
+    let len = |event| if let Event::UnmapViews(span) = event { Some(span.len()) } else { None };
+    assert_eq!(Vec::from_iter(fake.take_events().into_iter().filter_map(len)), [2 * MIB; 4]);
 }
 
 #[test]

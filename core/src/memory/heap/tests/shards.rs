@@ -71,6 +71,21 @@ fn large_shards_whose_sizes_hover_map_nothing() {
     }
 }
 
+#[test]
+fn a_shard_uses_the_holes_of_another_only_while_they_are_many() {
+    for (freed_of_16, chunks_added) in [(1, 4), (15, 0)] {
+        let (fake, heap) = roomy_fake_and_heap(LARGE);
+        let mut blocks = publish_many(&heap, 1024, KIB);
+        blocks.retain(|block| block.addr().get() as usize / KIB % 16 >= freed_of_16);
+        heap.trim().unwrap();
+
+        fake.use_shard(1);
+        let _later = publish_many(&heap, 256, KIB);
+        heap.trim().unwrap();
+        assert_eq!(heap.stats().committed, (16 + chunks_added) * CHUNK);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(12))]
 
