@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::hint::cold_path;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
@@ -55,11 +56,14 @@ pub unsafe fn catch_with<R, E>(
         limits: &limits,
         redirected: Cell::new(None),
     };
-    let enforcement = match limits.are_set().then(|| Enforcement::begin(thread, &call)).transpose()
-    {
-        Ok(enforcement) => enforcement,
-        Err(kind) => return Err(read(Trap::before_start(kind))),
-    };
+    let mut enforcement = None;
+    if limits.are_set() {
+        cold_path();
+        match Enforcement::begin(thread, &call) {
+            Ok(begun) => enforcement = Some(begun),
+            Err(kind) => return Err(read(Trap::before_start(kind))),
+        }
+    }
     #[cfg(feature = "runtime")]
     let guards = crate::runtime::GuardCounts::now();
     let shadow_depth = sanitizers::shadow_stack_depth();
@@ -75,6 +79,7 @@ pub unsafe fn catch_with<R, E>(
         return Ok(unsafe { job.value.assume_init() });
     }
 
+    cold_path();
     sanitizers::forget_frames(thread.skipped_stack(), shadow_depth);
     drop(enforcement);
     // SAFETY: the frames that had the newer guards are gone. This acts after `read`, even if that

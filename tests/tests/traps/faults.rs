@@ -6,6 +6,7 @@ use std::{fs, mem, panic, ptr, thread};
 use jitport::Addr;
 use jitport::traps::{MAX_CALLERS, Trap, TrapKind};
 use jitport_tests::harness::Outcome;
+use jitport_tests::tools::Missing;
 use jitport_tests::{cases, emulator, sanitizer};
 
 use crate::machine::*;
@@ -13,6 +14,7 @@ use crate::machine::*;
 cases![
     a_call_gives_its_value_or_the_fault,
     callers_are_listed_across_host_frames,
+    a_leaf_without_a_frame_has_its_caller,
     the_callers_registers_and_rounding_mode_come_back,
     any_thread_survives_many_overflows,
     a_trap_ends_only_the_innermost_call,
@@ -59,6 +61,19 @@ fn callers_are_listed_across_host_frames() -> Outcome {
     let are_right = |first, second| inner.contains(first) && outer.contains(second);
     assert!(matches!(trap.callers[..], [first, second] if are_right(first, second)), "{trap:?}");
     assert_eq!(trap.skipped_host_frames, Some(true));
+    Ok(())
+}
+
+/// Cranelift's leaves are like this on AArch64. On x86-64 they all have frames.
+fn a_leaf_without_a_frame_has_its_caller() -> Outcome {
+    if !cfg!(target_arch = "aarch64") {
+        return Err(Missing::from_host("no link register"));
+    }
+    let [call, load] = [CALL, LOAD].map(Template::publish);
+    let trap = catch(|| call.call(8, load.0.get())).unwrap_err();
+    assert!(matches!(trap.callers[..], [only] if call.contains(only)), "{trap:?}");
+    let trap = catch(|| load.call(8, 0)).unwrap_err();
+    assert_eq!((trap.callers, trap.skipped_host_frames), (vec![], Some(false)));
     Ok(())
 }
 

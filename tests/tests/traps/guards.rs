@@ -4,8 +4,8 @@ use std::array;
 
 use jitport::runtime::Runtime;
 use jitport::traps::{Limits, catch_with};
-use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
+use jitport_tests::{cases, emulator};
 
 use crate::machine::*;
 
@@ -22,7 +22,7 @@ fn is_entered(runtime: &Runtime) -> bool {
 fn only_the_skipped_guards_are_released() -> Outcome {
     let runtimes: [_; 3] = array::from_fn(|_| Runtime::new(()).unwrap());
     let (illegal, mut random) = (ILLEGAL.publish(), fastrand::Rng::with_seed(17));
-    for _ in 0..200 {
+    for _ in 0..emulator::rounds(200).max(20) {
         let [outside, inside]: [[Option<usize>; 3]; 2] =
             array::from_fn(|_| array::from_fn(|_| random.bool().then(|| random.usize(..3))));
         let enter = |picks: [Option<usize>; 3]| {
