@@ -222,7 +222,10 @@ impl<'a> Model<'a> {
         let ended = unsafe {
             entry.open.replace(None).flatten().into_iter().for_each(|(to, byte)| to.write(byte));
             match &mut entry.handle {
-                Handle::Draft(draft) => Ok(draft.end_write()),
+                Handle::Draft(draft) => {
+                    draft.end_write();
+                    Ok(())
+                }
                 _ => self.heap.end_write(entry.span.start()),
             }
         };
