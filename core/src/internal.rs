@@ -1,7 +1,7 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
 use crate::Errors;
-pub use crate::collections::{List, write_truncated};
+pub use crate::collections::{List, Node, Tree, write_truncated};
 #[cfg(feature = "connection")]
 pub use crate::connection::leader_follower::LeaderFollower;
 use crate::platform::Platform;

@@ -16,4 +16,4 @@ pub use list::List;
 pub(crate) use pending::{PendingTable, UnexpectedReply};
 pub(crate) use shared::Shared;
 pub use text::{Escaped, Text, write_truncated};
-pub(crate) use tree::{Node, Tree};
+pub use tree::{Node, Tree};

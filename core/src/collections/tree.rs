@@ -17,7 +17,7 @@ const LOWER: usize = 0;
 const HIGHER: usize = 1;
 
 /// An entry that is in no tree.
-pub(crate) struct Node<K, V, P: Platform>(Boxed<Entry<K, V, P>, P>);
+pub struct Node<K, V, P: Platform>(Boxed<Entry<K, V, P>, P>);
 
 /// The value comes last, and no function here drops one. So the compiler can merge the code for
 /// trees that differ only in their values, which keeps a board's image small.
@@ -30,7 +30,8 @@ struct Entry<K, V, P: Platform> {
 }
 
 impl<K: Copy, V, P: Platform> Node<K, V, P> {
-    pub(crate) fn new(platform: &P, key: K, value: V) -> Result<Self, PlatformError> {
+    /// An entry with memory from `platform`.
+    pub fn new(platform: &P, key: K, value: V) -> Result<Self, PlatformError> {
         Boxed::new(platform, Entry { key, value, height: 1, children: [None, None] }).map(Self)
     }
 
@@ -43,7 +44,8 @@ impl<K: Copy, V, P: Platform> Node<K, V, P> {
         self
     }
 
-    pub(crate) fn value(&self) -> &V {
+    /// Its value.
+    pub fn value(&self) -> &V {
         &self.0.value
     }
 
@@ -89,20 +91,24 @@ fn attach<K, V, P: Platform>(subtree: &mut Subtree<K, V, P>, with: Subtree<K, V,
     mem::forget(mem::replace(subtree, with));
 }
 
-pub(crate) struct Tree<K, V, P: Platform>(Subtree<K, V, P>);
+/// An ordered map.
+pub struct Tree<K, V, P: Platform>(Subtree<K, V, P>);
 
 impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
-    pub(crate) const fn new() -> Self {
+    /// An empty tree.
+    #[allow(clippy::new_without_default, reason = "it is for our own crates")]
+    pub const fn new() -> Self {
         Self(None)
     }
 
     /// Adds `node`, whose key must not be in the tree.
-    pub(crate) fn insert(&mut self, node: Node<K, V, P>) {
+    pub fn insert(&mut self, node: Node<K, V, P>) {
         debug_assert!(self.get(node.key()).is_none());
         Self::insert_below(&mut self.0, node);
     }
 
-    pub(crate) fn remove(&mut self, key: K) -> Option<Node<K, V, P>> {
+    /// Takes the entry with `key` out.
+    pub fn remove(&mut self, key: K) -> Option<Node<K, V, P>> {
         Self::remove_below(&mut self.0, key)
     }
 
@@ -115,7 +121,8 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
         self.at_or_below(key).filter(|(found, _)| *found == key).map(|(_, value)| value)
     }
 
-    pub(crate) fn get_mut(&mut self, key: K) -> Option<&mut V> {
+    /// The value for `key`.
+    pub fn get_mut(&mut self, key: K) -> Option<&mut V> {
         let mut entry = &mut *self.0.as_mut()?.0;
         while entry.key != key {
             entry = &mut entry.children[usize::from(key > entry.key)].as_mut()?.0;
@@ -124,7 +131,7 @@ impl<K: Copy + Ord, V, P: Platform> Tree<K, V, P> {
     }
 
     /// The entry with the highest key that is not above `key`.
-    pub(crate) fn at_or_below(&self, key: K) -> Option<(K, &V)> {
+    pub fn at_or_below(&self, key: K) -> Option<(K, &V)> {
         self.nearest(key, LOWER)
     }
 

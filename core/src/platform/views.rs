@@ -52,6 +52,18 @@ pub unsafe trait SecondView: Pages {
         Err(NO_SECOND_VIEW)
     }
 
+    /// Says that a new heap has `range`, and its aliases in `alias`, for the sake of the host's
+    /// tools. It is called outside [`Lanes::enter`](super::Lanes::enter).
+    ///
+    /// # Safety
+    ///
+    /// That is so until [`remove_range`](Self::remove_range), and each store to code through an
+    /// alias is followed by [`sync_views`](Self::sync_views).
+    unsafe fn add_range(&self, _range: Span, _alias: Option<Span>) {}
+
+    /// Says that the heap with `range` is being dropped. It too is called outside `enter`.
+    fn remove_range(&self, _range: Span) {}
+
     /// Makes an empty file.
     fn create_file(&self) -> Result<Self::File, PlatformError> {
         Err(NO_SECOND_VIEW)

@@ -29,6 +29,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use jitport_core::platform::{Lock, Platform, PlatformError, Records};
 
+#[cfg(all(target_os = "linux", feature = "tools"))]
+pub(crate) use host::allow_breakpoints_if_set_at;
+#[cfg(all(target_os = "linux", any(feature = "executor", feature = "tools")))]
+pub(crate) use host::code_ranges;
 #[cfg(target_os = "linux")]
 pub use host::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]

@@ -50,6 +50,16 @@ pub(super) struct Backing<P: HeapPlatform> {
     /// Where the writable views lie, at the same offsets as in the range and in the file.
     alias: Option<Space<P>>,
     committed: AtomicUsize,
+    /// Whether the platform knows of the range. It does not for those that the setup only tries.
+    is_added: bool,
+}
+
+impl<P: HeapPlatform> Drop for Backing<P> {
+    fn drop(&mut self) {
+        if self.is_added {
+            self.platform().remove_range(self.range());
+        }
+    }
 }
 
 impl<P: HeapPlatform> Backing<P> {
@@ -66,7 +76,14 @@ impl<P: HeapPlatform> Backing<P> {
             (Space::reserve(platform, geometry, options)?, None)
         };
         let methods = Section::ALL.map(|section| Method::of(section, strategy));
-        Ok(Self { strategy, methods, main, alias, committed: AtomicUsize::new(0) })
+        Ok(Self { strategy, methods, main, alias, committed: AtomicUsize::new(0), is_added: false })
+    }
+
+    /// Tells the platform of the range.
+    pub(super) fn add_range(&mut self) {
+        // SAFETY: `drop` removes it, and `sync_code` follows each store to code.
+        unsafe { self.platform().add_range(self.range(), self.alias.as_ref().map(|it| it.span)) };
+        self.is_added = true;
     }
 
     pub(super) fn platform(&self) -> &P {

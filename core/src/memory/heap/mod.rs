@@ -150,7 +150,10 @@ impl<P: HeapPlatform> Heap<P> {
     /// [`HeapError::NoRoomNear`], [`HeapError::OutOfReach`] if the options leave less than a page,
     /// or the refusal of the last strategy that was tried.
     pub fn on(platform: &P, options: HeapOptions) -> Result<Self, HeapError> {
-        platform.enter(|caller| Setup { platform, options, forks: caller.forks }.best_heap())
+        let mut heap =
+            platform.enter(|caller| Setup { platform, options, forks: caller.forks }.best_heap());
+        heap.iter_mut().for_each(|heap| heap.common.backing.add_range());
+        heap
     }
 
     /// Publishes `code` that needs no relocating.

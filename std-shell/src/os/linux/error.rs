@@ -64,7 +64,7 @@ fn mappings_are_used_up() -> Option<bool> {
     Some(count + SLACK >= limit)
 }
 
-fn each_byte(path: &CStr, mut visit: impl FnMut(u8)) -> Option<()> {
+pub(super) fn each_byte(path: &CStr, mut visit: impl FnMut(u8)) -> Option<()> {
     let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut buffer = [0; 4096];
     loop {

@@ -2,6 +2,9 @@
 
 mod access_check;
 mod barrier;
+mod breakpoints;
+pub(crate) mod code_ranges;
+mod debugger;
 mod descriptor;
 mod error;
 mod file;
@@ -16,6 +19,8 @@ mod views;
 mod writes;
 
 pub use barrier::Barrier;
+#[cfg(feature = "tools")]
+pub(crate) use debugger::allow_breakpoints_if_set_at;
 pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
 pub(crate) use error::{memory_limit, refused};

@@ -10,7 +10,7 @@ use super::key::{Key, with_switch_on};
 use super::pages::HUGE_PAGE;
 use super::residence::{self, back};
 use super::shared::SharedMemory;
-use super::{Os, holes, refused, translator};
+use super::{Os, breakpoints, code_ranges, debugger, holes, refused, translator};
 use crate::os::unix::mapping;
 
 /// A section's first views are left to page faults if they are no longer than this, so that a heap
@@ -191,6 +191,17 @@ unsafe impl SecondView for Os {
 
     const EVICTS_ALIASES: bool = true;
 
+    unsafe fn add_range(&self, range: Span, alias: Option<Span>) {
+        code_ranges::add(range, alias);
+        if alias.is_some() && (breakpoints::are_in_use() || debugger::is_attached()) {
+            debugger::allow_breakpoints();
+        }
+    }
+
+    fn remove_range(&self, range: Span) {
+        code_ranges::remove(range);
+    }
+
     fn create_file(&self) -> Result<LastObjects, PlatformError> {
         translator::check_host().map(|()| LastObjects::default())
     }
@@ -209,18 +220,22 @@ unsafe impl SecondView for Os {
             // SAFETY: the aliases have the offsets of the file.
             unsafe { residence::split_at(views.alias.start(), views.offset) };
         }
+        if views.access.contains(Access::EXECUTE) {
+            // SAFETY: the caller's promise.
+            unsafe { breakpoints::detach(views.main) };
+        }
         Ok(())
     }
 
     unsafe fn move_views(&self, _: &mut LastObjects, views: Views) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { Pair::of(views).unshare() }
+        unsafe { breakpoints::move_alias(views).unwrap_or_else(|| Pair::of(views).unshare()) }
     }
 
     #[inline]
     unsafe fn sync_views(&self, main: Span) -> Result<(), PlatformError> {
         // SAFETY: the caller's promise.
-        unsafe { translator::report_write_through_alias(main) }
+        unsafe { breakpoints::report_write(main).and(translator::report_write_through_alias(main)) }
     }
 
     unsafe fn evict_alias(&self, alias: Span) {

@@ -24,13 +24,13 @@ use super::{AtomicBool, Mutex, MutexGuard, Snapshot, generation, lock, lock_reco
 
 /// Held by a thread that is inside a heap. It guards the shard's copy of the count of forks.
 #[repr(align(128))]
-struct ReaderLock(Mutex<usize>);
+pub(super) struct ReaderLock(pub(super) Mutex<usize>);
 
-static READERS: [ReaderLock; SHARDS] = [const { ReaderLock(Mutex::new(0)) }; SHARDS];
+pub(super) static READERS: [ReaderLock; SHARDS] = [const { ReaderLock(Mutex::new(0)) }; SHARDS];
 
 /// Held for the whole of a fork. Readers that see the flag below wait here.
-static WRITER: Mutex<()> = Mutex::new(());
-static FORK_IS_WAITING: AtomicBool = AtomicBool::new(false);
+pub(super) static WRITER: Mutex<()> = Mutex::new(());
+pub(super) static FORK_IS_WAITING: AtomicBool = AtomicBool::new(false);
 
 static INSTALLED: AtomicBool = AtomicBool::new(false);
 

@@ -1,5 +1,7 @@
 //! What Linux and macOS share: `fork`, and anonymous mappings.
 
+#[cfg(target_os = "linux")]
+mod exclusive;
 mod fork;
 mod generation;
 pub(super) mod mapping;
@@ -14,6 +16,8 @@ use jitport_core::platform::{Caller, Lanes, Records};
 use super::host::Snapshot;
 use super::{Os, RECORDS, lock, shards, tsan};
 
+#[cfg(target_os = "linux")]
+pub(super) use exclusive::exclude_all;
 pub(super) use fork::install_handlers;
 pub(crate) use generation::generation;
 pub(crate) use mapping::protection;
