@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use arbitrary::Arbitrary;
 use jitport::Span;
 use jitport::heap::CodeHeap;
-use jitport::tools::{Listing, Observer, Tools};
+use jitport::tools::{Listing, Observer, Registration, Tools};
 use libfuzzer_sys::fuzz_target;
 
 const CODE_LEN: usize = 64;
@@ -81,6 +81,12 @@ fuzz_target!(|input: (Vec<(u8, u8)>, Vec<Piece>)| {
     for (at, byte) in input.0 {
         table.get_mut(usize::from(at)).into_iter().for_each(|old| *old = byte);
     }
+    table.extend([0; 4]);
+    // SAFETY: the code is never run, and the table outlives the registration.
+    if let Ok(_linked) = unsafe { Registration::of_linked_table(Span::of(&table), *CODE) } {
+        assert!(known_offsets().iter().all(|offset| (0..CODE_LEN as i64).contains(offset)));
+    }
+    table.truncate(table.len() - 4);
     let tools = Tools::new().unwinder(true).gdb(true);
     // SAFETY: the code is never run, so nothing follows the table's instructions.
     let Ok(registration) = (unsafe { tools.register(&Listing::new("f", *CODE, &table)) }) else {

@@ -11,8 +11,8 @@
 //! - [`tools`] makes that code known to the unwinder, gdb and perf.
 //! - [`traps`] turns its faults into errors, and stops it when it runs too long.
 //!
-//! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`slab`]. The
-//! other modules are Linux's alone.
+//! Windows and macOS have [`heap`], [`buffer`], [`runtime`], [`connection`] and [`slab`], and
+//! Windows has [`tools`]. The other modules are Linux's alone.
 //!
 //! [`heap`], [`buffer`] and [`slab`] are always there. Each other module has a cargo feature of its
 //! name, which is on by default.
@@ -59,7 +59,10 @@ mod seeded;
 mod signals;
 #[cfg(target_os = "linux")]
 mod spin;
-#[cfg(all(target_os = "linux", any(feature = "executor", feature = "tools")))]
+#[cfg(any(
+    all(target_os = "linux", feature = "executor"),
+    all(any(target_os = "linux", windows), feature = "tools")
+))]
 pub mod tools;
 #[cfg(all(target_os = "linux", feature = "ring"))]
 mod transport;

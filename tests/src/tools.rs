@@ -151,6 +151,15 @@ pub fn old_llvm_libunwind() -> Result<PathBuf, Missing> {
         .ok_or_else(|| Missing::because("JITPORT_LIBUNWIND_14 names no file; source .ci/install"))
 }
 
+/// Succeeds if this process's libgcc keeps unwind tables in a list, as it does up to version 12.
+#[expect(unsafe_code, reason = "asks the loader")]
+pub fn libgcc_with_a_list() -> Result<(), Missing> {
+    let (name, version) = (c"__truncsfbf2".as_ptr(), c"GCC_13.0.0".as_ptr());
+    // SAFETY: both are C strings.
+    let is_newer = !unsafe { libc::dlvsym(libc::RTLD_DEFAULT, name, version) }.is_null();
+    if is_newer { Err(Missing::from_host("libgcc is newer than 12")) } else { Ok(()) }
+}
+
 /// The folder that holds libc++'s `include` and `lib`, which `JITPORT_LIBCXX` names.
 pub fn libcxx() -> Result<PathBuf, Missing> {
     emulator::rule_out("libc++")?;

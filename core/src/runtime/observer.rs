@@ -11,7 +11,8 @@ pub struct Listing<'a> {
     pub name: &'a str,
     /// Its code, which is readable and stays so until the registration is dropped.
     pub code: Span,
-    /// An `.eh_frame` section with absolute addresses, or nothing.
+    /// An `.eh_frame` section with absolute addresses, or nothing. On Windows it is an array of
+    /// `RUNTIME_FUNCTION`, whose offsets count from the start of `code` and stay inside it.
     pub unwind_table: &'a [u8],
 }
 

@@ -8,6 +8,8 @@ use gimli::{
 };
 use jitport_core::platform::{PlatformError, Span};
 
+use super::unwinder::entries::{self, check_length};
+
 const RELATIVE: &str = "its addresses are relative";
 
 /// It is stored in words, for the alignment that unwinders assume, and ends with a zero length.
@@ -66,36 +68,21 @@ fn count_entries(bytes: &[u8], code: Span) -> Result<usize, &'static str> {
     Ok(count)
 }
 
-/// Refuses a CIE that gimli accepts but that an unwinder would read differently.
+/// A copy can hold only absolute addresses.
 fn check_cie(
     common: &CommonInformationEntry<EndianSlice<'_, NativeEndian>>,
     section: &[u8],
 ) -> Result<(), &'static str> {
-    const AUGMENTATION_OFFSET: usize = 9;
-    let bytes = &section[common.offset()..];
-    check_length(bytes)?;
-    if !matches!(common.version(), 1 | 3) {
-        return Err("its version is neither 1 nor 3");
-    }
+    entries::check_cie(common, section)?;
     let words = match size_of::<usize>() {
         8 => [gimli::DW_EH_PE_absptr, gimli::DW_EH_PE_udata8, gimli::DW_EH_PE_sdata8],
         _ => [gimli::DW_EH_PE_absptr, gimli::DW_EH_PE_udata4, gimli::DW_EH_PE_sdata4],
     };
-    // Of two encodings, libgcc takes the first and gimli the last.
-    let letters = bytes[AUGMENTATION_OFFSET..].iter().take_while(|&&letter| letter != 0);
-    let has_several = letters.filter(|&&letter| letter == b'R').count() > 1;
     match common.fde_address_encoding() {
         Some(encoding) if encoding.application() == gimli::DW_EH_PE_pcrel => Err(RELATIVE),
-        Some(encoding) if has_several || !words.contains(&encoding) => {
-            Err("its addresses are not plain words")
-        }
+        Some(encoding) if !words.contains(&encoding) => Err("its addresses are not plain words"),
         _ => Ok(()),
     }
-}
-
-/// libgcc reads the marker of a 64-bit length as a length, and continues 4 GiB further on.
-fn check_length(entry: &[u8]) -> Result<(), &'static str> {
-    if entry.starts_with(&[0xff; 4]) { Err("an entry has a 64-bit length") } else { Ok(()) }
 }
 
 #[cfg(test)]

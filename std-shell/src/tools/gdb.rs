@@ -92,7 +92,6 @@ impl RegisteredImage {
     }
 
     /// Where the image lies.
-    #[cfg(feature = "symbolize")]
     pub(crate) fn image(&self) -> Span {
         let start = crate::Addr::from_ptr(self.0.image.load(Relaxed));
         Span::new(start, self.0.len as usize).unwrap_or_default()
@@ -123,24 +122,40 @@ impl Drop for RegisteredImage {
 
 /// A registered image whose memory we own.
 pub(super) struct OwnedImage {
-    _registered: RegisteredImage,
+    registered: Option<RegisteredImage>,
     _image: Vec<u8>,
 }
 
 impl OwnedImage {
     pub(super) fn add(image: Vec<u8>) -> Self {
-        // SAFETY: the lock is held, and the sentinels stay in the list.
-        let registered = locked(&LIST, |sentinels| unsafe {
-            let [front, _] = sentinels.get_or_insert_with(|| {
-                let nothing = Span::of(elf::empty().leak());
-                let front = RegisteredImage::after(null_mut(), nothing);
-                let back = RegisteredImage::after(front.entry(), nothing);
-                [front, back]
-            });
-            RegisteredImage::after(front.entry(), Span::of(&image))
-        });
-        Self { _registered: registered, _image: image }
+        // A debugger that has attached since the heap was made is about to place its breakpoints.
+        #[cfg(feature = "tools")]
+        crate::os::allow_breakpoints_if_set_at(breakpoint);
+        Self { registered: Some(between_sentinels(Some(Span::of(&image)))), _image: image }
     }
+}
+
+impl Drop for OwnedImage {
+    fn drop(&mut self) {
+        self.registered = None;
+        // gdb takes its breakpoints out of an image that has gone only when the next one comes. By
+        // then other code may lie there, over which it would write the old instruction.
+        drop(between_sentinels(None));
+    }
+}
+
+/// Adds `image`, or else an empty one.
+fn between_sentinels(image: Option<Span>) -> RegisteredImage {
+    // SAFETY: the lock is held, and the sentinels stay in the list.
+    locked(&LIST, |sentinels| unsafe {
+        let [front, _] = sentinels.get_or_insert_with(|| {
+            let nothing = Span::of(elf::empty().leak());
+            let front = RegisteredImage::after(null_mut(), nothing);
+            let back = RegisteredImage::after(front.entry(), nothing);
+            [front, back]
+        });
+        RegisteredImage::after(front.entry(), image.unwrap_or(front.image()))
+    })
 }
 
 /// The pointer to the entry after `previous`.

@@ -1,22 +1,21 @@
-//! Registering a function with each tool that is switched on.
+//! The choice of tools, and a registration with them.
 
 use std::fmt;
 
-use jitport_core::Escaped;
-use jitport_core::platform::{Addr, PlatformError, Span};
+use jitport_core::platform::PlatformError;
 use jitport_core::runtime::{Listing, Observer};
 
-use super::eh_frame::UnwindTable;
-use super::{bytes_of, elf, gdb, jitdump, perf_map, unwinder};
+use super::host::Known;
 
-/// Which tools each function is registered with. All are off at first.
+/// Which tools each function is registered with. All are off at first. On Windows, only
+/// [`unwinder`](Self::unwinder) has an effect.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Tools {
-    unwinder: bool,
-    gdb: bool,
-    perf_map: bool,
-    jitdump: bool,
+    pub(super) unwinder: bool,
+    pub(super) gdb: bool,
+    pub(super) perf_map: bool,
+    pub(super) jitdump: bool,
 }
 
 impl Tools {
@@ -57,71 +56,25 @@ impl Observer for Tools {
         if *self == Self::new() {
             return Ok(Registration(None));
         }
-        let code = listing.code;
-        let name = match listing.name {
-            "" => format!("function_{}", code.start()),
-            name => Escaped(name.as_bytes()).to_string(),
-        };
-        let table = match self.unwinder || self.gdb {
-            true => UnwindTable::checked(listing.unwind_table, code)?,
-            false => None,
-        };
-        let image = self
-            .gdb
-            .then(|| elf::describing(&name, code, table.as_ref().map_or(&[], UnwindTable::bytes)))
-            .transpose()?;
-        let table = table.filter(|_| self.unwinder);
-        // SAFETY: the caller promises that the table is correct.
-        let table = table.map(|table| unsafe { RegisteredTable::add(table, code) }).transpose()?;
-        let known = (table, image.map(gdb::OwnedImage::add));
-
-        // These come last, since they cannot be undone.
-        if self.jitdump {
-            // SAFETY: a listing's code is readable.
-            jitdump::add(&name, code.start(), unsafe { bytes_of(code) })?;
-        }
-        if self.perf_map {
-            perf_map::add(&name, code)?;
-        }
-        Ok(Registration((self.unwinder || self.gdb).then(|| Box::new(known))))
+        // SAFETY: the caller's promise.
+        Ok(Registration(unsafe { Known::add(*self, listing) }?.map(Box::new)))
     }
 
     fn wants_unwind_tables(&self) -> bool {
-        self.unwinder || self.gdb
+        self.unwinder || (self.gdb && cfg!(target_os = "linux"))
     }
 }
 
 /// Keeps a function known to the unwinder and gdb until it is dropped.
 #[must_use]
-pub struct Registration(Option<Box<(Option<RegisteredTable>, Option<gdb::OwnedImage>)>>);
+pub struct Registration(pub(super) Option<Box<Known>>);
 
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (table, image) = self.0.as_deref().unwrap_or(&(None, None));
+        let tools = self.0.as_deref().map(Known::tools).unwrap_or_default();
         f.debug_struct("Registration")
-            .field("unwinder", &table.is_some())
-            .field("gdb", &image.is_some())
+            .field("unwinder", &tools.unwinder)
+            .field("gdb", &tools.gdb)
             .finish()
-    }
-}
-
-/// A table that the unwinders have until it is dropped.
-struct RegisteredTable(UnwindTable);
-
-impl RegisteredTable {
-    /// # Safety
-    ///
-    /// `table` truly describes `code`.
-    unsafe fn add(table: UnwindTable, code: Span) -> Result<Self, PlatformError> {
-        // SAFETY: the caller's promise, and `drop` removes the table.
-        unsafe { unwinder::add(Addr::from_ptr(table.bytes())) }?;
-        unwinder::sort_new_tables(code.start());
-        Ok(Self(table))
-    }
-}
-
-impl Drop for RegisteredTable {
-    fn drop(&mut self) {
-        unwinder::remove_within(Span::of(self.0.bytes()));
     }
 }

@@ -5,6 +5,8 @@
 
 mod buffers;
 mod code;
+#[cfg(all(windows, target_arch = "x86_64"))]
+mod function_tables;
 mod heap;
 mod runtime;
 mod slabs;

@@ -1,7 +1,9 @@
 //! What one item costs among ten times as many as usual, beside what it costs among the usual number.
 //!
-//! Each round has a process to itself, which is this program again.
+//! Each round of a [`Work`] has a process to itself, which is this program again.
 
+#[cfg(target_arch = "x86_64")]
+mod unwinding;
 mod work;
 
 use std::process::{Command, ExitCode};
@@ -48,6 +50,16 @@ fn main() -> ExitCode {
             for (line, figure) in [time, memory].into_iter().enumerate() {
                 report.compare(figure, || round(name, many, line), || round(name, usual, line));
             }
+        }
+        #[cfg(target_arch = "x86_64")]
+        for (name, step) in unwinding::STEPS {
+            let figure =
+                Figure::seconds(format!("100000 unwind tables: {name}"), Target::Ratio(0.5));
+            report.compare(
+                figure,
+                || unwinding::cost(step, 100_000),
+                || unwinding::cost(step, 10_000),
+            );
         }
         Ok(())
     })

@@ -13,7 +13,7 @@ pub(super) fn register(args: &[u8]) -> Result<(), String> {
     match readable_range(args, WHAT)? {
         section if section.is_empty() => Ok(()),
         // SAFETY: the controller is trusted with the table, and `forget` runs before it is freed.
-        section => unsafe { unwinder::add(section.start()) }
+        section => unsafe { unwinder::add(section) }
             .map_err(|error| format!("{WHAT} at {section}: {error}")),
     }
 }
@@ -45,7 +45,8 @@ unsafe extern "C" fn add_section(section: *const u8) {
         return;
     }
     // SAFETY: the caller passes a section, as libunwind requires.
-    unsafe { unwinder::add(Addr::from_ptr(section)) }.unwrap_or_else(log_error);
+    unsafe { unwinder::add(unwinder::terminated(Addr::from_ptr(section))) }
+        .unwrap_or_else(log_error);
 }
 
 extern "C" fn remove_section(section: *const u8) {

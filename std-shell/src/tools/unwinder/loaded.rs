@@ -7,6 +7,8 @@ use std::{iter, ptr};
 use jitport_core::platform::Addr;
 
 type Register = unsafe extern "C" fn(entry: *const c_void);
+pub(super) type RegisterObject = unsafe extern "C" fn(section: *const c_void, object: *mut c_void);
+pub(super) type DeregisterObject = unsafe extern "C" fn(section: *const c_void) -> *mut c_void;
 type Find = unsafe extern "C" fn(pc: *const c_void, bases: *mut [usize; 3]) -> *const u8;
 
 /// The functions that both unwinders export.
@@ -15,7 +17,21 @@ pub(super) struct Exports {
     register: Register,
     deregister: Register,
     find: Find,
+    /// libgcc's functions for a caller that supplies the memory for its record of a section.
+    pub(super) with_object: Option<(RegisterObject, DeregisterObject)>,
 }
+
+// LLVM's libunwind may lack these two, so the references to them are weak, which Rust cannot say.
+std::arch::global_asm!(
+    ".pushsection .data.rel.ro.jitport_frame_info, \"aw\"",
+    ".balign 8",
+    ".irp name, register_frame_info, deregister_frame_info",
+    r".weak __\name, _jitport_\name",
+    r".hidden _jitport_\name",
+    r"_jitport_\name: .dc.a __\name",
+    ".endr",
+    ".popsection",
+);
 
 impl Exports {
     /// The functions that `dlsym` finds through `handle`.
@@ -28,6 +44,14 @@ impl Exports {
                 register: register(c"__register_frame")?,
                 deregister: register(c"__deregister_frame")?,
                 find: transmute::<*mut c_void, Option<Find>>(symbol(c"_Unwind_Find_FDE"))?,
+                with_object: Option::zip(
+                    transmute::<*mut c_void, Option<RegisterObject>>(symbol(
+                        c"__register_frame_info",
+                    )),
+                    transmute::<*mut c_void, Option<DeregisterObject>>(symbol(
+                        c"__deregister_frame_info",
+                    )),
+                ),
             })
         }
     }
@@ -37,12 +61,15 @@ impl Exports {
         unsafe extern "C" {
             fn __register_frame(entry: *const c_void);
             fn __deregister_frame(entry: *const c_void);
+            safe static _jitport_register_frame_info: Option<RegisterObject>;
+            safe static _jitport_deregister_frame_info: Option<DeregisterObject>;
             fn _Unwind_Find_FDE(pc: *const c_void, bases: *mut [usize; 3]) -> *const u8;
         }
         cfg!(target_env = "gnu").then_some(Self {
             register: __register_frame,
             deregister: __deregister_frame,
             find: _Unwind_Find_FDE,
+            with_object: _jitport_register_frame_info.zip(_jitport_deregister_frame_info),
         })
     }
 
@@ -52,7 +79,7 @@ impl Exports {
         ptr::fn_addr_eq(self.find, unwinder.exports.find)
     }
 
-    fn knows(&self, pc: Addr) -> bool {
+    pub(super) fn knows(&self, pc: Addr) -> bool {
         // SAFETY: any address may be asked about.
         !unsafe { (self.find)(pc.as_ptr(), &mut [0; 3]) }.is_null()
     }
@@ -60,10 +87,10 @@ impl Exports {
 
 /// An unwinder that accepts tables at run time.
 pub(super) struct Unwinder {
-    exports: Exports,
+    pub(super) exports: Exports,
     /// libgcc's `__register_frame` takes a whole section, and libunwind's one function's entry
     /// (FDE). libunwind has a function for sections too, but up to 16 it reads past their end.
-    takes_sections: bool,
+    pub(super) takes_sections: bool,
 }
 
 impl Unwinder {
@@ -118,14 +145,6 @@ impl Unwinder {
     pub(super) unsafe fn remove(&self, section: Addr) {
         // SAFETY: the caller's promise.
         unsafe { self.call(self.exports.deregister, section) }
-    }
-
-    /// At the next throw, libgcc 12 inserts all new tables into a sorted list, newest first. That
-    /// is quadratic for rising addresses. A look-up after each registration makes it linear.
-    pub(super) fn sort_new_tables(&self, pc: Addr) {
-        if self.takes_sections {
-            self.exports.knows(pc);
-        }
     }
 
     /// # Safety
