@@ -177,6 +177,11 @@ typedef struct jitport_heap_info {
 typedef uint32_t jitport_section;
 
 #if defined(JITPORT_HOSTED)
+// A set of the `JITPORT_TOOL_` values.
+typedef uint32_t jitport_tools;
+#endif
+
+#if defined(JITPORT_HOSTED)
 // How to make a call. The callbacks run in a signal handler, so they must be async-signal-safe.
 typedef struct jitport_catch_options {
   // `sizeof(jitport_catch_options)`.
@@ -580,6 +585,26 @@ typedef struct jitport_platform {
 #define JITPORT_SECTION_READ_ONLY_IN_PLACE 4
 
 #if defined(JITPORT_HOSTED)
+// Exceptions and backtraces pass the function, with libgcc and with LLVM's libunwind.
+#define JITPORT_TOOL_UNWINDER 1
+#endif
+
+#if defined(JITPORT_HOSTED)
+// gdb has its name and its unwind table.
+#define JITPORT_TOOL_GDB 2
+#endif
+
+#if defined(JITPORT_HOSTED)
+// It gets a line in `/tmp/perf-PID.map`, which stays.
+#define JITPORT_TOOL_PERF_MAP 4
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Its name and code go to a file for `perf inject --jit`.
+#define JITPORT_TOOL_JITDUMP 8
+#endif
+
+#if defined(JITPORT_HOSTED)
 // An instruction faulted.
 #define JITPORT_TRAP_FAULT 1
 #endif
@@ -722,6 +747,29 @@ jitport_status jitport_draft_publish(struct jitport_draft *draft);
 
 // Frees the draft, and its block unless that was published.
 jitport_status jitport_draft_free(struct jitport_draft *draft);
+
+#if defined(JITPORT_HOSTED)
+// Makes a function known to `tools` until its block is released. It is the `len` bytes at `code`,
+// anywhere in a published block; zero means the rest of the block. `name` may be null.
+//
+// `unwind_table` is empty, or an `.eh_frame` section with absolute addresses that truly describes
+// the function. It is checked and copied.
+jitport_status jitport_heap_register(const struct jitport_heap *heap,
+                                     jitport_tools tools,
+                                     const void *code,
+                                     size_t len,
+                                     const char *name,
+                                     const void *unwind_table,
+                                     size_t unwind_table_len);
+#endif
+
+#if defined(JITPORT_HOSTED)
+// Like `__register_frame`, for every unwinder. `eh_frame` is a section as a linker has laid it out,
+// with its closing zero word, in a published block. It describes code in the same heap.
+//
+// It is not copied. Releasing its block undoes this, so release that before the code.
+jitport_status jitport_heap_register_frames(const struct jitport_heap *heap, const void *eh_frame);
+#endif
 
 #if defined(JITPORT_HOSTED)
 // Calls `body(argument)`. If the heap's code faults or is stopped meanwhile, this returns

@@ -20,6 +20,15 @@ pub struct jitport_heap {
     pub(crate) heap: Heap<Host>,
     /// Drafts that borrow the heap.
     pub(crate) open_drafts: AtomicUsize,
+    #[cfg(feature = "tools")]
+    pub(crate) undo: crate::tools::Undo,
+}
+
+#[cfg(feature = "tools")]
+impl Drop for jitport_heap {
+    fn drop(&mut self) {
+        self.undo.all(&self.heap);
+    }
 }
 
 /// How a heap writes code: one of the `JITPORT_STRATEGY_` values, which are best first.
@@ -123,7 +132,12 @@ pub unsafe extern "C" fn jitport_heap_new(
         // SAFETY: C1.
         let options = unsafe { jitport_heap_options::read(options, "options") }?;
         let heap = Heap::on(&HOST, options.to_builder()?)?;
-        *handle = into_handle(jitport_heap { heap, open_drafts: AtomicUsize::new(0) })?;
+        *handle = into_handle(jitport_heap {
+            heap,
+            open_drafts: AtomicUsize::new(0),
+            #[cfg(feature = "tools")]
+            undo: crate::tools::Undo::default(),
+        })?;
         Ok(())
     })
 }
@@ -153,8 +167,13 @@ pub unsafe extern "C" fn jitport_heap_release(
     heap: Option<&jitport_heap>,
     entry: *const c_void,
 ) -> jitport_status {
-    // SAFETY: C4, and every block here has given up its handle.
-    guard(|| Ok(unsafe { required(heap, "heap")?.heap.release(Addr::from_ptr(entry)) }?))
+    guard(|| {
+        let (heap, entry) = (required(heap, "heap")?, Addr::from_ptr(entry));
+        #[cfg(feature = "tools")]
+        heap.undo.block(&heap.heap, entry);
+        // SAFETY: C4, and every block here has given up its handle.
+        Ok(unsafe { heap.heap.release(entry) }?)
+    })
 }
 
 /// Gives back the empty chunks that the heap keeps for its next blocks.

@@ -12,8 +12,10 @@ use jitport_tests::workshop::Workshop;
 use crate::sanitized;
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let areas =
-        ["heap", "buffers", "slabs", "orc_rt", "executor", "rings", "device", "traps", "nulls"];
+    let areas = [
+        "heap", "tools", "buffers", "slabs", "orc_rt", "executor", "rings", "device", "traps",
+        "nulls",
+    ];
     let mut tests = tests![for areas => the_program_passes];
     tests.extend(tests![for ["descriptors", "callbacks"] => llvm_jitlink_is_served_over]);
     tests.extend(tests![the_sanitizer_sees_inside_the_library]);
