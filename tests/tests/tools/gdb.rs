@@ -14,10 +14,7 @@ use crate::subject;
 subjects![stops_inside_and_after];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    tests![
-        gdb_names_and_unwinds_a_function_until_it_goes,
-        gdb_breaks_in_a_function_on_flipped_pages
-    ]
+    tests![gdb_names_and_unwinds_a_function_until_it_goes]
 }
 
 /// Stops in the debugger.
@@ -35,11 +32,22 @@ fn stops_inside_and_after(memory: &str) {
     stop();
 }
 
-pub(crate) fn debug(subject: Command, commands: &[&str]) -> Result<Finished, Missing> {
+/// gdb with these commands, and no program yet.
+pub(crate) fn gdb(commands: &[&str]) -> Result<Command, Missing> {
     let mut gdb = GDB.command()?;
     gdb.args(["--batch", "--nx", "-iex", "set debuginfod enabled off"]);
     gdb.args(["-iex", "set auto-load off"]).args(commands.iter().flat_map(|line| ["-ex", line]));
-    Ok(run(gdb.arg("--args").arg(subject.get_program()).args(subject.get_args())))
+    Ok(gdb)
+}
+
+pub(crate) fn debugger(subject: &Command, commands: &[&str]) -> Result<Command, Missing> {
+    let mut gdb = gdb(commands)?;
+    gdb.arg("--args").arg(subject.get_program()).args(subject.get_args());
+    Ok(gdb)
+}
+
+pub(crate) fn debug(subject: Command, commands: &[&str]) -> Result<Finished, Missing> {
+    Ok(run(&mut debugger(&subject, commands)?))
 }
 
 /// Asserts that a backtrace has `function` directly inside `caller`.
@@ -59,14 +67,5 @@ fn gdb_names_and_unwinds_a_function_until_it_goes() -> Outcome {
     }
     gdb.assert_complained_of("No symbol");
     assert!(!gdb.stderr.contains("JIT"), "{gdb}");
-    Ok(())
-}
-
-/// The kernel does not let a debugger write to a shared view.
-fn gdb_breaks_in_a_function_on_flipped_pages() -> Outcome {
-    let commands = ["set breakpoint pending on", "break jitted", "run", "backtrace"];
-    let gdb = debug(subject("stops_inside_and_after", "flipped"), &commands)?;
-    assert!(gdb.stdout.contains("Breakpoint 1, "), "{gdb}");
-    assert_called_by(&gdb, "jitted", "stops_inside_and_after");
     Ok(())
 }

@@ -11,9 +11,12 @@ macro_rules! subjects {
     };
 }
 
+mod breakpoints;
 mod code;
 mod files;
+mod from_c;
 mod gdb;
+mod many;
 mod perf;
 mod runtime;
 mod unwinding;
@@ -21,6 +24,7 @@ mod unwinding;
 use std::env;
 use std::process::{Command, ExitCode};
 
+use jitport_tests::c_library::Library;
 use jitport_tests::{emulator, harness};
 
 fn main() -> ExitCode {
@@ -28,8 +32,10 @@ fn main() -> ExitCode {
         && flag == "--subject"
     {
         let all = [
+            breakpoints::SUBJECTS,
             files::SUBJECTS,
             gdb::SUBJECTS,
+            many::SUBJECTS,
             perf::SUBJECTS,
             runtime::SUBJECTS,
             unwinding::SUBJECTS,
@@ -38,9 +44,13 @@ fn main() -> ExitCode {
         all.iter().find(|(name, _)| name == wanted).expect("a subject of that name").1(argument);
         return ExitCode::SUCCESS;
     }
+    let _ = from_c::library().map(Library::prefix);
     harness::run([
+        breakpoints::tests(),
         files::tests(),
+        from_c::tests(),
         gdb::tests(),
+        many::tests(),
         perf::tests(),
         runtime::tests(),
         unwinding::tests(),

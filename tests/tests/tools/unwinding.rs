@@ -81,7 +81,7 @@ fn throws(library: &str) {
     }
 }
 
-fn path_of(unwinder: &str) -> Result<PathBuf, Missing> {
+pub(crate) fn path_of(unwinder: &str) -> Result<PathBuf, Missing> {
     match unwinder {
         "libgcc" => Ok("libgcc_s.so.1".into()),
         "libunwind" => tools::llvm_libunwind(),
