@@ -7,6 +7,7 @@ mod endpoint;
 mod peer;
 mod threads;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::task::Wake;
 use std::time::Duration;
@@ -27,6 +28,8 @@ const ECHO: u64 = 1;
 const BLOCK: u64 = 2;
 /// Calls the peer, and returns its answer.
 const CALL_BACK: u64 = 3;
+/// Returns how many times this thread has run it.
+const COUNT: u64 = 4;
 
 const FOR_EVER: Duration = Duration::MAX;
 
@@ -40,6 +43,12 @@ impl Handler for Functions {
             drop(
                 endpoint.handler.0.wait_until(|wire| wire.heard.iter().any(|frame| frame[3] >= 10)),
             );
+        }
+        if call.function().get() == COUNT {
+            loom::thread_local!(static CALLS: Cell<u64> = Cell::new(0));
+            // It is slow, so the supervisor may start another leader.
+            pass_time(word as usize);
+            return Ok(sps::encode(&Os, &CALLS.with(|calls| calls.replace(calls.get() + 1) + 1))?);
         }
         let called_back = (call.function().get() == CALL_BACK).then(|| ask(endpoint, word));
         Ok(sps::encode(&Os, &called_back.map_or(word, Result::unwrap))?)
@@ -101,6 +110,18 @@ fn a_supervisor_that_falls_asleep_as_a_call_arrives_still_hands_over() {
         serve_to_the_end(&endpoint);
         sender.join().unwrap();
         assert_eq!(peer.heard()[1..], [[RESULT, 1, 0, 11], [RESULT, 0, 0, 10]]);
+    });
+}
+
+#[test]
+fn calls_that_follow_each_other_run_on_one_thread() {
+    model(|| {
+        let (endpoint, peer) = connect(&[[CALL, 0, COUNT, 2]], |wire| match wire.heard.len() {
+            1 => wire.send([CALL, 1, COUNT, 0]),
+            _ => wire.closed = true,
+        });
+        serve_to_the_end(&endpoint);
+        assert_eq!(peer.heard(), [[RESULT, 0, 0, 1], [RESULT, 1, 0, 2]]);
     });
 }
 

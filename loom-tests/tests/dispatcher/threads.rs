@@ -122,3 +122,5 @@ impl Mask {
 }
 
 pub(super) fn prepare_for_code(_: &Mask) {}
+
+pub(super) fn prepare_to_idle() {}

@@ -3,7 +3,9 @@
 //! The core's [`LeaderFollower`] explains the scheme and makes the decisions. This file adds the
 //! lock, the waiting, the transport and the threads, of which there are three kinds:
 //!
-//! - *Workers* run the peer's calls, and lead in between.
+//! - *Workers* run the peer's calls, and lead in between. The first to run JIT'd code is the *main
+//!   worker*, and gets every call that comes while it is free. So calls that follow each other run on
+//!   one thread, and their thread-local variables hold.
 //! - *Callers* are anyone's threads that wait for a result. They lead if no one else does, and
 //!   otherwise sleep as followers until the leader has read their result.
 //! - The *supervisor* starts a worker when the pool has stalled.
@@ -12,6 +14,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -26,7 +29,8 @@ use jitport_core::{Bytes, Text};
 
 use super::Transport;
 use super::threads::{
-    Condvar, Mask, Mutex, MutexGuard, generation, lock, prepare_for_code, run_on_worker, wait,
+    Condvar, Mask, Mutex, MutexGuard, generation, lock, prepare_for_code, prepare_to_idle,
+    run_on_worker, wait,
 };
 use crate::Os;
 
@@ -54,6 +58,7 @@ pub(crate) struct Endpoint<H> {
     pub(crate) transport: Box<dyn Transport>,
     state: Mutex<State>,
     supervisor: Condvar,
+    main_worker: Condvar,
     this: Weak<Self>,
     /// The fork generation of the process that made it.
     generation: u32,
@@ -71,6 +76,16 @@ struct State {
     awaited: usize,
     /// One entry for each worker that has been asked for and has not begun, with its first call.
     starting: VecDeque<Option<IncomingCall<Os>>>,
+    main_worker: MainWorker,
+}
+
+enum MainWorker {
+    Absent,
+    /// It is running a call or leading.
+    Busy,
+    Free,
+    /// It has yet to take this call, which another thread has read.
+    Called(IncomingCall<Os>),
 }
 
 type Locked<'a> = MutexGuard<'a, State>;
@@ -86,14 +101,16 @@ impl<H: Handler> Endpoint<H> {
     ) -> Result<Arc<Self>, PlatformError> {
         let deframer = Deframer::new(&Os, READ_BUFFER_LEN, limits)?;
         let pool = LeaderFollower::new(side(&Os, limits), deframer);
-        let starting = VecDeque::new();
-        let state = Mutex::new(State { pool, setup: None, followers: 0, awaited: 0, starting });
+        let (starting, main_worker) = (VecDeque::new(), MainWorker::Absent);
+        let state = State { pool, setup: None, followers: 0, awaited: 0, starting, main_worker };
+        let state = Mutex::new(state);
         let supervisor = Condvar::new();
         Ok(Arc::new_cyclic(|this| Self {
             handler,
             transport,
             state,
             supervisor,
+            main_worker: Condvar::new(),
             this: this.clone(),
             generation: generation(),
             mask: Mask::current(),
@@ -298,14 +315,20 @@ impl<H: Handler> Endpoint<H> {
     }
 
     /// A worker's job: runs calls and leads in turn, until it finds that another thread is leading.
+    /// The main worker then waits for its next call, until the connection ends.
     fn work(&self) {
         let mut state = lock(&self.state);
         let mut call = state.starting.pop_front().flatten();
-        let mut code_mask = H::RUNS_CODE.then_some(&self.mask);
+        let (mut is_main, mut has_code_mask) = (false, false);
         loop {
             if let Some(call) = call {
+                if H::RUNS_CODE && matches!(state.main_worker, MainWorker::Absent) {
+                    (state.main_worker, is_main) = (MainWorker::Busy, true);
+                }
                 drop(state);
-                code_mask.take().into_iter().for_each(prepare_for_code);
+                if H::RUNS_CODE && !mem::replace(&mut has_code_mask, true) {
+                    prepare_for_code(&self.mask);
+                }
                 let reply = H::serve(self, &call);
                 state = lock(&self.state);
                 state.pool.connection.finish_call(call, &reply);
@@ -313,8 +336,19 @@ impl<H: Handler> Endpoint<H> {
                     H::reset_worker();
                 }
             }
+            // It is free before the result is written, since the next call may come at once.
+            if is_main && matches!(state.main_worker, MainWorker::Busy) {
+                state.main_worker = MainWorker::Free;
+            }
             if !state.pool.may_delay_output() {
                 state = self.flush(state);
+            }
+            if is_main
+                && let MainWorker::Called(given) =
+                    mem::replace(&mut state.main_worker, MainWorker::Busy)
+            {
+                call = Some(given);
+                continue;
             }
             // If the only follower has just got its result, it will probably call again. Resigning
             // lets it read that result itself, without being woken.
@@ -323,13 +357,30 @@ impl<H: Handler> Endpoint<H> {
                 woke && state.followers == 1 && state.awaited == 0
             });
             if call.is_none() {
-                drop(self.flush(state));
-                return H::reset_worker();
+                if !is_main || state.pool.connection.ending().is_some() {
+                    drop(self.flush(state));
+                    return H::reset_worker();
+                }
+                (state, has_code_mask) = (self.wait_as_main_worker(state), false);
             }
         }
     }
 
-    /// If there is no leader, reads as the leader up to the next call, and returns that call.
+    fn wait_as_main_worker<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+        state.main_worker = MainWorker::Free;
+        drop(self.flush(state));
+        prepare_to_idle();
+        let mut state = lock(&self.state);
+        while matches!(state.main_worker, MainWorker::Free)
+            && state.pool.connection.ending().is_none()
+        {
+            state = wait(&self.main_worker, state, None);
+        }
+        state
+    }
+
+    /// If there is no leader, reads as the leader up to the next call. Returns that call, unless the
+    /// main worker has got it.
     ///
     /// After each result, `should_resign` can end the reading early. Its second argument is whether
     /// the result woke a follower and no more input is buffered.
@@ -370,6 +421,10 @@ impl<H: Handler> Endpoint<H> {
         if state.pool.resign(deframer) {
             self.supervisor.notify_one();
         }
+        if let Some(call) = call.take_if(|_| matches!(state.main_worker, MainWorker::Free)) {
+            state.main_worker = MainWorker::Called(call);
+            self.main_worker.notify_one();
+        }
         self.wake_if_ended(&state);
         (state, call)
     }
@@ -398,6 +453,7 @@ impl<H: Handler> Endpoint<H> {
     fn wake_if_ended(&self, state: &State) {
         if state.pool.connection.ending().is_some() {
             self.transport.interrupt();
+            self.main_worker.notify_one();
             self.supervisor.notify_one();
         }
     }

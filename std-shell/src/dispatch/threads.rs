@@ -83,6 +83,15 @@ pub(super) fn prepare_for_code(mask: &Mask) {
     }
 }
 
+/// Blocks this worker's signals again, since it has nothing more to do.
+pub(super) fn prepare_to_idle() {
+    match BETWEEN_JOBS.get() {
+        Some(hook) => hook(),
+        None if HAS_RUN_CODE.get() => _ = Mask::block_all(),
+        None => {}
+    }
+}
+
 /// Under an address-space limit, fails unless a stack fits with room to spare. If it only just fit,
 /// the next `malloc` would fail and abort the process.
 fn check_room(stack_len: usize) -> io::Result<()> {
@@ -137,11 +146,7 @@ fn work(first: Job) {
     let (job_slot, mut next) = (Arc::new(JobSlot::default()), Some(first));
     while let Some(job) = next {
         job();
-        match BETWEEN_JOBS.get() {
-            Some(hook) => hook(),
-            None if HAS_RUN_CODE.get() => _ = Mask::block_all(),
-            None => {}
-        }
+        prepare_to_idle();
         next = wait_for_job(&job_slot);
     }
 }
@@ -173,7 +178,7 @@ impl JobSlot {
 }
 
 /// A worker's stack: as much as the main thread may use, and room for our frames and thread-locals.
-fn stack_len() -> usize {
+pub(crate) fn stack_len() -> usize {
     const USUAL: u64 = 8 << 20;
     const FOR_UNLIMITED: u64 = 256 << 20;
     const OVERHEAD: u64 = 128 << 10;
