@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::{fs, thread};
 
 use jitport::Escaped;
@@ -13,7 +14,7 @@ use jitport::ring;
 use rustix::process::{Resource, getrlimit};
 
 use crate::gpu::describe;
-use crate::llvm::{Toolchain, installed, shown};
+use crate::llvm::{Interpreter, Toolchain, installed, shown};
 
 pub(crate) fn report(out: &mut impl Write) -> io::Result<()> {
     let mut section = |title: &str, rows: &[(String, String)]| {
@@ -102,16 +103,15 @@ fn llvm() -> Vec<(String, String)> {
         row(tool, if paths.is_empty() { "not found".into() } else { paths.join(", ") })
     };
     let mut rows = Vec::from(["llvm-jitlink", "clang", "clang-repl", "lli"].map(copies));
-    match Toolchain::find() {
-        Ok(found) => rows.extend([
-            row(
-                "jitport run uses",
-                format_args!("{}, {}", shown(&found.jitlink), shown(&found.clang)),
-            ),
-            row("ORC runtime", shown(&found.orc_runtime)),
-        ]),
-        Err(lack) => rows.push(row("jitport run", lack)),
-    }
+    let both = |tool: &Path, other: &Path| format!("{}, {}", shown(tool), shown(other));
+    rows.push(match Toolchain::find() {
+        Ok(found) => row("jitport run uses", both(&found.jitlink, &found.clang)),
+        Err(lack) => row("jitport run", lack),
+    });
+    rows.push(match Interpreter::find() {
+        Ok(found) => row("jitport repl uses", both(&found.clang_repl, &found.orc_runtime)),
+        Err(lack) => row("jitport repl", lack),
+    });
     rows
 }
 

@@ -13,6 +13,7 @@ struct Inherited {
     /// Each is the default or ignored, since `exec` removes handlers.
     actions: [(c_int, sighandler_t); 2],
     is_closed: [bool; 3],
+    mask: libc::sigset_t,
 }
 
 static INHERITED: OnceLock<Inherited> = OnceLock::new();
@@ -22,14 +23,17 @@ static INHERITED: OnceLock<Inherited> = OnceLock::new();
 static RECORD: extern "C" fn() = record;
 
 extern "C" fn record() {
-    // SAFETY: both calls only read.
+    // SAFETY: these calls only read.
     let inherited = unsafe {
         let actions = [SIGPIPE, SIGCHLD].map(|signal| {
             let mut action: libc::sigaction = mem::zeroed();
             libc::sigaction(signal, ptr::null(), &raw mut action);
             (signal, action.sa_sigaction)
         });
-        Inherited { actions, is_closed: [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1) }
+        let is_closed = [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1);
+        let mut mask = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &raw mut mask);
+        Inherited { actions, is_closed, mask }
     };
     let _ = INHERITED.set(inherited);
 }
@@ -40,14 +44,15 @@ pub(crate) fn allow_waiting_for_children() {
     unsafe { libc::signal(SIGCHLD, SIG_DFL) };
 }
 
-/// Restores the inherited signal actions, and closes the streams that were closed. That
+/// Restores the inherited signal actions and mask, and closes the streams that were closed. That
 /// also discards a `SIGCHLD` that is pending from our own children.
 pub(crate) fn restore() {
-    let Some(Inherited { actions, is_closed }) = INHERITED.get() else { return };
+    let Some(Inherited { actions, is_closed, mask }) = INHERITED.get() else { return };
     // SAFETY: neither action is a handler. Nothing owns the runtime's streams, and `std` treats a
     // closed one as empty.
     unsafe {
         actions.iter().for_each(|&(signal, action)| _ = libc::signal(signal, action));
+        libc::pthread_sigmask(libc::SIG_SETMASK, mask, ptr::null_mut());
         (0..).zip(is_closed).filter(|(_, closed)| **closed).for_each(|(fd, _)| _ = libc::close(fd));
     }
 }

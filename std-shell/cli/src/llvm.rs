@@ -1,6 +1,7 @@
 //! Finding LLVM's tools.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,52 +15,68 @@ const VERSIONS: [u32; 5] = [22, 23, 21, 20, 19];
 /// Names the one folder to look in.
 const FOLDER_VARIABLE: &str = "JITPORT_LLVM_BIN";
 
-const HOW_TO_INSTALL: &str = "\
-    Install LLVM 22. On Debian or Ubuntu:\n\n    \
-    sudo apt install clang-22 llvm-22 libclang-rt-22-dev\n\n\
-    If it is installed elsewhere, set JITPORT_LLVM_BIN to the folder that holds its programs.";
-
-/// A compiler, a linker and a runtime that belong together.
+/// A compiler and a JIT linker of one release.
 pub(crate) struct Toolchain {
     pub(crate) clang: PathBuf,
     pub(crate) jitlink: PathBuf,
-    pub(crate) orc_runtime: PathBuf,
-    /// What compiled code assumes, such as the data behind `__builtin_cpu_supports`.
-    pub(crate) builtins: Option<PathBuf>,
 }
 
 impl Toolchain {
-    /// The first complete toolchain. Otherwise the error says what the nearest one lacks.
     pub(crate) fn find() -> Result<Self, Error> {
-        let mut lack = None;
-        for jitlink in installed("llvm-jitlink") {
-            match Self::around(jitlink) {
-                Ok(toolchain) => return Ok(toolchain),
-                Err(missing) => _ = lack.get_or_insert(missing),
-            }
-        }
-        let lack = lack.unwrap_or_else(|| "cannot find llvm-jitlink".into());
-        Err(format!("{lack}. {HOW_TO_INSTALL}").into())
+        find("llvm-jitlink", "clang-22 llvm-22", |jitlink, clang| Ok(Self { clang, jitlink }))
     }
 
-    fn around(jitlink: PathBuf) -> Result<Self, String> {
-        let name = jitlink.file_name().unwrap_or_default().to_string_lossy();
-        let clang = name.replace("llvm-jitlink", "clang");
-        // Versioned names are links into a folder that has the whole release.
-        let real = jitlink.canonicalize().unwrap_or_else(|_| jitlink.clone());
-        let beside = [real.with_file_name("clang"), jitlink.with_file_name(&clang)];
-        let clang = beside
-            .into_iter()
-            .chain(folders().into_iter().map(|folder| folder.join(&clang)))
-            .find(|path| path.is_file());
-        let clang = clang.ok_or_else(|| format!("cannot find the clang of {}", shown(&jitlink)))?;
-        let orc_runtime = orc_runtime(&clang).ok_or_else(|| {
-            format!("cannot find the ORC runtime (liborc_rt) of {}", shown(&clang))
-        })?;
-        let name = orc_runtime.file_name().unwrap_or_default().to_string_lossy();
-        let builtins = orc_runtime.with_file_name(name.replace("orc_rt", "clang_rt.builtins"));
-        Ok(Self { clang, jitlink, orc_runtime, builtins: builtins.is_file().then_some(builtins) })
+    pub(crate) fn symbolizer(&self) -> PathBuf {
+        let real = self.jitlink.canonicalize().unwrap_or_default();
+        real.with_file_name("llvm-symbolizer")
     }
+}
+
+/// clang-repl, and the ORC runtime of its release.
+pub(crate) struct Interpreter {
+    pub(crate) clang_repl: PathBuf,
+    pub(crate) orc_runtime: PathBuf,
+}
+
+impl Interpreter {
+    pub(crate) fn find() -> Result<Self, Error> {
+        find("clang-repl", "clang-tools-22 libclang-rt-22-dev", |clang_repl, clang| {
+            let lack = || format!("cannot find the ORC runtime of {}", shown(&clang));
+            Ok(Self { clang_repl, orc_runtime: orc_runtime(&clang).ok_or_else(lack)? })
+        })
+    }
+}
+
+/// What `complete` makes of the first copy of `tool` that has a clang and suits it. Otherwise the
+/// error says what the preferred copy lacks, and to install Debian's `packages`.
+fn find<T>(
+    tool: &str,
+    packages: &str,
+    complete: impl Fn(PathBuf, PathBuf) -> Result<T, String>,
+) -> Result<T, Error> {
+    let mut lack = None;
+    for path in installed(tool) {
+        match clang_of(tool, &path).and_then(|clang| complete(path, clang)) {
+            Ok(found) => return Ok(found),
+            Err(missing) => _ = lack.get_or_insert(missing),
+        }
+    }
+    let lack = lack.unwrap_or_else(|| format!("cannot find {tool}"));
+    Err(format!(
+        "{lack}. Install LLVM 22. On Debian or Ubuntu:\n\n    sudo apt install {packages}\n\n\
+         If it is installed elsewhere, set {FOLDER_VARIABLE} to the folder that holds its programs."
+    )
+    .into())
+}
+
+fn clang_of(tool: &str, path: &Path) -> Result<PathBuf, String> {
+    let clang = path.file_name().unwrap_or_default().to_string_lossy().replace(tool, "clang");
+    // Versioned names are links into a folder that has the whole release.
+    let real = path.canonicalize().unwrap_or_else(|_| path.into());
+    let beside = [real.with_file_name("clang"), path.with_file_name(&clang)];
+    let elsewhere = folders().into_iter().map(|folder| folder.join(&clang));
+    let found = beside.into_iter().chain(elsewhere).find(|path| path.is_file());
+    found.ok_or_else(|| format!("cannot find the clang of {}", shown(path)))
 }
 
 /// Every copy of `tool` on the path or in Debian's folders, the preferred first.
@@ -88,7 +105,7 @@ fn folders() -> Vec<PathBuf> {
     env::split_paths(&path).filter(|folder| folder.is_absolute()).chain(debian).collect()
 }
 
-/// It lies under the compiler's resource folder, in one of two layouts.
+/// The ORC runtime lies under the compiler's resource folder, in one of two layouts.
 fn orc_runtime(clang: &Path) -> Option<PathBuf> {
     let printed = Command::new(clang).arg("-print-resource-dir").output().ok()?.stdout;
     let libraries = Path::new(str::from_utf8(&printed).ok()?.trim_end()).join("lib");
@@ -104,4 +121,9 @@ fn orc_runtime(clang: &Path) -> Option<PathBuf> {
 /// A path as it goes into a message.
 pub(crate) fn shown(path: &Path) -> Escaped<'_> {
     Escaped(path.as_os_str().as_encoded_bytes())
+}
+
+/// A flag and its value, as one word.
+pub(crate) fn joined(flag: &str, value: impl Into<OsString>) -> OsString {
+    OsString::from_iter([flag.into(), value.into()])
 }

@@ -1,4 +1,4 @@
-//! The `jitport` program: `run`, `doctor` and `check-gpu`. Given a channel, it is an executor.
+//! The `jitport` program: `run`, `repl`, `doctor` and `check-gpu`. Given a channel, it is an executor.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("jitport's programs need Linux");
@@ -7,15 +7,17 @@ compile_error!("jitport's programs need Linux");
 mod clif;
 mod doctor;
 mod gpu;
+mod handover;
 mod inherited;
 mod llvm;
+mod repl;
 mod run;
 
 use std::env;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 /// An error that is only ever printed.
@@ -31,32 +33,54 @@ struct Cli {
     command: Command,
 }
 
+const RUN_HELP: &str = "\
+Files are .clif; or .c, .cpp, .s, .ll, .o, .a and .so, the first being the program's argv[0].
+Flags are clang's, such as -I, -D, -std=, -O, -l and -L, and:
+
+      --native    Link with the system's linker, not LLVM's JIT linker
+      --no-cache  Compile everything again, and keep nothing
+  -v              Say why a program is linked natively";
+
 #[derive(Subcommand)]
 enum Command {
-    /// Run Cranelift IR in an isolated executor, or link a program with LLVM and run it here
+    /// Run Cranelift IR in an isolated executor, or build a C or C++ program and run it here
+    #[command(
+        override_usage = "jitport run [FLAG]... FILE... [-- ARG...]",
+        after_help = RUN_HELP
+    )]
     Run {
-        /// .clif files; or .c, .cpp, .ll, .o and .a files, the first being the program's argv[0]
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        /// The program's arguments
-        #[arg(last = true)]
-        args: Vec<OsString>,
+        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<OsString>,
+    },
+    /// Start clang-repl on an executor that outlives cells which crash or are interrupted
+    Repl {
+        /// A flag for clang, such as -Iinclude or -std=c++20
+        #[arg(value_name = "FLAG", trailing_var_arg = true, allow_hyphen_values = true)]
+        flags: Vec<OsString>,
     },
     /// Report what this host allows for code memory, its limits, its LLVM tools and its GPUs
     Doctor,
     /// Serve thousands of warps on an NVIDIA GPU, check every answer, and time a round trip
     CheckGpu(gpu::Check),
+    #[command(hide = true)]
+    ReportCrash(run::CrashReport),
 }
 
 fn main() -> ExitCode {
     jitport::controller::serve_if_spawned();
     inherited::allow_waiting_for_children();
     let outcome = if env::args_os().nth(1).is_some_and(|first| names_a_channel(&first)) {
-        run::hand_over_channel().unwrap_or_else(|| Ok(serve(env::args_os().skip(1))))
+        match handover::send(env::args_os().nth(1)) {
+            Some(sent) => sent.map(|()| ExitCode::SUCCESS).map_err(Into::into),
+            None => Ok(serve(env::args_os().skip(1))),
+        }
     } else {
         match Cli::parse().command {
-            Command::Run { files, args } if files.iter().any(is_clif) => run_clif(&files, &args),
-            Command::Run { files, args } => run::run(&files, &args),
+            Command::Run { words } => run(words),
+            Command::Repl { flags } => repl::run(&flags),
+            Command::ReportCrash(crash) => {
+                crash.print().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+            }
             Command::Doctor => doctor::report(&mut std::io::stdout())
                 .map(|()| ExitCode::SUCCESS)
                 .map_err(Into::into),
@@ -69,20 +93,12 @@ fn main() -> ExitCode {
     })
 }
 
-fn is_clif(file: impl AsRef<Path>) -> bool {
-    file.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("clif"))
-}
-
-fn run_clif(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Error> {
-    if let Some(other) = files.iter().find(|file| !is_clif(file)) {
-        return Err(
-            format!("{} cannot be run together with .clif files", llvm::shown(other)).into()
-        );
-    } else if !args.is_empty() {
-        return Err("a .clif file takes no arguments; its `; run:` lines have them".into());
-    }
+fn run(words: Vec<OsString>) -> Result<ExitCode, Error> {
+    let line = run::CommandLine::parse(words)
+        .unwrap_or_else(|mistake| clap::Error::raw(ErrorKind::InvalidValue, mistake + "\n").exit());
+    let Some(_files) = line.clif_files()? else { return run::run(&line) };
     cfg_select! {
-        feature = "cranelift" => clif::run(files),
+        feature = "cranelift" => clif::run(&_files),
         _ => Err("this jitport was built without its `cranelift` feature".into()),
     }
 }

@@ -15,7 +15,8 @@ pub(crate) use endpoint::{Endpoint, Handler};
 pub(crate) use logged::Logged;
 #[cfg(feature = "controller")]
 pub(crate) use tasks::{Task, WakeQueue};
-pub(crate) use threads::{BETWEEN_JOBS, spawn};
+#[allow(unused_imports, reason = "only some hosts recover cells")]
+pub(crate) use threads::{BETWEEN_JOBS, spawn, stack_len};
 
 /// The argument after a channel of one Unix socket that asks the executor for a ring in its place.
 /// LLVM's executor ignores it.

@@ -3,6 +3,11 @@
 //! [`main`] is the whole of `jitport-executor`: it reads the arguments, reports crashes and
 //! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
 
+#![cfg_attr(
+    not(all(target_arch = "x86_64", target_env = "gnu")),
+    allow(dead_code, unused_imports, reason = "some of it is only for the recovery of cells")
+)]
+
 // `services` answers the controller's calls, and `program` starts and ends what they load. Only an
 // executor that owns its process uses `process` (arguments, signals, limits), `crash` (reports) and
 // `isolation` (calls that fail alone).
@@ -15,6 +20,8 @@ pub(crate) mod isolation;
 mod loader;
 pub(crate) mod process;
 mod program;
+#[cfg_attr(not(all(target_arch = "x86_64", target_env = "gnu")), path = "recovery/unsupported.rs")]
+mod recovery;
 mod services;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -177,6 +184,7 @@ impl Handler for CallHandler {
     fn serve(endpoint: &Endpoint<Self>, call: &IncomingCall<Os>) -> Reply<Os> {
         let this = &endpoint.handler;
         let watched = this.monitor.as_ref().map(|monitor| monitor.watch_call());
+        let _noted = recovery::note_call();
         // SAFETY: the promise made to `Executor::serve`.
         let run = || unsafe { this.services.call(call.function(), call.args(), endpoint) };
         let run = || this.session.during_call(call.args(), run);

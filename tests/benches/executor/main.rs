@@ -1,5 +1,7 @@
 //! `jitport-executor` against `llvm-jitlink-executor`, both driven by `driver.cpp`.
 
+mod run;
+
 use std::process::ExitCode;
 
 use jitport_tests::{
@@ -14,7 +16,7 @@ const TIMED: [(&str, &str, f64); 5] = [
     ("spawn", "spawn, Setup, disconnect, exit", 2.5),
     ("call", "one call, round trip", 1.8),
     ("in-flight", "2,000 calls in flight, each", 6.0),
-    ("load-small", "reserve, initialize 1 KiB, call, release", 2.0),
+    ("load-small", "reserve, initialize 1 KiB, call, release", 2.8),
     ("load-large", "reserve, initialize 16 MiB, call, release", 1.1),
 ];
 
@@ -49,5 +51,6 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
         row(Figure::seconds(format!("ring: {name}"), Target::Ratio(ratio)), &[work]);
     }
     row(Figure::seconds("ring, one core: one call", Target::Ratio(1.0)), &["call", "one-core"]);
-    Ok(())
+
+    run::measure(report)
 }

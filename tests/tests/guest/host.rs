@@ -42,6 +42,7 @@ impl Host {
                 LLVM_JITLINK.find().and(tools::orc_runtime())?;
                 let mut jitport = Command::new(binaries::jitport());
                 jitport.arg("run").arg(workshop.object(&program)?).env_remove("JITPORT_LLVM_BIN");
+                jitport.env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
                 jitport
             }
         };

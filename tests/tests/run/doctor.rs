@@ -32,7 +32,8 @@ fn it_finds_llvm_and_a_strategy() -> Outcome {
         assert!(row(&report, name).starts_with("works"), "{report}");
     }
     assert_eq!(row(&report, "page size"), format!("{} bytes", rustix::param::page_size()));
-    assert_eq!(std::fs::canonicalize(row(&report, "ORC runtime")).unwrap(), runtime);
+    let (_, found) = row(&report, "jitport repl uses").split_once(", ").unwrap();
+    assert_eq!(std::fs::canonicalize(found).unwrap(), runtime);
     Ok(())
 }
 

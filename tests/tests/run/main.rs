@@ -1,9 +1,13 @@
-//! `jitport run`, from the command line to the exit status, and `jitport doctor`.
+//! `jitport run` and `jitport repl`, from the command line to the exit status, and `jitport doctor`.
 
+mod cache;
+mod crashes;
+mod differential;
 mod doctor;
 mod inputs;
 mod mistakes;
 mod program;
+mod repl;
 
 use std::{
     ffi::OsStr,
@@ -14,20 +18,29 @@ use std::{
 use jitport_tests::{
     binaries, harness,
     process::Finished,
-    tools::{self, LLVM_JITLINK, Missing},
+    tools::{LLVM_JITLINK, Missing},
 };
 
 fn main() -> ExitCode {
     binaries::build();
-    harness::run([inputs::tests(), program::tests(), mistakes::tests(), doctor::tests()])
+    harness::run([
+        inputs::tests(),
+        program::tests(),
+        differential::tests(),
+        cache::tests(),
+        crashes::tests(),
+        mistakes::tests(),
+        repl::tests(),
+        doctor::tests(),
+    ])
 }
 
 /// `jitport run FILES`, on a machine that has what it needs.
 fn jitport_run(files: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Command, Missing> {
     LLVM_JITLINK.find()?;
-    tools::orc_runtime()?;
     let mut command = Command::new(binaries::jitport());
     command.arg("run").args(files).env_remove("JITPORT_LLVM_BIN");
+    command.env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));
     Ok(command)
 }
 

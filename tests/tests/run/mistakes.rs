@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         an_object_that_is_not_one,
         no_file_at_all,
         no_llvm,
+        a_flag_that_makes_no_program,
         a_bad_variable,
     ]
 }
@@ -39,7 +40,13 @@ fn a_compile_error() -> Outcome {
 }
 
 fn an_undefined_symbol() -> Outcome {
-    assert_refused(&mut jitport_run([source("calls_arithmetic.c")])?, "square");
+    let workshop = Workshop::new();
+    let text = "namespace lib { int absent(int); }\nint main() {\n  return lib::absent(1);\n}\n";
+    workshop.write("wants.cpp", text);
+    let finished = run(jitport_run(["wants.cpp"])?.current_dir(workshop.path()));
+    finished.assert_status(1).assert_complained_of("wants.cpp: in function `main'");
+    finished.assert_complained_of("wants.cpp:3: undefined reference to `lib::absent(int)'");
+    assert_eq!(finished.stderr.lines().count(), 3, "{finished}");
     Ok(())
 }
 
@@ -78,6 +85,11 @@ fn no_file_at_all() -> Outcome {
 fn a_bad_variable() -> Outcome {
     let mut command = jitport_run([source("sections.c")])?;
     assert_refused(command.env("JITPORT_CALL_TIMEOUT", "5"), "JITPORT_CALL_TIMEOUT=5");
+    Ok(())
+}
+
+fn a_flag_that_makes_no_program() -> Outcome {
+    assert_refused(jitport_run([source("sections.c")])?.arg("-c"), "-c has no meaning");
     Ok(())
 }
 

@@ -64,6 +64,7 @@ impl fmt::Display for Cause {
             Self::Signal { number, address } => {
                 match FATAL_SIGNALS.iter().find(|signal| signal.0 == number) {
                     Some((_, name)) => f.write_str(name)?,
+                    None if number == 2 => f.write_str("SIGINT")?,
                     None => write!(f, "signal {number}")?,
                 }
                 address.map_or(Ok(()), |address| write!(f, " at address {address}"))

@@ -46,7 +46,17 @@ impl StackFrame {
 
 impl Report {
     /// A report of `cause` on a thread with this stack.
-    pub fn new(cause: Cause, backtrace: Vec<StackFrame>) -> Self {
+    ///
+    /// It leaves out jitport's start-up code, and whatever lies outside the outermost frame of JIT'd
+    /// code.
+    pub fn new(cause: Cause, mut backtrace: Vec<StackFrame>) -> Self {
+        backtrace.retain(|frame| {
+            let name = frame.function.as_ref().filter(|_| frame.allocation.is_some());
+            !name.is_some_and(|(name, _)| name.starts_with("jitport_"))
+        });
+        if let Some(outermost) = backtrace.iter().rposition(|frame| frame.allocation.is_some()) {
+            backtrace.truncate(outermost + 1);
+        }
         Self { cause, backtrace }
     }
 
@@ -65,10 +75,18 @@ impl fmt::Display for Report {
         if f.alternate() && !self.backtrace.is_empty() {
             f.write_str("\nbacktrace:")?;
             for (depth, frame) in self.backtrace.iter().enumerate() {
-                write!(f, "\n  #{depth:<2} {:#014x} {frame}", frame.address.get())?;
+                frame.in_backtrace(depth).fmt(f)?;
             }
         }
         Ok(())
+    }
+}
+
+impl StackFrame {
+    /// A line break, and this frame's line in a backtrace.
+    #[doc(hidden)]
+    pub fn in_backtrace(&self, depth: usize) -> impl fmt::Display {
+        fmt::from_fn(move |f| write!(f, "\n  #{depth:<2} {:#014x} {self}", self.address.get()))
     }
 }
 

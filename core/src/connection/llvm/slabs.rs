@@ -20,8 +20,8 @@ pub trait LoadObserver<P: Platform> {
     /// A region of these segments is about to be initialized.
     fn will_load(&self, _call: &Call<'_, P>, _segments: &[Segment<'_>]) {}
 
-    /// The region has been initialized, and has this key.
-    fn loaded(&self, _key: Addr, _segments: &[Segment<'_>]) {}
+    /// The region has been initialized, and has this key. Its actions have run.
+    fn loaded(&self, _key: Addr, _segments: &[Segment<'_>], _actions: &[ActionPair<'_>]) {}
 }
 
 impl<P: Platform> LoadObserver<P> for () {}
@@ -77,7 +77,7 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
     ) -> Result<Addr, Failures<P>> {
         observer.will_load(call, segments);
         let loaded = self.0.initialize(call.router, segments, actions);
-        loaded.inspect(|&key| observer.loaded(key, segments))
+        loaded.inspect(|&key| observer.loaded(key, segments, actions))
     }
 
     /// LLVM 19 to 21's form of [`initialize`](Self::initialize). It returns no key, accepts an

@@ -1,108 +1,79 @@
-//! `jitport run`: `llvm-jitlink` links a program into this very process.
+//! `jitport run` for C, C++, assembly and LLVM IR.
 //!
-//! So the program has our streams and our process id, and its exit status or fatal signal is ours.
-//! It ends by calling `exit`. If the connection ends first, linking has failed.
+//! The sources are compiled through a [`cache`]. Then LLVM's JIT linker loads the program into this
+//! process ([`jit`]), unless it would not behave there as a native build does. Such a program is
+//! linked by the system's linker, and takes this process over by `exec` ([`native`]).
 
-mod handover;
-mod inputs;
+mod cache;
+mod command_line;
+mod compile;
+mod jit;
+mod link;
+mod native;
 
 use std::env;
-use std::ffi::OsString;
-use std::io::{self, Read, Seek};
-use std::os::fd::IntoRawFd;
+use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 
-use jitport::internal::keep_file;
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::{FdFlags, fcntl_setfd};
+pub(crate) use command_line::CommandLine;
+pub(crate) use native::CrashReport;
 
-use crate::Error;
-use crate::llvm::{Toolchain, shown};
-use inputs::{Input, Source};
+use crate::llvm::Toolchain;
+use crate::{Error, inherited};
+use cache::Cache;
+use compile::{Compiler, ThreadLocals};
 
-pub(crate) fn run(files: &[PathBuf], args: &[OsString]) -> Result<ExitCode, Error> {
-    let sources: Vec<_> = files.iter().map(|file| Source::new(file)).collect::<Result<_, _>>()?;
+pub(crate) fn run(line: &CommandLine) -> Result<ExitCode, Error> {
+    line.check_files()?;
+    let limits = jitport::internal::limits_from_environment()?;
     let toolchain = Toolchain::find()?;
-    let mut inputs = inputs::prepare(&toolchain.clang, &sources)?;
+    let cache = Cache::open(line.is_cached)?;
+    let compiler = Compiler::new(&toolchain.clang, line, &cache)?;
 
-    // Unlike a pipe, a file needs no thread to read it while the program runs.
-    let messages = memfd_create("messages", MemfdFlags::CLOEXEC)?;
-    let mut command = linker(&toolchain, &inputs, &files[0], args)?;
-    command.stderr(messages.try_clone()?);
-    let (socket, theirs) = handover::offer(&mut command)?;
-    let objects: Vec<_> = inputs.iter_mut().filter_map(|input| input.object.take()).collect();
-    objects.iter().try_for_each(|object| fcntl_setfd(object, FdFlags::empty()))?;
-    let cannot_start = |error| format!("cannot start {}: {error}", shown(&toolchain.jitlink));
-    command.spawn().map_err(cannot_start)?.wait()?;
-    drop((command, theirs, objects));
-
-    let channel = handover::receive(&socket)?;
-    let (socket, messages) = (keep_file(socket.into())?, keep_file(messages)?);
-    if let Some((input, output)) = channel {
-        let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
-        if crate::serve([channel.into(), "--quiet-exit".into()]) != ExitCode::SUCCESS {
-            // The executor has printed the reason. The linker is not awaited, since the channel may
-            // still be open and keep it running.
-            return Ok(ExitCode::FAILURE);
+    let mut obstacle = jit::obstacle_in_flags(line);
+    let thread_locals =
+        if obstacle.is_some() { ThreadLocals::Native } else { ThreadLocals::Emulated };
+    let objects = compiler.objects(thread_locals)?;
+    if obstacle.is_none() {
+        match jit::merge(&compiler, &objects)? {
+            Ok(merged) => {
+                drop((compiler, objects));
+                let merged = cache.close_keeping(&merged)?.file;
+                return jit::run(&toolchain, merged, line)?
+                    .map_or_else(|| start_again_natively(line), Ok);
+            }
+            Err(found) => obstacle = Some(found),
         }
     }
-    // The linker has said everything once its end of the socket has closed.
-    let mut text = Vec::new();
-    socket()?.read_to_end(&mut text)?;
-    let mut messages = messages()?;
-    messages.rewind()?;
-    messages.read_to_end(&mut text)?;
-    eprint!("{}", in_users_terms(String::from_utf8_lossy(&text).into_owned(), &inputs));
-    Err("cannot link the program".into())
+    obstacle.iter().for_each(|obstacle| explain(line, obstacle));
+    let program = native::link(&toolchain, &compiler, objects)?;
+    drop(compiler);
+    Err(native::exec(cache.close_keeping(&program)?, line, limits))
 }
 
-/// If the linker of a `jitport run` has started this process, passes the channel to that process.
-pub(crate) fn hand_over_channel() -> Option<Result<ExitCode, Error>> {
-    let sent = handover::send(env::args_os().nth(1))?;
-    Some(sent.map(|()| ExitCode::SUCCESS).map_err(Into::into))
+fn explain(line: &CommandLine, obstacle: &str) {
+    if line.is_verbose && !line.is_native {
+        eprintln!("jitport: linking natively, since {obstacle}");
+    }
 }
 
-#[allow(unsafe_code, reason = "forks once more before it starts the linker")]
-fn linker(
-    toolchain: &Toolchain,
-    inputs: &[Input],
-    name: &Path,
-    args: &[OsString],
-) -> io::Result<Command> {
-    let joined =
-        |prefix: &str, rest: &std::ffi::OsStr| OsString::from_iter([prefix.as_ref(), rest]);
-    let mut command = Command::new(&toolchain.jitlink);
-    command.arg(joined("--oop-executor=", env::current_exe()?.as_ref()));
-    command.arg(joined("--orc-runtime=", toolchain.orc_runtime.as_ref()));
-    command.arg("--entry=jitport_start").args(inputs.iter().map(|input| &input.path));
-    command.args(&toolchain.builtins);
-    // A `+` keeps the linker from reading an argument as its own option. `start.c` removes it.
-    let args = std::iter::once(name.as_os_str()).chain(args.iter().map(AsRef::as_ref));
-    command.arg("--args").args(args.map(|arg| joined("+", arg)));
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    // It has a group of its own, so that a program that handles Ctrl-C keeps its linker.
-    command.process_group(0);
-    // A double fork keeps the program's `wait` from seeing the linker. It exits when we do, since
-    // its channel closes.
-    // SAFETY: this process has one thread so far, so its child may fork again.
-    let fork_again = || match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        0 => Ok(()),
-        // SAFETY: as above.
-        _ => unsafe { libc::_exit(0) },
+/// The JIT linker has failed, before any of the program ran. The system's linker either succeeds or
+/// gives the errors that users know. It gets a fresh process, since this one has become an executor.
+fn start_again_natively(line: &CommandLine) -> Result<ExitCode, Error> {
+    explain(line, "the JIT linker has failed");
+    let mut again = Command::new(env::current_exe()?);
+    again.args(["run", command_line::NATIVE]).args(env::args_os().skip(2));
+    Err(exec(again).into())
+}
+
+/// Replaces this process, and gives the new program what this one inherited.
+#[allow(unsafe_code, reason = "`exec` resets a signal, which is restored after it")]
+fn exec(mut command: Command) -> io::Error {
+    let restore = || {
+        inherited::restore();
+        Ok(())
     };
-    // SAFETY: the closure makes only those calls.
-    unsafe { command.pre_exec(fork_again) };
-    Ok(command)
-}
-
-/// Puts the users' names for files in the place of the linker's.
-fn in_users_terms(messages: String, inputs: &[Input]) -> String {
-    let mut names: Vec<_> =
-        inputs.iter().filter_map(|input| Some((input.path.to_str()?, &input.name))).collect();
-    // `fd/1` must not be found inside `fd/12`.
-    names.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
-    names.into_iter().fold(messages, |messages, (path, name)| messages.replace(path, name))
+    // SAFETY: `exec` does not fork, so the closure runs in an ordinary process.
+    unsafe { command.pre_exec(restore) }.exec()
 }

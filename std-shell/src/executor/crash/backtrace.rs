@@ -38,7 +38,7 @@ impl Registers {
     /// # Safety
     ///
     /// `context` is null or a `ucontext_t`.
-    pub(super) unsafe fn of(context: *const c_void) -> Option<Self> {
+    pub(in crate::executor) unsafe fn of(context: *const c_void) -> Option<Self> {
         // SAFETY: the caller's promise.
         let machine = &unsafe { context.cast::<libc::ucontext_t>().as_ref() }?.uc_mcontext;
         let mut general = [0; 32];
@@ -61,12 +61,22 @@ impl Registers {
         Some(Self { pc: pc?, general })
     }
 
-    pub(super) fn pc(self) -> Addr {
+    pub(in crate::executor) fn pc(self) -> Addr {
         Addr::new(self.pc)
     }
 
     pub(super) fn stack_pointer(self) -> u64 {
         self.general[STACK_POINTER]
+    }
+
+    /// The backtrace, without the frames of interposers and the like between the program's own.
+    pub(in crate::executor) fn programs_frames(self) -> Vec<StackFrame> {
+        let mut frames = self.backtrace();
+        let first = frames.iter().position(|frame| frame.allocation.is_some());
+        if let Some(first) = first {
+            frames.extract_if(first.., |frame| symbols::is_executors(frame)).for_each(drop);
+        }
+        frames
     }
 
     pub(in crate::executor) fn backtrace(self) -> Vec<StackFrame> {

@@ -24,9 +24,10 @@ use jitport_core::platform::Addr;
 
 pub(super) use backtrace::Registers;
 pub(super) use stacks::{prepare_thread, prepare_worker, stack_limit};
+pub(super) use symbols::{demangled, is_executors, loader_is_free};
 
 use super::event_count::EventCount;
-use super::isolation;
+use super::{isolation, recovery};
 use crate::Cause;
 use crate::deadline::Deadline;
 use crate::diagnostics::print_from_handler;
@@ -122,7 +123,10 @@ pub(super) fn stop_worker(worker: libc::pthread_t, deadline: Deadline) -> Option
     *REGISTERS.get()?
 }
 
-fn set_handler(signal: c_int, handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)) {
+pub(super) fn set_handler(
+    signal: c_int,
+    handler: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void),
+) {
     // SAFETY: the action is fully initialised, and every handler here is async-signal-safe.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
@@ -145,6 +149,10 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
         Some(address) => Cause::stack_overflow(address),
         None => Cause::signal(number, address),
     };
+    // SAFETY: as above.
+    if unsafe { recovery::on_fault(cause, context) } {
+        return;
+    }
     report_and_wait(cause, registers);
     // SAFETY: both calls are async-signal-safe. The signal arrives as this handler returns.
     unsafe {
@@ -154,7 +162,7 @@ extern "C" fn on_fatal_signal(number: c_int, info: *mut libc::siginfo_t, context
 }
 
 /// Passes `cause` to the monitor, and waits until it has been reported.
-fn report_and_wait(cause: Cause, registers: Option<Registers>) {
+pub(super) fn report_and_wait(cause: Cause, registers: Option<Registers>) {
     if !are_reported() {
         return;
     }

@@ -29,6 +29,10 @@ static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
         || ANSWERED.wait(0, Some(Deadline::after(Duration::from_millis(500))))
 });
 
+pub(in crate::executor) fn loader_is_free() -> bool {
+    *LOADER_IS_FREE
+}
+
 /// Describes the frame at `address`. For a return address, `inside` lies in the call before it.
 pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
     let allocation = code_segment_at(inside).or_else(|| code_block_at(inside)).map(Span::start);
@@ -38,9 +42,15 @@ pub(super) fn describe(address: Addr, inside: Addr) -> StackFrame {
         Some(_) => super::debug_object::describe(frame, inside),
         #[cfg(not(feature = "symbolize"))]
         Some(_) => frame,
-        None if *LOADER_IS_FREE => in_library(frame, inside),
+        None if loader_is_free() => in_library(frame, inside),
         None => frame,
     }
+}
+
+/// Whether the frame is in the program or library that holds this executor.
+pub(in crate::executor) fn is_executors(frame: &StackFrame) -> bool {
+    let ours = || Addr::from_ptr(dladdr(Addr::from_ptr(describe as *const ())).dli_fbase);
+    frame.library.as_ref().is_some_and(|(_, base)| *base == ours())
 }
 
 fn in_library(mut frame: StackFrame, inside: Addr) -> StackFrame {
@@ -55,12 +65,12 @@ fn in_library(mut frame: StackFrame, inside: Addr) -> StackFrame {
 }
 
 /// A process that runs C++ has loaded a demangler, so the executor need not carry one.
-pub(super) fn demangled(symbol: &[u8]) -> String {
+pub(in crate::executor) fn demangled(symbol: &[u8]) -> String {
     type Demangle =
         unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
     // A name without `_Z` would be demangled as a type: `f` as `float`.
     let mangled =
-        CString::new(symbol).ok().filter(|_| symbol.starts_with(b"_Z") && *LOADER_IS_FREE);
+        CString::new(symbol).ok().filter(|_| symbol.starts_with(b"_Z") && loader_is_free());
     // SAFETY: the C++ ABI gives the function this type. It returns null, or a string to free.
     let readable = mangled.and_then(|mangled| unsafe {
         let demangle = library_symbol::<Demangle>(c"__cxa_demangle")?;

@@ -13,9 +13,7 @@ mod tcp;
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,9 +24,10 @@ use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 
 pub(super) use masks::{is_blocked_in_calls, share_mask};
-pub(super) use monitor::Monitor;
+pub(super) use monitor::{Monitor, exit_for};
+pub use options::{ProcessLimits, limits_from_environment};
 
-use super::{Executor, crash, isolation};
+use super::{Executor, crash, isolation, recovery};
 use crate::Os;
 use crate::diagnostics::print;
 use crate::dispatch::Logged;
@@ -68,17 +67,6 @@ pub unsafe fn main_with(
     }
 }
 
-/// Keeps `file` out of the way of the program that [`executor_main`] is about to run. Calling the
-/// result gives it back.
-///
-/// # Errors
-///
-/// If the process has no descriptor to spare.
-pub fn keep_file(file: OwnedFd) -> io::Result<impl FnOnce() -> io::Result<File>> {
-    Descriptor::start_keeping();
-    Descriptor::new(file).map(|file| move || file.with_file(File::try_clone))
-}
-
 /// Like [`main_with`], but leaves `SIGPIPE` as it is, for a program that has kept what it inherited.
 ///
 /// # Safety
@@ -112,7 +100,11 @@ unsafe fn serve(
 ) -> Result<(), Box<dyn Error>> {
     let fillers = descriptors::fill_closed_streams();
     limit_malloc_arenas();
-    let monitor = Monitor::new(options.settings.watch);
+    let mut watch = options.settings.watch;
+    if options.settings.recover {
+        recovery::enable(watch.call_timeout.take())?;
+    }
+    let monitor = Monitor::new(watch);
     let mut executor =
         Executor::launched(options.channel.launch())?.limits(options.settings.limits);
     add_extension(executor.services(), Arc::clone(&monitor))?;
@@ -147,7 +139,8 @@ unsafe fn serve(
 /// The function that JIT'd code gets in place of libc's `name`, if this process is an executor's.
 pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     masks::note_look_up(name);
-    descriptors::interposer(name).filter(|_| Descriptor::is_keeping())
+    let for_descriptors = descriptors::interposer(name).filter(|_| Descriptor::is_keeping());
+    for_descriptors.or_else(|| recovery::interposer(name))
 }
 
 /// glibc reserves a 64 MiB arena for each thread that allocates, which soon exhausts `ulimit -v`.

@@ -43,10 +43,6 @@ const LINGER_FOR_LIBRARIES: Duration = Duration::from_secs(30);
 const REPORT_TIME: Duration = Duration::from_secs(2);
 const REPORT_MEMORY: u64 = 128 << 20;
 
-/// The status that `timeout(1)` uses.
-const CALL_TIMEOUT_STATUS: i32 = 124;
-const MEMORY_LIMIT_STATUS: i32 = 125;
-
 /// The limits to enforce, and whether to report a call of `exit`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct MonitorOptions {
@@ -183,7 +179,7 @@ impl Monitor {
             exit_at_once(libc::EXIT_FAILURE);
         }
         if let Some(limit) = watch.max_memory.filter(|&limit| resident::bytes() > limit) {
-            self.exit_over_limit(Cause::MemoryLimit(limit), MEMORY_LIMIT_STATUS, Culprit::default);
+            self.exit_over_limit(Cause::MemoryLimit(limit), Culprit::default);
         }
         let time_left = watch.call_timeout.map(|limit| self.enforce_call_timeout(limit, clock));
         [until_exit, time_left, watch.max_memory.and(Some(MEMORY_CHECK_INTERVAL))]
@@ -229,14 +225,14 @@ impl Monitor {
             return id.into_iter().for_each(|id| isolation::stop(id, cause));
         }
         drop(state);
-        self.exit_over_limit(cause, CALL_TIMEOUT_STATUS, || Culprit {
+        self.exit_over_limit(cause, || Culprit {
             registers: crash::stop_worker(thread, Deadline::after(REPORT_TIME / 8)),
             call: id,
         });
     }
 
     /// Reports and exits, unless a thread has crashed and is waiting for its own report.
-    fn exit_over_limit(&self, cause: Cause, status: i32, locate: impl FnOnce() -> Culprit) {
+    fn exit_over_limit(&self, cause: Cause, locate: impl FnOnce() -> Culprit) {
         if crash::claim_report() {
             let _ = resident::open();
             // This thread ends the process if the full report gets stuck.
@@ -246,10 +242,10 @@ impl Monitor {
                     thread::sleep(MEMORY_CHECK_INTERVAL);
                 }
                 crash::report_briefly(cause, None);
-                exit_at_once(status);
+                exit_for(cause);
             });
             self.report(cause, locate());
-            exit_at_once(status);
+            exit_for(cause);
         }
     }
 
@@ -263,7 +259,8 @@ impl Monitor {
         };
         shared_memory::unlink_names();
         crate::c_stdout::flush_stdout();
-        let report = Report::new(cause, registers.map(Registers::backtrace).unwrap_or_default());
+        let report =
+            Report::new(cause, registers.map(Registers::programs_frames).unwrap_or_default());
         let delivered = controller.is_some_and(|controller| {
             call.map_or_else(|| sps::encode(&Os, &report), |id| sps::encode(&Os, &(&report, id)))
                 .is_ok_and(|args| controller.call(extension::REPORT, &args).is_ok())
@@ -272,6 +269,16 @@ impl Monitor {
             print(format_args!("{report:#}"));
         }
     }
+}
+
+/// Ends the process with the status that `timeout(1)` or a shell would give.
+pub(in crate::executor) fn exit_for(cause: Cause) -> ! {
+    exit_at_once(match cause {
+        Cause::CallTimeout(_) => 124,
+        Cause::MemoryLimit(_) => 125,
+        Cause::Signal { number, .. } => 128 + number,
+        _ => libc::EXIT_FAILURE,
+    })
 }
 
 /// Skips the exit handlers, which are JIT'd code too and may be what is stuck.

@@ -5,6 +5,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Write;
+use std::time::Duration;
 
 use jitport_core::connection::Limits;
 
@@ -32,6 +33,7 @@ pub(super) struct Settings {
     pub(super) policy: PeerPolicy,
     pub(super) limits: Limits,
     pub(super) watch: MonitorOptions,
+    pub(super) recover: bool,
     pub(super) log: bool,
 }
 
@@ -87,6 +89,12 @@ const FLAGS: &[Flag] = &[
         set: |to, text| switch(text).map(|on| to.watch.quiet_exit = on),
     },
     Flag {
+        name: "recover",
+        value: None,
+        help: "go on after a REPL's cell that fails or is interrupted",
+        set: |to, text| switch(text).map(|on| to.recover = on),
+    },
+    Flag {
         name: "log",
         value: Some("LEVEL"),
         help: "with debug, print every message decoded (default off)",
@@ -106,7 +114,7 @@ impl Flag {
     }
 }
 
-fn time(text: &str) -> Result<std::time::Duration, String> {
+fn time(text: &str) -> Result<Duration, String> {
     let time = humantime::parse_duration(text).ok().filter(|time| !time.is_zero());
     time.ok_or_else(|| "expected a time above zero with its unit, such as 1s or 250ms".into())
 }
@@ -135,19 +143,44 @@ fn choice(text: &str, on: &[&str], off: &[&str]) -> Result<bool, String> {
     Err(format!("expected {} or {}", on[0], off[0]))
 }
 
-impl Request {
-    pub(super) fn parse(
-        args: impl IntoIterator<Item = OsString>,
-        variable: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Self, String> {
-        let mut settings = Settings::default();
+impl Settings {
+    fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self, String> {
+        let mut settings = Self::default();
         for flag in FLAGS {
             let name = flag.variable();
             if let Some(value) = variable(&name).filter(|value| !value.is_empty()) {
                 flag.apply(&mut settings, &name, &value.to_string_lossy())?;
             }
         }
+        Ok(settings)
+    }
+}
 
+/// The limits on an executor's process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProcessLimits {
+    /// How long a call may run.
+    pub call_timeout: Option<Duration>,
+    /// How many bytes may be resident.
+    pub max_memory: Option<u64>,
+}
+
+/// The limits that an executor would take from this process's environment.
+///
+/// # Errors
+///
+/// What is wrong with one of the executor's variables.
+pub fn limits_from_environment() -> Result<ProcessLimits, String> {
+    let watch = Settings::from_variables(|name| std::env::var_os(name))?.watch;
+    Ok(ProcessLimits { call_timeout: watch.call_timeout, max_memory: watch.max_memory })
+}
+
+impl Request {
+    pub(super) fn parse(
+        args: impl IntoIterator<Item = OsString>,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, String> {
+        let mut settings = Settings::from_variables(variable)?;
         let mut args = args.into_iter().map(|arg| arg.to_string_lossy().into_owned());
         let mut words = Vec::new();
         while let Some(arg) = args.next() {
@@ -203,8 +236,6 @@ Options, each also a variable (--call-timeout is JITPORT_CALL_TIMEOUT):",
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use proptest::prelude::*;
 
     use super::*;

@@ -13,6 +13,7 @@
 #![allow(unsafe_code, reason = "stands between JIT'd code and the C library")]
 
 mod handlers;
+mod once;
 mod orc_runtime;
 mod references;
 mod registrars;
@@ -34,7 +35,7 @@ pub(super) use segments::{
     LoadedSegment, note_region, segment_at, segments_in, segments_of_region,
 };
 pub(super) use start::HostedMain;
-pub(super) use threads::{Need, has_threads, need_of};
+pub(super) use threads::{Need, has_any_threads, has_threads, need_of};
 
 use super::barrier::stop_cpp_exceptions;
 
@@ -138,6 +139,7 @@ pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
     streams::interposer(name)
         .or_else(|| registrars::interposer(name))
         .or_else(|| threads::interposer(name))
+        .or_else(|| once::interposer(name))
         .map(Addr::from_ptr)
 }
 

@@ -81,6 +81,10 @@ pub(in crate::executor) fn has_threads(session: SessionId) -> bool {
     started() > 0 && locked(&THREADS, |threads| threads.of(session).next().is_some())
 }
 
+pub(in crate::executor) fn has_any_threads() -> bool {
+    locked(&THREADS, |threads| !threads.alive.is_empty())
+}
+
 /// The greatest need that any thread has of `segments`, which are all one session's.
 pub(in crate::executor) fn need_of(segments: &[LoadedSegment]) -> Need {
     let Some(oldest) = segments.iter().min_by_key(|it| it.serial) else { return Need::None };

@@ -10,7 +10,7 @@ use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
 
 use super::{debugger, postponed, unwind};
 use crate::Os;
-use crate::executor::program;
+use crate::executor::{program, recovery};
 use crate::fork_locks::locked;
 use crate::os::lock;
 
@@ -27,12 +27,21 @@ pub(in crate::executor) fn try_code_segment_at(addr: Addr) -> Option<Span> {
     segment_in(&*CODE.try_lock().ok()?, addr)
 }
 
+/// Changes the access to every executable segment, as far as the system allows.
+pub(in crate::executor) fn protect_all_code(access: Access) {
+    for pages in lock(&CODE).values().filter_map(|span| span.round_out(Os.page_size())) {
+        // SAFETY: they stay readable, and the lock keeps them from being freed.
+        let _ = unsafe { Os.protect(pages, access) };
+    }
+}
+
 fn segment_in(code: &BTreeMap<Addr, Span>, addr: Addr) -> Option<Span> {
     code.range(..=addr).next_back().map(|(_, &span)| span).filter(|span| span.contains(addr))
 }
 
 fn forget(span: Span) {
     program::forget(span);
+    recovery::forget(span);
     debugger::forget(span);
     unwind::forget(span);
     locked(&CODE, |code| code.extract_if(span.start()..span.end(), |_, _| true).for_each(drop));

@@ -12,7 +12,7 @@ use jitport_core::connection::sps::{Encode, Status};
 use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Shutdown};
 use jitport_core::internal::executor::names;
 use jitport_core::internal::executor::{LoadObserver, WrapperSlabs};
-use jitport_core::memory::slab::{Lifetime, Segment};
+use jitport_core::memory::slab::{ActionPair, Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};
 
 use super::code_pages::CodePages;
@@ -20,6 +20,7 @@ use super::postponed;
 use crate::Os;
 use crate::diagnostics::log_error;
 use crate::executor::program::{self, LoadedSegment, Need, SessionId};
+use crate::executor::recovery;
 use crate::os::lock;
 
 /// How many look-ups the process has answered.
@@ -154,7 +155,8 @@ impl LoadObserver<Os> for Manager {
         postponed::catch_up();
     }
 
-    fn loaded(&self, key: Addr, segments: &[Segment<'_>]) {
+    fn loaded(&self, key: Addr, segments: &[Segment<'_>], actions: &[ActionPair<'_>]) {
+        recovery::adopt_initializers(segments, actions);
         let standard = segments.iter().filter(|segment| segment.lifetime() == Lifetime::Standard);
         program::note_region(self.session, key, standard.map(Segment::span));
     }

@@ -1,6 +1,6 @@
-//! Getting the channel that `llvm-jitlink` makes for its executor into the process that started it.
+//! Getting the channel that an LLVM tool makes for its executor into the process that started it.
 //!
-//! The linker insists on starting its executor itself. So it starts this program again, which
+//! The tool insists on starting its executor itself. So it starts this program again, which
 //! passes the two pipes up over a socket and exits.
 
 use std::ffi::OsString;
@@ -19,30 +19,30 @@ use rustix::net::{
 /// Holds the number of the inherited socket. Only this program sets and reads it.
 const SOCKET_VARIABLE: &str = "_JITPORT_HANDOVER";
 
-/// Makes a socket for `linker` to inherit. Returns our end, and theirs to close once it runs.
-pub(super) fn offer(linker: &mut Command) -> io::Result<(UnixStream, UnixStream)> {
+/// Makes a socket for `tool` to inherit. Returns our end, and theirs to close once it runs.
+pub(crate) fn offer(tool: &mut Command) -> io::Result<(UnixStream, UnixStream)> {
     let (ours, theirs) = UnixStream::pair()?;
     fcntl_setfd(&theirs, FdFlags::empty())?;
-    linker.env(SOCKET_VARIABLE, theirs.as_raw_fd().to_string());
+    tool.env(SOCKET_VARIABLE, theirs.as_raw_fd().to_string());
     Ok((ours, theirs))
 }
 
-/// The input and output of the channel, unless the linker ended without making one.
-pub(super) fn receive(socket: &UnixStream) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
+/// The input and output of the channel, unless the tool ended without making one.
+pub(crate) fn receive(socket: UnixStream) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
+    retry_on_intr(|| recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut control, flags))?;
     Ok(control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next().zip(fds.next()),
         _ => None,
     }))
 }
 
-/// If this process was started on behalf of a `jitport run`, sends that process
+/// If this process was started on behalf of another `jitport`, sends that process
 /// the descriptors that `channel` names.
 #[allow(unsafe_code, reason = "inherited descriptors are only numbers")]
-pub(super) fn send(channel: Option<OsString>) -> Option<io::Result<()>> {
+pub(crate) fn send(channel: Option<OsString>) -> Option<io::Result<()>> {
     let fd = |text: &str| {
         let fd = text.parse::<RawFd>().ok().filter(|&fd| fd >= 0)?;
         // SAFETY: it was inherited, and nothing in this process closes it.
