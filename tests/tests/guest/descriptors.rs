@@ -67,7 +67,13 @@ fn it_finishes_with_its_status(way: &str) -> Outcome {
 
 fn its_crash_is_reported(way: &str) -> Outcome {
     for host in Host::OURS {
-        closing(host, way, |command| _ = command.env("END", "crash"))?
+        let finished = closing(host, way, |command| _ = command.env("END", "crash"))?;
+        // The program is linked natively for its `syscall`, and so has the only standard error.
+        if matches!((host, way), (Host::Run, "raw_with_stderr")) {
+            finished.assert_quiet();
+            continue;
+        }
+        finished
             .assert_complained_of("jitport: SIGSEGV at address 0x8 in ")
             .assert_complained_of("\nbacktrace:");
     }

@@ -7,7 +7,7 @@ use std::{fmt, os::unix::process::CommandExt, process::Command};
 use jitport_tests::{
     binaries, emulator,
     process::{Finished, run},
-    tools::{self, LLVM_JITLINK, Missing},
+    tools::{LLVM_JITLINK, Missing},
     workshop::Workshop,
 };
 
@@ -39,7 +39,7 @@ impl Host {
                 jitlink
             }
             Self::Run => {
-                LLVM_JITLINK.find().and(tools::orc_runtime())?;
+                LLVM_JITLINK.find()?;
                 let mut jitport = Command::new(binaries::jitport());
                 jitport.arg("run").arg(workshop.object(&program)?).env_remove("JITPORT_LLVM_BIN");
                 jitport.env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"));

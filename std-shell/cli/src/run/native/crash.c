@@ -16,6 +16,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <unwind.h>
@@ -31,6 +32,7 @@
 enum { MAX_FRAMES = 48, GUARD = 64 << 10, SMALL_STACK = 64 << 10, MAIN_STACK = 8 << 20 };
 
 static pid_t reported_process;
+static struct stat first_stderr;
 static _Atomic pid_t crashed_thread;
 static sigjmp_buf stack_is_corrupt;
 static uintptr_t frames[MAX_FRAMES];
@@ -51,6 +53,11 @@ static char *jitport_text(const char *prefix, uintptr_t number) {
 }
 
 static void jitport_report(char *kind, uintptr_t number, char *address) {
+  if (ftrylockfile(stdout) == 0) fflush(stdout);
+  // The program may have put a file of its own in that place.
+  struct stat now;
+  if (fstat(2, &now) || now.st_dev != first_stderr.st_dev || now.st_ino != first_stderr.st_ino) return;
+
   static char *words[6 + 3 * MAX_FRAMES + 1] = {JITPORT, "report-crash", SYMBOLIZER};
   char **next = words + 3, *program = jitport_text("/proc/self/fd/", open("/proc/self/exe", 0));
   *next++ = kind, *next++ = jitport_text("", number), *next++ = address;
@@ -62,7 +69,6 @@ static void jitport_report(char *kind, uintptr_t number, char *address) {
     *next++ = jitport_text("", file ? file->l_addr : 0);
     *next++ = !file ? "" : *file->l_name ? file->l_name : program;
   }
-  if (ftrylockfile(stdout) == 0) fflush(stdout);
   // Unlike fork, this runs no handlers.
   pid_t reporter = vfork();
   if (reporter == 0) execve(JITPORT, words, (char *[]){NULL}), _exit(1);
@@ -158,6 +164,7 @@ static void jitport_install(void) {
   static const int fatal[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGABRT, SIGSYS};
   next_pthread_create = dlsym(RTLD_NEXT, "pthread_create");
   reported_process = getpid();
+  fstat(2, &first_stderr);
   stack_t stack = jitport_new_stack();
   sigaltstack(&stack, NULL);
 
