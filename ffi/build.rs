@@ -2,9 +2,10 @@
 
 fn main() {
     if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
-        // Otherwise a program that links it by its path would record that path.
-        println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libjitport_ffi.so");
-        // Its threads and thread-local destructors may outlive a `dlclose`.
+        // The C API only grows while the major version stays.
+        let major = env!("CARGO_PKG_VERSION_MAJOR");
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libjitport_ffi.so.{major}");
+        // Its threads, signal handlers and thread-local destructors may outlive a `dlclose`.
         println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     }
     println!("cargo::rerun-if-changed=build.rs");

@@ -28,6 +28,18 @@
 #define JITPORT_HOSTED
 #endif
 
+// The major version of this header. It is also the number in the shared library's soname.
+#define JITPORT_VERSION_MAJOR 0
+
+// The minor version.
+#define JITPORT_VERSION_MINOR 1
+
+// The patch version.
+#define JITPORT_VERSION_PATCH 0
+
+// All three in one number, for `#if`: 1.2.3 is 10203.
+#define JITPORT_VERSION (((JITPORT_VERSION_MAJOR * 10000) + (JITPORT_VERSION_MINOR * 100)) + JITPORT_VERSION_PATCH)
+
 // Pages can be read.
 #define JITPORT_ACCESS_READ 1
 
@@ -715,6 +727,10 @@ jitport_status jitport_heap_find(const struct jitport_heap *heap,
                                  const void *address,
                                  const void **start,
                                  size_t *len);
+
+// Gives a heap with the default options that the whole process shares. The first call makes it,
+// and it must never be freed.
+jitport_status jitport_heap_shared(const struct jitport_heap **heap);
 
 // Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
 // power of two. Data starts as zeros, and code as zeros or traps.

@@ -31,10 +31,13 @@ mod owned;
 
 // The header has this order. Where a part implies `std`, that is named too, so that the header
 // marks the part as hosted.
+pub mod version;
+
 pub mod error;
 pub mod status;
 
 pub mod heap;
+pub mod shared_heap;
 
 pub mod draft;
 

@@ -91,16 +91,31 @@ impl Tool {
 
 /// What a compiler needs, after the source, to make a program that embeds LLVM 22.
 pub fn llvm_flags() -> Result<Vec<String>, Missing> {
-    let config =
-        |options: &[&str]| Ok(crate::process::stdout_of(LLVM_CONFIG.command()?.args(options)));
-    let headers = config(&["--includedir"])?;
+    llvm_flags_of(22)
+}
+
+/// The same for any version. `JITPORT_LLVM_DEV_20` and the like name a folder that has its headers.
+pub fn llvm_flags_of(version: u32) -> Result<Vec<String>, Missing> {
+    let program = match env::var_os(format!("JITPORT_LLVM_DEV_{version}")) {
+        Some(prefix) => Path::new(&prefix).join("bin/llvm-config"),
+        None => Tool::llvm("llvm-config", version, "llvm").find()?,
+    };
+    let config = |options: &[&str]| crate::process::stdout_of(Command::new(&program).args(options));
+    let headers = config(&["--includedir"]);
     if !Path::new(headers.trim()).join("llvm/ExecutionEngine").is_dir() {
-        return Err(Missing::new("LLVM's headers", "llvm-22-dev"));
+        return Err(Missing::new("LLVM's headers", format!("llvm-{version}-dev")));
     }
-    let flags = config(&["--cxxflags", "--ldflags", "--libs"])?;
+    let flags = config(&["--cxxflags", "--ldflags", "--libs"]);
+    let run_path = format!("-Wl,-rpath,{}", config(&["--libdir"]).trim());
     // As system headers, LLVM's are not held to our warnings.
-    let flags = flags.split_whitespace().chain(["-pthread", "-isystem", headers.trim()]);
-    Ok(flags.map(String::from).collect())
+    let own = ["-pthread", "-isystem", headers.trim(), &run_path];
+    Ok(flags.split_whitespace().chain(own).map(String::from).collect())
+}
+
+/// A header in the system's folder, from the Debian package `package`.
+pub fn header(name: &str, package: &str) -> Result<PathBuf, Missing> {
+    emulator::rule_out(name)?;
+    existing(Path::new("/usr/include").join(name)).ok_or_else(|| Missing::new(name, package))
 }
 
 /// AMD's HSA runtime, whose headers and those of its driver library are installed too.

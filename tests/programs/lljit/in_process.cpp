@@ -3,9 +3,6 @@
 #include "../footprint.h"
 #include "common.h"
 
-#include <llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h>
-#include <llvm/Support/FormatVariadic.h>
-
 #include <chrono>
 
 using namespace llvm::jitlink;
@@ -13,53 +10,29 @@ using jitport::HeapMemoryManager;
 
 namespace {
 
-jitport_heap_info describe(JITLinkMemoryManager &manager) {
-  jitport_heap_info info{};
-  info.size = sizeof info;
-  CHECK(jitport_heap_describe(static_cast<HeapMemoryManager &>(manager).heap(), &info) == 0);
-  return info;
-}
+const jitport_heap *heap;
 
-jitport_heap_info describe(LLJIT &jit) { return describe(control(jit).getMemMgr()); }
-
-std::unique_ptr<LLJIT> makeJit(bool onHeap) {
+std::unique_ptr<LLJIT> makeJit(bool onHeap, unsigned threads = 0) {
   LLJITBuilder builder;
-  if (onHeap)
-    builder.setExecutorProcessControl(orExit(
-        SelfExecutorProcessControl::Create(nullptr, nullptr, orExit(HeapMemoryManager::Create()))));
-  // Lets threads compile at the same time.
-  return orExit(builder.setSupportConcurrentCompilation(true).create());
+  builder.setNumCompileThreads(threads);
+  if (!onHeap)
+    return orExit(builder.create());
+  auto memory = orExit(HeapMemoryManager::Create());
+  heap = memory->heap();
+  return orExit(jitport::createOnHeap(builder, std::move(memory)));
 }
 
-/// Runs the `main` of an IR file, between its constructors and destructors.
+/// Runs the `main` of a file, between its constructors and destructors.
 int run(LLJIT &jit, StringRef path, bool onHeap) {
   JITDylib &library = jit.getMainJITDylib();
-  addIR(jit, library.getDefaultResourceTracker(), *readFile(path));
+  addFile(jit, path);
   orExit(jit.initialize(library));
   ExecutorAddr entry = orExit(jit.lookup("main"));
   if (onHeap)
-    CHECK(entry - ExecutorAddr::fromPtr(describe(jit).range) < describe(jit).range_len);
+    CHECK(isIn(heap, entry));
   int status = orExit(control(jit).runAsMain(entry, {}));
   orExit(jit.deinitialize(library));
   return status;
-}
-
-/// Links a copy of module.c's object that adds `number`, and calls it.
-void linkAndCall(LLJIT &jit, ResourceTrackerSP tracker, std::string object, int32_t number) {
-  std::string name = formatv("module_{0,0+5}", number);
-  size_t nameAt = object.find("module_00000"), constantAt = object.find("\x5a\x5a\x5a\x5a");
-  CHECK(nameAt != object.npos && constantAt != object.npos);
-  object.replace(nameAt, name.size(), name);
-  support::endian::write32le(&object[constantAt], number);
-  orExit(jit.addObjectFile(tracker, MemoryBuffer::getMemBufferCopy(object)));
-  CHECK(orExit(jit.lookup(name)).toPtr<int(int)>()(7) == 7 + number);
-}
-
-extern "C" const void *_Unwind_Find_FDE(void *address, void *bases[3]);
-
-bool hasUnwindTable(ExecutorAddr function) {
-  void *bases[3];
-  return _Unwind_Find_FDE(function.toPtr<void *>(), bases);
 }
 
 /// Prints the growth of memory and of mappings for 20,000 modules, and the seconds for each.
@@ -81,7 +54,7 @@ bool hasUnwindTable(ExecutorAddr function) {
 /// Threads link and remove modules, and the heap ends as it began.
 void removal(LLJIT &jit, const std::string &object) {
   JITDylib &library = jit.getMainJITDylib();
-  size_t before = describe(jit).blocks;
+  size_t before = describe(heap).blocks;
   auto churn = [&](int first) {
     for (int number = first; number < first + 300; number++) {
       ResourceTrackerSP tracker = library.createResourceTracker();
@@ -93,14 +66,13 @@ void removal(LLJIT &jit, const std::string &object) {
   churn(3000);
   for (std::thread &other : others)
     other.join();
-  CHECK(describe(jit).blocks == before);
+  CHECK(describe(heap).blocks == before);
 
   ResourceTrackerSP tracker = library.createResourceTracker();
-  linkAndCall(jit, tracker, object, 1);
-  ExecutorAddr function = orExit(jit.lookup("module_00001"));
-  CHECK(describe(jit).blocks == before + 2 && hasUnwindTable(function));
+  ExecutorAddr function = linkAndCall(jit, tracker, object, 1);
+  CHECK(describe(heap).blocks == before + 2 && hasUnwindTable(function));
   orExit(tracker->remove());
-  CHECK(describe(jit).blocks == before && !hasUnwindTable(function));
+  CHECK(describe(heap).blocks == before && !hasUnwindTable(function));
 
   // This link is abandoned after it has been given its memory.
   std::string reported;
@@ -108,14 +80,18 @@ void removal(LLJIT &jit, const std::string &object) {
   StringRef unlinkable = "declare void @absent() define void @f() { call void @absent() ret void }";
   addIR(jit, library.getDefaultResourceTracker(), {unlinkable, "unlinkable"});
   expectError(jit.lookup("f").takeError(), "Failed to materialize");
-  CHECK(StringRef(reported).contains("absent") && describe(jit).blocks == before);
+  CHECK(StringRef(reported).contains("absent") && describe(heap).blocks == before);
 }
 
 /// A graph of one block for each section.
 struct Graph : LinkGraph {
+#if LLVM_VERSION_MAJOR >= 20
   Graph()
       : LinkGraph("graph", std::make_shared<SymbolStringPool>(), Triple("x86_64-linux-gnu"),
                   SubtargetFeatures(), getGenericEdgeKindName) {}
+#else
+  Graph() : LinkGraph("graph", Triple("x86_64-linux-gnu"), getGenericEdgeKindName) {}
+#endif
 
   Section &section(MemProt access) {
     return createSection(allocateCString(Twine(sections_size())).data(), access);
@@ -137,7 +113,7 @@ struct Graph : LinkGraph {
   static inline std::string notes;
 
 private:
-  static shared::CWrapperFunctionBuffer note(const char *args, size_t len) {
+  static auto note(const char *args, size_t len) {
     return shared::WrapperFunction<shared::SPSError(char)>::handle(args, len, [](char mark) {
              notes += mark;
              return mark == '!' ? createStringError("the action failed") : Error::success();
@@ -170,9 +146,9 @@ void layout() {
   auto linked = orExit(link->finalize());
   CHECK(bytesOf(aligned) == "aligned" && aligned.getAddress().getValue() % (1 << 16) == 0);
   CHECK(bytesOf(zeros).count('\0') == 1000);
-  CHECK(Graph::notes == "abc" && describe(*manager).blocks == 3);
+  CHECK(Graph::notes == "abc" && describe(manager->heap()).blocks == 3);
   expectError(manager->deallocate(std::move(linked)), "the action failed");
-  CHECK(Graph::notes == "abcC!A" && describe(*manager).blocks == 0);
+  CHECK(Graph::notes == "abcC!A" && describe(manager->heap()).blocks == 0);
 }
 
 void refusals() {
@@ -194,7 +170,25 @@ void refusals() {
   CHECK(Graph::notes == "a!A");
   expectError(manager->allocate(nullptr, tooLarge).takeError(), "budget");
   expectError(manager->allocate(nullptr, writableCode).takeError(), "writable and executable");
-  CHECK(describe(*manager).blocks == 0);
+  CHECK(describe(manager->heap()).blocks == 0);
+
+  LLJITBuilder taken;
+  taken.setExecutorProcessControl(orExit(SelfExecutorProcessControl::Create()));
+  expectError(jitport::createOnHeap(taken).takeError(), "already has an ExecutorProcessControl");
+}
+
+/// The helper takes the lazy builder too, and leaves compiling on the thread that asks.
+void laziness() {
+  auto jit = orExit(jitport::createOnHeap(LLLazyJITBuilder()));
+  std::thread::id compiler;
+  jit->getIRTransformLayer().setTransform([&](ThreadSafeModule module, auto &) {
+    compiler = std::this_thread::get_id();
+    return module;
+  });
+  orExit(jit->addLazyIRModule(parse({"define i32 @f() { ret i32 5 }", "lazy"})));
+  auto function = orExit(jit->lookup("f")).toPtr<int()>();
+  compiler = {};
+  CHECK(function() == 5 && compiler == std::this_thread::get_id());
 }
 
 } // namespace
@@ -209,9 +203,11 @@ int main(int argc, char **argv) {
   else if (act == "modules")
     modules(*makeJit(onHeap), readFile(file)->getBuffer().str());
   else if (act == "removal")
-    removal(*makeJit(true), readFile(file)->getBuffer().str());
+    removal(*makeJit(true, 2), readFile(file)->getBuffer().str());
   else if (act == "layout")
     layout();
+  else if (act == "laziness")
+    laziness();
   else if (act == "refusals")
     refusals();
   else

@@ -1,8 +1,6 @@
-// LLJIT with its executor at the other end of a ring: remote EXECUTOR ACT [FILE]
+// LLJIT with its executor at the other end of a ring: remote EXECUTOR ACT [ORC RUNTIME] [FILE]
 
 #include "common.h"
-
-#include <llvm/ExecutionEngine/Orc/SimpleRemoteEPC.h>
 
 #include <fcntl.h>
 #include <random>
@@ -48,28 +46,86 @@ std::unique_ptr<LLJIT> makeJit(const char *path, MemoryBufferRef module) {
   return jit;
 }
 
-int run(const char *path, StringRef file) {
-  auto jit = makeJit(path, *readFile(file));
+bool hasChildren() { return waitpid(-1, nullptr, WNOHANG) >= 0; }
+
+/// Runs a file's `main`. With the ORC runtime, that is between its constructors and destructors.
+int run(const jitport::ExecutorOptions &options, StringRef file) {
+  auto jit = orExit(jitport::createInExecutor(LLJITBuilder().setNumCompileThreads(2), options));
+  JITDylib &library = jit->getMainJITDylib();
+  addFile(*jit, file);
+  if (options.orcRuntime.empty())
+    expectError(jit->initialize(library), "need ExecutorOptions::orcRuntime");
+  else
+    orExit(jit->initialize(library));
   int status = orExit(control(*jit).runAsMain(orExit(jit->lookup("main")), {}));
+  if (!options.orcRuntime.empty())
+    orExit(jit->deinitialize(library));
   jit.reset();
-  CHECK(executorStatus() == 0);
+  CHECK(!hasChildren());
   return status;
 }
 
+/// However a start fails, it leaves no child and no descriptor.
+void starts(const char *path) {
+  auto lowestFreeDescriptor = [] {
+    int number = dup(2);
+    return close(number), number;
+  };
+  int before = lowestFreeDescriptor();
+  auto fails = [&](LLJITBuilder builder, const jitport::ExecutorOptions &options, StringRef text) {
+    expectError(jitport::createInExecutor(builder, options).takeError(), text);
+    CHECK(!hasChildren() && lowestFreeDescriptor() == before);
+  };
+  fails({}, {"/absent"}, "cannot start /absent: No such file");
+  fails({}, {"true"}, "closed the socket before it offered a ring");
+  fails({}, {path, {}, "/absent.a"}, "No such file");
+  LLJITBuilder foreign;
+  foreign.setJITTargetMachineBuilder(JITTargetMachineBuilder(Triple("sparc-linux-gnu")));
+  fails(std::move(foreign), {path}, "No available targets");
+}
+
+/// The executor gets its options.
+void timeout(const char *path) {
+  auto jit = orExit(jitport::createInExecutor(LLJITBuilder(), {path, {"--call-timeout=1s"}}));
+  ExecutorAddr pause = orExit(jit->lookup(*jit->getProcessSymbolsJITDylib(), "pause"));
+  expectError(control(*jit).runAsIntFunction(pause, 0).takeError(), "disconnecting");
+}
+
+/// A wrapper function whose result is its argument. A result of up to 8 bytes lies in its pointer.
+constexpr StringRef ECHO = R"(
+  declare ptr @malloc(i64)
+  declare ptr @memcpy(ptr, ptr, i64)
+  define {ptr, i64} @echo(ptr %bytes, i64 %len) {
+    %word = alloca ptr
+    store ptr null, ptr %word
+    %isShort = icmp ule i64 %len, 8
+    br i1 %isShort, label %short, label %long
+  short:
+    call ptr @memcpy(ptr %word, ptr %bytes, i64 %len)
+    br label %done
+  long:
+    %copy = call ptr @malloc(i64 %len)
+    call ptr @memcpy(ptr %copy, ptr %bytes, i64 %len)
+    store ptr %copy, ptr %word
+    br label %done
+  done:
+    %data = load ptr, ptr %word
+    %half = insertvalue {ptr, i64} poison, ptr %data, 0
+    %whole = insertvalue {ptr, i64} %half, i64 %len, 1
+    ret {ptr, i64} %whole
+  })";
+
 /// Frames of every length, from none to many rings full, go both ways on several threads.
 void traffic(const char *path) {
-  auto jit = makeJit(path, {"@room = global [3 x [4194304 x i8]] zeroinitializer", "room"});
-  ExecutorAddr room = orExit(jit->lookup("room"));
-  auto echo = [&](int share) {
-    MemoryAccess &memory = control(*jit).getMemoryAccess();
-    ExecutorAddr start = room + share * (4 << 20);
-    std::mt19937 random(share);
+  auto jit = makeJit(path, {ECHO, "echo"});
+  ExecutorAddr function = orExit(jit->lookup("echo"));
+  auto echo = [&](int seed) {
+    std::mt19937 random(seed);
     for (size_t len = 0; len <= 4 << 20; len = len < 512 ? len + 1 : 2 * len) {
       std::vector<char> sent(len);
       std::generate(sent.begin(), sent.end(), std::ref(random));
-      orExit(memory.writeBuffers({{start, sent}}));
-      auto back = orExit(memory.readBuffers({ExecutorAddrRange(start, len)}));
-      CHECK(toStringRef(back[0]) == StringRef(sent.data(), len));
+      auto back = control(*jit).callWrapper(function, sent);
+      CHECK(StringRef(back.data(), back.size()) == StringRef(sent.data(), len));
     }
   };
   std::thread others[] = {std::thread(echo, 1), std::thread(echo, 2)};
@@ -101,6 +157,12 @@ void disconnection(const char *path) {
   CHECK(executorStatus() == 0);
 }
 
+#if LLVM_VERSION_MAJOR >= 22
+using Payload = shared::WrapperFunctionBuffer;
+#else
+using Payload = SimpleRemoteEPCArgBytesVector;
+#endif
+
 /// A transport whose executor is played by this program.
 struct Duet : SimpleRemoteEPCTransportClient {
   jitport_stream *far = nullptr;
@@ -120,7 +182,7 @@ struct Duet : SimpleRemoteEPCTransportClient {
   ~Duet() override { jitport_stream_free(far); }
 
   Expected<HandleMessageAction> handleMessage(SimpleRemoteEPCOpcode opcode, uint64_t, ExecutorAddr,
-                                              shared::WrapperFunctionBuffer payload) override {
+                                              Payload payload) override {
     payloads.append(payload.data(), payload.size());
     if (opcode == SimpleRemoteEPCOpcode::Setup)
       return createStringError("the client objects");
@@ -196,7 +258,11 @@ int main(int argc, char **argv) {
   StringRef act = argv[2];
   startLLVM();
   if (act == "run")
-    return run(path, argv[argc - 1]);
+    return run({path, {}, argc == 5 ? argv[3] : ""}, argv[argc - 1]);
+  else if (act == "starts")
+    starts(path);
+  else if (act == "timeout")
+    timeout(path);
   else if (act == "traffic")
     traffic(path);
   else if (act == "death")

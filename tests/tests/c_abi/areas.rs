@@ -13,8 +13,8 @@ use crate::sanitized;
 
 pub(crate) fn tests() -> Vec<Trial> {
     let areas = [
-        "heap", "tools", "buffers", "slabs", "orc_rt", "executor", "rings", "device", "traps",
-        "nulls",
+        "heap", "shared", "tools", "buffers", "slabs", "orc_rt", "executor", "rings", "device",
+        "traps", "nulls",
     ];
     let mut tests = tests![for areas => the_program_passes];
     tests.extend(tests![for ["descriptors", "callbacks"] => llvm_jitlink_is_served_over]);

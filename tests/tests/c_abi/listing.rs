@@ -50,6 +50,9 @@ impl Declaration {
     }
 
     fn promises(&self) -> Vec<String> {
+        if self.text.starts_with("#define JITPORT_VERSION_") {
+            return vec![self.text.rsplit_once(' ').unwrap().0.into()];
+        }
         let Some((name, fields)) = self.fields() else { return vec![self.text.clone()] };
         let extent = match self.may_grow() {
             true => format!("struct {name} may grow"),
@@ -84,22 +87,45 @@ pub(crate) fn declarations(header: &str) -> Vec<Declaration> {
     all
 }
 
-/// The classes of `jitport_llvm.h`, and the public members that are not LLVM's own interface.
-fn classes(header: &str) -> Vec<String> {
-    let code = header.lines().map(|line| line.split("//").next().unwrap());
-    let code = code.collect::<Vec<_>>().join("\n");
+/// The headers other than `jitport.h`, each with the word that its lines start with.
+const ADAPTERS: [(&str, &str); 8] = [
+    ("asmjit", "jitport_asmjit.h"),
+    ("llvm", "jitport/heap_memory_manager.h"),
+    ("llvm", "jitport/ring_transport.h"),
+    ("llvm", "jitport_llvm.h"),
+    ("llvm", "jitport_llvm_c.h"),
+    ("llvm", "jitport_rtdyld.h"),
+    ("sljit", "jitport_sljit.h"),
+    ("xbyak", "jitport_xbyak.h"),
+];
+
+/// What an adapter's header promises: each item at the left margin that has a `///` comment, and
+/// the public members that are not its peer's own interface.
+fn documented(header: &str) -> Vec<String> {
     let one_line = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     let mut all = Vec::new();
-    for class in code.split("\nclass ").skip(1) {
-        let (head, body) = class.split_once(" {\npublic:\n").unwrap();
+    for item in header.split("\n///").skip(1).filter_map(|it| Some(it.split_once('\n')?.1)) {
+        let code = item.lines().map(|line| line.split("//").next().unwrap());
+        let code = code.collect::<Vec<_>>().join("\n");
+        if let Some(definition) = code.strip_prefix("#define ") {
+            all.push(format!("#define {}", definition.split(' ').next().unwrap()));
+            continue;
+        }
+        let (head, body) = code.split_once(" {").unwrap();
+        let Some((kind @ ("class" | "struct"), head)) = head.split_once(' ') else {
+            all.push(one_line(head));
+            continue;
+        };
         let name = head.split(' ').next().unwrap();
-        all.push(format!("class jitport::{head}"));
+        all.push(format!("{kind} jitport::{head}"));
+        let body = body.trim_start_matches("\npublic:").split("\n};").next().unwrap();
         let (mut depth, mut member) = (0, String::new());
         for it in body.split("\nprivate:").next().unwrap().chars() {
             match (it, depth) {
                 ('{' | ';', 0) if member.contains(" override") => member.clear(),
                 ('{' | ';', 0) => {
-                    all.push(format!("class jitport::{name} has {}", one_line(&member)));
+                    let signature = one_line(member.split(" : ").next().unwrap());
+                    all.push(format!("{kind} jitport::{name} has {signature}"));
                     member.clear();
                 }
                 (_, 0) => member.push(it),
@@ -111,20 +137,23 @@ fn classes(header: &str) -> Vec<String> {
     all
 }
 
-fn listing(c: &str, llvm: &str) -> BTreeSet<String> {
-    let lines = |it: &Declaration| {
-        let library = it.library;
-        it.promises().into_iter().map(move |promise| format!("{library}: {promise}"))
-    };
-    let classes = classes(llvm).into_iter().map(|it| format!("llvm: {it}"));
-    declarations(c).iter().flat_map(lines).chain(classes).collect()
+/// The promises of the headers that `read` gives.
+fn listing(read: impl Fn(&str) -> String) -> BTreeSet<String> {
+    let mut all = BTreeSet::new();
+    for it in declarations(&read("jitport.h")) {
+        all.extend(it.promises().iter().map(|promise| format!("{}: {promise}", it.library)));
+    }
+    for (peer, name) in ADAPTERS {
+        all.extend(documented(&read(name)).iter().map(|promise| format!("{peer}: {promise}")));
+    }
+    all
 }
 
 fn it_has_what_the_headers_declare() -> Outcome {
     let path = crate_folder().with_file_name("api").join("c.txt");
     let promised = fs::read_to_string(&path).unwrap();
     let promised = BTreeSet::from_iter(promised.lines().skip(1).map(String::from));
-    let present = listing(&header("jitport.h"), &header("jitport_llvm.h"));
+    let present = listing(header);
 
     let fresh = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c.txt");
     fs::write(&fresh, present.iter().fold(TITLE.to_owned(), |all, it| all + it + "\n")).unwrap();
@@ -136,12 +165,11 @@ fn it_has_what_the_headers_declare() -> Outcome {
 }
 
 fn every_kind_of_break_loses_a_line() -> Outcome {
-    let headers = ["jitport.h", "jitport_llvm.h"].map(header);
-    let before = listing(&headers[0], &headers[1]);
+    let before = listing(header);
     let is_a_break = |old: &str, new: &str| {
-        let after = headers.each_ref().map(|header| header.replacen(old, new, 1));
-        assert!(after != headers, "no header has {old}");
-        !listing(&after[0], &after[1]).is_superset(&before)
+        let after = listing(|name| header(name).replacen(old, new, 1));
+        assert!(after != before, "no header has {old}");
+        !after.is_superset(&before)
     };
     for (old, new) in [
         ("JITPORT_ERROR_BUSY 8", "JITPORT_ERROR_BUSY 80"),
@@ -155,6 +183,8 @@ fn every_kind_of_break_loses_a_line() -> Outcome {
             "#if defined(JITPORT_HOSTED)\njitport_status jitport_heap_trim",
         ),
         ("size_t maxFrame = 1 << 30", "size_t maxFrame"),
+        ("auto createInExecutor", "auto startExecutor"),
+        ("std::string orcRuntime", "const char *orcRuntime"),
     ] {
         assert!(is_a_break(old, new), "{new}");
     }

@@ -1,12 +1,12 @@
-//! The C library as its users meet it: installed, and called from C and from LLJIT.
+//! The C library as its users meet it: installed, and called from C.
 
 mod areas;
 mod checkers;
 mod freestanding;
 mod header;
 mod listing;
-mod lljit;
 mod manual;
+mod packaging;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -27,8 +27,8 @@ fn main() -> ExitCode {
         areas::tests(),
         checkers::tests(),
         freestanding::tests(),
-        lljit::tests(),
         manual::tests(),
+        packaging::tests(),
     ])
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use jitport_tests::c_library::{Library, pkg_config};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::stdout_of;
-use jitport_tests::tools::{GCC, llvm_flags};
+use jitport_tests::tools::{GCC, llvm_flags, orc_runtime};
 use jitport_tests::workshop::Workshop;
 use jitport_tests::{binaries, tests};
 
@@ -47,18 +47,12 @@ fn the_readme_shows_the_same_c_example() -> Outcome {
 fn the_lljit_examples_run() -> Outcome {
     const MAIN: &str = r#"
         #include <llvm/Support/TargetSelect.h>
-        #include <sys/socket.h>
-        #include <unistd.h>
 
         int main(int, char **argv) {
           llvm::InitializeNativeTarget();
           llvm::InitializeNativeTargetAsmPrinter();
-          int ends[2];
-          socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
-          std::string end = std::to_string(ends[1]), channel = "filedescs=" + end + "," + end;
-          if (fork() == 0)
-            close(ends[0]), _exit(execl(argv[1], argv[1], channel.c_str(), "ring", nullptr));
-          for (auto &jit : {orExit(jitOnTheHeap()), orExit(jitOverARing(ends[0]))}) {
+          for (auto &jit : {orExit(jitOnTheHeap()), orExit(jitInAnExecutor(argv[1]))}) {
+            orExit(jit->initialize(jit->getMainJITDylib()));
             auto function = orExit(jit->lookup(*jit->getProcessSymbolsJITDylib(), "abs"));
             auto &control = jit->getExecutionSession().getExecutorProcessControl();
             printf("%d\n", orExit(control.runAsIntFunction(function, -42)));
@@ -68,6 +62,8 @@ fn the_lljit_examples_run() -> Outcome {
     let code = [&examples("cpp"), "const llvm::ExitOnError orExit;", MAIN].concat();
     let flags = [llvm_flags()?, Library::Plain.flags()?].concat();
     let program = workshop.compile(workshop.write("examples.cpp", code), "", flags)?;
-    assert_eq!(stdout_of(Command::new(program).arg(binaries::executor())), "42\n42\n");
+    let mut command = Command::new(program);
+    command.env("PATH", binaries::executor().parent().unwrap()).arg(orc_runtime()?);
+    assert_eq!(stdout_of(&mut command), "42\n42\n");
     Ok(())
 }
