@@ -157,7 +157,7 @@ mod tests {
         let scattered = |index, count| index * 7919 % count;
         let outwards = |index, count| if index % 2 == 0 { count + index } else { count - index };
         for order in [rising, falling, scattered, outwards] {
-            let [few, many] = [3_000, 30_000].map(|count| changes(count, order));
+            let [few, many] = [10_000, 100_000].map(|count| changes(count, order));
             assert!(many <= 2 * few, "{few} and {many}");
         }
     }
