@@ -68,6 +68,11 @@ pub(super) unsafe fn on_fault(cause: Cause, context: *mut c_void) -> bool {
     let Some(registers) = (unsafe { Registers::of(context) }).filter(|_| is_enabled()) else {
         return false;
     };
+    // The handler knows only the thread's own stack. The supervisor looks at the cell's.
+    let cause = match cause {
+        Cause::StackOverflow { address, .. } => Cause::signal(libc::SIGSEGV, Some(address)),
+        cause => cause,
+    };
     let was_fetching = cause == Cause::signal(libc::SIGSEGV, Some(registers.pc()));
     let hit_safepoint = was_fetching && supervisor::may_have_hit_safepoint();
     if !cell::is_running_here() {

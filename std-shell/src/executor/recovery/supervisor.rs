@@ -264,9 +264,7 @@ impl Supervisor {
     fn decide(&mut self, question: Question, cell: Running) -> Verdict {
         set_safepoint(false);
         let Question { mut fault, registers, is_locking } = question;
-        if let Some(
-            Cause::Signal { address: Some(address), .. } | Cause::StackOverflow { address, .. },
-        ) = fault
+        if let Some(Cause::Signal { address: Some(address), .. }) = fault
             && cell.stack.has_overflowed_at(address)
         {
             fault = Some(Cause::stack_overflow(address));
