@@ -22,17 +22,19 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg}
 
 use super::{ControllerError, Remote};
 use crate::executor::isolation::protocol::names;
-use crate::os::{Descriptor, check_file_size, lock};
+use crate::os::{Descriptor, check_file_size, generation, lock};
 
 /// Bytes that executors read in place, and cannot change. It dereferences to them.
 ///
-/// It starts as zeros at a page boundary, holds a descriptor, and outlives any executor.
+/// It starts as zeros at a page boundary, holds a descriptor, and outlives any executor. In the
+/// child of a `fork` it is still the parent's, and using it panics.
 pub struct InputBuffer(Memory);
 
 /// Bytes that both this process and its executors read and write.
 ///
 /// An executor may change them at any time, so they are never lent as a slice. It starts as zeros
-/// at a page boundary, holds a descriptor, and outlives any executor.
+/// at a page boundary, holds a descriptor, and outlives any executor. In the
+/// child of a `fork` it is still the parent's, and using it panics.
 pub struct SharedBuffer(Memory);
 
 /// A buffer as one executor has it, until this is dropped.
@@ -68,14 +70,14 @@ impl Deref for InputBuffer {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the seal leaves this mapping as the only way to change the file.
-        unsafe { self.0.bytes.as_ref() }
+        unsafe { self.0.bytes().as_ref() }
     }
 }
 
 impl DerefMut for InputBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and this is its only owner.
-        unsafe { self.0.bytes.as_mut() }
+        unsafe { self.0.bytes().as_mut() }
     }
 }
 
@@ -100,7 +102,7 @@ impl SharedBuffer {
 
     /// Its bytes here, for use in place.
     pub fn as_ptr(&self) -> NonNull<[u8]> {
-        self.0.bytes
+        self.0.bytes()
     }
 
     /// Fills `bytes` from `offset` on.
@@ -136,7 +138,7 @@ impl SharedBuffer {
     }
 
     fn atomics(&self, offset: usize, len: usize) -> (&[AtomicU8], &[AtomicUsize], &[AtomicU8]) {
-        let all = self.0.bytes;
+        let all = self.0.bytes();
         // SAFETY: the bytes are mapped, and atomics may change at any time. Accesses of different
         // sizes never race in this process, since a write has the buffer to itself.
         unsafe {
@@ -182,6 +184,8 @@ impl Drop for Mapping {
 struct Memory {
     file: Descriptor,
     bytes: NonNull<[u8]>,
+    /// The [`generation`] of the process that made it.
+    owner: u32,
 }
 
 // SAFETY: it owns the mapping, which any thread may use or unmap.
@@ -203,7 +207,8 @@ impl Memory {
             mm::mmap(ptr::null_mut(), len.max(1), access, MapFlags::SHARED, file.get()?, 0)
         }?;
         let start = NonNull::new(start.cast()).expect("a mapping is never at address zero");
-        let this = Self { file, bytes: NonNull::slice_from_raw_parts(start, len) };
+        let this =
+            Self { file, bytes: NonNull::slice_from_raw_parts(start, len), owner: generation() };
         let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | more_seals;
         fs::fcntl_add_seals(this.file.get()?, seals).map_err(|error| {
             let why = format!("cannot seal a buffer, which needs Linux 5.1: {error}");
@@ -212,12 +217,18 @@ impl Memory {
         Ok(this)
     }
 
+    /// A forked child would change the bytes under its parent's references.
+    fn bytes(&self) -> NonNull<[u8]> {
+        assert!(self.owner == generation(), "the buffer belongs to the parent of this process");
+        self.bytes
+    }
+
     fn share(&self, remote: &Remote, is_writable: bool) -> Result<Mapping, ControllerError> {
         remote.check()?;
         // The lock is held for the call too, so that files arrive in the order of their calls.
         let socket = lock(&remote.session().file_socket);
         let socket = socket.as_ref().ok_or(ControllerError::Unsupported("shared buffers"))?;
-        let (files, len) = ([self.file.get()?], self.bytes.len().max(1));
+        let (files, len) = ([self.file.get()?], self.bytes().len().max(1));
         let inode: u64 = fs::fstat(files[0]).map_err(io::Error::from)?.st_ino;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -285,6 +296,14 @@ mod tests {
                 mm::munmap(view, 1).unwrap();
             }
         }
+    }
+
+    #[test]
+    fn a_forked_child_cannot_change_its_parents_bytes() {
+        let mut input = InputBuffer::new(1).unwrap();
+        // What a fork does to it.
+        input.0.owner = generation().wrapping_sub(1);
+        assert!(std::panic::catch_unwind(move || input[0] = 1).is_err());
     }
 
     proptest! {
