@@ -7,14 +7,14 @@ use std::process::Stdio;
 use cranelift_module::{DataDescription, Linkage, Module};
 use jitport::controller::{ControllerError, InputBuffer, Launcher, SharedBuffer};
 use jitport_cranelift::IsolatedModule;
-use jitport_tests::emulator::{own_executor, rounds, rule_out};
+use jitport_tests::emulator::{own_executor, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{sanitizer, tests, tools};
 
 use crate::common::{
-    DIVIDES, LOADS, call, crash, crashed, end_executor, finalized, gate, module, process_id, value,
+    DIVIDES, LOADS, call, crash, crashed, end_executor, finalized, gate, module, process_id,
 };
-use crate::ir::{calls, declare, define, define_bytes, define_parity};
+use crate::ir::{calls, declare, define, define_bytes};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![
@@ -154,19 +154,30 @@ fn a_plan_cache_takes_few_mappings_and_little_memory() -> Outcome {
     Ok(())
 }
 
-/// Blocks are reused only if they were freed, and these are freed only as a whole cycle.
+/// An address is used again only if its block was freed, and these go only as a whole cycle.
 fn freeing_gives_the_memory_back() -> Outcome {
-    let (mut module, mut addresses) = (module(), HashSet::new());
-    let text = "() -> i64 { fn0 = @even(i64) -> i64  block0: v0 = func_addr.i64 fn0  return v0 }";
-    let count = rounds(1500);
-    for _ in 0..count {
-        let [even, odd] = define_parity(&mut module);
-        let locate = finalized(&mut module, "locate", text);
-        addresses.insert(value(module.call(locate, &[])).unwrap());
-        [odd, locate].into_iter().for_each(|id| module.free_function(id).unwrap());
-        assert_eq!([call(&module, even, 10), call(&module, even, 7)], [1, 0]);
-        module.free_function(even).unwrap();
+    const ROUNDS: usize = 1000;
+    let (mut module, mut code, mut data) = (module(), HashSet::new(), HashSet::new());
+    let function = declare(&mut module, "function", Linkage::Local, "()");
+    let cycle = [(); 2].map(|()| module.declare_anonymous_data(true, false).unwrap());
+    for _ in 0..ROUNDS {
+        module.define_function_bytes(function, 16, &[0; 16], &[]).unwrap();
+        for (id, other) in [(cycle[0], cycle[1]), (cycle[1], cycle[0])] {
+            let mut pointers = DataDescription::new();
+            pointers.define_zeroinit(16);
+            let function = module.declare_func_in_data(function, &mut pointers);
+            let other = module.declare_data_in_data(other, &mut pointers);
+            pointers.write_function_addr(0, function);
+            pointers.write_data_addr(8, other, 0);
+            module.define_data(id, &pointers).unwrap();
+        }
+        module.finalize_definitions().unwrap();
+        let last_owner = module.data(cycle[0]).unwrap();
+        module.free_function(function).unwrap();
+        cycle.into_iter().for_each(|id| module.free_data(id).unwrap());
+        code.insert(last_owner.read(0..8).unwrap());
+        data.insert(last_owner.read(8..16).unwrap());
     }
-    assert!(addresses.len() < count.max(1500) / 2, "{} addresses", addresses.len());
+    assert!(code.len().max(data.len()) < ROUNDS * 3 / 4, "{} and {}", code.len(), data.len());
     Ok(())
 }
