@@ -34,7 +34,7 @@ pub(crate) fn compare(report: &mut Report) {
     let bare = || time(|number| executor.run_int(Addr::new(addr as u64), number).unwrap());
 
     let only = |mut results: Vec<DataValue>| results.remove(0).try_into().unwrap();
-    let within_half_again = Target::Ratio(1.0 / 1.5);
+    let within_half_again = Target::Ratio(0.67);
     report.against("the controller's bare call");
     report.compare(
         Figure::seconds("an isolated call", within_half_again),
