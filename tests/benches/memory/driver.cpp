@@ -6,6 +6,7 @@
 
 #include <asmjit/x86.h>
 #include <jitport.h>
+#include <jitport_asmjit.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -23,6 +24,8 @@ namespace {
 
 constexpr size_t FUNCTIONS = 20'000;
 constexpr size_t CHURNS = 100'000;
+constexpr size_t TO_RUN = 36'800; // These make 20 MB of code.
+constexpr size_t CALLS = 1'000'000;
 constexpr size_t MIB = 1 << 20;
 
 void require(bool holds, const char *what) {
@@ -38,9 +41,24 @@ uint8_t *map(size_t len, int access, int flags = MAP_PRIVATE | MAP_ANONYMOUS, in
   return static_cast<uint8_t *>(start);
 }
 
+// RSS without the program's and the libraries' own files. A page with two views counts twice.
+double resident_memory() {
+  std::ifstream status("/proc/self/status");
+  double total = 0, kib;
+  for (std::string word; status >> word;)
+    if ((word == "RssAnon:" || word == "RssShmem:") && status >> kib)
+      total += kib * 1024;
+  return total;
+}
+
+uint32_t call(const void *entry) { return reinterpret_cast<uint32_t (*)()>(entry)(); }
+
 struct Function {
   void *entry;
   size_t len;
+
+  // Where it keeps the number that it returns.
+  uint8_t *value() const { return static_cast<uint8_t *>(entry) + 1; }
 };
 
 class Asmjit {
@@ -59,6 +77,9 @@ public:
   void release(Function function) {
     require(allocator.release(function.entry) == asmjit::kErrorOk, "release");
   }
+
+  // Only for RWX memory.
+  void patch(Function function, uint32_t value) { std::memcpy(function.value(), &value, 4); }
 };
 
 class CHeap {
@@ -76,6 +97,10 @@ public:
   void release(Function function) {
     require(jitport_heap_release(heap, function.entry) == JITPORT_OK, "jitport_heap_release");
   }
+
+  void patch(Function function, uint32_t value) {
+    require(jitport_heap_patch(heap, function.value(), &value, 4) == JITPORT_OK, "patching");
+  }
 };
 
 struct PagePerFunction {
@@ -87,6 +112,12 @@ struct PagePerFunction {
   }
 
   void release(Function function) { munmap(function.entry, function.len); }
+
+  void patch(Function function, uint32_t value) {
+    require(mprotect(function.entry, function.len, PROT_READ | PROT_WRITE) == 0, "mprotect");
+    std::memcpy(function.value(), &value, 4);
+    require(mprotect(function.entry, function.len, PROT_READ | PROT_EXEC) == 0, "mprotect");
+  }
 };
 
 // The limit: a bump pointer for each thread on two views whose page faults were taken beforehand.
@@ -122,6 +153,10 @@ public:
   void release(Function function) {
     freed[(function.len + 63) / 64].push_back(static_cast<uint8_t *>(function.entry) - executable);
   }
+
+  void patch(Function function, uint32_t value) {
+    std::memcpy(writable + (function.value() - executable), &value, 4);
+  }
 };
 
 // Makes functions of 64 to 1,024 bytes that return a random number, and calls each.
@@ -142,11 +177,13 @@ public:
     return state ^= state << 5;
   }
 
+  uint32_t last_random() const { return state; }
+
   template <class Heap> Function publish(Heap &heap) {
     uint32_t value = random();
     std::memcpy(&code[1], &value, 4);
     Function function = heap.publish(code.data(), 64 + value % 961);
-    require(reinterpret_cast<uint32_t (*)()>(function.entry)() == value, "a call");
+    require(call(function.entry) == value, "a call");
     return function;
   }
 
@@ -165,13 +202,30 @@ template <class Work> double seconds(Work work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+template <class Heap> double run_in_random_order(Heap &heap) {
+  Compiler compiler(1);
+  std::vector<std::pair<void *, uint32_t>> functions;
+  while (functions.size() < TO_RUN) {
+    void *entry = compiler.publish(heap).entry;
+    functions.emplace_back(entry, compiler.last_random());
+  }
+  return seconds([&] {
+           for (size_t turn = 0; turn < CALLS; turn++) {
+             auto [entry, value] = functions[compiler.random() % TO_RUN];
+             require(call(entry) == value, "a call");
+           }
+         }) / CALLS;
+}
+
 template <class Heap, class... Options>
 double measure(const std::string &work, Options... options) {
   Compiler compiler(1);
-  double memory_before = private_and_shared_memory(), mappings_before = mappings();
+  double memory_before = resident_memory(), mappings_before = mappings();
   Heap heap{options...};
   if (work == "publish")
     return seconds([&] { compiler.publish_all(heap); }) / FUNCTIONS;
+  if (work == "run")
+    return run_in_random_order(heap);
   if (work == "threads")
     return seconds([&] {
              std::thread other([&] { Compiler(2).publish_all(heap); });
@@ -181,18 +235,26 @@ double measure(const std::string &work, Options... options) {
 
   if (work == "one") {
     compiler.publish(heap);
-    return private_and_shared_memory() - memory_before;
+    return resident_memory() - memory_before;
   }
   std::vector<Function> live = compiler.publish_all(heap);
   if (work == "memory") {
     std::vector<Function>().swap(live);
-    return private_and_shared_memory() - memory_before;
+    return resident_memory() - memory_before;
   }
   if (work == "mappings" || work == "mappings-halved") {
     for (size_t index = 0; work != "mappings" && index < FUNCTIONS; index += 2)
       heap.release(live[index]);
     return mappings() - mappings_before;
   }
+  if (work == "patch")
+    return seconds([&] {
+             for (size_t turn = 0; turn < CHURNS; turn++) {
+               uint32_t value = compiler.random();
+               heap.patch(live[value % FUNCTIONS], value);
+               require(call(live[value % FUNCTIONS].entry) == value, "a call");
+             }
+           }) / CHURNS;
   require(work == "churn", "finding the work");
   return seconds([&] {
            for (size_t turn = 0; turn < CHURNS; turn++) {
@@ -203,52 +265,27 @@ double measure(const std::string &work, Options... options) {
          }) / CHURNS;
 }
 
-// asmjit's runtime, with jitport's heap in place of its allocator.
-class HeapRuntime : public asmjit::JitRuntime {
-  jitport_heap *heap;
-
-public:
-  HeapRuntime() { require(jitport_heap_new(nullptr, &heap) == JITPORT_OK, "jitport_heap_new"); }
-
-  asmjit::Error _add(void **entry, asmjit::CodeHolder *code) noexcept override {
-    require(!code->flatten() && !code->resolveUnresolvedLinks(), "laying the code out");
-    jitport_draft *draft;
-    const void *address;
-    require(!jitport_draft_new(heap, JITPORT_SECTION_CODE, code->codeSize(), 0, &draft, &address),
-            "jitport_draft_new");
-    *entry = const_cast<void *>(address);
-    require(!code->relocateToBase(reinterpret_cast<uintptr_t>(address)), "relocating");
-    for (asmjit::Section *section : code->sections())
-      require(!jitport_draft_write(draft, section->offset(), section->data(), section->bufferSize()),
-              "jitport_draft_write");
-    require(!jitport_draft_publish(draft), "jitport_draft_publish");
-    return asmjit::kErrorOk;
-  }
-
-  asmjit::Error _release(void *entry) noexcept override {
-    require(jitport_heap_release(heap, entry) == JITPORT_OK, "jitport_heap_release");
-    return asmjit::kErrorOk;
-  }
-};
-
 // Assembles, adds and calls every function, and then releases them all.
-double whole_life(asmjit::JitRuntime &&runtime) {
+double whole_life(asmjit::JitRuntime &&runtime, bool counts_release_alone) {
   Compiler compiler(1);
   std::vector<uint32_t (*)()> functions(FUNCTIONS);
-  return seconds([&] {
-           for (auto &function : functions) {
-             uint32_t value = compiler.random();
-             asmjit::CodeHolder code;
-             code.init(runtime.environment());
-             asmjit::x86::Assembler assembler(&code);
-             while (assembler.offset() < 58 + value % 961)
-               assembler.mov(asmjit::x86::eax, value);
-             assembler.ret();
-             require(!runtime.add(&function, &code) && function() == value, "a call");
-           }
-           for (auto function : functions)
-             require(!runtime.release(function), "release");
-         }) / FUNCTIONS;
+  double adding = seconds([&] {
+    for (auto &function : functions) {
+      uint32_t value = compiler.random();
+      asmjit::CodeHolder code;
+      code.init(runtime.environment());
+      asmjit::x86::Assembler assembler(&code);
+      while (assembler.offset() < 58 + value % 961)
+        assembler.mov(asmjit::x86::eax, value);
+      assembler.ret();
+      require(!runtime.add(&function, &code) && function() == value, "a call");
+    }
+  });
+  double releasing = seconds([&] {
+    for (auto function : functions)
+      require(!runtime.release(function), "release");
+  });
+  return (releasing + (counts_release_alone ? 0 : adding)) / FUNCTIONS;
 }
 
 // Grows a buffer to 64 MiB. `grow` makes room for one more MiB and returns the buffer's start.
@@ -284,8 +321,9 @@ double run(const std::string &peer, const std::string &work) {
   }
   if (work == "grow")
     return append_64_times(map_copy_unmap);
-  if (work == "life")
-    return peer == "c" ? whole_life(HeapRuntime()) : whole_life(asmjit::JitRuntime());
+  if (bool alone = work == "life-release"; alone || work == "life")
+    return peer == "c" ? whole_life(jitport::AsmjitRuntime(), alone)
+                       : whole_life(asmjit::JitRuntime(), alone);
   if (peer == "limit")
     return measure<Prefaulted>(work);
   if (peer == "mmap")

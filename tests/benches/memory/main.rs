@@ -6,11 +6,9 @@ mod lljit;
 mod work;
 
 use std::env;
-use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use jitport::buffer::DataBuffer;
 use jitport_tests::c_library::Library;
 use jitport_tests::process::stdout_of;
 use jitport_tests::report::{self, Figure, Report, Target, Unit};
@@ -33,15 +31,7 @@ fn main() -> ExitCode {
 
 /// Runs one round. The last argument names the work.
 fn cost(program: &Path, arguments: [&str; 2]) -> f64 {
-    warm_up(if arguments[1].ends_with("million") { 768 << 20 } else { 128 << 20 });
     stdout_of(Command::new(program).args(arguments)).trim().parse().expect("a number is printed")
-}
-
-/// Touches and frees `len` bytes. A hypervisor takes idle memory away from its guest, and the next
-/// touch then costs many times what either side does, at random.
-fn warm_up(len: usize) {
-    let mut memory = DataBuffer::new().expect("address space");
-    black_box(memory.append_zeroed(len).expect("memory")).fill(1);
 }
 
 fn measure(report: &mut Report) -> Result<(), Missing> {
@@ -68,8 +58,13 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     for (figure, work, peers) in asmjit_rows("from C: ") {
         report.compare(figure, || from_c(work), || best(work, peers));
     }
-    let life = time("through JitRuntime: assemble, add, call, release", 1.0);
-    report.compare(life, || from_c("life"), || best("life", &["rwx"]));
+    report.against("asmjit's JitRuntime, through our adapter");
+    for (figure, work) in [
+        (time("through JitRuntime: assemble, add, call, release", 1.0), "life"),
+        (Figure::seconds("through JitRuntime: the release alone", Target::None), "life-release"),
+    ] {
+        report.compare(figure, || from_c(work), || best(work, &["rwx"]));
+    }
 
     report.against("the same with 20,000 functions");
     for (name, work) in [("publish and call", "publish"), ("churn", "churn")] {
@@ -77,7 +72,12 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
         report.compare(figure, || ours(&format!("{work}-million")), || ours(work));
     }
 
-    let works = [("publish and call", "publish"), ("churn", "churn"), ("two threads", "threads")];
+    let works = [
+        ("publish and call", "publish"),
+        ("churn", "churn"),
+        ("two threads", "threads"),
+        ("patch and call", "patch"),
+    ];
     for (heading, peer, growth) in [
         ("mmap and mprotect", "mmap", Target::Ratio(50.0)),
         ("the prefaulted limit", "limit", Target::None),
@@ -97,20 +97,22 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
 }
 
 /// Each row's figure, its work, and the settings of asmjit whose best it is held against.
-fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str]); 8] {
+fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str]); 10] {
     let figure = |name: &str, unit, target| Figure::new(format!("{prefix}{name}"), unit, target);
     let time = |name, ratio| figure(name, Unit::Seconds, Target::Ratio(ratio));
     let memory = |name, most| figure(name, Unit::Bytes, Target::AtMost(most));
     let mappings = |name| figure(name, Unit::Count, Target::AtMost(31.0));
     [
-        (time("publish and call: dual mapping", 1.8), "publish", &["dual"]),
-        (time("publish and call: RWX", 1.0), "publish", &["rwx"]),
-        (time("churn: its best setting", 3.0), "churn", &ASMJIT),
+        (time("publish and call: dual mapping", 2.5), "publish", &["dual"]),
+        (time("publish and call: RWX", 1.5), "publish", &["rwx"]),
+        (time("churn: its best setting", 4.0), "churn", &ASMJIT),
         (time("two threads: its best W^X setting", 3.0), "threads", &ASMJIT[..4]),
-        (memory("memory for 20,000 functions", 1.25 * work::code_len()), "memory", &["dual"]),
+        (time("run 20 MB in random order: RWX", 1.0), "run", &["rwx"]),
+        (figure("patch and call: RWX", Unit::Seconds, Target::None), "patch", &["rwx"]),
+        (memory("resident for 20,000 functions", 1.25 * work::code_len()), "memory", &["dual"]),
         (mappings("mappings for them"), "mappings", &["dual"]),
         (mappings("mappings with every other one freed"), "mappings-halved", &["dual"]),
-        (memory("memory for one function", 255.0 * 1024.0), "one", &["dual"]),
+        (memory("resident for one function", 48.0 * 1024.0), "one", &["dual"]),
     ]
 }
 

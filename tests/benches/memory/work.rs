@@ -11,26 +11,31 @@ use jitport::heap::{Block, CodeHeap};
 const FUNCTIONS: usize = 20_000;
 const MILLION: usize = 1_000_000;
 const CHURNS: usize = 100_000;
+/// These make 20 MB of code.
+const TO_RUN: usize = 36_800;
+const CALLS: usize = 1_000_000;
 const MIB: usize = 1 << 20;
 
 /// Does one round of `work`, and returns its cost.
 pub(crate) fn measure(work: &str) -> f64 {
     let mut compiler = Compiler::new(1);
-    let (memory_before, mappings_before) = (private_and_shared_memory(), mappings());
+    let (memory_before, mappings_before) = (resident_memory(), mappings());
     let heap = CodeHeap::new().unwrap();
     match work {
         "publish" => seconds(|| compiler.publish_all(&heap, FUNCTIONS)) / FUNCTIONS as f64,
         "publish-million" => seconds(|| compiler.publish_all(&heap, MILLION)) / MILLION as f64,
         "churn" => churn(&heap, FUNCTIONS),
         "churn-million" => churn(&heap, MILLION),
+        "run" => run_in_random_order(&heap),
+        "patch" => patch(&heap),
         "threads" => two_threads(&heap),
         "one" => {
             let _function = compiler.publish(&heap);
-            private_and_shared_memory() - memory_before
+            resident_memory() - memory_before
         }
         "memory" => {
             compiler.publish_all(&heap, FUNCTIONS).into_iter().for_each(std::mem::forget);
-            private_and_shared_memory() - memory_before
+            resident_memory() - memory_before
         }
         "mappings" | "mappings-halved" => {
             let mut live = compiler.publish_all(&heap, FUNCTIONS);
@@ -77,14 +82,19 @@ impl Compiler {
         let value = self.random();
         self.code[1..5].copy_from_slice(&value.to_le_bytes());
         let block = heap.publish(&self.code[..len_of(value)]).unwrap();
-        // SAFETY: that is a function of this type, and the block outlives the call.
-        assert_eq!(unsafe { block.entry::<extern "C" fn() -> u32>() }(), value);
+        assert_eq!(call(&block), value);
         block
     }
 
     fn publish_all<'heap>(&mut self, heap: &'heap CodeHeap, count: usize) -> Vec<Block<'heap>> {
         iter::repeat_with(|| self.publish(heap)).take(count).collect()
     }
+}
+
+fn call(block: &Block) -> u32 {
+    // SAFETY: every block here is a function of this type, and outlives the call.
+    let function = unsafe { block.entry::<extern "C" fn() -> u32>() };
+    function()
 }
 
 /// The time that `work` takes. What it returns is dropped afterwards.
@@ -105,6 +115,34 @@ fn churn(heap: &CodeHeap, count: usize) -> f64 {
         }
     };
     seconds(churn) / CHURNS as f64
+}
+
+fn patch(heap: &CodeHeap) -> f64 {
+    let mut compiler = Compiler::new(1);
+    let live = compiler.publish_all(heap, FUNCTIONS);
+    let patch = || {
+        for _ in 0..CHURNS {
+            let value = compiler.random();
+            let block = &live[value as usize % FUNCTIONS];
+            let operand = block.span().split_at(1).1.start();
+            // SAFETY: the block stays, and no thread is running it.
+            unsafe { heap.patch(operand, &value.to_le_bytes()) }.unwrap();
+            assert_eq!(call(block), value);
+        }
+    };
+    seconds(patch) / CHURNS as f64
+}
+
+fn run_in_random_order(heap: &CodeHeap) -> f64 {
+    let mut compiler = Compiler::new(1);
+    let functions: Vec<_> = (0..TO_RUN).map(|_| (compiler.publish(heap), compiler.state)).collect();
+    let run = || {
+        for _ in 0..CALLS {
+            let (block, value) = &functions[compiler.random() as usize % TO_RUN];
+            assert_eq!(call(block), *value);
+        }
+    };
+    seconds(run) / CALLS as f64
 }
 
 fn two_threads(heap: &CodeHeap) -> f64 {
@@ -131,12 +169,11 @@ fn grow() -> f64 {
     cost
 }
 
-/// PSS without the program's and the libraries' own files.
-fn private_and_shared_memory() -> f64 {
-    let rollup = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-    let lines = rollup
-        .lines()
-        .filter(|line| line.starts_with("Pss_Anon:") || line.starts_with("Pss_Shmem:"));
+/// RSS without the program's and the libraries' own files. A page with two views counts twice.
+fn resident_memory() -> f64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let lines =
+        status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("RssShmem:"));
     lines.map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0).sum()
 }
 
