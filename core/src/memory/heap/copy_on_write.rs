@@ -70,7 +70,7 @@ impl<P: Platform> CowFlags<P> {
 }
 
 impl<P: HeapPlatform> Common<P> {
-    /// False if the platform has no memory files. Its program then holds none of this module.
+    /// False if the platform has no memory files, so that its programs leave out the copying.
     pub(super) const CAN_SHARE: bool = size_of::<Option<P::File>>() > 0;
 
     /// Whether another process may share any of `bytes`.
