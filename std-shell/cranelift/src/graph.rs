@@ -8,10 +8,10 @@
 //! once, and stops at any node that a root refers to directly, which keeps most searches to one step.
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, Index, IndexMut};
+use std::ops::{Index, IndexMut};
 use std::slice;
 
-use cranelift_codegen::entity::{PrimaryMap, entity_impl};
+use cranelift_codegen::entity::{EntityList, ListPool, PrimaryMap, entity_impl};
 
 /// One definition. Its number is reused once it is freed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,34 +28,32 @@ struct Node<T> {
     root_references: u32,
 }
 
-/// Distinct nodes. Many definitions refer to just one, which needs no allocation.
+/// Distinct nodes. Many definitions refer to just one, which takes no room in the pool.
+#[derive(Clone, Copy)]
 enum Referents {
     One(NodeId),
-    Others(Box<[NodeId]>),
+    Others(EntityList<NodeId>),
 }
 
 impl Referents {
-    fn new(nodes: impl IntoIterator<Item = NodeId>) -> Self {
+    fn none() -> Self {
+        Self::Others(EntityList::new())
+    }
+
+    fn new(nodes: impl IntoIterator<Item = NodeId>, pool: &mut ListPool<NodeId>) -> Self {
         let mut nodes = nodes.into_iter();
-        let Some(first) = nodes.next() else { return Self::Others(Box::default()) };
-        let mut all = Vec::from_iter(nodes.filter(|&node| node != first));
-        if all.is_empty() {
-            return Self::One(first);
-        }
-        all.push(first);
+        let Some(first) = nodes.next() else { return Self::none() };
+        let Some(second) = nodes.find(|&node| node != first) else { return Self::One(first) };
+        let mut all = Vec::from_iter([first, second].into_iter().chain(nodes));
         all.sort_unstable();
         all.dedup();
-        Self::Others(all.into())
+        Self::Others(EntityList::from_slice(&all, pool))
     }
-}
 
-impl Deref for Referents {
-    type Target = [NodeId];
-
-    fn deref(&self) -> &[NodeId] {
+    fn get<'a>(&'a self, pool: &'a ListPool<NodeId>) -> &'a [NodeId] {
         match self {
             Self::One(node) => slice::from_ref(node),
-            Self::Others(nodes) => nodes,
+            Self::Others(nodes) => nodes.as_slice(pool),
         }
     }
 }
@@ -63,46 +61,55 @@ impl Deref for Referents {
 pub(crate) struct Graph<T> {
     nodes: PrimaryMap<NodeId, Option<Node<T>>>,
     vacant: Vec<NodeId>,
+    pool: ListPool<NodeId>,
 }
 
 impl<T> Graph<T> {
     pub(crate) fn new() -> Self {
-        Self { nodes: PrimaryMap::new(), vacant: Vec::new() }
+        Self { nodes: PrimaryMap::new(), vacant: Vec::new(), pool: ListPool::new() }
+    }
+
+    /// Makes room for `total` nodes at once, which saves the copies of growing to that.
+    pub(crate) fn expect(&mut self, total: usize) {
+        self.nodes.reserve(total.saturating_sub(self.nodes.len()));
     }
 
     pub(crate) fn add(&mut self, value: T) -> NodeId {
         let id = self.vacant.pop().unwrap_or_else(|| self.nodes.push(None));
         self.nodes[id] =
-            Some(Node { value, referents: Referents::new([]), references: 0, root_references: 1 });
+            Some(Node { value, referents: Referents::none(), references: 0, root_references: 1 });
         id
     }
 
     /// Gives a root its references. That happens once at most.
     pub(crate) fn refer(&mut self, from: NodeId, to: impl IntoIterator<Item = NodeId>) {
-        let referents = Referents::new(to);
-        for &referent in &*referents {
-            let referent = self.node_mut(referent);
+        debug_assert!(self.referents(from).is_empty());
+        let referents = Referents::new(to, &mut self.pool);
+        self.node_mut(from).referents = referents;
+        self.update(referents, |referent| {
             referent.references += 1;
             referent.root_references += 1;
-        }
-        debug_assert!(self.node(from).referents.is_empty());
-        self.node_mut(from).referents = referents;
+        });
     }
 
     /// Makes `id` no longer a root, and passes each node that is garbage now to `free`.
     pub(crate) fn release(&mut self, id: NodeId, mut free: impl FnMut(NodeId, T)) {
         self.node_mut(id).root_references -= 1;
-        for index in 0..self.node(id).referents.len() {
-            self.node_mut(self.node(id).referents[index]).root_references -= 1;
-        }
+        self.update(self.node(id).referents, |referent| referent.root_references -= 1);
         for id in self.find_garbage(id).into_keys() {
             let node = self.nodes[id].take().expect("a node dies once");
-            for &referent in &*node.referents {
-                self.nodes[referent].iter_mut().for_each(|referent| referent.references -= 1);
+            self.update(node.referents, |referent| referent.references -= 1);
+            if let Referents::Others(mut list) = node.referents {
+                list.clear(&mut self.pool);
             }
             self.vacant.push(id);
             free(id, node.value);
         }
+    }
+
+    /// Changes those of `nodes` that have not been freed.
+    fn update(&mut self, nodes: Referents, change: impl Fn(&mut Node<T>)) {
+        nodes.get(&self.pool).iter().for_each(|&id| self.nodes[id].iter_mut().for_each(&change));
     }
 
     /// Subtracts the references among the candidates that `start` leads to. A candidate with any
@@ -113,7 +120,7 @@ impl<T> Graph<T> {
         let mut external_references: BTreeMap<_, _> =
             work.iter().map(|&id| (id, self.node(id).references)).collect();
         while let Some(user) = work.pop() {
-            for id in self.node(user).referents.iter().copied().filter(is_candidate) {
+            for id in self.referents(user).iter().copied().filter(is_candidate) {
                 *external_references.entry(id).or_insert_with(|| {
                     work.push(id);
                     self.node(id).references
@@ -125,7 +132,7 @@ impl<T> Graph<T> {
         );
         while let Some(alive) = work.pop() {
             if external_references.remove(&alive).is_some() {
-                work.extend(&*self.node(alive).referents);
+                work.extend(self.referents(alive));
             }
         }
         external_references
@@ -138,6 +145,10 @@ impl<T> Graph<T> {
     /// Takes every node out, roots or not.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
         std::mem::replace(self, Self::new()).nodes.into_iter().filter_map(|(_, it)| Some(it?.value))
+    }
+
+    fn referents(&self, id: NodeId) -> &[NodeId] {
+        self.node(id).referents.get(&self.pool)
     }
 
     fn node(&self, id: NodeId) -> &Node<T> {

@@ -59,7 +59,7 @@ impl<P: RuntimePlatform> Index<P> {
     /// granule. It must be removed before it is freed.
     pub(crate) fn insert(&self, first: &Function<P>, code: Span) {
         let first = ptr::from_ref(first).cast_mut();
-        debug_assert!(first.addr() % GRANULE == 0);
+        debug_assert!(first.addr().is_multiple_of(GRANULE));
         self.fill(code, |last| first.map_addr(|addr| addr | last));
     }
 

@@ -16,9 +16,10 @@ use crate::link::{self, Linker};
 use crate::object::Metadata;
 use crate::{JitError, unwind};
 
-/// A batch is freed as a whole, so this bounds what one surviving function keeps. Longer ones would
-/// hardly be quicker or denser.
+// A batch is freed as a whole, so these bound what one surviving function keeps. Longer ones would
+// hardly be quicker or denser.
 const MAX_LEN: usize = 4096;
+const MAX_COUNT: usize = 32;
 
 /// Every block has this alignment.
 const BLOCK_ALIGN: usize = 64;
@@ -28,6 +29,8 @@ pub(super) struct Batch<'a> {
     functions: &'a [Function],
     /// Those of all its references, in order.
     bindings: &'a [Binding<Addr>],
+    /// Without its veneers.
+    len: usize,
     draft: Draft<'a>,
 }
 
@@ -43,7 +46,7 @@ impl<'a> Batch<'a> {
     ) -> Result<Self, JitError> {
         let first = &functions[0];
         let (mut count, mut len) = (1, pending.code_of(first).len());
-        let most = if is_alone(first) { 1 } else { Member::MAX_COUNT };
+        let most = if is_alone(first) { 1 } else { MAX_COUNT };
         for function in &functions[1..functions.len().min(most)] {
             let end = start_after(len, function) + pending.code_of(function).len();
             if end > MAX_LEN || function.align > BLOCK_ALIGN || is_alone(function) {
@@ -65,7 +68,7 @@ impl<'a> Batch<'a> {
             place(function, Addr::new(base + start as u64));
             end = start + pending.code_of(function).len();
         }
-        Ok(Self { functions, bindings, draft })
+        Ok(Self { functions, bindings, len, draft })
     }
 
     /// Links and publishes the functions, and says how many they are. `buffer` is for reuse.
@@ -76,18 +79,18 @@ impl<'a> Batch<'a> {
         definitions: &Definitions<Placed>,
         buffer: &mut Vec<u8>,
     ) -> Result<usize, JitError> {
-        let Self { functions, mut bindings, draft } = self;
+        let Self { functions, mut bindings, len, draft } = self;
         let name = |function: &Function| definitions.name(FuncOrDataId::Func(function.id));
         let names: Vec<Cow<'_, str>> = functions.iter().map(name).collect();
-        let mut members = Vec::with_capacity(functions.len());
+        let mut end = 0;
         buffer.clear();
-        buffer.reserve(draft.span().len());
-        for (function, name) in functions.iter().zip(&names) {
-            let (start, code) = (start_after(buffer.len(), function), pending.code_of(function));
-            buffer.resize(start, link::PADDING);
-            buffer.extend_from_slice(code);
-            members.push(Member::new(name, start as u32, code.len() as u32));
-        }
+        buffer.resize(len, link::PADDING);
+        let mut members = Vec::from_iter(functions.iter().zip(&names).map(|(function, name)| {
+            let (start, code) = (start_after(end, function), pending.code_of(function));
+            end = start + code.len();
+            buffer[start..end].copy_from_slice(code);
+            Member::new(name, start as u32, code.len() as u32)
+        }));
 
         let addr_of =
             |member: &Member<'_>| Addr::new(draft.addr().get() + u64::from(member.offset));
@@ -114,7 +117,7 @@ impl<'a> Batch<'a> {
 }
 
 fn start_after(end: usize, function: &Function) -> usize {
-    // The alignment is a power of two, and a division would be a tenth of the time for a function.
+    // The alignment is a power of two, so this needs no division.
     (end + (function.align - 1)) & !(function.align - 1)
 }
 

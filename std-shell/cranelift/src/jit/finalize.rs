@@ -68,12 +68,14 @@ impl JitModule {
     fn bind(&self) -> Result<Vec<Binding<Addr>>, JitError> {
         let mut bindings = Vec::with_capacity(self.pending.reference_count());
         for function in &self.pending.functions {
-            let references = self.pending.references_of(function);
-            if !references.is_empty() {
-                let user = &self.definitions.name(FuncOrDataId::Func(function.id));
-                for &(_, target) in references {
-                    bindings.push(self.bind_one(user, target)?);
-                }
+            let user = || self.definitions.name(FuncOrDataId::Func(function.id));
+            for &(_, target) in self.pending.references_of(function) {
+                // The usual case needs no name, which would miss the cache.
+                let item = if let Target::Declared(item) = target { Some(item) } else { None };
+                bindings.push(match item.and_then(|item| self.definitions.node(item)) {
+                    Some(node) => Binding::Node(node),
+                    None => self.bind_one(&user(), target)?,
+                });
             }
         }
         for Data { id, object, .. } in &self.pending.data {

@@ -283,6 +283,10 @@ impl JitModule {
         metadata: Option<Box<Metadata>>,
     ) -> Result<(), JitError> {
         self.pending.reserve(code.len(), references.len())?;
+        if self.pending.functions.is_empty() {
+            let declared = self.definitions.declarations.get_functions().size_hint().0;
+            self.definitions.graph.expect(declared);
+        }
         let item = FuncOrDataId::Func(id);
         let entry = match self.replaceable.get_mut(&id) {
             None => None,

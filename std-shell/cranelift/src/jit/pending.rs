@@ -94,10 +94,10 @@ impl Pending {
 /// Doubling would copy more, and leave the allocator with outgrown buffers that stay resident. The
 /// room that is not used is never touched.
 fn reserve<T>(buffer: &mut Vec<T>, more: usize) {
-    const LONGEST_STEEP_GROWTH: usize = 16 << 20;
-    if buffer.capacity() - buffer.len() < more {
-        let steep = (7 * buffer.capacity()).max(1024 / size_of::<T>());
-        buffer.reserve(more.max(steep.min(LONGEST_STEEP_GROWTH / size_of::<T>())));
+    let needed = buffer.len() + more;
+    if needed > buffer.capacity() {
+        let mut steps = [1 << 10, 16 << 10, 4 << 20].into_iter().map(|it| it / size_of::<T>());
+        buffer.reserve(steps.find(|&step| step >= needed).unwrap_or(needed) - buffer.len());
     }
 }
 

@@ -67,7 +67,7 @@ fn a_batch_goes_with_its_last_function() -> Outcome {
 
 fn one_function_that_stays_keeps_at_most_a_page_of_its_batch() -> Outcome {
     // So many short ones fit in a page that their number is the limit.
-    for len in [1, 100] {
+    for len in [1, 200] {
         let mut module = module();
         let signature = module.make_signature();
         let functions = Vec::from_iter((0..2000).map(|_| {
@@ -76,7 +76,7 @@ fn one_function_that_stays_keeps_at_most_a_page_of_its_batch() -> Outcome {
             id
         }));
         module.finalize_definitions().unwrap();
-        assert!(blocks(&module) < 60);
+        assert!(blocks(&module) < 110);
         functions.iter().skip(1).for_each(|&id| free(&mut module, id));
         assert!(blocks(&module) == 1 && module.runtime().heap().stats().live <= 4096);
     }
