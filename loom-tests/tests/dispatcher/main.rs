@@ -164,8 +164,9 @@ fn an_awaited_result_is_read_although_the_caller_that_was_leading_has_gone() {
             if let [first, second] = wire.heard[..] {
                 let [awaited, waited] =
                     if first[3] == 1 { [first, second] } else { [second, first] };
-                [waited, awaited]
-                    .map(|[_, sequence, _, word]| wire.send([RESULT, sequence, 0, word]));
+                for [_, sequence, _, word] in [waited, awaited] {
+                    wire.send([RESULT, sequence, 0, word]);
+                }
             }
         });
         let other = Arc::clone(&endpoint);

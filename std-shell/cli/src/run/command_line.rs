@@ -113,8 +113,8 @@ impl CommandLine {
                 text if SEPARATE.contains(&text) => vec![word, value()?],
                 _ => vec![word],
             };
-            if text.starts_with("-x") {
-                let name = flag.get(1).map_or(text[2..].into(), |name| name.to_string_lossy());
+            if let Some(attached) = text.strip_prefix("-x") {
+                let name = flag.get(1).map_or(attached.into(), |name| name.to_string_lossy());
                 language = (name != "none").then(|| name.into_owned());
             } else if FOR_LINKER.iter().any(|start| text.starts_with(start))
                 || FOR_LINKER_EXACTLY.contains(&&*text)

@@ -144,7 +144,7 @@ mod tests {
         fn an_outcome_comes_back_and_a_damaged_one_is_refused_or_whole(
             outcome in outcomes(),
             edits in prop::collection::vec(any::<(usize, u8)>(), 0..4),
-            keep: Option<usize>,
+            keep in any::<Option<usize>>(),
         ) {
             let bytes = encode(&Os, &outcome).unwrap();
             prop_assert_eq!(decode_exact(&bytes), Ok(outcome));
@@ -155,9 +155,9 @@ mod tests {
 
         #[test]
         fn a_request_is_read_from_exactly_its_own_bytes(
-            (id, at, results_len, args): (u64, u64, u32, Vec<u8>),
+            (id, at, results_len, args) in any::<(u64, u64, u32, Vec<u8>)>(),
             edits in prop::collection::vec(any::<(usize, u8)>(), 0..4),
-            keep: Option<usize>,
+            keep in any::<Option<usize>>(),
         ) {
             let (trampoline, function) = (Addr::new(at), Addr::new(!at));
             let request = Request { id, trampoline, function, results_len, args: &args };

@@ -46,7 +46,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let mut name = |_| -> String {
-                let middle = (0..random.usize(..6)).map(|_| random.choice("a é#$:/".chars()));
+                let middle = (0..random.usize(..6))
+                    .map(|_| random.choice(['a', ' ', 'é', '#', '$', ':', '/']));
                 format!("<{}>", middle.flatten().collect::<String>())
             };
             let names: Vec<_> = (0..3).map(&mut name).collect();
