@@ -37,7 +37,7 @@ pub(crate) use host::code_ranges;
 pub use host::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]
 pub(crate) use host::{
-    Descriptor, Waker, above_standard_streams, check_file_size, memory_limit, refused,
+    Descriptor, Waker, above_standard_streams, check_file_size, last_errno, memory_limit, refused,
 };
 pub use thread::OsThread;
 #[cfg(target_os = "linux")]

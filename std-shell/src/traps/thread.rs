@@ -15,7 +15,7 @@ use super::timer::Timer;
 use super::walk::Backtrace;
 use super::{Trap, TrapKind, cpu, install};
 use crate::fork_locks::locked;
-use crate::os::refused;
+use crate::os::{last_errno, refused};
 use crate::signals::Mask;
 use crate::{Addr, PlatformError};
 
@@ -204,7 +204,7 @@ impl SignalStack {
             let stack = Self(mapping.map_err(refused("mmap"))?);
             mprotect(stack.lowest(), SIGNAL_STACK_LEN, writable).map_err(refused("mprotect"))?;
             if installed_stack().is_none() && !stack.sigaltstack(0) {
-                check("sigaltstack", *libc::__errno_location())?;
+                return Err(refused("sigaltstack")(last_errno()));
             }
             Ok(stack)
         }

@@ -12,7 +12,7 @@ use std::{mem, ptr, thread};
 use rustix::io::Errno;
 
 use crate::PlatformError;
-use crate::os::{generation, refused};
+use crate::os::{generation, last_errno, refused};
 
 /// Few programs use it, its default action is to do nothing, and debuggers pass it on silently.
 pub(crate) const TICK_SIGNAL: c_int = libc::SIGURG;
@@ -43,13 +43,13 @@ impl Timer {
             let clock = libc::CLOCK_THREAD_CPUTIME_ID;
             libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut id)
         };
-        match (status, Errno::from_io_error(&std::io::Error::last_os_error())) {
+        match (status, last_errno()) {
             (0, _) => Ok(Self { id, generation: generation() }),
-            (_, Some(Errno::AGAIN)) => {
+            (_, Errno::AGAIN) => {
                 let reason = "over the limit on pending signals (ulimit -i)";
                 Err(PlatformError::new("timer_create", libc::EAGAIN, reason))
             }
-            (_, errno) => Err(refused("timer_create")(errno.unwrap_or(Errno::IO))),
+            (_, errno) => Err(refused("timer_create")(errno)),
         }
     }
 

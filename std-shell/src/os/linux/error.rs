@@ -7,6 +7,11 @@ use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, read};
 use rustix::process::{Resource, getrlimit};
 
+/// The error of the C library's call that has just failed on this thread.
+pub(crate) fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
 /// For `map_err`: the refusal of the system call named `call`.
 pub(crate) fn refused(call: &'static str) -> impl Fn(Errno) -> PlatformError {
     move |errno| {

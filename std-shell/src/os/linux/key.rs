@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use jitport_core::platform::{PlatformError, Span, Views, WriteSwitch};
 use rustix::io::Errno;
 
-use super::{Os, refused, writes};
+use super::{Os, last_errno, refused, writes};
 
 const DISABLE_ACCESS: u32 = 1;
 
@@ -135,10 +135,6 @@ pub(super) fn hold() {
 pub(super) fn let_go() {
     HOLDS.set(HOLDS.get() - 1);
     Key::get().into_iter().filter(|_| HOLDS.get() == 0).for_each(|key| key.set_open(false));
-}
-
-fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }
 
 // SAFETY: the rights are a register of the thread, which is set whatever it held.

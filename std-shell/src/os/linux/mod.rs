@@ -23,7 +23,7 @@ pub use barrier::Barrier;
 pub(crate) use debugger::allow_breakpoints_if_set_at;
 pub(crate) use descriptor::{Descriptor, Waker, above_standard_streams};
 pub(super) use error::out_of_memory;
-pub(crate) use error::{memory_limit, refused};
+pub(crate) use error::{last_errno, memory_limit, refused};
 pub(crate) use file::check_file_size;
 pub use holes::can_punch_holes;
 pub(super) use writes::Snapshot;
