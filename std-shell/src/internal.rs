@@ -8,7 +8,10 @@ pub use crate::os::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]
 pub use crate::signals::without_sigpipe;
 #[cfg(all(target_os = "linux", feature = "runtime", feature = "traps"))]
-pub use crate::{runtime::registry::with_runtime_at, traps::runtimes::AnyRuntime};
+pub use crate::{
+    runtime::registry::{runtime_at, with_runtime_at},
+    traps::runtimes::AnyRuntime,
+};
 
 /// A number that changes in the child of a `fork`.
 #[cfg(target_os = "linux")]

@@ -6,7 +6,7 @@ use std::fmt;
 
 use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use jitport::Addr;
-use jitport::internal::{AnyRuntime, with_runtime_at};
+use jitport::internal::{AnyRuntime, runtime_at, with_runtime_at};
 pub use jitport::traps::{Limits, Stopper, TrapKind, should_stop};
 use jitport::{runtime::Position, traps};
 
@@ -26,7 +26,7 @@ use crate::trap_code;
 /// Their destructors do not run, so none of them may rely on one for soundness. Guards that they
 /// took are released, and must not outlive the trap. [`jitport::traps::catch`] has the details.
 ///
-/// No runtime is dropped while the call is in its code.
+/// The compiled code is not freed until this returns.
 #[inline]
 pub unsafe fn catch_traps<R>(body: impl FnOnce() -> R) -> Result<R, Trap> {
     // SAFETY: the caller's promise.
@@ -41,7 +41,7 @@ pub unsafe fn catch_traps<R>(body: impl FnOnce() -> R) -> Result<R, Trap> {
 #[inline]
 pub unsafe fn catch_traps_with<R>(limits: Limits, body: impl FnOnce() -> R) -> Result<R, Trap> {
     // SAFETY: the caller's promise.
-    unsafe { traps::catch_with(&AnyRuntime::new(), limits, body, Trap::describe) }
+    unsafe { traps::catch_with(&AnyRuntime::new(), limits, body, |trap| Trap::describe(trap)) }
 }
 
 /// Why a call under [`catch_traps`] did not return.
@@ -77,12 +77,23 @@ pub struct Caller {
 }
 
 impl Trap {
+    /// # Safety
+    ///
+    /// The code at the trap's `pc` stays meanwhile.
     #[cold]
-    fn describe(traps::Trap { kind, pc, callers, skipped_host_frames, .. }: traps::Trap) -> Self {
-        // A return address may lie just past its function.
-        let caller = |returns_to: &Addr| look_up(Addr::new(returns_to.get() - 1), Caller::at);
-        let mut callers = callers.iter().filter_map(caller);
-        let innermost = pc.and_then(|pc| look_up(pc, |it| (Caller::at(it), trap_code(it))));
+    unsafe fn describe(trap: traps::Trap) -> Self {
+        let traps::Trap { kind, pc, callers, skipped_host_frames, .. } = trap;
+        // A caller may be a wrong guess at a function that is being freed, so only runtimes that
+        // still exist are asked about those.
+        let mut callers = callers.into_iter().filter_map(|addr| {
+            let at_call = Addr::new(addr.get() - 1);
+            with_runtime_at(at_call, |it| it.lookup().at(at_call).as_ref().map(Caller::at))
+        });
+        let innermost = pc.and_then(|pc| {
+            // SAFETY: the caller's promise.
+            let lookup = unsafe { runtime_at(pc) }?.lookup();
+            lookup.at(pc).map(|it| (Caller::at(&it), trap_code(&it)))
+        });
         // A stop may land in a veneer, which is part of no function.
         let (Caller { function, source }, code) =
             innermost.unwrap_or_else(|| (callers.next().unwrap_or_default(), None));
@@ -96,10 +107,6 @@ impl Caller {
         let source = position.bytecode_offset().map(SourceLoc::new);
         Self { function: position.function().name().into(), source }
     }
-}
-
-fn look_up<R>(addr: Addr, read: impl FnOnce(&Position<'_>) -> R) -> Option<R> {
-    with_runtime_at(addr, |runtime| runtime.lookup().at(addr).as_ref().map(read))
 }
 
 impl fmt::Display for Trap {

@@ -98,7 +98,7 @@ impl Runtime {
 
     /// A runtime for `language` that keeps its code in `heap`.
     pub fn with_heap(heap: CodeHeap, language: impl Language<Os>) -> Result<Self, RuntimeError> {
-        runtime::Runtime::new(heap, language).map(Self::registered)
+        Self::registered(language, |language| runtime::Runtime::new(heap, language))
     }
 
     /// Like [`with_heap`](Self::with_heap), and `observer` is told of every function. On Linux that
@@ -108,7 +108,7 @@ impl Runtime {
         language: impl Language<Os>,
         observer: impl Observer,
     ) -> Result<Self, RuntimeError> {
-        runtime::Runtime::observed(heap, language, observer).map(Self::registered)
+        Self::registered(language, |language| runtime::Runtime::observed(heap, language, observer))
     }
 
     /// Enters the runtime's code. Guards nest. It is not for signal handlers.
@@ -121,14 +121,23 @@ impl Runtime {
         threads::enter(&self.inner)
     }
 
+    #[cfg(all(target_os = "linux", feature = "traps"))]
     #[allow(unsafe_code, reason = "the registry borrows the runtime")]
-    fn registered(inner: runtime::Runtime<Os>) -> Self {
-        Self {
-            #[cfg(all(target_os = "linux", feature = "traps"))]
-            // SAFETY: the order of the fields.
-            _registration: unsafe { registry::Registration::new(&inner) },
-            inner,
-        }
+    fn registered<L: Language<Os>>(
+        language: L,
+        make: impl FnOnce(registry::Listed<L>) -> Result<runtime::Runtime<Os>, RuntimeError>,
+    ) -> Result<Self, RuntimeError> {
+        // SAFETY: both callers pass the language on, and the registration is the first field.
+        let (_registration, inner) = unsafe { registry::Registration::new(language, make) }?;
+        Ok(Self { _registration, inner })
+    }
+
+    #[cfg(not(all(target_os = "linux", feature = "traps")))]
+    fn registered<L>(
+        language: L,
+        make: impl FnOnce(L) -> Result<runtime::Runtime<Os>, RuntimeError>,
+    ) -> Result<Self, RuntimeError> {
+        make(language).map(|inner| Self { inner })
     }
 }
 

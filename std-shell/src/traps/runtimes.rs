@@ -33,7 +33,7 @@ pub struct AnyRuntime(());
 impl AnyRuntime {
     /// # Safety
     ///
-    /// It is only passed to `catch`, and no runtime is dropped while that call is in its code.
+    /// It is only passed to `catch`, and code stays for as long as that call is in it.
     #[inline]
     pub const unsafe fn new() -> Self {
         Self(())

@@ -20,7 +20,7 @@ cases![
     callers_are_found_across_the_host_and_other_runtimes,
     small_and_large_frames_overflow,
     an_unmarked_fault_is_not_caught,
-    a_function_without_a_module_is_caught,
+    a_function_without_a_module_is_caught_even_after_its_runtime,
     a_function_that_was_freed_meanwhile_is_named_and_then_reclaimed,
     threads_trap_while_runtimes_come_and_go,
 ];
@@ -135,15 +135,18 @@ fn an_unmarked_fault_is_not_caught() -> Outcome {
     Ok(())
 }
 
-fn a_function_without_a_module_is_caught() -> Outcome {
+fn a_function_without_a_module_is_caught_even_after_its_runtime() -> Outcome {
     let (runtime, module) = (Runtime::new(()).unwrap(), module());
     let function = ir::parse(&module, &format!("(i64, i64) -> i64 {{ {DIVIDE} }}"));
     let compiled =
         CompiledFunction::new(&runtime, module.isa(), &mut Context::for_function(function));
     let held = compiled.unwrap().publish(runtime.builder("alone").unwrap()).unwrap();
     // SAFETY: that is its signature, and it is held.
-    let trap = Function(unsafe { held.entry() }).call(1, 0).unwrap_err();
-    assert_eq!(trap.to_string(), "trap int_divz in alone at @002a");
+    let trap = || Function(unsafe { held.entry() }).call(1, 0).unwrap_err().to_string();
+    assert_eq!(trap(), "trap int_divz in alone at @002a");
+    drop(runtime);
+    let _next = Runtime::new(()).unwrap();
+    assert_eq!(trap(), "trap int_divz in alone at @002a");
     Ok(())
 }
 
