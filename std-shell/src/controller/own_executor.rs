@@ -10,14 +10,13 @@ use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, ExitCode};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::net::sockopt::socket_type;
+use rustix::net::sockopt::{set_socket_passcred, socket_type};
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair,
 };
@@ -89,11 +88,6 @@ fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
     let Some(creator) = creator.filter(|it| [geteuid().as_raw(), 0].contains(&it.uid)) else {
         return Err("its launcher belongs to another user");
     };
-    if creator.pid == process::id() && kernel_hides_creators() {
-        // All that is left to ask is whether the parent runs this program.
-        let parent = Pid::as_raw(getppid()).cast_unsigned();
-        return runs_this_program(parent).map_err(|_| "this kernel hides its launcher");
-    }
     let runs_this_program = runs_this_program(creator.pid);
     // If the creator is still our parent, then no other process had its id during the check above.
     if Pid::as_raw(getppid()).cast_unsigned() != creator.pid {
@@ -102,12 +96,6 @@ fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
     // The kernel hides which program root runs, or a process that may not be traced. These are
     // accepted, since either could run any code as this user without our help.
     Ok(runs_this_program.unwrap_or(true))
-}
-
-/// gVisor gives the caller as the peer of every socket, even of one that has no peer.
-fn kernel_hides_creators() -> bool {
-    let unconnected = UnixDatagram::unbound().and_then(|socket| Credentials::of(socket.as_fd()));
-    unconnected.is_ok_and(|peer| peer.pid == process::id())
 }
 
 fn runs_this_program(pid: u32) -> io::Result<bool> {
@@ -133,6 +121,8 @@ pub(super) fn command() -> io::Result<(Command, Vec<OwnedFd>)> {
     }
     let (sender, token) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    // gVisor does not say who made a socket, but with this it says who sent the message.
+    set_socket_passcred(&token, true)?;
     send(sender, MESSAGE, SendFlags::NOSIGNAL)?;
     let (token, program) = (above_standard_streams(token)?, program_under_valgrind());
     let mut command = match &program {

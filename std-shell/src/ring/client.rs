@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jitport_core::ports::{Wait, ring};
 
-use super::{Credentials, Reply, RingError, Ticket};
+use super::{Reply, RingError, Ticket};
 use crate::Os;
 use crate::deadline::Deadline;
 use crate::ring::server::Status;
@@ -46,14 +46,13 @@ impl Client {
     /// If no one listens there, another user does, or as for [`over`](Self::over).
     pub fn connect(address: &SocketAddr) -> io::Result<Self> {
         let deadline = Deadline::after(CONNECT_TIMEOUT);
-        let socket = handshake::connect(address, deadline)?;
+        let (peer, server) = handshake::connect(address, deadline)?;
         // Anyone can take a name in the abstract namespace.
-        let server = Credentials::of(socket.for_io()?)?;
         if !server.is_same_user() && server.uid != 0 {
             let why = format!("the ring server belongs to another user (uid {})", server.uid);
             return Err(io::Error::new(ErrorKind::PermissionDenied, why));
         }
-        Ok(Self::new(Endpoint::accept_by(socket, deadline)?, None))
+        Ok(Self::new(Endpoint::accept_by(peer, deadline)?, None))
     }
 
     /// Attaches to the server at the other end of `socket`, which may have been inherited.
@@ -77,7 +76,7 @@ impl Client {
 
     /// Takes the port that `server` has offered already.
     pub(super) fn of_local_server(socket: OwnDescriptor, server: &Arc<Status>) -> io::Result<Self> {
-        let end = Endpoint::accept_by(socket, Deadline::after(Duration::ZERO))?;
+        let end = Endpoint::accept_by(Peer::new(socket)?, Deadline::after(Duration::ZERO))?;
         Ok(Self::new(end, Some(Arc::clone(server))))
     }
 

@@ -52,5 +52,6 @@ pub use jitport_core::ports::ring::{
     ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
 };
 pub use jitport_core::ports::{ChainFullError, Handled, Wait};
-pub use server::{Credentials, Handle, Options, Server};
+pub use server::{Handle, Options, Server};
 pub use stream::RingStream;
+pub use wire::credentials::Credentials;

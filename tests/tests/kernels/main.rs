@@ -32,6 +32,7 @@ fn main() -> ExitCode {
         ports::cases(),
         executor::cases(),
         sandboxes::cases(),
+        sandboxes::hidden_peers::cases(),
         sandboxes::no_barrier::cases(),
     ])
 }

@@ -175,6 +175,93 @@ fn the_doctor_tells_what_is_used_instead(sandbox: Sandbox) -> Outcome {
     Ok(())
 }
 
+/// gVisor names the asking process as the peer of every socket.
+pub(crate) mod hidden_peers {
+    use std::io::ErrorKind;
+    use std::os::fd::AsRawFd;
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+    use jitport::controller::Launcher;
+    use jitport::ring::{Client, Handle, Options, Server};
+    use jitport_tests::emulator;
+    use rustix::net::sockopt::set_socket_passcred;
+    use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
+    use rustix::process::Uid;
+    use rustix::thread::set_thread_uid;
+
+    use super::*;
+
+    cases![a_ring_tells_users_apart, a_launchers_message_counts_only_from_the_parent];
+
+    /// On Linux a user belongs to a thread.
+    fn as_user<R: Send + 'static>(
+        uid: u32,
+        body: impl FnOnce() -> R + Send + 'static,
+    ) -> thread::JoinHandle<R> {
+        thread::spawn(move || {
+            set_thread_uid(Uid::from_raw(uid)).unwrap();
+            body()
+        })
+    }
+
+    fn serve_as(uid: u32) -> (SocketAddr, Handle) {
+        let address = SocketAddr::from_abstract_name(format!("jitport-{uid}")).unwrap();
+        let mut server = Server::new(Options::new()).unwrap();
+        server.listen(UnixListener::bind_addr(&address).unwrap()).unwrap();
+        let handle = server.handle();
+        as_user(uid, move || server.run());
+        (address, handle)
+    }
+
+    fn a_ring_tells_users_apart() -> Outcome {
+        Sandbox::Runsc.enter()?;
+        let [(of_root, _root), (of_user, _user)] = [0, 1000].map(serve_as);
+        let refusal = |uid, address: &SocketAddr| {
+            let address = address.clone();
+            let connect = move || Client::connect(&address).err().map(|error| error.to_string());
+            as_user(uid, connect).join().unwrap()
+        };
+        let connect = || UnixStream::connect_addr(&of_root).unwrap();
+        let mut silent = Vec::from_iter((0..129).map(|_| connect()));
+
+        assert_eq!([refusal(0, &of_root), refusal(1000, &of_user)], [None, None]);
+        assert_eq!(refusal(1000, &of_root).unwrap(), "the ring server does not admit this process");
+        assert_eq!(
+            refusal(2000, &of_user).unwrap(),
+            "the ring server belongs to another user (uid 1000)"
+        );
+        Client::over(silent.pop().unwrap()).unwrap();
+        assert_eq!(
+            Client::over(silent.remove(0)).unwrap_err().kind(),
+            ErrorKind::ConnectionRefused
+        );
+        Ok(())
+    }
+
+    fn a_launchers_message_counts_only_from_the_parent() -> Outcome {
+        Sandbox::Runsc.enter()?;
+        Launcher::this_program().spawn().unwrap();
+        for is_from_parent in [true, false] {
+            let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+            let (sender, token) = socketpair(family, kind, SocketFlags::empty(), None).unwrap();
+            set_socket_passcred(&token, true).unwrap();
+            let message = b"started by jitport's Launcher::this_program";
+            let write = || _ = send(&sender, message, SendFlags::empty()).unwrap();
+            if is_from_parent {
+                write()
+            } else {
+                assert!(in_child(write).success())
+            }
+
+            let args = ["--jitport-executor", &token.as_raw_fd().to_string(), "--version"];
+            let output = run(emulator::this_program().args(args));
+            assert_eq!(output.stdout.starts_with("jitport-executor "), is_from_parent);
+        }
+        Ok(())
+    }
+}
+
 /// With nothing to make a barrier of, freed code is never reused.
 pub(crate) mod no_barrier {
     use super::*;

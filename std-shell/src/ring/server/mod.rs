@@ -23,13 +23,13 @@ use jitport_core::internal;
 use jitport_core::platform::Doorbell;
 use jitport_core::ports::ring;
 use rustix::io::Errno;
-use rustix::net::sockopt::socket_acceptconn;
+use rustix::net::sockopt::{set_socket_passcred, socket_acceptconn};
 use rustix::net::{SocketFlags, accept_with};
 
 use self::handle::Command;
 pub use self::handle::Handle;
 use self::handler::AnyHandler;
-pub use self::options::{Credentials, Options};
+pub use self::options::Options;
 use self::poller::{Poller, PortDoorbell, Source};
 use self::status::Permit;
 pub(super) use self::status::Status;
@@ -40,13 +40,19 @@ use crate::ring::wire::fork::OwnDescriptor;
 use crate::ring::wire::handshake::{Endpoint, Rejection, socket_pair};
 use crate::ring::wire::memory::Memory;
 use crate::ring::wire::peer::SocketState;
-use crate::ring::{ChainFullError, Client, ClientId, Deferred, Handler, RingError, Wait};
+use crate::ring::{
+    ChainFullError, Client, ClientId, Credentials, Deferred, Handler, RingError, Wait,
+};
 
 /// How long a server that stops waits for clients to read replies that do not fit their rings.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a listener is left alone after `accept` has failed, as it does without descriptors.
 const LISTENER_PAUSE: Duration = Duration::from_millis(250);
+
+/// The most connections that wait for their first byte. More would let another user take all of the
+/// process's descriptors.
+const MAX_UNIDENTIFIED: usize = 128;
 
 /// Serves many [`Client`]s on one thread. Each has a sealed memory file of its own.
 ///
@@ -61,6 +67,8 @@ pub struct Server<'h> {
     status: Arc<Status>,
     /// Listeners that are out of the epoll set after a failed `accept`, and until when.
     paused: Vec<(usize, Duration)>,
+    /// Connections whose [`Credentials`] will come with their first byte, oldest first.
+    unidentified: Vec<OwnDescriptor>,
     options: Options,
     is_stopped: bool,
     /// Whether an event loop has been told that it may sleep.
@@ -84,6 +92,7 @@ impl<'h> Server<'h> {
             poller,
             status,
             paused: Vec::new(),
+            unidentified: Vec::new(),
             options,
             is_stopped: false,
             may_be_asleep: false,
@@ -141,10 +150,21 @@ impl<'h> Server<'h> {
         self.status.check().map_err(io::Error::other)?;
         if self.is_stopped {
             return Err(Rejection::Stopped.into());
-        } else if !socket_acceptconn(&listener)? {
-            return Err(io::Error::new(ErrorKind::InvalidInput, "the socket is not listening"));
         }
         listener.set_nonblocking(true)?;
+        // gVisor says of every Unix socket that it is not listening, so only `accept` is believed.
+        if !socket_acceptconn(&listener)? {
+            match accept_with(&listener, SocketFlags::CLOEXEC) {
+                Ok(socket) => self.admit(OwnDescriptor::new(socket)?),
+                Err(Errno::AGAIN) => {}
+                Err(_) => {
+                    return Err(io::Error::new(
+                        ErrorKind::InvalidInput,
+                        "the socket is not listening",
+                    ));
+                }
+            }
+        }
         let listener = OwnDescriptor::new(listener)?;
         self.poller.watch(&listener, Source::Listener(self.poller.listeners.len()))?;
         self.poller.listeners.push(listener);
@@ -226,6 +246,9 @@ impl<'h> Server<'h> {
         self.is_stopped = true;
         self.paused.clear();
         mem::take(&mut self.poller.listeners).iter().for_each(|it| self.poller.unwatch(it));
+        for socket in self.take_unidentified() {
+            Rejection::Stopped.send(&socket);
+        }
         internal::ring::handle_remaining(&mut self.inner);
         self.run_commands();
         let deadline = now() + GRACE;
@@ -301,6 +324,9 @@ impl<'h> Server<'h> {
                 }
             }
             Source::Listener(index) => self.accept(index),
+            Source::Unidentified => {
+                self.take_unidentified().into_iter().for_each(|socket| self.admit(socket));
+            }
             Source::Client(client) => self.handle_client_event(client),
         }
     }
@@ -353,18 +379,37 @@ impl<'h> Server<'h> {
         let Some(listener) = self.poller.listeners.get(index) else { return };
         let Some(listening) = self.status.note_if_lost(listener.get()) else { return };
         match accept_with(listening, SocketFlags::CLOEXEC).map(OwnDescriptor::new) {
-            Ok(Ok(socket))
-                if socket.for_io().and_then(Credentials::of).is_ok_and(&self.options.admit) =>
-            {
-                drop(self.offer(socket));
-            }
-            Ok(Ok(socket)) => drop(Rejection::NotAdmitted.send(&socket)),
+            Ok(Ok(socket)) => self.admit(socket),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(Err(_)) | Err(_) => {
                 self.poller.unwatch(listener);
                 self.paused.push((index, now() + LISTENER_PAUSE));
             }
         }
+    }
+
+    /// Offers a port to a new connection or turns it away, once it is known whose it is.
+    fn admit(&mut self, socket: OwnDescriptor) {
+        let identify =
+            |socket| set_socket_passcred(socket, true).and_then(|()| Credentials::of(socket));
+        match socket.get().map(identify) {
+            Ok(Ok(peer)) if (self.options.admit)(peer) => drop(self.offer(socket)),
+            Ok(Ok(_)) => drop(Rejection::NotAdmitted.send(&socket)),
+            Ok(Err(Errno::AGAIN)) if self.poller.watch(&socket, Source::Unidentified).is_ok() => {
+                if self.unidentified.len() == MAX_UNIDENTIFIED {
+                    let oldest = self.unidentified.remove(0);
+                    self.poller.unwatch(&oldest);
+                    Rejection::NoResources.send(&oldest);
+                }
+                self.unidentified.push(socket);
+            }
+            _ => drop(Rejection::NoResources.send(&socket)),
+        }
+    }
+
+    fn take_unidentified(&mut self) -> Vec<OwnDescriptor> {
+        self.unidentified.iter().for_each(|socket| self.poller.unwatch(socket));
+        mem::take(&mut self.unidentified)
     }
 }
 

@@ -1,9 +1,10 @@
 //! How a server is set up, and whom it lets in.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{fmt, io};
+use std::fmt;
 
 use jitport_core::ports::ring::Limits;
+
+use crate::ring::Credentials;
 
 /// The settings of a [`Server`](super::Server).
 #[must_use]
@@ -57,39 +58,5 @@ impl fmt::Debug for Options {
             .field("limits", &self.limits)
             .field("max_clients", &self.max_clients)
             .finish_non_exhaustive()
-    }
-}
-
-/// The process at the other end of a socket, as the kernel reports it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Credentials {
-    /// The process id, or 0 if the process is outside this one's namespace.
-    pub pid: u32,
-    /// The effective user id.
-    pub uid: u32,
-    /// The effective group id.
-    pub gid: u32,
-}
-
-impl Credentials {
-    /// Whether the effective user is this process's.
-    pub fn is_same_user(self) -> bool {
-        self.uid == rustix::process::geteuid().as_raw()
-    }
-
-    #[allow(unsafe_code, reason = "rustix's type for this cannot hold a process id of 0")]
-    pub(crate) fn of(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes to `peer`, which is that long.
-        let status = unsafe {
-            let (socket, peer) = (socket.as_raw_fd(), (&raw mut peer).cast());
-            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &raw mut len)
-        };
-        if status != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { pid: peer.pid as u32, uid: peer.uid, gid: peer.gid })
     }
 }

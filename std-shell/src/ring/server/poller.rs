@@ -63,6 +63,8 @@ pub(super) enum Source {
     /// The [`ServerWaker`]: a `Handle` was used, or a `Deferred` was dropped.
     Waker,
     Listener(usize),
+    /// Any of the connections that have yet to say who they are.
+    Unidentified,
     Client(ClientId),
 }
 
@@ -70,7 +72,8 @@ impl Source {
     fn emit(self) -> EventData {
         EventData::new_u64(match self {
             Self::Waker => 0,
-            Self::Listener(index) => 1 + index as u64,
+            Self::Unidentified => 1,
+            Self::Listener(index) => 2 + index as u64,
             Self::Client(client) => client.to_bits(),
         })
     }
@@ -78,7 +81,8 @@ impl Source {
     fn parse(data: EventData) -> Self {
         match data.u64() {
             0 => Self::Waker,
-            bits @ 1..=0xffff_ffff => Self::Listener(bits as usize - 1),
+            1 => Self::Unidentified,
+            bits @ 2..=0xffff_ffff => Self::Listener(bits as usize - 2),
             bits => Self::Client(ClientId::from_bits(bits)),
         }
     }

@@ -21,6 +21,7 @@ use rustix::net::{
     socket_with,
 };
 
+use super::credentials::Credentials;
 use super::doorbell::Futex;
 use super::fork::OwnDescriptor;
 use super::memory::Memory;
@@ -94,20 +95,13 @@ impl Endpoint {
     /// Waits for the peer's offer, for no longer than the socket's read timeout, and checks it.
     pub(crate) fn accept(socket: UnixStream) -> io::Result<Self> {
         let deadline = Deadline::after(socket.read_timeout()?.unwrap_or(Duration::MAX));
-        Self::accept_by(OwnDescriptor::new(socket)?, deadline)
+        Self::accept_by(Peer::introduced(OwnDescriptor::new(socket)?)?, deadline)
     }
 
     /// Waits for the peer's offer until `deadline`, and checks it.
-    pub(crate) fn accept_by(socket: OwnDescriptor, deadline: Deadline) -> io::Result<Self> {
-        let peer = Peer::new(socket)?;
-        let socket = loop {
-            let socket = peer.socket().for_io()?;
-            match peer.identify(socket) {
-                Ok(()) => break socket,
-                Err(Errno::AGAIN) => _ = peer.poll(PollFlags::IN, next_wait(deadline)?),
-                Err(errno) => return Err(errno.into()),
-            }
-        };
+    pub(crate) fn accept_by(peer: Peer, deadline: Deadline) -> io::Result<Self> {
+        when_ready(&peer, deadline, |socket| peer.identify(socket))?;
+        let socket = peer.socket().for_io()?;
         // Otherwise the credentials would fill the control buffer, and the file would be dropped.
         set_socket_passcred(socket, false)?;
         let mut greeting = [0];
@@ -142,8 +136,29 @@ pub(crate) fn socket_pair() -> io::Result<[OwnDescriptor; 2]> {
     Ok([OwnDescriptor::new(one)?, OwnDescriptor::new(other)?])
 }
 
-/// Connects to `address`. While the listener's backlog is full, this waits until `deadline`.
-pub(crate) fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<OwnDescriptor> {
+/// Connects to `address`, and learns who listens there. This waits until `deadline` at most.
+pub(crate) fn connect(address: &SocketAddr, deadline: Deadline) -> io::Result<(Peer, Credentials)> {
+    let peer = Peer::introduced(connected_socket(address, deadline)?)?;
+    let listener = when_ready(&peer, deadline, Credentials::of)?;
+    Ok((peer, listener))
+}
+
+/// Repeats `read` for as long as it lacks a byte from `peer`.
+fn when_ready<T>(
+    peer: &Peer,
+    deadline: Deadline,
+    read: impl Fn(BorrowedFd<'_>) -> Result<T, Errno>,
+) -> io::Result<T> {
+    loop {
+        match read(peer.socket().for_io()?) {
+            Err(Errno::AGAIN) => _ = peer.poll(PollFlags::IN, next_wait(deadline)?),
+            outcome => return Ok(outcome?),
+        }
+    }
+}
+
+/// This waits while the listener's backlog is full.
+fn connected_socket(address: &SocketAddr, deadline: Deadline) -> io::Result<OwnDescriptor> {
     let address = match (address.as_pathname(), address.as_abstract_name()) {
         (Some(path), _) => SocketAddrUnix::new(path.as_os_str().as_bytes())?,
         (None, Some(name)) => SocketAddrUnix::new_abstract_name(name)?,

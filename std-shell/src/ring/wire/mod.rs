@@ -5,6 +5,7 @@
 //! that sleeps is woken through that socket, or through a futex in the file ([`doorbell`]).
 //! [`fork`] stops a forked child from using any of it.
 
+pub(super) mod credentials;
 pub(super) mod doorbell;
 pub(super) mod fork;
 pub(super) mod handshake;

@@ -4,18 +4,19 @@
 //! hold one. So each side also holds a pidfd for the process that sent it the first byte. If the
 //! kernel cannot name that process, or gives no pidfd, only the hang-up shows a death.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{io, mem};
 
 use jitport_core::ports::ring::RingError;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, fcntl_dupfd_cloexec, retry_on_intr};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::sockopt::set_socket_passcred;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
+use super::credentials::{Credentials, kernel_hides_peers};
 use super::doorbell::timespec;
 use super::fork::OwnDescriptor;
 
@@ -47,6 +48,16 @@ impl Peer {
         Ok(Self(Arc::new(Shared { socket, pidfd: OnceLock::new() })))
     }
 
+    /// For a socket that may lead to a listener, which must learn who has connected.
+    pub(crate) fn introduced(socket: OwnDescriptor) -> io::Result<Self> {
+        let peer = Self::new(socket)?;
+        // If the question fails for want of a descriptor, a needless wake-up does no harm.
+        if kernel_hides_peers().unwrap_or(true) {
+            peer.wake();
+        }
+        Ok(peer)
+    }
+
     pub(crate) fn socket(&self) -> &OwnDescriptor {
         &self.0.socket
     }
@@ -72,8 +83,9 @@ impl Peer {
     /// Learns from its first byte who the peer is, unless that is known. The byte stays unread.
     pub(crate) fn identify(&self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         if self.0.pidfd.get().is_none() {
-            let sender = retry_on_intr(|| next_sender(socket))?;
-            self.0.pidfd.get_or_init(|| open_pidfd(sender?, socket));
+            let sender = Credentials::of_next_byte(socket)?;
+            let pid = sender.and_then(|sender| Pid::from_raw(sender.pid.cast_signed()));
+            self.0.pidfd.get_or_init(|| open_pidfd(pid?, socket));
         }
         Ok(())
     }
@@ -145,27 +157,4 @@ fn open_pidfd(pid: Pid, socket: BorrowedFd<'_>) -> Option<OwnDescriptor> {
     // Give the pidfd up if it took the last free descriptor. A server needs that one to accept
     // further connections, if only to reject them.
     fcntl_dupfd_cloexec(socket, libc::STDERR_FILENO + 1).is_ok().then_some(pidfd)
-}
-
-/// The process that sent the next byte, if there is one and it is in this process's namespace.
-#[allow(unsafe_code, reason = "rustix's type for this cannot hold a process id of 0")]
-fn next_sender(socket: BorrowedFd<'_>) -> Result<Option<Pid>, Errno> {
-    /// This has room only for the credentials, which come first, so peeking installs no descriptor.
-    #[repr(C)]
-    struct Control(libc::cmsghdr, libc::ucred);
-
-    // SAFETY: both are made of integers and raw pointers.
-    let (mut header, mut control): (libc::msghdr, Control) = unsafe { mem::zeroed() };
-    let mut byte = 0u8;
-    let mut bytes = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    (header.msg_iov, header.msg_iovlen) = (&raw mut bytes, 1);
-    header.msg_control = (&raw mut control).cast();
-    header.msg_controllen = size_of::<Control>() as _;
-    let flags = (RecvFlags::DONTWAIT | RecvFlags::PEEK).bits().cast_signed();
-    // SAFETY: the header describes `byte` and `control`, which outlive the call.
-    if unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut header, flags) } < 0 {
-        return Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO));
-    }
-    let Control(note, sender) = control;
-    Ok(if note.cmsg_type == libc::SCM_CREDENTIALS { Pid::from_raw(sender.pid) } else { None })
 }
