@@ -15,6 +15,7 @@ use jitport_tests::{
     process::{Finished, run, run_with_input, wait_until},
     tests,
     tools::{self, CLANG_REPL, Missing},
+    workshop::Workshop,
 };
 use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
@@ -23,6 +24,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_session_outlives_faults,
         the_session_outlives_exceptions,
         a_cell_is_stopped_wherever_it_runs_too_long,
+        a_stop_inside_dlopen_waits_for_it_and_changes_nothing,
         an_abandoned_cells_locks_are_released,
         it_ends_where_going_on_is_not_safe,
         exit_gives_the_status,
@@ -118,6 +120,8 @@ void again() { std::rethrow_exception(std::make_exception_ptr(std::range_error("
 again();
 void promises() noexcept { throw 4; }
 promises();
+struct Mute : std::exception { const char *what() const noexcept { return 0; } };
+throw Mute();
 printf("current %d\n", !!std::current_exception());"#;
     let finished = session(&mut jitport_repl()?, cells);
     let expected: &[&[&str]] = &[
@@ -125,6 +129,7 @@ printf("current %d\n", !!std::current_exception());"#;
         &["uncaught exception of type int"],
         &["uncaught std::range_error: again"],
         &["SIGABRT"],
+        &["uncaught exception of type Mute"],
     ];
     assert_reports(finished.assert_complained_of(" fail()+"), expected);
     assert!(finished.stdout.starts_with("destroyed\ncurrent 0\n"), "{finished}");
@@ -150,6 +155,20 @@ for (long seen = turns; turns == seen;) {}"#;
     let finished = session(jitport_repl()?.env("JITPORT_CALL_TIMEOUT", "700ms"), cells);
     let stopped = ["in spin()", "in nap()", "in fill()", "in churn()"].map(|it| ["timeout", it]);
     assert_reports(&finished, &stopped.each_ref().map(|parts| &parts[..]));
+    Ok(())
+}
+
+fn a_stop_inside_dlopen_waits_for_it_and_changes_nothing() -> Outcome {
+    let workshop = Workshop::new();
+    let sleeps =
+        "#include <unistd.h>\n__attribute__((constructor)) void nap(void) { sleep(1000); }";
+    let library = workshop.shared_library(workshop.write("nap.c", sleeps).to_str().unwrap())?;
+    let cells = format!(
+        "#include <dlfcn.h>\nvoid load() {{ dlopen({library:?}, RTLD_NOW); while (kept) {{}} }}\n\
+         load();\n*nowhere = 1;"
+    );
+    let finished = session(jitport_repl()?.env("JITPORT_CALL_TIMEOUT", "700ms"), &cells);
+    assert_reports(&finished, &[&["timeout", "in load()"], &["SIGSEGV at address 0x0"]]);
     Ok(())
 }
 
@@ -277,7 +296,7 @@ impl Drop for Terminal {
 fn ctrl_c_at_a_terminal() -> Outcome {
     const PROMPT: &str = "clang-repl> ";
     const CTRL_C: &str = "\x03";
-    let home = jitport_tests::workshop::Workshop::new();
+    let home = Workshop::new();
     let mut command = jitport_repl()?;
     command.env("HOME", home.path());
     let mut terminal = Terminal::start(command);

@@ -24,7 +24,7 @@ use jitport_core::platform::Addr;
 
 pub(super) use backtrace::Registers;
 pub(super) use stacks::{prepare_thread, prepare_worker, stack_limit};
-pub(super) use symbols::{demangled, is_executors, loader_is_free};
+pub(super) use symbols::{check_loader, demangled, is_executors, loader_is_free};
 
 use super::event_count::EventCount;
 use super::{isolation, recovery};

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{NonNull, null_mut};
-use std::sync::LazyLock;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
@@ -16,21 +16,30 @@ use crate::executor::isolation::code_block_at;
 use crate::executor::loader::{dladdr, library_symbol};
 use crate::executor::process::HELPER_STACK_LEN;
 use crate::executor::services::code_pages::code_segment_at;
+use crate::os::lock;
 
-/// `dladdr` takes the loader's lock, which a thread that crashed in a library's constructor never
-/// releases. So another thread tries it first, and gets half a second.
-static LOADER_IS_FREE: LazyLock<bool> = LazyLock::new(|| {
+/// The result of the last [`check_loader`].
+static LOADER_IS_FREE: Mutex<Option<bool>> = Mutex::new(None);
+
+/// Finds out whether the loader's lock can be had within `patience`. `dladdr` takes it, and a thread
+/// that is stopped in a library's constructor holds it. So another thread tries it first.
+pub(in crate::executor) fn check_loader(patience: Duration) -> bool {
     static ANSWERED: EventCount = EventCount(AtomicU32::new(0));
-    let ask = || {
+    let try_lock = || {
         dladdr(Addr::NULL);
         ANSWERED.notify();
     };
-    spawn(c"jitport-loader", HELPER_STACK_LEN, ask).is_err()
-        || ANSWERED.wait(0, Some(Deadline::after(Duration::from_millis(500))))
-});
+    let seen = ANSWERED.count();
+    let is_free = spawn(c"jitport-loader", HELPER_STACK_LEN, try_lock).is_err()
+        || ANSWERED.wait(seen, Some(Deadline::after(patience)));
+    *lock(&LOADER_IS_FREE) = Some(is_free);
+    is_free
+}
 
+/// A process that lives on after a report must call [`check_loader`] before the next.
 pub(in crate::executor) fn loader_is_free() -> bool {
-    *LOADER_IS_FREE
+    let known = *lock(&LOADER_IS_FREE);
+    known.unwrap_or_else(|| check_loader(Duration::from_millis(500)))
 }
 
 /// Describes the frame at `address`. For a return address, `inside` lies in the call before it.

@@ -121,11 +121,12 @@ unsafe fn describe_caught(exception: *mut c_void) -> Option<String> {
         let base = library_symbol::<*const TypeInfo>(c"_ZTISt9exception")?;
         let do_catch = library_symbol::<DoCatch>(DO_CATCH)
             .filter(|&do_catch| *(*base).methods.add(4) == do_catch as *const ());
-        if !do_catch.is_some_and(|do_catch| do_catch(base, thrown, &raw mut object, 1)) {
-            return Some(format!("exception of type {name}"));
-        }
-        let what = (*object.cast::<*const What>().read().add(2))(object);
-        Some(format!("{name}: {}", Escaped(CStr::from_ptr(what).to_bytes())))
+        let is_standard = do_catch.is_some_and(|it| it(base, thrown, &raw mut object, 1));
+        let what = is_standard.then(|| (*object.cast::<*const What>().read().add(2))(object));
+        Some(match what.filter(|what| !what.is_null()) {
+            Some(what) => format!("{name}: {}", Escaped(CStr::from_ptr(what).to_bytes())),
+            None => format!("exception of type {name}"),
+        })
     }
 }
 

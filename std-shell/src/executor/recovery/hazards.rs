@@ -3,14 +3,20 @@
 //! The allocator, the dynamic linker, the unwinder and the executor hold locks and half-changed
 //! state that the rest of the session needs. What other libraries hold cannot be known.
 
+use std::time::Duration;
+
 use jitport_core::platform::Addr;
 
 use super::cell;
-use crate::executor::crash::{Registers, is_executors, loader_is_free};
+use crate::executor::crash::{Registers, check_loader, is_executors, loader_is_free};
 use crate::{Cause, StackFrame};
+
+/// Long enough that a busy machine does not make the dynamic linker seem locked.
+const LOADER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The frames of a thread that is in a cell, as far as the cell's outermost.
 pub(super) fn cells_frames(registers: Registers) -> Vec<StackFrame> {
+    check_loader(LOADER_PATIENCE);
     let frames = registers.backtrace().into_iter();
     frames.take_while(|frame| !cell::is_callers(frame.address)).collect()
 }

@@ -18,7 +18,7 @@ use super::cell::Stack;
 use super::{RECOVERING, hazards};
 use crate::c_stdout::flush_stdout;
 use crate::deadline::Deadline;
-use crate::diagnostics::print;
+use crate::diagnostics::{print, print_from_handler};
 use crate::dispatch::spawn;
 use crate::executor::crash::{self, Registers};
 use crate::executor::event_count::EventCount;
@@ -74,7 +74,8 @@ static SAFEPOINT: EventCount = EventCount(AtomicU32::new(0));
 
 static RUNNING_CALLS: AtomicU32 = AtomicU32::new(0);
 /// Counts the times that a call has begun while none ran. A stop holds for one such period.
-static PERIOD: AtomicU64 = AtomicU64::new(0);
+/// It is never zero.
+static PERIOD: AtomicU64 = AtomicU64::new(1);
 /// The period of a Ctrl-C that the supervisor has yet to see, or zero.
 static INTERRUPTED: AtomicU64 = AtomicU64::new(0);
 
@@ -119,6 +120,7 @@ pub(super) fn end_cell() {
     WAKEUP.notify();
 }
 
+/// Puts a question to the supervisor, from the cell's signal handler.
 pub(super) fn ask(question: Question) -> Verdict {
     let seen = ANSWERED.count();
     *lock(&QUESTION) = Some(question);
@@ -150,12 +152,21 @@ pub(super) fn wait_for_safepoint() {
 /// The count is odd for all of the time in which a fetch can fault.
 fn set_safepoint(is_armed: bool) {
     if is_armed == (SAFEPOINT.count() % 2 == 1) {
-    } else if is_armed {
+        return;
+    }
+    if is_armed {
         SAFEPOINT.notify();
         protect_all_code(Access::READ);
     } else {
         protect_all_code(Access::READ | Access::EXECUTE);
         SAFEPOINT.notify();
+    }
+}
+
+/// Says why the session ends. It does not allocate, since the cell may hold the allocator's lock.
+fn announce_end(reason: &str) {
+    for part in ["jitport: the session cannot go on: ", reason, "\n"] {
+        print_from_handler(part.as_bytes());
     }
 }
 
@@ -207,7 +218,7 @@ impl Supervisor {
         let is_interrupted = Some(INTERRUPTED.swap(0, SeqCst)) == period;
         if let Some(abandoned) = cell.and_then(|cell| cell.abandoned) {
             if abandoned.elapsed() > TIME_LIMIT {
-                print("the session cannot go on: the cell has left the process locked");
+                announce_end("the cell has left the process locked");
                 exit_for(Cause::signal(libc::SIGABRT, None));
             }
             return;
@@ -215,38 +226,36 @@ impl Supervisor {
         if is_interrupted {
             self.begin_stop(INTERRUPT);
         }
-        if let Some((limit, _)) =
-            self.timeout.zip(cell).filter(|(limit, cell)| cell.started.elapsed() >= *limit)
-        {
+        // The timeout, and how long ago the cell passed it.
+        let overdue = self.timeout.zip(cell).and_then(|(limit, cell)| {
+            cell.started.elapsed().checked_sub(limit).map(|overrun| (limit, overrun))
+        });
+        if let Some((limit, _)) = overdue {
             self.begin_stop(Cause::CallTimeout(limit));
         }
 
         let Some(stop) = &mut self.stop else { return };
         let waited = stop.since.elapsed();
-        let is_out_of_time = self
-            .timeout
-            .zip(cell)
-            .is_some_and(|(limit, cell)| cell.started.elapsed() > limit.saturating_add(TIME_LIMIT));
-        if is_out_of_time
-            || if stop.cause == INTERRUPT {
-                is_interrupted && stop.is_explained
-            } else {
-                waited > TIME_LIMIT
-            }
-        {
-            print("the session cannot go on: the cell has not come to a place where it can stop");
+        let is_second_interrupt = is_interrupted && stop.is_explained;
+        let gives_up =
+            if stop.cause == INTERRUPT { is_second_interrupt } else { waited > TIME_LIMIT };
+        if gives_up || overdue.is_some_and(|(_, overrun)| overrun > TIME_LIMIT) {
+            announce_end("the cell has not come to a place where it can stop");
             crash::report_and_wait(stop.cause, None);
             exit_for(stop.cause);
         }
         if stop.cause == INTERRUPT && waited > TIME_TO_EXPLAIN && !stop.is_explained {
             stop.is_explained = true;
-            print("waiting for a place where the cell can stop; another Ctrl-C ends the session");
+            print_from_handler(
+                b"jitport: waiting for a place where the cell can stop; another Ctrl-C ends the session\n",
+            );
         }
     }
 
     /// Returns how long the supervisor may sleep.
     fn try_to_stop(&self, cell: Option<Running>) -> Option<Duration> {
         let target = self.stop.as_ref().zip(cell.filter(|cell| cell.abandoned.is_none()));
+        // The signal alone gets one attempt first, unless the cell is running on its stack's reserve.
         set_safepoint(target.is_some_and(|(stop, _)| {
             stop.since.elapsed() >= RETRY_INTERVAL
                 || matches!(stop.cause, Cause::StackOverflow { .. })
