@@ -1,5 +1,7 @@
 //! Reports, gdb and perf name the program's functions with no flag, whichever linker has made it.
 
+use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use jitport_tests::{
@@ -8,7 +10,7 @@ use jitport_tests::{
     process::{Finished, run},
     tests,
     tools::{GDB, Missing},
-    workshop::source,
+    workshop::{Workshop, source},
 };
 use rustix::process::Signal;
 
@@ -19,7 +21,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_report_has_the_programs_frames_and_no_others,
         a_crash_in_a_constructor_or_on_a_thread,
         a_std_threads_stack_overflow,
+        a_crash_while_another_thread_is_in_dlopen,
         the_timeout_holds,
+        the_timeout_holds_when_no_one_reads_the_report,
         gdb_names_functions_and_lines,
         perf_names_functions,
     ]
@@ -78,6 +82,31 @@ fn a_std_threads_stack_overflow() -> Outcome {
         finished.assert_killed_by(Signal::SEGV).assert_complained_of("stack overflow");
         finished.assert_complained_of(" in recurse(int)+");
     }
+    Ok(())
+}
+
+fn a_crash_while_another_thread_is_in_dlopen() -> Outcome {
+    let workshop = Workshop::new();
+    let plug_in = "#include <pthread.h>
+        void *fail(void *place) { return *(void *volatile *)place; }
+        __attribute__((constructor)) void start(void) {
+          pthread_t thread;
+          pthread_create(&thread, 0, fail, 0), pthread_join(thread, 0);
+        }";
+    let plug_in = workshop.shared_library(workshop.write("plug.c", plug_in).to_str().unwrap())?;
+    let host = "#include <dlfcn.h>\nint main(int c, char **v) { return !dlopen(v[1], RTLD_NOW); }";
+    let finished = run(jitport_run([workshop.write("host.c", host)])?.arg("--").arg(plug_in));
+    finished.assert_killed_by(Signal::SEGV).assert_complained_of(" fail+");
+    Ok(())
+}
+
+fn the_timeout_holds_when_no_one_reads_the_report() -> Outcome {
+    let workshop = Workshop::new();
+    let sleeps = "#include <unistd.h>\nint main(void) { return sleep(20); }";
+    let mut command = jitport_run([workshop.write("sleeps.c", sleeps)])?;
+    // With this flag the program has no handler, and the watchdog itself reports.
+    command.arg("-static").env("JITPORT_CALL_TIMEOUT", "100ms").stderr(io::pipe().unwrap().1);
+    assert_eq!(command.status().unwrap().signal(), Some(Signal::KILL.as_raw()));
     Ok(())
 }
 

@@ -52,6 +52,26 @@ static char *jitport_text(const char *prefix, uintptr_t number) {
   return texts[used++];
 }
 
+// An address, and the file that is loaded there. The program's own path is empty.
+struct Place {
+  uintptr_t address, bias;
+  char *path;
+};
+
+// dladdr would wait for a thread that is in dlopen, which may be waiting for the one that crashed.
+static int jitport_find_file(struct dl_phdr_info *file, size_t len, void *pointer) {
+  struct Place *place = pointer;
+  for (int index = 0; index < file->dlpi_phnum; index++) {
+    const ElfW(Phdr) *segment = &file->dlpi_phdr[index];
+    uintptr_t offset = place->address - file->dlpi_addr - segment->p_vaddr;
+    if (segment->p_type == PT_LOAD && offset < segment->p_memsz) {
+      place->bias = file->dlpi_addr, place->path = (char *)file->dlpi_name;
+      return 1;
+    }
+  }
+  return 0;
+}
+
 static void jitport_report(char *kind, uintptr_t number, char *address) {
   if (ftrylockfile(stdout) == 0) fflush(stdout);
   // The program may have put a file of its own in that place.
@@ -62,12 +82,11 @@ static void jitport_report(char *kind, uintptr_t number, char *address) {
   char **next = words + 3, *program = jitport_text("/proc/self/fd/", open("/proc/self/exe", 0));
   *next++ = kind, *next++ = jitport_text("", number), *next++ = address;
   for (int index = 0; index < depth; index++) {
-    Dl_info symbol;
-    struct link_map *file = NULL;
-    dladdr1((void *)frames[index], &symbol, (void **)&file, RTLD_DL_LINKMAP);
-    *next++ = jitport_text("", frames[index]);
-    *next++ = jitport_text("", file ? file->l_addr : 0);
-    *next++ = !file ? "" : *file->l_name ? file->l_name : program;
+    struct Place place = {.address = frames[index]};
+    dl_iterate_phdr(jitport_find_file, &place);
+    *next++ = jitport_text("", place.address);
+    *next++ = jitport_text("", place.bias);
+    *next++ = !place.path ? "" : *place.path ? place.path : program;
   }
   // Unlike fork, this runs no handlers.
   pid_t reporter = vfork();
@@ -95,6 +114,7 @@ static void jitport_on_signal(int number, siginfo_t *info, void *context) {
       frames[depth++] = PC((ucontext_t *)context);
       if (!sigsetjmp(stack_is_corrupt, 0)) _Unwind_Backtrace(jitport_note_frame, &(int){0});
       if (sigsetjmp(stack_is_corrupt, 0)) {
+        // The report itself has faulted, and is given up.
       } else if (is_limit) {
         jitport_report(value & 1 ? "memory" : "timeout", value >> 1, "none");
       } else {

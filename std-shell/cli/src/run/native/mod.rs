@@ -7,6 +7,7 @@ mod report;
 mod watchdog;
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -48,7 +49,7 @@ pub(super) fn link<'a>(
     let mut arguments = ["--driver-mode=g++", "-rdynamic"].map(OsString::from).to_vec();
     arguments.extend(line.flags.iter().cloned());
     arguments.extend(objects.iter().map(|object| object.path.clone().into()));
-    if line.flag_starting(&WITHOUT_CRASH_C).is_none() {
+    if has_crash_c(line) {
         let defines = [("JITPORT", &env::current_exe()?), ("SYMBOLIZER", &toolchain.symbolizer())];
         let mut flags = defines.map(|(name, path)| define_string(name, path)).to_vec();
         flags.push("-fexceptions".into());
@@ -65,6 +66,10 @@ pub(super) fn link<'a>(
         eprint!("{messages}");
         "cannot link the program".into()
     })
+}
+
+fn has_crash_c(line: &CommandLine) -> bool {
+    line.flag_starting(&WITHOUT_CRASH_C).is_none()
 }
 
 fn has_emulated_tls(object: &Object<'_>) -> bool {
@@ -93,11 +98,16 @@ fn define_string(name: &str, path: &Path) -> OsString {
 
 /// Starts the `program`, and returns only if it cannot.
 pub(super) fn exec(program: Kept, line: &CommandLine, limits: ProcessLimits) -> Error {
-    // gdb and perf need a path that lasts, to read the program's symbols.
-    let path = program.path.unwrap_or(format!("/proc/self/fd/{}", program.file.as_raw_fd()).into());
-    let mut command = Command::new(path);
-    command.arg0(line.name()).args(&line.args);
-    let has_crash_c = line.flag_starting(&WITHOUT_CRASH_C).is_none();
-    let error = watchdog::start(limits, has_crash_c).err().unwrap_or_else(|| super::exec(command));
+    let exec = |path: PathBuf| {
+        let mut command = Command::new(path);
+        command.arg0(line.name()).args(&line.args);
+        super::exec(command)
+    };
+    let error = watchdog::start(limits, has_crash_c(line)).err().unwrap_or_else(|| {
+        // gdb and perf need a path that lasts, to read the program's symbols. But another run may
+        // have evicted it by now.
+        let error = program.path.map(exec).filter(|error| error.kind() != ErrorKind::NotFound);
+        error.unwrap_or_else(|| exec(format!("/proc/self/fd/{}", program.file.as_raw_fd()).into()))
+    });
     format!("cannot start the program: {error}").into()
 }

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "only libc has `fork` and `sigqueue`")]
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 use std::{fs, io, ptr};
 
@@ -51,8 +52,9 @@ pub(super) fn start(limits: ProcessLimits, has_crash_c: bool) -> io::Result<()> 
             let is_asked = has_crash_c
                 && unsafe { libc::sigqueue(pid.as_raw_pid(), libc::SIGSYS, value) } == 0;
             if !(is_asked && ends_within(REPORT_TIME)) {
-                eprintln!("jitport: {cause}");
+                // The signal comes first, since standard error may be full or broken.
                 let _ = pidfd_send_signal(&process, Signal::KILL);
+                let _ = writeln!(io::stderr(), "jitport: {cause}");
             }
             return;
         }
