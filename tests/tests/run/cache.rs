@@ -22,9 +22,14 @@ pub(crate) fn tests() -> Vec<Trial> {
         only_what_has_changed_is_compiled,
         a_header_that_appears_is_noticed,
         a_flag_a_variable_or_another_compiler_is_noticed,
+        a_header_that_a_macro_names_is_noticed_beside_its_source,
+        a_file_that_a_flag_names_is_noticed,
         a_changed_archive_is_noticed,
+        a_library_that_appears_beside_the_one_in_use_is_noticed,
         the_time_of_compiling_is_not_cached,
         it_can_be_turned_off,
+        a_folder_that_others_may_change_is_not_used,
+        files_that_are_not_its_own_stay,
         damage_loses_nothing,
         it_is_bounded_while_runs_share_it,
     ]
@@ -128,6 +133,42 @@ fn a_flag_a_variable_or_another_compiler_is_noticed() -> Outcome {
     project.assert(&["-Ione"], 5, &[])
 }
 
+fn a_header_that_a_macro_names_is_noticed_beside_its_source() -> Outcome {
+    let project = Project::new()?;
+    project.0.write("late/value.h", "#include <deep/choose.h>\n");
+    project.0.write("late/deep/choose.h", "#include CHOICE\n");
+    for (value, header, compiled) in
+        [(2, "late/chosen.h", BOTH), (3, "late/deep/chosen.h", &["value.c"])]
+    {
+        project.0.write(header, format!("#define VALUE {value}\n"));
+        project.assert(&["-DCHOICE=\"chosen.h\""], value, compiled)?;
+    }
+    Ok(())
+}
+
+fn a_file_that_a_flag_names_is_noticed() -> Outcome {
+    let project = Project::new()?;
+    for seed in ["one", "two"] {
+        project.0.write("seed", seed);
+        project.assert(&["-frandomize-layout-seed-file=seed"], 1, BOTH)?;
+    }
+    project.assert(&["-frandomize-layout-seed-file=seed"], 1, &[])
+}
+
+fn a_library_that_appears_beside_the_one_in_use_is_noticed() -> Outcome {
+    let project = Project::new()?;
+    project.0.write("late/value.h", "int extra(void);\n#define VALUE extra()\n");
+    // The linker takes a library that is no object as a script, and prefers the shared one.
+    for (value, library, compiled) in [(6, "libextra.a", BOTH), (7, "libextra.so", &[])] {
+        let code = format!("int extra(void) {{ return {value}; }}");
+        let file = project.0.write(&format!("extra{value}.c"), code);
+        let object = project.0.object(file.to_str().unwrap())?;
+        project.0.write(&format!("lib/{library}"), format!("INPUT({object:?})"));
+        project.assert(&["-Wl,-Llib", "-lextra"], value, compiled)?;
+    }
+    Ok(())
+}
+
 fn a_changed_archive_is_noticed() -> Outcome {
     let project = Project::new()?;
     project.0.write("late/value.h", "int extra(void);\n#define VALUE extra()\n");
@@ -156,6 +197,35 @@ fn it_can_be_turned_off() -> Outcome {
     // Nor does it matter that the folder cannot be made.
     project.0.write("cache", "");
     project.assert(&[], 1, BOTH)
+}
+
+fn a_folder_that_others_may_change_is_not_used() -> Outcome {
+    let project = Project::new()?;
+    project.assert(&[], 1, BOTH)?;
+    for folder in ["cache/jitport/run", "cache/jitport", "cache"] {
+        fs::set_permissions(project.path(folder), Permissions::from_mode(0o777)).unwrap();
+        project.assert(&[], 1, BOTH)?;
+        fs::set_permissions(project.path(folder), Permissions::from_mode(0o700)).unwrap();
+    }
+    project.assert(&[], 1, &[])?;
+
+    // The temporary one that takes its place is closed to them too.
+    let log = "case $* in *main.c) stat -c %a tmp/* >>log; esac";
+    project.script("clang", &format!("{log}\nexec {} \"$@\"", CLANG.find()?.display()));
+    fs::create_dir(project.path("tmp")).unwrap();
+    let mut command = project.command(&["--no-cache"])?;
+    project.assert_run(command.env("TMPDIR", project.path("tmp")), 1, &["700"]);
+    Ok(())
+}
+
+fn files_that_are_not_its_own_stay() -> Outcome {
+    let project = Project::new()?;
+    let theirs = ["notes", "folder/notes"]
+        .map(|name| project.0.write(&format!("cache/jitport/run/{name}"), "kept"));
+    project.assert_run(project.command(&[])?.env("JITPORT_CACHE_SIZE", "1"), 1, BOTH);
+    assert!(theirs.iter().all(|file| file.exists()));
+    assert_eq!(project.cached_files().len(), theirs.len());
+    Ok(())
 }
 
 fn damage_loses_nothing() -> Outcome {

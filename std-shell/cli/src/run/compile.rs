@@ -136,7 +136,8 @@ impl<'a> Compiler<'a> {
             let read = depfile::read(list, true).unwrap_or_else(|| vec![source.clone()]);
             let has_time = flags.iter().any(|flag| is_uncacheable(&flag.to_string_lossy()));
             let settings = settings.as_ref().filter(|_| !has_time);
-            Ok(settings.and_then(|settings| Dependencies::of_source(read, &settings.folders)))
+            let dependencies = settings.and_then(|it| Dependencies::of_source(read, &it.folders));
+            Ok(dependencies.map(|it| it.also_reading(files_named_by(&self.line.flags))))
         })
     }
 
@@ -178,4 +179,11 @@ impl<'a> Compiler<'a> {
             Ok(Some(Dependencies::new(Vec::new(), &[], &[])))
         })
     }
+}
+
+/// Files such as the plug-in in `-fpass-plugin=FILE`, which clang reads but does not list.
+fn files_named_by(flags: &[OsString]) -> impl Iterator<Item = PathBuf> {
+    let flags = flags.iter().map(|flag| flag.as_bytes()).filter(|flag| !flag.starts_with(b"-D"));
+    let values = flags.filter_map(|flag| flag.splitn(2, |&byte| byte == b'=').last());
+    values.map(|value| PathBuf::from(OsStr::from_bytes(value))).filter(|path| path.is_file())
 }

@@ -1,5 +1,6 @@
 //! Running the system's linker through the cache, and putting its messages in the user's terms.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -31,18 +32,19 @@ pub(super) fn link(
         eprint!("{messages}");
 
         let line = compiler.line;
-        let folders: Vec<_> = line
-            .linker_values("-L")
-            .map(Into::into)
-            .chain(env::split_paths(&library_path))
-            .collect();
+        let Some(read) = depfile::read(list, false) else { return Ok(None) };
+        // The linker's own search path shows only in where it has found files.
+        let found_in = read.iter().filter_map(|file| file.parent()).map(PathBuf::from);
+        let named = line.linker_values("-L").map(PathBuf::from);
+        let folders: BTreeSet<_> =
+            named.chain(env::split_paths(&library_path)).chain(found_in).collect();
         let files_of = |name: &std::ffi::OsStr| {
             let exact = name.to_str().and_then(|name| name.strip_prefix(':')).map(Into::into);
             let file = |kind| PathBuf::from(joined("lib", name)).with_added_extension(kind);
             ["so", "a"].map(file).into_iter().chain(exact).collect::<Vec<_>>()
         };
         let names: Vec<_> = line.linker_values("-l").flat_map(files_of).collect();
-        Ok(depfile::read(list, false).map(|read| Dependencies::new(read, &folders, &names)))
+        Ok(Some(Dependencies::new(read, &Vec::from_iter(folders), &names)))
     });
     refusal.map_or_else(|| product.map(Ok), |messages| Ok(Err(messages)))
 }

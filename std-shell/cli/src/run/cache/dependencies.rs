@@ -48,7 +48,7 @@ impl Dependencies {
 
     /// The same for a compiler that searches `folders`. `None` if its product cannot be reused.
     pub(in crate::run) fn of_source(read: Vec<PathBuf>, folders: &[PathBuf]) -> Option<Self> {
-        let (mut names, mut beside) = (BTreeSet::new(), Vec::new());
+        let (mut names, mut beside, mut searched) = (BTreeSet::new(), Vec::new(), folders.to_vec());
         for path in &read {
             let text = fs::read(path).ok()?;
             let text = String::from_utf8_lossy(&text);
@@ -57,15 +57,21 @@ impl Dependencies {
             }
             // A name in quotes is first looked for beside the file that has it.
             beside.extend(operands(&text, '"', '"').map(|name| path.with_file_name("").join(name)));
+            searched.extend(includes_by_macro(&text).then(|| path.with_file_name("")));
             names
                 .extend(operands(&text, '"', '"').chain(operands(&text, '<', '>')).map(Into::into));
             // These also cover a name that a macro makes.
             let relative = folders.iter().filter_map(|folder| path.strip_prefix(folder).ok());
             names.extend(relative.filter(|name| name.is_relative()).map(Path::to_owned));
         }
-        let mut dependencies = Self::new(read, folders, &Vec::from_iter(names));
+        let mut dependencies = Self::new(read, &searched, &Vec::from_iter(names));
         dependencies.candidates.extend(beside);
         Some(dependencies)
+    }
+
+    pub(in crate::run) fn also_reading(mut self, files: impl Iterator<Item = PathBuf>) -> Self {
+        self.read.extend(files);
+        self
     }
 
     /// `None` if a file has changed since the tool `started`, which may have seen either version.
@@ -73,8 +79,7 @@ impl Dependencies {
     pub(super) fn snapshot(self, started: SystemTime, cache: &Path) -> Option<Snapshot> {
         let is_old = |path: &Path| {
             [path.metadata(), path.symlink_metadata()].into_iter().flatten().all(|about| {
-                let changed = Duration::new(about.ctime() as u64, about.ctime_nsec() as u32);
-                about.is_dir() || SystemTime::UNIX_EPOCH + changed <= started
+                about.is_dir() || latest_change(about.ctime(), about.ctime_nsec()) < started
             })
         };
         let mut absent = BTreeSet::new();
@@ -90,6 +95,19 @@ impl Dependencies {
         });
         Some(Snapshot { read: read.collect::<Option<_>>()?, absent: absent.into_iter().collect() })
     }
+}
+
+/// The latest time that a file's stamp may stand for. Some file systems round down to even seconds.
+fn latest_change(seconds: i64, nanoseconds: i64) -> SystemTime {
+    let rounding = Duration::from_secs(if nanoseconds == 0 { 2 } else { 0 });
+    SystemTime::UNIX_EPOCH + Duration::new(seconds as u64, nanoseconds as u32) + rounding
+}
+
+/// Whether a directive such as `#include CONFIG_HEADER` leaves the name to a macro.
+fn includes_by_macro(text: &str) -> bool {
+    let directives = text.lines().filter_map(|line| line.trim_start().strip_prefix('#'));
+    let mut operands = directives.filter_map(|it| it.trim_start().strip_prefix("include"));
+    operands.any(|operand| !operand.contains(['"', '<']))
 }
 
 pub(in crate::run) fn is_uncacheable(text: &str) -> bool {
@@ -152,5 +170,23 @@ impl Snapshot {
         let path = |bytes| PathBuf::from(OsStr::from_bytes(bytes));
         let read = read.into_iter().map(|(bytes, digest)| (path(bytes), whole(digest))).collect();
         Some((Self { read, absent: absent.into_iter().map(path).collect() }, whole(product)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_recorded_only_if_it_was_changed_before_the_tool_started() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let about = file.path().metadata().unwrap();
+        let is_recorded = |started| {
+            let dependencies = Dependencies::new(vec![file.path().into()], &[], &[]);
+            dependencies.snapshot(started, "cache".as_ref()).is_some()
+        };
+        let changed = latest_change(about.ctime(), about.ctime_nsec());
+        assert!(!is_recorded(changed) && is_recorded(changed + Duration::from_nanos(1)));
+        assert!(latest_change(10, 0) > latest_change(11, 999_999_999));
     }
 }

@@ -10,15 +10,17 @@
 mod dependencies;
 pub(super) mod depfile;
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::hash::Hash;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 use std::{cmp, env};
 
+use rustix::fs::Mode;
+use rustix::process::{getegid, geteuid};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
@@ -30,6 +32,9 @@ use crate::llvm::shown;
 
 const SIZE_VARIABLE: &str = "JITPORT_CACHE_SIZE";
 const DEFAULT_SIZE: u64 = 1 << 30;
+
+/// How the name starts of a folder in which a product is being made.
+const UNFINISHED: &str = "unfinished-";
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -65,17 +70,18 @@ impl Cache {
         let lasting = || {
             let folder = users_cache_folder()?.join("jitport/run");
             DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
-            // Whoever can write to the folder chooses the code that runs.
+            let folder = folder.canonicalize().ok().filter(|folder| is_private(folder))?;
+            rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).ok()?;
             let lock = File::open(&folder).ok()?;
-            let is_ours = lock.metadata().ok()?.uid() == rustix::process::geteuid().as_raw();
-            let is_writable = rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).is_ok();
-            (is_ours && is_writable).then(|| lock.lock_shared().ok())??;
+            lock.lock_shared().ok()?;
             Some((folder, Kind::Lasting { lock, size }))
         };
         let (folder, kind) = match (is_wanted && size > 0).then(lasting).flatten() {
             Some(lasting) => lasting,
             None => {
-                let folder = TempDir::with_prefix("jitport-")?;
+                let private = Permissions::from_mode(0o700);
+                let folder =
+                    tempfile::Builder::new().prefix("jitport-").permissions(private).tempdir()?;
                 (folder.path().into(), Kind::Temporary(folder))
             }
         };
@@ -100,7 +106,7 @@ impl Cache {
 
         self.has_grown.store(true, Relaxed);
         let cannot_write = |error| format!("cannot write to {}: {error}", shown(&self.folder));
-        let scratch = TempDir::with_prefix_in("unfinished-", &self.folder).map_err(cannot_write)?;
+        let scratch = TempDir::with_prefix_in(UNFINISHED, &self.folder).map_err(cannot_write)?;
         // The file system's own clock, since that is what it stamps edits with.
         let started = scratch.path().metadata()?.modified()?;
         let [output, list] = ["output", "list"].map(|name| scratch.path().join(name));
@@ -116,7 +122,8 @@ impl Cache {
             && let Some(snapshot) = dependencies.and_then(|it| it.snapshot(started, &self.folder))
         {
             // Without its entry, the product is only made again.
-            let _ = fs::write(&list, snapshot.encode(digest)).and(fs::rename(&list, &entry));
+            let _ =
+                fs::write(&list, snapshot.encode(digest)).and_then(|()| fs::rename(&list, &entry));
         }
         Ok(product)
     }
@@ -140,13 +147,16 @@ impl Cache {
     }
 
     /// Removes what runs that were killed have left, and the least recently used files over `size`.
+    /// Files with other names stay, since the folder may be a link to one that has other uses.
     fn evict(&self, size: u64) -> io::Result<()> {
         let mut files = Vec::new();
         for file in self.folder.read_dir()? {
             let (path, about) = file.and_then(|file| Ok((file.path(), file.metadata()?)))?;
-            if about.is_dir() {
+            let stem = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default();
+            let is_hash = stem.len() == 32 && stem.bytes().all(|byte| byte.is_ascii_hexdigit());
+            if about.is_dir() && stem.starts_with(UNFINISHED) {
                 fs::remove_dir_all(path)?;
-            } else {
+            } else if about.is_file() && is_hash {
                 files.push((about.modified()?, about.len(), path));
             }
         }
@@ -174,6 +184,22 @@ impl Drop for Cache {
 fn users_cache_folder() -> Option<PathBuf> {
     let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
     chosen.or_else(|| Some(env::home_dir().filter(|it| it.is_absolute())?.join(".cache")))
+}
+
+/// Whether no other user can change `folder`, or replace it from `jitport` or the user's cache folder
+/// above it. Whoever can do that chooses the code that runs.
+fn is_private(folder: &Path) -> bool {
+    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let has = |about: &Metadata, bit: Mode| about.mode() & bit.bits() != 0;
+    // Many systems give each user a group of their own, and let that write.
+    let is_shared =
+        |about: &Metadata| has(about, Mode::WOTH) || has(about, Mode::WGRP) && about.gid() != group;
+    // In a sticky folder, such as `/tmp`, others can add names but cannot replace ours.
+    let keeps_names = |about: Metadata| {
+        [user, 0].contains(&about.uid()) && (has(&about, Mode::SVTX) || !is_shared(&about))
+    };
+    folder.metadata().is_ok_and(|about| about.uid() == user && !is_shared(&about))
+        && folder.ancestors().skip(1).take(2).all(|above| above.metadata().is_ok_and(keeps_names))
 }
 
 fn is_intact(product: &Path, digest: u128) -> bool {
