@@ -1,5 +1,8 @@
 //! What each user learns when the executor does end.
 
+use std::thread;
+use std::time::Duration;
+
 use cranelift_module::{DataDescription, Linkage, Module};
 use jitport::Cause;
 use jitport::controller::{ControllerError, InputBuffer};
@@ -18,6 +21,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests![
         only_a_fault_that_is_not_marked_ends_the_executor,
         the_guilty_call_and_a_bystander_get_different_errors,
+        a_call_is_not_blamed_because_the_others_were_dropped,
         written_data_is_lost_until_its_own_user_renews_it,
         a_handle_says_that_its_executor_has_ended_until_it_is_renewed,
         an_address_from_an_earlier_executor_leads_nowhere,
@@ -56,6 +60,24 @@ fn the_guilty_call_and_a_bystander_get_different_errors() -> Outcome {
         let error = innocent.wait().unwrap_err();
         assert!(matches!(error, JitError::Bystander(ControllerError::Died(_))), "{error}");
     }
+    Ok(())
+}
+
+fn a_call_is_not_blamed_because_the_others_were_dropped() -> Outcome {
+    let mut module = module();
+    let gate = gate(&mut module);
+    let waits = finalized(&mut module, "waits", &calls("gate"));
+    let [dropped, kept] = [0i64, 1].map(|argument| {
+        let call = module.function(waits).unwrap().start(&[argument.into()]).unwrap();
+        gate.arrivals.recv().unwrap();
+        call
+    });
+    module.executor().unwrap().interrupt();
+    drop(dropped);
+    // Time for the dropped call to be cleared away, which leaves the other alone.
+    thread::sleep(Duration::from_millis(200));
+    let error = kept.wait().unwrap_err();
+    assert!(matches!(error, JitError::Bystander(ControllerError::Interrupted)), "{error}");
     Ok(())
 }
 

@@ -30,7 +30,6 @@ pub(super) struct Calls {
     pub(super) interrupted_for: OnceLock<(u64, Cause)>,
     next_id: AtomicU64,
     in_flight: AtomicUsize,
-    /// Whether just one call was in flight when the executor ended.
     had_one_call: OnceLock<bool>,
 }
 
@@ -51,9 +50,15 @@ impl Calls {
         Ok(this)
     }
 
+    /// Whether just one call was in flight when the executor ended. The first call to learn of that
+    /// end must ask this before it stops counting as in flight.
+    fn had_one_call(&self) -> bool {
+        *self.had_one_call.get_or_init(|| self.in_flight.load(Relaxed) == 1)
+    }
+
     /// Whether the call `id` has caused `ending`, as far as anything shows.
     fn is_to_blame(&self, id: u64, ending: &ControllerError) -> bool {
-        let had_one_call = *self.had_one_call.get_or_init(|| self.in_flight.load(Relaxed) == 1);
+        let had_one_call = self.had_one_call();
         let report = if let ControllerError::Died(death) = ending { &death.report } else { &None };
         match (self.interrupted_for.get(), report.as_ref().map(|report| report.cause)) {
             (Some(&(culprit, _)), None) => culprit == id,
@@ -81,7 +86,16 @@ enum Answer {
 }
 
 impl InFlight {
-    pub(super) fn wait_unless(
+    /// Discards the answer of an orphan, and says whether it had come. It does not wait.
+    pub(super) fn discard_answer(&mut self) -> bool {
+        let answer = self.wait_unless(&|| true);
+        if matches!(&answer, Poll::Ready(Err(error)) if error.is_ending()) {
+            self.calls.had_one_call();
+        }
+        answer.is_ready()
+    }
+
+    fn wait_unless(
         &mut self,
         gives_up: &dyn Fn() -> bool,
     ) -> Poll<Result<Outcome, ControllerError>> {

@@ -150,7 +150,7 @@ impl Stops {
     pub(super) fn run(&self, calls: &Calls) {
         while let Some(mut due) = self.next_due() {
             let Messages { orphan, .. } = &mut due.messages;
-            if orphan.as_mut().is_some_and(|call| call.wait_unless(&|| true).is_ready()) {
+            if orphan.as_mut().is_some_and(InFlight::discard_answer) {
                 self.remove(due.id);
                 continue;
             }
@@ -193,6 +193,7 @@ impl Stops {
     }
 }
 
+/// A call whose stop is due, with copies of what its [`Entry`] held then.
 struct Due {
     id: u64,
     cause: Cause,
@@ -202,6 +203,8 @@ struct Due {
 }
 
 impl Due {
+    /// Sends the stop again if the last one was answered. Ends the executor if it cannot stop the
+    /// call, and otherwise tells the caller once it has waited long enough.
     fn act(&mut self, calls: &Calls) {
         let Self { id, cause, waited, ref overdue, messages: Messages { ref mut stop, .. } } =
             *self;
