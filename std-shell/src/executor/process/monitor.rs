@@ -72,6 +72,19 @@ struct State {
     linger: Option<(Instant, Duration)>,
 }
 
+impl State {
+    /// Tells `call` to stop if it is among the `stopping`, and says whether it is. That is repeated at
+    /// each check, since the call may have had no id yet at the first. The lock on this state keeps
+    /// the worker from starting another call meanwhile.
+    fn tell_to_stop(&self, call: (Instant, Worker), cause: Cause) -> bool {
+        let is_stopping = self.stopping.contains(&call);
+        if is_stopping && let Some(id) = isolation::call_on(call.1.thread) {
+            isolation::stop(id, cause);
+        }
+        is_stopping
+    }
+}
+
 /// A call that is timed, and takes the program's signals, until this is dropped.
 pub(in crate::executor) struct WatchedCall<'a>(&'a Monitor, Option<(Instant, Worker)>);
 
@@ -196,13 +209,13 @@ impl Monitor {
             let old = state.calls.iter().take_while(|(start, _)| now - *start >= limit).count();
             (state.calls.iter().take(old + 1).copied().collect(), state.calls.len() as u32)
         };
-        let (began, mut soonest) = (Instant::now(), limit);
+        let (began, mut soonest, cause) = (Instant::now(), limit, Cause::CallTimeout(limit));
         for call in calls {
-            let is_stopping = lock(&self.state).stopping.contains(&call);
+            let is_stopping = lock(&self.state).tell_to_stop(call, cause);
             let extra = if is_stopping { TIME_TO_STOP } else { Duration::ZERO };
             let time_left = clock.time_left(call, limit.saturating_add(extra), running);
             if time_left.is_none() {
-                self.end_call(call, Cause::CallTimeout(limit));
+                self.end_call(call, cause);
             }
             soonest = soonest.min(time_left.unwrap_or_default());
             // Sampling thousands of calls takes longer than a crashed thread waits for its report.
@@ -218,12 +231,13 @@ impl Monitor {
         if !state.calls.contains(&call) {
             return;
         }
-        // The lock keeps the worker from starting another call. An isolated one that has just
-        // returned has no id any more, so every call of such a controller gets the extra time.
-        let (thread, id) = (call.1.thread, isolation::call_on(call.1.thread));
+        // An isolated call that is just beginning or ending has no id, and so looks like any other.
+        // So every call of such a controller gets the extra time.
         if isolation::is_in_use() && state.stopping.insert(call) {
-            return id.into_iter().for_each(|id| isolation::stop(id, cause));
+            state.tell_to_stop(call, cause);
+            return;
         }
+        let (thread, id) = (call.1.thread, isolation::call_on(call.1.thread));
         drop(state);
         self.exit_over_limit(cause, || Culprit {
             registers: crash::stop_worker(thread, Deadline::after(REPORT_TIME / 8)),
