@@ -33,8 +33,8 @@ pub struct InputBuffer(Memory);
 /// Bytes that both this process and its executors read and write.
 ///
 /// An executor may change them at any time, so they are never lent as a slice. It starts as zeros
-/// at a page boundary, holds a descriptor, and outlives any executor. In the
-/// child of a `fork` it is still the parent's, and using it panics.
+/// at a page boundary, holds a descriptor, and outlives any executor. In the child of a `fork` it is
+/// still the parent's, and using it panics.
 pub struct SharedBuffer(Memory);
 
 /// A buffer as one executor has it, until this is dropped.

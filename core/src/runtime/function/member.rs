@@ -110,7 +110,7 @@ impl<'a> Member<'a> {
 
     fn write_tables(&self, mut room: &mut [u8]) -> usize {
         let (counts, len) = (self.counts().expect("they were checked"), room.len());
-        let padding = padding_before(room);
+        let padding = padding_at(room.as_ptr());
         let mut take = |len| room.split_off_mut(..len).expect("the room was measured");
         take(padding);
         // SAFETY: those bytes are aligned, and as many as it has.
@@ -184,7 +184,7 @@ impl<'a> Details<'a> {
         // SAFETY: the caller's promise. The counts are aligned, and so are the slots after them.
         unsafe {
             if !has_only_a_name {
-                at = at.add(at.addr().wrapping_neg() % align_of::<Counts>());
+                at = at.add(padding_at(at));
                 let counts = at.cast::<Counts>().read();
                 at = at.add(size_of::<Counts>());
                 details.frame_size = counts.frame_size;
@@ -206,6 +206,7 @@ impl<'a> Details<'a> {
     }
 }
 
-fn padding_before(room: &[u8]) -> usize {
-    room.as_ptr().addr().wrapping_neg() % align_of::<Counts>()
+/// How many bytes come before the [`Counts`] of details that begin at `start`.
+fn padding_at(start: *const u8) -> usize {
+    start.addr().wrapping_neg() % align_of::<Counts>()
 }

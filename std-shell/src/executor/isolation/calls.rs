@@ -127,7 +127,8 @@ pub(super) unsafe extern "C" fn call_host(
             false
         }
     };
-    // A loop around a callback is nearly always asleep, where a stop would not find it.
+    // Asking makes a stop that is waiting take effect as this returns. A loop around a callback is
+    // hardly ever in compiled code, so the timer alone would seldom find it there.
     traps::should_stop();
     has_results.into()
 }
