@@ -79,10 +79,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn places_fit_the_window_and_start_just_below_its_middle() {
+    fn places_on_the_grid_fit_the_window_and_start_just_below_its_middle() {
         let window = Span::new(Addr::new(1), 64 * GRID).unwrap();
         for len in [4096, GRID, 5 * GRID + 4096, 30 * GRID] {
-            let all: Vec<_> = places(len, window).map(|at| Span::new(at, len).unwrap()).collect();
+            let all: Vec<_> = on_grid(len, window).map(|at| Span::new(at, len).unwrap()).collect();
             let is_fit = |&span: &Span| {
                 window.covers(span) && span.start().get().is_multiple_of(GRID as u64)
             };

@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         target_clones,
         an_alignment_above_a_page,
         main_ends_by_pthread_exit,
+        it_starts_itself_again,
         futures,
         flags_and_assembly_in_any_place,
         libraries_by_name_and_by_path,
@@ -133,6 +134,11 @@ fn an_alignment_above_a_page() -> Outcome {
 
 fn main_ends_by_pthread_exit() -> Outcome {
     assert_eq!(compare(Linker::System, [own("outlives_main.c")], &[])?, "after main");
+    Ok(())
+}
+
+fn it_starts_itself_again() -> Outcome {
+    assert_eq!(compare(Linker::System, [own("starts_again.c")], &[])?, "again");
     Ok(())
 }
 

@@ -90,6 +90,7 @@ fn a_bad_variable() -> Outcome {
 
 fn a_flag_that_makes_no_program() -> Outcome {
     assert_refused(jitport_run([source("sections.c")])?.arg("-c"), "-c has no meaning");
+    assert_refused(jitport_run([source("sections.c")])?.arg("--coverage"), "--coverage writes");
     Ok(())
 }
 

@@ -27,6 +27,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_stop_inside_dlopen_waits_for_it_and_changes_nothing,
         an_abandoned_cells_locks_are_released,
         it_ends_where_going_on_is_not_safe,
+        a_cell_that_does_not_link_never_runs,
         exit_gives_the_status,
         thread_locals_hold_and_futures_link_with_no_option,
         another_controller_recovers_by_a_variable,
@@ -201,6 +202,13 @@ fn it_ends_where_going_on_is_not_safe() -> Outcome {
         finished.assert_complained_of(reason).assert_complained_of("backtrace:").assert_stdout("");
         assert!(!finished.stderr.contains("error:"), "{finished}");
     }
+    Ok(())
+}
+
+fn a_cell_that_does_not_link_never_runs() -> Outcome {
+    let cells = "int absent();\nint use() { return absent(); }\nkept = 0; use();\n--kept\n++kept;";
+    let finished = session(&mut jitport_repl()?, cells);
+    assert_reports(finished.assert_complained_of("absent"), &[&["cannot show a value"]]);
     Ok(())
 }
 

@@ -104,6 +104,7 @@ fn a_superblock_that_cannot_be_made_or_released_is_not_lost() {
         assert_eq!(allocate(&platform, 16).unwrap_err().code(), 7);
         platform.0.assert_nothing_held();
     }
+    platform.0.take_events();
     platform.rise_and_fall(40 * 7, 8192, || platform.0.refuse_everything(7));
     platform.rise_and_fall(40 * 7, 8192, || _ = platform.0.recover());
     assert_eq!(platform.count(|it| matches!(it, Event::Release(_))), 40 - 32 - 1);

@@ -46,6 +46,16 @@ const FOR_LINKER_EXACTLY: [&str; 5] = ["-e", "-u", "-s", "-pie", "-no-pie"];
 const NO_PROGRAM: [&str; 8] =
     ["-c", "-S", "-E", "-r", "-shared", "-fsyntax-only", "-emit-llvm", "-###"];
 
+/// How the flags start that write files beside an object, which would be lost in the cache.
+const BESIDE_THE_OBJECT: [&str; 6] = [
+    "--coverage",
+    "-coverage",
+    "-ftest-coverage",
+    "-fprofile-arcs",
+    "-gsplit-dwarf",
+    "-ftime-trace",
+];
+
 #[derive(Debug, Default)]
 pub(crate) struct CommandLine {
     pub(super) files: Vec<Input>,
@@ -108,6 +118,12 @@ impl CommandLine {
                 {
                     let flag = shown(text.as_ref());
                     return Err(format!("{flag} has no meaning here: a program is built and run"));
+                }
+                text if BESIDE_THE_OBJECT.iter().any(|start| text.starts_with(start)) => {
+                    let flag = shown(text.as_ref());
+                    return Err(format!(
+                        "{flag} writes files beside the objects; build with clang"
+                    ));
                 }
                 text if JOINED_OR_SEPARATE.contains(&text) => vec![joined(text, value()?)],
                 text if SEPARATE.contains(&text) => vec![word, value()?],

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::Os;
 use crate::diagnostics::log_error;
+use crate::executor::recovery;
 use crate::fork_locks::locked;
 use crate::os::{lock, refused};
 
@@ -47,8 +48,10 @@ impl<P: Peer<Os>> Peer<Os> for InterceptedPeer<P> {
 
     fn call(&self, tag: Addr, args: &[u8]) -> Result<Bytes<Os>, CallError<Os>> {
         crate::executor::process::share_mask();
+        let adopted = recovery::adopted();
         let answer = self.0.call(tag, args)?;
         if let Ok(library) = sps::decode_exact::<Addr>(args) {
+            recovery::note_link(adopted, is_error(&answer));
             note_initializers(&self.0, tag, library, &answer);
         } else if let Some(main) =
             with_current_call(|running| replace_main(running, args, &answer)).flatten()
@@ -71,6 +74,10 @@ fn replace_main(running: &CurrentCall<'_>, args: &[u8], answer: &[u8]) -> Option
         running.entry.set(Some((library, main)));
         Addr::from_ptr(start::main_wrapper as *const ())
     })
+}
+
+fn is_error(answer: &[u8]) -> bool {
+    matches!(sps::decode_exact::<Expected<(), &[u8]>>(answer), Ok(Expected(Err(_))))
 }
 
 /// The address, if the look-up found one. The outer `None` means that `answer` has another form.

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use jitport_core::connection::sps::{self, Seq};
 use jitport_core::memory::slab::{Action, ActionPair, Segment};
@@ -17,8 +18,10 @@ use crate::executor::services::code_pages::code_segment_at;
 use crate::fork_locks::PerProcess;
 use crate::heap::{Block, CodeHeap, HeapError};
 
-/// By the address of the entry that leads to each.
-static THUNKS: PerProcess<BTreeMap<Addr, Block<'static>>> = PerProcess::for_static(BTreeMap::new());
+/// By the address of the entry that leads to each, with how many had been made before it.
+static THUNKS: PerProcess<BTreeMap<Addr, (u64, Block<'static>)>> =
+    PerProcess::for_static(BTreeMap::new());
+static MADE: AtomicU64 = AtomicU64::new(0);
 
 /// Called for each region that has been loaded, before the controller hears of that.
 pub(in crate::executor) fn adopt_initializers(
@@ -40,7 +43,7 @@ pub(in crate::executor) fn adopt_initializers(
             match code_segment_at(Addr::new(*word)).map(|_| thunk_to(*word)) {
                 Some(Ok(thunk)) => {
                     *word = thunk.addr().get();
-                    THUNKS.lock().insert(entry, thunk);
+                    THUNKS.lock().insert(entry, (MADE.fetch_add(1, Relaxed), thunk));
                 }
                 Some(Err(error)) => log_error(format_args!("cannot protect a cell: {error}")),
                 None => {}
@@ -64,6 +67,21 @@ fn thunk_to(initializer: u64) -> Result<Block<'static>, HeapError> {
     heap.publish(
         &[MOV_RDI, &initializer.to_le_bytes(), JUMP_TO_NEXT_WORD, &run.to_le_bytes()].concat(),
     )
+}
+
+/// How many initializers have been adopted.
+pub(in crate::executor) fn adopted() -> u64 {
+    MADE.load(Relaxed)
+}
+
+/// Empties the initializers that came after the first `kept`, since their link has failed. The
+/// runtime would call them with the next cell, when what they refer to has been freed.
+pub(super) fn cancel_initializers(kept: u64) {
+    extern "C" fn nothing() {}
+    for (entry, _) in THUNKS.lock().extract_if(.., |_, (number, _)| *number >= kept) {
+        // SAFETY: the lock keeps it from being freed, and the runtime is waiting for that link.
+        unsafe { entry.as_ptr::<extern "C" fn()>().write(nothing) };
+    }
 }
 
 /// Frees the thunks of the entries in `span`, which is being freed.

@@ -14,6 +14,7 @@ mod cell;
 mod exception;
 mod hazards;
 mod initializers;
+mod link_errors;
 mod locks;
 mod supervisor;
 
@@ -24,7 +25,8 @@ use std::{io, process};
 
 use jitport_core::platform::Addr;
 
-pub(super) use initializers::{adopt_initializers, forget};
+pub(super) use initializers::{adopt_initializers, adopted, forget};
+pub(super) use link_errors::{note_link, note_missing_symbol};
 pub(super) use supervisor::note_call;
 
 use super::crash::{self, Registers};
@@ -54,7 +56,8 @@ fn is_enabled() -> bool {
 
 /// The function that JIT'd code gets in place of the process's `name`.
 pub(super) fn interposer(name: &[u8]) -> Option<Addr> {
-    locks::interposer(name).filter(|_| is_enabled()).map(Addr::from_ptr)
+    let find = || locks::interposer(name).or_else(|| link_errors::stand_in(name));
+    is_enabled().then(find)?.map(Addr::from_ptr)
 }
 
 /// Called by the handler of a fatal signal. Returns whether the process lives on, with the `context`

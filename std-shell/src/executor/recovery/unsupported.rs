@@ -29,3 +29,11 @@ pub(super) fn note_call() -> Option<Box<()>> {
 pub(super) fn adopt_initializers(_: &[Segment<'_>], _: &[ActionPair<'_>]) {}
 
 pub(super) fn forget(_: Span) {}
+
+pub(super) fn adopted() -> u64 {
+    0
+}
+
+pub(super) fn note_link(_: u64, _: bool) {}
+
+pub(super) fn note_missing_symbol() {}

@@ -12,7 +12,7 @@ use jitport_core::platform::Addr;
 
 use super::{EXPORTED, address_of, libraries, memory, postponed, unwind};
 use crate::executor::loader::{RTLD_DEFAULT, dlopen, dlsym};
-use crate::executor::{process, program};
+use crate::executor::{process, program, recovery};
 use crate::os::lock;
 
 /// The C library's loader. As in LLVM's executor, libraries are never closed.
@@ -74,6 +74,9 @@ impl Loader for Libraries {
                 true => find_in_process(handle, &symbol),
                 false => find_in_library(handle, &symbol),
             });
+            if found.is_none() {
+                recovery::note_missing_symbol();
+            }
             found.inspect(|_| libraries::construct_streams_for(name))
         })
     }

@@ -16,7 +16,7 @@ use crate::llvm::shown;
 use crate::run::command_line::{CommandLine, ForLinker, NATIVE};
 
 /// How the flags start that add a library or start-up code to a native link, or change its kind.
-const NATIVE_FLAGS: [&str; 22] = [
+const NATIVE_FLAGS: [&str; 21] = [
     "-Ofast",
     "-ffast-math",
     "-funsafe-math-optimizations",
@@ -24,7 +24,6 @@ const NATIVE_FLAGS: [&str; 22] = [
     "-mdaz-ftz",
     "-fsanitize",
     "-fprofile",
-    "--coverage",
     "-pg",
     "-fxray",
     "-fopenmp",
@@ -61,6 +60,9 @@ const ASK_THE_LOADER: [&str; 9] = [
 const NEED_THE_MAIN_THREAD: [&str; 6] =
     ["pthread_exit", "thrd_exit", "gettid", "syscall", "unshare", "setns"];
 
+/// Under the JIT linker this is `jitport`.
+const OWN_EXECUTABLE: &str = "/proc/self/exe";
+
 /// How the names start that a program may define in place of the C++ library's.
 const REPLACEABLE_IN_CXX: [&str; 5] = ["_Znw", "_Zna", "_Zdl", "_Zda", "__cxa_"];
 
@@ -89,6 +91,9 @@ pub(in crate::run) fn obstacle_in_flags(line: &CommandLine) -> Option<String> {
 /// plug-ins, but a native program exports nothing to them either unless it asks to.
 pub(super) fn obstacle_in_object(bytes: &[u8]) -> Option<String> {
     let Ok(object) = File::parse(bytes) else { return Some("an object is not ELF".into()) };
+    if bytes.windows(OWN_EXECUTABLE.len()).any(|window| window == OWN_EXECUTABLE.as_bytes()) {
+        return Some(format!("the program names {OWN_EXECUTABLE}"));
+    }
     let mut imports =
         object.symbols().filter(|it| it.is_undefined()).filter_map(|it| it.name().ok());
     let name =
