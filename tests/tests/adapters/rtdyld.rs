@@ -61,7 +61,7 @@ fn a_full_heap_fails_the_link_where_llvm_allows_and_is_named(llvm: u32) -> Outco
     run(command(CLASS, llvm)?.arg("full").arg(&object)).assert_status(0).assert_quiet();
     for (host, act) in [(CLASS, "full-mcjit"), (CALLBACKS, "full")] {
         let finished = run(command(host, llvm)?.arg(act).arg(&object));
-        finished.assert_failure().assert_complained_of("budget");
+        assert!(!finished.assert_complained_of("budget").status.success(), "{finished}");
     }
     Ok(())
 }
