@@ -11,7 +11,7 @@ use jitport_tests::{
     harness::{Outcome, Trial},
     process::{Process, run},
     tests,
-    tools::{CLANG, LLVM_JITLINK, Missing},
+    tools::{CLANG, LLVM_AR, LLVM_JITLINK, Missing},
     workshop::Workshop,
 };
 
@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_header_that_a_macro_names_is_noticed_beside_its_source,
         a_file_that_a_flag_names_is_noticed,
         a_changed_archive_is_noticed,
+        a_changed_member_of_a_thin_archive_is_noticed,
         a_library_that_appears_beside_the_one_in_use_is_noticed,
         the_time_of_compiling_is_not_cached,
         it_can_be_turned_off,
@@ -177,6 +178,18 @@ fn a_changed_archive_is_noticed() -> Outcome {
         project.0.archive(file.to_str().unwrap())?;
         project.assert(&["extra.a"], value, compiled)?;
         project.assert(&["-L.", "-l:extra.a"], value, compiled)?;
+    }
+    Ok(())
+}
+
+fn a_changed_member_of_a_thin_archive_is_noticed() -> Outcome {
+    let project = Project::new()?;
+    project.0.write("late/value.h", "int extra(void);\n#define VALUE extra()\n");
+    for (value, compiled) in [(6, BOTH), (7, &[])] {
+        let file = project.0.write("extra.c", format!("int extra(void) {{ return {value}; }}"));
+        let member = project.0.object(file.to_str().unwrap())?;
+        run(LLVM_AR.command()?.arg("rcT").args([project.path("thin.a"), member])).assert_status(0);
+        project.assert(&["thin.a"], value, compiled)?;
     }
     Ok(())
 }

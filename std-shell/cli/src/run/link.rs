@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::cache::{Dependencies, depfile};
@@ -32,7 +34,10 @@ pub(super) fn link(
         eprint!("{messages}");
 
         let line = compiler.line;
-        let Some(read) = depfile::read(list, false) else { return Ok(None) };
+        let read = depfile::read(list, false);
+        let Some(read) = read.filter(|read| !read.iter().any(|file| is_thin_archive(file))) else {
+            return Ok(None);
+        };
         // The linker's own search path shows only in where it has found files.
         let found_in = read.iter().filter_map(|file| file.parent()).map(PathBuf::from);
         let named = line.linker_values("-L").map(PathBuf::from);
@@ -47,6 +52,13 @@ pub(super) fn link(
         Ok(Some(Dependencies::new(read, &Vec::from_iter(folders), &names)))
     });
     refusal.map_or_else(|| product.map(Ok), |messages| Ok(Err(messages)))
+}
+
+/// Such an archive only names its members, which the linker reads but does not list.
+fn is_thin_archive(path: &Path) -> bool {
+    let mut magic = [0; 8];
+    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == *b"!<thin>\n"
 }
 
 /// Names sources in place of their objects, and leaves out the tools' own names.
