@@ -56,7 +56,7 @@ pub(crate) fn started(dump: &mut Option<Dump>) -> io::Result<&mut Dump> {
 
 pub(super) fn add(name: &str, at: Addr, code: &[u8]) -> Result<(), PlatformError> {
     with(|dump| started(dump)?.load(name.as_bytes(), at, at, code))
-        .map_err(failed("writing the jitdump"))
+        .map_err(failed("writing the jitdump under .debug/jit in $JITDUMPDIR or the home folder"))
 }
 
 /// An open jitdump. perf applies line and unwind records to the load record that follows them.
