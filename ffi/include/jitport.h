@@ -669,6 +669,38 @@ jitport_status jitport_heap_describe(const struct jitport_heap *heap,
 // does nothing and returns `JITPORT_ERROR_BUSY`.
 jitport_status jitport_heap_free(struct jitport_heap *heap);
 
+// Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
+// power of two. Data starts as zeros, and code as zeros or traps.
+jitport_status jitport_draft_new(const struct jitport_heap *heap,
+                                 jitport_section section,
+                                 size_t len,
+                                 size_t align,
+                                 struct jitport_draft **draft,
+                                 const void **address);
+
+// Copies bytes to `offset`: all of them, or none. They must not lie in the draft itself.
+jitport_status jitport_draft_write(struct jitport_draft *draft,
+                                   size_t offset,
+                                   const void *bytes,
+                                   size_t len);
+
+// Lets this thread write all of the draft through `*writable`, which is the same each time.
+// Shrinking, publishing or freeing the draft ends the write.
+jitport_status jitport_draft_begin_write(struct jitport_draft *draft, void **writable);
+
+// Ends the open write, if there is one.
+jitport_status jitport_draft_end_write(struct jitport_draft *draft);
+
+// Keeps the first `len` bytes, and gives the rest back to the heap.
+jitport_status jitport_draft_shrink(struct jitport_draft *draft, size_t len);
+
+// Makes the block fit to be used until `jitport_heap_release`. A failure frees the block. Either
+// way the draft takes no more writes, and is still to be freed.
+jitport_status jitport_draft_publish(struct jitport_draft *draft);
+
+// Frees the draft, and its block unless that was published.
+jitport_status jitport_draft_free(struct jitport_draft *draft);
+
 // Makes a live block of `len` bytes with nothing written, for `jitport_heap_release` to free.
 // `*address` is aligned to 64 and to `align`: zero or a power of two.
 //
@@ -731,38 +763,6 @@ jitport_status jitport_heap_find(const struct jitport_heap *heap,
 // Gives a heap with the default options that the whole process shares. The first call makes it,
 // and it must never be freed.
 jitport_status jitport_heap_shared(const struct jitport_heap **heap);
-
-// Starts a block of `len` bytes at `*address`, which is aligned to 64 and to `align`: zero or a
-// power of two. Data starts as zeros, and code as zeros or traps.
-jitport_status jitport_draft_new(const struct jitport_heap *heap,
-                                 jitport_section section,
-                                 size_t len,
-                                 size_t align,
-                                 struct jitport_draft **draft,
-                                 const void **address);
-
-// Copies bytes to `offset`: all of them, or none. They must not lie in the draft itself.
-jitport_status jitport_draft_write(struct jitport_draft *draft,
-                                   size_t offset,
-                                   const void *bytes,
-                                   size_t len);
-
-// Lets this thread write all of the draft through `*writable`, which is the same each time.
-// Shrinking, publishing or freeing the draft ends the write.
-jitport_status jitport_draft_begin_write(struct jitport_draft *draft, void **writable);
-
-// Ends the open write, if there is one.
-jitport_status jitport_draft_end_write(struct jitport_draft *draft);
-
-// Keeps the first `len` bytes, and gives the rest back to the heap.
-jitport_status jitport_draft_shrink(struct jitport_draft *draft, size_t len);
-
-// Makes the block fit to be used until `jitport_heap_release`. A failure frees the block. Either
-// way the draft takes no more writes, and is still to be freed.
-jitport_status jitport_draft_publish(struct jitport_draft *draft);
-
-// Frees the draft, and its block unless that was published.
-jitport_status jitport_draft_free(struct jitport_draft *draft);
 
 #if defined(JITPORT_HOSTED)
 // Makes a function known to `tools` until its block is released. It is the `len` bytes at `code`,

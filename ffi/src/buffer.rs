@@ -6,7 +6,7 @@ use core::mem;
 use jitport_core::memory::buffer::{Buffer, BufferError, Code, Contents, Data, Sealed};
 
 use crate::arguments::{Growing, array, output, required};
-use crate::draft::{JITPORT_SECTION_CODE, JITPORT_SECTION_READ_ONLY, jitport_section};
+use crate::heap::draft::{JITPORT_SECTION_CODE, JITPORT_SECTION_READ_ONLY, jitport_section};
 use crate::host::{HOST, Host};
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;

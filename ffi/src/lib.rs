@@ -37,12 +37,6 @@ pub mod error;
 pub mod status;
 
 pub mod heap;
-pub mod shared_heap;
-
-pub mod draft;
-
-#[cfg(all(feature = "std", feature = "tools"))]
-pub mod tools;
 
 #[cfg(all(feature = "std", feature = "traps"))]
 pub mod traps;

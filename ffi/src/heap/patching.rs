@@ -4,9 +4,9 @@ use core::ffi::c_void;
 
 use jitport_core::platform::{Addr, Span};
 
+use super::draft::{jitport_section, section_from};
 use super::jitport_heap;
 use crate::arguments::{array, output, required};
-use crate::draft::{jitport_section, section_from};
 use crate::status::*;
 
 /// Makes a live block of `len` bytes with nothing written, for `jitport_heap_release` to free.

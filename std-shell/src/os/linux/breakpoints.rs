@@ -53,7 +53,8 @@ pub(super) fn is_set_at(function: extern "C" fn()) -> bool {
 pub(super) fn enable(range: &mut CodeRange) {
     if range.alias.is_some() && range.shadow.is_none() {
         // SAFETY: the reservation is new.
-        range.shadow = reserve_for(range.span, |shadow| unsafe { Os.commit(shadow) }).ok();
+        let commit = |shadow| unsafe { Os.commit(shadow).map(|()| Os.set_dumped(shadow, false)) };
+        range.shadow = reserve_for(range.span, commit).ok();
     }
     IS_IN_USE.store(true, Relaxed);
 }

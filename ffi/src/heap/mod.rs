@@ -1,6 +1,10 @@
 //! The code heap.
 
+pub mod draft;
 pub mod patching;
+pub mod shared;
+#[cfg(all(feature = "std", feature = "tools"))]
+pub mod tools;
 
 use core::ffi::c_void;
 use core::sync::atomic::AtomicUsize;
@@ -21,7 +25,7 @@ pub struct jitport_heap {
     /// Drafts that borrow the heap.
     pub(crate) open_drafts: AtomicUsize,
     #[cfg(feature = "tools")]
-    pub(crate) undo: crate::tools::Undo,
+    pub(crate) undo: tools::Undo,
 }
 
 #[cfg(feature = "tools")]
@@ -136,7 +140,7 @@ pub unsafe extern "C" fn jitport_heap_new(
             heap,
             open_drafts: AtomicUsize::new(0),
             #[cfg(feature = "tools")]
-            undo: crate::tools::Undo::default(),
+            undo: tools::Undo::default(),
         })?;
         Ok(())
     })

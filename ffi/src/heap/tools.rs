@@ -9,8 +9,8 @@ use jitport::tools::{Listing, Observer, Registration, Tools};
 use jitport_core::memory::heap::{Heap, HeapError};
 use jitport_core::platform::{Addr, Pages, PlatformError, Span};
 
+use super::jitport_heap;
 use crate::arguments::{array, c_string, not_null, required};
-use crate::heap::jitport_heap;
 use crate::host::{HOST, Host};
 use crate::status::*;
 

@@ -6,8 +6,8 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use jitport_core::memory::heap::{Draft, Section};
 
+use super::jitport_heap;
 use crate::arguments::{array, output, required};
-use crate::heap::jitport_heap;
 use crate::host::Host;
 use crate::owned::{free_handle, into_handle};
 use crate::status::*;

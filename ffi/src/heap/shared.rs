@@ -4,8 +4,8 @@ use core::ptr::{null, null_mut};
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::{jitport_heap, jitport_heap_free, jitport_heap_new};
 use crate::arguments::output;
-use crate::heap::{jitport_heap, jitport_heap_free, jitport_heap_new};
 use crate::status::*;
 
 static SHARED: AtomicPtr<jitport_heap> = AtomicPtr::new(null_mut());
