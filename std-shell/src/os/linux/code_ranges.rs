@@ -3,10 +3,9 @@
 use std::sync::Mutex;
 
 use jitport_core::internal::{Node, Tree};
-use jitport_core::platform::{Addr, Pages, Span};
+use jitport_core::platform::{Addr, Lanes, Pages, Span};
 
 use super::Os;
-use crate::fork_locks::locked;
 use crate::os::lock;
 
 #[derive(Clone, Copy)]
@@ -25,12 +24,11 @@ static RANGES: Mutex<Tree<Addr, CodeRange, Os>> = Mutex::new(Tree::new());
 /// no breakpoints.
 pub(super) fn add(span: Span, alias: Option<Span>) {
     let range = CodeRange { span, alias, shadow: None };
-    let _ =
-        locked(&RANGES, |ranges| Node::new(&Os, span.start(), range).map(|it| ranges.insert(it)));
+    let _ = Os.enter(|_| Node::new(&Os, span.start(), range).map(|it| lock(&RANGES).insert(it)));
 }
 
 pub(super) fn remove(span: Span) {
-    let shadow = locked(&RANGES, |ranges| ranges.remove(span.start())?.value().shadow);
+    let shadow = Os.enter(|_| lock(&RANGES).remove(span.start())?.value().shadow);
     // SAFETY: the shadow was the range's own reservation.
     let _ = shadow.map(|shadow| unsafe { Os.release(shadow) });
 }
