@@ -1,11 +1,11 @@
 //! Items that only jitport's own crates, tests and fuzz targets use. They may change in any release.
 
 use crate::Errors;
-pub use crate::collections::{List, Node, Tree, write_truncated};
+pub use crate::collections::{Escaped, List, Node, Tree, write_truncated};
 #[cfg(feature = "connection")]
 pub use crate::connection::leader_follower::LeaderFollower;
 use crate::platform::Platform;
-pub use crate::platform::wrapper::c_string;
+pub use crate::platform::wrapper::{WrapperResult, c_string};
 #[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
 #[cfg(feature = "runtime")]

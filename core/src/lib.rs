@@ -42,7 +42,7 @@ mod prefetch;
 pub mod runtime;
 mod sync;
 
-pub use collections::{Bytes, Errors, Escaped, Text};
+pub use collections::{Bytes, Errors, Text};
 
 #[cfg(test)]
 mod testing {

@@ -4,10 +4,11 @@
 
 use core::ffi::c_void;
 
-use jitport_core::Escaped;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, Status};
+use jitport_core::internal::Escaped;
+use jitport_core::internal::WrapperResult;
 use jitport_core::memory::slab::{ActionPair, Segment, SlabMap};
-use jitport_core::platform::{Addr, Span, WrapperResult};
+use jitport_core::platform::{Addr, Span};
 
 use crate::arguments::required;
 use crate::host::{HOST, Host};

@@ -3,7 +3,8 @@
 use core::ffi::{c_char, c_void};
 use core::mem;
 
-use jitport_core::platform::{RawResult, WrapperResult};
+use jitport_core::internal::WrapperResult;
+use jitport_core::platform::RawResult;
 
 use crate::arguments::{array, c_string, output, required};
 use crate::host::{HOST, Host};

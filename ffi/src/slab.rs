@@ -3,12 +3,14 @@
 use core::ffi::c_void;
 
 use jitport_core::connection::sps::{self, Status};
+use jitport_core::internal::Escaped;
+use jitport_core::internal::WrapperResult;
 use jitport_core::internal::single_error;
 use jitport_core::memory::slab::{
     Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
 };
-use jitport_core::platform::{Access, Addr, Span, WrapperResult};
-use jitport_core::{Errors, Escaped, Text};
+use jitport_core::platform::{Access, Addr, Span};
+use jitport_core::{Errors, Text};
 
 use crate::arguments::{Growing, array, output, required};
 use crate::host::{HOST, Host};

@@ -1,5 +1,7 @@
 //! Items that only jitport's own crates use. They may change in any release.
 
+pub use jitport_core::internal::Escaped;
+
 #[cfg(all(target_os = "linux", feature = "executor"))]
 pub use crate::executor::process::{ProcessLimits, executor_main, limits_from_environment};
 pub use crate::os::tsan::{happens_after, happens_before, unchecked_for_races};

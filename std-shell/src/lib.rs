@@ -77,7 +77,7 @@ pub use jitport_core::connection;
 pub use jitport_core::connection::{Cause, Report, StackFrame};
 pub use jitport_core::memory::slab;
 pub use jitport_core::platform::{Access, Addr, PlatformError, Span};
-pub use jitport_core::{Bytes, Errors, Escaped, Text};
+pub use jitport_core::{Bytes, Errors, Text};
 pub use os::{Os, OsThread};
 #[cfg(all(target_os = "linux", feature = "ring"))]
 pub use transport::Transport;

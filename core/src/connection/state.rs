@@ -6,9 +6,10 @@ use core::{fmt, mem};
 use super::frame::{HEADER_LEN, Header, Opcode};
 use super::sps::{self, AnyEncode, Displayed, Encode, Raw, Status};
 use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Violation};
+use crate::collections::Escaped;
 use crate::collections::PendingTable;
 use crate::platform::{Addr, Platform};
-use crate::{Bytes, Escaped, Text};
+use crate::{Bytes, Text};
 
 /// The kinds of Result, in its tag. LLVM up to 23 disconnects on any but the first.
 const BYTES: u64 = 0;

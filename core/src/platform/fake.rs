@@ -14,8 +14,8 @@ use std::{ptr, vec};
 
 use super::{
     Access, Addr, Lock, Pages, Platform, PlatformError, RawResult, Records, Span, SpinLock,
-    WrapperResult,
 };
+use crate::platform::wrapper::WrapperResult;
 
 pub use code::{FakeFile, Features};
 

@@ -45,7 +45,7 @@ pub(crate) use switch::NO_SWITCHED_PAGES;
 pub use switch::WriteSwitch;
 pub use threads::RuntimePlatform;
 pub use views::{SecondView, Views};
-pub use wrapper::{RawResult, WrapperFn, WrapperResult};
+pub use wrapper::{RawResult, WrapperFn};
 
 /// Everything that the core needs from its host, as a handle that is cheap to clone.
 ///

@@ -12,7 +12,7 @@ pub type WrapperFn = unsafe extern "C" fn(args: *const u8, len: usize) -> RawRes
 
 const INLINE_LEN: usize = size_of::<*mut u8>();
 
-/// A wrapper function's result as C sees it. [`WrapperResult`] owns and reads one.
+/// A wrapper function's result as C sees it.
 ///
 /// | `len` | `data` |
 /// |---|---|

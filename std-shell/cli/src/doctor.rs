@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::{fs, thread};
 
-use jitport::Escaped;
 use jitport::controller::{ControllerError, Launcher};
 use jitport::device::{Device, cuda, hsa};
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Strategy};
+use jitport::internal::Escaped;
 use jitport::internal::{Barrier, can_punch_holes};
 use jitport::ring;
 use rustix::process::{Resource, getrlimit};

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use jitport::Escaped;
+use jitport::internal::Escaped;
 
 use crate::Error;
 

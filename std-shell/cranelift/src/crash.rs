@@ -4,7 +4,8 @@ use std::fmt;
 
 use cranelift_codegen::ir::{SourceLoc, TrapCode};
 use jitport::controller::ControllerError;
-use jitport::{Cause, Escaped, Report};
+use jitport::internal::Escaped;
+use jitport::{Cause, Report};
 
 /// Why a call of an [`IsolatedModule`](crate::IsolatedModule) did not return.
 ///

@@ -3,10 +3,10 @@
 use cranelift_codegen::CodegenError;
 use cranelift_codegen::binemit::Reloc;
 use cranelift_module::ModuleError;
-use jitport::Escaped;
 #[cfg(target_os = "linux")]
 use jitport::controller;
 use jitport::heap::HeapError;
+use jitport::internal::Escaped;
 use jitport::runtime::RuntimeError;
 
 #[cfg(target_os = "linux")]

@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jitport_core::Bytes;
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, SeqOf, Status, decode_exact};
 use jitport_core::connection::{CallError, Peer};
+use jitport_core::internal::Escaped;
 use jitport_core::internal::executor::names;
 use jitport_core::platform::Addr;
-use jitport_core::{Bytes, Escaped};
 
 use super::session::{HangupReason, MAX_DESCRIPTION_LEN, Session, explain_ending};
 use super::{ControllerError, MAX_FRAME_SIZE, Pending};

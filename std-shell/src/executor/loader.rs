@@ -5,7 +5,7 @@
 use std::ffi::CStr;
 use std::{mem, ptr};
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::platform::Addr;
 
 /// The handle that finds the process's first definition of a name.

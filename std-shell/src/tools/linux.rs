@@ -1,6 +1,6 @@
 //! Registering a listing with each of Linux's tools.
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::platform::{Addr, PlatformError, Span};
 
 use super::eh_frame::UnwindTable;

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use super::Cause;
-use crate::Escaped;
+use crate::collections::Escaped;
 use crate::connection::sps::{Decode, DecodeError, Encode};
 use crate::platform::Addr;
 

@@ -3,7 +3,7 @@
 use core::fmt::Display;
 
 use super::{DylibManager, FunctionRunner, Launch, Loader, MemoryAccess, MemoryManager, names};
-use crate::Escaped;
+use crate::collections::Escaped;
 use crate::connection::{PublishError, Services};
 use crate::memory::slab::DEFAULT_RANGE;
 use crate::platform::{Addr, Platform, RawResult, WrapperFn};

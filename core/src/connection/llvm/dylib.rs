@@ -3,7 +3,7 @@
 use core::fmt::Display;
 
 use super::{Method, names, publish_methods};
-use crate::Escaped;
+use crate::collections::Escaped;
 use crate::connection::sps::{self, Encode, Expected, Seq};
 use crate::connection::{Call, PublishError, Publisher, Reply, Service};
 use crate::platform::{Addr, Platform};

@@ -3,11 +3,13 @@
 use core::fmt::{self, Display};
 
 use super::table::Table;
+use crate::collections::Escaped;
 use crate::connection::CallError;
 use crate::connection::sps::{self, AnyEncode, Decode, DecodeError, Encode, Status};
 use crate::memory::slab::{Action, ActionRunner};
-use crate::platform::{Access, Addr, Platform, PlatformError, Span, WrapperResult};
-use crate::{Bytes, Escaped, Text};
+use crate::platform::wrapper::WrapperResult;
+use crate::platform::{Access, Addr, Platform, PlatformError, Span};
+use crate::{Bytes, Text};
 
 /// The other side of the connection, as a dispatcher offers it to the code that it runs.
 pub trait Peer<P: Platform> {

@@ -16,9 +16,11 @@ use table::Table;
 
 use super::sps::{Encode, SeqOf};
 use super::{Ending, Outcome};
+use crate::collections::Escaped;
 use crate::collections::{Boxed, List};
-use crate::platform::{Addr, Platform, PlatformError, RawResult, WrapperResult};
-use crate::{Errors, Escaped, Text};
+use crate::platform::wrapper::WrapperResult;
+use crate::platform::{Addr, Platform, PlatformError, RawResult};
+use crate::{Errors, Text};
 
 /// The name of the function through which JIT'd code calls the controller.
 pub const DISPATCH_FUNCTION: &str = "__llvm_orc_SimpleRemoteEPC_dispatch_fn";

@@ -4,7 +4,7 @@ use core::fmt;
 use core::marker::PhantomData;
 
 use super::{Decode, DecodeError, Encode};
-use crate::Escaped;
+use crate::collections::Escaped;
 
 /// Reads a count. Every item takes a byte at least, so no count can cause more work than the
 /// input is long.

@@ -12,8 +12,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use jitport::Escaped;
 use jitport::device::{Exchange, Handled, Libc, cuda};
+use jitport::internal::Escaped;
 use kernels::Kernels;
 
 use crate::Error;

@@ -9,8 +9,8 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 use std::{fmt, io, thread};
 
-use jitport_core::Escaped;
 use jitport_core::connection::sps::{Decode, DecodeError, Encode};
+use jitport_core::internal::Escaped;
 use jitport_core::platform::Addr;
 
 use super::IsolatedExecutor;

@@ -6,7 +6,7 @@ use std::error::Error;
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::platform::PlatformError;
 
 /// Why a GPU vendor's library cannot be used.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::internal::mailbox::printf::PrintfError;
 use jitport_core::platform::PlatformError;
 use rustix::io::Errno;

@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Mutex;
 
-use jitport_core::Escaped;
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{Deframer, Frame, Limits, Setup};
+use jitport_core::internal::Escaped;
 use jitport_core::internal::executor::names;
 use jitport_core::platform::{Addr, PlatformError};
 

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Debug};
 
-use jitport_core::Escaped;
 use jitport_core::connection::sps::{self, Decode, DecodeError, Expected, Seq, Status};
+use jitport_core::internal::Escaped;
 use jitport_core::internal::executor::names;
 use jitport_core::platform::{Addr, Span};
 

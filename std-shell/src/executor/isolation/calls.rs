@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::slice;
 use std::sync::Mutex;
 
-use jitport_core::platform::{Addr, RawResult, WrapperResult};
+use jitport_core::internal::WrapperResult;
+use jitport_core::platform::{Addr, RawResult};
 
 use super::blocks::{HeapCode, code_block_at};
 use super::protocol::{MAX_FAILURE_LEN, Outcome, Request};

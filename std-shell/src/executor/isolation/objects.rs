@@ -7,7 +7,7 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::slice;
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::platform::{Addr, Span};
 
 use crate::executor::loader::dlopen;

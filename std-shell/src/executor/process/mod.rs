@@ -18,8 +18,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use jitport_core::Escaped;
 use jitport_core::connection::{PublishError, Services};
+use jitport_core::internal::Escaped;
 use jitport_core::internal::extension;
 use jitport_core::platform::Addr;
 

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{mem, ptr};
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 
 use super::{cell, hazards};
 use crate::StackFrame;

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitport_core::Escaped;
+use jitport_core::internal::Escaped;
 use jitport_core::internal::executor::Loader;
 use jitport_core::platform::Addr;
 

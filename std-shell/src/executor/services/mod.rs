@@ -16,10 +16,11 @@ use std::fmt::Display;
 
 use jitport_core::connection::sps::{self, Status};
 use jitport_core::connection::{PublishError, Services};
+use jitport_core::internal::WrapperResult;
 use jitport_core::internal::executor::{DylibManager, FunctionRunner, MemoryAccess};
 use jitport_core::internal::executor::{Launch, names};
 use jitport_core::memory::slab::DEFAULT_RANGE;
-use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn, WrapperResult};
+use jitport_core::platform::{Access, Addr, Pages, RawResult, Span, WrapperFn};
 
 use super::program::{HostedMain, SessionId};
 use crate::Os;

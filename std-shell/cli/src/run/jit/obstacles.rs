@@ -8,7 +8,7 @@ use std::env;
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 
-use jitport::Escaped;
+use jitport::internal::Escaped;
 use object::elf::STT_GNU_IFUNC;
 use object::{File, Object, ObjectSection, ObjectSymbol, SymbolFlags, SymbolKind, SymbolScope};
 
