@@ -23,10 +23,11 @@ pub mod mailbox {
     pub use crate::ports::mailbox::internal::*;
 }
 
-/// What the shell needs of a ring server.
+/// What the shell needs of a ring server and its clients.
 #[cfg(feature = "ring")]
 pub mod ring {
-    pub use crate::ports::ring::server::{doorbell, handle_remaining};
+    pub use crate::ports::ring::client::client_doorbell;
+    pub use crate::ports::ring::server::{doorbell, handle_remaining, poll_awake, rang};
 }
 
 /// What jitport's executor and controller add to LLVM's protocol.

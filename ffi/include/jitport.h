@@ -359,7 +359,7 @@ typedef struct jitport_ring_server_options {
   size_t size;
   // The first argument of every callback.
   void *context;
-  // Required. Deals with a message, whose bytes are out of the client's reach, and returns
+  // Required. Deals with a message, whose bytes are by default out of the client's reach, and returns
   // whether it knew the opcode. A request that it does not answer gets an empty reply.
   bool (*handler)(void *context,
                   struct jitport_ring_request *request,
@@ -377,7 +377,17 @@ typedef struct jitport_ring_server_options {
   size_t max_message;
   // The most clients at one time. On Linux the default is 4,096.
   size_t max_clients;
+  // A client's room, in each direction, for messages that are written in place: a multiple of 64
+  // bytes up to 512 MiB. The default is 4 MiB. When freestanding there is none, and they are copied.
+  size_t loan_len;
+  // Says whether the handler reads messages with this opcode in place. Their bytes are then not
+  // copied, so a client that breaks the protocol can change them while they are being read.
+  bool (*reads_in_place)(void *context, uint32_t opcode);
 } jitport_ring_server_options;
+
+// Writes all `len` bytes of a message to `room`, which may be shared with the peer. It must not use
+// the client or the request that it is writing for, nor that client's last reply.
+typedef void (*jitport_ring_fill)(void *context, void *room, size_t len);
 
 // A server's answer.
 typedef struct jitport_ring_reply {
@@ -988,6 +998,13 @@ jitport_status jitport_ring_request_reply(struct jitport_ring_request *request,
                                           const void *bytes,
                                           size_t len);
 
+// Like `jitport_ring_request_reply`, for `len` bytes that `fill` writes in place. If no answer is
+// owed, or `len` is over the limit, `fill` is not called.
+jitport_status jitport_ring_request_reply_in_place(struct jitport_ring_request *request,
+                                                   size_t len,
+                                                   jitport_ring_fill fill,
+                                                   void *context);
+
 // Answers with `JITPORT_ERROR_FAILED` and a code of the handler's own.
 jitport_status jitport_ring_request_fail(struct jitport_ring_request *request, uint32_t code);
 
@@ -1020,6 +1037,39 @@ jitport_status jitport_ring_client_request(struct jitport_ring_client *client,
 jitport_status jitport_ring_client_receive(struct jitport_ring_client *client,
                                            uint64_t timeout_ns,
                                            struct jitport_ring_reply *reply);
+
+// Like `jitport_ring_client_call`, for a message that `fill` writes in place. The reply is left where
+// it lies, so a server that breaks the protocol can change it while it is being read.
+jitport_status jitport_ring_client_call_in_place(struct jitport_ring_client *client,
+                                                 uint32_t opcode,
+                                                 size_t len,
+                                                 jitport_ring_fill fill,
+                                                 void *context,
+                                                 uint64_t timeout_ns,
+                                                 struct jitport_ring_reply *reply);
+
+// Like `jitport_ring_client_post`, for a message that `fill` writes in place.
+jitport_status jitport_ring_client_post_in_place(struct jitport_ring_client *client,
+                                                 uint32_t opcode,
+                                                 size_t len,
+                                                 jitport_ring_fill fill,
+                                                 void *context,
+                                                 uint64_t timeout_ns);
+
+// Like `jitport_ring_client_request`, for a message that `fill` writes in place.
+jitport_status jitport_ring_client_request_in_place(struct jitport_ring_client *client,
+                                                    uint32_t opcode,
+                                                    size_t len,
+                                                    jitport_ring_fill fill,
+                                                    void *context,
+                                                    uint64_t timeout_ns,
+                                                    uint32_t *ticket);
+
+// Like `jitport_ring_client_receive`. The reply is left where it lies, as by
+// `jitport_ring_client_call_in_place`.
+jitport_status jitport_ring_client_receive_in_place(struct jitport_ring_client *client,
+                                                    uint64_t timeout_ns,
+                                                    struct jitport_ring_reply *reply);
 
 // Closes the port, and frees the client. What it has sent is still handled.
 jitport_status jitport_ring_client_free(struct jitport_ring_client *client);

@@ -11,13 +11,14 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use jitport_core::internal::fake::Fake;
 use jitport_core::platform::Doorbell;
-use jitport_core::ports::ring::{Client, Limits, Port, Request, Server, Word};
+use jitport_core::ports::ring::{Client, InPlace, Limits, Port, Request, Server, Word};
 use jitport_core::ports::{Handled, Wait};
 use libfuzzer_sys::fuzz_target;
 
 const LINES: u32 = 16;
 const MAX_MESSAGE: usize = 3000;
-const LIMITS: Limits = Limits::new().ring_len(64 * LINES as usize).max_message(MAX_MESSAGE as u32);
+const LIMITS: Limits =
+    Limits::new().ring_len(64 * LINES as usize).max_message(MAX_MESSAGE as u32).loan_len(2048);
 const BRIEF: Wait = Wait::For(Duration::from_secs(1));
 
 type Words = Rc<[Word]>;
@@ -35,6 +36,9 @@ enum Scribble {
     },
     /// A record with the right stamp, which chance would not find, and anything after it.
     Record {
+        /// The parity of its stamp, if it is in the call line.
+        call_line: Option<bool>,
+        loan: [u16; 2],
         ring: bool,
         position: u8,
         kind: u8,
@@ -51,6 +55,9 @@ enum Step {
     Request(u16, bool),
     Call(u16),
     Receive(u16, bool),
+    PostInPlace(u16, bool),
+    CallInPlace(u16),
+    ReceiveInPlace(bool),
     Serve,
     AnswerDeferred(u16),
     WindDown,
@@ -89,14 +96,24 @@ impl Vandal {
         match *scribble {
             Scribble::Anywhere { word, value } => store(word.into(), value),
             Scribble::Control { ring, word, value } => {
-                store(16 * (1 + usize::from(ring)) + usize::from(word % 5), value as u32);
+                store(16 * (2 + usize::from(ring)) + usize::from(word % 7), value as u32);
             }
-            Scribble::Record { ring, position, kind, len, code, ticket } => {
-                let stamp = u32::from(position).wrapping_sub(1);
-                let line = 4 + u32::from(ring) * LINES + stamp % LINES;
+            Scribble::Record { call_line, loan, ring, position, kind, len, code, ticket } => {
+                let (position, ring) = (u32::from(position).wrapping_sub(4), u32::from(ring));
+                let (cell, stamp) = match call_line {
+                    Some(parity) => (4, position << 2 | u32::from(parity) << 1 | ring),
+                    None => (4 * (4 + ring * LINES) + position % (4 * LINES), position),
+                };
                 let description = u32::from(len) << 8 | u32::from(kind);
-                let words = [stamp, description, code.into(), ticket.into()];
-                (16 * line as usize..).zip(words).for_each(|(word, value)| store(word, value));
+                let words = [
+                    stamp,
+                    description,
+                    code.into(),
+                    ticket.into(),
+                    loan[0].into(),
+                    loan[1].into(),
+                ];
+                (4 * cell as usize..).zip(words).for_each(|(word, value)| store(word, value));
             }
         }
     }
@@ -127,6 +144,10 @@ fn bytes(len: u16) -> &'static [u8] {
     &[0x5a; 4096][..usize::from(len) % 4096]
 }
 
+fn read_all(message: InPlace<'_>) {
+    message.read(0, &mut [0; MAX_MESSAGE][..message.len()]);
+}
+
 fn wait(may_wait: bool) -> Wait {
     if may_wait { BRIEF } else { Wait::Never }
 }
@@ -135,12 +156,13 @@ fn exchange_messages(platform: &Fake, vandal: &Vandal, ends: [Port<Words>; 2], s
     let deferred = RefCell::new(Vec::new());
     let mut server = Server::new(platform);
     let handler = |request: &mut Request<'_>| {
-        assert!(request.bytes().len() <= MAX_MESSAGE);
+        read_all(request.in_place());
         vandal.act();
-        match request.opcode() % 4 {
+        match request.opcode() % 5 {
             0 => request.reply(request.bytes()),
             1 => deferred.borrow_mut().extend(request.defer()),
             2 => request.reply(bytes(2000)),
+            3 => request.reply_in_place(1000, |room| room.write(1, bytes(999))),
             _ => return Handled::No,
         }
         Handled::Yes
@@ -164,6 +186,23 @@ fn exchange_messages(platform: &Fake, vandal: &Vandal, ends: [Port<Words>; 2], s
             }
             Step::Call(len) => _ = client.call(len.into(), bytes(len), BRIEF),
             Step::Receive(_, may_wait) => _ = client.receive(wait(may_wait)),
+            Step::PostInPlace(len, may_wait) => {
+                let bytes = bytes(len);
+                _ = client.post_in_place(
+                    len.into(),
+                    bytes.len(),
+                    |room| room.write(0, bytes),
+                    wait(may_wait),
+                );
+            }
+            Step::CallInPlace(len) => {
+                _ = client
+                    .call_in_place(len.into(), bytes(len).len(), |_| vandal.act(), BRIEF)
+                    .map(read_all);
+            }
+            Step::ReceiveInPlace(may_wait) => {
+                _ = client.receive_in_place(wait(may_wait)).map(|(_, reply)| reply.map(read_all));
+            }
             Step::Serve => _ = server.serve(vandal, BRIEF),
             Step::AnswerDeferred(0) => drop(deferred.take()),
             Step::AnswerDeferred(len) => {

@@ -4,7 +4,8 @@
 //! on another core. It then polls with a yield in between, since a peer on the same core cannot
 //! answer otherwise. Each phase backs off when it stops paying: pausing exponentially while it
 //! fails, and yielding after an unrelated thread has taken a whole time slice, during which a
-//! sleeper would have been woken at once.
+//! sleeper would have been woken at once. A waiter whose peer can always wake it also backs off
+//! from yielding while that fails, so that occasional messages cost it no more than a sleep.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -12,8 +13,11 @@ use std::{hint, thread};
 
 /// How many polls have only a pause between them. They take a few microseconds.
 const PAUSES: u32 = 128;
-/// While pausing fails, it is still tried once in this many waits.
-const MOST_SKIPS: u32 = 64;
+/// While pausing fails, it is still tried once in this many waits. On one core each try is wasted,
+/// so they must be too rare to show in the 99th percentile.
+const MOST_PAUSE_SKIPS: u32 = 512;
+/// The same for yielding.
+const MOST_YIELD_SKIPS: u32 = 128;
 
 /// About what a sleep and its wake-up cost.
 const YIELD_FOR: Duration = Duration::from_micros(50);
@@ -23,13 +27,40 @@ const COSTLY_YIELD: Duration = Duration::from_micros(500);
 const YIELD_BACKOFF_FACTOR: u32 = 32;
 const LONGEST_YIELD_BACKOFF: Duration = Duration::from_millis(250);
 
+/// Skips a phase for twice as many waits each time that it fails.
+#[derive(Debug, Default)]
+struct Backoff<const MOST_SKIPS: u32> {
+    /// Waits to go before the phase is tried again.
+    skips: Cell<u32>,
+    /// What `skips` is set to by the next failure.
+    next_skips: Cell<u32>,
+}
+
+impl<const MOST_SKIPS: u32> Backoff<MOST_SKIPS> {
+    /// Whether to leave the phase out of this wait.
+    #[inline(always)]
+    fn skip(&self) -> bool {
+        self.skips.get().checked_sub(1).inspect(|&skips| self.skips.set(skips)).is_some()
+    }
+
+    /// Notes whether the phase has paid, and returns that.
+    #[inline(always)]
+    fn note(&self, has_paid: bool) -> bool {
+        if has_paid {
+            self.next_skips.set(0);
+        } else {
+            self.skips.set(self.next_skips.get());
+            self.next_skips.update(|skips| (2 * skips).clamp(1, MOST_SKIPS));
+        }
+        has_paid
+    }
+}
+
 /// One waiter's back-off state.
 #[derive(Debug, Default)]
 pub(crate) struct Spinner {
-    /// Waits to go before pausing is tried again.
-    skips: Cell<u32>,
-    /// What `skips` was last set to. It doubles with each failure.
-    backoff: Cell<u32>,
+    pausing: Backoff<MOST_PAUSE_SKIPS>,
+    yielding: Backoff<MOST_YIELD_SKIPS>,
     no_yield_before: Cell<Option<Instant>>,
 }
 
@@ -40,22 +71,27 @@ impl Spinner {
         self.pause_until(&mut ready) || self.yield_until(&mut ready)
     }
 
+    /// Like [`spin`](Self::spin), and seldom polls more than once while spinning has been failing.
+    #[inline(always)]
+    pub(crate) fn spin_if_paying(&self, mut ready: impl FnMut() -> bool) -> bool {
+        if self.pause_until(&mut ready) {
+            return self.yielding.note(true);
+        }
+        !self.yielding.skip() && self.yielding.note(self.yield_until(&mut ready))
+    }
+
     #[inline(always)]
     fn pause_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
-        if let Some(skips) = self.skips.get().checked_sub(1) {
-            self.skips.set(skips);
+        if self.pausing.skip() {
             return ready();
         }
         for _ in 0..PAUSES {
             if ready() {
-                self.backoff.set(0);
-                return true;
+                return self.pausing.note(true);
             }
             hint::spin_loop();
         }
-        self.skips.set(self.backoff.get());
-        self.backoff.update(|backoff| (2 * backoff).clamp(1, MOST_SKIPS));
-        false
+        self.pausing.note(false)
     }
 
     #[inline(never)]
@@ -77,5 +113,28 @@ impl Spinner {
                 return false;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spinning_stops_while_it_fails_and_comes_back_when_it_would_pay() {
+        let spinner = Spinner::default();
+        let polls_until = |needed: u32| {
+            let mut polls = 0;
+            spinner.spin_if_paying(|| {
+                polls += 1;
+                polls == needed
+            });
+            polls
+        };
+        let spun = (0..10_000).filter(|_| polls_until(u32::MAX) > 1).count();
+        assert!(spun < 150, "{spun}");
+
+        (0..=MOST_PAUSE_SKIPS).for_each(|_| _ = polls_until(PAUSES));
+        assert!((0..1000).all(|_| polls_until(PAUSES) == PAUSES));
     }
 }

@@ -43,6 +43,17 @@ pub trait Doorbell {
         false
     }
 
+    /// Whether a ring server with such doorbells is told which client rang, through
+    /// `internal::ring::rang`. Its owner then also polls it every 250 ms, and after a `Deferred` is
+    /// dropped.
+    #[doc(hidden)]
+    fn says_who_rang() -> bool
+    where
+        Self: Sized,
+    {
+        false
+    }
+
     /// Whether this side has something else to attend to, and must not go back to sleep.
     fn is_interrupted(&self) -> bool {
         false

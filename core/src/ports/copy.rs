@@ -66,6 +66,25 @@ pub(super) fn store(words: &[AtomicU32], bytes: &[u8]) {
     }
 }
 
+/// Copies `bytes` to `words`, starting `offset` bytes in, and keeps the bytes around them.
+#[cfg(feature = "ring")]
+#[inline]
+pub(super) fn store_at(words: &[AtomicU32], offset: usize, bytes: &[u8]) {
+    let merge = |offset: usize, part: &[u8]| {
+        if !part.is_empty() {
+            let word = &words[offset / WORD];
+            let mut merged = load_word(word).to_ne_bytes();
+            merged[offset % WORD..][..part.len()].copy_from_slice(part);
+            word.store(u32::from_ne_bytes(merged), Relaxed);
+        }
+    };
+    let (ragged, rest) = bytes.split_at((offset.wrapping_neg() % WORD).min(bytes.len()));
+    let (whole, tail) = rest.split_at(rest.len() / WORD * WORD);
+    merge(offset, ragged);
+    store(&words[offset.div_ceil(WORD)..], whole);
+    merge(offset + bytes.len() - tail.len(), tail);
+}
+
 #[cfg_attr(not(target_os = "none"), inline(always))]
 fn load_blocks(from: &[[AtomicU32; BLOCK_WORDS]], to: &mut [[u8; BLOCK]]) {
     if to.len() > PREFETCH_LINES * LINE_BLOCKS {

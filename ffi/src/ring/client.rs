@@ -5,7 +5,7 @@ use core::mem;
 use core::ops::Range;
 
 use jitport_core::Bytes;
-use jitport_core::ports::ring::{Refusal, RingError};
+use jitport_core::ports::ring::{InPlace, Refusal, RingError, Room};
 
 use super::tsan::{TO_CLIENT, TO_SERVER};
 use super::{ports, wait};
@@ -70,14 +70,53 @@ impl jitport_ring_reply {
     /// Returns the addresses that it lends.
     #[inline]
     fn fill(&mut self, outcome: core::result::Result<&[u8], RingError>) -> Result<Range<usize>> {
+        self.point_to(outcome.map(|bytes| (bytes.as_ptr(), bytes.len())))
+    }
+
+    fn fill_in_place(
+        &mut self,
+        outcome: core::result::Result<InPlace<'_>, RingError>,
+    ) -> Result<Range<usize>> {
+        self.point_to(outcome.map(|bytes| (bytes.as_ptr(), bytes.len())))
+    }
+
+    #[inline]
+    fn point_to(
+        &mut self,
+        outcome: core::result::Result<(*const u8, usize), RingError>,
+    ) -> Result<Range<usize>> {
         TO_CLIENT.acquire();
         if let Err(RingError::Refused(Refusal::Failed(code))) = outcome {
             self.code = code;
         }
-        let bytes = outcome?;
-        (self.bytes, self.len) = (bytes.as_ptr().cast(), bytes.len());
-        Ok(self.bytes.addr()..self.bytes.addr() + self.len)
+        let (start, len) = outcome?;
+        (self.bytes, self.len) = (start.cast(), len);
+        Ok(start.addr()..start.addr() + len)
     }
+}
+
+/// Writes all `len` bytes of a message to `room`, which may be shared with the peer. It must not use
+/// the client or the request that it is writing for, nor that client's last reply.
+pub type jitport_ring_fill =
+    Option<unsafe extern "C" fn(context: *mut c_void, room: *mut c_void, len: usize)>;
+
+/// # Safety
+///
+/// C3.
+pub(super) unsafe fn filler(
+    fill: jitport_ring_fill,
+    context: *mut c_void,
+) -> Result<impl FnOnce(&mut Room<'_>)> {
+    let fill = required(fill, "fill")?;
+    Ok(move |room: &mut Room<'_>| {
+        // For the sanitizer: the room was the peer's before, and will be again.
+        TO_SERVER.acquire();
+        TO_CLIENT.acquire();
+        // SAFETY: the caller's promise.
+        unsafe { fill(context, room.as_mut_ptr().cast(), room.len()) };
+        TO_SERVER.release();
+        TO_CLIENT.release();
+    })
 }
 
 /// Sends a request and waits for its reply. If the time runs out after the request was sent, it is
@@ -151,6 +190,86 @@ pub extern "C" fn jitport_ring_client_receive(
         let received = client.end.receive(wait(timeout_ns))?;
         reply.ticket = received.ticket.to_bits();
         client.lent = reply.fill(received.outcome.map_err(RingError::from))?;
+        Ok(())
+    })
+}
+
+/// Like `jitport_ring_client_call`, for a message that `fill` writes in place. The reply is left where
+/// it lies, so a server that breaks the protocol can change it while it is being read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_ring_client_call_in_place(
+    client: Option<&mut jitport_ring_client>,
+    opcode: u32,
+    len: usize,
+    fill: jitport_ring_fill,
+    context: *mut c_void,
+    timeout_ns: u64,
+    reply: Option<&mut jitport_ring_reply>,
+) -> jitport_status {
+    guard(|| {
+        let (reply, client) = (output(reply, "reply")?, required(client, "client")?);
+        TO_SERVER.release();
+        // SAFETY: C3.
+        let fill = unsafe { filler(fill, context) }?;
+        client.lent =
+            reply.fill_in_place(client.end.call_in_place(opcode, len, fill, wait(timeout_ns)))?;
+        Ok(())
+    })
+}
+
+/// Like `jitport_ring_client_post`, for a message that `fill` writes in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_ring_client_post_in_place(
+    client: Option<&mut jitport_ring_client>,
+    opcode: u32,
+    len: usize,
+    fill: jitport_ring_fill,
+    context: *mut c_void,
+    timeout_ns: u64,
+) -> jitport_status {
+    guard(|| {
+        TO_SERVER.release();
+        // SAFETY: C3.
+        let (client, fill) = (required(client, "client")?, unsafe { filler(fill, context) }?);
+        Ok(client.end.post_in_place(opcode, len, fill, wait(timeout_ns))?)
+    })
+}
+
+/// Like `jitport_ring_client_request`, for a message that `fill` writes in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_ring_client_request_in_place(
+    client: Option<&mut jitport_ring_client>,
+    opcode: u32,
+    len: usize,
+    fill: jitport_ring_fill,
+    context: *mut c_void,
+    timeout_ns: u64,
+    ticket: Option<&mut u32>,
+) -> jitport_status {
+    guard(|| {
+        let (ticket, client) = (output(ticket, "ticket")?, required(client, "client")?);
+        TO_SERVER.release();
+        // SAFETY: C3.
+        let fill = unsafe { filler(fill, context) }?;
+        *ticket = client.end.request_in_place(opcode, len, fill, wait(timeout_ns))?.to_bits();
+        Ok(())
+    })
+}
+
+/// Like `jitport_ring_client_receive`. The reply is left where it lies, as by
+/// `jitport_ring_client_call_in_place`.
+#[unsafe(no_mangle)]
+pub extern "C" fn jitport_ring_client_receive_in_place(
+    client: Option<&mut jitport_ring_client>,
+    timeout_ns: u64,
+    reply: Option<&mut jitport_ring_reply>,
+) -> jitport_status {
+    guard(|| {
+        let (reply, client) = (output(reply, "reply")?, required(client, "client")?);
+        TO_SERVER.release();
+        let (ticket, outcome) = client.end.receive_in_place(wait(timeout_ns))?;
+        reply.ticket = ticket.to_bits();
+        client.lent = reply.fill_in_place(outcome.map_err(RingError::from))?;
         Ok(())
     })
 }

@@ -20,7 +20,7 @@ pub struct jitport_ring_server_options {
     pub size: usize,
     /// The first argument of every callback.
     pub context: *mut c_void,
-    /// Required. Deals with a message, whose bytes are out of the client's reach, and returns
+    /// Required. Deals with a message, whose bytes are by default out of the client's reach, and returns
     /// whether it knew the opcode. A request that it does not answer gets an empty reply.
     pub handler: Option<
         unsafe extern "C" fn(
@@ -43,6 +43,12 @@ pub struct jitport_ring_server_options {
     pub max_message: usize,
     /// The most clients at one time. On Linux the default is 4,096.
     pub max_clients: usize,
+    /// A client's room, in each direction, for messages that are written in place: a multiple of 64
+    /// bytes up to 512 MiB. The default is 4 MiB. When freestanding there is none, and they are copied.
+    pub loan_len: usize,
+    /// Says whether the handler reads messages with this opcode in place. Their bytes are then not
+    /// copied, so a client that breaks the protocol can change them while they are being read.
+    pub reads_in_place: Option<unsafe extern "C" fn(context: *mut c_void, opcode: u32) -> bool>,
 }
 
 // SAFETY: it is `repr(C)`, and starts with its size.
@@ -60,13 +66,18 @@ impl jitport_ring_server_options {
 impl Handler for jitport_ring_server_options {
     #[inline]
     fn handle(&mut self, request: &mut Request<'_>) -> Handled {
-        let (client, opcode, bytes) =
-            (request.client().to_bits(), request.opcode(), request.bytes());
-        let (request, start) = (&mut jitport_ring_request(request), bytes.as_ptr().cast());
+        let (client, opcode) = (request.client().to_bits(), request.opcode());
         TO_SERVER.acquire();
         // SAFETY: C3.
+        let is_in_place =
+            self.reads_in_place.is_some_and(|ask| unsafe { ask(self.context, opcode) });
+        let start =
+            if is_in_place { request.in_place().as_ptr() } else { request.bytes().as_ptr() };
+        let len = request.in_place().len();
+        let request = &mut jitport_ring_request(request);
+        // SAFETY: C3.
         let is_known = self.handler.is_some_and(|handler| unsafe {
-            handler(self.context, request, client, opcode, start, bytes.len())
+            handler(self.context, request, client, opcode, start.cast(), len)
         });
         TO_CLIENT.release();
         if is_known { Handled::Yes } else { Handled::No }

@@ -4,6 +4,7 @@ use core::ffi::c_void;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
+use super::client::{filler, jitport_ring_fill};
 use super::handler::{jitport_ring_request, jitport_ring_server_options};
 use super::tsan::{TO_CLIENT, TO_SERVER};
 use super::{ports, stopped};
@@ -145,6 +146,23 @@ pub unsafe extern "C" fn jitport_ring_request_reply(
         TO_CLIENT.release();
         // SAFETY: C1.
         required(request, "request")?.0.reply(unsafe { array(bytes.cast(), len, "bytes") }?);
+        Ok(())
+    })
+}
+
+/// Like `jitport_ring_request_reply`, for `len` bytes that `fill` writes in place. If no answer is
+/// owed, or `len` is over the limit, `fill` is not called.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn jitport_ring_request_reply_in_place(
+    request: Option<&mut jitport_ring_request<'_, '_>>,
+    len: usize,
+    fill: jitport_ring_fill,
+    context: *mut c_void,
+) -> jitport_status {
+    guard(|| {
+        // SAFETY: C3.
+        let (request, fill) = (required(request, "request")?, unsafe { filler(fill, context) }?);
+        request.0.reply_in_place(len, fill);
         Ok(())
     })
 }

@@ -29,6 +29,7 @@ impl ServerEnd {
         let mut builder = unless_zero(Options::new(), options.ring_len, Options::ring_len);
         builder = unless_zero(builder, options.max_message()?, Options::max_message);
         builder = unless_zero(builder, options.max_clients, Options::max_clients);
+        builder = unless_zero(builder, options.loan_len, Options::loan_len);
         let mut server = ring::Server::new(builder)?;
         server.register(options).expect("a new chain has room");
         let (handle, descriptor) = (server.handle(), server.as_fd().as_raw_fd());

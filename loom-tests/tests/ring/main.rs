@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use jitport_core::internal::fake::Fake;
 use jitport_core::ports::ring::{
-    Client, Handler, Receiver, Refusal, Request, RingError, Sender, Server,
+    Client, Handler, Port, Receiver, Refusal, Request, RingError, Sender, Server,
 };
 use jitport_core::ports::{Handled, Wait};
 
-use rig::{Bell, Words, model, port, spawn};
+use rig::{Bell, Words, model, port, port_with_loans, spawn};
 
 /// One direction of a stream. The other is forgotten, so that its closing adds no steps.
 fn one_way() -> (Sender<Words, Bell>, Receiver<Words, Bell>) {
@@ -49,7 +49,11 @@ struct Pair {
 }
 
 fn pair() -> Pair {
-    let ((near, far), (bell, client_bell)) = (port(), Bell::pair());
+    pair_on(port())
+}
+
+fn pair_on((near, far): (Port<Words>, Port<Words>)) -> Pair {
+    let (bell, client_bell) = Bell::pair();
     let (platform, handled) = (Fake::with_page_size(256), Arc::default());
     let mut server = Server::new(&platform);
     server.register(Echo(Arc::clone(&handled))).unwrap();
@@ -186,5 +190,62 @@ fn a_stop_that_races_with_sends_handles_exactly_those_that_succeed() {
         server.stop();
         let (sent, _client) = poster.join().unwrap();
         assert_eq!(*handled.lock().unwrap(), sent);
+    });
+}
+
+/// The release store of the call line's stamp, and the acquire load of it after that of the ring's.
+#[test]
+fn the_call_line_keeps_its_place_before_a_later_post() {
+    model(|| {
+        let Pair { mut client, mut server, handled, .. } = pair();
+        let serving = spawn(move || {
+            server.poll();
+            server
+        });
+        _ = client.call(0, &[1], Wait::Never);
+        client.post(0, &[2], Wait::Never).unwrap();
+        serving.join().unwrap().poll();
+        assert_eq!(*handled.lock().unwrap(), [1, 2]);
+    });
+}
+
+/// The count of the call line's records in the word that the reader closes with.
+#[test]
+fn a_stop_that_races_with_a_call_handles_it_exactly_if_it_was_sent() {
+    model(|| {
+        let ((near, far), platform, handled) = (port(), Fake::with_page_size(256), Arc::default());
+        let mut server = Server::new(&platform);
+        server.register(Echo(Arc::clone(&handled))).unwrap();
+        server.attach(near, Bell::default()).unwrap();
+        let mut client = Client::new(&platform, far, Bell::default());
+        // The ports stay open, so only the send can fail with `Closed`.
+        let stopping = spawn(move || {
+            jitport_core::internal::ring::handle_remaining(&mut server);
+            server
+        });
+        let is_sent = client.call(0, &[7], Wait::Never) != Err(RingError::Closed);
+        let _server = stopping.join().unwrap();
+        assert_eq!(handled.lock().unwrap().len(), usize::from(is_sent));
+    });
+}
+
+/// The release store that returns loans, the acquire load of it, and the wake-up after it.
+#[test]
+fn a_loan_is_not_overwritten_until_it_is_returned() {
+    model(|| {
+        let Pair { mut client, mut server, bell, handled } = pair_on(port_with_loans(128));
+        let mut post = move |byte| {
+            client.post_in_place(0, 68, |room| room.write(0, &[byte; 4]), Wait::Forever).unwrap();
+        };
+        post(1);
+        let poster = spawn(move || {
+            post(2);
+            post
+        });
+        while handled.lock().unwrap().len() < 2 {
+            server.serve(&bell, Wait::Forever).unwrap();
+        }
+        let _post = poster.join().unwrap();
+        assert_eq!(*handled.lock().unwrap(), [1, 2]);
     });
 }

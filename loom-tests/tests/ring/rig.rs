@@ -25,7 +25,11 @@ pub(crate) fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static)
 
 /// Both ends of a port whose rings hold two lines. The second record wraps the position to zero.
 pub(crate) fn port() -> (Port<Words>, Port<Words>) {
-    let limits = Limits::new().ring_len(128);
+    port_with_loans(0)
+}
+
+pub(crate) fn port_with_loans(loan_len: usize) -> (Port<Words>, Port<Words>) {
+    let limits = Limits::new().ring_len(128).loan_len(loan_len);
     let words: Words = (0..limits.region_len().unwrap() / 4).map(|_| Word::new(0)).collect();
     (Port::create(words.clone(), limits).unwrap(), Port::open(words).unwrap())
 }

@@ -5,13 +5,14 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jitport_core::internal;
 use jitport_core::ports::{Wait, ring};
 
-use super::{Reply, RingError, Ticket};
+use super::{InPlace, Refusal, Reply, RingError, Room, Ticket};
 use crate::Os;
 use crate::deadline::Deadline;
 use crate::ring::server::Status;
-use crate::ring::wire::doorbell::FutexDoorbell;
+use crate::ring::wire::doorbell::{FutexDoorbell, Interrupt};
 use crate::ring::wire::fork::{Origin, OwnDescriptor};
 use crate::ring::wire::handshake::{self, Endpoint};
 use crate::ring::wire::memory::Memory;
@@ -135,6 +136,85 @@ impl Client {
         self.origin.check()?;
         self.inner.receive(wait).map_err(|error| explain(error, &self.peer, wait))
     }
+
+    /// Like [`post`](Self::post), for a message of `len` bytes that `fill` writes in place.
+    ///
+    /// If earlier messages take up the [room for loans](super::Options::loan_len), this waits as
+    /// for a full ring. A message that is longer than all that room is written to a buffer and copied.
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post).
+    pub fn post_in_place(
+        &mut self,
+        opcode: u32,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>),
+        wait: Wait,
+    ) -> Result<(), RingError> {
+        self.origin.check()?;
+        self.inner
+            .post_in_place(opcode, len, fill, wait)
+            .map_err(|error| explain(error, &self.peer, wait))
+    }
+
+    /// Like [`request`](Self::request), for a message that is written
+    /// [in place](Self::post_in_place).
+    ///
+    /// # Errors
+    ///
+    /// As for [`post`](Self::post).
+    pub fn request_in_place(
+        &mut self,
+        opcode: u32,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>),
+        wait: Wait,
+    ) -> Result<Ticket, RingError> {
+        self.origin.check()?;
+        self.inner
+            .request_in_place(opcode, len, fill, wait)
+            .map_err(|error| explain(error, &self.peer, wait))
+    }
+
+    /// Like [`call`](Self::call), for a message that is written [in place](Self::post_in_place).
+    /// The reply is left where it lies.
+    ///
+    /// # Errors
+    ///
+    /// As for [`call`](Self::call).
+    pub fn call_in_place(
+        &mut self,
+        opcode: u32,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>),
+        wait: Wait,
+    ) -> Result<InPlace<'_>, RingError> {
+        self.origin.check()?;
+        self.inner
+            .call_in_place(opcode, len, fill, wait)
+            .map_err(|error| explain(error, &self.peer, wait))
+    }
+
+    /// Like [`receive`](Self::receive), and leaves the reply where it lies.
+    ///
+    /// # Errors
+    ///
+    /// As for [`receive`](Self::receive).
+    pub fn receive_in_place(
+        &mut self,
+        wait: Wait,
+    ) -> Result<(Ticket, Result<InPlace<'_>, Refusal>), RingError> {
+        self.origin.check()?;
+        self.inner.receive_in_place(wait).map_err(|error| explain(error, &self.peer, wait))
+    }
+
+    /// A way for other threads to end this client's waits, which then fail with
+    /// [`RingError::OwnServer`].
+    pub(super) fn make_interruptible(&mut self) -> Result<Arc<Interrupt>, RingError> {
+        self.origin.check()?;
+        Ok(internal::ring::client_doorbell(&mut self.inner).make_interruptible())
+    }
 }
 
 impl Drop for Client {
@@ -147,7 +227,7 @@ impl Drop for Client {
 
 /// Replaces the core's error by a cause that only this crate knows. Either the program has closed
 /// the socket, or the wait was on the server's own thread, which is the only reason why a
-/// [`FutexDoorbell`] interrupts.
+/// caller's [`FutexDoorbell`] interrupts.
 #[cold]
 fn explain(error: RingError, peer: &Peer, wait: Wait) -> RingError {
     match error {

@@ -42,14 +42,17 @@
 // - A client sleeps on a futex in the port's memory (`FutexDoorbell::wait`). The server wakes it
 //   through that futex (`PortDoorbell::ring`, server/poller.rs).
 
+mod awaiting;
 mod client;
 mod server;
 mod stream;
 mod wire;
 
+pub use awaiting::AsyncClient;
 pub use client::Client;
 pub use jitport_core::ports::ring::{
-    ClientId, Deferred, Handler, Refusal, Reply, Request, RingError, Ticket, Violation,
+    ClientId, Deferred, Handler, InPlace, Refusal, Reply, Request, RingError, Room, Ticket,
+    Violation,
 };
 pub use jitport_core::ports::{ChainFullError, Handled, Wait};
 pub use server::{Handle, Options, Server};

@@ -25,14 +25,26 @@ pub(crate) fn build() -> Result<PathBuf, Missing> {
 }
 
 pub(crate) fn round_trips(program: &Path, cores: Cores) -> Latencies {
+    Latencies { percentiles: figures(program, cores, None) }
+}
+
+pub(crate) fn in_place(program: &Path, cores: Cores, len: usize) -> f64 {
+    figures(program, cores, Some(len))[0]
+}
+
+fn figures(program: &Path, cores: Cores, len: Option<usize>) -> Vec<f64> {
     let root = tempfile::tempdir().unwrap();
     let command = |role| {
         let mut command = Command::new(program);
-        command.arg(role).arg(root.path()).stdin(Stdio::null());
+        command
+            .arg(role)
+            .arg(root.path())
+            .args(len.map(|len| len.to_string()))
+            .stdin(Stdio::null());
         command
     };
     let server = cores.start(|| Process::spawn(&mut command("server")));
-    let percentiles = stdout_of(&mut command("client"));
+    let figures = stdout_of(&mut command("client"));
     server.finish().assert_status(0);
-    Latencies { percentiles: percentiles.lines().map(|line| line.parse().unwrap()).collect() }
+    figures.lines().map(|line| line.parse().unwrap()).collect()
 }

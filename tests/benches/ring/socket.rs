@@ -21,6 +21,12 @@ pub(crate) fn bulk(cores: Cores) -> f64 {
     work::time_bulk(|message| call(&mut socket, message) - 1)
 }
 
+pub(crate) fn cpu_per_call(cores: Cores) -> f64 {
+    let (server, mut socket) = cores.connect_peer(ROLE);
+    socket.write_all(&8usize.to_ne_bytes()).unwrap();
+    peer::cpu_per_call(&server, |number| call(&mut socket, &number.to_ne_bytes()))
+}
+
 pub(crate) fn idle_load(cores: Cores) -> f64 {
     let (one, socket) = cores.connect_peer(ROLE);
     peer::load(&[&one, &cores.start_peer(ROLE, socket)])

@@ -135,6 +135,11 @@ static void rings(void) {
   NAMES("client", jitport_ring_client_request(NULL, 0, "x", 1, 0, &reply.ticket));
   NAMES("bytes", jitport_ring_client_request(client, 0, NULL, 1, 0, &reply.ticket));
   NAMES("ticket", jitport_ring_client_request(client, 0, "x", 1, 0, NULL));
+  NAMES("fill", jitport_ring_client_call_in_place(client, 0, 1, NULL, NULL, 0, &reply));
+  NAMES("fill", jitport_ring_client_post_in_place(client, 0, 1, NULL, NULL, 0));
+  NAMES("fill", jitport_ring_client_request_in_place(client, 0, 1, NULL, NULL, 0, &reply.ticket));
+  NAMES("request", jitport_ring_request_reply_in_place(NULL, 1, NULL, NULL));
+  NAMES("reply", jitport_ring_client_receive_in_place(client, 0, NULL));
   NAMES("client", jitport_ring_client_receive(NULL, 0, &reply));
   NAMES("reply", jitport_ring_client_receive(client, 0, NULL));
   OK(jitport_ring_client_free(client) || jitport_ring_client_free(NULL));

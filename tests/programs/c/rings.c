@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <sys/un.h>
 
-enum { ECHO, FLOOD, ADD, TOTAL, REFUSE, STOP, UNKNOWN };
+enum { ECHO, FLOOD, ADD, TOTAL, REFUSE, STOP, MIRROR, UNKNOWN };
 enum { MAX_MESSAGE = 1 << 20 };
 
 typedef struct {
@@ -15,11 +15,16 @@ typedef struct {
   jitport_status farewell;
 } state;
 
+static void copy_in(void *source, void *room, size_t len) { memcpy(room, source, len); }
+
+static bool reads_in_place(void *context, uint32_t opcode) { return context && opcode == MIRROR; }
+
 static bool handle(void *context, jitport_ring_request *request, uint64_t client, uint32_t opcode,
                    const void *bytes, size_t len) {
   state *s = context;
   s->last_client = client;
   if (opcode == ECHO) OK(jitport_ring_request_reply(request, bytes, len));
+  if (opcode == MIRROR) OK(jitport_ring_request_reply_in_place(request, len, copy_in, (void *)bytes));
   static const char zeros[MAX_MESSAGE];
   if (opcode == FLOOD) OK(jitport_ring_request_reply(request, zeros, sizeof zeros));
   if (opcode == ADD) s->total += *(const uint8_t *)bytes;
@@ -44,7 +49,8 @@ static void start(state *s) {
   *s = (state){0};
   OK(jitport_ring_server_new(SIZED(jitport_ring_server_options, .context = s, .handler = handle,
                                    .detached = detached, .ring_len = 4096,
-                                   .max_message = MAX_MESSAGE),
+                                   .max_message = MAX_MESSAGE, .loan_len = MAX_MESSAGE / 2,
+                                   .reads_in_place = reads_in_place),
                              &s->server));
 }
 
@@ -66,7 +72,15 @@ static void make_every_kind_of_call(jitport_ring_client *client) {
   for (size_t len = 0; len <= MAX_MESSAGE; len += len ? len : 1) {
     OK(jitport_ring_client_call(client, ECHO, sent, len, JITPORT_FOREVER, &reply));
     CHECK(reply.len == len && !memcmp(reply.bytes, sent, len));
+    OK(jitport_ring_client_call_in_place(client, MIRROR, len, copy_in, sent, JITPORT_FOREVER, &reply));
+    CHECK(reply.len == len && !memcmp(reply.bytes, sent, len));
   }
+  uint32_t ticket;
+  OK(jitport_ring_client_post_in_place(client, ADD, 5000, copy_in, sent, JITPORT_FOREVER));
+  OK(jitport_ring_client_request_in_place(client, MIRROR, 5000, copy_in, sent + 1, JITPORT_FOREVER,
+                                          &ticket));
+  OK(jitport_ring_client_receive_in_place(client, JITPORT_FOREVER, &reply));
+  CHECK(reply.ticket == ticket && reply.len == 5000 && !memcmp(reply.bytes, sent + 1, 5000));
   FAILS(OVER_LIMIT, "", jitport_ring_client_post(client, ECHO, sent, sizeof sent, JITPORT_FOREVER));
   FAILS(UNHANDLED, "", ask(client, UNKNOWN, &reply));
   FAILS(FAILED, "1234", ask(client, REFUSE, &reply));

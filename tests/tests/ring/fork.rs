@@ -3,10 +3,11 @@
 use std::{io, thread};
 
 use jitport::Transport;
-use jitport::ring::{Client, Handled, Options, Request, RingError, Wait};
+use jitport::ring::{AsyncClient, Client, Handled, Options, Request, RingError, Wait};
 use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
 
+use crate::awaiting::{block_on, start};
 use crate::host::{Fork, in_child};
 use crate::rig::{
     self, DEFER, ECHO, Event, NOTE, Running, assert_served, new_server, notes, post_notes,
@@ -14,6 +15,7 @@ use crate::rig::{
 
 cases![
     a_child_cannot_use_a_client_or_a_handle_and_attaches_its_own,
+    a_child_cannot_await_its_parents_calls_and_may_drop_them,
     a_child_cannot_use_a_server_and_may_drop_it,
     a_child_cannot_use_a_stream_that_another_thread_reads,
     the_child_of_a_handler_neither_answers_nor_serves_on,
@@ -48,6 +50,18 @@ fn a_child_cannot_use_a_client_or_a_handle_and_attaches_its_own() -> Outcome {
     assert_served(&mut client);
     server.handle.answer(request, Ok(b"parent".into()));
     assert_eq!(client.receive(Wait::Forever).unwrap().outcome, Ok(&b"parent"[..]));
+    Ok(())
+}
+
+fn a_child_cannot_await_its_parents_calls_and_may_drop_them() -> Outcome {
+    let server = Running::start(Options::new());
+    let client = AsyncClient::new(server.handle.client().unwrap()).unwrap();
+    let mut call = Some(start(client.call(DEFER, b"")));
+    let request = server.until_deferred();
+    let child = in_child(|| assert_eq!(block_on(call.take().unwrap()), Err(RingError::Inherited)));
+    assert!(child.success());
+    server.handle.answer(request, Ok(b"parent".into()));
+    assert_eq!(block_on(call.unwrap()).unwrap(), b"parent");
     Ok(())
 }
 

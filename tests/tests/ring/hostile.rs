@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 
 use jitport::ring::{Client, Options, RingError, Wait};
 use jitport_tests::harness::{Outcome, Trial};
+use jitport_tests::process::wait_until;
 use jitport_tests::tests;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{
@@ -16,11 +17,11 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use crate::rig::{ECHO, Running, assert_served};
+use crate::rig::{ECHO, Event, NOTE, Running, assert_served};
 
 /// The length of a port with rings of 128 bytes, and its header.
 const TINY_LEN: u64 = 512;
-const TINY_HEADER: [u32; 4] = [u32::from_le_bytes(*b"jpRG"), 1, 128, 100];
+const TINY_HEADER: [u32; 4] = [u32::from_le_bytes(*b"jpRG"), 2, 128, 100];
 const ALL_SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -28,6 +29,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         each_client_has_a_file_of_its_own_that_it_cannot_resize,
         a_client_that_writes_garbage_is_disconnected,
         a_client_that_floods_the_doorbell_holds_up_no_other,
+        a_client_that_does_not_ring_is_served_all_the_same,
         a_server_that_writes_garbage_fails_the_call,
         a_bad_offer_is_refused_by_name,
     ]
@@ -109,6 +111,26 @@ fn a_client_that_floods_the_doorbell_holds_up_no_other() -> Outcome {
     Ok(())
 }
 
+fn a_client_that_does_not_ring_is_served_all_the_same() -> Outcome {
+    const READER_ASLEEP: u64 = 128 + 4;
+    const CALL_LINE: u64 = 64;
+    let server = Running::start(Options::new());
+    let (_socket, file) = take_offer(&server);
+    wait_until("the server asks to be rung", || {
+        let mut flag = [0; 4];
+        file.read_exact_at(&mut flag, READER_ASLEEP).unwrap();
+        flag != [0; 4]
+    });
+    let record = [0xffff_fff0, 8 << 8 | 2, NOTE].map(u32::to_ne_bytes);
+    file.write_all_at(record[1..].as_flattened(), CALL_LINE + 4).unwrap();
+    file.write_all_at(&record[0], CALL_LINE).unwrap();
+    assert!(matches!(
+        [server.next_event(), server.next_event()],
+        [Event::Attached, Event::Noted(_)]
+    ));
+    Ok(())
+}
+
 fn a_server_that_writes_garbage_fails_the_call() -> Outcome {
     for byte in [0xa5, 0x01] {
         let file = memory_file(TINY_HEADER, TINY_LEN, ALL_SEALS);
@@ -129,7 +151,11 @@ fn a_bad_offer_is_refused_by_name() -> Outcome {
         (b"R", Some(memory_file(TINY_HEADER, 0, ALL_SEALS)), "an impossible size"),
         (b"R", Some(memory_file(TINY_HEADER, 256, ALL_SEALS)), "the port needs 512"),
         (b"R", Some(memory_file([0; 4], TINY_LEN, ALL_SEALS)), "not a jitport ring"),
-        (b"R", Some(memory_file([magic, 9, ring_len, max_message], 512, ALL_SEALS)), "is 9, not 1"),
+        (
+            b"R",
+            Some(memory_file([magic, 1, ring_len, max_message], 512, ALL_SEALS)),
+            "is 1, not 2: build both",
+        ),
         (b"R", None, "did not arrive"),
         (b"?", None, "does not speak"),
     ];

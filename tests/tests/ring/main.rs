@@ -1,6 +1,7 @@
 //! Rings between real threads and processes. A peer process is this program again, in a role.
 
 mod attaching;
+mod awaiting;
 mod deaths;
 mod descriptors;
 mod endings;
@@ -44,6 +45,7 @@ fn main() -> ExitCode {
     let Ok(role) = env::var(rig::ROLE) else {
         return harness::run([
             attaching::tests(),
+            awaiting::tests(),
             deaths::tests(),
             endings::tests(),
             hostile::tests(),

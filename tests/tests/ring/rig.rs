@@ -27,6 +27,8 @@ pub(crate) const DEFER: u32 = 3;
 pub(crate) const FLOOD: u32 = 4;
 /// Kills the server's process.
 pub(crate) const DIE: u32 = 5;
+/// Like [`ECHO`], and writes the reply in place.
+pub(crate) const MIRROR: u32 = 6;
 
 /// More than a ring holds.
 pub(crate) const LONG: usize = 3 << 20;
@@ -59,6 +61,10 @@ impl Handler for Reporter {
             FLOOD => {
                 let len = request.bytes().first().map_or(LONG, |&kib| usize::from(kib) << 10);
                 request.reply(&vec![0xf1; len])
+            }
+            MIRROR => {
+                let bytes = request.bytes();
+                request.reply_in_place(bytes.len(), |room| room.write(0, bytes));
             }
             DIE => die(),
             _ => return Handled::No,

@@ -3,14 +3,14 @@
 use std::thread;
 use std::time::Duration;
 
-use jitport::ring::{Handled, Options, Refusal, Request, RingError, Server, Wait};
+use jitport::ring::{Client, Handled, Options, Refusal, Request, RingError, Room, Server, Wait};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::wait_until;
 use jitport_tests::tests;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::rig::{
-    self, DEFER, ECHO, Event, FLOOD, LONG, NOTE, Running, assert_served, new_server, notes,
+    self, DEFER, ECHO, Event, FLOOD, LONG, MIRROR, NOTE, Running, assert_served, new_server, notes,
     numbered,
 };
 
@@ -19,6 +19,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_first_handler_that_knows_the_opcode_takes_it,
         other_threads_answer_in_any_order,
         long_requests_in_flight_do_not_deadlock_with_their_replies,
+        loans_to_another_process_come_back_whole_as_their_room_is_reused,
         an_event_loop_is_woken_by_the_descriptor_alone,
         a_server_stopped_before_it_runs_handles_what_was_posted,
         a_stop_amid_senders_handles_exactly_the_sends_that_succeeded,
@@ -79,6 +80,25 @@ fn long_requests_in_flight_do_not_deadlock_with_their_replies() -> Outcome {
     Ok(())
 }
 
+fn loans_to_another_process_come_back_whole_as_their_room_is_reused() -> Outcome {
+    let (_server, address) = rig::spawn_server("server");
+    let mut client = Client::connect(&address).unwrap();
+    let message = |number: u64| numbered(number * 37).repeat(2000);
+    let send = |number| {
+        let bytes = message(number);
+        let fill = |room: &mut Room| room.write(0, &bytes);
+        client.request_in_place(MIRROR, bytes.len(), fill, Wait::Forever).unwrap()
+    };
+    let tickets: Vec<_> = (0..50).map(send).collect();
+    for (ticket, number) in tickets.into_iter().zip(0..) {
+        let (answered, reply) = client.receive_in_place(Wait::Forever).unwrap();
+        let mut bytes = vec![0; reply.unwrap().len()];
+        reply.unwrap().read(0, &mut bytes);
+        assert!((answered, bytes) == (ticket, message(number)));
+    }
+    Ok(())
+}
+
 /// The loop has no timeout, so any wake-up that the descriptor missed would hang it.
 fn an_event_loop_is_woken_by_the_descriptor_alone() -> Outcome {
     let ((mut server, events), (listener, name)) = (new_server(Options::new()), rig::listener());
@@ -89,7 +109,7 @@ fn an_event_loop_is_woken_by_the_descriptor_alone() -> Outcome {
     let (mut early, handle) = (server.client().unwrap(), server.handle());
     let caller = thread::spawn(move || {
         assert_served(&mut early);
-        let mut client = jitport::ring::Client::connect(&rig::address(&name)).unwrap();
+        let mut client = Client::connect(&rig::address(&name)).unwrap();
         (0..2000).for_each(|_| assert_served(&mut client));
         assert_eq!(client.call(DEFER, b"", Wait::Forever).map(<[u8]>::len), Ok(LONG));
         handle.stop();

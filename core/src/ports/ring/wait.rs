@@ -50,13 +50,19 @@ pub(super) trait Waitable {
     /// Tells the other side whether to ring when this becomes ready.
     fn set_asleep(&mut self, asleep: bool);
 
+    /// The flag is set, and there was nothing to act on.
+    #[inline]
+    fn note_asleep(&mut self) {}
+
     /// The sleeper's steps before it waits. If there is work, this clears the flag again and returns
     /// `false`.
     fn announce_sleep(&mut self) -> bool {
         self.set_asleep(true);
         fence(SeqCst);
         let may_sleep = !self.is_ready();
-        if !may_sleep {
+        if may_sleep {
+            self.note_asleep();
+        } else {
             self.set_asleep(false);
         }
         may_sleep

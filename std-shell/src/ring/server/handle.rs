@@ -71,7 +71,8 @@ impl Handle {
         }
     }
 
-    /// Like [`Server::answer`](crate::ring::Server::answer).
+    /// Like [`Server::answer`](crate::ring::Server::answer). It does not wait, so an async task may
+    /// call it.
     pub fn answer(&self, request: Deferred, outcome: Result<Vec<u8>, u32>) {
         let _ = self.send(Command::Answer(request, outcome));
     }
@@ -90,14 +91,19 @@ impl Handle {
     /// Gives `command` back if the server will not carry it out.
     fn send(&self, command: Command) -> Result<(), Command> {
         let is_answer = matches!(command, Command::Answer(..));
-        match self
+        let Some(mut queue) = self
             .queue()
             .filter(|queue| !if is_answer { queue.is_closed } else { queue.is_stopping })
-        {
-            Some(mut queue) => queue.commands.push_back(command),
-            None => return Err(command),
+        else {
+            return Err(command);
+        };
+        let is_first = queue.commands.is_empty();
+        queue.commands.push_back(command);
+        drop(queue);
+        // The server does not sleep while commands wait.
+        if is_first {
+            self.waker.notify();
         }
-        self.waker.notify();
         Ok(())
     }
 

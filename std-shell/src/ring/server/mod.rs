@@ -3,7 +3,8 @@
 //! The core's server polls the rings, and sleeps on the [`Poller`], an epoll set. An event there
 //! ends the sleep. Once the core has returned, `handle_event` deals with the event: a wake-up or a
 //! hang-up on a client's socket, a connection on a listener, or a command that another thread has
-//! queued through a [`Handle`]. Requests are never events: the core finds those in the rings.
+//! queued through a [`Handle`]. The core finds requests in the rings. A wake-up only tells it which
+//! port to look at, so that it need not look at them all.
 
 mod handle;
 mod handler;
@@ -199,8 +200,8 @@ impl<'h> Server<'h> {
         self.status.check().err()
     }
 
-    /// Serves until [`Handle::stop`] or a [`failure`](Self::failure). It spins for 50 µs after each
-    /// message, and then sleeps.
+    /// Serves until [`Handle::stop`] or a [`failure`](Self::failure). After a message it spins for
+    /// up to 50 µs, if that has been paying, and then sleeps.
     pub fn run(&mut self) {
         let (ticker, _serving) = (Ticker::default(), self.status.serve_here());
         if self.failure().is_some() {
@@ -229,9 +230,10 @@ impl<'h> Server<'h> {
         self.may_be_asleep = false;
         self.poll_descriptors();
         self.handle_events();
-        self.inner.poll();
+        internal::ring::poll_awake(&mut self.inner);
         self.may_be_asleep = true;
-        (!self.is_stopped).then(|| self.inner.announce_sleep())
+        let until_scan = self.poller.until_scan().max(Duration::from_millis(1));
+        (!self.is_stopped).then(|| self.inner.announce_sleep().min(until_scan))
     }
 
     /// Refuses all further clients and messages, and handles each message that was sent with
@@ -323,6 +325,7 @@ impl<'h> Server<'h> {
                     self.stop();
                 }
             }
+            Source::Scan => _ = self.inner.poll(),
             Source::Listener(index) => self.accept(index),
             Source::Unidentified => {
                 self.take_unidentified().into_iter().for_each(|socket| self.admit(socket));
@@ -331,9 +334,10 @@ impl<'h> Server<'h> {
         }
     }
 
-    /// Discards a client's wake-ups, and detaches it if it has died. Its first byte also gives a
-    /// pidfd, which is then watched.
+    /// Gives a client a turn, discards its wake-ups, and detaches it if it has died. Its first byte
+    /// also gives a pidfd, which is then watched.
     fn handle_client_event(&mut self, client: ClientId) {
+        internal::ring::rang(&mut self.inner, client);
         let Some(PortDoorbell { peer, .. }) = internal::ring::doorbell(&mut self.inner, client)
         else {
             return;
@@ -371,6 +375,9 @@ impl<'h> Server<'h> {
         self.poller.waker.clear();
         if self.handle.commands_waiting() > 0 {
             self.poller.waker.notify();
+        }
+        if self.poller.waker.take_dropped_request() {
+            self.poller.ask_for_scan();
         }
     }
 

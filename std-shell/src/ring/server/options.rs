@@ -18,7 +18,7 @@ impl Options {
     /// The defaults, which each method names.
     pub fn new() -> Self {
         Self {
-            limits: Limits::new(),
+            limits: Limits::new().loan_len(4 << 20),
             max_clients: 4096,
             admit: Box::new(Credentials::is_same_user),
         }
@@ -33,6 +33,12 @@ impl Options {
     /// Sets the most bytes in a message or a reply. The default is 64 MiB.
     pub fn max_message(self, max_message: u32) -> Self {
         Self { limits: self.limits.max_message(max_message), ..self }
+    }
+
+    /// Sets a port's room, in each direction, for messages that are written in place: a multiple of
+    /// 64 bytes up to 512 MiB. The default is 4 MiB. It takes memory as it is first written.
+    pub fn loan_len(self, loan_len: usize) -> Self {
+        Self { limits: self.limits.loan_len(loan_len), ..self }
     }
 
     /// Sets the most clients at one time. Each takes up to two descriptors. The default is 4,096.

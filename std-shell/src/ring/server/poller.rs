@@ -9,6 +9,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Release};
 use std::task::Wake;
 use std::time::Duration;
 
@@ -31,9 +33,13 @@ const BATCH: usize = 256;
 /// poller checks the waker and the listeners. A client notices for itself that its socket is closed.
 const CHECK_EVERY: Duration = Duration::from_millis(200);
 
+/// At this interval the server looks at every port, in case a client has failed to ring.
+const SCAN_EVERY: Duration = Duration::from_millis(250);
+
 /// Wakes the server from any thread of its process. In a forked child it does nothing.
 pub(super) struct ServerWaker {
     sockets: Waker,
+    has_dropped_request: AtomicBool,
     status: Arc<Status>,
 }
 
@@ -44,6 +50,11 @@ impl ServerWaker {
         }
     }
 
+    /// Whether a `Deferred` has been dropped since this was last asked.
+    pub(super) fn take_dropped_request(&self) -> bool {
+        self.has_dropped_request.swap(false, AcqRel)
+    }
+
     pub(super) fn clear(&self) {
         if self.status.origin.check().is_ok() {
             self.status.note_if_lost(self.sockets.clear());
@@ -51,8 +62,10 @@ impl ServerWaker {
     }
 }
 
+/// A `Deferred` does this when it is dropped.
 impl Wake for ServerWaker {
     fn wake(self: Arc<Self>) {
+        self.has_dropped_request.store(true, Release);
         self.notify();
     }
 }
@@ -62,6 +75,8 @@ impl Wake for ServerWaker {
 pub(super) enum Source {
     /// The [`ServerWaker`]: a `Handle` was used, or a `Deferred` was dropped.
     Waker,
+    /// No descriptor: it is time to look at every port.
+    Scan,
     Listener(usize),
     /// Any of the connections that have yet to say who they are.
     Unidentified,
@@ -71,7 +86,7 @@ pub(super) enum Source {
 impl Source {
     fn emit(self) -> EventData {
         EventData::new_u64(match self {
-            Self::Waker => 0,
+            Self::Waker | Self::Scan => 0,
             Self::Unidentified => 1,
             Self::Listener(index) => 2 + index as u64,
             Self::Client(client) => client.to_bits(),
@@ -96,6 +111,7 @@ pub(super) struct Poller {
     pub(super) listeners: Vec<OwnDescriptor>,
     events: RefCell<Vec<Source>>,
     next_check: Cell<Duration>,
+    next_scan: Cell<Duration>,
     spinner: Spinner,
 }
 
@@ -117,11 +133,16 @@ impl Set {
 impl Poller {
     pub(super) fn new(status: &Arc<Status>) -> io::Result<Self> {
         let epoll = OwnDescriptor::new(epoll::create(CreateFlags::CLOEXEC)?)?;
-        let waker = Arc::new(ServerWaker { sockets: Waker::new()?, status: Arc::clone(status) });
+        let waker = Arc::new(ServerWaker {
+            sockets: Waker::new()?,
+            has_dropped_request: AtomicBool::new(false),
+            status: Arc::clone(status),
+        });
         let raw_fd = epoll.for_io()?.as_raw_fd();
         let set = Arc::new(Set { epoll, status: Arc::clone(status) });
         let (listeners, events, next_check, spinner) = Default::default();
-        let poller = Self { set, raw_fd, waker, listeners, events, next_check, spinner };
+        let next_scan = Cell::new(now() + SCAN_EVERY);
+        let poller = Self { set, raw_fd, waker, listeners, events, next_check, next_scan, spinner };
         poller.add(poller.waker.sockets.receiver()?, Source::Waker)?;
         Ok(poller)
     }
@@ -155,6 +176,14 @@ impl Poller {
         status.note_if_lost(epoll.get())
     }
 
+    pub(super) fn ask_for_scan(&self) {
+        self.events.borrow_mut().push(Source::Scan);
+    }
+
+    pub(super) fn until_scan(&self) -> Duration {
+        self.next_scan.get().saturating_sub(now())
+    }
+
     #[inline]
     pub(super) fn next_event(&mut self) -> Option<Source> {
         self.events.get_mut().pop()
@@ -170,6 +199,14 @@ impl Doorbell for Poller {
             // Any event makes the server look at its status.
             return self.events.borrow_mut().push(Source::Waker);
         };
+        let timeout = match self.until_scan() {
+            Duration::ZERO => {
+                self.next_scan.set(now() + SCAN_EVERY);
+                self.ask_for_scan();
+                Duration::ZERO
+            }
+            left => timeout.min(left),
+        };
         let mut buffer = [MaybeUninit::uninit(); BATCH];
         // Only a signal makes this fail, and that is an early return.
         if let Ok((events, _)) = epoll::wait(epoll, &mut buffer, Some(&timespec(timeout))) {
@@ -183,7 +220,7 @@ impl Doorbell for Poller {
 
     #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
-        self.spinner.spin(ready)
+        self.spinner.spin_if_paying(ready)
     }
 
     fn is_interrupted(&self) -> bool {
@@ -214,6 +251,10 @@ impl Doorbell for PortDoorbell {
 
     /// The server waits on its [`Poller`].
     fn wait(&self, _timeout: Duration) {}
+
+    fn says_who_rang() -> bool {
+        true
+    }
 
     fn now(&self) -> Duration {
         now()

@@ -7,8 +7,8 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use jitport_core::platform::Doorbell;
@@ -23,7 +23,7 @@ use crate::ring::server::Status;
 use crate::spin::Spinner;
 
 /// A shared word that `wake` sets to 1, and that the sleeper sets back to 0 when it has woken.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Futex {
     memory: Memory,
     index: usize,
@@ -50,6 +50,29 @@ impl Futex {
     }
 }
 
+/// Lets other threads end the waits on a [`FutexDoorbell`].
+#[derive(Debug)]
+pub(crate) struct Interrupt {
+    is_raised: AtomicBool,
+    futex: Futex,
+}
+
+impl Interrupt {
+    /// Ends the current wait, and every later one until [`clear`](Self::clear).
+    pub(crate) fn raise(&self) {
+        self.is_raised.store(true, SeqCst);
+        self.futex.wake();
+    }
+
+    pub(crate) fn clear(&self) {
+        self.is_raised.store(false, SeqCst);
+    }
+
+    fn is_raised(&self) -> bool {
+        self.is_raised.load(SeqCst)
+    }
+}
+
 /// Sleeps on a futex, and wakes a peer that polls the socket. The peer's death does not wake a
 /// futex, so it is noticed when a sleep times out.
 #[derive(Debug)]
@@ -61,12 +84,24 @@ pub(crate) struct FutexDoorbell {
     is_gone: Cell<bool>,
     /// The server, if it is known to be in this process.
     server: Option<Arc<Status>>,
+    interrupt: Option<Arc<Interrupt>>,
 }
 
 impl FutexDoorbell {
     pub(crate) fn new(own_futex: Futex, peer: Peer, server: Option<Arc<Status>>) -> Self {
         let (spinner, ticker, is_gone) = Default::default();
-        Self { own_futex, peer, spinner, ticker, is_gone, server }
+        Self { own_futex, peer, spinner, ticker, is_gone, server, interrupt: None }
+    }
+
+    pub(crate) fn make_interruptible(&mut self) -> Arc<Interrupt> {
+        let interrupt =
+            Interrupt { is_raised: AtomicBool::new(false), futex: self.own_futex.clone() };
+        Arc::clone(self.interrupt.insert(Arc::new(interrupt)))
+    }
+
+    #[inline(never)]
+    fn spin_unless(&self, interrupt: &Interrupt, mut ready: impl FnMut() -> bool) -> bool {
+        self.spinner.spin_if_paying(|| interrupt.is_raised() || ready()) && !interrupt.is_raised()
     }
 
     #[cold]
@@ -90,7 +125,10 @@ impl Doorbell for FutexDoorbell {
 
     #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
-        self.spinner.spin(ready)
+        match &self.interrupt {
+            None => self.spinner.spin_if_paying(ready),
+            Some(interrupt) => self.spin_unless(interrupt, ready),
+        }
     }
 
     #[inline(always)]
@@ -101,9 +139,10 @@ impl Doorbell for FutexDoorbell {
         self.is_gone.get()
     }
 
-    /// Ends the wait if it is on the server's own thread, where it would be a deadlock.
+    /// Also ends the wait if it is on the server's own thread, where it would be a deadlock.
     fn is_interrupted(&self) -> bool {
-        self.server.as_ref().is_some_and(|server| server.is_served_here())
+        self.interrupt.as_deref().is_some_and(Interrupt::is_raised)
+            || self.server.as_ref().is_some_and(|server| server.is_served_here())
     }
 }
 
@@ -139,7 +178,7 @@ impl Doorbell for SocketDoorbell {
 
     #[inline(always)]
     fn spin(&self, ready: impl FnMut() -> bool) -> bool {
-        self.spinner.spin(ready)
+        self.spinner.spin_if_paying(ready)
     }
 
     fn peer_is_gone(&self) -> bool {

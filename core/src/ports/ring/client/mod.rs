@@ -1,10 +1,12 @@
 //! The client: it sends requests on a port's outgoing ring, and reads replies from the other.
 //!
-//! [`Client::call`] is `send_request` and then `wait_for_reply`. A message that fits in one record
+//! [`Client::call`] is `send_call` and then `wait_for_reply`. A short call takes the call line.
+//! Any other message that fits in one record
 //! takes `send_quickly`, which is inlined. Splitting a message and waiting for room are in
 //! `send_slowly`. A reply that comes while the client is waiting for something else is kept in
 //! [`PendingRequests`] for [`Client::receive`].
 
+mod in_place;
 mod pending;
 
 use core::fmt;
@@ -13,8 +15,8 @@ pub use self::pending::Ticket;
 use self::pending::{Kept, PendingRequests};
 use super::wait::{Deadline, Wait, Waitable};
 use super::wire::{
-    ENVELOPE_LEN, Envelope, Inbox, Kind, Port, Reader, ReaderClosed, Received, Region, Unsent,
-    Writer,
+    ENVELOPE_LEN, Envelope, HAS_SHORTCUTS, Inbox, Kind, Loan, Port, Reader, ReaderClosed, Received,
+    Region, Unsent, Writer,
 };
 use super::{Refusal, RingError, Violation};
 use crate::platform::{Doorbell, Platform};
@@ -43,6 +45,10 @@ pub struct Client<P: Platform, R: Region, D: Doorbell> {
     pending: PendingRequests<P>,
     /// Owns the bytes that `receive` last returned, if they came from `pending` and not the inbox.
     lent: Option<Kept<P>>,
+    /// The loan that the last reply came in, until it is returned.
+    loan: Option<Loan>,
+    /// Whether the caller will read such a reply where it lies.
+    reads_in_place: bool,
     /// Why this side has closed the port.
     fault: Option<RingError>,
     max_message: usize,
@@ -58,6 +64,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             inbox: Inbox::new(platform, port.max_message()),
             pending: PendingRequests::new(platform),
             lent: None,
+            loan: None,
+            reads_in_place: false,
             fault: None,
             max_message: port.max_message(),
             doorbell,
@@ -74,10 +82,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.check_peer()?;
         let envelope = Envelope { kind: Kind::Post, code: opcode, ticket: 0 };
-        match self.send_quickly(envelope, bytes) {
-            Some(outcome) => Ok(outcome?),
-            None => self.send_slowly(envelope, bytes, &mut Deadline::new(wait)),
-        }
+        self.send(envelope, bytes, &mut Deadline::new(wait))
     }
 
     /// Sends a request, whose reply [`receive`](Self::receive) will return. Any number may be in
@@ -90,7 +95,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     pub fn request(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<Ticket, RingError> {
         self.check_peer()?;
         let ticket = self.pending.insert()?;
-        self.send_request(ticket, opcode, bytes, &mut Deadline::new(wait))
+        let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
+        self.send(envelope, bytes, &mut Deadline::new(wait))
             .inspect_err(|_| self.pending.remove(ticket))?;
         Ok(ticket)
     }
@@ -127,7 +133,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         let mut deadline = Deadline::new(wait);
         let ticket = self.pending.call_ticket()?;
-        self.send_request(ticket, opcode, bytes, &mut deadline)?;
+        let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
+        self.send_call(envelope, bytes, &mut deadline)?;
         let reply = self.wait_for_reply(ticket, &mut deadline);
         // The outer error means that no reply came, and the inner one that the server refused.
         reply.map_err(|error| self.abandon_call(error))??;
@@ -140,15 +147,31 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         if self.doorbell.peer_is_gone() { Err(self.fail(RingError::PeerGone)) } else { Ok(()) }
     }
 
+    /// Sends through the call line if the server has passed it back, and the request fits.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn send_request(
+    fn send_call(
         &mut self,
-        ticket: Ticket,
-        opcode: u32,
+        envelope: Envelope,
         bytes: &[u8],
         deadline: &mut Deadline,
     ) -> Result<(), RingError> {
-        let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
+        let Self { writer, reader, doorbell, .. } = self;
+        if writer.fits_in_line(ENVELOPE_LEN + bytes.len())
+            && writer.line_records() == reader.line_records()
+            && bytes.len() <= self.max_message
+        {
+            return Ok(writer.publish_in_line(envelope.kind, envelope.words(), bytes, doorbell)?);
+        }
+        self.send(envelope, bytes, deadline)
+    }
+
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn send(
+        &mut self,
+        envelope: Envelope,
+        bytes: &[u8],
+        deadline: &mut Deadline,
+    ) -> Result<(), RingError> {
         match self.send_quickly(envelope, bytes) {
             Some(outcome) => Ok(outcome?),
             None => self.send_slowly(envelope, bytes, deadline),
@@ -209,13 +232,34 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         sending: Envelope,
         deadline: &mut Deadline,
     ) -> Result<(), RingError> {
+        self.keep_arrivals(sending)?;
+        Ok(deadline.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
+    }
+
+    /// Keeps the replies that have come. None can be to the message that is not sent yet.
+    #[inline]
+    fn keep_arrivals(&mut self, sending: Envelope) -> Result<(), RingError> {
+        let is_request = matches!(sending.kind, Kind::Request | Kind::LoanedRequest);
         while let Some(arrival) = self.next_arrival()? {
-            if sending.kind == Kind::Request && arrival.0 == Ticket(sending.ticket) {
+            if is_request && arrival.0 == Ticket(sending.ticket) {
                 return Err(Violation::Ticket.into());
             }
             self.keep(arrival)?;
         }
-        Ok(deadline.wait_for(&mut (&mut self.writer, &mut self.reader), &self.doorbell)?)
+        Ok(())
+    }
+
+    /// Takes the next record, if it has come. Returns the reply that this completes, if any.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn read(&mut self) -> Result<Option<Received>, RingError> {
+        let reply = self.inbox.read(&mut self.reader, &self.doorbell)?;
+        if let Some(reply) = reply
+            && HAS_SHORTCUTS
+            && (reply.first.is_loan() || self.loan.is_some())
+        {
+            self.replace_loan(reply)?;
+        }
+        Ok(reply)
     }
 
     /// Waits until the reply to `ticket` is in the inbox, and keeps any others that come first.
@@ -233,7 +277,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
                 records = 0;
             }
             records += 1;
-            match self.inbox.read(&mut self.reader, &self.doorbell)? {
+            match self.read()? {
                 Some(reply) if reply.ticket == ticket.0 => return Ok(reply.status()?),
                 Some(other) => self.keep_other(other)?,
                 None => {}
@@ -259,7 +303,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             if !self.reader.is_ready() {
                 break;
             }
-            if let Some(reply) = self.inbox.read(&mut self.reader, &self.doorbell)?
+            if let Some(reply) = self.read()?
                 && let Some(arrival) = self.validate(reply)?
             {
                 return Ok(Some(arrival));
@@ -288,6 +332,9 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
 
     #[cold]
     fn keep(&mut self, (ticket, status): Arrival) -> Result<(), RingError> {
+        if HAS_SHORTCUTS {
+            self.copy_loan()?;
+        }
         self.pending.keep(ticket, status.map(|()| self.inbox.bytes()))
     }
 
@@ -322,4 +369,11 @@ impl<P: Platform, R: Region, D: Doorbell> fmt::Debug for Client<P, R, D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").field("fault", &self.fault).finish_non_exhaustive()
     }
+}
+
+/// The doorbell that `client` was made with.
+pub fn client_doorbell<P: Platform, R: Region, D: Doorbell>(
+    client: &mut Client<P, R, D>,
+) -> &mut D {
+    &mut client.doorbell
 }

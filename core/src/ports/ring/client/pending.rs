@@ -37,6 +37,10 @@ impl<P: Platform> PendingRequests<P> {
         Self { table: PendingTable::new(platform), queue: None, awaited: 0, call_ticket: None }
     }
 
+    pub(super) fn platform(&self) -> &P {
+        self.table.platform()
+    }
+
     pub(super) fn any_awaited(&self) -> bool {
         self.awaited > 0
     }
@@ -63,6 +67,12 @@ impl<P: Platform> PendingRequests<P> {
     #[cold]
     fn new_call_ticket(&mut self) -> Result<Ticket, PlatformError> {
         Ok(*self.call_ticket.insert(Ticket(self.table.insert(())?)))
+    }
+
+    /// Leaves the reply to the call that was sent last for `receive`.
+    pub(super) fn await_call(&mut self) {
+        self.call_ticket = None;
+        self.awaited += 1;
     }
 
     /// Gives up on the call that was sent last. Its ticket is free once the server has answered.

@@ -1,10 +1,12 @@
 //! The trait that a server's user implements, and the request that it is given.
 
+use core::cell::Cell;
 use core::fmt;
 
 use super::{ClientId, Deferred};
 use crate::ports::Handled;
-use crate::ports::ring::{Refusal, RingError};
+use crate::ports::ring::wire::HAS_SHORTCUTS;
+use crate::ports::ring::{InPlace, Refusal, RingError, Room};
 
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
 ///
@@ -35,17 +37,45 @@ impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
 pub(super) trait Answers {
     fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>);
 
+    /// Calls `fill` at most once.
+    fn answer_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>));
+
     /// Arranges for `request` to fail if it is dropped.
     fn defer(&mut self, request: &mut Deferred);
 }
 
-/// A request or a one-way message, copied out of the client's reach.
+/// A message that is a loan, and is copied only if a handler asks for its bytes.
+pub(super) struct Loaned<'a> {
+    message: InPlace<'a>,
+    /// As long as the message. It is taken to make the copy.
+    buffer: Cell<Option<&'a mut [u8]>>,
+    copy: Cell<&'a [u8]>,
+}
+
+impl<'a> Loaned<'a> {
+    pub(super) fn new(message: InPlace<'a>, buffer: &'a mut [u8]) -> Self {
+        Self { message, buffer: Cell::new(Some(buffer)), copy: Cell::new(&[]) }
+    }
+
+    #[cold]
+    fn copy(&self) -> &'a [u8] {
+        if let Some(buffer) = self.buffer.take() {
+            self.message.read(0, buffer);
+            self.copy.set(buffer);
+        }
+        self.copy.get()
+    }
+}
+
+/// A request or a one-way message.
 ///
 /// The first answer counts. Any other, and any answer to a one-way message, is ignored.
 pub struct Request<'a> {
     pub(super) client: ClientId,
     pub(super) opcode: u32,
     pub(super) bytes: &'a [u8],
+    /// If this is set, it stands for `bytes`.
+    pub(super) loaned: Option<&'a Loaned<'a>>,
     /// `None` for a one-way message, and once the request has been answered or deferred.
     pub(super) ticket: Option<u32>,
     pub(super) answers: &'a mut dyn Answers,
@@ -64,16 +94,39 @@ impl<'a> Request<'a> {
         self.opcode
     }
 
-    /// Its bytes.
+    /// Its bytes, copied out of the client's reach.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
-        self.bytes
+        match self.loaned {
+            Some(loaned) if HAS_SHORTCUTS => loaned.copy(),
+            _ => self.bytes,
+        }
+    }
+
+    /// Its bytes where they lie. If the client wrote them in place, they are not copied at all.
+    #[inline]
+    pub fn in_place(&self) -> InPlace<'a> {
+        self.loaned.map_or(InPlace::private(self.bytes), |loaned| loaned.message)
     }
 
     /// Answers with `bytes`. This never waits: what the ring cannot take is sent later.
     #[inline]
     pub fn reply(&mut self, bytes: &[u8]) {
         self.answer(Ok(bytes));
+    }
+
+    /// Answers with `len` bytes that `fill` writes in place. This never waits: without room for a
+    /// loan, they are written to a buffer and copied. If no answer is owed, or `len` is over the
+    /// port's limit, `fill` is not called.
+    pub fn reply_in_place(&mut self, len: usize, fill: impl FnOnce(&mut Room<'_>)) {
+        // The ticket is taken afterwards, so that a panic in `fill` fails the request.
+        if let Some(ticket) = self.ticket {
+            let mut fill = Some(fill);
+            self.answers.answer_in_place(ticket, len, &mut |room| {
+                fill.take().into_iter().for_each(|fill| fill(room));
+            });
+            self.ticket = None;
+        }
     }
 
     /// Answers with [`Refusal::Failed`].
@@ -102,7 +155,7 @@ impl fmt::Debug for Request<'_> {
         f.debug_struct("Request")
             .field("client", &self.client)
             .field("opcode", &self.opcode)
-            .field("len", &self.bytes.len())
+            .field("len", &self.in_place().len())
             .finish_non_exhaustive()
     }
 }

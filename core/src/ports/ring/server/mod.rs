@@ -41,7 +41,6 @@ pub struct Server<P: Platform, R: Region, D: Doorbell, H: Handler> {
     ports: PortTable<P, R, D>,
     handlers: Handlers<H>,
     waker: Waker,
-    records_since_scan: u32,
     has_announced_sleep: bool,
 }
 
@@ -60,7 +59,6 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
             ports: PortTable::new(platform),
             handlers: Handlers { chain: Chain::new(), unhandled: 0, has_panicked: false },
             waker,
-            records_since_scan: 0,
             has_announced_sleep: false,
         }
     }
@@ -119,6 +117,8 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         if let Err(why) = port.outbox.check() {
             self.detach(client.slot as usize, why);
         }
+        // The port may now be waiting for room.
+        self.ports.wake(client.slot as usize);
     }
 
     /// Waits until a port has work, and gives it a turn.
@@ -132,7 +132,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     #[inline]
     pub fn serve(&mut self, doorbell: &impl Doorbell, wait: Wait) -> Result<(), RingError> {
         self.withdraw_sleep();
-        if self.records_since_scan >= FULL_SCAN_AFTER && self.poll() {
+        if self.ports.records_since_scan >= FULL_SCAN_AFTER && self.poll() {
             return Ok(());
         }
         if wait == Wait::Never {
@@ -157,7 +157,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
                 any = true;
             }
         }
-        self.records_since_scan = 0;
+        self.ports.records_since_scan = 0;
         any
     }
 
@@ -223,10 +223,11 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn give_turn(&mut self, slot: usize) {
+        self.ports.wake(slot);
         let Some(port) = self.ports.get(slot) else { return };
         match port.serve(&mut self.handlers) {
             Ok(records) => {
-                self.records_since_scan += records.max(1);
+                self.ports.records_since_scan += records.max(1);
                 self.ports.note_served(slot);
             }
             Err(why) => self.detach(slot, why),
@@ -267,6 +268,29 @@ pub fn doorbell<P: Platform, R: Region, D: Doorbell, H: Handler>(
     server.ports.by_client(client).map(|port| &port.outbox.doorbell)
 }
 
+/// Gives a turn to `client`, which has rung a doorbell that [says so](Doorbell::says_who_rang).
+pub fn rang<P: Platform, R: Region, D: Doorbell, H: Handler>(
+    server: &mut Server<P, R, D, H>,
+    client: ClientId,
+) {
+    if server.ports.by_client(client).is_some() {
+        server.give_turn(client.slot as usize);
+    }
+}
+
+/// Like [`Server::poll`], for the ports whose clients have not been asked to ring.
+pub fn poll_awake<P: Platform, R: Region, D: Doorbell, H: Handler>(
+    server: &mut Server<P, R, D, H>,
+) {
+    let mut cursor = server.ports.first_awake();
+    while let Some(slot) = server.ports.next_awake(&mut cursor) {
+        if server.ports.check_slot(slot) {
+            server.give_turn(slot);
+        }
+    }
+    server.ports.records_since_scan = 0;
+}
+
 /// Makes every client's later sends fail, and handles what it can without waiting. The ports stay
 /// attached until the server next serves, so that the shell can still send the answers that those
 /// handlers have queued on a `Handle`.
@@ -275,6 +299,7 @@ pub fn handle_remaining<P: Platform, R: Region, D: Doorbell, H: Handler>(
 ) {
     server.ports.iter_mut().for_each(|port| port.begin_closing());
     for slot in server.ports.slots() {
+        server.ports.wake(slot);
         while let Some(port) = server.ports.get(slot) {
             match port.serve(&mut server.handlers) {
                 Ok(0) | Err(RingError::Closed) => break,

@@ -13,7 +13,7 @@ use crate::platform::{Doorbell, Platform};
 use crate::ports::ring::wire::{
     ENVELOPE_LEN, Envelope, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
 };
-use crate::ports::ring::{Refusal, RingError};
+use crate::ports::ring::{Refusal, RingError, Room};
 
 /// What the ring could not take of a reply. Its bytes lie in [`Outbox::bytes`].
 #[derive(Clone, Copy)]
@@ -36,12 +36,14 @@ pub(super) struct Outbox<P: Platform, R, D> {
     pub(super) writer: Writer<R>,
     pub(super) doorbell: D,
     pub(super) deferred: DeferredRequests<P>,
+    /// Whether the call line is this side's to write.
+    pub(super) holds_line: bool,
     backlog: List<Queued, P>,
     /// How many of `backlog` have been sent. They are removed when all have.
     sent: usize,
     bytes: List<u8, P>,
     state: State,
-    max_message: usize,
+    pub(super) max_message: usize,
 }
 
 impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
@@ -58,6 +60,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
             writer,
             doorbell,
             deferred,
+            holds_line: false,
             backlog,
             sent: 0,
             bytes,
@@ -119,12 +122,17 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         if !matches!(self.state, State::Open) {
             return;
         }
-        if self.has_backlog() || !self.writer.fits(ENVELOPE_LEN + bytes.len()) {
+        let (len, is_next) = (ENVELOPE_LEN + bytes.len(), !self.has_backlog());
+        let Self { writer, doorbell, holds_line, .. } = self;
+        let outcome = if is_next && *holds_line && writer.fits_in_line(len) {
+            *holds_line = false;
+            writer.publish_in_line(envelope.kind, envelope.words(), bytes, doorbell)
+        } else if is_next && writer.fits(len) {
+            writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
+        } else {
             return self.send_slowly(envelope, bytes);
-        }
-        let Self { writer, doorbell, .. } = self;
-        if let Err(closed) = writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
-        {
+        };
+        if let Err(closed) = outcome {
             self.stop_sending(closed.into());
         }
     }
@@ -171,13 +179,26 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
                 let refusal = Refusal::ReplyTooLarge { limit: self.max_message as u32 };
                 (Envelope::refusing(ticket, refusal), &[][..])
             }
-            Err(refusal) => {
-                // On the wire, one byte of body is what tells `Unanswered` from `Failed`.
-                let len = usize::from(matches!(refusal, Refusal::Unanswered)).min(self.max_message);
-                (Envelope::refusing(ticket, refusal), &[0][..len])
-            }
+            Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
         };
         self.send(envelope, bytes);
+    }
+
+    fn answer_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>)) {
+        if len > self.max_message {
+            self.answer(ticket, Err(Refusal::ReplyTooLarge { limit: self.max_message as u32 }));
+        } else if self.writer.can_lend(len)
+            && let Some((loan, mut room)) = self.writer.find_room(len)
+        {
+            fill(&mut room);
+            self.writer.note_sent(loan);
+            self.send(Envelope { kind: Kind::LoanedReply, code: 0, ticket }, &loan.emit());
+        } else {
+            match Room::fill_private(self.backlog.platform(), len, fill) {
+                Ok(bytes) => self.answer(ticket, Ok(&bytes)),
+                Err(error) => self.stop_sending(error.into()),
+            }
+        }
     }
 
     fn defer(&mut self, request: &mut Deferred) {

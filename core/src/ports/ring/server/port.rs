@@ -6,11 +6,14 @@
 use core::task::Waker;
 use core::{hint, mem};
 
+use super::handler::Loaned;
 use super::outbox::Outbox;
 use super::{ClientId, Handler, Request};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::ring::wait::Waitable;
-use crate::ports::ring::wire::{Inbox, Kind, Port, Reader, Received, Region, Writer};
+use crate::ports::ring::wire::{
+    HAS_SHORTCUTS, Inbox, Kind, Port, Reader, Received, Region, Writer,
+};
 use crate::ports::ring::{Refusal, RingError, Violation};
 use crate::ports::{Chain, Handled};
 
@@ -30,13 +33,31 @@ pub(super) struct Handlers<H> {
     pub(super) has_panicked: bool,
 }
 
-/// Fails the request if its handler panics. Only unwinding drops it: a normal return forgets it.
-struct PanicGuard<'a> {
-    request: Request<'a>,
-    has_panicked: &'a mut bool,
+impl<H: Handler> Handlers<H> {
+    /// Offers `request` to each handler in turn, and answers it if they do not.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn handle(&mut self, request: Request<'_>) {
+        let opcode = request.opcode;
+        let mut guard = PanicGuard { request, has_panicked: &mut self.has_panicked };
+        match self.chain.offer(|handler| handler.handle(&mut guard.request)) {
+            // This does nothing if the handler has answered or deferred, or the message is a post.
+            Handled::Yes => guard.request.reply(&[]),
+            Handled::No => {
+                self.unhandled += 1;
+                guard.request.answer(Err(Refusal::Unhandled(opcode)));
+            }
+        }
+        mem::forget(guard);
+    }
 }
 
-impl Drop for PanicGuard<'_> {
+/// Fails the request if its handler panics. Only unwinding drops it: a normal return forgets it.
+struct PanicGuard<'a, 'b> {
+    request: Request<'a>,
+    has_panicked: &'b mut bool,
+}
+
+impl Drop for PanicGuard<'_, '_> {
     #[inline]
     fn drop(&mut self) {
         *self.has_panicked = true;
@@ -44,8 +65,20 @@ impl Drop for PanicGuard<'_> {
     }
 }
 
+/// Returns the client's loans when it is dropped, even if a handler has panicked.
+struct Borrowing<'a, P: Platform, R: Region, D: Doorbell>(&'a mut ServerPort<P, R, D>);
+
+impl<P: Platform, R: Region, D: Doorbell> Drop for Borrowing<'_, P, R, D> {
+    fn drop(&mut self) {
+        self.0.reader.return_loans(&self.0.outbox.doorbell);
+    }
+}
+
 pub(super) struct ServerPort<P: Platform, R: Region, D: Doorbell> {
     pub(super) client: ClientId,
+    /// Whether it is on the table's list of ports that are awake, and the next slot there.
+    pub(super) is_awake: bool,
+    pub(super) next_awake: Option<u32>,
     reader: Reader<R>,
     inbox: Inbox<P>,
     posts_in_a_row: u32,
@@ -63,6 +96,8 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         let writer = Writer::new(port.outgoing());
         Self {
             client,
+            is_awake: false,
+            next_awake: None,
             reader: Reader::new(port.incoming()),
             inbox: Inbox::new(platform, port.max_message()),
             posts_in_a_row: 0,
@@ -94,6 +129,9 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
             }
             let whole = self.inbox.take(record, payload)?;
             self.reader.consume(record, &self.outbox.doorbell);
+            if self.reader.is_in_line() {
+                self.outbox.holds_line = true;
+            }
             if let Some(message) = whole {
                 self.handle(message, handlers)?;
             }
@@ -149,21 +187,29 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         }
         self.posts_in_a_row =
             if ticket.is_none() { self.posts_in_a_row.saturating_add(1) } else { 0 };
-        let (client, bytes) = (self.client, self.inbox.bytes());
-        let mut guard = PanicGuard {
-            request: Request { client, opcode, bytes, ticket, answers: &mut self.outbox },
-            has_panicked: &mut handlers.has_panicked,
-        };
-        match handlers.chain.offer(|handler| handler.handle(&mut guard.request)) {
-            // This does nothing if the handler has answered or deferred, or the message is a post.
-            Handled::Yes => guard.request.reply(&[]),
-            Handled::No => {
-                handlers.unhandled += 1;
-                guard.request.answer(Err(Refusal::Unhandled(opcode)));
-            }
+        if first.is_loan() {
+            self.handle_loan(opcode, ticket, handlers)?;
+        } else {
+            let (client, bytes, answers) = (self.client, self.inbox.bytes(), &mut self.outbox);
+            handlers.handle(Request { client, opcode, bytes, loaned: None, ticket, answers });
         }
-        mem::forget(guard);
         self.outbox.check()
+    }
+
+    #[inline(never)]
+    fn handle_loan(
+        &mut self,
+        opcode: u32,
+        ticket: Option<u32>,
+        handlers: &mut Handlers<impl Handler>,
+    ) -> Result<(), RingError> {
+        let loan = self.reader.borrow(self.inbox.bytes(), self.outbox.max_message)?;
+        let port = Borrowing(self);
+        let Self { client, reader, inbox, outbox: answers, .. } = &mut *port.0;
+        let message = reader.view(loan);
+        let loaned = Some(&Loaned::new(message, inbox.resize(message.len())?));
+        handlers.handle(Request { client: *client, opcode, bytes: &[], loaned, ticket, answers });
+        Ok(())
     }
 }
 
@@ -176,7 +222,7 @@ impl<P: Platform, R: Region, D: Doorbell> Waitable for ServerPort<P, R, D> {
             return self.outbox.writer.is_ready();
         }
         let is_ready = self.reader.is_ready();
-        if is_ready {
+        if is_ready && HAS_SHORTCUTS && self.reader.ring_has_record() {
             // Fetch the reply's cache line while the request is being handled.
             self.outbox.writer.prefetch_next_line();
         }

@@ -3,7 +3,12 @@
 //! Clients share no memory with each other, so there can be no shared bitmap of who has work. And
 //! polling every port would let idle clients slow down a busy one. So while the server spins, each
 //! check covers the few ports that were served last, and just one other, chosen in round robin.
-//! It checks them all before and after it sleeps, and in `Server::poll`.
+//! It checks them all in `Server::poll`.
+//!
+//! With a doorbell that does not say who rang, it must also check them all before and after it
+//! sleeps. With one that does, a port stays *asleep* from one sleep to the next, and its client will
+//! ring, until it is served. So the server goes to sleep by looking at the ports that are *awake*,
+//! and each of those has paid for that with a message.
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
@@ -44,12 +49,24 @@ pub(super) struct PortTable<P: Platform, R: Region, D: Doorbell> {
     /// The slot that the round robin checked last.
     cursor: usize,
     last_checked: usize,
+    /// The head of a list through [`ServerPort::next_awake`].
+    first_awake: Option<u32>,
+    /// Records that have been handled since no port was left without a turn.
+    pub(super) records_since_scan: u32,
 }
 
 impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
     pub(super) fn new(platform: &P) -> Self {
         let (ports, recent) = (List::new(platform), heapless::Vec::new());
-        Self { ports, len: 0, recent, cursor: 0, last_checked: 0 }
+        Self {
+            ports,
+            len: 0,
+            recent,
+            cursor: 0,
+            last_checked: 0,
+            first_awake: None,
+            records_since_scan: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -80,12 +97,16 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
             None => self.ports.push(port)?,
         }
         self.len += 1;
+        self.wake(slot);
         Ok(client)
     }
 
     pub(super) fn remove(&mut self, slot: usize) -> Option<ServerPort<P, R, D>> {
         let port = self.ports.get_mut(slot)?.take()?;
         self.len -= 1;
+        if D::says_who_rang() && port.is_awake {
+            *self.link_to(slot) = port.next_awake;
+        }
         let needed = self.ports.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         self.ports.truncate(needed);
         Some(port)
@@ -102,6 +123,50 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut ServerPort<P, R, D>> {
         self.ports.iter_mut().flatten()
+    }
+
+    /// Puts the port in `slot` on the list of those that are awake, and stops its client ringing.
+    #[inline]
+    pub(super) fn wake(&mut self, slot: usize) {
+        if D::says_who_rang()
+            && let Some(Some(port)) = self.ports.get_mut(slot)
+            && !port.is_awake
+        {
+            port.is_awake = true;
+            port.next_awake = self.first_awake.replace(slot as u32);
+            port.set_asleep(false);
+        }
+    }
+
+    /// Steps `cursor` along the ports that are awake. The port that it gives may be removed.
+    pub(super) fn next_awake(&mut self, cursor: &mut Option<u32>) -> Option<usize> {
+        let slot = (*cursor)? as usize;
+        *cursor = self.get(slot)?.next_awake;
+        Some(slot)
+    }
+
+    pub(super) fn first_awake(&self) -> Option<u32> {
+        self.first_awake
+    }
+
+    /// The link that leads to `slot`, which is awake.
+    fn link_to(&mut self, slot: usize) -> &mut Option<u32> {
+        let (mut cursor, mut before) = (self.first_awake, None);
+        while cursor.is_some_and(|next| next as usize != slot) {
+            before = self.next_awake(&mut cursor);
+        }
+        match before.and_then(|before| self.ports[before].as_mut()) {
+            Some(port) => &mut port.next_awake,
+            None => &mut self.first_awake,
+        }
+    }
+
+    fn for_each_awake(&mut self, mut act: impl FnMut(&mut ServerPort<P, R, D>)) {
+        let mut cursor = self.first_awake;
+        while let Some(port) = cursor.and_then(|slot| self.get(slot as usize)) {
+            cursor = port.next_awake;
+            act(port);
+        }
     }
 
     /// The slot that was checked last. After a wait has succeeded, that is the one that is ready.
@@ -152,6 +217,15 @@ impl<P: Platform, R: Region, D: Doorbell> Waitable for PortTable<P, R, D> {
     }
 
     fn is_ready(&mut self) -> bool {
+        if D::says_who_rang() {
+            let mut cursor = self.first_awake;
+            while let Some(slot) = self.next_awake(&mut cursor) {
+                if self.check_slot(slot) {
+                    return true;
+                }
+            }
+            return false;
+        }
         self.slots().any(|_| {
             let next = self.rotate();
             self.check_slot(next)
@@ -159,6 +233,17 @@ impl<P: Platform, R: Region, D: Doorbell> Waitable for PortTable<P, R, D> {
     }
 
     fn set_asleep(&mut self, asleep: bool) {
-        self.iter_mut().for_each(|port| port.set_asleep(asleep));
+        if D::says_who_rang() {
+            self.for_each_awake(|port| port.set_asleep(asleep));
+        } else {
+            self.iter_mut().for_each(|port| port.set_asleep(asleep));
+        }
+    }
+
+    fn note_asleep(&mut self) {
+        if D::says_who_rang() {
+            self.for_each_awake(|port| port.is_awake = false);
+            (self.first_awake, self.records_since_scan) = (None, 0);
+        }
     }
 }

@@ -124,6 +124,81 @@ fn the_late_reply_to_a_call_that_timed_out_is_not_taken_for_another() {
 }
 
 #[test]
+fn a_call_in_the_call_line_keeps_its_place_among_posts() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    client.post(ECHO, b"1", Wait::Never).unwrap();
+    for call in [b"2", b"3"] {
+        assert_eq!(client.call(ECHO, call, Wait::Never), Err(RingError::WouldBlock));
+    }
+    client.post(ECHO, b"4", Wait::Never).unwrap();
+    rig.server.borrow_mut().stop();
+    assert_eq!(rig.take_handled(), [b"1", b"2", b"3", b"4"]);
+}
+
+/// A doorbell whose server is told who rang.
+struct Named;
+
+impl Doorbell for Named {
+    fn ring(&self) {}
+
+    fn wait(&self, _timeout: Duration) {}
+
+    fn now(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn says_who_rang() -> bool {
+        true
+    }
+}
+
+/// A region that counts how often it is looked at.
+#[derive(Clone)]
+struct Watched(Words, Rc<Cell<u32>>);
+
+impl core::ops::Deref for Watched {
+    type Target = [AtomicU32];
+
+    fn deref(&self) -> &[AtomicU32] {
+        self.1.update(|looks| looks + 1);
+        &self.0
+    }
+}
+
+#[test]
+fn a_server_that_is_told_who_rang_sleeps_and_wakes_without_a_look_at_idle_ports() {
+    let (platform, log) = (Fake::with_page_size(4096), Rc::<RefCell<Log>>::default());
+    let mut server = Server::new(&platform);
+    server.register(Logger(Rc::clone(&log))).unwrap();
+    let attach = |_| {
+        let (words, bell, looks) = (words_for(SMALL), Bell::default(), Rc::default());
+        let port = Port::create(Watched(words.clone(), Rc::clone(&looks)), SMALL).unwrap();
+        let id = server.attach(port, Named).unwrap();
+        (Client::new(&platform, Port::open(words).unwrap(), bell.clone()), id, bell, looks)
+    };
+    let mut guests: Vec<_> = (0..8).map(attach).collect();
+    // These leave the start, the middle and the end of the list of ports that are awake.
+    for index in [7, 4, 0] {
+        server.hang_up(guests.remove(index).1);
+    }
+    assert_eq!(server.announce_sleep(), LONGEST_SLEEP);
+
+    for sender in [0, 4, 2, 2, 1, 3] {
+        guests.iter().for_each(|(.., looks)| looks.set(0));
+        let (client, id, bell, _) = &mut guests[sender];
+        client.post(ECHO, b"heard", Wait::Never).unwrap();
+        assert_eq!(bell.0.rings.take(), 1);
+        server::rang(&mut server, *id);
+        client.post(ECHO, b"unannounced", Wait::Never).unwrap();
+        assert_eq!((bell.0.rings.get(), server.announce_sleep()), (0, Duration::ZERO));
+        server::poll_awake(&mut server);
+        assert_eq!((log.take().handled.len(), server.announce_sleep()), (2, LONGEST_SLEEP));
+        assert_eq!(guests.iter().filter(|(.., looks)| looks.get() > 0).count(), 1);
+    }
+}
+
+#[test]
 fn a_client_that_reads_no_replies_holds_up_only_itself() {
     let rig = Rig::new();
     let (mut deaf, mut other) = (rig.guest(SMALL).client, rig.guest(SMALL).client);
@@ -203,8 +278,8 @@ fn a_lost_ring_delays_either_side_by_one_sleep() {
 fn old_payload_is_not_taken_for_a_record() {
     let rig = Rig::new();
     let Guest { mut client, .. } = rig.ignored_guest(SMALL);
-    // This takes positions -1, 0 and 1, and fills the last with the stamp of its next lap.
-    let decoy = 17u32.to_ne_bytes().repeat(42);
+    // This takes three lines, and fills the last with the stamp of its next lap.
+    let decoy = 68u32.to_ne_bytes().repeat(42);
     client.post(ECHO, &decoy, Wait::Never).unwrap();
     rig.settle();
     assert_eq!(rig.take_handled(), [decoy]);

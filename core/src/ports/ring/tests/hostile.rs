@@ -2,24 +2,27 @@
 
 use super::*;
 
-const TO_SERVER_CONTROL: usize = 16;
-const TO_CLIENT_CONTROL: usize = 32;
+const CALL_LINE: usize = 16;
+const TO_SERVER_CONTROL: usize = 32;
+const TO_CLIENT_CONTROL: usize = 48;
 const TO_SERVER: usize = 64;
 const TO_CLIENT: usize = 64 + 256;
+const LOAN: u32 = 0x40;
 const MORE: u32 = 0x80;
+const FIRST: u32 = 0xffff_fffc;
 
 /// A record's kind, and the length of its payload.
 type Forged = (u32, u32);
 
 /// Writes the first words of `records` to a new ring. They name ticket 5.
 fn forge(words: &Words, ring: usize, records: &[Forged]) {
-    let mut position = u32::MAX;
+    let mut position = FIRST;
     for &(kind, len) in records {
-        let line = &words[ring + (position % 16) as usize * 16..];
+        let line = &words[ring + (position % 64) as usize * 4..];
         for (word, value) in line.iter().zip([position, len << 8 | kind, ECHO, 5]) {
             word.store(value, Relaxed);
         }
-        position = position.wrapping_add((8 + len).div_ceil(64));
+        position = position.wrapping_add((8 + len).div_ceil(16).max(4));
     }
 }
 
@@ -31,15 +34,81 @@ fn load(words: &[AtomicU32]) -> Vec<u32> {
 fn the_layout_is_the_documented_one() {
     let rig = Rig::new();
     let Guest { mut client, words, .. } = rig.guest(SMALL);
-    client.call(ECHO, &0xabcd_u32.to_ne_bytes(), Wait::Forever).unwrap();
+    let bytes = 0xabcd_u32.to_ne_bytes();
+    client.call(ECHO, &bytes, Wait::Forever).unwrap();
+    for len in [4, 64, 4] {
+        client.request(ECHO, &bytes.repeat(len / 4), Wait::Never).unwrap();
+    }
+    (0..3).for_each(|_| _ = client.receive(Wait::Forever).unwrap());
     drop(client);
 
     assert_eq!(words.len(), 64 + 2 * 256);
-    assert_eq!(load(&words[..4]), [0x4752_706a, 1, 1024, 20_000]);
-    assert_eq!(load(&words[TO_SERVER_CONTROL..][..5]), [u32::MAX, 0, 0, 0, 1]);
-    assert_eq!(load(&words[TO_CLIENT_CONTROL..][..5]), [u32::MAX, 0, 3, 0, 0]);
-    assert_eq!(load(&words[TO_SERVER + 240..][..5]), [u32::MAX, 12 << 8 | 3, ECHO, 0, 0xabcd]);
-    assert_eq!(load(&words[TO_CLIENT + 240..][..5]), [u32::MAX, 12 << 8 | 4, 0, 0, 0xabcd]);
+    assert_eq!(load(&words[..5]), [0x4752_706a, 2, 1024, 20_000, 0]);
+    assert_eq!(load(&words[CALL_LINE..][..5]), [FIRST << 2 | 1, 12 << 8 | 4, 0, 0, 0xabcd]);
+    assert_eq!(load(&words[TO_SERVER_CONTROL..][..7]), [FIRST, 0, 0, 0, 1, 1, 0]);
+    assert_eq!(load(&words[TO_CLIENT_CONTROL..][..7]), [FIRST, 0, 9 << 2 | 3, 0, 0, 1, 0]);
+    assert_eq!(load(&words[TO_SERVER + 240..][..5]), [FIRST, 12 << 8 | 3, ECHO, 1, 0xabcd]);
+    assert_eq!(load(&words[TO_CLIENT + 240..][..5]), [FIRST, 12 << 8 | 4, 0, 1, 0xabcd]);
+    // A message of 64 bytes takes a line and a quarter.
+    assert_eq!(load(&words[TO_SERVER..][..5]), [0, 72 << 8 | 3, ECHO, 2, 0xabcd]);
+    assert_eq!(load(&words[TO_SERVER + 20..][..5]), [5, 12 << 8 | 3, ECHO, 3, 0xabcd]);
+}
+
+#[test]
+fn short_calls_and_their_replies_write_one_line_and_no_other() {
+    let rig = Rig::new();
+    let Guest { mut client, words, .. } = rig.guest(SMALL);
+    // A long reply leaves the line with the server, and the next short one brings it back.
+    for len in [5, 0] {
+        client.call(INFLATE, &pattern(len), Wait::Forever).unwrap();
+    }
+    let before = load(&words);
+    for bytes in (0..=48).map(pattern) {
+        assert_eq!(client.call(ECHO, &bytes, Wait::Forever), Ok(&bytes[..]));
+    }
+    let changed = load(&words).into_iter().zip(before).enumerate().filter(|(_, (a, b))| a != b);
+    let mut lines: Vec<_> = changed.map(|(word, _)| word / 16).collect();
+    lines.dedup();
+    assert_eq!(lines, [CALL_LINE / 16]);
+}
+
+#[test]
+fn a_record_that_overflows_the_call_line_disconnects_its_client() {
+    let rig = Rig::new();
+    let Guest { client: _client, id, words, .. } = rig.guest(SMALL);
+    words[CALL_LINE].store(FIRST << 2, Relaxed);
+    words[CALL_LINE + 1].store(57 << 8 | 3, Relaxed);
+    rig.settle();
+    assert_eq!(rig.detached(), [(id, Violation::RecordLength.into())]);
+}
+
+#[test]
+fn a_loan_that_is_out_of_bounds_is_a_violation_on_either_side() {
+    let limits = SMALL.max_message(200).loan_len(256);
+    let forge_loan = |words: &Words, ring, kind, (record_len, offset, len)| {
+        forge(words, ring, &[(kind | LOAN, record_len)]);
+        words[ring + 244].store(offset, Relaxed);
+        words[ring + 245].store(len, Relaxed);
+    };
+    for (loan, violation) in [
+        ((12, 0, 8), Violation::RecordLength),
+        ((16, 0, 201), Violation::MessageLength),
+        ((16, 4, 8), Violation::MessageLength),
+        ((16, 192, 65), Violation::MessageLength),
+        ((16, 320, 0), Violation::MessageLength),
+        ((16, !63, 128), Violation::MessageLength),
+    ] {
+        let rig = Rig::new();
+        let Guest { client: _client, id, words, .. } = rig.guest(limits);
+        forge_loan(&words, TO_SERVER, 2, loan);
+        rig.settle();
+        assert_eq!(rig.detached(), [(id, violation.into())], "{loan:?}");
+
+        let Guest { mut client, words, .. } = rig.ignored_guest(limits);
+        (0..6).for_each(|_| _ = client.request(DEFER, b"", Wait::Never).unwrap());
+        forge_loan(&words, TO_CLIENT, 4, loan);
+        assert_eq!(client.receive_in_place(Wait::Never).unwrap_err(), violation.into());
+    }
 }
 
 #[test]
@@ -51,7 +120,11 @@ fn a_bad_region_is_refused_by_name() {
         Port::open(words).unwrap_err()
     };
     assert_eq!(open_with(0, 0), LayoutError::Magic);
-    assert_eq!(open_with(1, 2), LayoutError::Version(2));
+    assert_eq!(open_with(1, 1), LayoutError::Version(1));
+    for loan_len in [1, 1 << 30] {
+        assert_eq!(open_with(4, loan_len), LayoutError::LoanLength(loan_len as usize));
+    }
+    assert_eq!(open_with(4, 64), LayoutError::TooSmall { len: 2304, needed: 2432 });
     for ring_len in [0, 64, 1000, 1 << 31] {
         assert_eq!(open_with(2, ring_len), LayoutError::RingLength(ring_len as usize));
     }
@@ -147,20 +220,20 @@ fn a_second_reply_to_a_call_is_false() {
 fn a_client_that_writes_without_end_cannot_keep_a_server_from_stopping() {
     let (words, handled) = (words_for(SMALL), Cell::new(0u32));
     let post_at = |position: u32| {
-        let line = &words[TO_SERVER + (position % 16) as usize * 16..];
+        let line = &words[TO_SERVER + (position % 64) as usize * 4..];
         line[0].store(position, Relaxed);
         line[1].store(8 << 8 | 2, Relaxed);
     };
     let mut server = Server::new(&Fake::with_page_size(4096));
     let post_another = |_: &mut Request<'_>| {
-        post_at(handled.replace(handled.get() + 1));
+        post_at(4 * handled.replace(handled.get() + 1));
         assert!(handled.get() < 1000, "the server never stops");
         Handled::Yes
     };
     server.register(post_another).unwrap();
     server.attach(Port::create(words.clone(), SMALL).unwrap(), Bell::default()).unwrap();
-    post_at(u32::MAX);
+    post_at(FIRST);
 
     server.stop();
-    assert_eq!((server.clients(), handled.get()), (0, 17));
+    assert_eq!((server.clients(), handled.get()), (0, 18));
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod endings;
 mod hostile;
+mod loans;
 mod model;
 mod streams;
 
@@ -23,6 +24,8 @@ const DEFER: u32 = 2;
 const FAIL: u32 = 3;
 /// Replies with 100 bytes for each that it is sent.
 const INFLATE: u32 = 4;
+/// Like `ECHO`, in place in both directions.
+const MIRROR: u32 = 5;
 const UNKNOWN: u32 = 99;
 
 /// Sixteen lines, so that a ring fills and wraps within a few messages.
@@ -38,6 +41,12 @@ fn words_for(limits: Limits) -> Words {
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+fn read_all(message: InPlace<'_>) -> Vec<u8> {
+    let mut bytes = std::vec![0; message.len()];
+    message.read(0, &mut bytes);
+    bytes
 }
 
 /// A doorbell that nobody hears, so every wait lasts its whole timeout.
@@ -98,6 +107,10 @@ impl Handler for Logger {
         let mut log = self.0.borrow_mut();
         match request.opcode() {
             ECHO => request.reply(request.bytes()),
+            MIRROR => {
+                let bytes = read_all(request.in_place());
+                request.reply_in_place(bytes.len(), |room| room.write(0, &bytes));
+            }
             DEFER => log.deferred.extend(request.defer()),
             FAIL => request.fail(7),
             INFLATE => request.reply(&pattern(100 * request.bytes().len())),

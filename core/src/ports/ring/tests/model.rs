@@ -12,6 +12,8 @@ enum Step {
     Post(usize, Wait),
     Request(usize, Wait),
     Call(usize, Wait),
+    PostInPlace(usize, Wait),
+    CallInPlace(usize, Wait),
     Receive,
     Serve,
     AnswerOne(usize),
@@ -25,6 +27,8 @@ fn step() -> impl Strategy<Value = Step> {
         (len(), wait()).prop_map(|(len, wait)| Step::Post(len, wait)),
         (len(), wait()).prop_map(|(len, wait)| Step::Request(len, wait)),
         (len(), wait()).prop_map(|(len, wait)| Step::Call(len, wait)),
+        (len(), wait()).prop_map(|(len, wait)| Step::PostInPlace(len, wait)),
+        (len(), wait()).prop_map(|(len, wait)| Step::CallInPlace(len, wait)),
         Just(Step::Receive),
         Just(Step::Serve),
         any::<usize>().prop_map(Step::AnswerOne),
@@ -50,7 +54,7 @@ proptest! {
         steps in prop::collection::vec(step(), 1..80),
     ) {
         let rig = Rig::new();
-        let Guest { mut client, bell, .. } = rig.guest(Limits::new().ring_len(ring_len));
+        let Guest { mut client, bell, .. } = rig.guest(Limits::new().ring_len(ring_len).loan_len(2560));
         // Each message that may have gone out, and whether it surely did.
         let mut sent = Vec::new();
         let mut owed = HashSet::new();
@@ -85,6 +89,18 @@ proptest! {
                 Step::Call(len, wait) => {
                     let outcome = client.call(ECHO, &message(len), wait);
                     prop_assert!(outcome.is_err() || outcome == Ok(&message(len)));
+                    sent.push((message(len), is_sent(&outcome)));
+                }
+                Step::PostInPlace(len, wait) => {
+                    let fill = |room: &mut Room<'_>| room.write(0, &message(len));
+                    if is_sent(&client.post_in_place(ECHO, len + 1, fill, wait)) {
+                        sent.push((message(len), true));
+                    }
+                }
+                Step::CallInPlace(len, wait) => {
+                    let fill = |room: &mut Room<'_>| room.write(0, &message(len));
+                    let outcome = client.call_in_place(MIRROR, len + 1, fill, wait).map(read_all);
+                    prop_assert!(outcome.is_err() || outcome == Ok(message(len)));
                     sent.push((message(len), is_sent(&outcome)));
                 }
                 Step::Receive => if let Ok(reply) = client.receive(Wait::Never) {

@@ -5,11 +5,11 @@
 //!
 //! | Line | Words |
 //! |---|---|
-//! | 0 | magic, version, bytes in a ring, most bytes in a message |
-//! | 1 | the [`Control`] words of the ring that the creator reads |
-//! | 2 | the same for the ring that the creator writes |
-//! | 3 | a word for the creator's doorbell, and one for the opener's |
-//! | 4 on | the two rings, in the same order |
+//! | 0 | magic, version, bytes in a ring, most bytes in a message, bytes in a loan area; from word 8, one for the creator's doorbell and one for the opener's |
+//! | 1 | the call line. CPUs fetch lines in pairs, so its neighbour is one that is seldom used. |
+//! | 2 | the [`Control`] words of the ring that the creator reads |
+//! | 3 | the same for the ring that the creator writes |
+//! | 4 on | the two rings and then their loan areas, in the same order |
 
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -19,19 +19,32 @@ use crate::ports::copy::{LINE, WORD};
 use crate::sync::AtomicU32;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"jpRG");
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+
+/// Whether this build uses the call line and loans. One for a bare board leaves them out to save
+/// space, which its peer learns from [`Control::takes_shortcuts`].
+pub(crate) const HAS_SHORTCUTS: bool = cfg!(not(target_os = "none"));
 
 pub(crate) const LINE_WORDS: usize = LINE / WORD;
+pub(crate) const CELL: usize = 16;
+pub(crate) const LINE_CELLS: u32 = (LINE / CELL) as u32;
 
-const CONTROL_LINE: usize = 1;
-const DOORBELL_LINE: usize = 3;
+const DOORBELL_WORD: usize = 8;
+const CALL_LINE: usize = 1;
+const CONTROL_LINE: usize = 2;
 const FIRST_RING_LINE: usize = 4;
 
-/// How many lines ahead a side prefetches: more than a busy writer fills during one cache miss.
-const PREFETCH_DISTANCE: u32 = 32;
+/// How many cells ahead a side prefetches: more than a busy writer fills during one cache miss.
+const PREFETCH_DISTANCE: u32 = 32 * LINE_CELLS;
 
 /// Positions start just before they wrap, so that every port exercises the wrapping at once.
-pub(crate) const FIRST_POSITION: u32 = u32::MAX;
+pub(crate) const FIRST_POSITION: u32 = line_start(u32::MAX);
+
+/// The position at which the line of `position` starts.
+#[inline]
+pub(crate) const fn line_start(position: u32) -> u32 {
+    position & !(LINE_CELLS - 1)
+}
 
 /// What a region is made of: `core`'s `AtomicU32`, or under `--cfg loom`, loom's.
 pub type Word = AtomicU32;
@@ -51,11 +64,15 @@ pub enum LayoutError {
     #[error("the region is not a jitport ring")]
     Magic,
     /// The region was laid out by this other version of the protocol.
-    #[error("the ring protocol's version is {0}, not {VERSION}")]
+    #[error("the peer's ring version is {0}, not {VERSION}: build both with one jitport")]
     Version(u32),
     /// A ring cannot have this length.
     #[error("a ring's length must be a power of two from 128 bytes to 1 GiB, not {0}")]
     RingLength(usize),
+    /// A loan area cannot have this length.
+    #[cfg(not(target_os = "none"))]
+    #[error("the room for loans must be a multiple of 64 bytes up to 512 MiB, not {0}")]
+    LoanLength(usize),
     /// The region is shorter than its rings.
     #[error("the region has {len} bytes, and the port needs {needed}")]
     #[non_exhaustive]
@@ -73,12 +90,19 @@ pub enum LayoutError {
 pub struct Limits {
     ring_len: usize,
     max_message: u32,
+    #[cfg(not(target_os = "none"))]
+    loan_len: usize,
 }
 
 impl Limits {
-    /// Rings of 512 KiB, and messages of up to 64 MiB.
+    /// Rings of 512 KiB, messages of up to 64 MiB, and no room for loans.
     pub const fn new() -> Self {
-        Self { ring_len: 512 << 10, max_message: 64 << 20 }
+        Self {
+            ring_len: 512 << 10,
+            max_message: 64 << 20,
+            #[cfg(not(target_os = "none"))]
+            loan_len: 0,
+        }
     }
 
     /// Sets the bytes in each of the two rings: a power of two from 128 to 1 GiB.
@@ -91,15 +115,33 @@ impl Limits {
         Self { max_message, ..self }
     }
 
+    /// Sets the bytes, in each direction, for messages that are written in place: a multiple of 64
+    /// up to 512 MiB.
+    #[cfg(not(target_os = "none"))]
+    pub const fn loan_len(self, loan_len: usize) -> Self {
+        Self { loan_len, ..self }
+    }
+
+    const fn loan_area_len(self) -> usize {
+        cfg_select! {
+            target_os = "none" => 0,
+            _ => self.loan_len,
+        }
+    }
+
     /// The bytes that a port with these limits takes.
     ///
     /// # Errors
     ///
-    /// If a ring cannot have the length that was set.
+    /// If a ring or a loan area cannot have the length that was set.
     pub const fn region_len(self) -> Result<usize, LayoutError> {
+        #[cfg(not(target_os = "none"))]
+        if !self.loan_len.is_multiple_of(LINE) || self.loan_len > 1 << 29 {
+            return Err(LayoutError::LoanLength(self.loan_len));
+        }
         if self.ring_len.is_power_of_two() && self.ring_len >= 2 * LINE && self.ring_len <= 1 << 30
         {
-            Ok(FIRST_RING_LINE * LINE + 2 * self.ring_len)
+            Ok(FIRST_RING_LINE * LINE + 2 * (self.ring_len + self.loan_area_len()))
         } else {
             Err(LayoutError::RingLength(self.ring_len))
         }
@@ -137,7 +179,8 @@ impl<R: Region> Port<R> {
         limits.check_fit(&region)?;
         let port = Self { region, limits, side: 0 };
         let (magic, rest) = (&port.region[0], &port.region[1..FIRST_RING_LINE * LINE_WORDS]);
-        let header = [VERSION, limits.ring_len as u32, limits.max_message];
+        let header =
+            [VERSION, limits.ring_len as u32, limits.max_message, limits.loan_area_len() as u32];
         for (index, word) in rest.iter().enumerate() {
             word.store(header.get(index).copied().unwrap_or(0), Relaxed);
         }
@@ -145,6 +188,8 @@ impl<R: Region> Port<R> {
             ring.control().released.store(FIRST_POSITION, Relaxed);
             ring.stamp(FIRST_POSITION).store(!FIRST_POSITION, Relaxed);
         }
+        // This is no ring's first stamp there.
+        rest[CALL_LINE * LINE_WORDS - 1].store(2, Relaxed);
         magic.store(MAGIC, Release);
         Ok(port)
     }
@@ -155,7 +200,7 @@ impl<R: Region> Port<R> {
     ///
     /// If `region` holds no port, one of another version, or one that does not fit it.
     pub fn open(region: R) -> Result<Self, LayoutError> {
-        let [magic, version, ring_len, max_message] =
+        let [magic, version, ring_len, max_message, _loan_len] =
             region.first_chunk().ok_or(LayoutError::Magic)?;
         if magic.load(Acquire) != MAGIC {
             return Err(LayoutError::Magic);
@@ -167,6 +212,8 @@ impl<R: Region> Port<R> {
         let limits = Limits::new()
             .ring_len(ring_len.load(Relaxed) as usize)
             .max_message(max_message.load(Relaxed));
+        #[cfg(not(target_os = "none"))]
+        let limits = limits.loan_len(_loan_len.load(Relaxed) as usize);
         limits.check_fit(&region)?;
         Ok(Self { region, limits, side: 1 })
     }
@@ -174,7 +221,7 @@ impl<R: Region> Port<R> {
     /// The indices of two words that the protocol leaves to doorbells, such as futexes: this end's,
     /// and the other's. They start as zero.
     pub fn doorbell_words(&self) -> [usize; 2] {
-        [self.side, 1 - self.side].map(|side| DOORBELL_LINE * LINE_WORDS + side)
+        [self.side, 1 - self.side].map(|side| DOORBELL_WORD + side)
     }
 
     pub(crate) fn max_message(&self) -> usize {
@@ -190,12 +237,13 @@ impl<R: Region> Port<R> {
     }
 
     fn ring(&self, number: usize) -> Ring<R> {
-        let lines = self.limits.ring_len / LINE;
+        let Limits { ring_len, .. } = self.limits;
         Ring {
             region: self.region.clone(),
             control: (CONTROL_LINE + number) * LINE_WORDS,
-            start: (FIRST_RING_LINE + number * lines) * LINE_WORDS,
-            lines: lines as u32,
+            start: FIRST_RING_LINE * LINE_WORDS + number * (ring_len / WORD),
+            cells: (ring_len / CELL) as u32,
+            loan_words: (self.limits.loan_area_len() / WORD) as u32,
         }
     }
 }
@@ -205,7 +253,8 @@ pub(crate) struct Ring<R> {
     region: R,
     control: usize,
     start: usize,
-    lines: u32,
+    cells: u32,
+    loan_words: u32,
 }
 
 /// What a ring's two sides tell each other besides records. These words seldom change, so their
@@ -219,22 +268,62 @@ pub(crate) struct Control<'a> {
     pub(crate) writer_asleep: &'a AtomicU32,
     /// 1 once the last record is written, and 0 before.
     pub(crate) writer_closed: &'a AtomicU32,
+    /// 1 if the reader takes records from the call line, and loans.
+    pub(crate) takes_shortcuts: &'a AtomicU32,
+    /// How many loans the reader has finished with.
+    pub(crate) loans_returned: &'a AtomicU32,
 }
 
 impl<R: Region> Ring<R> {
     #[inline]
-    pub(crate) fn lines(&self) -> u32 {
-        self.lines
+    pub(crate) fn cells(&self) -> u32 {
+        self.cells
     }
 
     #[inline]
     pub(crate) fn control(&self) -> Control<'_> {
-        let [released, reader_asleep, reader_state, writer_asleep, writer_closed] =
-            self.region[self.control..].first_chunk().expect("`check_fit` has checked the length");
-        Control { released, reader_asleep, reader_state, writer_asleep, writer_closed }
+        let [
+            released,
+            reader_asleep,
+            reader_state,
+            writer_asleep,
+            writer_closed,
+            takes_shortcuts,
+            loans_returned,
+        ] = self.region[self.control..].first_chunk().expect("`check_fit` has checked the length");
+        Control {
+            released,
+            reader_asleep,
+            reader_state,
+            writer_asleep,
+            writer_closed,
+            takes_shortcuts,
+            loans_returned,
+        }
     }
 
-    /// The first word of the line at `position`.
+    /// The header of the record in the call line, and the words after it.
+    #[inline]
+    pub(crate) fn call_line(&self) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
+        let line = &self.region[CALL_LINE * LINE_WORDS..(CALL_LINE + 1) * LINE_WORDS];
+        line.split_first_chunk().expect("a line is longer than a header")
+    }
+
+    /// The stamp in the call line of a record that comes before `position`, and after `line_records`
+    /// others there. The low bits tell it from the one before it, and from the other ring's.
+    #[inline]
+    pub(crate) fn call_line_stamp(&self, position: u32, line_records: u32) -> u32 {
+        position << 2 | (line_records & 1) << 1 | self.number() as u32
+    }
+
+    /// Where this ring's writer puts loans.
+    pub(crate) fn loan_area(&self) -> &[AtomicU32] {
+        let (ring_words, words) = (self.cells as usize * (CELL / WORD), self.loan_words as usize);
+        let first_area = FIRST_RING_LINE * LINE_WORDS + 2 * ring_words;
+        &self.region[first_area + self.number() * words..][..words]
+    }
+
+    /// The first word of the cell at `position`.
     #[inline]
     pub(crate) fn stamp(&self, position: u32) -> &AtomicU32 {
         &self.region[self.index(position)]
@@ -256,12 +345,17 @@ impl<R: Region> Ring<R> {
     }
 
     #[inline]
-    pub(crate) fn lines_to_end(&self, position: u32) -> u32 {
-        self.lines - (position & (self.lines - 1))
+    pub(crate) fn cells_to_end(&self, position: u32) -> u32 {
+        self.cells - (position & (self.cells - 1))
+    }
+
+    #[inline]
+    fn number(&self) -> usize {
+        self.control / LINE_WORDS % 2
     }
 
     #[inline]
     fn index(&self, position: u32) -> usize {
-        self.start + (position & (self.lines - 1)) as usize * LINE_WORDS
+        self.start + (position & (self.cells - 1)) as usize * (CELL / WORD)
     }
 }

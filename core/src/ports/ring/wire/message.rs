@@ -33,7 +33,7 @@ impl Envelope {
             Refusal::Unhandled(opcode) => (Kind::Unhandled, opcode),
             Refusal::Failed(code) => (Kind::Failed, code),
             Refusal::ReplyTooLarge { limit } => (Kind::ReplyTooLarge, limit),
-            Refusal::Unanswered => (Kind::Failed, u32::MAX),
+            Refusal::Unanswered => (Kind::Unanswered, 0),
         };
         Self { kind, code, ticket }
     }
@@ -63,10 +63,7 @@ impl Received {
     fn refusal(self) -> Result<Refusal, Violation> {
         match self.first {
             first if first.is(Kind::Unhandled) => Ok(Refusal::Unhandled(self.code)),
-            // A handler's own failure has no bytes, so one with bytes means a dropped request.
-            first if first.is(Kind::Failed) && first.len() > ENVELOPE_LEN => {
-                Ok(Refusal::Unanswered)
-            }
+            first if first.is(Kind::Unanswered) => Ok(Refusal::Unanswered),
             first if first.is(Kind::Failed) => Ok(Refusal::Failed(self.code)),
             first if first.is(Kind::ReplyTooLarge) => {
                 Ok(Refusal::ReplyTooLarge { limit: self.code })
@@ -156,6 +153,15 @@ impl<P: Platform> Inbox<P> {
         &self.buffer[..self.filled]
     }
 
+    /// Makes the message `len` bytes long, for the caller to fill.
+    pub(crate) fn resize(&mut self, len: usize) -> Result<&mut [u8], RingError> {
+        if len > self.capacity {
+            self.grow(0, len)?;
+        }
+        self.filled = len;
+        Ok(&mut self.buffer[..len])
+    }
+
     #[cold]
     #[inline(never)]
     fn take_part(
@@ -178,7 +184,7 @@ impl<P: Platform> Inbox<P> {
         if len > self.capacity {
             self.grow(0, len)?;
         }
-        // The body starts 16 bytes into a line, so a copy in whole blocks stays within the record.
+        // The body starts with a cell, so a copy in whole blocks stays within the record.
         let (envelope, body) = payload.split_at(ENVELOPE_WORDS);
         copy::load_padded(body, len, &mut self.buffer);
         self.filled = len;

@@ -1,10 +1,12 @@
 //! The consumer's side of one ring. The [parent module](super) has the rules that it follows.
 
 use core::cell::Cell;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
-use super::record::{ReaderState, Record};
+use super::layout::{
+    FIRST_POSITION, HAS_SHORTCUTS, LINE_CELLS, LINE_WORDS, Region, Ring, line_start,
+};
+use super::record::{ReaderState, Record, position_after};
 use crate::platform::Doorbell;
 use crate::ports::copy;
 use crate::ports::ring::wait::{Waitable, wake_sleeper};
@@ -13,11 +15,16 @@ use crate::prefetch;
 use crate::sync::AtomicU32;
 
 pub(crate) struct Reader<R> {
-    ring: Ring<R>,
+    pub(super) ring: Ring<R>,
     position: u32,
-    /// Lines to read before the next release.
+    /// Cells to read before the next release.
     until_release: u32,
     phase: Cell<Phase>,
+    /// How many records have come through the call line, and whether the current one has.
+    line_records: u32,
+    is_in_line: Cell<bool>,
+    /// How many loans have come.
+    pub(super) loans: u32,
 }
 
 /// The reader's own record of how far it has closed. The writer sees only [`ReaderState`].
@@ -32,44 +39,85 @@ enum Phase {
 
 impl<R: Region> Reader<R> {
     pub(crate) fn new(ring: Ring<R>) -> Self {
-        let until_release = ring.lines() / 4;
-        Self { ring, position: FIRST_POSITION, until_release, phase: Cell::new(Phase::Open) }
+        if HAS_SHORTCUTS {
+            ring.control().takes_shortcuts.store(1, Relaxed);
+        }
+        Self {
+            until_release: ring.cells() / 4,
+            ring,
+            position: FIRST_POSITION,
+            phase: Cell::new(Phase::Open),
+            line_records: 0,
+            is_in_line: Cell::new(false),
+            loans: 0,
+        }
     }
 
     /// The next record and its [`payload`](Self::payload), if it has come. Fails with
     /// [`RingError::Closed`] after the last.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn peek(&self) -> Result<Option<(Record, &[AtomicU32])>, RingError> {
-        let (position, lines_to_end) = (self.position, self.ring.lines_to_end(self.position));
-        let ([stamp, description], payload) = self.ring.record(position);
-        // Pairs with the release store in `Writer::publish`.
-        if stamp.load(Acquire) != position || self.phase.get() == Phase::Closed {
+        let position = self.position;
+        // These pair with the release stores in `Writer`. The call line's record is the earlier of
+        // the two, so its load comes second.
+        let is_in_ring = self.ring.stamp(position).load(Acquire) == position;
+        let mut is_in_line = self.line_has_record(Acquire);
+        if !(is_in_ring || is_in_line) || self.phase.get() == Phase::Closed {
             if !self.is_ending() {
                 return Ok(None);
             }
             self.check_for_last_record()?;
+            is_in_line = self.line_has_record(Acquire);
         }
-        Ok(Some((Record::parse(copy::load_word(description), lines_to_end)?, payload)))
+        if HAS_SHORTCUTS {
+            self.is_in_line.set(is_in_line);
+        }
+        let (([_, description], payload), cells) = if is_in_line {
+            (self.ring.call_line(), LINE_CELLS)
+        } else {
+            (self.ring.record(position), self.ring.cells_to_end(position))
+        };
+        Ok(Some((Record::parse(copy::load_word(description), cells)?, payload)))
     }
 
-    /// The words after the header of the current record. Only those within its lines may be used.
+    /// The words after the header of the current record. Only those within its cells may be used.
     #[inline]
     pub(crate) fn payload(&self) -> &[AtomicU32] {
-        self.ring.record(self.position).1
+        if self.is_in_line() { self.ring.call_line().1 } else { self.ring.record(self.position).1 }
+    }
+
+    /// Whether the record that [`peek`](Self::peek) returned last came through the call line.
+    #[inline]
+    pub(crate) fn is_in_line(&self) -> bool {
+        HAS_SHORTCUTS && self.is_in_line.get()
+    }
+
+    #[inline]
+    pub(crate) fn line_records(&self) -> u32 {
+        self.line_records
     }
 
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
-        // These stores are only for speed. On the next lap, the writer's core can fetch many lines
-        // at once if this core has written them, but one at a time if it has only read them, which
-        // on a Zen 4 is seven times slower. The old position cannot be taken for a later stamp.
-        for _ in 0..record.lines() {
-            self.ring.stamp(self.position).store(self.position, Relaxed);
-            self.position = self.position.wrapping_add(1);
+        let start = self.position;
+        if self.is_in_line() {
+            self.line_records = self.line_records.wrapping_add(1);
+        } else {
+            self.position = position_after(start, record.len());
+            // These stores are only for speed. On the next lap, the writer's core can fetch many
+            // lines at once if this core has written them, but one at a time if it has only read
+            // them, which on a Zen 4 is seven times slower. An old position is no later stamp.
+            // A board does without them, to save space.
+            let mut line = line_start(start);
+            while HAS_SHORTCUTS && line != line_start(self.position) {
+                self.ring.stamp(line).store(line, Relaxed);
+                line = line.wrapping_add(LINE_CELLS);
+            }
         }
-        if record.lines() < self.until_release {
-            self.until_release -= record.lines();
+        let cells = self.position.wrapping_sub(start);
+        if cells < self.until_release {
+            self.until_release -= cells;
         } else {
             self.release(doorbell);
         }
@@ -95,13 +143,13 @@ impl<R: Region> Reader<R> {
     /// Makes later writes fail, and reads no more.
     pub(crate) fn close(&mut self, doorbell: &impl Doorbell) {
         self.phase.set(Phase::Closed);
-        self.set_state(ReaderState::closed_at(self.position), doorbell);
+        self.set_state(ReaderState::closed_at(self.position, self.line_records), doorbell);
     }
 
-    /// The most records that the ring holds.
+    /// The most records that the ring and the call line hold. Each reaches the end of a line.
     #[inline]
     pub(crate) fn max_records(&self) -> u32 {
-        self.ring.lines()
+        self.ring.cells() / LINE_CELLS + 1
     }
 
     pub(crate) fn writer_has_closed(&self) -> bool {
@@ -116,7 +164,7 @@ impl<R: Region> Reader<R> {
     fn release(&mut self, doorbell: &impl Doorbell) {
         match self.phase.get() {
             Phase::Open => {
-                self.until_release = self.ring.lines() / 4;
+                self.until_release = self.ring.cells() / 4;
                 let control = self.ring.control();
                 control.released.store(self.position, Release);
                 wake_sleeper(control.writer_asleep, doorbell);
@@ -135,8 +183,20 @@ impl<R: Region> Reader<R> {
 
     /// This load is relaxed, so the caller needs an acquire load before it reads the record.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn has_record(&self) -> bool {
+    pub(crate) fn ring_has_record(&self) -> bool {
         self.ring.stamp(self.position).load(Relaxed) == self.position
+    }
+
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn line_has_record(&self, ordering: Ordering) -> bool {
+        HAS_SHORTCUTS
+            && self.ring.call_line().0[0].load(ordering)
+                == self.ring.call_line_stamp(self.position, self.line_records)
+    }
+
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn has_record(&self) -> bool {
+        self.line_has_record(Relaxed) || self.ring_has_record()
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
@@ -147,13 +207,13 @@ impl<R: Region> Reader<R> {
     /// One side is closing, and the ring looked empty. Succeeds if a record has come after all.
     #[cold]
     fn check_for_last_record(&self) -> Result<(), RingError> {
-        let Self { ring, position, phase, .. } = self;
+        let Self { ring, position, phase, line_records, .. } = self;
         let writer_was_first = match phase.get() {
             Phase::Open if ring.control().writer_closed.load(Acquire) == 1 => true,
             Phase::Open => return Err(Violation::ControlWord.into()),
             Phase::Closing(_) => {
                 let (state, closed) =
-                    (ring.control().reader_state, ReaderState::closed_at(*position));
+                    (ring.control().reader_state, ReaderState::closed_at(*position, *line_records));
                 state.compare_exchange(ReaderState::CLOSING, closed, Acquire, Acquire).is_err()
             }
             Phase::Closed => false,

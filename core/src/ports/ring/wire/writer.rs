@@ -2,52 +2,68 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{FIRST_POSITION, LINE_WORDS, Region, Ring};
-use super::record::{Kind, ReaderState, Record, lines_for, max_payload};
+use super::layout::{
+    CELL, FIRST_POSITION, HAS_SHORTCUTS, LINE_CELLS, LINE_WORDS, Region, Ring, line_start,
+};
+use super::record::{Kind, ReaderState, Record, cells_for, max_payload, position_after};
 use crate::platform::Doorbell;
-use crate::ports::copy::{self, LINE, WORD};
+use crate::ports::copy::{self, WORD};
 use crate::ports::ring::wait::{Waitable, wake_sleeper};
 use crate::ports::ring::{RingError, Violation};
 use crate::prefetch;
+use crate::sync::AtomicU32;
 
-/// In lines. A longer message is split, so that the reader can start before all of it is written.
-const LONGEST_RECORD: u32 = (32 << 10) / LINE as u32;
+/// In cells. A longer message is split, so that the reader can start before all of it is written.
+const LONGEST_RECORD: u32 = (32 << 10) / CELL as u32;
 
 pub(crate) struct Writer<R> {
-    ring: Ring<R>,
+    pub(super) ring: Ring<R>,
     position: u32,
-    /// How many lines after `position` are known to be free, up to the ring's end and the longest
-    /// record. The reader's position is loaded only when these run short, so seldom.
-    writable_lines: u32,
+    /// How many cells after `position` are known to be free, up to the ring's end and the longest
+    /// record. The reader's position is loaded only when these run short, so seldom. They end
+    /// with a line, so a record that fits also has room for its padding.
+    writable_cells: u32,
     is_closed: bool,
+    /// How many records have gone through the call line.
+    line_records: u32,
+    /// How many loans have been sent, and the byte of the loan area at which the last one ends.
+    pub(super) loans: u32,
+    pub(super) loans_end: u32,
 }
 
 impl<R: Region> Writer<R> {
     pub(crate) fn new(ring: Ring<R>) -> Self {
-        Self { ring, position: FIRST_POSITION, writable_lines: 0, is_closed: false }
+        Self {
+            ring,
+            position: FIRST_POSITION,
+            writable_cells: 0,
+            is_closed: false,
+            line_records: 0,
+            loans: 0,
+            loans_end: 0,
+        }
     }
 
     /// The longest message for a sender that will not wait. A longer one might never fit, because
     /// the reader releases lines only a quarter of the ring at a time.
     pub(crate) fn max_nonblocking_len(&self) -> usize {
-        self.ring.lines() as usize * LINE / 2
+        self.ring.cells() as usize * CELL / 2
     }
 
     /// Whether `len` bytes of payload can be pushed, in as many records as it takes, with no wait.
     pub(crate) fn has_room_for(&self, mut len: usize) -> Result<bool, RingError> {
-        let mut lines = 0;
+        let mut end = self.position;
         while len > 0 {
-            let part =
-                len.min(max_payload(self.max_record_lines_at(self.position.wrapping_add(lines))));
-            (len, lines) = (len - part, lines + lines_for(part) as u32);
+            let part = len.min(max_payload(self.max_record_cells_at(end)));
+            (len, end) = (len - part, position_after(end, part));
         }
-        Ok(lines <= self.room()?)
+        Ok(end.wrapping_sub(self.position) <= self.room()?)
     }
 
     /// Whether `len` bytes of payload are known to fit in one record now.
     #[inline]
     pub(crate) fn fits(&self, len: usize) -> bool {
-        lines_for(len) <= self.writable_lines as usize
+        cells_for(len) <= self.writable_cells as usize
     }
 
     /// Writes a record of `head` and as much of `body` as fits. One of them is not empty.
@@ -62,12 +78,12 @@ impl<R: Region> Writer<R> {
         doorbell: &impl Doorbell,
     ) -> Result<Option<usize>, RingError> {
         if !self.fits(N * WORD + body.len()) {
-            self.writable_lines = self.room()?.min(self.max_record_lines_at(self.position));
-            if self.writable_lines == 0 {
+            self.writable_cells = self.room()?.min(self.max_record_cells_at(self.position));
+            if self.writable_cells == 0 {
                 return Ok(None);
             }
         }
-        let len = body.len().min(max_payload(self.writable_lines) - N * WORD);
+        let len = body.len().min(max_payload(self.writable_cells) - N * WORD);
         self.publish(kind, head, &body[..len], len < body.len(), doorbell)?;
         Ok(Some(len))
     }
@@ -82,33 +98,62 @@ impl<R: Region> Writer<R> {
         more: bool,
         doorbell: &impl Doorbell,
     ) -> Result<(), ReaderClosed> {
-        let len = N * WORD + body.len();
-        let (position, lines) = (self.position, lines_for(len) as u32);
-        let next = position.wrapping_add(lines);
-        (self.position, self.writable_lines) = (next, self.writable_lines - lines);
-        let ([stamp, description], payload) = self.ring.record(position);
+        let position = self.position;
+        let next = position_after(position, N * WORD + body.len());
+        self.position = next;
+        self.writable_cells -= next.wrapping_sub(position);
         let (next_stamp, ahead) = (self.ring.stamp(next), self.ring.lines_ahead(next));
-        let control = self.ring.control();
 
-        // Old payload in the next line must not look like that line's stamp.
+        // Old payload after this record must not look like the next one's stamp.
         if next_stamp.load(Relaxed) == next {
             next_stamp.store(!next, Relaxed);
         }
-        let (head_words, body_words) = payload.split_at(N);
-        copy::store(body_words, body);
-        for (word, value) in head_words.iter().zip(head) {
-            word.store(value, Relaxed);
-        }
-        description.store(Record::new(kind, len, more).emit(), Relaxed);
-        // Pairs with the acquire load in `Reader::peek`.
-        stamp.store(position, Release);
-
-        wake_sleeper(control.reader_asleep, doorbell);
+        store_record(self.ring.record(position), position, kind, head, body, more);
+        let outcome = self.announce_record(doorbell);
         // The fence in that call waits for any store that missed the cache, so prefetch the lines
         // of later records.
         prefetch::will_store(ahead);
         prefetch::will_store(ahead.wrapping_add(LINE_WORDS));
-        // The same fence orders this load after the stamp's store, as `ReaderState` requires.
+        outcome
+    }
+
+    #[inline]
+    pub(crate) fn line_records(&self) -> u32 {
+        self.line_records
+    }
+
+    /// Whether `len` bytes of payload can go through the call line, if it is this side's to write.
+    #[inline]
+    pub(crate) fn fits_in_line(&self, len: usize) -> bool {
+        len <= max_payload(LINE_CELLS) && !self.is_closed && self.reader_takes_shortcuts()
+    }
+
+    /// Writes a record that [`fits_in_line`](Self::fits_in_line), which passes the line to the peer.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    pub(crate) fn publish_in_line<const N: usize>(
+        &mut self,
+        kind: Kind,
+        head: [u32; N],
+        body: &[u8],
+        doorbell: &impl Doorbell,
+    ) -> Result<(), ReaderClosed> {
+        let stamp = self.ring.call_line_stamp(self.position, self.line_records);
+        store_record(self.ring.call_line(), stamp, kind, head, body, false);
+        self.line_records = self.line_records.wrapping_add(1);
+        self.announce_record(doorbell)
+    }
+
+    #[inline]
+    pub(super) fn reader_takes_shortcuts(&self) -> bool {
+        HAS_SHORTCUTS && self.ring.control().takes_shortcuts.load(Relaxed) == 1
+    }
+
+    /// Wakes the reader if it is asleep. Fails if it will not take the record just written.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn announce_record(&mut self, doorbell: &impl Doorbell) -> Result<(), ReaderClosed> {
+        let control = self.ring.control();
+        wake_sleeper(control.reader_asleep, doorbell);
+        // The fence in that call orders this load after the stamp's store, as `ReaderState` requires.
         if control.reader_state.load(Relaxed) == ReaderState::OPEN {
             Ok(())
         } else {
@@ -124,40 +169,40 @@ impl<R: Region> Writer<R> {
 
     /// Tells the reader that no more will come.
     pub(crate) fn close(&mut self, doorbell: &impl Doorbell) {
-        (self.is_closed, self.writable_lines) = (true, 0);
+        (self.is_closed, self.writable_cells) = (true, 0);
         let control = self.ring.control();
         control.writer_closed.store(1, Release);
         wake_sleeper(control.reader_asleep, doorbell);
     }
 
-    /// The most lines that a record at `position` may take.
-    fn max_record_lines_at(&self, position: u32) -> u32 {
-        let longest_record = (self.ring.lines() / 8).clamp(1, LONGEST_RECORD);
-        self.ring.lines_to_end(position).min(longest_record)
+    /// The most cells that a record at `position` may take.
+    fn max_record_cells_at(&self, position: u32) -> u32 {
+        let longest_record = (self.ring.cells() / 8).clamp(LINE_CELLS, LONGEST_RECORD);
+        self.ring.cells_to_end(position).min(longest_record - position % LINE_CELLS)
     }
 
-    /// How many lines are free. Fails if the ring is closed, or the reader has broken the protocol.
-    fn room(&self) -> Result<u32, RingError> {
+    /// How many cells are free. Fails if the ring is closed, or the reader has broken the protocol.
+    pub(super) fn room(&self) -> Result<u32, RingError> {
         if self.cannot_write() {
             let is_valid = ReaderState::is_valid(self.ring.control().reader_state.load(Relaxed));
             return Err(if is_valid { RingError::Closed } else { Violation::ControlWord.into() });
         }
-        Ok(self.ring.lines().checked_sub(self.unreleased()).ok_or(Violation::ControlWord)?)
+        Ok(self.ring.cells().checked_sub(self.unreleased()).ok_or(Violation::ControlWord)?)
     }
 
-    /// Lines that the reader has not released.
+    /// Cells from the first line that the reader has not released in full.
     fn unreleased(&self) -> u32 {
-        self.position.wrapping_sub(self.ring.control().released.load(Acquire))
+        self.position.wrapping_sub(line_start(self.ring.control().released.load(Acquire)))
     }
 
-    fn cannot_write(&self) -> bool {
+    pub(super) fn cannot_write(&self) -> bool {
         self.is_closed || self.ring.control().reader_state.load(Relaxed) != ReaderState::OPEN
     }
 
     /// Succeeds if the reader, which is closing, will still take the record that was just written.
     #[cold]
     fn race_with_closing(&mut self) -> Result<(), ReaderClosed> {
-        (self.is_closed, self.writable_lines) = (true, 0);
+        (self.is_closed, self.writable_cells) = (true, 0);
         let state = self.ring.control().reader_state;
         match state.compare_exchange(
             ReaderState::CLOSING,
@@ -165,10 +210,31 @@ impl<R: Region> Writer<R> {
             Release,
             Relaxed,
         ) {
-            Err(closed) if closed != ReaderState::closed_at(self.position) => Err(ReaderClosed),
+            Err(closed) if closed != ReaderState::closed_at(self.position, self.line_records) => {
+                Err(ReaderClosed)
+            }
             _ => Ok(()),
         }
     }
+}
+
+#[cfg_attr(not(target_os = "none"), inline(always))]
+fn store_record<const N: usize>(
+    ([stamp_word, description], payload): (&[AtomicU32; 2], &[AtomicU32]),
+    stamp: u32,
+    kind: Kind,
+    head: [u32; N],
+    body: &[u8],
+    more: bool,
+) {
+    let (head_words, body_words) = payload.split_at(N);
+    copy::store(body_words, body);
+    for (word, value) in head_words.iter().zip(head) {
+        word.store(value, Relaxed);
+    }
+    description.store(Record::new(kind, N * WORD + body.len(), more).emit(), Relaxed);
+    // Pairs with the acquire loads in `Reader::peek`.
+    stamp_word.store(stamp, Release);
 }
 
 /// The reader closed before the record that was just written.
@@ -184,7 +250,7 @@ impl From<ReaderClosed> for RingError {
 impl<R: Region> Waitable for Writer<R> {
     #[inline]
     fn is_ready(&mut self) -> bool {
-        self.unreleased() != self.ring.lines() || self.cannot_write()
+        self.unreleased() != self.ring.cells() || self.cannot_write()
     }
 
     fn set_asleep(&mut self, asleep: bool) {
