@@ -1,5 +1,6 @@
 //! What the tests share.
 
+use std::ops::Range;
 use std::process::Stdio;
 use std::sync::{Mutex, mpsc};
 
@@ -59,6 +60,16 @@ pub(crate) fn crash(module: &IsolatedModule, function: FuncId, argument: i64) ->
 
 pub(crate) fn process_id(module: &IsolatedModule) -> u32 {
     module.executor().unwrap().process_id().unwrap()
+}
+
+/// The addresses that the executor has mapped, with any access or none.
+pub(crate) fn mapped_ranges(module: &IsolatedModule) -> Vec<Range<u64>> {
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", process_id(module))).unwrap();
+    let range = |line: &str| {
+        let mut bounds = line.split(['-', ' ']).map(|it| u64::from_str_radix(it, 16).unwrap());
+        bounds.next().unwrap()..bounds.next().unwrap()
+    };
+    maps.lines().map(range).collect()
 }
 
 pub(crate) fn value(outcome: Result<Vec<DataValue>, JitError>) -> Result<i64, JitError> {

@@ -5,14 +5,16 @@ use std::fs;
 use std::process::Stdio;
 
 use cranelift_module::{DataDescription, Linkage, Module};
-use jitport::controller::{ControllerError, InputBuffer, Launcher, SharedBuffer};
+use jitport::Cause;
+use jitport::controller::{ControllerError, InputBuffer, Launcher, Options, SharedBuffer};
 use jitport_cranelift::IsolatedModule;
 use jitport_tests::emulator::{own_executor, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{sanitizer, tests, tools};
 
 use crate::common::{
-    DIVIDES, LOADS, call, crash, crashed, end_executor, finalized, gate, module, process_id,
+    DIVIDES, LOADS, call, crash, crashed, end_executor, finalized, gate, mapped_ranges, module,
+    process_id,
 };
 use crate::ir::{calls, declare, define, define_bytes};
 
@@ -21,6 +23,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_native_helper_runs_in_the_executor_and_in_the_next,
         a_helper_that_the_executor_cannot_have_is_refused,
         buffers_are_used_in_place_and_outlive_the_executor,
+        an_access_beside_a_buffer_fails_its_call,
+        a_buffers_guards_go_with_it,
+        pages_that_are_read_from_a_buffer_count_against_the_memory_limit,
         llvms_executor_refuses_a_buffer,
         what_a_dropped_call_may_use_stays_until_it_has_ended,
         a_plan_cache_takes_few_mappings_and_little_memory,
@@ -83,6 +88,65 @@ fn buffers_are_used_in_place_and_outlive_the_executor() -> Outcome {
         assert_eq!(input[..8], [0; 8]);
         end_executor(&module);
     }
+    Ok(())
+}
+
+fn an_access_beside_a_buffer_fails_its_call() -> Outcome {
+    let mut module = module();
+    let text = "(i64) -> i64 { block0(v0: i64): istore8 v0, v0  return v0 }";
+    let stores = finalized(&mut module, "stores", text);
+    let executor = module.executor().unwrap();
+    let page = executor.page_size() as i64;
+    for (len, mapped) in [(page, page), (page + 1, 2 * page), (0, page)] {
+        let share = |_| SharedBuffer::new(len as usize).unwrap().share(&executor).unwrap();
+        for mapping in &Vec::from_iter((0..8).map(share)) {
+            let start = mapping.addr().unwrap().get() as i64;
+            for inside in [start, start + mapped - 1] {
+                assert_eq!(call(&module, stores, inside), inside);
+            }
+            for outside in [start - page, start - 1, start + mapped, start + mapped + page - 1] {
+                assert!(!crash(&module, stores, outside).is_fatal());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_buffers_guards_go_with_it() -> Outcome {
+    rule_out("a true list of its mappings")?;
+    sanitizer::rule_out("its addresses to stay unused")?;
+    let (module, buffer) = (module(), SharedBuffer::new(1).unwrap());
+    let executor = module.executor().unwrap();
+    let (mapping, page) = (buffer.share(&executor).unwrap(), executor.page_size());
+    let start = mapping.addr().unwrap().get();
+    let are_mapped = || {
+        let ranges = mapped_ranges(&module);
+        [start - page, start, start + page].map(|at| ranges.iter().any(|it| it.contains(&at)))
+    };
+    assert_eq!(are_mapped(), [true; 3]);
+    drop(mapping);
+    while are_mapped()[1] {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    assert_eq!(are_mapped(), [false; 3]);
+    Ok(())
+}
+
+fn pages_that_are_read_from_a_buffer_count_against_the_memory_limit() -> Outcome {
+    const LIMIT: usize = 64 << 20;
+    rule_out("a true count of its memory")?;
+    sanitizer::rule_out("a true count of its memory")?;
+    let launcher = own_executor().options(Options::new().max_memory(LIMIT as u64));
+    let mut module = IsolatedModule::new(launcher).unwrap();
+    let text = "(i64, i64) { block0(v0: i64, v1: i64): jump block1(v0)
+        block1(v2: i64):
+            v3 = atomic_load.i64 v2  v4 = iconst.i64 4096  v5 = iadd v2, v4
+            v6 = icmp ult v5, v1  v7 = select v6, v5, v0  jump block1(v7) }";
+    let scans = finalized(&mut module, "scans", text);
+    let mapping = InputBuffer::new(LIMIT).unwrap().share(&module.executor().unwrap()).unwrap();
+    let start = mapping.addr().unwrap().get() as i64;
+    let crash = crashed(module.call(scans, &[start.into(), (start + LIMIT as i64).into()]));
+    assert!(matches!(crash.cause(), Some(Cause::MemoryLimit(_))), "{crash}");
     Ok(())
 }
 
