@@ -1,5 +1,6 @@
 //! A controller's state for one executor: its Setup, the callbacks, and why the connection ended.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitStatus;
@@ -167,7 +168,18 @@ fn call_back(endpoint: &Endpoint<Session>, tag: Addr, args: &[u8]) -> Reply<Os> 
         // The callback forked, and this is the child's only thread. Only the parent may answer.
         std::process::exit(i32::from(reply.is_err()));
     }
-    reply.unwrap_or_else(|_| Err(failure(format_args!("the callback {tag} panicked"))))
+    reply.unwrap_or_else(|payload| {
+        Err(failure(format_args!("the callback {tag} {}", describe_panic(&*payload))))
+    })
+}
+
+/// The word "panicked", and the panic's message if it has one.
+pub fn describe_panic(payload: &(dyn Any + Send)) -> String {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    match formatted.or_else(|| payload.downcast_ref::<&str>().copied()) {
+        Some(message) => format!("panicked: {message}"),
+        None => "panicked".into(),
+    }
 }
 
 /// Ends the connection when the process exits, even if a child of its own keeps the channel open.

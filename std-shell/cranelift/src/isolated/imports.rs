@@ -8,6 +8,7 @@ use cranelift_codegen::ir::Signature;
 use cranelift_module::FuncId;
 use jitport::Addr;
 use jitport::controller::Remote;
+use jitport::internal::isolation::describe_panic;
 
 use super::values::Slots;
 
@@ -48,7 +49,7 @@ impl HostImport {
             let results = function(remote, &args).map_err(|it| format!("failed: {it}"))?;
             Slots::pack(&results, &signature.returns).map_err(|it| format!("returned {it}"))
         });
-        let outcome = catch_unwind(run).unwrap_or_else(|_| Err("panicked".into()));
+        let outcome = catch_unwind(run).unwrap_or_else(|payload| Err(describe_panic(&*payload)));
         outcome.map_err(|fault| format!("the host function {name} {fault}"))
     }
 }

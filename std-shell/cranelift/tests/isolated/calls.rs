@@ -145,6 +145,8 @@ fn a_host_function_that_fails_fails_only_its_call() -> Outcome {
         [DataValue::I64(2)] => std::panic::resume_unwind(Box::new(())),
         // The whole text is as long as results might be.
         [DataValue::I64(3)] => Err("".into()),
+        [DataValue::I64(4)] => std::panic::resume_unwind(Box::new("no rows")),
+        [DataValue::I64(5)] => std::panic::resume_unwind(Box::new(String::from("row\n5"))),
         _ => Ok(args.to_vec()),
     });
     let user = finalized(&mut module, "user", &calls("moody"));
@@ -154,6 +156,8 @@ fn a_host_function_that_fails_fails_only_its_call() -> Outcome {
         "returned (i32) where the signature has (i64)",
         "panicked",
         "failed: ",
+        "panicked: no rows",
+        "panicked: row\\n5",
     ];
     for (argument, fault) in (0..).zip(faults) {
         let crash = crash(&module, user, argument);

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use jitport_core::connection::sps::{DecodeError, Encode, SeqOf};
 use jitport_core::platform::{Addr, Span};
 
+pub use super::session::describe_panic;
 pub use calls::{Call, CallFailure, Canceller};
 pub(super) use footprint::Footprint;
 pub(super) use orphans::Orphans;
@@ -63,7 +64,10 @@ pub struct Contents {
 }
 
 impl IsolatedExecutor {
-    /// Starts an executor in which the addresses `vacant` fault, as far as it can be told so.
+    /// Starts an executor in which the addresses `vacant` fault.
+    ///
+    /// Those that it cannot reserve stay usable. An error for them would come again at each later
+    /// start, so the module would never recover.
     pub fn spawn(launcher: &Launcher, vacant: &[Span]) -> Result<Self, ControllerError> {
         let vacant = Vec::from_iter(Footprint::from_iter(vacant.iter().copied()).spans());
         let mut attempts = 1..ATTEMPTS;
