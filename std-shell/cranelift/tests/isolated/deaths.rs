@@ -1,19 +1,20 @@
 //! What each user learns when the executor does end.
 
+use std::os::unix::process::CommandExt;
 use std::thread;
 use std::time::Duration;
 
 use cranelift_module::{DataDescription, Linkage, Module};
 use jitport::Cause;
 use jitport::controller::{ControllerError, InputBuffer};
-use jitport_cranelift::JitError;
-use jitport_tests::emulator::rounds;
+use jitport_cranelift::{IsolatedModule, JitError};
+use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
-use jitport_tests::tests;
+use jitport_tests::{sanitizer, tests};
 
 use crate::common::{
-    FAULTS, LOADS, call, crash, crashed, end_executor, finalized, gate, lost, module, process_id,
-    try_call, value,
+    FAULTS, LOADS, call, crash, crashed, end_executor, finalized, gate, lost, mapped_ranges,
+    module, process_id, try_call, value,
 };
 use crate::ir::{accumulates, adds, calls, declare, define, define_bytes, define_parity};
 
@@ -25,6 +26,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         written_data_is_lost_until_its_own_user_renews_it,
         a_handle_says_that_its_executor_has_ended_until_it_is_renewed,
         an_address_from_an_earlier_executor_leads_nowhere,
+        old_addresses_take_only_a_share_of_a_limited_address_space,
         a_long_chain_comes_back_and_goes_without_recursion,
     ]
 }
@@ -168,6 +170,32 @@ fn an_address_from_an_earlier_executor_leads_nowhere() -> Outcome {
     assert!(mappings.iter().all(|mapping| mapping.addr().is_err()));
     // SAFETY: as above.
     unsafe { libc::personality(usual as _) };
+    Ok(())
+}
+
+fn old_addresses_take_only_a_share_of_a_limited_address_space() -> Outcome {
+    const LIMIT: u64 = 32 << 30;
+    rule_out("a limit on its address space")?;
+    sanitizer::rule_out("a limit on its address space")?;
+    let limit = || {
+        let limit = libc::rlimit { rlim_cur: LIMIT, rlim_max: LIMIT };
+        // SAFETY: it only reads `limit`.
+        let is_set = unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) } == 0;
+        is_set.then_some(()).ok_or_else(std::io::Error::last_os_error)
+    };
+    for (len, is_kept) in [(LIMIT / 17, true), (LIMIT / 15, false)] {
+        // SAFETY: `limit` makes one system call, and allocates nothing.
+        let launcher = own_executor().configure(move |it| _ = unsafe { it.pre_exec(limit) });
+        let mut module = IsolatedModule::new(launcher).unwrap();
+        let increment = finalized(&mut module, "inc", &adds(1));
+        let buffer = InputBuffer::new(len as usize).unwrap();
+        let start = buffer.share(&module.executor().unwrap()).unwrap().addr().unwrap().get();
+        end_executor(&module);
+        assert_eq!(call(&module, increment, 1), 2);
+        let covers =
+            |range: &std::ops::Range<u64>| range.start <= start && start + len <= range.end;
+        assert_eq!(mapped_ranges(&module).iter().any(covers), is_kept);
+    }
     Ok(())
 }
 

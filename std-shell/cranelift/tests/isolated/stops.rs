@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use cranelift_module::Linkage;
 use jitport::Cause;
-use jitport::controller::Options;
+use jitport::controller::{Launcher, Options};
 use jitport_cranelift::{IsolatedModule, JitError};
-use jitport_tests::emulator::{own_executor, rounds};
+use jitport_tests::emulator::{own_executor, rounds, rule_out};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::{sanitizer, tests};
 
@@ -21,6 +21,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_loop_around_native_code_or_a_host_function_is_stopped,
         a_call_that_stays_in_a_host_function_is_abandoned_and_never_resumes,
         native_code_that_outlasts_the_call_timeout_ends_the_executor,
+        a_sleeping_helper_that_asks_is_stopped_as_it_returns,
+        a_calls_own_timeout_does_not_lift_the_call_timeout,
         the_module_compiles_and_goes_while_a_call_runs,
     ]
 }
@@ -126,6 +128,36 @@ fn native_code_that_outlasts_the_call_timeout_ends_the_executor() -> Outcome {
     let crash = crashed(module.call(sleeps, &[3600i64.into()]));
     assert_eq!((crash.cause(), crash.is_fatal()), (Some(Cause::CallTimeout(limit)), true));
     assert_eq!(call(&module, sleeps, 0) as i32, 0);
+    Ok(())
+}
+
+fn a_sleeping_helper_that_asks_is_stopped_as_it_returns() -> Outcome {
+    extern "C" fn nap(argument: i64) -> i64 {
+        while !jitport::traps::should_stop() {
+            thread::sleep(SHORT);
+        }
+        argument
+    }
+    rule_out("to be its own executor")?;
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
+    let mut module = IsolatedModule::new(Launcher::this_program()).unwrap();
+    module.symbol("nap", nap as *const u8);
+    declare(&mut module, "nap", Linkage::Import, "(i64) -> i64");
+    let naps = finalized(&mut module, "naps", &calls("nap"));
+    let call = module.function(naps).unwrap().start(&[0i64.into()]).unwrap();
+    let crash = crashed(call.timeout(SHORT).wait());
+    assert_eq!((crash.cause(), crash.is_fatal()), (Some(Cause::CallTimeout(SHORT)), false));
+    Ok(())
+}
+
+fn a_calls_own_timeout_does_not_lift_the_call_timeout() -> Outcome {
+    sanitizer::rule_out_thread("a signal to reach a loop at once")?;
+    let (usual, own) = (Duration::from_millis(500), Duration::from_secs(3600));
+    let launcher = own_executor().options(Options::new().call_timeout(usual));
+    let mut module = IsolatedModule::new(launcher).unwrap();
+    let spin = finalized(&mut module, "spin", SPINS);
+    let call = module.function(spin).unwrap().start(&[0i64.into()]).unwrap();
+    assert_eq!(crashed(call.timeout(own).wait()).cause(), Some(Cause::CallTimeout(usual)));
     Ok(())
 }
 
