@@ -37,7 +37,8 @@ pub struct jitport_catch_options {
     pub may_trap: Option<unsafe extern "C" fn(context: *mut c_void, pc: *const c_void) -> bool>,
     /// Whether a stop that finds the thread in a host function may replace its return address, so
     /// that the call ends as the function returns. It must not if the function reads that address
-    /// or throws. By default none may, and the stop waits to find the thread in the heap's code.
+    /// or throws. The stop then waits to find the thread in the heap's code. By default all may be
+    /// replaced, until the process registers an unwind table through jitport.
     pub may_redirect:
         Option<unsafe extern "C" fn(context: *mut c_void, return_address: *const c_void) -> bool>,
 }
@@ -67,6 +68,7 @@ pub struct jitport_trap {
     /// The signal of a fault. Otherwise 0.
     pub signal: i32,
     /// The instruction that faulted, or that would have run next. Null if the call never started.
+    /// For a call to an address that has no code, it is the last byte of that call.
     pub pc: *const c_void,
     /// The address that a load or store could not reach, if the CPU gave one.
     pub address: *const c_void,
@@ -113,10 +115,11 @@ unsafe impl Code for HeapCode<'_> {
     }
 
     fn may_redirect(&self, return_address: Addr) -> bool {
-        // SAFETY: C3.
-        self.1
-            .may_redirect
-            .is_some_and(|ask| unsafe { ask(self.1.context, return_address.as_ptr()) })
+        match self.1.may_redirect {
+            // SAFETY: C3.
+            Some(ask) => unsafe { ask(self.1.context, return_address.as_ptr()) },
+            None => self.0.may_redirect(return_address),
+        }
     }
 
     fn function_at(&self, pc: Addr) -> Option<Span> {

@@ -37,7 +37,8 @@ pub unsafe fn catch<R>(code: &impl Code, body: impl FnOnce() -> R) -> Result<R, 
 ///
 /// # Safety
 ///
-/// As for [`catch`]. With limits, the compiled code may be abandoned at any instruction.
+/// As for [`catch`]. With limits, the compiled code may be abandoned at any instruction, and a
+/// host function must not use a return address that [`Code::may_redirect`] allows to be replaced.
 #[inline]
 pub unsafe fn catch_with<R, E>(
     code: &impl Code,

@@ -1,7 +1,14 @@
 //! Telling compiled code from the host's.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use crate::heap::CodeHeap;
 use crate::{Addr, Span};
+
+/// Whether an unwinder has ever been given a table. It is relaxed, because code is registered before
+/// it is handed to the thread that runs it.
+pub(crate) static HAS_UNWIND_TABLES: AtomicBool = AtomicBool::new(false);
 
 /// Says which instructions are compiled code. All other code is the *host's*.
 ///
@@ -16,6 +23,8 @@ pub unsafe trait Code {
 
     /// Whether a fault of the compiled instruction at `pc` is expected. If not, it goes to the
     /// signal handler that was there before. A stack overflow is caught in either case.
+    ///
+    /// For a call to an address that has no code, `pc` is the last byte of the call.
     fn may_trap(&self, pc: Addr) -> bool {
         let _ = pc;
         true
@@ -46,11 +55,18 @@ unsafe impl Code for Span {
     }
 }
 
-/// Every fault of the heap's code is caught.
+/// Every fault of the heap's code is caught. A stop [may replace](Code::may_redirect) any return
+/// address, until the process registers an unwind table through jitport. If a host function reads
+/// its return address, or throws by a table that was registered otherwise, pass the heap's
+/// [`range`](jitport_core::memory::heap::Heap::range) instead.
 // SAFETY: the range is a constant, and `find` is safe in a signal handler.
 unsafe impl Code for CodeHeap {
     fn contains(&self, pc: Addr) -> bool {
         self.range().contains(pc)
+    }
+
+    fn may_redirect(&self, _: Addr) -> bool {
+        !HAS_UNWIND_TABLES.load(Relaxed)
     }
 
     fn function_at(&self, pc: Addr) -> Option<Span> {

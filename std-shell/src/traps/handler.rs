@@ -103,13 +103,18 @@ impl Event<'_> {
             let Some(len) = cpu::advance_by_breakpoint(info.si_code) else { return false };
             frame.pc = frame.pc.wrapping_sub(len);
         }
-        if !self.call.code.contains(frame.addr()) {
-            return false;
-        }
         let has_address =
             matches!(signal, libc::SIGSEGV | libc::SIGBUS) && info.si_code != libc::SI_KERNEL;
         // SAFETY: such a signal has an address.
         let address = has_address.then(|| Addr::from_ptr(unsafe { info.si_addr() }));
+        if address == Some(frame.addr())
+            && let Some(call_site) = self.call_site(frame)
+        {
+            frame = call_site;
+        }
+        if !self.call.code.contains(frame.addr()) {
+            return false;
+        }
         let may_trap = self.call.code.may_trap(frame.addr());
         if signal == libc::SIGSEGV
             && address.is_some_and(|address| self.is_overflow(address.get(), frame, may_trap))
@@ -121,6 +126,18 @@ impl Event<'_> {
             return false;
         }
         true
+    }
+
+    /// The compiled frame that has just called `callee`, whose first instruction could not be
+    /// fetched. Its `pc` is the last byte of the call.
+    fn call_site(&mut self, callee: Frame) -> Option<Frame> {
+        let (return_address, sp) = match self.context.link_register() {
+            // SAFETY: it is a word of the signal's context.
+            Some(link) => (unsafe { link.read() } & cpu::ADDRESS_BITS, callee.sp),
+            None => (self.stack(callee).load(callee.sp)?, callee.sp + 8),
+        };
+        let site = Frame { pc: return_address.wrapping_sub(1), sp, ..callee };
+        self.call.code.contains(site.addr()).then_some(site)
     }
 
     fn is_overflow(&self, address: u64, frame: Frame, may_trap: bool) -> bool {

@@ -26,14 +26,18 @@ impl Limits {
         Self { deadline: None, request: None, signal_is_unblocked: false }
     }
 
-    /// Ends the call once `deadline` has passed.
+    /// Ends the call once `deadline` has passed. Of several deadlines, the earliest holds.
     pub fn deadline(self, deadline: Instant) -> Self {
-        Self { deadline: Some(deadline), ..self }
+        Self { deadline: Some(self.deadline.map_or(deadline, |set| set.min(deadline))), ..self }
     }
 
-    /// Sets the deadline to `timeout` from now. One that is too far off to represent never comes.
+    /// Sets a deadline at `timeout` from now, not from the start of the call. One that is too far
+    /// off to represent never comes.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { deadline: Instant::now().checked_add(timeout), ..self }
+        match Instant::now().checked_add(timeout) {
+            Some(deadline) => self.deadline(deadline),
+            None => self,
+        }
     }
 
     /// A handle that stops the call.

@@ -25,7 +25,7 @@
 #![allow(unsafe_code, reason = "handles signals, and reads and abandons stack frames")]
 
 mod call;
-mod code;
+pub(crate) mod code;
 #[cfg_attr(target_arch = "x86_64", path = "cpu/x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "cpu/aarch64.rs")]
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "cpu/other.rs")]

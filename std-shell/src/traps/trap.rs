@@ -14,6 +14,7 @@ pub struct Trap {
     /// What ended it.
     pub kind: TrapKind,
     /// The instruction that faulted, or that would have run next. `None` if the call never started.
+    /// For a call to an address that has no code, it is the last byte of that call.
     pub pc: Option<Addr>,
     /// The return addresses in compiled code, innermost first, and at most [`MAX_CALLERS`]. They
     /// are right only if that code keeps frame pointers.

@@ -35,6 +35,8 @@ static void faults(void) {
   FAILS(TRAPPED, "stack overflow", catch(NULL, recurse, NULL));
   CHECK(trap.kind == JITPORT_TRAP_STACK_OVERFLOW && trap.caller_count == 64);
   CHECK(trap.callers[63] == (char *)recurse + 9);
+  FAILS(TRAPPED, "bad access to 0x0", catch(NULL, repeat, NULL));
+  CHECK(trap.kind == JITPORT_TRAP_FAULT && trap.pc == (char *)repeat + 9);
   for (int round = 0; round < 1000; round++)
     FAILS(TRAPPED, "illegal", jitport_catch(heap, NULL, skipped, (void *)illegal, NULL));
 }
@@ -71,6 +73,38 @@ static void stops(void) {
   OK(jitport_stopper_free(stopper) || jitport_stopper_free(NULL));
 }
 
+static bool was_redirected;
+
+static void ask_once(void) {
+  if (waits++) return;
+  OK(jitport_stopper_stop(stopper));
+  CHECK(jitport_should_stop());
+  void *volatile *frame = __builtin_frame_address(0);
+  was_redirected = frame[1] != (char *)repeat + 10;
+}
+
+static bool redirects(bool (*may_redirect)(void *, const void *)) {
+  jitport_catch_options options = {.size = sizeof options, .may_redirect = may_redirect};
+  OK(jitport_stopper_new(&stopper));
+  options.stopper = stopper, waits = 0;
+  FAILS(TRAPPED, "stopped", catch(&options, repeat, ask_once));
+  OK(jitport_stopper_free(stopper));
+  return was_redirected;
+}
+
+static void return_addresses_are_replaced_unless_something_reads_them(void) {
+  CHECK(redirects(NULL) || getenv("TSAN_OPTIONS"));
+  CHECK(!redirects(is));
+  struct {
+    uint32_t cie_len, cie_id;
+    uint8_t cie[8];
+    uint32_t fde_len, cie_distance;
+    uint64_t start, len, end;
+  } table = {12, 0, {1, 0, 1, 0x78, 16}, 20, 20, (uintptr_t)load, 4, 0};
+  OK(jitport_heap_register(heap, JITPORT_TOOL_UNWINDER, load, 0, "", &table, sizeof table - 4));
+  CHECK(!redirects(NULL));
+}
+
 static void handler(int signal, siginfo_t *info, void *context) {
   if (!jitport_handle_signal(signal, info, context)) _exit(info->si_addr != illegal);
 }
@@ -92,6 +126,7 @@ int main(void) {
   // push rbp; mov rbp, rsp; push rdi; push rdi; nop; again: call [rsp]; jmp again
   repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xeb\xfb");
   faults(), stops(), mistakes();
+  return_addresses_are_replaced_unless_something_reads_them();
 
   // The last fault is not expected, so the program's own handler ends it.
   sigaction(SIGILL, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO}, NULL);

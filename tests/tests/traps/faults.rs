@@ -13,6 +13,7 @@ use crate::machine::*;
 
 cases![
     a_call_gives_its_value_or_the_fault,
+    a_call_to_where_no_code_is_faults_in_the_caller,
     callers_are_listed_across_host_frames,
     a_leaf_without_a_frame_has_its_caller,
     the_callers_registers_and_rounding_mode_come_back,
@@ -40,6 +41,17 @@ fn a_call_gives_its_value_or_the_fault() -> Outcome {
         let trap = catch(|| function.call(24, 0)).unwrap_err();
         assert_eq!((fault(&trap), trap.pc), (expected, Some(function.0)));
         assert_eq!(trap.to_string(), format!("{text} in code at {}", function.0));
+    }
+    Ok(())
+}
+
+fn a_call_to_where_no_code_is_faults_in_the_caller() -> Outcome {
+    let (call, data) = (CALL.publish(), Box::new(0u64));
+    for target in [0, 24, address_of_data(&*data)] {
+        let trap = catch(|| call.call(0, target)).unwrap_err();
+        assert_eq!(fault(&trap), (libc::SIGSEGV, Some(Addr::new(target))));
+        assert!(call.contains(trap.pc.unwrap()), "{trap:?}");
+        assert_eq!((trap.callers, trap.skipped_host_frames), (vec![], Some(false)));
     }
     Ok(())
 }

@@ -128,6 +128,8 @@ fn without_one_they_kill_the_process() -> Outcome {
     {
         assert_eq!(death_of(|| _ = catch(|| host.in_host().call(8, 0))), Some(signal));
     }
+    let call_null = || CALL.in_host().call(0, 0);
+    assert_eq!(death_of(|| _ = catch(call_null)), Some(libc::SIGSEGV));
     assert_eq!(death_of(|| _ = catch(|| raise(libc::SIGFPE))), Some(libc::SIGFPE));
     // Rust's own handler reports an overflow of host code, and aborts.
     emulator::rule_out("the main thread's true bounds")?;

@@ -17,6 +17,8 @@ use crate::machine::*;
 
 cases![
     a_deadline_ends_a_loop,
+    the_earliest_deadline_holds,
+    a_limit_does_not_end_the_closure_but_it_can_ask,
     another_thread_ends_a_loop,
     a_stop_reaches_its_own_call_only,
     host_code_is_neither_cut_short_nor_woken,
@@ -29,20 +31,6 @@ cases![
     stops_race_with_the_ends_of_calls,
     a_refused_timer_is_an_error,
 ];
-
-/// The heap, whose return addresses nothing reads.
-struct Redirectable;
-
-// SAFETY: as for the heap, which exists by the time that anything runs.
-unsafe impl Code for Redirectable {
-    fn contains(&self, pc: Addr) -> bool {
-        HEAP.range().contains(pc)
-    }
-
-    fn may_redirect(&self, _: Addr) -> bool {
-        true
-    }
-}
 
 fn soon() -> Limits {
     Limits::new().timeout(Duration::from_millis(20))
@@ -92,6 +80,31 @@ fn a_deadline_ends_a_loop() -> Outcome {
     Ok(())
 }
 
+fn the_earliest_deadline_holds() -> Outcome {
+    let (now, hour) = (Instant::now(), Duration::from_secs(3600));
+    for limits in [
+        Limits::new().deadline(now).timeout(hour),
+        Limits::new().deadline(now).timeout(Duration::MAX),
+        Limits::new().timeout(hour).deadline(now),
+        Limits::new().timeout(Duration::ZERO).deadline(now + hour),
+    ] {
+        assert_eq!(kind(catch_in(&*HEAP, limits, || ())), Some(TrapKind::TimedOut));
+    }
+    Ok(())
+}
+
+fn a_limit_does_not_end_the_closure_but_it_can_ask() -> Outcome {
+    let mut limits = Limits::new();
+    let stopper = limits.stopper();
+    let body = || {
+        stopper.stop();
+        work_for(Duration::from_millis(30));
+        should_stop()
+    };
+    assert!(catch_in(&*HEAP, limits, body).unwrap());
+    Ok(())
+}
+
 fn another_thread_ends_a_loop() -> Outcome {
     let (announce, mut limits, is_running) =
         (ANNOUNCE.publish(), Limits::new(), AtomicBool::new(false));
@@ -137,9 +150,9 @@ fn host_code_is_neither_cut_short_nor_woken() -> Outcome {
         }
         0
     }
-    repeat(&*HEAP, host);
+    repeat(&HEAP.range(), host);
     assert!(IS_DONE.swap(false, Relaxed));
-    repeat(&Redirectable, host);
+    repeat(&*HEAP, host);
     assert!(IS_DONE.load(Relaxed));
     Ok(())
 }
@@ -151,7 +164,7 @@ fn a_loop_of_slow_host_calls_ends_as_one_returns() -> Outcome {
         work_for(Duration::from_millis(50));
         RETURNS.fetch_add(1, Relaxed)
     }
-    assert_eq!(repeat(&Redirectable, host).skipped_host_frames, Some(false));
+    assert_eq!(repeat(&*HEAP, host).skipped_host_frames, Some(false));
     // On a busy machine, one call may go without a tick.
     assert!((1..10).contains(&RETURNS.load(Relaxed)));
     Ok(())
@@ -166,7 +179,7 @@ fn a_host_function_that_waits_can_ask() -> Outcome {
         RETURNS.fetch_add(1, Relaxed)
     }
     assert!(!should_stop());
-    repeat(&Redirectable, host);
+    repeat(&*HEAP, host);
     assert_eq!((RETURNS.load(Relaxed), should_stop()), (1, false));
     Ok(())
 }
