@@ -209,7 +209,8 @@ typedef struct jitport_catch_options {
   bool (*may_trap)(void *context, const void *pc);
   // Whether a stop that finds the thread in a host function may replace its return address, so
   // that the call ends as the function returns. It must not if the function reads that address
-  // or throws. By default none may, and the stop waits to find the thread in the heap's code.
+  // or throws. The stop then waits to find the thread in the heap's code. By default all may be
+  // replaced, until the process registers an unwind table through jitport.
   bool (*may_redirect)(void *context, const void *return_address);
 } jitport_catch_options;
 #endif
@@ -229,6 +230,7 @@ typedef struct jitport_trap {
   // The signal of a fault. Otherwise 0.
   int32_t signal;
   // The instruction that faulted, or that would have run next. Null if the call never started.
+  // For a call to an address that has no code, it is the last byte of that call.
   const void *pc;
   // The address that a load or store could not reach, if the CPU gave one.
   const void *address;
@@ -735,6 +737,8 @@ jitport_status jitport_heap_begin_write(const struct jitport_heap *heap,
 
 // Ends all of this thread's writes to the block that holds `at`, which is an address of either
 // kind. If this thread has none, it ends those of the others, and succeeds if there are none.
+// An address just past an open block is `JITPORT_ERROR_NOT_LIVE`, even if another starts there,
+// unless this thread has that open too or it is `JITPORT_SECTION_WRITABLE`.
 //
 // Any thread that learns of the new code from this one can run it. One that has run those bytes
 // before needs `jitport_heap_sync_cores` first.

@@ -20,7 +20,8 @@ public:
   /// In place of `code.ready()`: resolves the labels, and makes the code fit to run.
   void ready(Xbyak::CodeGenerator &code) const {
     code.ready();
-    require(jitport_heap_end_write(heap(), code.getCode()));
+    // The first byte could be taken for the end of another generator's open block.
+    require(jitport_heap_end_write(heap(), code.getCode() + (code.getSize() > 1)));
   }
 
   /// Lets the generator write again. No thread may run its code until the next `ready`.

@@ -118,7 +118,10 @@ impl From<HeapError> for Failure {
             HeapError::OutOfMemory(cause) | HeapError::Refused(cause) => return cause.into(),
             HeapError::OutOfReach { .. } | HeapError::NoRoomNear(_) => JITPORT_ERROR_OUT_OF_REACH,
             HeapError::OverBudget { .. } => JITPORT_ERROR_OVER_LIMIT,
-            HeapError::NotLive(_) | HeapError::NotInBlock(_) => JITPORT_ERROR_NOT_LIVE,
+            HeapError::NotLive(_)
+            | HeapError::NotInBlock(_)
+            | HeapError::WritableAddress(_)
+            | HeapError::BetweenBlocks(_) => JITPORT_ERROR_NOT_LIVE,
             _ => JITPORT_ERROR_INVALID,
         };
         Self::new(status, error)

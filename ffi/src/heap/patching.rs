@@ -54,6 +54,8 @@ pub unsafe extern "C" fn jitport_heap_begin_write(
 
 /// Ends all of this thread's writes to the block that holds `at`, which is an address of either
 /// kind. If this thread has none, it ends those of the others, and succeeds if there are none.
+/// An address just past an open block is `JITPORT_ERROR_NOT_LIVE`, even if another starts there,
+/// unless this thread has that open too or it is `JITPORT_SECTION_WRITABLE`.
 ///
 /// Any thread that learns of the new code from this one can run it. One that has run those bytes
 /// before needs `jitport_heap_sync_cores` first.

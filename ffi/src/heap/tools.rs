@@ -69,7 +69,12 @@ impl jitport_heap {
         len: usize,
         register: impl FnOnce(Span) -> core::result::Result<Registration, PlatformError>,
     ) -> Result {
-        let block = self.heap.find(at).ok_or(HeapError::NotInBlock(at))?.span;
+        let miss = || {
+            let running = at.get().wrapping_sub(self.heap.write_offset() as u64);
+            let found = self.heap.find(Addr::new(running));
+            found.map_or(HeapError::NotInBlock(at), |_| HeapError::WritableAddress(at))
+        };
+        let block = self.heap.find(at).ok_or_else(miss)?.span;
         let bytes = if len == 0 { Span::between(at, block.end()) } else { Span::new(at, len) };
         let too_long =
             || Failure::invalid(format_args!("{len} bytes at {at} do not fit their block"));

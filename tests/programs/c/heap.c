@@ -48,7 +48,7 @@ static void a_draft_is_relocated_and_then_takes_no_writes(void) {
   OK(jitport_draft_write(code, 0, "\x8b\x05....\xc3", 7)); // mov eax, [rip + distance]; ret
   OK(jitport_draft_write(code, 2, &distance, 4));
   OK(jitport_draft_shrink(code, 7));
-  FAILS(INVALID, "8 bytes do not fit", jitport_draft_write(code, 4, &distance, 4));
+  FAILS(INVALID, "offset 8 do not fit", jitport_draft_write(code, 4, &distance, 4));
   FAILS(INVALID, "do not fit", jitport_draft_write(code, SIZE_MAX, &distance, 4));
   FAILS(NOT_LIVE, "live block", jitport_heap_release(heap, entry));
   FAILS(BUSY, "draft", jitport_heap_free(heap));

@@ -87,7 +87,8 @@ static void a_patch_fits_its_block_or_changes_nothing(void) {
   OK(jitport_heap_patch(heap, entry + 1, &(int32_t){77}, 4));
   OK(jitport_heap_sync_cores(heap));
   OK(jitport_heap_patch(heap, entry, NULL, 0));
-  FAILS(INVALID, "7 bytes do not fit a block of 6", jitport_heap_patch(heap, entry + 3, "four", 4));
+  FAILS(INVALID, "end at offset 7 do not fit a block of 6",
+        jitport_heap_patch(heap, entry + 3, "four", 4));
   FAILS(NOT_LIVE, "not in a live block", jitport_heap_patch(heap, entry + 6, "x", 1));
   FAILS(NOT_LIVE, "not in a live block", jitport_heap_patch(heap, &heap, "x", 1));
   FAILS(INVALID, "overlap", jitport_heap_patch(heap, entry, entry + 1, 2));
@@ -97,6 +98,34 @@ static void a_patch_fits_its_block_or_changes_nothing(void) {
   FAILS(OUT_OF_REACH, "no gap", jitport_heap_reserve(heap, 0, SIZE_MAX, 0, &block));
   CHECK(call(entry) == 77);
   OK(jitport_heap_release(heap, entry));
+}
+
+static void a_wrong_kind_of_address_is_named(void) {
+  jitport_draft *draft;
+  const void *entry;
+  OK(jitport_draft_new(heap, JITPORT_SECTION_CODE, 64, 0, &draft, &entry));
+  FAILS(NOT_LIVE, "a draft is not live", jitport_heap_patch(heap, entry, "x", 1));
+  FAILS(NOT_LIVE, "a draft is not live", jitport_heap_register(heap, 0, entry, 0, "", NULL, 0));
+  FAILS(NOT_LIVE, "a draft is not live", jitport_heap_release(heap, entry));
+  OK(jitport_draft_publish(draft));
+  OK(jitport_draft_free(draft));
+  const char *alias = (const char *)entry + jitport_heap_write_offset(heap);
+  if (alias != entry) {
+    FAILS(NOT_LIVE, "write offset", jitport_heap_patch(heap, alias, "x", 1));
+    FAILS(NOT_LIVE, "write offset", jitport_heap_register(heap, 0, alias, 0, "", NULL, 0));
+    FAILS(NOT_LIVE, "write offset", jitport_heap_release(heap, alias));
+  }
+  OK(jitport_heap_release(heap, entry));
+}
+
+static void a_writable_reservation_is_committed_as_it_is_opened(void) {
+  OK(jitport_heap_trim(heap));
+  char *region = (char *)reserve(JITPORT_SECTION_WRITABLE, 8 * MIB);
+  CHECK(committed() == 0);
+  OK(jitport_heap_begin_write(heap, region, 1, NULL));
+  *region = 1;
+  CHECK(committed() == 64 << 10);
+  OK(jitport_heap_release(heap, region));
 }
 
 static const void *volatile found_start;
@@ -131,6 +160,8 @@ int main(void) {
     hooks_open_and_close_a_block_with_any_range();
     an_emitter_writes_where_it_runs();
     a_patch_fits_its_block_or_changes_nothing();
+    a_wrong_kind_of_address_is_named();
+    a_writable_reservation_is_committed_as_it_is_opened();
     a_signal_handler_finds_the_code_that_trapped();
     OK(jitport_heap_free(heap));
   }

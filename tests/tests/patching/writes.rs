@@ -20,6 +20,7 @@ cases![for HOSTS =>
     the_calls_are_not_counted,
     threads_write_to_one_block_at_once,
     an_address_outside_a_block_is_an_error,
+    the_cursor_of_a_full_block_does_not_end_the_next,
 ];
 
 fn a_draft_is_written_at_a_constant_offset(host: &str) -> Outcome {
@@ -136,6 +137,28 @@ fn threads_write_to_one_block_at_once(host: &str) -> Outcome {
         };
         thread::scope(|scope| (0..3).for_each(|thread| _ = scope.spawn(move || write(thread))));
         assert_eq!([0, 64, 128].map(|offset| call_at(at(&block, offset))), [29, 30, 31]);
+    }
+    Ok(())
+}
+
+fn the_cursor_of_a_full_block_does_not_end_the_next(host: &str) -> Outcome {
+    let (heap, len) = (heap_on(host)?, rustix::param::page_size());
+    for section in CODE {
+        let [full, next] = [(); 2].map(|()| heap.reserve(section, len, 1).unwrap());
+        assert_eq!(full.span().end(), next.addr());
+        let start = begin(&heap, full.addr(), len);
+        let cursor = Addr::from_ptr(start.wrapping_add(len));
+        // SAFETY: both blocks stay.
+        assert_eq!(unsafe { heap.end_write(cursor) }, Err(HeapError::BetweenBlocks(cursor)));
+
+        // These can only mean the next block, so the full one stays open.
+        end(&heap, at(&next, 1));
+        begin(&heap, next.addr(), len);
+        end(&heap, next.addr());
+        store(start, &returning(7, len));
+        end(&heap, full.addr());
+        end(&heap, next.addr());
+        assert_eq!(call(&full), 7);
     }
     Ok(())
 }

@@ -42,7 +42,7 @@ pub enum HeapError {
     #[error("the alignment {0} is not a power of two")]
     BadAlignment(usize),
     /// A write or a new length goes past the end of a draft, or a patch past that of its block.
-    #[error("{end} bytes do not fit a block of {len}")]
+    #[error("bytes that end at offset {end} do not fit a block of {len}")]
     #[non_exhaustive]
     PastTheEnd {
         /// The offset that would have been reached.
@@ -51,11 +51,22 @@ pub enum HeapError {
         len: usize,
     },
     /// No published block of this heap starts at the address.
-    #[error("{0} is not the start of a live block of this heap")]
+    #[error(
+        "{0} is not the start of a live block of this heap (a draft is not live until published)"
+    )]
     NotLive(Addr),
     /// No published block of this heap holds the address.
-    #[error("{0} is not in a live block of this heap")]
+    #[error("{0} is not in a live block of this heap (a draft is not live until published)")]
     NotInBlock(Addr),
+    /// The address is one that a block is written at, and the call needs the one that it runs at.
+    #[error("{0} is where a block is written; subtract the write offset to get its own address")]
+    WritableAddress(Addr),
+    /// A write was to end at the border of two blocks, and only the one below is open.
+    #[error(
+        "{0} is just past a block that this thread has open, and starts one that it has not; pass \
+         an address further inside the one that is meant"
+    )]
+    BetweenBlocks(Addr),
     /// `JITPORT_HEAP_STRATEGY` holds something other than the name of a strategy.
     #[error(
         "JITPORT_HEAP_STRATEGY must be guarded-views, two-views, switched-pages or flipped-pages"

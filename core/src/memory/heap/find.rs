@@ -43,6 +43,13 @@ impl<P: HeapPlatform> Heap<P> {
         place.ok_or(HeapError::NotInBlock(addr))
     }
 
+    /// The error for an `addr` at which no block runs: `otherwise`, unless one is written there.
+    #[cold]
+    pub(super) fn explain_miss(&self, addr: Addr, otherwise: HeapError) -> HeapError {
+        let is_alias = self.offset_of(addr).is_none() && self.place_to_write(addr).is_ok();
+        if is_alias { HeapError::WritableAddress(addr) } else { otherwise }
+    }
+
     pub(super) fn place_at(&self, offset: usize) -> Option<Place> {
         let (block, owner) = self.common.table.block_at(offset)?;
         Some(Place { offset, block, section: section_of(owner) })

@@ -197,7 +197,7 @@ impl<P: HeapPlatform> Heap<P> {
     ///
     /// # Errors
     ///
-    /// [`HeapError::NotLive`] for any other address.
+    /// [`HeapError::NotLive`] or [`HeapError::WritableAddress`] for any other address.
     ///
     /// # Safety
     ///
@@ -208,8 +208,9 @@ impl<P: HeapPlatform> Heap<P> {
         self.enter(|_| {
             let block = offset.and_then(|offset| self.claim(offset));
             // SAFETY: the claim is the right to free it, and the caller promises the rest.
-            block.map(|block| unsafe { self.free(block) }).ok_or(HeapError::NotLive(addr))
+            block.map(|block| unsafe { self.free(block) })
         })
+        .ok_or_else(|| self.explain_miss(addr, HeapError::NotLive(addr)))
     }
 
     /// Gives back the empty chunks that the heap keeps for its next blocks.

@@ -20,8 +20,9 @@ impl<P: HeapPlatform> Heap<P> {
     ///
     /// # Errors
     ///
-    /// [`HeapError::PastTheEnd`], or as for [`begin_write`](Self::begin_write). If the platform
-    /// refuses to close pages that flip, they stay open until the call is repeated with success.
+    /// [`HeapError::PastTheEnd`], [`HeapError::WritableAddress`], or as for
+    /// [`begin_write`](Self::begin_write). If the platform refuses to close pages that flip, they
+    /// stay open until the call is repeated with success.
     ///
     /// # Safety
     ///
@@ -29,7 +30,8 @@ impl<P: HeapPlatform> Heap<P> {
     /// other thread is running those that change. `bytes` lie elsewhere than their destination.
     pub unsafe fn patch(&self, addr: Addr, bytes: &[u8]) -> Result<(), HeapError> {
         let place = self.offset_of(addr).and_then(|offset| self.place_at(offset));
-        let Place { offset, block, section } = place.ok_or(HeapError::NotInBlock(addr))?;
+        let Place { offset, block, section } =
+            place.ok_or_else(|| self.explain_miss(addr, HeapError::NotInBlock(addr)))?;
         let site = offset..offset.saturating_add(bytes.len());
         if site.end > block.end {
             return Err(HeapError::PastTheEnd { end: site.end - block.start, len: block.len() });

@@ -129,18 +129,29 @@ impl<P: HeapPlatform> Heap<P> {
     ///
     /// # Errors
     ///
-    /// [`HeapError::NotInBlock`], or the platform's refusal to protect the pages or to synchronise
-    /// the cores. Another call tries that again.
+    /// [`HeapError::NotInBlock`], [`HeapError::BetweenBlocks`], or the platform's refusal to protect
+    /// the pages or to synchronise the cores. Another call tries that again.
     ///
     /// # Safety
     ///
     /// The block stays during the call, and the writes that this ends are complete.
     pub unsafe fn end_write(&self, addr: Addr) -> Result<(), HeapError> {
-        let Place { block, section, .. } = self.place_to_write(addr)?;
+        let Place { offset, block, section } = self.place_to_write(addr)?;
         let thread = self.platform().calling_thread();
         let end = |list: &mut Writes<P>| {
             let first = |list: &Writes<P>, threads| writes_of(list, block.start, threads).next();
-            let threads = first(list, thread..=thread).map_or(ALL_THREADS, |_| thread..=thread);
+            let threads = match first(list, thread..=thread) {
+                Some(_) => thread..=thread,
+                // An emitter's cursor may have filled the block below, or this may be a second end.
+                // Either guess could make a later store or call fault. `Writable` is never listed.
+                None if section != Section::Writable
+                    && offset == block.start
+                    && self.is_open_up_to(list, thread, offset) =>
+                {
+                    return Err(HeapError::BetweenBlocks(addr));
+                }
+                None => ALL_THREADS,
+            };
             while let Some(write) = first(list, threads.clone()) {
                 let node = self.writes.remove(list, write).expect("it was just found");
                 let units = write.start..write.end;
@@ -157,6 +168,13 @@ impl<P: HeapPlatform> Heap<P> {
     /// it is written at. It never changes, and is zero unless the strategy has two views.
     pub fn write_offset(&self) -> isize {
         self.common.backing.write_offset()
+    }
+
+    /// Whether `thread` has the last byte open of a block that ends at `end`.
+    fn is_open_up_to(&self, list: &Writes<P>, thread: usize, end: usize) -> bool {
+        end.checked_sub(1).and_then(|last| self.place_at(last)).is_some_and(|below| {
+            writes_of(list, below.block.start, thread..=thread).any(|write| write.end >= end)
+        })
     }
 
     /// Drops the open writes of the block at `start`, which is being freed.
