@@ -130,7 +130,8 @@ fn a_core_dump_is_small_and_holds_the_code(writer: &str) -> Outcome {
 
     let core = workshop.path().join("core");
     let len = fs::metadata(&core).unwrap().len();
-    assert!(len < 16 << 20, "{len} bytes");
+    // gdb adds the library's own code, in which it has a breakpoint. A freed draft would add 32 MiB.
+    assert!(len < if writer == "gdb" { 28 << 20 } else { 16 << 20 }, "{len} bytes");
     let mut gdb = GDB.command()?;
     for index in 0..5 {
         gdb.arg(format!("-ex=printf \"<%d>\", ((char *)entries[{index}])[1]"));
