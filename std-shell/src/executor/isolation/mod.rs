@@ -9,6 +9,10 @@ mod blocks;
 mod calls;
 mod mappings;
 pub(crate) mod objects;
+#[cfg_attr(
+    not(feature = "controller"),
+    allow(unreachable_pub, reason = "the controller exports it")
+)]
 pub(crate) mod protocol;
 
 use jitport_core::connection::sps::{Expected, Status};
