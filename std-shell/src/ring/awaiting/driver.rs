@@ -54,7 +54,7 @@ impl Driver {
                 entry.remove();
                 continue;
             }
-            let wait = Wait::For(self.patience);
+            let (wait, is_long) = (Wait::For(self.patience), bytes.len() > 1024);
             let sent = if *wants_reply {
                 self.client.request(*opcode, bytes, wait).map(Some)
             } else {
@@ -71,6 +71,10 @@ impl Driver {
                 Err(error) => complete(&entry.remove().slot, Err(error)),
             }
             self.patience = FIRST_PATIENCE;
+            // A batch of long messages goes at the server's pace, and its replies must not wait.
+            if is_long {
+                self.deliver_replies(Wait::Never);
+            }
         }
     }
 

@@ -94,7 +94,8 @@ impl<'a> Request<'a> {
         self.opcode
     }
 
-    /// Its bytes, copied out of the client's reach.
+    /// Its bytes, copied out of the client's reach. A handler that forks calls this first: in the
+    /// child, a message that was written in place reads as zeros.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         match self.loaned {

@@ -188,6 +188,10 @@ impl<R: Region> Port<R> {
             ring.control().released.store(FIRST_POSITION, Relaxed);
             ring.stamp(FIRST_POSITION).store(!FIRST_POSITION, Relaxed);
         }
+        // The peer may lend before this side has begun to read.
+        if HAS_SHORTCUTS {
+            port.incoming().control().takes_shortcuts.store(1, Relaxed);
+        }
         // This is no ring's first stamp there.
         rest[CALL_LINE * LINE_WORDS - 1].store(2, Relaxed);
         magic.store(MAGIC, Release);

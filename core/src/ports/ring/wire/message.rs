@@ -140,7 +140,7 @@ impl<P: Platform> Inbox<P> {
         if record.is(Kind::Bytes) || record.has_more() {
             return self.take_part(record, payload);
         }
-        if self.capacity > LARGEST_IDLE_BUFFER {
+        if self.capacity > LARGEST_IDLE_BUFFER && !record.is_loan() {
             self.shrink();
         }
         self.begun = None;
