@@ -2,12 +2,12 @@
 
 #![no_main]
 
-use jitport_core::ports::mailbox::sanitizer::Finding;
+use jitport_core::internal::mailbox::sanitizer::{DATA_RACE, UNDEFINED_BEHAVIOR, decode};
 use libfuzzer_sys::fuzz_target;
 
 fuzz_target!(|packet: [u64; 8]| {
-    for opcode in [Finding::UNDEFINED_BEHAVIOR, Finding::DATA_RACE] {
-        let line = Finding::decode(opcode, &packet).unwrap().to_string();
+    for opcode in [UNDEFINED_BEHAVIOR, DATA_RACE] {
+        let line = decode(opcode, &packet).unwrap().to_string();
         assert!(!line.is_empty() && !line.contains(char::is_control), "{line:?}");
     }
 });

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use jitport::device::{
     DeviceError, Exit, ImageId, Libc, Options, Paths, Sanitizers, Server, blocking,
 };
+use jitport_core::internal::mailbox::{image_id, image_number};
 
 use self::exchange::jitport_exchange;
 use self::image::jitport_image;
@@ -74,7 +75,7 @@ unsafe impl Growing for jitport_device_server_options {}
 
 /// Zero stands for no image.
 fn number_of(image: Option<ImageId>) -> usize {
-    image.map_or(0, |image| image.to_bits() + 1)
+    image.map_or(0, |image| image_number(image) + 1)
 }
 
 impl jitport_device_server_options {
@@ -204,7 +205,7 @@ pub extern "C" fn jitport_device_server_detach(
 ) -> jitport_status {
     guard(|| match (required(server, "server")?, id) {
         (_, 0) => Ok(()),
-        (server, _) => Ok(server.0.detach(ImageId::from_bits(id - 1))?),
+        (server, _) => Ok(server.0.detach(image_id(id - 1))?),
     })
 }
 

@@ -41,10 +41,10 @@ mod sanitizers;
 mod server;
 
 pub use backend::{HostDevice, HostImage, HostOptions, LoadError, cuda, hsa};
-pub use jitport_core::platform::{Device, Doorbell, Image, SharedMemory, Signal, Wiring};
-pub use jitport_core::ports::mailbox::sanitizer::{
+pub use jitport_core::internal::mailbox::sanitizer::{
     Check, DataRace, Finding, Peer, RacingAccess, UndefinedBehavior,
 };
+pub use jitport_core::platform::{Device, Doorbell, Image, SharedMemory, Signal, Wiring};
 pub use jitport_core::ports::mailbox::{
     Callback, CallbackFn, Claim, DeviceError, Event, EventKind, Exchange, Handler, ImageId, Layout,
     Mask, MaskIter, Packet, StallError, TooLongError,

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use jitport_core::internal::mailbox::sanitizer::{self, Check, Finding, Peer};
 use jitport_core::platform::{Addr, Device};
-use jitport_core::ports::mailbox::sanitizer::{Check, Finding, Peer};
 
 use super::{Exchange, Handled, Handler, ImageId};
 use crate::diagnostics;
@@ -74,11 +74,11 @@ impl Sanitizers {
 impl Handler for Sanitizers {
     async fn handle(&self, exchange: &mut Exchange<'_>) -> Handled {
         let (opcode, image) = (exchange.opcode(), exchange.image());
-        if !matches!(opcode, Finding::UNDEFINED_BEHAVIOR | Finding::DATA_RACE) {
+        if !matches!(opcode, sanitizer::UNDEFINED_BEHAVIOR | sanitizer::DATA_RACE) {
             return Handled::No;
         }
         let report = |_, packet| {
-            if let Some(finding) = Finding::decode(opcode, &packet) {
+            if let Some(finding) = sanitizer::decode(opcode, &packet) {
                 self.report(image, &finding);
             }
         };

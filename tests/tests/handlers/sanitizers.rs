@@ -1,6 +1,7 @@
 //! Reports from UndefinedBehaviorSanitizer and ConcurrencySanitizer.
 
 use jitport::device::{Check, Finding, HostImage, Mask, Packet, Peer, Sanitizers};
+use jitport_core::internal::mailbox::sanitizer::decode;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::run;
 use jitport_tests::tests;
@@ -71,7 +72,7 @@ fn every_lanes_finding_is_delivered_before_its_image_goes() -> Outcome {
 }
 
 fn a_race_names_both_accesses() -> Outcome {
-    let Some(Finding::DataRace(race)) = Finding::decode(RACE, &race(0x10, 0x20)) else { panic!() };
+    let Some(Finding::DataRace(race)) = decode(RACE, &race(0x10, 0x20)) else { panic!() };
     assert_eq!((race.block, race.thread, race.lane), ([70_000, 2, 3], [1023, 5, 6], 31));
     let Peer::Access(peer) = race.peer else { panic!("{race}") };
     let accesses =

@@ -7,7 +7,7 @@
 //!
 //! A [`Mailbox`] is the buffer of ports of one loaded image. A [`Server`] serves any number of
 //! mailboxes from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
-//! only its own port. [`sanitizer`] decodes the reports of LLVM's sanitizers.
+//! only its own port.
 //!
 //! The device is not trusted. Each word is copied out of shared memory before it is checked.
 
@@ -28,7 +28,7 @@ mod wire;
 pub use claim::Claim;
 pub use error::{DeviceError, StallError, TooLongError};
 pub use event::{Event, EventKind};
-pub use handlers::{Handler, sanitizer};
+pub use handlers::Handler;
 pub use liboffload::{Callback, CallbackFn};
 pub use limits::Limits;
 pub use server::{ImageId, Mailbox, Server};
@@ -41,9 +41,10 @@ pub(crate) mod internal {
     pub use super::event::{Log, complainer};
     #[cfg(any(test, feature = "fake"))]
     pub use super::fake::{FakeImage, FakeSignal};
-    pub use super::handlers::{opcode, printf};
+    pub use super::handlers::{opcode, printf, sanitizer};
     pub use super::liboffload::{UNHANDLED, answer_callback};
     pub use super::limits::stall_timeout;
+    pub use super::server::{image_id, image_number};
     pub use super::wire::{CLIENT_SYMBOL, Call, Client, Geometry};
 
     /// A word of a buffer of ports.

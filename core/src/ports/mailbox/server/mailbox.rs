@@ -15,16 +15,14 @@ use crate::ports::mailbox::{DeviceError, Layout, Limits};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImageId(usize);
 
-impl ImageId {
-    /// The name as a number.
-    pub fn to_bits(self) -> usize {
-        self.0
-    }
+/// `image` as a number, for the C library.
+pub fn image_number(image: ImageId) -> usize {
+    image.0
+}
 
-    /// The inverse of [`to_bits`](Self::to_bits).
-    pub fn from_bits(bits: usize) -> Self {
-        Self(bits)
-    }
+/// The inverse of [`image_number`].
+pub fn image_id(number: usize) -> ImageId {
+    ImageId(number)
 }
 
 impl fmt::Display for ImageId {

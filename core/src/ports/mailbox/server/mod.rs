@@ -17,7 +17,7 @@ use core::time::Duration;
 
 pub(super) use idle::MIN_POLL_INTERVAL;
 use idle::{IdlePolicy, subtract_rings_of_detached, subtract_served_rings};
-pub use mailbox::{ImageId, Mailbox};
+pub use mailbox::{ImageId, Mailbox, image_id, image_number};
 use port_table::{AttachedImage, HandlerSet, PortTable};
 use task::AnyHandler;
 pub(super) use task::{Task, future_size_of};

@@ -20,21 +20,17 @@ pub enum Finding {
     DataRace(DataRace),
 }
 
-impl Finding {
-    /// The opcode of an [`UndefinedBehavior`].
-    pub const UNDEFINED_BEHAVIOR: u32 = 0x7300_0000;
-    /// The opcode of a [`DataRace`].
-    pub const DATA_RACE: u32 = 0x7300_0001;
+/// The opcode of an [`UndefinedBehavior`].
+pub const UNDEFINED_BEHAVIOR: u32 = 0x7300_0000;
+/// The opcode of a [`DataRace`].
+pub const DATA_RACE: u32 = 0x7300_0001;
 
-    /// What `packet` reports, if `opcode` is a sanitizer's.
-    pub fn decode(opcode: u32, packet: &[u64; 8]) -> Option<Self> {
-        match opcode {
-            Self::UNDEFINED_BEHAVIOR => {
-                Some(Self::UndefinedBehavior(UndefinedBehavior::decode(packet)))
-            }
-            Self::DATA_RACE => Some(Self::DataRace(DataRace::decode(packet))),
-            _ => None,
-        }
+/// What `packet` reports, if `opcode` is a sanitizer's.
+pub fn decode(opcode: u32, packet: &[u64; 8]) -> Option<Finding> {
+    match opcode {
+        UNDEFINED_BEHAVIOR => Some(Finding::UndefinedBehavior(UndefinedBehavior::decode(packet))),
+        DATA_RACE => Some(Finding::DataRace(DataRace::decode(packet))),
+        _ => None,
     }
 }
 
