@@ -40,6 +40,7 @@ pub mod extension {
 #[cfg(feature = "connection")]
 pub mod executor {
     pub use crate::connection::llvm::access::MemoryAccess;
+    pub use crate::connection::llvm::create;
     pub use crate::connection::llvm::dylib::{DylibManager, Loader};
     pub use crate::connection::llvm::launch::Launch;
     pub use crate::connection::llvm::memory::MemoryManager;

@@ -24,6 +24,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         llvm_19_looks_symbols_up,
         llvm_23_loads_and_frees_code,
         llvm_23_and_22_share_one_name_for_look_ups,
+        the_development_line_creates_its_managers,
         the_development_line_accesses_memory,
         the_development_line_runs_functions,
         the_development_line_registers_tables_and_debug_objects,
@@ -135,6 +136,23 @@ fn llvm_23_and_22_share_one_name_for_look_ups() -> Outcome {
         assert_eq!(answers, Ok(vec![Some(getpid), Some(0), None, None]));
     }
     executor.close_cleanly();
+    Ok(())
+}
+
+fn the_development_line_creates_its_managers() -> Outcome {
+    let mut executor = development();
+    let mut call = |name, args: &[u8]| {
+        let function = executor.symbol(&renamed(name));
+        decode::<Expected<u64>>(&executor.call_with_bytes(function, args)).unwrap()
+    };
+    let map = call("SimpleNativeMemoryMap_create", &[]);
+    let dylibs = call("NativeDylibManager_create", &[]);
+    let base = call("SimpleNativeMemoryMap_reserve", &encode((map, PAGE)));
+    let process = call("NativeDylibManager_load", &encode((dylibs, "", 0u64)));
+    assert_ne!(executor.address_of(process, "getpid"), 0);
+    let release = renamed("SimpleNativeMemoryMap_releaseMultiple");
+    executor.call_fallible(&release, (map, [base])).unwrap();
+    hang_up(executor);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use core::fmt::Display;
 
-use super::{Method, names, publish_methods};
+use super::{Method, create, names, publish_methods};
 use crate::collections::Escaped;
 use crate::connection::sps::{self, Encode, Expected, Seq};
 use crate::connection::{Call, PublishError, Publisher, Reply, Service};
@@ -59,6 +59,7 @@ impl<P: Platform, L: Loader> Service<P> for DylibManager<L> {
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
         let methods: &[(&[&str], Method<Self, P>)] = const {
             &[
+                (&[names::CREATE_DYLIB_MANAGER], |_, call| create(call)),
                 (&names::OPEN, Self::open),
                 (&[names::LOOKUP], |this, call| this.look_up(call, Version::Llvm19)),
                 (&[names::RESOLVE[1]], |this, call| this.look_up(call, Version::Llvm23)),

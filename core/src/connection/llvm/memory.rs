@@ -1,6 +1,6 @@
 //! LLVM's memory manager.
 
-use super::{Method, WrapperSlabs, names, publish_methods};
+use super::{Method, WrapperSlabs, create, names, publish_methods};
 use crate::Text;
 use crate::connection::{PublishError, Publisher, Service, Shutdown};
 use crate::platform::{Pages, Platform, Span};
@@ -19,6 +19,7 @@ impl<P: Platform, M: Pages + Send + Sync + 'static> Service<P> for MemoryManager
     fn publish(&self, to: &mut Publisher<'_, Self, P>) -> Result<(), PublishError<P>> {
         let methods: &[(&[&str], Method<Self, P>)] = const {
             &[
+                (&[names::CREATE_MEMORY_MANAGER], |_, call| create(call)),
                 (&names::RESERVE, |this, call| this.0.reserve(call, Span::start)),
                 (&names::INITIALIZE, |this, call| this.0.initialize(call, &())),
                 (&names::DEINITIALIZE, |this, call| this.0.deinitialize(call)),

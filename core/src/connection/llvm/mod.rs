@@ -43,6 +43,13 @@ fn void_function<P: Platform>(
     call.reply(())
 }
 
+/// Answers a controller that asks for a new instance of a service. It gets the only one, which can
+/// serve any number of users.
+pub fn create<P: Platform>(call: Call<'_, P>) -> Reply<P> {
+    // An `Expected` that holds the address.
+    call.reply((true, call.instance))
+}
+
 /// Publishes a service's instance and each of its methods, under all of their names.
 fn publish_methods<S: Service<P>, P: Platform>(
     publisher: &mut Publisher<'_, S, P>,

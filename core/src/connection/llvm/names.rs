@@ -26,6 +26,8 @@ macro_rules! memory_manager {
 
 pub const MEMORY_INSTANCE: [&str; 2] =
     ["__llvm_orc_SimpleExecutorMemoryManager_Instance", "orc_rt_ci_SimpleNativeMemoryMap_Instance"];
+/// The development line only, so provisional. It is called in preference to reading the instance.
+pub const CREATE_MEMORY_MANAGER: &str = "orc_rt_ci_sps_SimpleNativeMemoryMap_create";
 pub const RESERVE: [&str; 2] = memory_manager!("reserve", "reserve");
 pub const INITIALIZE: [&str; 2] = memory_manager!("initialize", "initialize");
 pub const DEINITIALIZE: [&str; 2] = memory_manager!("deinitialize", "deinitializeMultiple");
@@ -37,6 +39,8 @@ pub const DEALLOCATE: &str = memory_manager!("deallocate");
 
 pub const DYLIB_INSTANCE: [&str; 2] =
     ["__llvm_orc_SimpleExecutorDylibManager_Instance", "orc_rt_ci_NativeDylibManager_Instance"];
+/// As [`CREATE_MEMORY_MANAGER`].
+pub const CREATE_DYLIB_MANAGER: &str = "orc_rt_ci_sps_NativeDylibManager_create";
 pub const OPEN: [&str; 2] =
     ["__llvm_orc_SimpleExecutorDylibManager_open_wrapper", "orc_rt_ci_sps_NativeDylibManager_load"];
 pub const RESOLVE: [&str; 2] = [

@@ -55,6 +55,7 @@ pub(super) fn signature(name: &str) -> (Show, Show) {
         };
     }
     first_named! {
+        "Map_create" | "Manager_create" => (), Or<Addr>;
         "_reserve" => (Addr, u64), Or<Addr>;
         "_Reserve" => (Addr, u64), Or<(Addr, Blob)>;
         "_initialize" => Request, Or<Addr>;

@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use jitport_core::Text;
 use jitport_core::connection::sps::{Encode, Status};
 use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Shutdown};
-use jitport_core::internal::executor::names;
-use jitport_core::internal::executor::{LoadObserver, WrapperSlabs};
+use jitport_core::internal::executor::{LoadObserver, WrapperSlabs, create, names};
 use jitport_core::memory::slab::{ActionPair, Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};
 
@@ -165,7 +164,8 @@ impl LoadObserver<Os> for Manager {
 impl Service<Os> for Manager {
     fn publish(&self, to: &mut Publisher<'_, Self, Os>) -> Result<(), PublishError<Os>> {
         type Method = fn(&Manager, Call<'_, Os>) -> Reply<Os>;
-        let methods: [(&[&str], Method); 6] = [
+        let methods: [(&[&str], Method); 7] = [
+            (&[names::CREATE_MEMORY_MANAGER], |_, call| create(call)),
             (&names::RESERVE, |this, call| this.reserve(call, Span::start)),
             (&names::INITIALIZE, |this, call| this.slabs.initialize(call, this)),
             (&names::DEINITIALIZE, |this, call| this.free(call, Unit::Region)),
