@@ -20,6 +20,7 @@ use crate::rig::{LIMIT, Notes, Rig, child};
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![
         each_lane_gets_its_own_aligned_slab,
+        small_blocks_share_a_slab_and_are_aligned_to_their_size,
         an_image_frees_only_its_own_memory_and_leaves_none,
         exit_ends_the_process_after_its_output,
         abort_ends_the_process_after_its_output,
@@ -51,6 +52,26 @@ fn each_lane_gets_its_own_aligned_slab() -> Outcome {
     assert_eq!(rig.device.allocations(), 2);
 
     rig.lanes(0b1111).call(FREE, |wave| wave.send(|lane| packet(&[addresses[lane] as u64])));
+    rig.assert_quiet();
+    assert_eq!(rig.device.allocations(), 0);
+    Ok(())
+}
+
+/// LLVM 20 asks the host for every block.
+fn small_blocks_share_a_slab_and_are_aligned_to_their_size() -> Outcome {
+    let (rig, len) = (Rig::of_width(64, |libc| libc), |lane: usize| 16 << (lane % 9));
+    let kernel = rig.lanes(u64::MAX);
+    let addresses = kernel.call(MALLOC, |wave| {
+        wave.send(|lane| packet(&[len(lane) as u64]))?;
+        results(wave)
+    });
+    assert_eq!(rig.device.allocations(), 1);
+    let mut blocks: Vec<_> = (0..64).map(|lane| (addresses[lane], len(lane))).collect();
+    blocks.sort_unstable();
+    assert!(blocks.iter().all(|&(start, len): &(i64, i64)| start != 0 && start % len == 0));
+    assert!(blocks.is_sorted_by(|(start, len), (next, _)| start + len <= *next));
+
+    kernel.call(FREE, |wave| wave.send(|lane| packet(&[addresses[lane] as u64])));
     rig.assert_quiet();
     assert_eq!(rig.device.allocations(), 0);
     Ok(())

@@ -1,5 +1,6 @@
 //! The host's half of LLVM's C library for GPUs.
 
+mod buddy;
 mod call;
 mod console;
 mod error;
