@@ -1,8 +1,9 @@
 // A mock of the CUDA driver. It reads a module's names and sizes from its PTX, and runs the
 // kernels of `jitport check-gpu` from their C source, one at a time.
 //
-// It takes the liberties that the real one may: freeing waits for the running kernel, a copy lands
-// only when its stream is waited for, and the device has its own address for host memory.
+// It takes the liberties that the real one may: allocating and freeing wait for the running kernel,
+// a copy lands only when its stream is waited for, and the device has its own address for host
+// memory.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <pthread.h>
@@ -198,6 +199,7 @@ CUresult cuMemFreeHost(void *start) {
 // Only every other block is aligned as libc needs.
 CUresult cuMemAlloc(CUdeviceptr *start, size_t size) {
   ENTER();
+  wait_for_kernel();
   if (size > 1 << 30)
     return CUDA_ERROR_OUT_OF_MEMORY;
   static atomic_uint count;

@@ -26,6 +26,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_gpus_are_described_without_a_context,
         the_clients_size_decides_whether_a_module_is_served,
         a_module_comes_and_goes_while_anothers_kernel_calls,
+        the_heap_is_reserved_while_any_module_is_attached,
         the_kernel_notices_a_wrong_answer,
         a_context_of_the_programs_is_neither_retained_nor_left_current,
         each_call_may_fail_and_nothing_leaks,
@@ -128,7 +129,7 @@ fn the_clients_size_decides_whether_a_module_is_served() -> Outcome {
     Ok(())
 }
 
-/// Freeing waits for the kernel, and the kernel for the server. It also calls `free` itself.
+/// The driver's allocator waits for the kernel, and the kernel for its `malloc` and its `free`.
 fn a_module_comes_and_goes_while_anothers_kernel_calls() -> Outcome {
     let (rig, server) = (Rig::new()?, libc_server());
     let context = rig.context(0);
@@ -142,6 +143,29 @@ fn a_module_comes_and_goes_while_anothers_kernel_calls() -> Outcome {
 
     server.stop().unwrap();
     assert_eq!(rig.mock.held(), held);
+    Ok(())
+}
+
+fn the_heap_is_reserved_while_any_module_is_attached() -> Outcome {
+    let (rig, server) = (Rig::new()?, libc_server());
+    let context = rig.context(0);
+    let [one, other] = [(); 2].map(|()| rig.module(&context, &ptx()));
+    let held = rig.mock.held();
+    let attach = |context: &Context, module| attach(&server, context, module).map(Attached::id);
+    let fits = |slabs| context.allocate(slabs * SLAB).and_then(|at| context.free(at)).is_ok();
+
+    let refusal = attach(&context.clone().heap_size(u64::MAX), one).unwrap_err();
+    assert!(refusal.to_string().starts_with("cuMemAlloc failed: out of memory"), "{refusal}");
+    let first = attach(&context.clone().heap_size(0), one).unwrap().unwrap();
+    let full = context.allocate(1).unwrap_err();
+    assert!(full.is_out_of_memory() && full.to_string().contains("Context::heap_size"), "{full}");
+
+    let second = attach(&context, other).unwrap().unwrap();
+    assert_eq!([32, 33].map(fits), [true, false]);
+    server.detach(second).unwrap();
+    assert!(fits(32));
+    server.detach(first).unwrap();
+    assert_eq!((fits(1), rig.mock.held()), (false, held));
     Ok(())
 }
 
@@ -208,9 +232,12 @@ fn each_call_may_fail_and_nothing_leaks() -> Outcome {
 }
 
 fn a_forked_child_never_calls_its_parents_driver() -> Outcome {
-    let rig = Rig::new()?;
+    let (rig, server) = (Rig::new()?, libc_server());
     let context = rig.context(0);
+    attach(&server, &context, rig.module(&context, &ptx())).unwrap();
     context.allocate(SLAB).unwrap();
+    // A slab that is still in use keeps the heap.
+    server.stop().unwrap();
     let (held, mut status) = (rig.mock.held(), 0);
     let mock_held: extern "C" fn() -> i32 = rig.mock.function("mock_held");
     // SAFETY: the child uses only `malloc`, jitport and its own copy of the mock.

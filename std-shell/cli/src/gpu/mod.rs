@@ -25,6 +25,10 @@ const OLDEST_GPU: (u32, u32) = (7, 0);
 const NOOP: u32 = 0x6300_0000;
 const SPLITTER: u32 = 2_654_435_761;
 const WARPS_PER_ALLOCATOR: u32 = 1024;
+const SLAB: u64 = 2 << 20;
+
+/// Enough for a GPU that holds 262,144 warps at once.
+const MOST_SLABS: u32 = 256;
 
 #[derive(Args)]
 pub(crate) struct Check {
@@ -108,7 +112,8 @@ impl Check {
         if gpu.compute_capability() < OLDEST_GPU {
             return Err("the check needs sm_70 (Volta) or later".into());
         }
-        Ok(gpu.primary_context()?)
+        let slabs = self.warps.div_ceil(WARPS_PER_ALLOCATOR).min(MOST_SLABS);
+        Ok(gpu.primary_context()?.heap_size(u64::from(slabs) * SLAB))
     }
 }
 

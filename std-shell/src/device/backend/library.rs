@@ -87,7 +87,7 @@ macro_rules! functions {
         pub(super) struct Api {
             $(pub(super) $name: unsafe extern "C" fn($($argument: $type),*) $(-> $result)?,)*
             /// The fork generation of the process that opened the library.
-            pub(super) opened_in: u32,
+            opened_in: u32,
         }
 
         impl Api {
@@ -99,21 +99,23 @@ macro_rules! functions {
                 // SAFETY: the caller vouches that each function has the type of its field.
                 unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* opened_in }) }
             }
+
+            /// Refuses `call` in a forked child, which shares the driver's descriptors with its
+            /// parent.
+            pub(super) fn check_process(&self, call: &'static str) -> Result<(), $crate::PlatformError> {
+                let reason = "the GPU belongs to the process that this one was forked from";
+                let is_ours = self.opened_in == $crate::os::generation();
+                is_ours.then_some(()).ok_or($crate::PlatformError::new(call, libc::EPERM, reason))
+            }
         }
     };
 }
 
 /// Calls a function of an `Api`, and has the `checked` in scope turn its status into a `Result`.
-///
-/// A forked child shares the driver's descriptors with its parent, so there no call is made.
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        if $api.opened_in == $crate::os::generation() {
-            checked(stringify!($name), ($api.$name)($($argument),*))
-        } else {
-            let reason = "the GPU belongs to the process that this one was forked from";
-            Err(PlatformError::new(stringify!($name), libc::EPERM, reason))
-        }
+        $api.check_process(stringify!($name))
+            .and_then(|()| checked(stringify!($name), ($api.$name)($($argument),*)))
     };
 }
 

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeSet;
 
-/// What a device allocates in, and aligns to.
-pub(super) const SLAB: u64 = 2 << 20;
+use crate::device::backend::SLAB;
+
 /// The alignment of `max_align_t`.
 const SMALLEST: u64 = 16;
 

@@ -2,22 +2,25 @@
 //! block before that.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
 
 use jitport_core::platform::{Addr, Device, PlatformError};
 
-use super::buddy::{Buddies, SLAB};
+use super::buddy::Buddies;
 use super::call::LibcCall;
 use super::error::CallError;
 use crate::device::ImageId;
+use crate::device::backend::SLAB;
 use crate::fork_locks::PerProcess;
+use crate::os::lock;
 
 const MISALIGNED: PlatformError =
     PlatformError::new("allocate", libc::EINVAL, "it gave memory that is not aligned to 2 MiB");
 
 /// Each image has its own heap, so that it can free no other's blocks, and the rest are freed at
-/// detach.
+/// detach. Only the image's server takes its lock, so a slow device delays no other server.
 #[derive(Default)]
-pub(super) struct Allocations(PerProcess<HashMap<ImageId, ImageHeap>>);
+pub(super) struct Allocations(PerProcess<HashMap<ImageId, Arc<Mutex<ImageHeap>>>>);
 
 impl Allocations {
     pub(super) async fn malloc(&self, mut call: LibcCall<'_, '_>) {
@@ -38,8 +41,8 @@ impl Allocations {
     }
 
     pub(super) fn free_all_of(&self, image: ImageId, device: &dyn Device) {
-        let heap = self.0.lock().remove(&image);
-        for address in heap.into_iter().flat_map(|heap| heap.from_device) {
+        let Some(heap) = self.0.lock().remove(&image) else { return };
+        for address in lock(&heap).from_device.drain() {
             // A device that has faulted refuses, and its memory goes with its context.
             let _ = device.free(Addr::new(address));
         }
@@ -52,7 +55,8 @@ impl Allocations {
     ) -> Result<T, CallError> {
         let (image, device) =
             call.exchange.image().zip(call.exchange.device()).ok_or(CallError::Expected)?;
-        act(self.0.lock().entry(image).or_default(), device)
+        let heap = self.0.lock().entry(image).or_default().clone();
+        act(&mut lock(&heap), device)
     }
 }
 
@@ -87,7 +91,8 @@ impl ImageHeap {
 
     fn free(&mut self, device: &dyn Device, address: u64) -> Result<(), CallError> {
         let block_len = self.live.remove(&address).ok_or(CallError::NotAllocated(address))?;
-        if let Some(unused) = block_len.map_or(Some(address), |len| self.buddies.put(address, len)) {
+        if let Some(unused) = block_len.map_or(Some(address), |len| self.buddies.put(address, len))
+        {
             self.from_device.remove(&unused);
             device.free(Addr::new(unused))?;
         }

@@ -19,6 +19,7 @@
 
 mod abi;
 mod context;
+mod heap;
 
 use std::ffi::c_void;
 use std::fmt;

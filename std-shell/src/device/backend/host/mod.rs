@@ -121,7 +121,7 @@ unsafe impl Device for HostDevice {
     }
 
     fn allocate(&self, len: u64) -> Result<Addr, PlatformError> {
-        let block = Allocation::new(len, 2 << 20)?;
+        let block = Allocation::new(len, super::SLAB as usize)?;
         let address = block.address();
         self.0.heap.lock().insert(address, block);
         Ok(address)

@@ -9,9 +9,9 @@ use jitport_core::platform::{Addr, Device, Image, PlatformError, SharedMemory, S
 
 use super::abi::*;
 use super::call;
+use super::heap::{Heap, Pool};
 use super::session::{Session, checked, info, unusable};
 use super::signal::HsaSignal;
-use crate::device::backend::heap::{Heap, Pool};
 use crate::device::backend::library::text_in;
 
 /// One of AMD's GPUs. Clones are the same device, and each keeps the runtime up.
@@ -137,8 +137,6 @@ struct Memory {
 }
 
 impl Pool for Memory {
-    const FREE_WAITS: bool = false;
-
     fn allocate(&self, len: usize) -> Result<u64, PlatformError> {
         let (api, mut start) = (&self.session.api, ptr::null_mut());
         // SAFETY: the pool and the agent are the session's, and what is freed was just allocated.

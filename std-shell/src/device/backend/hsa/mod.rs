@@ -18,6 +18,7 @@
 
 mod abi;
 mod gpu;
+mod heap;
 mod session;
 mod signal;
 
