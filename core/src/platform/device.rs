@@ -19,7 +19,7 @@ use super::{Addr, Doorbell, PlatformError, Span};
 /// - For as long as this value lives, the device may store wherever the [`wiring`](Signal::wiring)
 ///   of its [`signal`](Self::signal) says.
 pub unsafe trait Device: Send + Sync {
-    /// The lanes in a wave: 1, 32 or 64.
+    /// The lanes in a wave, unless an [image](Image::wave_width) says otherwise: 1, 32 or 64.
     fn width(&self) -> u32;
 
     /// The most waves that can run at one time.
@@ -73,14 +73,31 @@ const NO_HEAP: PlatformError =
 ///
 /// - [`device`](Self::device) is the same each time.
 /// - A span that [`find`](Self::find) returns can be written, at least until this value moves.
-/// - A server's ports are freed when the image is detached, while its client still points to them.
+/// - A server's ports are freed when the image is detached, and its client may still point to them.
 ///   So safe code cannot have a kernel use the client then, or while it is being written.
 pub unsafe trait Image: Send + Sync {
     /// The device that it is loaded on.
     fn device(&self) -> &dyn Device;
 
+    /// The lanes in its waves. By default it is the device's [`width`](Device::width).
+    fn wave_width(&self) -> Result<u32, PlatformError> {
+        Ok(self.device().width())
+    }
+
     /// Where the global variable `name` is, if the image has one.
     fn find(&self, name: &CStr) -> Result<Option<Span>, PlatformError>;
+
+    /// Copies `bytes` from the device, or returns `false` if that cannot be done, as by default.
+    ///
+    /// With this, a server refuses an image whose client another library's server has planted, and
+    /// clears its own at the end.
+    ///
+    /// # Safety
+    ///
+    /// The bytes fall within the image's memory.
+    unsafe fn read(&self, _at: Addr, _bytes: &mut [u8]) -> Result<bool, PlatformError> {
+        Ok(false)
+    }
 
     /// Copies `bytes` to the device. Kernels that start later see them.
     ///
@@ -99,8 +116,17 @@ macro_rules! image_behind {
                 I::device(self)
             }
 
+            fn wave_width(&self) -> Result<u32, PlatformError> {
+                I::wave_width(self)
+            }
+
             fn find(&self, name: &CStr) -> Result<Option<Span>, PlatformError> {
                 I::find(self, name)
+            }
+
+            unsafe fn read(&self, at: Addr, bytes: &mut [u8]) -> Result<bool, PlatformError> {
+                // SAFETY: the caller's promise.
+                unsafe { I::read(self, at, bytes) }
             }
 
             unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {

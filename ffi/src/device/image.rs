@@ -61,6 +61,16 @@ pub struct jitport_image {
     /// Null if the devices of this process share one address space, as GPUs do. Otherwise any
     /// pointer that names this device's, so that its images are told apart from another's.
     pub address_space: *const c_void,
+    /// Copies bytes out of a variable. With it, an image that another library's server has is
+    /// refused, and detaching clears the image's client with `write`.
+    pub read: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            address: u64,
+            bytes: *mut c_void,
+            len: usize,
+        ) -> c_int,
+    >,
 }
 
 // SAFETY: it is `repr(C)`, and starts with its size.
@@ -141,6 +151,13 @@ unsafe impl Image for jitport_image {
         checked("find", self.find.map(|f| unsafe { f(context, name, &mut address, &mut len) }))?;
         let span = Span::new(Addr::new(address), len).ok_or(nonsense("find"))?;
         Ok((!span.is_empty()).then_some(span))
+    }
+
+    unsafe fn read(&self, at: Addr, bytes: &mut [u8]) -> Result<bool, PlatformError> {
+        let Some(read) = self.read else { return Ok(false) };
+        // SAFETY: C3, and the caller's promise.
+        let code = unsafe { read(self.context, at.get(), bytes.as_mut_ptr().cast(), bytes.len()) };
+        checked("read", Some(code)).map(|()| true)
     }
 
     unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {

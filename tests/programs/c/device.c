@@ -3,7 +3,8 @@
 
 #include "check.h"
 
-enum { EXIT = 0x63000001, PUTS = 0x63000005, DOUBLE = 1, REVERSE, REENTER, MEASURE, UNKNOWN };
+enum { EXIT = 0x63000001, PUTS = 0x63000005, MALLOC = 0x6300000a };
+enum { DOUBLE = 1, REVERSE, REENTER, MEASURE, UNKNOWN };
 enum { WIDTH = 32, MAX_STREAM = 400 };
 
 static process client;
@@ -12,6 +13,7 @@ static size_t image;
 static _Atomic int buffers, complaints, exit_status;
 static int refusal;
 static const void *address_space;
+static int (*reader)(void *, uint64_t, void *, size_t);
 
 static int find(void *context, const char *name, uint64_t *address, size_t *len) {
   if (context && !strcmp(name, "__llvm_rpc_client"))
@@ -24,6 +26,11 @@ static int write_variable(void *context, uint64_t address, const void *bytes, si
   return refusal;
 }
 
+static int read_variable(void *context, uint64_t address, void *bytes, size_t len) {
+  memcpy(bytes, (void *)address, len);
+  return 0;
+}
+
 static int allocate_shared(void *context, size_t len, void **host, uint64_t *address) {
   int code = posix_memalign(host, 64, len);
   *address = (uintptr_t)*host, buffers++;
@@ -32,11 +39,17 @@ static int allocate_shared(void *context, size_t len, void **host, uint64_t *add
 
 static void free_shared(void *context, void *host, size_t len) { free(host), buffers--; }
 
+static int allocate_misaligned(void *context, uint64_t len, uint64_t *address) {
+  *address = (2 << 20) + 4096;
+  return 0;
+}
+
 static jitport_status attach(process *variable, size_t *id) {
   jitport_image *table = SIZED(jitport_image, .context = variable, .width = WIDTH,
                                .resident_waves = 8, .find = find, .write = write_variable,
                                .allocate_shared = allocate_shared, .free_shared = free_shared,
-                               .address_space = address_space);
+                               .allocate = allocate_misaligned, .address_space = address_space,
+                               .read = reader);
   return jitport_device_server_attach(server, table, id);
 }
 
@@ -126,6 +139,18 @@ static void the_buffered_bytes_are_limited(void) {
   OK(jitport_device_server_free(server));
 }
 
+// An earlier server has left the client pointing at its ports.
+static void a_planted_client_is_refused_if_it_can_be_read(void) {
+  reader = read_variable;
+  OK(jitport_device_server_new(NULL, &server));
+  CHECK(attach(&client, &image) != JITPORT_OK);
+  CHECK(strstr(jitport_last_error()->message, "attached already"));
+  memset(&client, 0, sizeof client);
+  OK(attach(&client, &image));
+  OK(jitport_device_server_free(server));
+  CHECK(client.port_count == 0);
+}
+
 int main(void) {
   spins_before_yield = 64;
   jitport_device_server_options *options =
@@ -155,6 +180,8 @@ int main(void) {
   call_with_word(UNKNOWN, 1, 4, 4);
   OK(jitport_device_server_flush(server));
   CHECK(complaints == 1);
+  call_with_word(MALLOC, 1, 16, 0);
+  CHECK(complaints == 2);
   call_reverse();
 
   OK(jitport_device_server_detach(server, image));
@@ -168,5 +195,6 @@ int main(void) {
   CHECK(buffers == 0);
 
   the_buffered_bytes_are_limited();
+  a_planted_client_is_refused_if_it_can_be_read();
   server = NULL; // So that a leak is seen.
 }

@@ -249,6 +249,8 @@ CUresult cuModuleUnload(CUmodule module) {
   return CUDA_SUCCESS;
 }
 
+char *mock_client(CUmodule module) { return module->client; }
+
 // What follows the declaration of `name` in the module's PTX.
 static const char *declaration(CUmodule module, const char *format, const char *name) {
   assert(module->context == current[depth - 1]);
@@ -276,7 +278,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
   return CUDA_SUCCESS;
 }
 
-// Streams. Kernels run on the default one, and copies to the device on others.
+// Streams. Kernels run on the default one, and copies of the client on others.
 
 struct CUstream_st {
   char *to, staged[4096];
@@ -296,6 +298,14 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
   assert(!stream->size && size <= sizeof stream->staged);
   stream->to = ON_HOST(to);
   memcpy(stream->staged, from, stream->size = size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
+  ENTER();
+  assert(!stream->size && size <= sizeof stream->staged);
+  stream->to = to;
+  memcpy(stream->staged, ON_HOST(from), stream->size = size);
   return CUDA_SUCCESS;
 }
 

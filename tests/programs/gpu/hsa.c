@@ -176,29 +176,42 @@ hsa_status_t hsa_amd_memory_pool_free(void *start) {
   return HSA_STATUS_SUCCESS;
 }
 
-// Executables. Each has at most one symbol, whose handle is the executable's.
+// Executables. Each has at most one variable, whose handle is the executable's.
+
+struct symbol {
+  hsa_symbol_kind_t kind;
+  uint32_t size;
+  alignas(8) char bytes[4096];
+};
 
 struct executable {
-  char client[4096];
+  struct symbol client, kernels[4];
   const struct agent *agent;
-  uint32_t client_size;
+  uint32_t kernel_count;
 };
 
 hsa_executable_t mock_executable(hsa_agent_t agent, uint32_t client_size) {
   struct executable *executable = calloc(1, sizeof *executable);
   executable->agent = BEHIND(struct agent, agent);
-  executable->client_size = client_size;
+  executable->client = (struct symbol){HSA_SYMBOL_KIND_VARIABLE, client_size};
   return (hsa_executable_t){(uint64_t)executable};
+}
+
+void mock_add_kernel(hsa_executable_t to, const char descriptor[64]) {
+  struct executable *executable = BEHIND(struct executable, to);
+  struct symbol *kernel = &executable->kernels[executable->kernel_count++];
+  *kernel = (struct symbol){HSA_SYMBOL_KIND_KERNEL, 64};
+  memcpy(kernel->bytes, descriptor, 64);
 }
 
 // The client as planted, once it is seen to lead to a buffer that its GPU can share.
 const char *mock_client(hsa_executable_t of) {
   const struct executable *executable = BEHIND(struct executable, of);
   pthread_mutex_lock(&lock);
-  const struct block *buffer = block_at(((void *const *)executable->client)[1]);
+  const struct block *buffer = block_at(((void *const *)executable->client.bytes)[1]);
   assert(buffer->pool == host_pool && buffer->allowed == executable->agent);
   pthread_mutex_unlock(&lock);
-  return executable->client;
+  return executable->client.bytes;
 }
 
 hsa_status_t hsa_executable_get_info(hsa_executable_t, hsa_executable_info_t attribute,
@@ -215,29 +228,48 @@ hsa_status_t hsa_executable_get_symbol_by_name(hsa_executable_t of, const char *
                                                hsa_executable_symbol_t *symbol) {
   ENTER();
   const struct executable *executable = BEHIND(struct executable, of);
-  if (strcmp(name, "__llvm_rpc_client") || !executable->client_size || !agent ||
+  if (strcmp(name, "__llvm_rpc_client") || !executable->client.size || !agent ||
       BEHIND(struct agent, *agent) != executable->agent)
     return HSA_STATUS_ERROR_INVALID_SYMBOL_NAME;
   symbol->handle = of.handle;
   return HSA_STATUS_SUCCESS;
 }
 
+hsa_status_t hsa_executable_iterate_agent_symbols(
+    hsa_executable_t of, hsa_agent_t agent,
+    hsa_status_t (*visit)(hsa_executable_t, hsa_agent_t, hsa_executable_symbol_t, void *),
+    void *data) {
+  ENTER();
+  const struct executable *executable = BEHIND(struct executable, of);
+  assert(BEHIND(struct agent, agent) == executable->agent);
+  hsa_status_t status = visit(of, agent, (hsa_executable_symbol_t){of.handle}, data);
+  for (uint32_t at = 0; !status && at < executable->kernel_count; at++)
+    status = visit(of, agent, (hsa_executable_symbol_t){(uint64_t)&executable->kernels[at]}, data);
+  return status;
+}
+
 hsa_status_t hsa_executable_symbol_get_info(hsa_executable_symbol_t of,
                                             hsa_executable_symbol_info_t attribute, void *value) {
   ENTER();
-  const struct executable *executable = BEHIND(struct executable, of);
+  const struct symbol *symbol = BEHIND(struct symbol, of);
   switch ((int)attribute) {
-    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_TYPE, hsa_symbol_kind_t, HSA_SYMBOL_KIND_VARIABLE);
-    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS, uint64_t, ON_DEVICE(executable));
-    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_SIZE, uint32_t, executable->client_size);
+    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_TYPE, hsa_symbol_kind_t, symbol->kind);
+  }
+  assert((symbol->kind == HSA_SYMBOL_KIND_KERNEL) ==
+         (attribute == HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT));
+  switch ((int)attribute) {
+    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT, uint64_t, ON_DEVICE(symbol->bytes));
+    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS, uint64_t, ON_DEVICE(symbol->bytes));
+    ANSWER(HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_SIZE, uint32_t, symbol->size);
   }
   abort();
 }
 
 hsa_status_t hsa_memory_copy(void *to, const void *from, size_t size) {
   ENTER();
-  assert(size <= ((struct executable *)ON_HOST(to))->client_size);
-  memcpy(ON_HOST(to), from, size);
+  if (to != ON_HOST(to))
+    assert(size <= ((struct symbol *)(ON_HOST(to) - offsetof(struct symbol, bytes)))->size);
+  memcpy(ON_HOST(to), ON_HOST(from), size);
   return HSA_STATUS_SUCCESS;
 }
 

@@ -10,6 +10,7 @@ use jitport_tests::process::stdout_of;
 use jitport_tests::tests;
 use jitport_tests::tools::{self, CLANG, Missing, Tool};
 use jitport_tests::workshop::Workshop;
+use object::{Object, ObjectSection, ObjectSymbol};
 
 use crate::rig::device_code;
 
@@ -34,6 +35,16 @@ pub(crate) fn for_amdgpu(workshop: &Workshop, gpu: &str, flag: &str) -> Result<P
     let target = ["--target=amdgcn-amd-amdhsa", &format!("-mcpu={gpu}"), "-nogpulib", flag];
     let flags = [&["-std=gnu23", "-Os", "-ffreestanding"], &target[..]].concat();
     workshop.compile(device_code().join("check.c"), "hsaco", flags)
+}
+
+/// Where the descriptor of each kernel is in a code object.
+pub(crate) fn descriptors(code_object: &[u8]) -> Vec<usize> {
+    let file = object::File::parse(code_object).unwrap();
+    let offset = |symbol: object::Symbol<'_, '_>| {
+        let section = file.section_by_index(symbol.section_index().unwrap()).unwrap();
+        (section.file_range().unwrap().0 + symbol.address() - section.address()) as usize
+    };
+    file.dynamic_symbols().filter(|it| it.name().unwrap().ends_with(".kd")).map(offset).collect()
 }
 
 /// Each instruction of an assembly file, as its words.

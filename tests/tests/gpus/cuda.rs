@@ -27,6 +27,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_clients_size_decides_whether_a_module_is_served,
         a_module_comes_and_goes_while_anothers_kernel_calls,
         the_heap_is_reserved_while_any_module_is_attached,
+        a_module_that_another_librarys_server_has_is_refused,
         the_kernel_notices_a_wrong_answer,
         a_context_of_the_programs_is_neither_retained_nor_left_current,
         each_call_may_fail_and_nothing_leaks,
@@ -69,6 +70,11 @@ impl Rig {
             [c!(self.mock, cuModuleLoadData(&mut module, ptx.as_ptr()) -> u32)]
         });
         module
+    }
+
+    /// The first fields of the module's client, which the mock keeps in the host's memory.
+    fn client(&self, module: Handle) -> *mut [u64; 6] {
+        c!(self.mock, mock_client(module) -> *mut [u64; 6])
     }
 
     /// Starts `check_calls`, with one warp to a block.
@@ -169,6 +175,27 @@ fn the_heap_is_reserved_while_any_module_is_attached() -> Outcome {
     Ok(())
 }
 
+/// That may be LLVM's, or another copy of jitport.
+fn a_module_that_another_librarys_server_has_is_refused() -> Outcome {
+    let (rig, server) = (Rig::new()?, libc_server());
+    let context = rig.context(0);
+    for (len, theirs) in [
+        (552, [2, 0x1000, 0x1008, 0x1010, 0x1030, 0]),
+        (2096, [2, 0x1000, 0x1040, 0x1048, 0x1050, 0x1070]),
+    ] {
+        let module = rig.module(&context, &format!(".b8 __llvm_rpc_client[{len}]"));
+        // SAFETY: no kernel runs.
+        let swap = |fields| unsafe { rig.client(module).replace(fields) };
+        swap(theirs);
+        assert_eq!(attach(&server, &context, module), Err(DeviceError::AlreadyAttached));
+        // Stray bytes are no one's ports.
+        assert_eq!(swap([0xa5a5_a5a5; 6]), theirs);
+        server.detach(attach(&server, &context, module).unwrap().id().unwrap()).unwrap();
+        assert_eq!(swap(theirs), [0; 6]);
+    }
+    Ok(())
+}
+
 fn the_kernel_notices_a_wrong_answer() -> Outcome {
     const INCREMENT: u32 = 0x6300_8000;
     let (rig, server) = (Rig::new()?, Server::new(Options::new()));
@@ -214,8 +241,15 @@ fn each_call_may_fail_and_nothing_leaks() -> Outcome {
         "cuDevicePrimaryCtxRelease",
         "cuMemFree",
         "cuMemFreeHost",
+        // These clear the client.
+        "cuStreamCreate",
+        "cuMemcpyHtoDAsync",
+        "cuStreamSynchronize",
+        "cuStreamDestroy",
     ];
     let failed = rig.mock.fail_each_call(&cleaners, || {
+        // SAFETY: no kernel runs.
+        unsafe { rig.client(module).write([0; 6]) };
         let driver = rig.load()?;
         // SAFETY: `programs` outlives it.
         unsafe { driver.context(programs.as_raw()) }?;

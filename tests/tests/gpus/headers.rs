@@ -109,6 +109,12 @@ impl<A: InC, B: InC, R: InC> InC for unsafe extern "C" fn(A, B) -> R {
     }
 }
 
+impl<A: InC, B: InC, C: InC, D: InC, R: InC> InC for unsafe extern "C" fn(A, B, C, D) -> R {
+    fn in_c() -> String {
+        format!("{} (*)({})", R::in_c(), [A::in_c(), B::in_c(), C::in_c(), D::in_c()].join(", "))
+    }
+}
+
 /// The functions of the HSA back end that can fail.
 pub(crate) fn fallible_hsa_functions() -> impl Iterator<Item = String> {
     let has_status = |(_, its_type): &(_, String)| its_type.starts_with("unsigned");

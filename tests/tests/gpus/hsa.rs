@@ -1,6 +1,7 @@
 //! The HSA back end on a mock that has discrete GPUs, and whose calls can fail.
 
 use std::ffi::c_void;
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use jitport_tests::tests;
 use jitport_tests::tools::Missing;
 use jitport_tests::workshop::Workshop;
 
+use crate::client::{descriptors, for_amdgpu};
 use crate::headers::fallible_hsa_functions;
 use crate::rig::{Library, SLAB, Waves, assert_all_right, c, install_hsa_mock, libc_server};
 
@@ -18,6 +20,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests![
         a_library_that_is_absent_or_another_is_named,
         two_gpus_of_different_widths_are_served_through_one_signal,
+        the_kernels_decide_the_width_and_must_agree,
         the_clients_size_decides_the_layout_and_the_most_ports,
         a_timeout_is_given_in_the_runtimes_ticks,
         each_call_may_fail_and_nothing_leaks,
@@ -86,11 +89,36 @@ fn two_gpus_of_different_widths_are_served_through_one_signal() -> Outcome {
         (gpu, rig.client(handle))
     });
     for (gpu, client) in attached {
-        let tally = waves.run(gpu, client, 100, rig.mock.function("mock_interrupt"));
+        let tally = waves.run(gpu, gpu.width(), client, 100, rig.mock.function("mock_interrupt"));
         assert_all_right(tally, gpu.width(), 100);
     }
     drop((server, runtime));
     assert_eq!(rig.mock.held(), 0);
+    Ok(())
+}
+
+/// The descriptors are clang's own, for a GPU whose agent says 32.
+fn the_kernels_decide_the_width_and_must_agree() -> Outcome {
+    let rig = Rig::new()?;
+    let waves = Waves::open(Waves::install(&rig.workshop)?);
+    let (gpu, server) = (rig.load().unwrap().gpus()[1].clone(), libc_server());
+    let descriptor = |flag| {
+        let file = fs::read(for_amdgpu(&Workshop::new(), "gfx1100", flag)?).unwrap();
+        Ok::<_, Missing>(file[descriptors(&file)[0]..][..64].to_vec())
+    };
+    let (narrow, wide) = (descriptor("-mno-wavefrontsize64")?, descriptor("-mwavefrontsize64")?);
+    let attach = |kernels: [&Vec<u8>; 2]| {
+        let (handle, executable) = rig.executable(&gpu, 2096);
+        kernels.iter().for_each(|kernel| c!(rig.mock, mock_add_kernel(handle, kernel.as_ptr())));
+        server.attach(executable).map(|_| rig.client(handle))
+    };
+    for (kernel, width) in [(&narrow, 32), (&wide, 64)] {
+        let (client, interrupt) =
+            (attach([kernel; 2]).unwrap(), rig.mock.function("mock_interrupt"));
+        assert_all_right(waves.run(&gpu, width, client, 20, interrupt), width, 20);
+    }
+    let refusal = attach([&narrow, &wide]).unwrap_err().to_string();
+    assert!(refusal.contains("some kernels have waves of 32 lanes and some of 64"), "{refusal}");
     Ok(())
 }
 
@@ -126,10 +154,13 @@ fn a_timeout_is_given_in_the_runtimes_ticks() -> Outcome {
 
 fn each_call_may_fail_and_nothing_leaks() -> Outcome {
     let (rig, server) = (Rig::new()?, libc_server());
-    let cleaners = ["hsa_amd_memory_pool_free", "hsa_signal_destroy", "hsa_shut_down"];
+    let cleaners =
+        ["hsa_memory_copy", "hsa_amd_memory_pool_free", "hsa_signal_destroy", "hsa_shut_down"];
     let failed = rig.mock.fail_each_call(&cleaners, || {
         let gpu = rig.load()?.gpus()[0].clone();
-        let image = server.attach(rig.executable(&gpu, 2096).1)?.id().ok_or("skipped")?;
+        let (handle, executable) = rig.executable(&gpu, 2096);
+        c!(rig.mock, mock_add_kernel(handle, [0u8; 64].as_ptr()));
+        let image = server.attach(executable)?.id().ok_or("skipped")?;
         let slabs =
             gpu.allocate(SLAB).and_then(|slab| gpu.free(slab)).and_then(|()| gpu.allocate(1));
         server.detach(image)?;

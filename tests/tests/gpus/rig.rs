@@ -149,11 +149,12 @@ impl Waves {
     pub(crate) fn run(
         &self,
         device: &dyn Device,
+        width: u32,
         client: *const c_void,
         count: u32,
         interrupt: extern "C" fn(u32),
     ) -> Tally {
-        let (width, resident) = (device.width(), device.resident_waves());
+        let resident = device.resident_waves();
         let tally =
             c!(self.0, waves_check(client, width, resident, count, interrupt) -> *const Tally);
         // SAFETY: it points to `check_tally`.

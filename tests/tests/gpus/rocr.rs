@@ -7,16 +7,16 @@ use std::ffi::{CString, c_char, c_void};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, ptr};
+use std::{env, fs, ptr};
 
 use jitport::device::hsa::{Gpu, Runtime};
-use jitport::device::{Attached, Device};
+use jitport::device::{Attached, Device, DeviceError, Image};
 use jitport_tests::harness::{self, Outcome, Trial};
 use jitport_tests::process::{run, wait_until};
 use jitport_tests::tools;
 use jitport_tests::workshop::{Workshop, source};
 
-use crate::client::for_amdgpu;
+use crate::client::{descriptors, for_amdgpu};
 use crate::rig::{HSA, Library, SLAB, Waves, assert_all_right, c, install, libc_server, place};
 
 const STAND_IN: &str = "libhsakmt.so.1";
@@ -37,6 +37,8 @@ const CASES: &[Case] = cases![
     waves_wake_a_server_that_sleeps_in_the_driver: ["STAND_IN_GPU=1", "STAND_IN_NO_TIMEOUTS=1"],
     waves_are_served_with_interrupts_off: ["STAND_IN_GPU=1", "HSA_ENABLE_INTERRUPT=0"],
     an_executable_is_skipped_without_a_client_and_refused_until_frozen: ["STAND_IN_GPU=1"],
+    the_width_is_read_from_the_loaded_descriptors: ["STAND_IN_GPU=1"],
+    an_executable_whose_client_is_planted_is_refused: ["STAND_IN_GPU=1"],
     a_wait_ends_by_its_timeout_or_by_a_ring: ["STAND_IN_GPU=1"],
     the_heap_aligns_and_passes_on_a_refusal: ["STAND_IN_GPU=1"],
 ];
@@ -135,7 +137,8 @@ fn serve_waves(when_idle: fn()) {
     for count in [1, 200] {
         when_idle();
         let interrupt = stand_in.function("stand_in_interrupt");
-        assert_all_right(Waves::open("waves.so").run(&gpu, client, count, interrupt), 64, count);
+        let tally = Waves::open("waves.so").run(&gpu, 64, client, count, interrupt);
+        assert_all_right(tally, 64, count);
     }
     when_idle();
     server.stop().unwrap();
@@ -161,6 +164,38 @@ fn an_executable_is_skipped_without_a_client_and_refused_until_frozen() {
     let executable = load(&gpu, Some("check.hsaco".as_ref()));
     assert!(attach(executable).unwrap_err().to_string().contains("is not frozen"));
     assert!(matches!(attach(freeze(executable)), Ok(Attached::Served(_))));
+}
+
+/// This GPU has only waves of 64, so the bit for 32 is set by hand, in one kernel after the other.
+fn the_width_is_read_from_the_loaded_descriptors() {
+    let (gpu, mut file) = (the_gpu(), fs::read("check.hsaco").unwrap());
+    let width = |file: &[u8]| {
+        fs::write("edited.hsaco", file).unwrap();
+        // SAFETY: the executable is never destroyed.
+        unsafe { gpu.executable(freeze(load(&gpu, Some("edited.hsaco".as_ref())))) }.wave_width()
+    };
+    let mut widths = vec![width(&file).ok()];
+    for descriptor in descriptors(&file) {
+        file[descriptor + 57] |= 1 << 2;
+        widths.push(width(&file).ok());
+    }
+    assert_eq!(widths, [Some(64), None, Some(32)]);
+}
+
+fn an_executable_whose_client_is_planted_is_refused() {
+    let (gpu, server) = (the_gpu(), libc_server());
+    let executable = freeze(load(&gpu, Some("check.hsaco".as_ref())));
+    let program = Library::open("program.so");
+    let client = c!(program, program_client(gpu.agent(), executable) -> *mut [u8; 2096]);
+    // SAFETY: the executable is never destroyed, and its client is in the host's memory.
+    unsafe {
+        server.attach(gpu.executable(executable)).unwrap();
+        let planted = client.read();
+        server.stop().unwrap();
+        assert_eq!(client.replace(planted), [0; _]);
+        assert_eq!(server.attach(gpu.executable(executable)), Err(DeviceError::AlreadyAttached));
+        assert_eq!(client.read(), planted);
+    }
 }
 
 fn a_wait_ends_by_its_timeout_or_by_a_ring() {

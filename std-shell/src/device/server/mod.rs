@@ -144,6 +144,7 @@ impl Server {
             return Ok(Attached::Skipped);
         };
         let (id, running) = (mailbox.id(), self.start_worker(&mut state)?);
+        #[allow(clippy::result_large_err, reason = "the mailbox comes back to be freed here")]
         running.worker.run(move |core, _| core.attach(mailbox)).map_err(|(error, _)| error)?;
         running.images.insert(id, client_lock);
         Ok(Attached::Served(id))

@@ -8,7 +8,7 @@ use core::{fmt, slice};
 use crate::collections::Boxed;
 use crate::platform::{Addr, Image, Platform, SharedMemory, Signal};
 use crate::ports::copy::{LINE, WORD};
-use crate::ports::mailbox::wire::{Buffer, CLIENT_SYMBOL, Geometry, Side};
+use crate::ports::mailbox::wire::{Buffer, CLIENT_SYMBOL, Geometry, RpcObject, Side};
 use crate::ports::mailbox::{DeviceError, Layout, Limits};
 
 /// Names one attachment of an image. No two in a process share a name.
@@ -42,6 +42,8 @@ pub struct Mailbox<P: Platform, I: Image> {
     id: ImageId,
     geometry: Geometry,
     memory: SharedMemory,
+    /// The client, if the next server can read it and so must find it blank.
+    to_clear: Option<Addr>,
     image: Boxed<I, P>,
 }
 
@@ -49,7 +51,8 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
     /// Allocates a port for each resident wave, up to the limits, and points the image's client at
     /// them. Returns `None` if the image has no client.
     ///
-    /// `is_taken` is asked first, with the client's address, whether another mailbox has it.
+    /// `is_taken` is asked first, with the client's address, whether another mailbox has it. Then the
+    /// client is [read](Image::read), in case a server that the caller does not know of has it.
     ///
     /// # Errors
     ///
@@ -72,12 +75,19 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
             return Err(DeviceError::AlreadyAttached);
         }
         let layout = Layout::of_client(client.len())?;
+        let mut found = RpcObject::blank(layout);
+        // SAFETY: the layout was chosen to be as long as the symbol.
+        let is_readable = unsafe { image.read(client.start(), found.bytes_mut()) }?;
+        if found.is_planted(layout) {
+            return Err(DeviceError::AlreadyAttached);
+        }
         let device = image.device();
         let ports = device.resident_waves().min(limits.max_ports).min(layout.max_ports());
-        let geometry = Geometry::new(layout, ports, device.width())?;
+        let geometry = Geometry::new(layout, ports, image.wave_width()?)?;
         let memory = device.allocate_shared(geometry.buffer_len())?;
         let id = ImageId(NEXT_ID.fetch_add(1, Relaxed));
-        let mailbox = Self { id, geometry, memory, image };
+        let to_clear = is_readable.then_some(client.start());
+        let mailbox = Self { id, geometry, memory, to_clear, image };
 
         let alignment = if cfg!(loom) { 1 } else { LINE };
         let is_aligned = (memory.host().addr().get() | memory.address().get() as usize)
@@ -123,6 +133,11 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
 
 impl<P: Platform, I: Image> Drop for Mailbox<P, I> {
     fn drop(&mut self) {
+        if let Some(client) = self.to_clear {
+            // SAFETY: this is the symbol's length and its first value, and the kernels have ended.
+            // A device that has faulted refuses, and runs no more.
+            _ = unsafe { self.image.write(client, RpcObject::blank(self.geometry.layout).bytes()) };
+        }
         // SAFETY: the memory came from this device, and every borrow of it has ended.
         unsafe { self.image.device().free_shared(self.memory) };
     }

@@ -84,6 +84,7 @@ impl<P: Platform, I: Image> Server<P, I> {
     ///
     /// If the platform has no memory. The mailbox is returned, since it must not be dropped on the
     /// thread that serves.
+    #[allow(clippy::result_large_err, reason = "boxing needs the memory that has run out")]
     pub fn attach(&mut self, mailbox: Mailbox<P, I>) -> Result<(), (DeviceError, Mailbox<P, I>)> {
         let ports = self.images.reserve(1).map_err(DeviceError::from).and_then(|()| {
             // SAFETY: a port table is dropped before its mailbox, both in `AttachedImage` and in

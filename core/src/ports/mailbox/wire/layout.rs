@@ -139,7 +139,7 @@ impl Geometry {
         let arrays = [self.flags(side.other()), self.flags(side), self.headers(), self.packets()];
         let pointers = doorbell.into_iter().chain(arrays).map(at);
 
-        let mut object = RpcObject { bytes: [0; _], len: self.layout.client_len() };
+        let mut object = RpcObject::blank(self.layout);
         let fields = [self.ports as u64].into_iter().chain(pointers);
         for (bytes, field) in object.bytes.as_chunks_mut().0.iter_mut().zip(fields) {
             *bytes = field.to_le_bytes();
@@ -156,8 +156,24 @@ pub(crate) struct RpcObject {
 }
 
 impl RpcObject {
+    /// The object as an image is loaded with it.
+    pub(crate) const fn blank(layout: Layout) -> Self {
+        Self { bytes: [0; _], len: layout.client_len() }
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.len]
+    }
+
+    /// Whether this client points to ports: its outbox follows an inbox with a word for each.
+    pub(crate) fn is_planted(&self, layout: Layout) -> bool {
+        let field = |index: usize| u64::from_le_bytes(self.bytes.as_chunks().0[index]);
+        let (ports, inbox) = (u64::from(field(0) as u32), layout.fields() - 4);
+        ports > 0 && field(inbox + 1).wrapping_sub(field(inbox)) == ports * WORD as u64
     }
 }
 

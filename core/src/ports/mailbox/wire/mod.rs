@@ -10,7 +10,7 @@ mod stream;
 
 pub use client::{Call, Client};
 pub use exchange::{Exchange, Packet};
-pub(super) use layout::{Buffer, Side};
+pub(super) use layout::{Buffer, RpcObject, Side};
 pub use layout::{CLIENT_SYMBOL, Geometry, Layout};
 pub use mask::{Mask, MaskIter};
 pub(super) use port::{PortContext, PortState, PortStateCell};

@@ -85,6 +85,12 @@ functions! {
         len: usize,
         stream: CUstream,
     ) -> CUresult;
+    fn cuMemcpyDtoHAsync_v2(
+        to: *mut c_void,
+        from: CUdeviceptr,
+        len: usize,
+        stream: CUstream,
+    ) -> CUresult;
     fn cuStreamSynchronize(stream: CUstream) -> CUresult;
     fn cuStreamDestroy_v2(stream: CUstream) -> CUresult;
 }

@@ -122,8 +122,11 @@ unsafe impl Device for Context {
         let host = NonNull::new(start.cast())
             .ok_or(unusable("cuMemHostAlloc", "it gave a null pointer"))?;
         let memory = SharedMemory::new(host, Addr::new(address), len);
-        // SAFETY: it was allocated above, and no one else has seen it.
-        self.handle.add_module(self.heap_size).inspect_err(|_| unsafe { self.handle.free(memory) })?;
+        if let Err(error) = self.handle.add_module(self.heap_size) {
+            // SAFETY: it was allocated above, and no one else has seen it.
+            unsafe { self.handle.free(memory) };
+            return Err(error);
+        }
         Ok(memory)
     }
 
@@ -263,15 +266,36 @@ unsafe impl Image for Module {
         span.map(Some).ok_or(unusable("cuModuleGetGlobal", "the symbol wraps around"))
     }
 
-    /// A plain `cuMemcpyHtoD` would wait for other modules' kernels, and yet may return before
-    /// the bytes have arrived. A stream of our own does neither.
+    unsafe fn read(&self, at: Addr, bytes: &mut [u8]) -> Result<bool, PlatformError> {
+        let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: the caller vouches for the source.
+        self.copy(|api, stream| unsafe {
+            call!(api, cuMemcpyDtoHAsync_v2(to, at.get(), len, stream))
+        })?;
+        Ok(true)
+    }
+
     unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {
-        let (mut stream, from) = (ptr::null_mut(), bytes.as_ptr().cast());
-        // SAFETY: the caller vouches for the destination, and the stream is ours until destroyed.
+        let (from, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the caller vouches for the destination.
+        self.copy(|api, stream| unsafe {
+            call!(api, cuMemcpyHtoDAsync_v2(at.get(), from, len, stream))
+        })
+    }
+}
+
+impl Module {
+    /// Has `start` begin a copy on a stream of our own, and waits for it. A plain `cuMemcpy` would
+    /// wait for other modules' kernels, and yet may return before the bytes have arrived.
+    fn copy(
+        &self,
+        start: impl FnOnce(&Api, CUstream) -> Result<(), PlatformError>,
+    ) -> Result<(), PlatformError> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the stream is ours until it is destroyed.
         self.context.handle.enter(|api| unsafe {
             call!(api, cuStreamCreate(&raw mut stream, CU_STREAM_NON_BLOCKING))?;
-            let copied = call!(api, cuMemcpyHtoDAsync_v2(at.get(), from, bytes.len(), stream))
-                .and_then(|()| call!(api, cuStreamSynchronize(stream)));
+            let copied = start(api, stream).and_then(|()| call!(api, cuStreamSynchronize(stream)));
             copied.and(call!(api, cuStreamDestroy_v2(stream)))
         })
     }

@@ -14,6 +14,14 @@ pub(super) type hsa_status_t = u32;
 /// What an iteration calls with each item.
 pub(super) type Visitor<T> = unsafe extern "C" fn(T, *mut c_void) -> hsa_status_t;
 
+/// What the iteration of an agent's symbols calls with each.
+pub(super) type SymbolVisitor = unsafe extern "C" fn(
+    hsa_executable_t,
+    hsa_agent_t,
+    hsa_executable_symbol_t,
+    *mut c_void,
+) -> hsa_status_t;
+
 macro_rules! handles {
     ($($name:ident),*) => {$(
         #[derive(Clone, Copy, Debug, Default)]
@@ -78,7 +86,9 @@ constants! {
     HSA_EXECUTABLE_SYMBOL_INFO_TYPE: u32 = 0;
     HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_SIZE: u32 = 9;
     HSA_EXECUTABLE_SYMBOL_INFO_VARIABLE_ADDRESS: u32 = 21;
+    HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT: u32 = 22;
     HSA_SYMBOL_KIND_VARIABLE: u32 = 0;
+    HSA_SYMBOL_KIND_KERNEL: u32 = 1;
 
     HSA_SIGNAL_CONDITION_NE: u32 = 1;
     HSA_WAIT_STATE_BLOCKED: u32 = 0;
@@ -128,6 +138,12 @@ functions! {
         name: *const c_char,
         agent: *const hsa_agent_t,
         symbol: *mut hsa_executable_symbol_t,
+    ) -> hsa_status_t;
+    fn hsa_executable_iterate_agent_symbols(
+        executable: hsa_executable_t,
+        agent: hsa_agent_t,
+        visit: SymbolVisitor,
+        data: *mut c_void,
     ) -> hsa_status_t;
     fn hsa_executable_symbol_get_info(
         symbol: hsa_executable_symbol_t,

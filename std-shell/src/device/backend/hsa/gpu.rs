@@ -14,6 +14,11 @@ use super::session::{Session, checked, info, unusable};
 use super::signal::HsaSignal;
 use crate::device::backend::library::text_in;
 
+/// The offset of `kernel_code_properties` in a kernel descriptor, and its bit for waves of 32 lanes.
+/// GPUs that have only waves of 64 leave the bit clear.
+const CODE_PROPERTIES: u64 = 56;
+const ENABLE_WAVEFRONT_SIZE32: u16 = 1 << 10;
+
 /// One of AMD's GPUs. Clones are the same device, and each keeps the runtime up.
 #[derive(Clone)]
 pub struct Gpu(Arc<Agent>);
@@ -77,7 +82,7 @@ impl Gpu {
     /// # Safety
     ///
     /// `handle` is that of an `hsa_executable_t` of this runtime, which outlives the result. Its
-    /// kernels use this GPU's default wave width, and run only while the result is attached.
+    /// kernels run only while the result is attached.
     pub unsafe fn executable(&self, handle: u64) -> Executable {
         Executable { gpu: self.clone(), executable: hsa_executable_t { handle } }
     }
@@ -161,24 +166,50 @@ pub struct Executable {
     executable: hsa_executable_t,
 }
 
+impl Executable {
+    /// Until then a kernel has no address, and freezing would overwrite the client that we install.
+    fn check_frozen(&self) -> Result<(), PlatformError> {
+        let (api, what) = (self.gpu.api(), HSA_EXECUTABLE_INFO_STATE);
+        // SAFETY: whoever made `self` vouched for the executable, and a state has 32 bits.
+        match unsafe { info!(api, hsa_executable_get_info(self.executable, what) as u32) }? {
+            HSA_EXECUTABLE_STATE_FROZEN => Ok(()),
+            _ => Err(unusable("hsa_executable_get_info", "the executable is not frozen")),
+        }
+    }
+}
+
 // SAFETY: `find` gives only variables, with the runtime's own address and size for them.
 unsafe impl Image for Executable {
     fn device(&self) -> &dyn Device {
         &self.gpu
     }
 
+    /// RDNA runs waves of either width, whatever its agent says, so this asks the kernels.
+    fn wave_width(&self) -> Result<u32, PlatformError> {
+        self.check_frozen()?;
+        let (Memory { session, agent, .. }, mut common) = (&self.gpu.0.shared, None);
+        // SAFETY: whoever made `self` vouched for the executable.
+        for descriptor in unsafe { session.kernels(self.executable, *agent) }? {
+            let mut properties = [0; 2];
+            // SAFETY: a kernel's descriptor has that field.
+            unsafe { self.read(Addr::new(descriptor + CODE_PROPERTIES), &mut properties) }?;
+            let is_narrow = u16::from_le_bytes(properties) & ENABLE_WAVEFRONT_SIZE32 != 0;
+            let width = if is_narrow { 32 } else { 64 };
+            if *common.get_or_insert(width) != width {
+                let reason = "some kernels have waves of 32 lanes and some of 64";
+                return Err(unusable("hsa_executable_iterate_agent_symbols", reason));
+            }
+        }
+        Ok(common.unwrap_or(self.gpu.width()))
+    }
+
     fn find(&self, name: &CStr) -> Result<Option<Span>, PlatformError> {
+        self.check_frozen()?;
         let Self { gpu, executable } = self;
         let (api, agent, mut symbol) = (gpu.api(), &gpu.0.shared.agent, Default::default());
         // SAFETY: whoever made `self` vouched for the executable, and the symbol is one of its own.
         // Each attribute has the type that it is read as.
         let (address, len) = unsafe {
-            // ROCr does give addresses earlier, but freezing would overwrite the client that we install.
-            let state =
-                info!(api, hsa_executable_get_info(*executable, HSA_EXECUTABLE_INFO_STATE) as u32)?;
-            if state != HSA_EXECUTABLE_STATE_FROZEN {
-                return Err(unusable("hsa_executable_get_info", "the executable is not frozen"));
-            }
             let look_up = api.hsa_executable_get_symbol_by_name;
             match look_up(*executable, name.as_ptr(), agent, &raw mut symbol) {
                 HSA_STATUS_ERROR_INVALID_SYMBOL_NAME => return Ok(None),
@@ -194,6 +225,12 @@ unsafe impl Image for Executable {
         };
         let span = Span::new(Addr::new(address), len as usize);
         span.map(Some).ok_or(unusable("hsa_executable_symbol_get_info", "the symbol wraps around"))
+    }
+
+    unsafe fn read(&self, at: Addr, bytes: &mut [u8]) -> Result<bool, PlatformError> {
+        let (to, from) = (bytes.as_mut_ptr().cast(), at.as_ptr());
+        // SAFETY: the caller vouches for the source.
+        unsafe { call!(self.gpu.api(), hsa_memory_copy(to, from, bytes.len())) }.map(|()| true)
     }
 
     unsafe fn write(&self, at: Addr, bytes: &[u8]) -> Result<(), PlatformError> {

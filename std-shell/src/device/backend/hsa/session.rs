@@ -1,6 +1,7 @@
 //! A reference to the initialized HSA runtime, and queries for its agents and memory pools.
 
 use std::ffi::c_void;
+use std::ptr;
 
 use jitport_core::platform::PlatformError;
 
@@ -107,6 +108,38 @@ impl Session {
         }
         Ok(None)
     }
+
+    /// The address of the descriptor of each kernel that `executable` has for `agent`.
+    ///
+    /// # Safety
+    ///
+    /// Both are the runtime's.
+    pub(super) unsafe fn kernels(
+        &self,
+        executable: hsa_executable_t,
+        agent: hsa_agent_t,
+    ) -> Result<Vec<u64>, PlatformError> {
+        let (api, mut symbols, mut kernels) = (&self.api, Vec::new(), Vec::new());
+        let data = ptr::from_mut::<Vec<hsa_executable_symbol_t>>(&mut symbols).cast();
+        // SAFETY: the caller vouches for the handles, and `collect_symbol` is given the right
+        // vector. Each attribute has the type that it is read as.
+        unsafe {
+            call!(
+                api,
+                hsa_executable_iterate_agent_symbols(executable, agent, collect_symbol, data)
+            )?;
+            for symbol in symbols {
+                let (kind, object) =
+                    (HSA_EXECUTABLE_SYMBOL_INFO_TYPE, HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT);
+                let kind = info!(api, hsa_executable_symbol_get_info(symbol, kind) as u32)?;
+                if kind == HSA_SYMBOL_KIND_KERNEL {
+                    kernels
+                        .push(info!(api, hsa_executable_symbol_get_info(symbol, object) as u64)?);
+                }
+            }
+        }
+        Ok(kernels)
+    }
 }
 
 impl Drop for Session {
@@ -123,4 +156,17 @@ unsafe extern "C" fn collect<T>(item: T, items: *mut c_void) -> hsa_status_t {
     // SAFETY: the caller vouches for it.
     unsafe { &mut *items.cast::<Vec<T>>() }.push(item);
     HSA_STATUS_SUCCESS
+}
+
+/// # Safety
+///
+/// As for [`collect`].
+unsafe extern "C" fn collect_symbol(
+    _: hsa_executable_t,
+    _: hsa_agent_t,
+    symbol: hsa_executable_symbol_t,
+    symbols: *mut c_void,
+) -> hsa_status_t {
+    // SAFETY: the caller's promise.
+    unsafe { collect(symbol, symbols) }
 }
