@@ -1,4 +1,5 @@
-// A stand-in for LLVM's liboffload, and a callback such as its users write.
+// A stand-in for LLVM's liboffload, or with -DOPENMP for libomptarget, and a callback such as their
+// users write.
 #include "waves.h"
 
 enum { OFFLOADS_OWN = 0x6f000000 };
@@ -11,10 +12,40 @@ static process server;
 static uint32_t wave_width;
 static unsigned left_to_offload;
 
-void __tgt_register_rpc_callback(callback function) {
+static void add_callback(callback function) {
   CHECK(!registered || registered == function);
   registered = function;
 }
+
+#ifdef OPENMP
+void __tgt_register_rpc_callback(callback function) { add_callback(function); }
+#else
+enum { GPU = 2, HOST = 4 };
+
+// The kernels run on the last GPU. The host has no server.
+static struct device {
+  uint32_t type;
+  const char *platform;
+} devices[] = {{GPU, "amdgpu"}, {HOST, "host"}, {GPU, "cuda"}};
+
+const void *olIterateDevices(bool (*visit)(struct device *, void *), void *data) {
+  if (getenv("BEFORE_OL_INIT")) return "uninitialized";
+  for (int at = 0; at < 3 && visit(&devices[at], data);) at++;
+  return NULL;
+}
+
+const void *olGetDeviceInfo(struct device *device, int property, size_t size, void *value) {
+  CHECK(property < 2 && size == (property ? sizeof device->platform : sizeof device->type));
+  memcpy(value, property ? (void *)&device->platform : &device->type, size);
+  return NULL;
+}
+
+const void *olPlatformRegisterRPCCallback(const char *platform, callback function) {
+  CHECK(platform != devices[1].platform);
+  if (platform == devices[2].platform) add_callback(function);
+  return NULL;
+}
+#endif
 
 // Offers each request to the callback, and answers the rest as increments.
 static void *serve(void *unused) {

@@ -35,13 +35,18 @@ const SCENES: [Scene; 4] = [
 ];
 
 pub(crate) fn tests() -> Vec<Trial> {
-    let mut tests = tests![a_callback_for_liboffload_is_a_handler];
+    let mut tests = tests![
+        a_callback_for_liboffload_is_a_handler,
+        a_liboffload_that_is_not_in_use_gets_nothing
+    ];
     tests.extend(tests![for SCENES.map(|(name, _)| name) => under_liboffload]);
     tests
 }
 
+/// The stand-in has libomptarget's hook in one layout, and liboffload's own in the other.
 fn build(workshop: &Workshop, layout: Layout) -> Result<PathBuf, Missing> {
-    c_device::compile(workshop, "offload", layout, &["-O0", "-shared", "-fPIC"])
+    let hook = if layout == Layout::V1 { "-DOPENMP" } else { "-UOPENMP" };
+    c_device::compile(workshop, "offload", layout, &["-O0", "-shared", "-fPIC", hook])
 }
 
 /// # Safety
@@ -65,10 +70,22 @@ fn under_liboffload(scene: &str) -> Outcome {
     Ok(())
 }
 
+fn a_liboffload_that_is_not_in_use_gets_nothing() -> Outcome {
+    let workshop = Workshop::new();
+    let library = build(&workshop, Layout::V2)?;
+    process::run(in_role(ROLE).env("BEFORE_OL_INIT", "1").env("LD_PRELOAD", library))
+        .assert_status(0);
+    Ok(())
+}
+
 pub(crate) fn beside_liboffload() {
     // SAFETY: that is its type.
     let launch: Launch = unsafe { function(libc::RTLD_DEFAULT, c"launch") };
-    let wanted = env::var(SCENE).unwrap();
+    let Ok(wanted) = env::var(SCENE) else {
+        let (rig, image) = (Rig::new(options()), HostDevice::new(HostOptions::new()).image());
+        rig.server.attach(image.clone()).unwrap();
+        return assert_eq!((ask(&image, INCREMENT, 1), launch(1, 1, 0)), (Ok(2), 2));
+    };
     SCENES.iter().find(|(name, _)| *name == wanted).unwrap().1(launch);
 }
 

@@ -22,8 +22,8 @@ const SUCCESS: u32 = 0;
 /// The status with which a [`CallbackFn`] leaves a request to the next.
 pub const UNHANDLED: u32 = 0x1001;
 
-/// What `__tgt_register_rpc_callback` takes. It is given a port and the lanes in a wave, and
-/// returns 0, or `0x1001` to leave the request to the next.
+/// What `olPlatformRegisterRPCCallback` and `__tgt_register_rpc_callback` take. It is given a port
+/// and the lanes in a wave, and returns 0, or `0x1001` to leave the request to the next.
 pub type CallbackFn = unsafe extern "C" fn(port: *mut c_void, width: u32) -> u32;
 
 /// LLVM's `rpc::Server::Port`.
