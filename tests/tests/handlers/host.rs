@@ -168,6 +168,7 @@ fn printing_to_a_closed_pipe_raises_sigpipe_as_it_does_on_the_host() -> Outcome 
 
 fn forks() {
     let rig = Rig::serving(32, Libc::new());
+    rig.fwrite(STDOUT, "parent ");
     let increment = || {
         rig.image.call(0x6300_8000, Mask::first(1), |wave| {
             wave.send(|_| packet(&[1]))?;
@@ -177,7 +178,7 @@ fn forks() {
     let mut child = None;
     // The fork is inside a call, which the child must not wait for either.
     let outcome = rig.image.call(0x6300_0000 + NOOP, Mask::first(1), |wave| {
-        // SAFETY: the only other thread is the server's, whose locks the child does not use.
+        // SAFETY: the only other threads are the server's, whose locks the child does not use.
         child = Pid::from_raw(unsafe { libc::fork() });
         wave.send(|_| packet(&[]))?;
         if child.is_none() { wave.recv(|_, _| ()) } else { Ok(()) }
@@ -187,6 +188,7 @@ fn forks() {
         assert_eq!(increment(), Err(DeviceError::NotAttached));
         rig.server.attach(rig.image.clone()).unwrap();
         increment().unwrap();
+        rig.fwrite(STDOUT, "child");
         // SAFETY: it only skips what runs at exit.
         unsafe { libc::_exit(7) };
     }
@@ -196,7 +198,7 @@ fn forks() {
 
 fn an_inherited_image_gives_errors_until_the_child_attaches_it() -> Outcome {
     sanitizer::rule_out_thread("to start threads after a fork")?;
-    run(&mut child("forks once")).assert_status(0);
+    run(&mut child("forks once")).assert_status(0).assert_stdout("parent child");
     Ok(())
 }
 

@@ -1,15 +1,17 @@
 //! Writing and printing, a wave at a time.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::sync::Arc;
 use std::thread;
 
 use fastrand::Rng;
+use jitport::device::{HostDevice, HostOptions, Libc, Options, Server};
 use jitport_core::internal::mailbox::printf::Packing;
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::tests;
 
 use crate::formats::{Call, Value, pick};
-use crate::kernel::{FERROR, PUTS, STDERR, STDOUT, results};
+use crate::kernel::{FERROR, Kernel, PUTS, STDERR, STDOUT, results};
 use crate::rig::{LIMIT, Notes, Rig};
 
 pub(crate) fn tests() -> Vec<Trial> {
@@ -24,6 +26,9 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_lane_that_writes_too_much_spoils_no_other,
         a_format_is_logged_as_text,
         a_wave_that_stalls_inside_printf_holds_up_no_other,
+        a_full_pipe_holds_up_only_the_waves_that_print_to_it,
+        text_is_not_made_faster_than_it_is_written,
+        a_writer_that_panics_fails_one_call,
         the_lines_of_many_waves_are_whole,
     ];
     tests.extend(tests![for [1, 32, 64] => generated_waves_print_as_the_c_library_does]);
@@ -208,6 +213,72 @@ fn a_wave_that_stalls_inside_printf_holds_up_no_other() -> Outcome {
         results(wave)
     });
     assert_eq!((printed, rig.stdout.text()), (vec![4], "1 2 late".into()));
+    Ok(())
+}
+
+fn a_full_pipe_holds_up_only_the_waves_that_print_to_it() -> Outcome {
+    let (mut reader, writer) = io::pipe().unwrap();
+    let (rig, data) = (Rig::new(|libc| libc.stdout(writer)), [b'x'; LIMIT]);
+    thread::scope(|scope| {
+        let printer = scope.spawn(|| rig.lanes(0b1111).write_each(|_| STDOUT, |_| &data));
+        // The write has begun, and no pipe of the default size has room for the rest.
+        reader.read_exact(&mut [0]).unwrap();
+        assert_eq!((rig.fwrite(STDERR, "aside"), rig.ask(FERROR, &[STDOUT])), (5, 0));
+        assert!(!printer.is_finished());
+        reader.read_exact(&mut vec![0; 4 * LIMIT - 1]).unwrap();
+        assert_eq!(printer.join().unwrap(), [LIMIT as i64; 4]);
+    });
+    drop(rig);
+    assert_eq!(reader.read(&mut [0]).unwrap(), 0);
+    Ok(())
+}
+
+/// A short request can ask for a long text. The second wave's lacks its argument, which the server
+/// notices only when it makes that text.
+fn text_is_not_made_faster_than_it_is_written() -> Outcome {
+    const LONG: usize = 16 << 20;
+    let (mut reader, writer) = io::pipe().unwrap();
+    let log = Notes::new();
+    let (notes, image) = (log.clone(), HostDevice::new(HostOptions::new()).image());
+    let server = Server::new(Options::new().log(move |event| notes.push(event.to_string())));
+    server.register(Arc::new(Libc::new().stdout(writer))).unwrap();
+    server.attach(image.clone()).unwrap();
+    let (kernel, long) = (Kernel::new(image), Call::new(&format!("%{LONG}d"), [Value::Int(1)]));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(kernel.fprintf(STDOUT, &long), LONG as i64));
+        reader.read_exact(&mut [0]).unwrap();
+        let printed = kernel.call(21, |wave| {
+            wave.send_stream(|_| b"%d\0")?;
+            results(wave)?;
+            wave.send_stream(|_| &[])?;
+            // After two more calls, a whole scan has followed that send.
+            assert_eq!([(); 2].map(|()| kernel.ask(FERROR, &[STDOUT])), [0; 2]);
+            assert_eq!(log.take(), [""; 0]);
+            reader.read_exact(&mut vec![0; LONG - 1]).unwrap();
+            results(wave)
+        });
+        assert_eq!((printed, log.take().len()), (vec![-1], 1));
+    });
+    Ok(())
+}
+
+struct Touchy;
+
+impl Write for Touchy {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        assert_ne!(bytes, b"boo");
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn a_writer_that_panics_fails_one_call() -> Outcome {
+    let rig = Rig::new(|libc| libc.stdout(Touchy));
+    assert_eq!(["boo", "sorry"].map(|text| rig.fwrite(STDOUT, text)), [0, 5]);
+    rig.assert_logged("fwrite: the stream's writer panicked");
     Ok(())
 }
 

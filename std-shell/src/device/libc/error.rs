@@ -37,6 +37,8 @@ pub(super) enum CallError {
     DirectoryClosed(Quoted),
     #[error("the stream was in use when this process was forked")]
     InUseAtFork,
+    #[error("the stream's writer panicked")]
+    WriterPanicked,
     #[error("{0} is not run, since Libc::on_system has set no handler")]
     NoShell(Quoted),
     #[error("{0:#x} is not called, since Libc::on_host_call has set no handler")]

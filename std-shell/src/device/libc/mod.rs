@@ -13,6 +13,7 @@ mod printf;
 mod process;
 mod read_ahead;
 mod self_test;
+mod sink;
 mod stdin;
 mod stream;
 mod table;
@@ -48,8 +49,8 @@ type OnHostCall = dyn Fn(u64, &[u8]) -> u64 + Send + Sync;
 /// the device exits, and refuses paths, shell commands and host calls. A call that is refused fails
 /// on the device in C's usual way, and the server's log says why.
 ///
-/// The writers and functions that it is given run on the server's thread, so a slow one delays
-/// every wave.
+/// The functions that it is given run on the server's thread, so a slow one delays every wave. Its
+/// reader and its writers have threads of their own.
 ///
 /// ```
 /// use std::sync::Arc;

@@ -1,6 +1,9 @@
 //! The exchanges that write. A wave's lanes come out in order, each in one piece.
 
+use std::future::poll_fn;
+use std::mem;
 use std::ops::Range;
+use std::task::Poll;
 
 use super::Libc;
 use super::call::{LibcCall, bytes_of};
@@ -33,7 +36,8 @@ impl Libc {
             text.extend_from_slice(bytes_of(&data[lane])?);
             text.extend_from_slice(ending);
             Ok(())
-        });
+        })
+        .await;
         call.answer(0, |lane| Ok(written[lane].len as u64)).await;
     }
 }
@@ -47,8 +51,8 @@ pub(super) struct Written {
 
 /// Writes the text that `append` gives for each lane, or none of it if that fails. Neighbours with
 /// one stream share a write, so that a wave usually costs one system call.
-pub(super) fn write_lanes(
-    call: &mut LibcCall,
+pub(super) async fn write_lanes(
+    call: &mut LibcCall<'_, '_>,
     streams: &StreamTable,
     handles: &[u64],
     mut append: impl FnMut(usize, &mut Vec<u8>) -> Result<(), CallError>,
@@ -60,6 +64,10 @@ pub(super) fn write_lanes(
     let mut lanes = call.exchange.lanes().into_iter().peekable();
     while let Some(lane) = lanes.next() {
         let (handle, start) = (handles[lane], text.len());
+        if start == 0 {
+            let is_full = || streams.with(handle, |stream| stream.has_room()).is_ok_and(|it| !it);
+            poll_fn(|_| if is_full() { Poll::Pending } else { Poll::Ready(()) }).await;
+        }
         match call.ok_or_log(append(lane, &mut text)) {
             Some(()) => batch.push((lane, start..text.len())),
             None => {
@@ -70,14 +78,32 @@ pub(super) fn write_lanes(
         if text.len() < BATCH && lanes.peek().is_some_and(|&next| handles[next] == handle) {
             continue;
         }
-        if let Some(total) = call.ok_or_log(streams.with(handle, |stream| stream.write(&text))) {
+        // liboffload's server waits for each exchange anyway.
+        let may_block = call.exchange.device().is_none();
+        let total = write(streams, handle, mem::take(&mut text), may_block).await;
+        if let Some(total) = call.ok_or_log(total) {
             for (lane, range) in &batch {
                 let len = total.clamp(range.start, range.end) - range.start;
                 written[*lane] = Written { len, is_whole: len == range.len() };
             }
         }
-        text.clear();
         batch.clear();
+    }
+    written
+}
+
+/// Returns how much of `text` was written.
+async fn write(
+    streams: &StreamTable,
+    handle: u64,
+    text: Vec<u8>,
+    may_block: bool,
+) -> Result<usize, CallError> {
+    let len = text.len();
+    let receipt = streams.with(handle, |stream| stream.write(text, may_block))?;
+    let written = poll_fn(|_| receipt.get().cloned().map_or(Poll::Pending, Poll::Ready)).await;
+    if !written.as_ref().is_ok_and(|&written| written == len) {
+        streams.with(handle, |stream| stream.has_failed = true)?;
     }
     written
 }

@@ -108,7 +108,8 @@ impl Libc {
             let emit = |part: &[u8]| text.extend_from_slice(part);
             let printed = format(lane).print(block, strings[lane].iter(), limit, emit);
             printed.map(drop).map_err(|error| CallError::Format(error, source.into()))
-        });
+        })
+        .await;
         call.answer(FAILED, |lane| {
             Ok(if written[lane].is_whole { written[lane].len as u64 } else { FAILED })
         })

@@ -2,6 +2,7 @@
 //! ends.
 
 use std::io::{self, Seek, SeekFrom, Write};
+use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use rustix::fs::OFlags;
@@ -9,13 +10,13 @@ use rustix::fs::OFlags;
 use super::error::CallError;
 use super::input::{InputThread, Source};
 use super::read_ahead::{ReadAhead, Until, read_chunk};
-use crate::device::server::threads::with_program_signals;
+use super::sink::{Receipt, Sink, write_most};
 use crate::os::Descriptor;
 
 enum Backing {
     File { file: Descriptor, is_readable: bool },
     Input(InputThread),
-    Output(Box<dyn Write + Send>),
+    Output(Sink),
 }
 
 pub(super) struct Stream {
@@ -41,25 +42,30 @@ impl Stream {
     }
 
     pub(super) fn output(sink: impl Write + Send + 'static) -> Self {
-        Self::new(Backing::Output(Box::new(sink)))
+        Self::new(Backing::Output(Sink::new(sink)))
     }
 
     fn new(backing: Backing) -> Self {
         Self { backing, ahead: ReadAhead::default(), is_at_end: false, has_failed: false }
     }
 
-    /// How much of `bytes` was written.
-    pub(super) fn write(&mut self, bytes: &[u8]) -> usize {
+    /// Whether more text may be made for it now.
+    pub(super) fn has_room(&self) -> bool {
+        !matches!(&self.backing, Backing::Output(sink) if !sink.has_room())
+    }
+
+    /// Starts to write `text`. Only standard output and error ever finish later.
+    pub(super) fn write(&mut self, text: Vec<u8>, may_block: bool) -> Receipt {
         self.discard_read_ahead();
-        let written = match &mut self.backing {
+        let written = match &self.backing {
+            _ if text.is_empty() => 0,
             Backing::File { file, .. } => {
-                file.with_file(|mut file| Ok(write_most(&mut file, bytes))).unwrap_or(0)
+                file.with_file(|mut file| Ok(write_most(&mut file, &text))).unwrap_or(0)
             }
-            Backing::Output(sink) => write_most(sink, bytes),
+            Backing::Output(sink) => return sink.write(text, may_block),
             Backing::Input(_) => 0,
         };
-        self.has_failed |= written < bytes.len();
-        written
+        Arc::new(Ok(written).into())
     }
 
     /// Reads at most `len` bytes. Only standard input is ever pending.
@@ -155,22 +161,4 @@ impl Stream {
             Backing::Input(_) | Backing::Output(_) => Err(CallError::Expected),
         }
     }
-}
-
-/// `write_all` and `flush`, but with the count that C returns.
-fn write_most(sink: &mut dyn Write, bytes: &[u8]) -> usize {
-    let mut written = 0;
-    while written < bytes.len() {
-        match sink.write(&bytes[written..]) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                // Delivers the `SIGPIPE` that the write raised, as it would be for host code.
-                with_program_signals(|| ());
-                break;
-            }
-            Ok(0) | Err(_) => break,
-            Ok(more) => written += more,
-        }
-    }
-    if sink.flush().is_ok() { written } else { 0 }
 }
