@@ -316,6 +316,9 @@ typedef struct jitport_action_pair {
 // Those functions take over `args`, which are in LLVM's SPS and start with the address of a
 // `jitport_slab_map`. They answer once, before they return. Arguments that cannot be decoded get
 // an out-of-band error.
+//
+// They match orc-rt as of late 2025. Do not give them to an orc-rt from 27 July 2026 or later: it
+// passes the arguments in another order, and they would jump to a wild address.
 typedef void (*jitport_orc_rt_return)(void *runtime, void *call, struct jitport_result result);
 
 // How to make an executor.
@@ -465,6 +468,9 @@ typedef struct jitport_image {
   // Null if the devices of this process share one address space, as GPUs do. Otherwise any
   // pointer that names this device's, so that its images are told apart from another's.
   const void *address_space;
+  // Copies bytes out of a variable. With it, an image that another library's server has is
+  // refused, and detaching clears the image's client with `write`.
+  int (*read)(void *context, uint64_t address, void *bytes, size_t len);
 } jitport_image;
 #endif
 
@@ -913,25 +919,25 @@ jitport_status jitport_slab_map_detach(const struct jitport_slab_map *map);
 // action has failed.
 jitport_status jitport_slab_map_free(struct jitport_slab_map *map);
 
-// From a map and a `uint64_t` length to an `Expected` address.
+// From a map and a `uint64_t` length to an `Expected` address. For orc-rt of late 2025 only.
 void orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper(void *runtime,
                                                       void *call,
                                                       jitport_orc_rt_return answer,
                                                       struct jitport_result args);
 
-// From a map, segments and action pairs to an `Expected` key.
+// From a map, segments and action pairs to an `Expected` key. For orc-rt of late 2025 only.
 void orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper(void *runtime,
                                                          void *call,
                                                          jitport_orc_rt_return answer,
                                                          struct jitport_result args);
 
-// From a map and keys to an `Error`.
+// From a map and keys to an `Error`. For orc-rt of late 2025 only.
 void orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper(void *runtime,
                                                                    void *call,
                                                                    jitport_orc_rt_return answer,
                                                                    struct jitport_result args);
 
-// From a map and the bases of slabs to an `Error`.
+// From a map and the bases of slabs to an `Error`. For orc-rt of late 2025 only.
 void orc_rt_SimpleNativeMemoryMap_releaseMultiple_sps_wrapper(void *runtime,
                                                               void *call,
                                                               jitport_orc_rt_return answer,

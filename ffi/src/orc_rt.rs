@@ -1,4 +1,4 @@
-//! The entry points of orc-rt's `SimpleNativeMemoryMap`, over the slab map.
+//! The entry points that orc-rt's `SimpleNativeMemoryMap` had in late 2025, over the slab map.
 
 #![allow(non_snake_case, reason = "the names are orc-rt's")]
 
@@ -22,6 +22,9 @@ use crate::status::*;
 /// Those functions take over `args`, which are in LLVM's SPS and start with the address of a
 /// `jitport_slab_map`. They answer once, before they return. Arguments that cannot be decoded get
 /// an out-of-band error.
+///
+/// They match orc-rt as of late 2025. Do not give them to an orc-rt from 27 July 2026 or later: it
+/// passes the arguments in another order, and they would jump to a wild address.
 pub type jitport_orc_rt_return =
     Option<unsafe extern "C" fn(runtime: *mut c_void, call: *mut c_void, result: jitport_result)>;
 
@@ -73,7 +76,7 @@ fn reply(value: impl Encode) -> Result<WrapperResult<Host>> {
     Ok(WrapperResult::new(&HOST, &sps::encode(&HOST, &value)?)?)
 }
 
-/// From a map and a `uint64_t` length to an `Expected` address.
+/// From a map and a `uint64_t` length to an `Expected` address. For orc-rt of late 2025 only.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper(
     runtime: *mut c_void,
@@ -90,7 +93,7 @@ pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_reserve_sps_wrapper(
     }
 }
 
-/// From a map, segments and action pairs to an `Expected` key.
+/// From a map, segments and action pairs to an `Expected` key. For orc-rt of late 2025 only.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper(
     runtime: *mut c_void,
@@ -107,7 +110,7 @@ pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_initialize_sps_wrapper(
     }
 }
 
-/// From a map and keys to an `Error`.
+/// From a map and keys to an `Error`. For orc-rt of late 2025 only.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_wrapper(
     runtime: *mut c_void,
@@ -124,7 +127,7 @@ pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_deinitializeMultiple_sps_w
     }
 }
 
-/// From a map and the bases of slabs to an `Error`.
+/// From a map and the bases of slabs to an `Error`. For orc-rt of late 2025 only.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn orc_rt_SimpleNativeMemoryMap_releaseMultiple_sps_wrapper(
     runtime: *mut c_void,
