@@ -1,7 +1,7 @@
 //! Getting the channel that an LLVM tool makes for its executor into the process that started it.
 //!
 //! The tool insists on starting its executor itself. So it starts this program again, which
-//! passes the two pipes up over a socket and exits.
+//! passes the channel's descriptors up over a socket and exits.
 
 use std::ffi::OsString;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -50,7 +50,11 @@ pub(crate) fn send(channel: Option<OsString>) -> Option<io::Result<()>> {
     };
     let socket = fd(&std::env::var(SOCKET_VARIABLE).ok()?)?;
     let channel = channel?.into_string().ok()?;
-    let (input, output) = channel.strip_prefix("filedescs=")?.split_once(',')?;
+    let (input, output) = match channel.split_once('=')? {
+        ("filedescs", pipes) => pipes.split_once(',')?,
+        ("socket:adopt", both) => (both, both),
+        _ => return None,
+    };
     let fds = [fd(input)?, fd(output)?];
 
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];

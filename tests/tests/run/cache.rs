@@ -33,6 +33,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         files_that_are_not_its_own_stay,
         damage_loses_nothing,
         it_is_bounded_while_runs_share_it,
+        the_development_lines_linker_is_started_in_its_own_way,
     ]
 }
 
@@ -272,5 +273,22 @@ fn it_is_bounded_while_runs_share_it() -> Outcome {
     }
     let lens = project.cached_files().into_iter().map(|file| file.metadata().unwrap().len());
     assert!((1..=SIZE).contains(&lens.sum()));
+    Ok(())
+}
+
+/// LLVM 22's linker plays it, behind the new option and a socket.
+fn the_development_lines_linker_is_started_in_its_own_way() -> Outcome {
+    let project = Project::new()?;
+    let relay = project.0.compile("over_a_socket.c", "program", [""; 0])?;
+    let script = format!(
+        "case $1 in --oop-launch=*) export EXECUTOR=${{1#*=}} ;; *) exit 1 ;; esac\n\
+         shift; exec {} --oop-executor={} \"$@\"",
+        LLVM_JITLINK.find()?.display(),
+        relay.display(),
+    );
+    project.script("llvm-jitlink", &script);
+    project.0.write("late/value.h", "#define VALUE 24\n");
+    let finished = run(&mut project.command(&["-v"])?);
+    assert!(!finished.assert_status(24).stderr.contains("natively"), "{finished}");
     Ok(())
 }

@@ -12,7 +12,7 @@ mod obstacles;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
@@ -28,6 +28,10 @@ use super::compile::{Compiler, Object};
 use super::link;
 use crate::llvm::{Toolchain, joined, shown};
 use crate::{Error, handover};
+
+/// The option that names the executor, up to LLVM 23 and in the development line. They are tried in
+/// turn, since asking the linker would slow every run.
+const LAUNCH_OPTIONS: [&str; 2] = ["--oop-executor=", "--oop-launch="];
 
 /// Makes one object of the program. The inner error is why it has to be linked natively instead.
 pub(super) fn merge(
@@ -67,23 +71,41 @@ pub(super) fn run(
     merged: File,
     line: &CommandLine,
 ) -> Result<Option<ExitCode>, Error> {
-    let mut command = linker(toolchain, &merged, line)?;
-    let (socket, theirs) = handover::offer(&mut command)?;
-    let cannot_start = |error| format!("cannot start {}: {error}", shown(&toolchain.jitlink));
-    command.spawn().map_err(cannot_start)?.wait()?;
-    drop((command, theirs, merged));
-
-    let Some((input, output)) = handover::receive(socket)? else { return Ok(None) };
+    let mut channels = LAUNCH_OPTIONS.iter().map(|option| start(toolchain, option, &merged, line));
+    let Some((input, output)) = channels.find_map(Result::transpose).transpose()? else {
+        return Ok(None);
+    };
+    drop(merged);
     let channel = format!("filedescs={},{}", input.into_raw_fd(), output.into_raw_fd());
     let status = crate::serve([channel.into(), "--quiet-exit".into(), "--recover=false".into()]);
     Ok((status != ExitCode::SUCCESS).then_some(status))
 }
 
+/// Starts the linker. Returns its channel, unless it ends without one.
+fn start(
+    toolchain: &Toolchain,
+    launch_option: &str,
+    merged: &File,
+    line: &CommandLine,
+) -> Result<Option<(OwnedFd, OwnedFd)>, Error> {
+    let mut command = linker(toolchain, launch_option, merged, line)?;
+    let (socket, theirs) = handover::offer(&mut command)?;
+    let cannot_start = |error| format!("cannot start {}: {error}", shown(&toolchain.jitlink));
+    command.spawn().map_err(cannot_start)?.wait()?;
+    drop((command, theirs));
+    Ok(handover::receive(socket)?)
+}
+
 #[allow(unsafe_code, reason = "forks once more before it starts the linker")]
-fn linker(toolchain: &Toolchain, merged: &File, line: &CommandLine) -> io::Result<Command> {
+fn linker(
+    toolchain: &Toolchain,
+    launch_option: &str,
+    merged: &File,
+    line: &CommandLine,
+) -> io::Result<Command> {
     fcntl_setfd(merged, FdFlags::empty())?;
     let mut command = Command::new(&toolchain.jitlink);
-    command.arg(joined("--oop-executor=", env::current_exe()?));
+    command.arg(joined(launch_option, env::current_exe()?));
     command.args(["--entry=jitport_start", &format!("/proc/self/fd/{}", merged.as_raw_fd())]);
     // A `+` keeps the linker from reading an argument as its own option. `start.c` removes it.
     let args = std::iter::once(line.name()).chain(line.args.iter().map(AsRef::as_ref));
