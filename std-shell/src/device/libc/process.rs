@@ -1,11 +1,12 @@
 //! The calls that act on the host's process: `exit`, `abort`, `system` and host calls.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use super::Libc;
 use super::call::{FAILED, LibcCall, bytes_of};
 use super::error::CallError;
+use super::table::{STDERR, STDOUT};
 use crate::c_stdout::flush_stdout;
 use crate::device::ImageId;
 use crate::device::server::IS_EXITING;
@@ -65,7 +66,17 @@ impl Libc {
         let statuses = call.words().await;
         if let Some(first) = call.exchange.lanes().into_iter().next() {
             let (image, exit) = (call.exchange.image(), exit(statuses[first] as i32));
+            self.wait_for_output();
             with_program_signals(|| (self.on_exit)(image, exit));
+        }
+    }
+
+    /// Lets other waves' text be written. This blocks the server, so that no more is queued.
+    fn wait_for_output(&self) {
+        let start = Instant::now();
+        let is_writing = |handle| self.streams.with(handle, |it| it.is_writing()).unwrap_or(false);
+        while [STDOUT, STDERR].into_iter().any(is_writing) && start.elapsed() < EXIT_GRACE {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 

@@ -48,6 +48,10 @@ impl Sink {
         self.local.lock().backlog.load(Relaxed) < MAX_BACKLOG
     }
 
+    pub(super) fn is_writing(&self) -> bool {
+        self.local.lock().backlog.load(Relaxed) > 0
+    }
+
     /// Queues `text`. It is written at once instead if the caller `may_block`, or if no thread can be
     /// started.
     pub(super) fn write(&self, text: Vec<u8>, may_block: bool) -> Receipt {

@@ -49,6 +49,10 @@ impl Stream {
         Self { backing, ahead: ReadAhead::default(), is_at_end: false, has_failed: false }
     }
 
+    pub(super) fn is_writing(&self) -> bool {
+        matches!(&self.backing, Backing::Output(sink) if sink.is_writing())
+    }
+
     /// Whether more text may be made for it now.
     pub(super) fn has_room(&self) -> bool {
         !matches!(&self.backing, Backing::Output(sink) if !sink.has_room())
