@@ -90,7 +90,10 @@ fn is_from_this_program(token: BorrowedFd<'_>) -> Result<bool, &'static str> {
     };
     let runs_this_program = runs_this_program(creator.pid);
     // If the creator is still our parent, then no other process had its id during the check above.
-    if Pid::as_raw(getppid()).cast_unsigned() != creator.pid {
+    // gVisor names the thread that sent the message.
+    let parent = Pid::as_raw(getppid()).cast_unsigned();
+    let is_parents_thread = || fs::metadata(format!("/proc/{parent}/task/{}", creator.pid)).is_ok();
+    if parent != creator.pid && !is_parents_thread() {
         return Err("its launcher has gone");
     }
     // The kernel hides which program root runs, or a process that may not be traced. These are
