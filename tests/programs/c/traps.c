@@ -123,8 +123,9 @@ int main(void) {
   load = PUBLISH("\x48\x8b\x07\xc3");                        // mov rax, [rdi]; ret
   spin = PUBLISH("\xeb\xfe");                                // jmp .
   recurse = PUBLISH("\x55\x48\x89\xe5\xe8\xf7\xff\xff\xff"); // push rbp; mov rbp, rsp; call .-4
-  // push rbp; mov rbp, rsp; push rdi; push rdi; nop; again: call [rsp]; jmp again
-  repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xeb\xfb");
+  // push rbp; mov rbp, rsp; push rdi; push rdi; nop; again: call [rsp]; mov ecx, 1000; loop $; jmp again
+  // The short loop gives a timer's tick some compiled code to land in.
+  repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xb9\xe8\x03\0\0\xe2\xfe\xeb\xf4");
   faults(), stops(), mistakes();
   return_addresses_are_replaced_unless_something_reads_them();
 
