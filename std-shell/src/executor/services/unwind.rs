@@ -44,9 +44,10 @@ unsafe extern "C" fn add_section(section: *const u8) {
     if unsafe { section.cast::<u32>().read_unaligned() } == 0 {
         return;
     }
+    // Its length is not known, and for a lazy link its records cannot be followed to find it.
+    let section = Span::new(Addr::from_ptr(section), 0).unwrap_or_default();
     // SAFETY: the caller passes a section, as libunwind requires.
-    unsafe { unwinder::add(unwinder::terminated(Addr::from_ptr(section))) }
-        .unwrap_or_else(log_error);
+    unsafe { unwinder::add(section) }.unwrap_or_else(log_error);
 }
 
 extern "C" fn remove_section(section: *const u8) {

@@ -41,21 +41,6 @@ pub(in crate::tools) fn first_section(bytes: &[u8]) -> Result<(&[u8], Vec<Span>)
     for_each(section, |function, _| functions.push(function)).map(|()| (section, functions))
 }
 
-/// The section that starts at `start`, without its terminator.
-///
-/// # Safety
-///
-/// A valid section starts there.
-#[cfg(feature = "executor")]
-pub(crate) unsafe fn terminated(start: Addr) -> Span {
-    let mut len = 0;
-    // SAFETY: each record starts with its length, and a length of zero ends the section.
-    while let more @ 1.. = unsafe { start.as_ptr::<u32>().byte_add(len).read_unaligned() } {
-        len += size_of::<u32>() + more as usize;
-    }
-    Span::new(start, len).unwrap_or_default()
-}
-
 /// Calls `visit` with each function and the offset of its entry.
 fn for_each(bytes: &[u8], mut visit: impl FnMut(Span, usize)) -> Result<(), &'static str> {
     let section = EhFrame::new(bytes, NativeEndian);

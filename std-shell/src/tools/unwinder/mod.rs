@@ -19,8 +19,6 @@ use jitport_core::platform::{Addr, PlatformError, Span};
 
 use crate::fork_locks::locked;
 use entries::Entry;
-#[cfg(feature = "executor")]
-pub(crate) use entries::terminated;
 use loaded::Unwinder;
 use range_table::RangeTables;
 
@@ -85,7 +83,7 @@ impl Registry {
 /// # Safety
 ///
 /// It is a valid `.eh_frame` section, has a terminator at or just after its end, and stays until it
-/// is removed.
+/// is removed. If its length is given as zero, it is passed on unread.
 pub(crate) unsafe fn add(section: Span) -> Result<(), PlatformError> {
     // SAFETY: the caller's promise.
     let mut entries = Some(entries::of(unsafe { super::bytes_of(section) }));
