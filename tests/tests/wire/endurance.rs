@@ -19,7 +19,7 @@ use crate::controller::{
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![nothing_grows_in_200_000_cycles];
     tests.extend(tests![for ["newest-first", "oldest-first", "shuffled"] =>
-        each_of_40_000_objects_costs_the_unwinder_one_removal,
+        each_of_many_objects_costs_the_unwinder_one_removal,
     ]);
     tests
 }
@@ -88,11 +88,12 @@ fn nothing_grows_in_200_000_cycles() -> Outcome {
     Ok(())
 }
 
-/// A release build also prints where the time goes, for a quarter of the objects and for all.
-fn each_of_40_000_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome {
+/// libgcc 12 searches a list for each removal, so only a release build goes up to 40,000. It also
+/// prints where the time goes.
+fn each_of_many_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome {
     let workshop = Workshop::new();
     let spy = workshop.shared_library("unwinder_spy.c")?;
-    let counts: &[usize] = if cfg!(debug_assertions) { &[40_000] } else { &[10_000, 40_000] };
+    let counts: &[usize] = if cfg!(debug_assertions) { &[10_000] } else { &[10_000, 40_000] };
     for count in counts.iter().copied().map(emulator::rounds) {
         let mut command = Command::new(binaries::executor());
         emulator::preload(&mut command, &spy);
