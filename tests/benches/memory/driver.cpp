@@ -51,7 +51,7 @@ double resident_memory() {
   return total;
 }
 
-uint32_t call(const void *entry) { return reinterpret_cast<uint32_t (*)()>(entry)(); }
+uint32_t call(const void *entry) { return ((uint32_t (*)())entry)(); }
 
 struct Function {
   void *entry;
