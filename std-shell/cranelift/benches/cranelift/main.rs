@@ -24,8 +24,8 @@ const SAME: Target = Target::Ratio(0.97);
 const BATCHES: [(usize, Target, Target); 4] = [
     (1, Target::Ratio(6.0), Target::Ratio(8.0)),
     (10, Target::Ratio(1.5), Target::Ratio(1.0)),
-    (100, Target::Ratio(1.0), Target::Ratio(1.0 / 1.1)),
-    (20_000, Target::Ratio(1.0), Target::Ratio(1.0 / 1.1)),
+    (100, Target::Ratio(1.0), Target::Ratio(0.91)),
+    (20_000, Target::Ratio(1.0), Target::Ratio(0.91)),
 ];
 
 fn main() -> ExitCode {
