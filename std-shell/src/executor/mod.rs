@@ -2,6 +2,56 @@
 //!
 //! [`main`] is the whole of `jitport-executor`: it reads the arguments, reports crashes and
 //! enforces limits. An [`Executor`] serves one connection inside a process that has other work.
+//!
+//! # What the code sees
+//!
+//! - **Threads.** Calls run on worker threads, whose stacks are as large as the main thread's and
+//!   at least 8 MiB. Workers never exit, and later connections reuse them. There are about as many
+//!   as the most calls that ever ran at once. `pthread_exit` aborts on a worker, but the code's own
+//!   threads may use it.
+//! - **Output.** C's `stdout`, and `std::cout` with it, is flushed when a call returns.
+//! - **`fork`.** A child that returns from `main` exits with that status.
+//! - **`exit`.** It ends the executor with that status. LLVM's controllers then print
+//!   `disconnecting` and return 1.
+//! - **C++ libraries.** libstdc++ or libc++ is loaded when a look-up needs it. If both are, the
+//!   first handles all exceptions, and code that makes the other's `std::exception_ptr` fails to
+//!   link. An ORC runtime that was built against libc++ is served as a program is, but has not been
+//!   tested.
+//!
+//! [`main`] describes signals, descriptors and limits.
+//!
+//! # The end of a program
+//!
+//! A program ends when its `main` returns, it calls `exit`, the ORC runtime closes it, the
+//! controller frees its code, or the connection ends. With glibc, the executor then does what the
+//! end of a process would.
+//!
+//! | What the program has left | What happens |
+//! |---|---|
+//! | Thread-local objects of the threads that ran its calls | They are destroyed first. |
+//! | Static objects, and handlers of `atexit` and `on_exit` | They run last to first. |
+//! | C streams, and C++ streams after `sync_with_stdio(false)` | They are flushed. |
+//! | Handlers of `at_quick_exit` and `pthread_atfork`, and pthread keys | They are removed when the code is freed. |
+//! | Signal handlers | The earlier action is restored when the code is freed. A timer's signal is then ignored, so that it is not fatal. |
+//! | Handlers of `std::set_terminate` and `std::set_new_handler` | The earlier handler is restored when the code is freed. |
+//! | A `setvbuf` buffer, an `fopencookie` function or a `putenv` string | When its memory is freed, the stream becomes unbuffered, the stream fails, or the string is copied. |
+//! | Threads from `pthread_create`, `thrd_create` or `std::thread` | They keep running, and their code stays. |
+//!
+//! A return from `main` ends only that program. It runs the handlers that the call registered and
+//! those in its own object, or under the ORC runtime those of its own library. The ORC runtime
+//! never runs what `atexit` registers, so on x86-64 the executor redirects the runtime's `atexit`
+//! and `__cxa_atexit` to its own. It cannot do so for LLVM 19's runtime.
+//!
+//! While one of a program's threads lives, a request to free code succeeds but is deferred, with
+//! its dealloc actions. Code that was loaded after the thread started is freed at the next load.
+//! Older code is freed at the first request after the thread has ended. If the controller loads new
+//! code into the same place, the old code is freed then. But if the thread started in that code, or
+//! has outlived its `main`, the load fails.
+//!
+//! A shared library may call the program from its own threads and destructors. So once a `main` has
+//! returned and a library may be open, [`main`] leaves freed code mapped until the controller next
+//! reserves or loads, and unmaps nothing after the connection ends. An [`Executor`] unmaps at once,
+//! so there a library must have finished with the code by the time it is freed.
 
 #![cfg_attr(
     not(all(target_arch = "x86_64", target_env = "gnu")),

@@ -31,6 +31,19 @@
 //! | any process | [`Server::listen`] | [`Client::connect`] |
 //!
 //! Neither side trusts the other. A peer that dies or writes garbage ends its own port and no other.
+//!
+//! # Resources
+//!
+//! The shared memory has no name, so nothing is left in `/dev/shm`. A port takes memory as it is
+//! first written. Each side also keeps a buffer of up to twice the longest message that it has
+//! received, and frees a buffer of over 4 MiB when a short message comes. Only memory limits the
+//! number of requests that are in flight or deferred.
+//!
+//! Idle clients do not slow the server's sleeping and waking. It looks at them all only every 250
+//! ms, and when a [`Deferred`] is dropped. Each port adds one system call to a `fork`.
+//!
+//! Each descriptor is checked before it is used or closed, so a file that has taken its number is
+//! left alone. None of them has the number 0, 1 or 2.
 
 // The protocol is in `jitport_core::ports::ring`, whose mod.rs follows a call from `Client::call` to
 // the handler and back. This module gives it memory and doorbells (wire/), and wraps its types:

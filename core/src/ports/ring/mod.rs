@@ -10,6 +10,9 @@
 //!
 //! The peer is not trusted. Every byte is copied out of shared memory before it is checked, unless
 //! the caller asks to read it [in place](InPlace). A peer that breaks the protocol ends its own port and no other.
+//!
+//! A build for a target without an operating system saves space by leaving out two optimizations:
+//! loans, and the cache line that a short call shares with its reply.
 
 // How a call travels:
 //

@@ -42,6 +42,71 @@ pub(super) const HELPER_STACK_LEN: usize = 1 << 20;
 /// It takes over the fatal signals, and the descriptors that the arguments name. It gives `SIGPIPE`
 /// its default action, which Rust's runtime takes away. Return what it returns from `main`.
 ///
+/// # Arguments
+///
+/// `--help` lists them, and `--version` prints the version. A flag overrides its environment
+/// variable, and an empty variable counts as unset. A switch can be turned off, as in
+/// `--quiet-exit=0`. A time needs its unit. A size is in bytes, or has a unit such as `MiB` or
+/// `MB`.
+///
+/// Write an IPv6 address as `[::1]:PORT`. With port 0 it prints `listening on ADDRESS` on standard
+/// output. With `stdio`, the code reads an empty input. With `ring`, if no ring can be made, it
+/// speaks over the socket, which jitport's controller accepts and `RingTransport` does not.
+///
+/// # Limits
+///
+/// The message for a limit contains `call timeout`, `memory limit`, `frame size limit` or
+/// `concurrent call limit`. If the controller goes while calls run, it contains `still running`.
+///
+/// - The timeout does not count waiting for a CPU, and may also credit a call with its worker's
+///   earlier waits, up to the length of the timeout. Without `/proc/self/schedstat`, all time
+///   counts. A call of an isolated module is stopped alone, if it is in compiled code.
+/// - Without `/proc`, the memory limit is refused.
+/// - A frame takes memory as its bytes arrive, whatever size it claims.
+/// - A call over a limit ends the connection and gets no result, because LLVM would read an empty
+///   result of a `void` call as success.
+/// - A controller that leaves more than 1 GiB of results unread is disconnected.
+/// - The process exits 4 s after the controller has gone, even if a dealloc action or an exit
+///   handler is stuck. It first removes its shared-memory names, as it does on a crash. After a
+///   clean end in which those have all finished, shared libraries' destructors have until 30 s.
+///
+/// If the system refuses a request, the error names the limit: address space (`ulimit -v`), data
+/// size (`ulimit -d`), file size (`ulimit -f`) or mapping count (`vm.max_map_count`). The kernel
+/// has one error code for all but file size, so the executor counts its mappings and otherwise
+/// names the limit that is set. With both `-d` and `-v` set, the kernel does not check `-d` for a
+/// request that is larger than the address space left, and a later `malloc` fails instead. The
+/// executor also works under `PR_SET_MDWE`.
+///
+/// # Signals
+///
+/// Only a thread that runs a call takes signals, or one idle thread while no call runs. The mask
+/// that a call leaves holds for later calls. The mask that it has set also holds for the calls that
+/// it causes, as through a lazy link. `SIGXCPU` and the signals that get crash reports start
+/// unblocked, whatever was inherited.
+///
+/// Workers and the code's threads have an alternate signal stack, so that a stack overflow can be
+/// reported. A handler with `SA_ONSTACK` runs there. That stack has a guard, and is as long as the
+/// thread's own, or under `ulimit -v` or `-d` at most 1/128 of the limit.
+///
+/// # Descriptors
+///
+/// The executor's descriptors have numbers from 992 on, or among the last 32 under a lower limit.
+/// The code's `close`, `closefrom` and `close_range` skip them. If a library or a raw system call
+/// closes one, a thread with a descriptor table of its own restores it. Before Linux 5.9 the
+/// connection ends instead, with an error. The executor's messages go to the standard error that it
+/// started with.
+///
+/// # LLVM's development branch
+///
+/// Its `llvm-jitlink` takes `--oop-launch` in place of `--oop-executor`. The branch still changes,
+/// so these are provisional: the `tcp:` and `socket:` channels, `orc_rt_ci_sps_mem_*`,
+/// `orc_rt_ci_sps_call_*`, `orc_rt_ci_sps_*_create` and `orc_rt_ci_aa_sps_*`.
+///
+/// No message states a version. A controller counts as the development branch if it uses a
+/// provisional channel and calls an `orc_rt_ci_sps_mem_*` or `orc_rt_ci_sps_call_*` function. It
+/// then gets the text of out-of-band errors, and must end with a Hangup. Released LLVMs get an
+/// empty result, with the text on standard error, and may simply close.
+///
 /// # Safety
 ///
 /// It is called once, and nothing else in the process uses those descriptors. Whoever supplies the

@@ -61,6 +61,12 @@ const MAX_UNIDENTIFIED: usize = 128;
 /// [`poll`](Self::poll). Handlers may borrow for `'h`. Dropping a server [stops](Self::stop) it.
 ///
 /// It serves only in the process that made it. See [`failure`](Self::failure).
+///
+/// A client's turn is at most 32 records, and after 256 records every client gets a turn.
+///
+/// A handler may use a [`Handle`], but cannot wait for its own server. With a client from
+/// [`client`](Self::client) or [`Handle::client`], such a wait fails at once with
+/// [`RingError::OwnServer`]. A client that came through a socket waits for its whole `Wait`.
 pub struct Server<'h> {
     inner: ring::Server<Os, Memory, PortDoorbell, AnyHandler<'h>>,
     poller: Poller,
@@ -196,6 +202,8 @@ impl<'h> Server<'h> {
     /// After [`RingError::LostDescriptor`] it handles what had been sent, as in any stop.
     /// [`RingError::Inherited`] means that this is a forked child, where the server handles
     /// nothing, and nothing that is done with it reaches the parent's.
+    ///
+    /// A server notices within half a second that one of its descriptors was closed.
     pub fn failure(&self) -> Option<RingError> {
         self.status.check().err()
     }

@@ -31,6 +31,8 @@ impl Options {
     }
 
     /// Sets the most bytes in a message or a reply. The default is 64 MiB.
+    ///
+    /// It can be anything below 4 GiB.
     pub fn max_message(self, max_message: u32) -> Self {
         Self { limits: self.limits.max_message(max_message), ..self }
     }

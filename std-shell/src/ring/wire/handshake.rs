@@ -2,6 +2,13 @@
 //!
 //! The offering side sends one byte: [`OFFER`] with the memory file attached, or a [`Rejection`].
 //! The other side checks the file and its layout, and answers with a wake-up byte.
+//!
+//! An offer is `R`. A rejection is `A` (not admitted), `F` (full), `M` (no resources) or `S`
+//! (stopped). Under gVisor a client also sends a byte before the offer, with `SO_PASSCRED` set.
+//! Each side watches the process that sent it the first byte.
+//!
+//! Afterwards a client wakes the server by writing a byte to the socket. The server wakes a client
+//! by setting the client's doorbell word and waking it as a futex.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -70,6 +70,8 @@ impl<'a> Loaned<'a> {
 /// A request or a one-way message.
 ///
 /// The first answer counts. Any other, and any answer to a one-way message, is ignored.
+///
+/// If the handler takes a request and neither answers nor defers it, the reply is empty.
 pub struct Request<'a> {
     pub(super) client: ClientId,
     pub(super) opcode: u32,

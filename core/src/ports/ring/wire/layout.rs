@@ -10,6 +10,17 @@
 //! | 2 | the [`Control`] words of the ring that the creator reads |
 //! | 3 | the same for the ring that the creator writes |
 //! | 4 on | the two rings and then their loan areas, in the same order |
+//!
+//! The magic number is `0x4752706a`, and the first position is `0xfffffffc`. The control words are,
+//! in order: the position released, reader asleep, the reader's state, writer asleep, writer
+//! closed, whether the reader takes loans and the call line, and the number of loans returned.
+//!
+//! The call line holds a message of up to 48 bytes, and starts with the word 2. The stamp of a
+//! record there is the ring position that it comes before, shifted left by two. The writer adds 2
+//! in every second record, and 1 if the record is for the client.
+//!
+//! A reader overwrites the first word of each line of a ring that it has read with that line's
+//! position. It does so only for speed.
 
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -7,6 +7,15 @@
 //!
 //! A record of up to 64 bytes is padded to the end of a line, so that each of a series of short
 //! ones has a line to itself. Longer ones are packed.
+//!
+//! In the second word, bits 0 to 5 are the kind, bit 6 says that the body is a loan, bit 7 says
+//! that more of the message follows, and bits 8 to 31 are the payload's length. The kinds are 1
+//! more bytes, 2 one-way message, 3 request, 4 reply, 5 failed, 6 unhandled, 7 reply too large and
+//! 8 unanswered.
+//!
+//! The payload of a message's first record begins with two words: the opcode, failure code or
+//! exceeded limit, and then the ticket. A loan's body is two more: its offset in the loan area, and
+//! its length.
 
 use super::layout::{CELL, HAS_SHORTCUTS, LINE_CELLS, line_start};
 use crate::ports::copy::WORD;
