@@ -59,7 +59,8 @@ pub enum JitError {
     #[error(transparent)]
     Crashed(Box<Crash>),
     /// The executor ended under this call, which is not known to have caused that. The call may
-    /// have done any part of its work.
+    /// have done any part of its work. After the memory limit, `interrupt` or a kill, every call
+    /// gets this unless it was the only one.
     #[cfg(target_os = "linux")]
     #[error("the call was cut off, since {0}")]
     Bystander(controller::ControllerError),

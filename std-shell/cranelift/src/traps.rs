@@ -20,6 +20,9 @@ use crate::trap_code;
 /// [`CompiledFunction`](crate::CompiledFunction). Other faults go to the signal handler that was
 /// there before. Calls nest, and a trap ends the innermost.
 ///
+/// A `notrap` access is not marked, and nor is anything in a function that was defined from bytes.
+/// Code that a `Hold` keeps beyond its runtime is caught, but is not listed among the callers.
+///
 /// # Safety
 ///
 /// A trap skips every frame from the compiled code up to and including `body`, as `longjmp` would.

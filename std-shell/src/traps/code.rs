@@ -55,7 +55,11 @@ unsafe impl Code for Span {
     }
 }
 
-/// Every fault of the heap's code is caught. A stop [may replace](Code::may_redirect) any return
+/// Every fault of the heap's code is caught. That includes a call through a null or wild pointer,
+/// if that address cannot be run, but not a jump or a return to one, which may leave no trace of
+/// where it came from.
+///
+/// A stop [may replace](Code::may_redirect) any return
 /// address, until the process registers an unwind table through jitport. If a host function reads
 /// its return address, or throws by a table that was registered otherwise, pass the heap's
 /// [`range`](jitport_core::memory::heap::Heap::range) instead.

@@ -11,6 +11,7 @@ use super::{TrapKind, install};
 use crate::signals::Mask;
 
 /// What may end one call early. The call consumes it, so a late stop cannot reach another.
+/// It ends the calls that are nested in that one too.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Limits {

@@ -20,7 +20,21 @@
 //! [`catch`] saves the registers that its caller relies on, as `setjmp` does. The signal handler
 //! records where the code was, and changes the interrupted context so that the thread resumes
 //! inside `catch`. It then returns normally, so the kernel restores the signal mask and the
-//! protection-key rights.
+//! protection-key rights. Callee-saved registers and the rounding mode are restored too.
+//!
+//! # What it takes from the process
+//!
+//! Nothing is installed until the first call, and the handlers then stay. A handler that was there
+//! before is called on the alternate signal stack. A thread's first call unblocks `SIGSEGV`,
+//! `SIGBUS`, `SIGILL`, `SIGFPE` and `SIGTRAP` for good, and maps 320 KiB of addresses for that stack.
+//! Its first call with [`Limits`] makes a POSIX timer, which counts against `ulimit -i`. Both are
+//! freed with the thread. A call that does not trap makes no system call, unless it has limits.
+//!
+//! The timer does not make a host function's system calls fail with `EINTR`, except that it can for
+//! one that is busy in a kernel without `CONFIG_POSIX_CPU_TIMERS_TASK_WORK`.
+//!
+//! Listing the callers beyond a host function, and ending a call as one returns, need glibc 2.35.
+//! Under ThreadSanitizer a stop always waits to find the thread in compiled code.
 
 #![allow(unsafe_code, reason = "handles signals, and reads and abandons stack frames")]
 

@@ -7,6 +7,9 @@ use crate::runtime::{Runtime, registry};
 use crate::{Addr, Os, Span};
 
 /// A fault is caught where a function's builder recorded a trap.
+///
+/// A stop [may replace](Code::may_redirect) a return address only in a runtime without unwind
+/// tables, at a call that is no safepoint or exit and cannot be thrown to.
 // SAFETY: look-ups are safe in a signal handler.
 unsafe impl Code for Runtime {
     fn contains(&self, pc: Addr) -> bool {

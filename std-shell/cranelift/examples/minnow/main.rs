@@ -1,6 +1,6 @@
 //! Minnow: a small dynamically typed language, with an interpreter and a speculating compiler.
 //!
-//! `docs/minnow.md` has the language, and the order in which to read this.
+//! `docs/minnow.md` has the order in which to read this, and `syntax.rs` the language.
 
 #![allow(unsafe_code, reason = "runs the code that it compiles")]
 

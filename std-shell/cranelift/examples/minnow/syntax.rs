@@ -1,4 +1,17 @@
 //! From text to bytecode.
+//!
+//! | Form | Meaning |
+//! |---|---|
+//! | `(def NAME (PARAMETER...) BODY...)` | A global function. If it has a `(yield VALUE)`, calling it makes a generator. |
+//! | `(NAME ARGUMENT...)` | Calls whichever function the global holds now. |
+//! | `(set NAME VALUE)`, `(global NAME VALUE)` | Assigns a variable, or a global. |
+//! | `(+ A B)`, `-`, `*`, `<` | On 32-bit integers, which become floats when they overflow. |
+//! | `(if TEST THEN ELSE)`, `(while TEST BODY...)`, `(do BODY...)` | Only `nil` is false. |
+//! | `(new (FIELD...) VALUE...)`, `(get FIELD OBJECT)`, `(put FIELD OBJECT VALUE)` | Objects of up to four fields. |
+//! | `(next GENERATOR)`, `(print VALUE)` | `next` gives `nil` at the end. |
+//!
+//! An operation on the wrong type gives `nil`. Garbage is collected only when `main` returns, and
+//! endless recursion overflows the stack.
 
 use std::iter::Peekable;
 

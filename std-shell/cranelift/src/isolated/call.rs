@@ -19,7 +19,8 @@ use crate::crash::{Crash, report};
 
 /// A call that has begun. [`wait`](Self::wait) for it, or await it on any async executor.
 ///
-/// Dropping it cancels it, and does not wait.
+/// Dropping it cancels it, and does not wait. Whatever is freed or unmapped before it has stopped
+/// stays until then. Awaiting it takes no thread of this process.
 #[must_use = "dropping it cancels the call"]
 pub struct IsolatedCall {
     call: Call,
@@ -33,6 +34,9 @@ impl IsolatedCall {
     }
 
     /// Stops it with [`Cause::CallTimeout`] once `limit` has passed. The earliest limit holds.
+    ///
+    /// The launcher's `call_timeout` still applies. Only that one leaves out the time spent waiting
+    /// for a CPU, so on a busy host a longer limit here may run out first.
     pub fn timeout(self, limit: Duration) -> Self {
         if let Some(deadline) = Instant::now().checked_add(limit) {
             self.call.stop_at(deadline, Cause::CallTimeout(limit));

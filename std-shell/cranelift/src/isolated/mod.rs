@@ -63,6 +63,20 @@ const FLAGS: [(&str, &str); 5] = [
 /// [`function`](Self::function).
 ///
 /// In the child of a `fork`, all that needs the executor fails with [`JitError::Invalid`].
+///
+/// # Limits
+///
+/// - Any calling convention of the target will do, but a function whose signature differs from its
+///   declaration's is refused. The module keeps a copy of each definition in this process.
+/// - Code, and data of up to 32 KiB, share a heap of 1 GiB in the executor. Larger data takes pages
+///   of its own, and one finalize sends at most 1 GiB of it, not counting zeros.
+/// - The addresses of code, data and buffers stay out of use for the last executor that ended, and
+///   for 1,024 ranges of those before it. The exceptions are ranges that do not fit in a sixteenth
+///   of `ulimit -v`, and those that a fresh executor already uses at the fourth attempt to start
+///   one. No error says so, and such an address may lead to other memory.
+/// - In LLVM's executor every trap, timeout and cancellation ends the process, and a crash names
+///   only the function that was called. A dropped call runs on. Each finalize takes whole pages,
+///   there is no [`symbol`](Self::symbol) and no buffer, and old addresses may be used again.
 pub struct IsolatedModule {
     /// It is dropped first. If that ends the executor, nothing need be freed there.
     supervisor: Arc<Supervisor>,
@@ -127,7 +141,8 @@ impl IsolatedModule {
     /// finalized from now on. It takes and returns what the import's signature says.
     ///
     /// It runs on a thread of jitport's, and can reach the executor's memory through the
-    /// [`Remote`]. Machine code has no way to receive an error, so one fails the call.
+    /// [`Remote`]. Machine code has no way to receive an error, so one fails the call, as does a
+    /// panic. It may call the module again. It is never interrupted: a call stops when it returns.
     ///
     /// A closure that owns one of the module's handles keeps the executor for ever. Give it a `Weak`.
     pub fn host_function(

@@ -9,6 +9,10 @@ impl JitModule {
     /// The start and the exception table of the function at `pc`, for an unwinder such as
     /// Wasmtime's `Handler::find`. A function that was defined from bytes has none.
     ///
+    /// As with cranelift-jit, you supply the host function that throws, with version 48 of the
+    /// crate `wasmtime-internal-unwinder`, and set `preserve_frame_pointers`. `try_call` catches
+    /// neither panics nor C++ exceptions.
+    ///
     /// It also finds what has been freed or replaced and is still running, and the functions of
     /// other modules of the same runtime. What it finds stays until this module next finalizes or
     /// frees. A thread that lacks the module can parse

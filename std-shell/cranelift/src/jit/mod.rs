@@ -53,6 +53,29 @@ use symbols::Symbols;
 /// [guard](Runtime::enter) of the module's [`runtime`](Self::runtime), which may be one that an
 /// outer caller took. What is freed or replaced stays until the guards from before then are dropped.
 /// It is reclaimed when the next definition is finalized, or by `reclaim` on the runtime.
+///
+/// # Linking
+///
+/// Only an `Import` is looked for among the host's symbols, and so is a `Preemptible` name that has
+/// never had a definition, which is null if the host lacks it. Any other name without a definition
+/// is an error, even if the C library has one such as `abs`.
+///
+/// | CPU | Relocations |
+/// |---|---|
+/// | both | `Abs4`, `Abs8` |
+/// | x86-64 | `X86PCRel4`, `X86CallPCRel4`, `X86CallPLTRel4`, `X86GOTPCRel4` |
+/// | AArch64 | `Arm64Call`, `Aarch64AdrPrelPgHi21`, `Aarch64AddAbsLo12Nc`, `Aarch64AdrGotPage21`, `Aarch64Ld64GotLo12Nc` |
+///
+/// A symbol may be at any distance, even one that is marked `colocated`. A branch that cannot reach
+/// goes through a veneer of 16 bytes. A `lea`, or an `adrp` and `add`, becomes a load from there, so
+/// a function has the same address for everyone. Anything else that does not fit, such as `Abs4` of
+/// a high address, is an error.
+///
+/// # Memory
+///
+/// Modules share a runtime and its heap of 1 GiB, unless [`JitBuilder::runtime`] gives them another.
+/// If a module is dropped without being freed when a quarter of that heap is taken, later modules
+/// get a new runtime. Zero-initialized data of 1 MiB or more takes memory only as it is used.
 pub struct JitModule {
     definitions: Definitions<Placed>,
     pending: Pending,
@@ -130,7 +153,8 @@ impl JitModule {
     /// Where the code is: for guards, and to [look addresses up](jitport::runtime::Lookup).
     ///
     /// A position's bytecode offset is Cranelift's source location, [`trap_code`] gives its trap
-    /// code, and the slots of its safepoint are the stack map's offsets from the stack pointer.
+    /// code, and the slots of its safepoint are the stack map's offsets from the stack pointer,
+    /// without their types. A function that was defined from bytes has only its name.
     pub fn runtime(&self) -> &Arc<Runtime> {
         &self.runtime
     }
@@ -139,7 +163,8 @@ impl JitModule {
     ///
     /// Each version takes over when it is finalized. The function keeps one address, which jumps
     /// through an entry cell, so callers and pointers need no update. It must be called under a
-    /// [guard](Self#guards).
+    /// [guard](Self#guards). Its calls to itself reach the newest version too. Functions that are
+    /// not replaceable are still called directly.
     ///
     /// # Errors
     ///
@@ -194,7 +219,9 @@ impl JitModule {
 
     /// Frees a function, which may then be defined anew. Code and data that were finalized against
     /// it keep the old one until they are freed too. Small functions that were finalized together
-    /// share a block of up to 4 KiB, which is reused once they are all freed.
+    /// share a block of up to 4 KiB, which is reused once they are all freed. Until then, look-ups
+    /// find the freed ones as retired. A replaceable function has a block to itself, and so has each
+    /// function of a runtime with tools. Items that refer to each other in a cycle go together.
     ///
     /// # Errors
     ///
