@@ -32,7 +32,7 @@
 #define JITPORT_VERSION_MAJOR 0
 
 // The minor version.
-#define JITPORT_VERSION_MINOR 1
+#define JITPORT_VERSION_MINOR 2
 
 // The patch version.
 #define JITPORT_VERSION_PATCH 0
