@@ -13,6 +13,7 @@
 //! All are on by default.
 
 #![no_std]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(
     not(all(feature = "connection", feature = "device", feature = "ring", feature = "runtime")),
     allow(dead_code, unused_imports, reason = "the parts share helpers, and each uses only some")

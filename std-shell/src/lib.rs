@@ -17,6 +17,7 @@
 //! [`heap`], [`buffer`] and [`slab`] are always there. Each other module has a cargo feature of its
 //! name, which is on by default.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(
     not(all(feature = "controller", feature = "device", feature = "tools")),
     allow(dead_code, unused_imports, reason = "the parts share helpers, and each uses only some")

@@ -35,6 +35,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![expect(clippy::result_large_err, reason = "Cranelift's interface has its own error type")]
 #![cfg_attr(
     not(target_os = "linux"),
