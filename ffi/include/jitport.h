@@ -6,12 +6,18 @@
 //   to a _free function.
 // - A struct that starts with `size` may grow; the others never change. Zero it and set that to its
 //   sizeof, in each item of an array too. A field that is zero takes its default. The struct is
-//   copied; its `context` must last as long as the handle.
+//   copied; its `context` must last as long as the handle. A library refuses a field that it is too
+//   old to know, unless that is zero.
 // - Any number of threads may share a handle that a function takes as const. Other handles are for
 //   one call at a time. A handle is freed only after the other calls with it have returned.
 // - A descriptor is duplicated. The caller still closes its own.
 // - A callback that returns int returns 0, or an error code of its own. It may be called on any
 //   thread, and must not throw or longjmp. A thread must not exit or be cancelled inside a call.
+// - A panic becomes JITPORT_ERROR_INTERNAL. In the static library it prints no backtrace.
+// - Ring handles and streams give JITPORT_ERROR_REFUSED in a forked child, and once the program has
+//   closed their descriptors. They may still be freed.
+// - ThreadSanitizer is told that a message on a ring or a stream orders its sender before its
+//   receiver.
 //
 // With the library that was built without std, define JITPORT_FREESTANDING.
 
@@ -86,6 +92,9 @@ typedef struct jitport_buffer jitport_buffer;
 #if defined(JITPORT_HOSTED)
 // Serves GPU code that calls the host through LLVM's libc or sanitizers, from a thread of its own.
 // In a process that has LLVM's liboffload, it gives its handlers to that instead.
+//
+// It reaches a device through the callbacks of a `jitport_image`, which include no signal to sleep
+// on.
 typedef struct jitport_device_server jitport_device_server;
 #endif
 
@@ -100,6 +109,9 @@ typedef struct jitport_exchange jitport_exchange;
 
 // Holds and runs the code that one controller links, with every service that LLVM's expect. It is
 // not a sandbox: the controller can do whatever this process can.
+//
+// It has no crash reports, time limit or memory limit. A write to a controller that has gone
+// raises no `SIGPIPE`.
 typedef struct jitport_executor jitport_executor;
 
 // A heap for code and its data: dense, within branch reach, never writable and executable at one
@@ -319,6 +331,11 @@ typedef struct jitport_action_pair {
 //
 // They match orc-rt as of late 2025. Do not give them to an orc-rt from 27 July 2026 or later: it
 // passes the arguments in another order, and they would jump to a wild address.
+//
+// That orc-rt calls its `orc_rt_ci_sps_*` functions with `(session, args, answer, call)`, a form
+// that is still changing and that jitport does not offer. Unlike orc-rt's, these functions reserve
+// any length, refuse segments that overlap or lie outside their slab, and report an action that
+// returns an `Error`.
 typedef void (*jitport_orc_rt_return)(void *runtime, void *call, struct jitport_result result);
 
 // How to make an executor.
@@ -1223,6 +1240,9 @@ jitport_status jitport_exchange_send_bytes(struct jitport_exchange *exchange,
 
 #if !defined(JITPORT_HOSTED)
 // Gives the freestanding library its host, once and for good. Until then every call fails.
+//
+// That library knows nothing of `fork`. Its heaps cannot steer `reserve` towards `near_to`, its
+// executor runs on the calling thread, and its rings lie in memory that the caller provides.
 jitport_status jitport_platform_set(const struct jitport_platform *platform);
 #endif
 

@@ -25,6 +25,11 @@ use crate::status::*;
 ///
 /// They match orc-rt as of late 2025. Do not give them to an orc-rt from 27 July 2026 or later: it
 /// passes the arguments in another order, and they would jump to a wild address.
+///
+/// That orc-rt calls its `orc_rt_ci_sps_*` functions with `(session, args, answer, call)`, a form
+/// that is still changing and that jitport does not offer. Unlike orc-rt's, these functions reserve
+/// any length, refuse segments that overlap or lie outside their slab, and report an action that
+/// returns an `Error`.
 pub type jitport_orc_rt_return =
     Option<unsafe extern "C" fn(runtime: *mut c_void, call: *mut c_void, result: jitport_result)>;
 

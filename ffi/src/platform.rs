@@ -8,6 +8,9 @@ use crate::status::*;
 unsafe impl Growing for jitport_platform {}
 
 /// Gives the freestanding library its host, once and for good. Until then every call fails.
+///
+/// That library knows nothing of `fork`. Its heaps cannot steer `reserve` towards `near_to`, its
+/// executor runs on the calling thread, and its rings lie in memory that the caller provides.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_platform_set(platform: *const jitport_platform) -> jitport_status {
     status_of((|| {

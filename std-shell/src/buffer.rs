@@ -94,6 +94,8 @@ impl<C: Contents> Buffer<C> {
 
     /// Gives back the unused pages and forbids writing. Every core can then run the code. A
     /// failure releases the buffer.
+    ///
+    /// This also works on an empty buffer, and under `PR_SET_MDWE`.
     pub fn seal(self) -> Result<Sealed<C, Os>, BufferError> {
         self.0.seal()
     }

@@ -14,6 +14,23 @@
 //! [`Function::guard_failed`] use that sense, and have nothing to do with a [`Guard`].
 //!
 //! Whatever machine code points at never moves, and exports its offsets.
+//!
+//! # Threads that stay in compiled code
+//!
+//! A guard that is kept for long holds up reclamation. To avoid that, a thread can call a helper
+//! that takes a hold on each function on its stack, drops its guards and enters again. Its code
+//! must then not use anything that it read earlier from an entry cell or an inline cache.
+//!
+//! # Fork
+//!
+//! Both processes can go on using a runtime and every handle into it. Neither sees what the other
+//! retires, invalidates, installs or patches. The guards and look-ups of the thread that forked
+//! still protect what they did.
+//!
+//! The child does not wait for the threads that it lacks, unless over 64 look-ups were under way:
+//! then it waits for the excess. It cannot tell whose a [`Hold`] is, so the holds of those threads
+//! stay. So do the holds of the generator frames that they had recycled, and of a function that
+//! they were visiting.
 
 // To read the source, start with `handle`, which has all of `Runtime`'s methods, and `inner`, which
 // has the state behind them and the rules of the lock. Then each folder is one part:

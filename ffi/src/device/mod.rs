@@ -22,6 +22,9 @@ use crate::status::*;
 
 /// Serves GPU code that calls the host through LLVM's libc or sanitizers, from a thread of its own.
 /// In a process that has LLVM's liboffload, it gives its handlers to that instead.
+///
+/// It reaches a device through the callbacks of a `jitport_image`, which include no signal to sleep
+/// on.
 pub struct jitport_device_server(Server);
 
 /// Leaves out the handler for the device's `printf`, files, `malloc` and `exit`.

@@ -22,6 +22,9 @@ use crate::status::*;
 
 /// Holds and runs the code that one controller links, with every service that LLVM's expect. It is
 /// not a sandbox: the controller can do whatever this process can.
+///
+/// It has no crash reports, time limit or memory limit. A write to a controller that has gone
+/// raises no `SIGPIPE`.
 pub struct jitport_executor(Option<dispatcher::Executor>);
 
 /// How to make an executor.

@@ -52,6 +52,34 @@
 //! returned and a library may be open, [`main`] leaves freed code mapped until the controller next
 //! reserves or loads, and unmaps nothing after the connection ends. An [`Executor`] unmaps at once,
 //! so there a library must have finished with the code by the time it is freed.
+//!
+//! # Crash reports and debugging
+//!
+//! A report goes to the standard error that the executor started with, even if the program has
+//! closed or replaced that. Its first line names the innermost frame of JIT'd code, and its
+//! backtrace has up to 48 frames.
+//!
+//! - A stack overflow is named as such, in place of `SIGSEGV`. It is reported on threads that run
+//!   calls, and on those that JIT'd code starts with `pthread_create`, `thrd_create` or
+//!   `std::thread`. Other faults are reported on every thread.
+//! - An uncaught C++ exception prints its type and `what()`, and then a `SIGABRT` report with the
+//!   stack of the throw.
+//! - A call of `exit` is reported only with glibc.
+//! - If the crashed thread holds a lock that the report needs, then after 3 s one line is printed,
+//!   with the signal and the address of the instruction.
+//!
+//! The signal handler only passes the registers to a monitor thread, so a corrupt heap does not
+//! keep the process from dying. JIT'd code may install its own handlers, and may call or restore
+//! the executor's.
+//!
+//! The log names functions from the Setup message and from earlier look-ups. The executor does not
+//! know the argument types of JIT'd functions, so it shows the arguments' length and first 16
+//! bytes.
+//!
+//! GDB's JIT interface works in a stripped executor too. A debug object or an unwind table is
+//! deregistered with its memory, even if the controller does not ask. The executor does not merge
+//! unwind tables, so with libgcc 12 it frees many objects in linear time only if the newest go
+//! first. Line and unwind records for perf are passed on to the jitdump.
 
 #![cfg_attr(
     not(all(target_arch = "x86_64", target_env = "gnu")),

@@ -44,12 +44,17 @@ impl HeapOptions {
     }
 
     /// The most bytes of its range that the heap may commit, in whole chunks. There is no default.
+    ///
+    /// Each section that is in use takes at least one chunk.
     pub const fn budget(self, budget: usize) -> Self {
         Self { budget, ..self }
     }
 
     /// Uses `strategy` or fails, rather than take the one that `JITPORT_HEAP_STRATEGY` names, or
     /// else the best that the host allows.
+    ///
+    /// Without this option, making a heap fails if the variable has an unknown value, or names a
+    /// strategy that the host refuses. A setuid program ignores the variable.
     pub const fn strategy(self, strategy: Strategy) -> Self {
         Self { strategy: Some(strategy), ..self }
     }
@@ -66,6 +71,13 @@ impl Default for HeapOptions {
 #[non_exhaustive]
 pub enum Strategy {
     /// Two views of the same memory. Only a thread inside the heap can use the writable one.
+    ///
+    /// All heaps share one protection key, and only the writable view carries it, so any thread or
+    /// signal handler can read and run code.
+    ///
+    /// A thread that has a write open can store to the writable view of any heap. So can a thread
+    /// whose write was ended by another, and a thread that is started during a write, until it
+    /// first stores through a heap. A signal handler cannot.
     GuardedViews,
     /// Two views of the same memory. Any thread that finds the writable one can use it.
     TwoViews,

@@ -39,6 +39,10 @@ impl<P: HeapPlatform> Heap<P> {
     /// committed as [`begin_write`](Self::begin_write) or [`patch`](Self::patch) reaches them, and
     /// must not be used before.
     ///
+    /// The budget is charged then. Open only what you will fill: with two views, committed memory
+    /// is also resident, and under `PR_SET_MDWE`, closing code that was written in place copies all
+    /// the pages that were opened.
+    ///
     /// # Errors
     ///
     /// As for [`draft_aligned`](Self::draft_aligned) and [`Draft::publish`](super::Draft::publish).

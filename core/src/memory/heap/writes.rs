@@ -96,6 +96,9 @@ impl<P: HeapPlatform> Heap<P> {
     /// The result is `addr` plus the [`write_offset`](Self::write_offset), or `addr` itself in a
     /// section that is writable or in place.
     ///
+    /// Several threads may write to one block at once, and a page closes with the last of them.
+    /// With two views, a block that is not in place can be run meanwhile.
+    ///
     /// # Errors
     ///
     /// [`HeapError::NotInBlock`], [`HeapError::OverBudget`] in a [reserved](Self::reserve) block,
@@ -126,6 +129,10 @@ impl<P: HeapPlatform> Heap<P> {
     ///
     /// This thread sees the changes at once. So does any that learns of them from this one, unless
     /// it has run those bytes before. All do after [`sync_cores`](Self::sync_cores).
+    ///
+    /// Do not pass the address just past a block. If another block starts there, the result is
+    /// [`HeapError::BetweenBlocks`] and nothing changes. But if this thread has that block open
+    /// too, or it is writable data, the call applies to it.
     ///
     /// # Errors
     ///

@@ -107,6 +107,9 @@ impl<'exits, P: Platform> ExitDraft<'exits, P> {
     /// Adds a frame that resumes at `bytecode_offset`: the outermost first, then each callee that
     /// was inlined into the last. A slot is the number of a value, or `None` if it is empty.
     ///
+    /// A frame has at most 65,535 slots. Frames share the exit's values, so a value that is in
+    /// several slots is read once. Publishing checks that the frames form a chain of inlined calls.
+    ///
     /// # Errors
     ///
     /// [`ExitError::FrameOrder`], or [`ExitError::NoSuchValue`].

@@ -12,6 +12,9 @@ use crate::platform::Addr;
 /// and its stack maps do not say where the caller's registers were saved; its unwind table does.
 ///
 /// Offsets are from the stack pointer as the caller had it before its call, DWARF's CFA.
+///
+/// It restores 64 bits of each saved register and pops no arguments, which is right for the C
+/// convention. It does not work with a shadow stack, and signed return addresses are refused.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Epilogue {
     stack_pointer: Register,

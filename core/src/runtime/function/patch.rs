@@ -65,6 +65,9 @@ impl<P: RuntimePlatform> Function<P> {
     /// Each thread runs the old instruction or the new. All run the new one after
     /// [`Runtime::sync_cores`](crate::runtime::Runtime::sync_cores).
     ///
+    /// On AArch64, both must be `B`, `BL`, `NOP`, `ISB`, `BRK`, `SVC`, `HVC` or `SMC`, which are
+    /// the instructions that the architecture lets a running core see change.
+    ///
     /// # Errors
     ///
     /// [`RuntimeError::BadPatch`], or [`RuntimeError::Memory`] if the code cannot be copied after a

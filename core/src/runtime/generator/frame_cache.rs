@@ -236,6 +236,9 @@ impl<P: RuntimePlatform> Guard<'_, P> {
     }
 
     /// Drops `generator`, and keeps its memory in this thread's cache.
+    ///
+    /// The cache takes frames of up to 4 KiB. It keeps at most 128 KiB for one function, and 3.5
+    /// MiB in all. A recycled frame may keep its hold until the thread drops its last guard.
     #[inline]
     pub fn recycle(&self, generator: Generator<P>) {
         let bin = self.frames().bin_of(generator.function());

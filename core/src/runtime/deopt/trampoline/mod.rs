@@ -45,6 +45,8 @@ pub const TRAMPOLINE_LEN: usize = host::LEN;
 /// It keeps every general register and the low 128 bits of `xmm0` to `xmm15` or `v0` to `v31`, and
 /// not the flags. On AArch64 `x16`, like `x30`, is captured and then lost. The stack may have any
 /// alignment that the processor allows.
+///
+/// Debuggers and unwinders can walk from the handler through the trampoline.
 pub fn trampoline(handler: Handler, context: *mut c_void) -> [u8; TRAMPOLINE_LEN] {
     let capture = host::capture as unsafe extern "C" fn();
     host::entry(context.expose_provenance(), handler as usize, capture as usize)
