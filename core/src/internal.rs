@@ -8,8 +8,6 @@ use crate::platform::Platform;
 pub use crate::platform::wrapper::{WrapperResult, c_string};
 #[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
-#[cfg(feature = "runtime")]
-use crate::{platform::RuntimePlatform, runtime::Function};
 
 /// A platform for tests, models and fuzzers.
 #[cfg(feature = "fake")]
@@ -58,10 +56,4 @@ pub fn single_error<E, P: Platform>(platform: &P, error: impl Into<E>) -> Errors
     let mut errors = Errors::new(platform);
     errors.push(error);
     errors
-}
-
-/// The bytes of the tables of locations, traps and safepoints of `function`. For the benchmark.
-#[cfg(feature = "runtime")]
-pub fn table_bytes<P: RuntimePlatform>(function: &Function<P>) -> usize {
-    function.table_bytes()
 }

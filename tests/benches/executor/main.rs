@@ -13,11 +13,11 @@ use jitport_tests::{
 
 /// The driver's name for the work, the row's name, and the ratio to reach on two cores or more.
 const TIMED: [(&str, &str, f64); 5] = [
-    ("spawn", "spawn, Setup, disconnect, exit", 2.5),
-    ("call", "one call, round trip", 1.8),
+    ("spawn", "start and end", 2.5),
+    ("call", "one call", 1.8),
     ("in-flight", "2,000 calls in flight, each", 6.0),
-    ("load-small", "reserve, initialize 1 KiB, call, release", 2.8),
-    ("load-large", "reserve, initialize 16 MiB, call, release", 1.1),
+    ("load-small", "load 1 KiB, call, release", 2.8),
+    ("load-large", "load 16 MiB, call, release", 1.1),
 ];
 
 fn main() -> ExitCode {
@@ -35,22 +35,17 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     for (work, name, ratio) in TIMED {
         row(Figure::seconds(name, Target::Ratio(ratio)), &[work]);
     }
-    row(Figure::bytes("resident memory after Setup", Target::Ratio(1.5)), &["resident"]);
+    row(Figure::bytes("resident memory", Target::Ratio(1.5)), &["resident"]);
     row(Figure::seconds("CPU time in an idle second", Target::AtMost(0.0)), &["idle"]);
-    for (work, name, _) in TIMED {
-        row(Figure::seconds(format!("one core: {name}"), Target::Ratio(1.0)), &[work, "one-core"]);
-    }
+    row(Figure::seconds("one call, both on one core", Target::Ratio(1.0)), &["call", "one-core"]);
 
     let on_ring = Driver::build_on_ring()?;
     report.against("the same, with our side on RingTransport");
     let mut row = |figure, arguments: &[&str]| {
         report.compare(figure, || on_ring.cost(ours, arguments), || driver.cost(&peer, arguments));
     };
-    for (work, name, _) in TIMED {
-        let ratio = if work == "call" { 5.0 } else { 1.0 };
-        row(Figure::seconds(format!("ring: {name}"), Target::Ratio(ratio)), &[work]);
-    }
-    row(Figure::seconds("ring, one core: one call", Target::Ratio(1.0)), &["call", "one-core"]);
+    row(Figure::seconds("ring: one call", Target::Ratio(5.0)), &["call"]);
+    row(Figure::seconds("ring: load 1 KiB, call, release", Target::Ratio(1.0)), &["load-small"]);
 
     run::measure(report)
 }

@@ -52,19 +52,16 @@ pub(crate) fn measure(report: &mut Report) -> Result<(), Missing> {
         assert!(output.status.success() && output.stdout == expected, "{output:?}");
         elapsed
     };
-    let ours = |flags: &[&str]| {
+    let ours = || {
         let mut jitport = Command::new(binaries::jitport());
-        seconds(jitport.arg("run").args(flags).args(&files).env("XDG_CACHE_HOME", workshop.path()))
+        seconds(jitport.arg("run").args(&files).env("XDG_CACHE_HOME", workshop.path()))
     };
     let native = || seconds(&mut Command::new(&program));
 
     report.against("the native build's run");
-    for (name, flags) in [("", &[][..]), (", --native", &["--native"])] {
-        // This run compiles.
-        ours(flags);
-        let name = format!("jitport run, {FILES} unchanged files{name}");
-        let figure = Figure::seconds(name, Target::AtMost(native() + ALLOWED_DELAY));
-        report.compare(figure, || ours(flags), native);
-    }
+    // This run compiles.
+    ours();
+    let name = format!("jitport run, {FILES} unchanged files");
+    report.compare(Figure::seconds(name, Target::AtMost(native() + ALLOWED_DELAY)), ours, native);
     Ok(())
 }

@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -33,12 +32,6 @@ void require(bool holds, const char *what) {
     std::fprintf(stderr, "%s failed\n", what);
     std::exit(1);
   }
-}
-
-uint8_t *map(size_t len, int access, int flags = MAP_PRIVATE | MAP_ANONYMOUS, int file = -1) {
-  void *start = mmap(nullptr, len, access, flags, file, 0);
-  require(start != MAP_FAILED, "mmap");
-  return static_cast<uint8_t *>(start);
 }
 
 // RSS without the program's and the libraries' own files. A page with two views counts twice.
@@ -100,62 +93,6 @@ public:
 
   void patch(Function function, uint32_t value) {
     require(jitport_heap_patch(heap, function.value(), &value, 4) == JITPORT_OK, "patching");
-  }
-};
-
-struct PagePerFunction {
-  Function publish(const uint8_t *code, size_t len) {
-    uint8_t *entry = map(len, PROT_READ | PROT_WRITE);
-    std::memcpy(entry, code, len);
-    require(mprotect(entry, len, PROT_READ | PROT_EXEC) == 0, "mprotect");
-    return {entry, len};
-  }
-
-  void release(Function function) { munmap(function.entry, function.len); }
-
-  void patch(Function function, uint32_t value) {
-    require(mprotect(function.entry, function.len, PROT_READ | PROT_WRITE) == 0, "mprotect");
-    std::memcpy(function.value(), &value, 4);
-    require(mprotect(function.entry, function.len, PROT_READ | PROT_EXEC) == 0, "mprotect");
-  }
-};
-
-// The limit: a bump pointer for each thread on two views whose page faults were taken beforehand.
-// It reuses a freed block for the next function of its size, and checks nothing.
-class Prefaulted {
-  static constexpr size_t SHARE = 16 * MIB, LEN = 2 * SHARE;
-  uint8_t *writable, *executable;
-  std::atomic<size_t> shared_out{0};
-  std::array<std::vector<size_t>, 17> freed;
-
-public:
-  Prefaulted() {
-    int file = memfd_create("limit", 0);
-    require(ftruncate(file, LEN) == 0, "ftruncate");
-    writable = map(LEN, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file);
-    executable = map(LEN, PROT_READ | PROT_EXEC, MAP_SHARED | MAP_POPULATE, file);
-    std::memset(writable, 0xcc, LEN);
-  }
-
-  Function publish(const uint8_t *code, size_t len) {
-    thread_local size_t next = shared_out.fetch_add(SHARE);
-    size_t lines = (len + 63) / 64, offset = next;
-    if (freed[lines].empty()) {
-      next += lines * 64;
-    } else {
-      offset = freed[lines].back();
-      freed[lines].pop_back();
-    }
-    std::memcpy(writable + offset, code, len);
-    return {executable + offset, len};
-  }
-
-  void release(Function function) {
-    freed[(function.len + 63) / 64].push_back(static_cast<uint8_t *>(function.entry) - executable);
-  }
-
-  void patch(Function function, uint32_t value) {
-    std::memcpy(writable + (function.value() - executable), &value, 4);
   }
 };
 
@@ -242,8 +179,8 @@ double measure(const std::string &work, Options... options) {
     std::vector<Function>().swap(live);
     return resident_memory() - memory_before;
   }
-  if (work == "mappings" || work == "mappings-halved") {
-    for (size_t index = 0; work != "mappings" && index < FUNCTIONS; index += 2)
+  if (work == "mappings") {
+    for (size_t index = 0; index < FUNCTIONS; index += 2)
       heap.release(live[index]);
     return mappings() - mappings_before;
   }
@@ -288,13 +225,19 @@ double whole_life(asmjit::JitRuntime &&runtime, bool counts_release_alone) {
   return (releasing + (counts_release_alone ? 0 : adding)) / FUNCTIONS;
 }
 
-// Grows a buffer to 64 MiB. `grow` makes room for one more MiB and returns the buffer's start.
-template <class Grow> double append_64_times(Grow grow) {
+// Grows a buffer to 64 MiB, a MiB at a time, by mapping a larger one and copying.
+double grow_by_copying() {
   std::vector<uint8_t> piece(MIB, 7);
   uint8_t *buffer = nullptr;
   double cost = seconds([&] {
     for (size_t len = 0; len < 64 * MIB; len += MIB) {
-      buffer = grow(buffer, len);
+      void *grown = mmap(nullptr, len + MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      require(grown != MAP_FAILED, "mmap");
+      if (buffer) {
+        std::memcpy(grown, buffer, len);
+        munmap(buffer, len);
+      }
+      buffer = static_cast<uint8_t *>(grown);
       piece[0] = len / MIB;
       std::memcpy(buffer + len, piece.data(), MIB);
     }
@@ -304,30 +247,12 @@ template <class Grow> double append_64_times(Grow grow) {
   return cost;
 }
 
-uint8_t *map_copy_unmap(uint8_t *old, size_t len) {
-  uint8_t *grown = map(len + MIB, PROT_READ | PROT_WRITE);
-  if (old) {
-    std::memcpy(grown, old, len);
-    munmap(old, len);
-  }
-  return grown;
-}
-
 double run(const std::string &peer, const std::string &work) {
-  if (work == "grow" && peer == "limit") {
-    uint8_t *whole = map(64 * MIB, PROT_READ | PROT_WRITE);
-    std::memset(whole, 1, 64 * MIB);
-    return append_64_times([&](uint8_t *, size_t) { return whole; });
-  }
   if (work == "grow")
-    return append_64_times(map_copy_unmap);
+    return grow_by_copying();
   if (bool alone = work == "life-release"; alone || work == "life")
     return peer == "c" ? whole_life(jitport::AsmjitRuntime(), alone)
                        : whole_life(asmjit::JitRuntime(), alone);
-  if (peer == "limit")
-    return measure<Prefaulted>(work);
-  if (peer == "mmap")
-    return measure<PagePerFunction>(work);
   if (peer == "c")
     return measure<CHeap>(work);
 

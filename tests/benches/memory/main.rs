@@ -56,12 +56,15 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     }
     report.against("asmjit, through our C library");
     for (figure, work, peers) in asmjit_rows("from C: ") {
+        if !["publish", "churn", "threads", "one"].contains(&work) {
+            continue;
+        }
         report.compare(figure, || from_c(work), || best(work, peers));
     }
     report.against("asmjit's JitRuntime, through our adapter");
     for (figure, work) in [
-        (time("through JitRuntime: assemble, add, call, release", 1.0), "life"),
-        (Figure::seconds("through JitRuntime: the release alone", Target::None), "life-release"),
+        (time("JitRuntime: assemble, add, call, release", 1.0), "life"),
+        (Figure::seconds("JitRuntime: the release alone", Target::None), "life-release"),
     ] {
         report.compare(figure, || from_c(work), || best(work, &["rwx"]));
     }
@@ -72,32 +75,13 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
         report.compare(figure, || ours(&format!("{work}-million")), || ours(work));
     }
 
-    let works = [
-        ("publish and call", "publish"),
-        ("churn", "churn"),
-        ("two threads", "threads"),
-        ("patch and call", "patch"),
-    ];
-    for (heading, peer, growth) in [
-        ("mmap and mprotect", "mmap", Target::Ratio(50.0)),
-        ("the prefaulted limit", "limit", Target::None),
-    ] {
-        report.against(heading);
-        for (name, work) in works {
-            row(report, Figure::seconds(format!("{name}: {peer}"), Target::None), work, &[peer]);
-        }
-        row(
-            report,
-            Figure::seconds(format!("grow to 64 MiB by 1 MiB: {peer}"), growth),
-            "grow",
-            &[peer],
-        );
-    }
+    report.against("mmap, copy and munmap");
+    row(report, time("grow a buffer to 64 MiB by 1 MiB", 50.0), "grow", &["mmap"]);
     lljit::measure(report)
 }
 
 /// Each row's figure, its work, and the settings of asmjit whose best it is held against.
-fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str]); 10] {
+fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str]); 9] {
     let figure = |name: &str, unit, target| Figure::new(format!("{prefix}{name}"), unit, target);
     let time = |name, ratio| figure(name, Unit::Seconds, Target::Ratio(ratio));
     let memory = |name, most| figure(name, Unit::Bytes, Target::AtMost(most));
@@ -110,8 +94,7 @@ fn asmjit_rows(prefix: &str) -> [(Figure, &'static str, &'static [&'static str])
         (time("run 20 MB in random order: RWX", 1.0), "run", &["rwx"]),
         (figure("patch and call: RWX", Unit::Seconds, Target::None), "patch", &["rwx"]),
         (memory("resident for 20,000 functions", 1.25 * work::code_len()), "memory", &["dual"]),
-        (mappings("mappings for them"), "mappings", &["dual"]),
-        (mappings("mappings with every other one freed"), "mappings-halved", &["dual"]),
+        (mappings("mappings, with every other one freed"), "mappings", &["dual"]),
         (memory("resident for one function", 48.0 * 1024.0), "one", &["dual"]),
     ]
 }

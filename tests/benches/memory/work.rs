@@ -37,9 +37,9 @@ pub(crate) fn measure(work: &str) -> f64 {
             compiler.publish_all(&heap, FUNCTIONS).into_iter().for_each(std::mem::forget);
             resident_memory() - memory_before
         }
-        "mappings" | "mappings-halved" => {
+        "mappings" => {
             let mut live = compiler.publish_all(&heap, FUNCTIONS);
-            let mut keep = [work == "mappings", true].into_iter().cycle();
+            let mut keep = [false, true].into_iter().cycle();
             live.retain(|_| keep.next().unwrap());
             mappings() - mappings_before
         }

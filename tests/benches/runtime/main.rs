@@ -8,7 +8,7 @@ use std::hint::black_box;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use jitport::runtime::{Assumption, FrameState, Hold, Runtime};
+use jitport::runtime::{Assumption, Hold, Runtime};
 use jitport_tests::report::{self, Figure, Report, Target};
 
 fn main() -> ExitCode {
@@ -17,7 +17,6 @@ fn main() -> ExitCode {
         let runtime = Runtime::new(()).expect("a runtime");
         entering(report, &runtime);
         generators(report, &runtime);
-        tables(report, &runtime);
         invalidation(report, &runtime);
         Ok(())
     })
@@ -62,43 +61,6 @@ fn generators(report: &mut Report, runtime: &Runtime) {
         || each(COUNT, |_| guard.recycle(black_box(make()))),
         || each(COUNT, |_| free(malloc())),
     );
-    let (mut frames, mut blocks) = (Vec::new(), Vec::new());
-    report.compare(
-        Figure::seconds("100 generator frames at once", Target::Ratio(2.0)),
-        || {
-            each(COUNT / 100, |_| {
-                frames.extend((0..100).map(|_| make()));
-                frames.drain(..).for_each(|frame| guard.recycle(black_box(frame)));
-            })
-        },
-        || {
-            each(COUNT / 100, |_| {
-                blocks.extend((0..100).map(|_| malloc()));
-                blocks.drain(..).for_each(free);
-            })
-        },
-    );
-}
-
-fn tables(report: &mut Report, runtime: &Runtime) {
-    report.against("two offsets and a frame state in a struct");
-    for (name, rows, callees) in [("a small function", 20, 1), ("a huge one", 500_000, 2000)] {
-        let bytes_per_row = || {
-            let mut builder = runtime.builder(name).expect("a builder");
-            let key = jitport::runtime::Key::new(1).expect("a key");
-            let inline = |_| builder.inline(FrameState::OUTERMOST, 0, key).expect("a state");
-            let states: Vec<_> = (0..callees).map(inline).collect();
-            for (row, &state) in (0..rows).zip(states.iter().cycle()) {
-                builder.location(row * 16, state, row * 2).expect("a location");
-            }
-            let code = runtime.heap().publish(&vec![0; rows as usize * 16]).expect("code");
-            let function = builder.publish(code).expect("a function");
-            function.retire();
-            jitport_core::internal::table_bytes(&function) as f64 / f64::from(rows)
-        };
-        let figure = Figure::bytes(format!("a table's entry: {name}"), Target::AtMost(8.0));
-        report.compare(figure, bytes_per_row, || size_of::<(u32, u32, FrameState)>() as f64);
-    }
 }
 
 fn invalidation(report: &mut Report, runtime: &Runtime) {

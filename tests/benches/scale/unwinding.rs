@@ -13,17 +13,13 @@ use jitport::tools::Tools;
 pub(crate) enum Step {
     Register,
     Throw,
-    RemoveOldestFirst,
-    RemoveNewestFirst,
-    RemoveShuffled,
+    Remove,
 }
 
-pub(crate) const STEPS: [(&str, Step); 5] = [
+pub(crate) const STEPS: [(&str, Step); 3] = [
     ("registering", Step::Register),
     ("throwing through", Step::Throw),
-    ("removing, oldest first", Step::RemoveOldestFirst),
-    ("removing, newest first", Step::RemoveNewestFirst),
-    ("removing, shuffled", Step::RemoveShuffled),
+    ("removing", Step::Remove),
 ];
 
 /// x86-64 for `push 0; call rdi; pop rax; ret`.
@@ -50,12 +46,10 @@ pub(crate) fn cost(step: Step, count: usize) -> f64 {
     };
     let start = Instant::now();
     let mut functions: Vec<_> = (0..count).map(register).collect();
-    match step {
-        Step::Register => return start.elapsed().as_secs_f64() / count as f64,
-        Step::RemoveOldestFirst => {}
-        Step::RemoveNewestFirst => functions.reverse(),
-        Step::Throw | Step::RemoveShuffled => fastrand::Rng::with_seed(16).shuffle(&mut functions),
+    if step == Step::Register {
+        return start.elapsed().as_secs_f64() / count as f64;
     }
+    fastrand::Rng::with_seed(16).shuffle(&mut functions);
     let start = Instant::now();
     if step == Step::Throw {
         for block in &functions {

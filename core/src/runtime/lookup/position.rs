@@ -121,6 +121,7 @@ impl<P: RuntimePlatform> Function<P> {
     }
 
     /// The bytes of its tables of locations, traps and safepoints.
+    #[cfg(test)]
     pub(crate) fn table_bytes(&self) -> usize {
         let safepoints = self.safepoints().map_or(0, |(rows, _)| rows.bytes());
         self.locations().0.bytes() + self.traps().bytes() + safepoints

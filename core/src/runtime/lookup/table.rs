@@ -155,6 +155,7 @@ pub(crate) struct Rows<'a> {
 }
 
 impl Rows<'_> {
+    #[cfg(test)]
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.len()
     }

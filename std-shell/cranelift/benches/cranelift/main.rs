@@ -70,9 +70,6 @@ fn main() -> ExitCode {
 }
 
 fn cost(side: &str, work: &str) -> f64 {
-    // A hypervisor takes idle memory away from its guest, and the next touch then costs many times
-    // what either side does, at random.
-    std::hint::black_box(vec![1u8; 128 << 20]);
     let mut this = Command::new(env::current_exe().expect("a program"));
     stdout_of(this.args([side, work])).trim().parse().expect("a number is printed")
 }
