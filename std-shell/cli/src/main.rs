@@ -41,11 +41,61 @@ Flags are clang's, such as -I, -D, -std=, -O, -l and -L, and:
       --no-cache  Compile everything again, and keep nothing
   -v              Say why a program is linked natively";
 
+const RUN_DETAILS: &str = "\
+Run Cranelift IR in an isolated executor, or build a C or C++ program and run it here.
+
+Cranelift IR:
+  Each file is compiled by itself. A `; run:` or `; print:` line may name any function of its
+  file. Values are scalars, or vectors of up to 128 bits, and are compared bit for bit. The default
+  calling convention is C's. A file that does not parse, compile or link runs nothing, and makes
+  the status 1.
+
+  Without a `target` line, a file runs with its `set` lines and all the features of this CPU. A
+  target that is skipped is no failure. `feature` lines, and `test` lines other than `test run`,
+  are ignored.
+
+  Cranelift's own runner always calls the function above a line, so some of its test files have
+  stale names. In a file with `test run`, a line that fails is therefore tried on the function
+  above if no function has its name, the named one has lines of its own below it, or no line names
+  the one above. The output says which function ran.
+
+  Files are UTF-8, or UTF-16 with a byte-order mark. Thread-local symbols, exceptions and dynamic
+  vectors as arguments are not supported. An entity's number, as in v7, may be up to a million, or
+  the length of the file's code if that is more.
+
+C and C++:
+  .cc, .cxx, .c++ and .C are also C++, .S is assembly, and .bc is LLVM IR. Flags may come in any
+  place, and -std= applies only to its own language. The C library, libm and libstdc++ are always
+  linked. -c, -o, --coverage and other flags that make something other than a program are refused.
+  If the build fails, the status is 1.
+
+  The system's linker is used for a program that the JIT linker refuses, that uses shared
+  libraries, dlopen, ifuncs, sanitizers or pthread_exit, or that replaces malloc or operator new.
+  With either linker the fatal signals start with handlers, which write the crash report. The
+  system's linker gives no report with -static or a sanitizer, or once the program has replaced its
+  standard error.
+
+  A cached result is not used if a header or library has appeared earlier in the search path, or if
+  the source mentions __DATE__, __TIME__ or .incbin. Runs may share the cache, and it may be
+  deleted whenever none is building. It is not used if another user could write to it.
+
+  LLVM 22's tools are tried first, then those without a version, then 23, 21, 20 and 19.";
+
+const REPL_DETAILS: &str = "\
+Start clang-repl on an executor that outlives cells which crash or are interrupted.
+
+Cells run on one thread, so thread-local variables keep their values. A cell that is interrupted or
+runs past JITPORT_CALL_TIMEOUT is abandoned once it is in its own code or waits in a system call.
+Its mutexes and the standard streams are then unlocked. The timeout applies only to cells.
+
+The session ends if a cell is still inside a library 5 s after the timeout, or if clang-repl crashes.";
+
 #[derive(Subcommand)]
 enum Command {
     /// Run Cranelift IR in an isolated executor, or build a C or C++ program and run it here
     #[command(
         override_usage = "jitport run [FLAG]... FILE... [-- ARG...]",
+        long_about = RUN_DETAILS,
         after_help = RUN_HELP
     )]
     Run {
@@ -53,6 +103,7 @@ enum Command {
         words: Vec<OsString>,
     },
     /// Start clang-repl on an executor that outlives cells which crash or are interrupted
+    #[command(long_about = REPL_DETAILS)]
     Repl {
         /// A flag for clang, such as -Iinclude or -std=c++20
         #[arg(value_name = "FLAG", trailing_var_arg = true, allow_hyphen_values = true)]
