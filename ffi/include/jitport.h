@@ -1190,6 +1190,7 @@ jitport_status jitport_device_server_new(const struct jitport_device_server_opti
 #if defined(JITPORT_HOSTED)
 // Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if
 // it makes no calls or is left to liboffload.
+// An image that a server already has gives `JITPORT_ERROR_BUSY`.
 jitport_status jitport_device_server_attach(const struct jitport_device_server *server,
                                             const struct jitport_image *image,
                                             size_t *id);

@@ -184,6 +184,7 @@ pub unsafe extern "C" fn jitport_device_server_new(
 
 /// Gives an image ports of its own, before any of its kernels runs. `*id` names it, or is zero if
 /// it makes no calls or is left to liboffload.
+/// An image that a server already has gives `JITPORT_ERROR_BUSY`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_device_server_attach(
     server: Option<&jitport_device_server>,

@@ -38,6 +38,9 @@ pub struct InputBuffer(Memory);
 pub struct SharedBuffer(Memory);
 
 /// A buffer as one executor has it, until this is dropped.
+///
+/// The executor maps whole pages, between two guard pages where any access faults. Pages that it
+/// reads or writes count against its [memory limit](super::Options::max_memory).
 #[derive(Debug)]
 #[must_use = "dropping it unmaps the buffer"]
 pub struct Mapping {

@@ -46,6 +46,10 @@ impl Remote {
     /// It runs on a thread of jitport's, beside other callbacks, and may call the executor in turn.
     /// Meanwhile that thread has the signal mask that this one has now.
     /// Arguments that are not exactly an `A`, and a panic, reach the code as an out-of-band error.
+    ///
+    /// The thread keeps that mask until the next result comes. At most 1,024 callbacks run at once,
+    /// and an executor that makes more is disconnected. All connections share the threads, and one
+    /// that is idle for 5 s exits. If a callback forks, the child exits when the callback returns.
     pub fn callback<A: for<'a> Decode<'a>, R: Encode>(
         &self,
         function: impl Fn(&Remote, A) -> R + Send + Sync + 'static,

@@ -23,6 +23,8 @@ use crate::os::above_standard_streams;
 use crate::ring::RingStream;
 
 /// What a controller asks of its executor.
+///
+/// The limits can tighten those on the executor's command line, but cannot loosen them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Options {
     pub(super) call_timeout: Option<Duration>,
@@ -66,6 +68,8 @@ impl Default for Options {
 /// The executor gets a socket. jitport's answers with a shared-memory ring; any other, such as
 /// `llvm-jitlink-executor`, is spoken to over the socket itself, as jitport's is on a host that
 /// allows no ring.
+///
+/// A ring needs `memfd_create`, and a `ulimit -f` that is not too low.
 #[derive(Clone)]
 pub struct Launcher {
     /// Absent for this program.

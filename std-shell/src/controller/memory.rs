@@ -21,6 +21,18 @@ const LARGEST_KEPT: usize = 1 << 20;
 /// Address space in the executor, readable and writable until regions are made in it.
 ///
 /// It is released once it and all of its regions are dropped.
+///
+/// Dropping a slab or a region waits for the executor, as a call does. Calling, reading or writing
+/// an address in a released slab is an error, until the address is used again:
+///
+/// | Slab | Its addresses stay out of use until |
+/// |---|---|
+/// | up to 192 MiB, in jitport's executor | 384 MiB more were released (98,304 small functions), or 2,048 slabs that are not neighbours, or nothing else fits |
+/// | up to 1 MiB, in any other executor | 15 MiB more were released (3,840 small functions). It keeps its memory meanwhile. |
+/// | any larger one | 3.75 GiB more were released, or nothing else fits. The controller reserves it again, empty, and relies on getting the same addresses. |
+///
+/// A freed region of a slab that is still alive is that slab's memory again. LLVM's executor leaves
+/// the region's code there.
 #[derive(Debug)]
 #[must_use = "dropping it releases the memory"]
 pub struct Slab(Arc<Reservation>);

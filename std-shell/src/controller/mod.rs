@@ -16,6 +16,19 @@
 //!     Ok(())
 //! }
 //! ```
+//!
+//! # Inside your process
+//!
+//! | If your program | Then |
+//! |---|---|
+//! | closes jitport's descriptors | The connection fails with an error that says so. Files that get the same numbers are left alone. |
+//! | has closed 0, 1 or 2 | They stay closed. |
+//! | handles or waits for signals | jitport's threads take none but their own faults, except to run a [callback](Remote::callback). They raise no `SIGPIPE`, and no signal prolongs a timeout. |
+//! | ignores `SIGCHLD`, or reaps every child | Crash reports still arrive. Before Linux 6.15, the exit status may be missing. |
+//! | forks | In the child, the parent's handles return errors and leave its executor alone, and a [`Launcher`] works. |
+//!
+//! A message may have 1 GiB, including its header of 32 bytes. The executor's Setup and its crash
+//! report may have 1 MiB.
 
 mod buffers;
 mod callbacks;

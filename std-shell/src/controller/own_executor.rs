@@ -41,6 +41,10 @@ static CAN_SERVE: AtomicBool = AtomicBool::new(false);
 ///
 /// Otherwise it returns, whatever the arguments and the environment are. A program that runs with
 /// more privileges than the user who started it, such as a setuid one, cannot be its own executor.
+///
+/// The launcher hands down a socket that holds a message of its own. The kernel must confirm that
+/// the parent made that socket, belongs to this user or to root, and runs this program. The last is
+/// not checked where the kernel hides it, as for a parent that may not be traced.
 pub fn serve_if_spawned() {
     let is_privileged = crate::os::is_privileged();
     let mut args = env::args_os().skip(1);

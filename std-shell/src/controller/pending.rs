@@ -17,6 +17,9 @@ use crate::dispatch::Task;
 /// A call in flight. [`wait`](Self::wait) for it, or await it on any async executor.
 ///
 /// Dropping it leaves the call to run, and discards its result.
+///
+/// One of jitport's threads reads the results of all calls that are awaited, and another runs their
+/// wakers.
 #[must_use = "the call's errors come with its result"]
 pub struct Pending<R> {
     remote: Remote,

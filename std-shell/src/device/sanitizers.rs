@@ -20,6 +20,8 @@ type OnFinding = dyn Fn(Option<ImageId>, &Finding) + Send + Sync;
 ///
 /// It prints each [`Finding`] on standard error, once for each place in an image's code. It never
 /// ends the process: after a fatal finding the device traps, and its runtime reports that.
+///
+/// It remembers 65,536 places, and prints a finding at any further place each time.
 #[must_use]
 pub struct Sanitizers {
     on_finding: Option<Box<OnFinding>>,

@@ -201,6 +201,9 @@ impl Executor {
     /// the [grace](Self::grace), or threads that the code has started still run, its memory stays
     /// until the last of them ends.
     ///
+    /// Once the connection has ended, calls to the controller fail. If the code's memory has to
+    /// stay, its dealloc actions do not run.
+    ///
     /// # Errors
     ///
     /// If there is no memory to start. Whatever happens later is in the outcome.

@@ -3,6 +3,10 @@
 //! An executor advertises the extension with [`offer`]. Nothing changes on the wire until a
 //! controller calls [`HELLO`], which LLVM's never do. From then on both sides send out-of-band
 //! errors and end with a Hangup, and a dying executor calls the controller's [`REPORT`].
+//!
+//! An out-of-band error is a Result of kind 1, and the executor no longer prints failed calls. The
+//! executor's other `jitport_` functions serve shared buffers and isolated modules, and may change
+//! in any release.
 
 mod cause;
 #[cfg(feature = "alloc")]

@@ -2,6 +2,8 @@
 //!
 //! The platform is asked about every address first, so that a wrong one is an error where LLVM's
 //! executor would crash, and a batch of writes happens whole or not at all.
+//!
+//! An address to call is only checked for being readable.
 
 use core::sync::atomic::{self, Ordering::Relaxed};
 use core::{iter, slice};

@@ -1,4 +1,6 @@
 //! Decoding calls into the requests of a slab map, and encoding its answers.
+//!
+//! After a failed link, LLVM deinitializes a place that it never initialized. That is accepted.
 
 use core::ops::Deref;
 

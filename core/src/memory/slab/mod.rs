@@ -41,6 +41,10 @@ type Failures<R, P> = Errors<SlabError<<R as ActionRunner>::Error>, P>;
 ///
 /// The child of a `fork` has a copy of the map, if `M` [holds forks off](Pages::hold_off_forks). A
 /// slab that another thread was changing at the fork stays [busy](SlabError::Busy) there.
+///
+/// A released slab's addresses are used again only after a quarter of the range has been released
+/// since, or when nothing else fits, so a stale address faults. A segment gets the access that the
+/// linker asks for, even both write and execute.
 pub struct SlabMap<P: Platform, R: ActionRunner, M: Pages = P> {
     slabs: Slabs<P, M>,
     runner: R,

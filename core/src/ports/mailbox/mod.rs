@@ -9,6 +9,9 @@
 //! mailboxes from one thread. Its [`Handler`]s are `async`, so that a wave that stalls holds up
 //! only its own port.
 //!
+//! Without an operating system, give an image its ports with [`Mailbox::plant`], attach that to a
+//! server, call [`Server::poll`] until it finds nothing, and then [`Server::rest`].
+//!
 //! The device is not trusted. Each word is copied out of shared memory before it is checked.
 
 mod blocking;

@@ -1,4 +1,10 @@
 //! `jitport check-gpu`: serves thousands of warps on an NVIDIA GPU, and checks every answer.
+//!
+//! Every warp has a word incremented in each lane. It then splits, so that some lanes have byte
+//! strings of different lengths echoed while the rest make another call. Two of its lanes call
+//! `printf`, and it ends with a message that gets no reply. One warp in 1,024 also calls `malloc`
+//! and `free`. The lanes check each answer, and the host checks that each line was printed exactly
+//! once. Last, one lane makes round trips, which are timed together with their launch.
 
 #[allow(unsafe_code, reason = "looks up the driver's functions")]
 mod abi;

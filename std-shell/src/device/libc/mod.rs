@@ -64,6 +64,81 @@ type OnHostCall = dyn Fn(u64, &[u8]) -> u64 + Send + Sync;
 /// server.register(Arc::new(libc))?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+///
+/// It takes the opcodes `0x6300_0000` to `0x6300_001d`, LLVM's three test opcodes from
+/// `0x6300_8000`, and OpenMP's host call, `0x6f00_0000`. To replace one, register your own handler
+/// first. One lane's failure does not affect the others. A refusal is logged once for the wave, and
+/// a failure that any C program expects, such as a missing file, is not logged.
+///
+/// # Output
+///
+/// Neighbouring lanes that share a stream share one `write`. The text has been written when the
+/// device's call returns, after anything that the host had left in C's `stdout` buffer. While a
+/// wave waits for a full pipe, `flush`, `detach` and `stop` count it as stalled. If both streams
+/// are one pipe, their text may mix when it is full.
+///
+/// # Input
+///
+/// A byte that the device pushes back with `ungetc`, as `scanf` does, is the next that the host
+/// reads too. Rust's standard input can take back only the byte that `getc` has just read. For that
+/// it stays locked after a `getc`, until the device's next use of it, a `flush`, or 1 s. Any other
+/// byte, and one that is pushed onto a `Read` of yours, is kept for the device's next read. To
+/// share descriptor 0 itself, pass a `File` to [`stdin`](Self::stdin).
+///
+/// # `printf`
+///
+/// The text is glibc's in the C locale, with exact rounding at any precision. Arguments may be
+/// aligned, as on NVIDIA's GPUs, or packed, as on AMD's.
+///
+/// | Part | Accepted |
+/// |---|---|
+/// | position | `%2$d` and `*2$`, up to 128 |
+/// | flags | `-` `+` space `#` `0`, and `'`, which does nothing |
+/// | width, precision | digits or `*` |
+/// | length | `hh h l ll j z t q L w8 w16 w32 w64`; a `long double` is a `double` |
+/// | conversion | `d i u o x X b B f F e E g G a A c s p n %` |
+///
+/// - `%n` takes its argument and writes nothing.
+/// - `%lc` and `%ls` print UTF-8. A device sends a string only up to its first zero byte, so each
+///   character of a `%ls` takes up to three requests.
+/// - A format that numbers one argument must number all, with no gap, or the call fails. LLVM's own
+///   server has neither positions nor `%ls`.
+/// - Anything else, including `%m`, is printed as it is written.
+/// - A lane with too few arguments, or too much text, prints nothing, gets -1 and sets `ferror`.
+/// - `%#g` of 999999.5 is `1.00000e+06`, as C requires, where glibc 2.36 prints `1.e+06`.
+///
+/// # Files
+///
+/// Images may share a `FILE *`. The file is closed when the image that opened it is detached. Files
+/// are opened without blocking, so a FIFO or a terminal that is not ready gives an error. The
+/// standard streams cannot seek or be closed.
+///
+/// # Memory and exits
+///
+/// From LLVM 21 on a device asks the host only for slabs of 2 MiB, and LLVM 20 asks for every
+/// block. A request of up to 1 MiB is rounded up to a power of two, is aligned to that, and shares
+/// a slab with others. A larger one takes whole slabs.
+///
+/// `exit` uses the status of the wave's first lane. It first waits up to 5 s for text that is
+/// queued. The exit handlers then get 5 s, because a GPU runtime's handler may wait for the very
+/// kernel that is exiting.
+///
+/// # Limits
+///
+/// [`max_stream`](super::Options::max_stream) bounds each of a lane's writes, reads, paths,
+/// formats, arguments, `%s` strings together, and printed text. All of those but the printed text
+/// count against [`max_buffered`](super::Options::max_buffered). At most 1 MiB may wait after
+/// `ungetc`. A read that reaches a limit comes back short and sets `ferror`. Any other call fails
+/// in the lanes that reach one.
+///
+/// Once 16 MiB of text is waiting for standard output or error, further waves wait before they make
+/// theirs.
+///
+/// # Under liboffload
+///
+/// This handler is asked before liboffload's own, so its rules hold for the whole process.
+/// `malloc`, `free` and OpenMP's host call are left to liboffload, and all output is written on its
+/// server's thread. It names no image, so files stay open until they are closed or this is dropped.
 #[must_use]
 pub struct Libc {
     streams: StreamTable,

@@ -36,6 +36,40 @@ use crate::fork_locks::{PerProcess, locked};
 ///
 /// Its own handlers, log and images cannot call it: every method that can fail then does so with
 /// [`DeviceError::InsideHandler`].
+///
+/// # Handlers
+///
+/// While a handler waits for its wave, the server turns to other ports. A handler may also await
+/// something else, which is polled after every scan of the ports and at least every 10 ms. One that
+/// computes or blocks delays every wave, and any `flush`, `detach` or `stop`, whatever the timeout.
+///
+/// The server's threads block every signal except faults. [`Libc`](crate::device::Libc)'s
+/// `on_system`, `on_exit` and the exit handlers run with the mask of the thread that started the
+/// server. A process that any other handler starts inherits the blocked mask.
+///
+/// # Sleeping
+///
+/// After a request the server spins, for up to 1,000 scans of its ports and then 50 µs more. If
+/// every image has [layout 2](crate::device::Layout::V2) and all ring one signal that can
+/// interrupt, it then sleeps on that signal. Otherwise it polls, at intervals of an eighth of the
+/// time that it has been idle, from 50 µs to 10 ms.
+///
+/// If a wave rings and never sends, the server polls until the last image on that signal is
+/// detached. If an interrupt is lost, it finds the request within 250 ms, and then polls for a
+/// second.
+///
+/// # Forks
+///
+/// In a forked child the server can be started again. `Libc` has none of the parent's files there,
+/// a `HostImage` is not attached, and the parent's HSA and CUDA handles give errors.
+///
+/// # liboffload
+///
+/// From LLVM 23 on, liboffload has `olPlatformRegisterRPCCallback`, and libomptarget has
+/// `__tgt_register_rpc_callback`. If the process has libomptarget, or a liboffload that has found a
+/// GPU, the handlers are given to LLVM's server. `attach` then returns [`Attached::HandedOver`],
+/// and `flush` does nothing. That server runs one exchange at a time, so a wave that stalls holds
+/// up the others until the timeout.
 pub struct Server {
     shared: Arc<Shared>,
     /// Its holder may be waiting for a handler or a driver's call. So a thread that is
@@ -125,6 +159,14 @@ impl Server {
     /// Gives `image` ports of its own, and serves them. Do so before any of its kernels runs.
     ///
     /// The server keeps the image until it is detached.
+    ///
+    /// If the image can be [read](Image::read), an image that another library's server has is
+    /// refused too, and detaching clears its `__llvm_rpc_client`. So a symbol that an earlier
+    /// server left filled in must be zeroed first. Two libraries that attach at the same moment can
+    /// miss each other.
+    ///
+    /// The driver's calls run on the caller's thread, because they may wait for a kernel that waits
+    /// for the server.
     ///
     /// # Errors
     ///

@@ -34,6 +34,8 @@ impl Options {
     }
 
     /// Sets the most bytes that are taken from one lane in one stream. The default is 64 MiB.
+    ///
+    /// It can be anything below 4 GiB. Each packet of a stream costs a round trip.
     pub fn max_stream(self, max_stream: u32) -> Self {
         Self { limits: self.limits.max_stream(max_stream), ..self }
     }

@@ -31,6 +31,10 @@ pub(crate) const PACKET_WORDS: usize = 16;
 const SPARE_EVENT_MAILBOX: u64 = 32;
 
 /// A version of LLVM's protocol. Nothing tells them apart but the size of `__llvm_rpc_client`.
+///
+/// That size is 552 bytes in layout 1 and 2,096 in layout 2, and any other is refused. LLVM
+/// promises its layout only within a major version, and these were taken from development
+/// snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
@@ -116,6 +120,9 @@ impl Geometry {
     }
 
     /// The bytes in the buffer.
+    ///
+    /// With N ports and L lanes that is 24N + 64NL, and 64 more in layout 2. For 4,096 waves of 64
+    /// lanes it is 16.1 MiB.
     pub const fn buffer_len(self) -> usize {
         (self.packets() + self.ports * self.width * PACKET_WORDS) * WORD
     }

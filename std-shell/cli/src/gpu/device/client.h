@@ -1,5 +1,6 @@
 // A client of LLVM libc's GPU RPC, layout 2, for device code that links no libc. It is GNU C23,
 // for clang's NVPTX (sm_70 and later) and AMDGPU targets. Include it in one file of an image.
+// After changing it, run `./compile.sh > check.ptx` in this folder.
 //
 // The lanes named on opening a port make every call on it together. The first of them, the
 // leader, does all the locking, flipping and waiting. It meets the others before each release and

@@ -80,6 +80,8 @@ impl Context {
     ///
     /// Attaching a [module](Self::module) of the result grows the heap to this size. All clones
     /// share that heap, and it is given back when the last of their modules is detached.
+    ///
+    /// It takes 2 MiB more, for alignment.
     #[must_use]
     pub fn heap_size(self, heap_size: u64) -> Self {
         Self { heap_size, ..self }

@@ -14,6 +14,15 @@
 //! server.attach(unsafe { context.module(my_module) })?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! An image gets a port for each warp of each multiprocessor, in page-locked host memory. It gets
+//! no doorbell counter, because on NVPTX LLVM 22 drops the ordering and scope of the atomic
+//! addition that LLVM's client would make there.
+//!
+//! Many of the driver's calls wait for every running kernel, so a handler that makes one deadlocks.
+//! The server's thread makes none. Attaching and detaching do, so they may wait for all kernels in
+//! the context, which are served meanwhile. The process must be 64-bit, and the driver's library is
+//! never closed.
 
 #![allow(unsafe_code, reason = "calls the CUDA driver")]
 

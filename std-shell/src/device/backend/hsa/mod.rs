@@ -13,6 +13,14 @@
 //! server.attach(unsafe { gpu.executable(my_executable) })?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! An image gets a port for each wave of each compute unit, in the host's fine-grained pool. Its
+//! kernels' descriptors give the number of lanes. An executable is refused if it is not frozen, or
+//! if its kernels differ in width, since they would share one buffer. `malloc` uses the GPU's
+//! coarse-grained pool, or the host's if it has none.
+//!
+//! An idle server sleeps on a signal. It polls for code from LLVM 22 or earlier, or with
+//! `HSA_ENABLE_INTERRUPT=0`. The process must be 64-bit, and the runtime's library is never closed.
 
 #![allow(unsafe_code, reason = "calls the HSA runtime")]
 
