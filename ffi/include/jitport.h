@@ -220,9 +220,8 @@ typedef struct jitport_catch_options {
   // handler that was there before. By default all are.
   bool (*may_trap)(void *context, const void *pc);
   // Whether a stop that finds the thread in a host function may replace its return address, so
-  // that the call ends as the function returns. It must not if the function reads that address
-  // or throws. The stop then waits to find the thread in the heap's code. By default all may be
-  // replaced, until the process registers an unwind table through jitport.
+  // that the call ends as the function returns. It must not if the function relies on that address
+  // or throws. By default none is replaced, and a stop waits to find the thread in the heap's code.
   bool (*may_redirect)(void *context, const void *return_address);
 } jitport_catch_options;
 #endif

@@ -36,9 +36,8 @@ pub struct jitport_catch_options {
     /// handler that was there before. By default all are.
     pub may_trap: Option<unsafe extern "C" fn(context: *mut c_void, pc: *const c_void) -> bool>,
     /// Whether a stop that finds the thread in a host function may replace its return address, so
-    /// that the call ends as the function returns. It must not if the function reads that address
-    /// or throws. The stop then waits to find the thread in the heap's code. By default all may be
-    /// replaced, until the process registers an unwind table through jitport.
+    /// that the call ends as the function returns. It must not if the function relies on that address
+    /// or throws. By default none is replaced, and a stop waits to find the thread in the heap's code.
     pub may_redirect:
         Option<unsafe extern "C" fn(context: *mut c_void, return_address: *const c_void) -> bool>,
 }
@@ -94,6 +93,9 @@ impl jitport_catch_options {
             Some(stopper) => (stopper.limits.lock().ok().and_then(|mut limits| limits.take()))
                 .ok_or_else(|| Failure::invalid("the stopper has served a call already"))?,
         };
+        // SAFETY: the callback says where that is sound.
+        let limits =
+            if self.may_redirect.is_some() { unsafe { limits.redirect_returns() } } else { limits };
         Ok(match self.timeout_ns {
             0 => limits,
             timeout => limits.timeout(Duration::from_nanos(timeout)),
@@ -115,11 +117,10 @@ unsafe impl Code for HeapCode<'_> {
     }
 
     fn may_redirect(&self, return_address: Addr) -> bool {
-        match self.1.may_redirect {
-            // SAFETY: C3.
-            Some(ask) => unsafe { ask(self.1.context, return_address.as_ptr()) },
-            None => self.0.may_redirect(return_address),
-        }
+        // SAFETY: C3.
+        self.1
+            .may_redirect
+            .is_some_and(|ask| unsafe { ask(self.1.context, return_address.as_ptr()) })
     }
 
     fn function_at(&self, pc: Addr) -> Option<Span> {

@@ -37,8 +37,7 @@ pub unsafe fn catch<R>(code: &impl Code, body: impl FnOnce() -> R) -> Result<R, 
 ///
 /// # Safety
 ///
-/// As for [`catch`]. With limits, the compiled code may be abandoned at any instruction, and a
-/// host function must not use a return address that [`Code::may_redirect`] allows to be replaced.
+/// As for [`catch`]. With limits, the compiled code may be abandoned at any instruction.
 #[inline]
 pub unsafe fn catch_with<R, E>(
     code: &impl Code,
@@ -93,14 +92,18 @@ pub unsafe fn catch_with<R, E>(
 /// Whether a stop or a deadline is waiting to end a call on this thread. A host function that
 /// waits, or works for long, can ask this and return early.
 ///
-/// If so, and [`Code::may_redirect`] allows it, the call ends as soon as that function returns.
+/// With [`Limits::redirect_returns`], the call then ends as soon as that function returns.
 pub fn should_stop() -> bool {
     let Some(thread) = Thread::if_prepared() else { return false };
-    let is_due = thread.innermost().is_some_and(|call| call.reason_to_stop().is_some());
-    if is_due && let Ok(timer) = thread.timer() {
+    let Some(call) = thread.innermost().filter(|call| call.reason_to_stop().is_some()) else {
+        return false;
+    };
+    if call.limits.redirects_returns
+        && let Ok(timer) = thread.timer()
+    {
         timer.tick_now();
     }
-    is_due
+    true
 }
 
 /// What the signal handler knows of a call. It lies in the frame of [`catch_with`].

@@ -64,7 +64,7 @@ impl Event<'_> {
         let frame = self.context.frame();
         if self.call.code.contains(frame.addr()) {
             self.end_call(kind, frame, true);
-        } else {
+        } else if self.call.limits.redirects_returns {
             self.redirect_return(frame);
         }
     }

@@ -17,6 +17,7 @@ use crate::signals::Mask;
 pub struct Limits {
     deadline: Option<Instant>,
     request: Option<Arc<Request>>,
+    pub(super) redirects_returns: bool,
     signal_is_unblocked: bool,
 }
 
@@ -24,7 +25,7 @@ impl Limits {
     /// No limits.
     #[inline]
     pub const fn new() -> Self {
-        Self { deadline: None, request: None, signal_is_unblocked: false }
+        Self { deadline: None, request: None, redirects_returns: false, signal_is_unblocked: false }
     }
 
     /// Ends the call once `deadline` has passed. Of several deadlines, the earliest holds.
@@ -44,6 +45,21 @@ impl Limits {
     /// A handle that stops the call.
     pub fn stopper(&mut self) -> Stopper {
         Stopper(self.request.get_or_insert_default().clone())
+    }
+
+    /// Lets a stop that finds the thread in a host function end the call as that function returns,
+    /// by replacing its return address. Otherwise the stop waits to find the thread in compiled code,
+    /// which takes long if nearly all the time goes to the host.
+    ///
+    /// Nested calls do not inherit this. It needs glibc 2.35, and does nothing under ThreadSanitizer.
+    ///
+    /// # Safety
+    ///
+    /// No host function that the compiled code calls relies on its return address, or throws or
+    /// panics to its caller, except at the calls that [`Code::may_redirect`](super::Code::may_redirect)
+    /// excludes. A backtrace is safe, but ends there.
+    pub unsafe fn redirect_returns(self) -> Self {
+        Self { redirects_returns: true, ..self }
     }
 
     /// Saves a system call, on a thread that never blocks [`TICK_SIGNAL`].

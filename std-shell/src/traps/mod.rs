@@ -33,13 +33,12 @@
 //! The timer does not make a host function's system calls fail with `EINTR`, except that it can for
 //! one that is busy in a kernel without `CONFIG_POSIX_CPU_TIMERS_TASK_WORK`.
 //!
-//! Listing the callers beyond a host function, and ending a call as one returns, need glibc 2.35.
-//! Under ThreadSanitizer a stop always waits to find the thread in compiled code.
+//! Listing the callers beyond a host function needs glibc 2.35.
 
 #![allow(unsafe_code, reason = "handles signals, and reads and abandons stack frames")]
 
 mod call;
-pub(crate) mod code;
+mod code;
 #[cfg_attr(target_arch = "x86_64", path = "cpu/x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "cpu/aarch64.rs")]
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "cpu/other.rs")]

@@ -8,8 +8,8 @@ use crate::{Addr, Os, Span};
 
 /// A fault is caught where a function's builder recorded a trap.
 ///
-/// A stop [may replace](Code::may_redirect) a return address only in a runtime without unwind
-/// tables, at a call that is no safepoint or exit and cannot be thrown to.
+/// A return address is [never replaced](Code::may_redirect) if the runtime has unwind tables, nor at
+/// a safepoint or an exit, nor in a function that can catch.
 // SAFETY: look-ups are safe in a signal handler.
 unsafe impl Code for Runtime {
     fn contains(&self, pc: Addr) -> bool {

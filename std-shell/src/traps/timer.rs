@@ -3,6 +3,15 @@
 //! A signal that is sent in any other way wakes a thread that is blocked, and `poll`, `nanosleep`
 //! and others then fail with `EINTR` whatever the handler's flags. This timer counts the thread's
 //! CPU time, and the kernel raises its signal only as the thread returns to user mode.
+//!
+//! The price is that a thread which mostly sleeps seldom gets a tick. No other thread can safely
+//! make up for that:
+//!
+//! - It cannot signal only while that is harmless, since the thread may enter `poll` at any moment.
+//!   Nor can the handler restart the call: the kernel keeps neither its number nor its time left.
+//! - It cannot replace a return address, since the thread may wake and reuse that word.
+//! - It cannot protect or patch the code, which other threads run too, nor turn on syscall user
+//!   dispatch. Each forces a signal, and that kills a process whose thread has it blocked.
 
 use std::ffi::{c_int, c_void};
 pub(super) use std::sync::atomic::{AtomicU32, AtomicUsize};

@@ -92,17 +92,11 @@ static bool redirects(bool (*may_redirect)(void *, const void *)) {
   return was_redirected;
 }
 
-static void return_addresses_are_replaced_unless_something_reads_them(void) {
-  CHECK(redirects(NULL) || getenv("TSAN_OPTIONS"));
-  CHECK(!redirects(is));
-  struct {
-    uint32_t cie_len, cie_id;
-    uint8_t cie[8];
-    uint32_t fde_len, cie_distance;
-    uint64_t start, len, end;
-  } table = {12, 0, {1, 0, 1, 0x78, 16}, 20, 20, (uintptr_t)load, 4, 0};
-  OK(jitport_heap_register(heap, JITPORT_TOOL_UNWINDER, load, 0, "", &table, sizeof table - 4));
-  CHECK(!redirects(NULL));
+static bool always(void *context, const void *address) { return (void)context, address; }
+
+static void return_addresses_are_replaced_only_where_the_caller_allows(void) {
+  CHECK(redirects(always) || getenv("TSAN_OPTIONS"));
+  CHECK(!redirects(is) && !redirects(NULL));
 }
 
 static void handler(int signal, siginfo_t *info, void *context) {
@@ -127,7 +121,7 @@ int main(void) {
   // The short loop gives a timer's tick some compiled code to land in.
   repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xb9\xe8\x03\0\0\xe2\xfe\xeb\xf4");
   faults(), stops(), mistakes();
-  return_addresses_are_replaced_unless_something_reads_them();
+  return_addresses_are_replaced_only_where_the_caller_allows();
 
   // The last fault is not expected, so the program's own handler ends it.
   sigaction(SIGILL, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO}, NULL);

@@ -4,9 +4,10 @@ use std::hint::black_box;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
-use std::{mem, ptr, thread};
+use std::{mem, panic, ptr, thread};
 
 use jitport::Addr;
+use jitport::runtime::Runtime;
 use jitport::traps::{Code, Limits, Stopper, Trap, TrapKind, should_stop};
 use jitport_tests::harness::Outcome;
 use jitport_tests::process::wait_until;
@@ -24,6 +25,8 @@ cases![
     host_code_is_neither_cut_short_nor_woken,
     a_loop_of_slow_host_calls_ends_as_one_returns,
     a_host_function_that_waits_can_ask,
+    a_stop_lets_a_host_function_throw_by_a_table_of_its_own,
+    a_runtime_keeps_the_return_address_of_a_safepoint,
     an_inner_deadline_spares_the_outer_call,
     an_outer_stop_ends_both_calls,
     a_blocked_signal_is_blocked_again_afterwards,
@@ -36,23 +39,27 @@ fn soon() -> Limits {
     Limits::new().timeout(Duration::from_millis(20))
 }
 
+fn redirecting() -> Limits {
+    // SAFETY: the tests that use this have no host function that throws.
+    unsafe { Limits::new().redirect_returns() }
+}
+
 fn kind<R>(outcome: Result<R, Trap>) -> Option<TrapKind> {
     outcome.err().map(|trap| trap.kind)
 }
 
 /// Has compiled code call `host` for ever. That gets the call's stopper, by its address.
-fn repeat(code: &impl Code, host: Host) -> Trap {
-    let (repeat, mut limits) = (REPEAT.publish(), Limits::new());
-    let stopper = limits.stopper();
+fn repeat(mut limits: Limits, host: Host) -> Trap {
+    let (repeat, stopper) = (REPEAT.publish(), limits.stopper());
     let body = || repeat.call(address_of_data(&stopper), address_of(host));
-    let trap = catch_in(code, limits, body).unwrap_err();
+    let trap = catch_in(&*HEAP, limits, body).unwrap_err();
     assert_eq!(trap.kind, TrapKind::Stopped);
     assert!(repeat.contains(trap.pc.unwrap()), "{trap:?}");
     trap
 }
 
 fn stop(stopper: u64) {
-    // SAFETY: it is the one in `repeat`.
+    // SAFETY: each test passes the address of its stopper.
     unsafe { &*Addr::new(stopper).as_ptr::<Stopper>() }.stop();
 }
 
@@ -150,9 +157,9 @@ fn host_code_is_neither_cut_short_nor_woken() -> Outcome {
         }
         0
     }
-    repeat(&HEAP.range(), host);
+    repeat(Limits::new(), host);
     assert!(IS_DONE.swap(false, Relaxed));
-    repeat(&*HEAP, host);
+    repeat(redirecting(), host);
     assert!(IS_DONE.load(Relaxed));
     Ok(())
 }
@@ -164,7 +171,7 @@ fn a_loop_of_slow_host_calls_ends_as_one_returns() -> Outcome {
         work_for(Duration::from_millis(50));
         RETURNS.fetch_add(1, Relaxed)
     }
-    assert_eq!(repeat(&*HEAP, host).skipped_host_frames, Some(false));
+    assert_eq!(repeat(redirecting(), host).skipped_host_frames, Some(false));
     // On a busy machine, one call may go without a tick.
     assert!((1..10).contains(&RETURNS.load(Relaxed)));
     Ok(())
@@ -179,8 +186,67 @@ fn a_host_function_that_waits_can_ask() -> Outcome {
         RETURNS.fetch_add(1, Relaxed)
     }
     assert!(!should_stop());
-    repeat(&*HEAP, host);
+    repeat(redirecting(), host);
     assert_eq!((RETURNS.load(Relaxed), should_stop()), (1, false));
+    Ok(())
+}
+
+/// Gives the unwinder, but not jitport, a table that finds the caller by the frame pointer.
+fn register_unwind_table(function: Function) {
+    unsafe extern "C" {
+        fn __register_frame(table: *const u8);
+    }
+    let [fp, link] = if cfg!(target_arch = "x86_64") { [6, 16] } else { [29, 30] };
+    // The caller's stack pointer is `fp + 16`. The return address and its `fp` lie below that.
+    let rules = [0x0c, fp, 16, 0x80 | link, 1, 0x80 | fp, 2];
+    let cie = [&16u32.to_ne_bytes()[..], &[0; 4], &[1, 0, 1, 0x78, link], &rules].concat();
+    let code = [function.0.get(), 64].map(u64::to_ne_bytes).concat();
+    let fde = [[20, 24].map(u32::to_ne_bytes).concat(), code].concat();
+    // SAFETY: the table is whole, and stays.
+    unsafe { __register_frame([cie, fde, vec![0; 4]].concat().leak().as_ptr()) };
+}
+
+/// Has `function`, which is a [`CALL`], call `host` with the address of the call's stopper.
+fn call_once(code: &impl Code, mut limits: Limits, function: Function, host: Host) -> Option<u64> {
+    let stopper = limits.stopper();
+    catch_in(code, limits, || function.call(address_of_data(&stopper), address_of(host))).ok()
+}
+
+fn a_stop_lets_a_host_function_throw_by_a_table_of_its_own() -> Outcome {
+    extern "C-unwind" fn host(stopper: u64) -> u64 {
+        stop(stopper);
+        work_for(Duration::from_millis(20));
+        panic::resume_unwind(Box::new(should_stop()))
+    }
+    fn throw_through(code: &impl Code, function: Function) {
+        register_unwind_table(function);
+        let call = panic::AssertUnwindSafe(|| call_once(code, Limits::new(), function, host));
+        assert_eq!(panic::catch_unwind(call).unwrap_err().downcast_ref(), Some(&true));
+    }
+    throw_through(&*HEAP, CALL.publish());
+    let runtime = Runtime::new(()).unwrap();
+    let code = runtime.heap().publish(CALL.bytes()).unwrap();
+    let function = runtime.builder("call").unwrap().publish(code).unwrap();
+    throw_through(&runtime, Function(function.code().start()));
+    Ok(())
+}
+
+fn a_runtime_keeps_the_return_address_of_a_safepoint() -> Outcome {
+    extern "C-unwind" fn host(stopper: u64) -> u64 {
+        stop(stopper);
+        should_stop().into()
+    }
+    let runtime = Runtime::new(()).unwrap();
+    let stops_at_return = |is_safepoint: bool| {
+        let mut builder = runtime.builder("call").unwrap();
+        let after_call = if cfg!(target_arch = "x86_64") { 6 } else { 12 };
+        is_safepoint.then(|| builder.safepoint(after_call, &[]).unwrap());
+        let function = builder.publish(runtime.heap().publish(CALL.bytes()).unwrap()).unwrap();
+        call_once(&runtime, redirecting(), Function(function.code().start()), host).is_none()
+    };
+    assert!(stops_at_return(false));
+    // A tick may yet land in the two instructions after the call.
+    assert!(!(0..5).all(|_| stops_at_return(true)));
     Ok(())
 }
 

@@ -70,7 +70,9 @@ fn a_host_function_is_left_to_unlock_its_mutex() -> Outcome {
     builder.symbol("host", host as *const u8);
     let module = &mut JitModule::new(builder).unwrap();
     ir::declare(module, "host", Linkage::Import, "(i64, i64) -> i64");
-    let (repeat, mut limits) = (Function::new(module, "repeat", &repeats("host")), Limits::new());
+    let repeat = Function::new(module, "repeat", &repeats("host"));
+    // SAFETY: `host` neither throws nor reads its return address.
+    let mut limits = unsafe { Limits::new().redirect_returns() };
     let stopper = limits.stopper();
     let caller = thread::spawn(move || repeat.call_with(limits, 0, 0));
     jitport_tests::process::wait_until("it is in the host", || {

@@ -126,9 +126,4 @@ unsafe impl Code for HeapCode {
     fn function_at(&self, pc: Addr) -> Option<Span> {
         code_block_at(pc)
     }
-
-    /// The code has no unwind tables, so nothing unwinds through it.
-    fn may_redirect(&self, _: Addr) -> bool {
-        true
-    }
 }

@@ -51,7 +51,9 @@ pub(in crate::executor) fn stop(id: u64, cause: Cause) {
 
 pub(super) fn run(&Request { id, trampoline, function, results_len, args }: &Request) -> Outcome {
     type Trampoline = unsafe extern "C" fn(*const u8, *const u8, *mut u8);
-    let (mut limits, mut results) = (Limits::new(), vec![0; results_len as usize]);
+    let mut results = vec![0; results_len as usize];
+    // SAFETY: the code has no unwind tables, and nothing here maps a return address to a function.
+    let mut limits = unsafe { Limits::new().redirect_returns() };
     if !is_blocked_in_calls(traps::TICK_SIGNAL) {
         limits = limits.signal_is_unblocked();
     }

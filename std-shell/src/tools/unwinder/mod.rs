@@ -67,8 +67,6 @@ impl Registry {
         if self.sections.contains_key(&section) {
             return Err(refusal(libc::EEXIST, "it is already registered"));
         }
-        #[cfg(feature = "traps")]
-        crate::traps::code::HAS_UNWIND_TABLES.store(true, std::sync::atomic::Ordering::Relaxed);
         self.sections.insert(section, entries);
         for unwinder in &mut self.unwinders {
             // SAFETY: the caller's promise, and it was not registered.
