@@ -3,7 +3,7 @@
 use crate::Errors;
 pub use crate::collections::{Escaped, List, Node, Tree, write_truncated};
 #[cfg(feature = "connection")]
-pub use crate::connection::leader_follower::LeaderFollower;
+pub use crate::connection::{leader_follower::LeaderFollower, sps::sequences::Raw};
 use crate::platform::Platform;
 pub use crate::platform::wrapper::{WrapperResult, c_string};
 #[cfg(any(feature = "device", feature = "ring"))]

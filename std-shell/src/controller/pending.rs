@@ -14,6 +14,8 @@ use super::{ControllerError, Remote};
 use crate::Os;
 use crate::dispatch::Task;
 
+pub(super) type Answer = Result<Bytes<Os>, ControllerError>;
+
 /// A call in flight. [`wait`](Self::wait) for it, or await it on any async executor.
 ///
 /// Dropping it leaves the call to run, and discards its result.
@@ -44,28 +46,38 @@ impl<R> Pending<R> {
             self.remote.endpoint.end_awaiting();
         }
     }
+
+    /// Waits for the result's bytes, as `Endpoint::wait_unless` does.
+    pub(super) fn wait_unless(&mut self, gives_up: &dyn Fn() -> bool) -> Poll<Answer> {
+        let answer = self.remote.endpoint.wait_unless(self.ticket.as_mut().expect(TAKEN), gives_up);
+        answer.map(|answer| self.finish(answer))
+    }
+
+    /// Polls for the result's bytes.
+    pub(super) fn poll_bytes(&mut self, context: &mut Context<'_>) -> Poll<Answer> {
+        self.remote.check_process()?;
+        let endpoint = &self.remote.endpoint;
+        let task = self.task.get_or_insert_with(|| {
+            endpoint.begin_awaiting();
+            Task::new(&endpoint.handler.wake_queue)
+        });
+        task.set_waker(Some(context.waker().clone()));
+        let answer = endpoint.poll(self.ticket.as_mut().expect(TAKEN), &Waker::from(task.clone()));
+        answer.map(|answer| self.finish(answer))
+    }
+
+    fn finish(&mut self, answer: Result<Bytes<Os>, CallError<Os>>) -> Answer {
+        self.ticket = None;
+        self.forget_task();
+        answer.map_err(|error| self.remote.explain(error))
+    }
 }
 
 impl<R: for<'a> Decode<'a>> Pending<R> {
     /// Waits for the result.
     pub fn wait(mut self) -> Result<R, ControllerError> {
         let answer = self.remote.endpoint.wait(self.ticket.take().expect(TAKEN));
-        self.finish(answer)
-    }
-
-    /// Waits for the result, as `Endpoint::wait_unless` does.
-    pub(super) fn wait_unless(
-        &mut self,
-        gives_up: &dyn Fn() -> bool,
-    ) -> Poll<Result<R, ControllerError>> {
-        let answer = self.remote.endpoint.wait_unless(self.ticket.as_mut().expect(TAKEN), gives_up);
-        answer.map(|answer| self.finish(answer))
-    }
-
-    fn finish(&mut self, answer: Result<Bytes<Os>, CallError<Os>>) -> Result<R, ControllerError> {
-        self.ticket = None;
-        self.forget_task();
-        Ok(decode_exact(&answer.map_err(|error| self.remote.explain(error))?)?)
+        Ok(decode_exact(&self.finish(answer)?)?)
     }
 }
 
@@ -75,16 +87,7 @@ impl<R: for<'a> Decode<'a>> Future for Pending<R> {
     type Output = Result<R, ControllerError>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.get_mut();
-        this.remote.check_process()?;
-        let endpoint = &this.remote.endpoint;
-        let task = this.task.get_or_insert_with(|| {
-            endpoint.begin_awaiting();
-            Task::new(&endpoint.handler.wake_queue)
-        });
-        task.set_waker(Some(context.waker().clone()));
-        let answer = endpoint.poll(this.ticket.as_mut().expect(TAKEN), &Waker::from(task.clone()));
-        answer.map(|answer| this.finish(answer))
+        self.get_mut().poll_bytes(context).map(|answer| Ok(decode_exact(&answer?)?))
     }
 }
 

@@ -29,7 +29,7 @@
 mod owned;
 mod results;
 mod scalars;
-mod sequences;
+pub(crate) mod sequences;
 #[cfg(test)]
 mod tests;
 

@@ -53,7 +53,8 @@ impl<'a> Decode<'a> for Escaped<'a> {
 }
 
 /// Bytes with no length in front. Decoding takes all that are left.
-pub(crate) struct Raw<'a>(pub(crate) &'a [u8]);
+#[derive(Debug)]
+pub struct Raw<'a>(pub &'a [u8]);
 
 impl Encode for Raw<'_> {
     fn encode(&self, put: &mut impl FnMut(&[u8])) {

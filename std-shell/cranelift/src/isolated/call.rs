@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use cranelift_codegen::data_value::DataValue;
+use jitport::connection::sps::DecodeError;
 use jitport::controller::ControllerError;
 use jitport::internal::isolation::{Call, CallFailure, Canceller};
 use jitport::{Addr, Cause, Report};
@@ -16,6 +17,8 @@ use super::handles::{Handle, signature};
 use super::values::Slots;
 use crate::JitError;
 use crate::crash::{Crash, report};
+
+type Outcome = Result<Result<Vec<DataValue>, DecodeError>, CallFailure>;
 
 /// A call that has begun. [`wait`](Self::wait) for it, or await it on any async executor.
 ///
@@ -61,15 +64,15 @@ impl IsolatedCall {
     /// [`JitError::Crashed`] if it trapped, was stopped or ended the executor, and
     /// [`JitError::Bystander`] if something else ended that.
     pub fn wait(mut self) -> Result<Vec<DataValue>, JitError> {
-        let outcome = self.call.wait();
+        let returns = &signature(&self.function.item).returns;
+        let outcome = self.call.wait(|results| Slots::unpack(results, returns));
         self.finish(outcome)
     }
 
-    fn finish(&self, outcome: Result<Vec<u8>, CallFailure>) -> Result<Vec<DataValue>, JitError> {
+    fn finish(&self, outcome: Outcome) -> Result<Vec<DataValue>, JitError> {
         let results = outcome.map_err(|failure| self.explain(failure));
         let results = results.inspect_err(|it| self.function.supervisor.notice(&self.executor, it));
-        let results = Slots(results?).unpack(&signature(&self.function.item).returns);
-        Ok(results.map_err(ControllerError::from)?)
+        Ok(results?.map_err(ControllerError::from)?)
     }
 
     fn explain(&self, failure: CallFailure) -> JitError {
@@ -78,7 +81,7 @@ impl IsolatedCall {
             CallFailure::Other(ending) if ending.is_ending() => return JitError::Bystander(ending),
             CallFailure::Other(error) => return error.into(),
             CallFailure::Stopped { report, failed_callback } => {
-                (ControllerError::Stopped(report), None, failed_callback.map(|it| Slots(it).text()))
+                (ControllerError::Stopped(report), None, failed_callback.map(|it| Slots::text(&it)))
             }
             CallFailure::Abandoned(cause) => {
                 (ControllerError::Stopped(Report::new(cause, Vec::new()).into()), None, None)
@@ -125,7 +128,10 @@ impl Future for IsolatedCall {
     type Output = Result<Vec<DataValue>, JitError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.call.poll(context).map(|outcome| self.finish(outcome))
+        let Self { call, function, .. } = &mut *self;
+        let returns = &signature(&function.item).returns;
+        let outcome = call.poll(context, |results| Slots::unpack(results, returns));
+        outcome.map(|outcome| self.finish(outcome))
     }
 }
 

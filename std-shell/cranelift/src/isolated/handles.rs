@@ -96,11 +96,11 @@ impl IsolatedFunction {
     ///
     /// [`JitError::Invalid`] if `args` do not fit its signature, or [`JitError::Lost`].
     pub fn start(&self, args: &[DataValue]) -> Result<IsolatedCall, JitError> {
-        self.handle.with_executor(|executor| self.clone().start_in(executor, args))
+        self.handle.with_executor(|executor| self.start_in(executor, args))
     }
 
     pub(super) fn start_in(
-        self,
+        &self,
         executor: &Arc<Executor>,
         args: &[DataValue],
     ) -> Result<IsolatedCall, JitError> {
@@ -109,10 +109,9 @@ impl IsolatedFunction {
         let args = Slots::pack(args, params).map_err(|mismatch| {
             JitError::Invalid(format!("{} is given {mismatch}", shown(handle.name())))
         })?;
-        let (addrs, results_len) = ([trampoline, handle.addr], Slots::len(returns) as u32);
-        let code = Arc::clone(&handle.item.unit);
-        let call = executor.remote().begin_call(addrs, &args.0, results_len, code)?;
-        Ok(IsolatedCall::new(call, Arc::clone(executor), handle))
+        let (addrs, results_len) = ([*trampoline, handle.addr], Slots::len(returns) as u32);
+        let call = executor.remote().begin_call(addrs, &args.0, results_len, &handle.item.unit)?;
+        Ok(IsolatedCall::new(call, Arc::clone(executor), handle.clone()))
     }
 
     /// Its executor, for sharing buffers with it.

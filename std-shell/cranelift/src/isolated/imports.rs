@@ -45,7 +45,8 @@ impl HostImport {
     pub(super) fn run(&self, remote: &Remote, args: &Slots) -> Result<Slots, String> {
         let Self { name, signature, function, .. } = self;
         let run = AssertUnwindSafe(|| {
-            let args = args.unpack(&signature.params).map_err(|it| format!("failed: {it}"))?;
+            let args =
+                Slots::unpack(&args.0, &signature.params).map_err(|it| format!("failed: {it}"))?;
             let results = function(remote, &args).map_err(|it| format!("failed: {it}"))?;
             Slots::pack(&results, &signature.returns).map_err(|it| format!("returned {it}"))
         });

@@ -23,8 +23,8 @@ impl Slots {
     }
 
     /// The text of a [`failure`](Self::failure).
-    pub(super) fn text(&self) -> String {
-        String::from_utf8_lossy(self.0.strip_suffix(b"\0").unwrap_or(&self.0)).into()
+    pub(super) fn text(bytes: &[u8]) -> String {
+        String::from_utf8_lossy(bytes.strip_suffix(b"\0").unwrap_or(bytes)).into()
     }
 
     /// Packs `values`, or says how they differ from `types`.
@@ -41,19 +41,22 @@ impl Slots {
                 Vec::from_iter(types.iter().map(|it| it.value_type.to_string())).join(", ");
             return Err(format!("({given}) where the signature has ({wanted})"));
         }
-        let mut bytes = vec![0; Self::len(types)];
-        for (value, slot) in values.iter().zip(bytes.chunks_mut(SLOT_LEN)) {
-            value.write_to_slice_ne(slot);
+        let mut bytes = Vec::with_capacity(Self::len(types));
+        for value in values {
+            let mut slot = [0; SLOT_LEN];
+            value.write_to_slice_ne(&mut slot);
+            bytes.extend(slot);
         }
+        bytes.resize(Self::len(types), 0);
         Ok(Self(bytes))
     }
 
     /// The types have passed [`fits_in_slots`].
-    pub(super) fn unpack(&self, types: &[AbiParam]) -> Result<Vec<DataValue>, DecodeError> {
-        if self.0.len() != Self::len(types) {
+    pub(super) fn unpack(bytes: &[u8], types: &[AbiParam]) -> Result<Vec<DataValue>, DecodeError> {
+        if bytes.len() != Self::len(types) {
             return Err(DecodeError::Invalid("other values than the signature has"));
         }
-        let slots = self.0.chunks(SLOT_LEN).zip(types);
+        let slots = bytes.chunks(SLOT_LEN).zip(types);
         Ok(slots
             .map(|(slot, param)| DataValue::read_from_slice_ne(slot, param.value_type))
             .collect())

@@ -1,7 +1,6 @@
 //! Calls that are begun, and later waited for, stopped or dropped.
 
 use std::any::Any;
-use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -9,12 +8,13 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 use std::{fmt, io, thread};
 
-use jitport_core::connection::sps::{Decode, DecodeError, Encode};
-use jitport_core::internal::Escaped;
+use jitport_core::connection::sps::decode_exact;
+use jitport_core::internal::{Escaped, Raw};
 use jitport_core::platform::Addr;
 
 use super::IsolatedExecutor;
 use super::stops::{Overdue, Stops};
+use crate::controller::pending::Answer;
 use crate::controller::{ControllerError, Pending, Remote};
 use crate::executor::isolation::protocol::{Outcome, Request, names};
 use crate::signals::with_signals_blocked;
@@ -23,8 +23,7 @@ use crate::{Cause, Report};
 /// What one executor's calls share.
 pub(super) struct Calls {
     pub(super) remote: Remote,
-    /// The addresses of [`names::CALL`] and [`names::STOP`].
-    pub(super) service: Option<(Addr, Addr)>,
+    pub(super) service: Option<Service>,
     pub(super) stops: Stops,
     /// The call for whose sake the executor was interrupted.
     pub(super) interrupted_for: OnceLock<(u64, Cause)>,
@@ -33,11 +32,19 @@ pub(super) struct Calls {
     had_one_call: OnceLock<bool>,
 }
 
+/// The addresses of [`names::CALL`] and [`names::STOP`], in an executor that has them.
+#[derive(Clone, Copy)]
+pub(super) struct Service {
+    call: Addr,
+    pub(super) stop: Addr,
+}
+
 impl Calls {
     pub(super) fn start(remote: &Remote) -> io::Result<Arc<Self>> {
+        let functions = remote.symbol(names::CALL).zip(remote.symbol(names::STOP));
         let this = Arc::new(Self {
             remote: remote.clone(),
-            service: remote.symbol(names::CALL).zip(remote.symbol(names::STOP)),
+            service: functions.map(|(call, stop)| Service { call, stop }),
             stops: Stops::default(),
             interrupted_for: OnceLock::new(),
             next_id: AtomicU64::new(0),
@@ -54,6 +61,16 @@ impl Calls {
     /// end must ask this before it stops counting as in flight.
     fn had_one_call(&self) -> bool {
         *self.had_one_call.get_or_init(|| self.in_flight.load(Relaxed) == 1)
+    }
+
+    /// What `error` means for the call `id`.
+    fn failure(&self, id: u64, error: ControllerError) -> CallFailure {
+        if error.is_ending() && self.remote.check_process().is_ok() && self.is_to_blame(id, &error)
+        {
+            CallFailure::Fatal(error, self.interrupted_for.get().map(|&(_, cause)| cause))
+        } else {
+            CallFailure::Other(error)
+        }
     }
 
     /// Whether the call `id` has caused `ending`, as far as anything shows.
@@ -73,52 +90,27 @@ impl Calls {
 pub(super) struct InFlight {
     calls: Arc<Calls>,
     pub(super) id: u64,
-    pending: Answer,
+    pending: Pending<()>,
     /// Its number among the session's orphans, once it is one.
     orphan: Option<u64>,
     /// What must not be freed while the call runs.
     _code: Arc<dyn Any + Send + Sync>,
 }
 
-enum Answer {
-    OfService(Pending<Outcome>),
-    OfWrapper(Pending<Raw<Vec<u8>>>),
-}
-
 impl InFlight {
     /// Discards the answer of an orphan, and says whether it had come. It does not wait.
     pub(super) fn discard_answer(&mut self) -> bool {
-        let answer = self.wait_unless(&|| true);
+        let answer = self.pending.wait_unless(&|| true);
         if matches!(&answer, Poll::Ready(Err(error)) if error.is_ending()) {
             self.calls.had_one_call();
         }
         answer.is_ready()
     }
 
-    fn wait_unless(
-        &mut self,
-        gives_up: &dyn Fn() -> bool,
-    ) -> Poll<Result<Outcome, ControllerError>> {
-        match &mut self.pending {
-            Answer::OfService(pending) => pending.wait_unless(gives_up),
-            Answer::OfWrapper(pending) => pending.wait_unless(gives_up).map_ok(Raw::returned),
-        }
-    }
-
-    fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Outcome, ControllerError>> {
-        match &mut self.pending {
-            Answer::OfService(pending) => Pin::new(pending).poll(context),
-            Answer::OfWrapper(pending) => Pin::new(pending).poll(context).map_ok(Raw::returned),
-        }
-    }
-
     /// Leaves it to [`Stops`].
     fn abandon(mut self) {
         if self.calls.remote.check_process().is_ok() {
-            match &mut self.pending {
-                Answer::OfService(pending) => pending.forget_task(),
-                Answer::OfWrapper(pending) => pending.forget_task(),
-            }
+            self.pending.forget_task();
             self.orphan = Some(self.calls.remote.session().orphans.add());
             Arc::clone(&self.calls).stops.adopt(self);
         }
@@ -170,16 +162,17 @@ impl IsolatedExecutor {
         [trampoline, function]: [Addr; 2],
         args: &[u8],
         results_len: u32,
-        code: Arc<dyn Any + Send + Sync>,
+        code: &Arc<impl Any + Send + Sync>,
     ) -> Result<Call, ControllerError> {
-        let (calls, id) = (Arc::clone(&self.calls), self.calls.next_id.fetch_add(1, Relaxed));
-        let pending = match calls.service {
-            Some((call, _)) => {
-                let request = Request { id, trampoline, function, results_len, args };
-                Answer::OfService(self.start(call, request)?)
+        let id = self.calls.next_id.fetch_add(1, Relaxed);
+        let pending = match self.calls.service {
+            Some(service) => {
+                self.start(service.call, Request { id, trampoline, function, results_len, args })?
             }
-            None => Answer::OfWrapper(self.start(trampoline, (function, Raw(args)))?),
+            None => self.start(trampoline, (function, Raw(args)))?,
         };
+        // The executor is at work by now, so this adds nothing to the call's time.
+        let (calls, code) = (Arc::clone(&self.calls), Arc::clone(code));
         calls.in_flight.fetch_add(1, Relaxed);
         let call = Some(InFlight { calls, id, pending, orphan: None, _code: code });
         Ok(Call { call, overdue: OnceLock::new() })
@@ -201,23 +194,27 @@ impl Call {
         Canceller { calls: Arc::clone(calls), id: *id }
     }
 
-    /// Waits for the results. It must not be used afterwards.
-    pub fn wait(&mut self) -> Result<Vec<u8>, CallFailure> {
+    /// Waits for the results, and has `read` look at them. The call must not be used afterwards.
+    pub fn wait<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<R, CallFailure> {
         let (call, overdue) = (self.call.as_mut().expect(ENDED), self.overdue.get());
         if let Some(overdue) = overdue.filter(|_| call.calls.remote.check_process().is_ok()) {
             overdue.begin_waiting(None);
         }
-        match call.wait_unless(&|| overdue.is_some_and(|it| it.cause().is_some())) {
-            Poll::Ready(answer) => self.finish(answer),
+        match call.pending.wait_unless(&|| overdue.is_some_and(|it| it.cause().is_some())) {
+            Poll::Ready(answer) => self.finish(answer, read),
             Poll::Pending => Err(self.abandon_if_overdue().expect("that is why it gave up")),
         }
     }
 
     /// The same for a task.
-    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Vec<u8>, CallFailure>> {
+    pub fn poll<R>(
+        &mut self,
+        context: &mut Context<'_>,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Poll<Result<R, CallFailure>> {
         let call = self.call.as_mut().expect(ENDED);
-        if let Poll::Ready(answer) = call.poll(context) {
-            return Poll::Ready(self.finish(answer));
+        if let Poll::Ready(answer) = call.pending.poll_bytes(context) {
+            return Poll::Ready(self.finish(answer, read));
         }
         // A limit or a canceller may be added before the next poll.
         let overdue = self.overdue.get_or_init(|| call.calls.stops.add(call.id));
@@ -240,7 +237,11 @@ impl Call {
         }
     }
 
-    fn finish(&mut self, answer: Result<Outcome, ControllerError>) -> Result<Vec<u8>, CallFailure> {
+    fn finish<R>(
+        &mut self,
+        answer: Answer,
+        read: impl FnOnce(&[u8]) -> R,
+    ) -> Result<R, CallFailure> {
         let InFlight { calls, id, .. } = &self.call.take().expect(ENDED);
         if let Some(overdue) = self.overdue.get()
             && calls.remote.check_process().is_ok()
@@ -248,23 +249,20 @@ impl Call {
             calls.stops.remove(*id);
             overdue.end_waiting();
         }
-        Err(match answer {
-            Ok(Outcome::Returned(results)) => return Ok(results),
-            Ok(Outcome::Stopped(report, failed_callback)) => {
-                CallFailure::Stopped { report, failed_callback }
+        let bytes = answer.map_err(|error| calls.failure(*id, error))?;
+        if calls.service.is_none() {
+            return Ok(read(&bytes));
+        }
+        match decode_exact(&bytes).map_err(|error| CallFailure::Other(error.into()))? {
+            Outcome::Returned(results) => Ok(read(results)),
+            Outcome::Stopped(report, failed_callback) => {
+                Err(CallFailure::Stopped { report, failed_callback })
             }
-            Ok(Outcome::Refused(why)) => {
-                CallFailure::Other(ControllerError::Failed(Escaped(why.as_bytes()).to_string()))
+            Outcome::Refused(why) => {
+                let why = Escaped(why.as_bytes()).to_string();
+                Err(CallFailure::Other(ControllerError::Failed(why)))
             }
-            Err(ending)
-                if ending.is_ending()
-                    && calls.remote.check_process().is_ok()
-                    && calls.is_to_blame(*id, &ending) =>
-            {
-                CallFailure::Fatal(ending, calls.interrupted_for.get().map(|&(_, cause)| cause))
-            }
-            Err(error) => CallFailure::Other(error),
-        })
+        }
     }
 }
 
@@ -297,26 +295,5 @@ impl Canceller {
 impl fmt::Debug for Canceller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Canceller").finish_non_exhaustive()
-    }
-}
-
-/// The bytes up to the end of a message, with no length in front.
-struct Raw<T>(T);
-
-impl Raw<Vec<u8>> {
-    fn returned(self) -> Outcome {
-        Outcome::Returned(self.0)
-    }
-}
-
-impl Encode for Raw<&[u8]> {
-    fn encode(&self, put: &mut impl FnMut(&[u8])) {
-        put(self.0);
-    }
-}
-
-impl Decode<'_> for Raw<Vec<u8>> {
-    fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
-        Ok(Self(std::mem::take(input).to_vec()))
     }
 }

@@ -212,9 +212,9 @@ impl Due {
         let is_hopeless = match (calls.service, &stop) {
             (None, _) => true,
             (_, Some((_, sent))) => waited - *sent >= TIME_TO_ANSWER,
-            (Some((_, function)), None) => {
+            (Some(service), None) => {
                 // It fails only once the executor has gone, which ends the call too.
-                *stop = calls.remote.start(function, (id, cause)).ok().map(|it| (it, waited));
+                *stop = calls.remote.start(service.stop, (id, cause)).ok().map(|it| (it, waited));
                 false
             }
         };

@@ -49,9 +49,19 @@ pub(in crate::executor) fn stop(id: u64, cause: Cause) {
     }
 }
 
-pub(super) fn run(&Request { id, trampoline, function, results_len, args }: &Request) -> Outcome {
+/// Makes the call, and gives its outcome to `reply`.
+pub(super) fn run<R>(request: &Request<'_>, reply: impl FnOnce(Outcome<'_>) -> R) -> R {
+    // glibc's `calloc` takes a lock, and has no per-thread cache.
+    let (len, mut on_stack) = (request.results_len as usize, [0; 128]);
+    match on_stack.get_mut(..len) {
+        Some(results) => reply(run_into(request, results)),
+        None => reply(run_into(request, &mut vec![0; len])),
+    }
+}
+
+fn run_into<'a>(request: &Request<'_>, results: &'a mut [u8]) -> Outcome<'a> {
     type Trampoline = unsafe extern "C" fn(*const u8, *const u8, *mut u8);
-    let mut results = vec![0; results_len as usize];
+    let &Request { id, trampoline, function, args, .. } = request;
     // SAFETY: the code has no unwind tables, and nothing here maps a return address to a function.
     let mut limits = unsafe { Limits::new().redirect_returns() };
     if !is_blocked_in_calls(traps::TICK_SIGNAL) {

@@ -29,7 +29,7 @@ pub(super) fn offer(services: &mut Services<Os>) -> Result<(), PublishError<Os>>
     services.add_function(ALLOCATE, |call| call.reply(Expected(blocks::allocate(call.args()?))))?;
     services.add_function(PUBLISH, |call| call.reply(Status(blocks::publish(call.args()?))))?;
     services.add_function(FREE, |call| call.reply(Status(blocks::free(call.args()?))))?;
-    services.add_function(CALL, |call| call.reply(calls::run(&call.args()?)))?;
+    services.add_function(CALL, |call| calls::run(&call.args()?, |outcome| call.reply(outcome)))?;
     services.add_function(STOP, |call| {
         let (id, cause) = call.args()?;
         stop(id, cause);

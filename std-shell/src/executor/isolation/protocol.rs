@@ -1,6 +1,7 @@
 //! The functions of the service, and their messages.
 
 use jitport_core::connection::sps::{Decode, DecodeError, Encode};
+use jitport_core::internal::Raw;
 use jitport_core::platform::Addr;
 
 use crate::Report;
@@ -57,27 +58,28 @@ pub struct Request<'a> {
     pub(crate) trampoline: Addr,
     pub(crate) function: Addr,
     pub(crate) results_len: u32,
+    /// The rest of the message.
     pub(crate) args: &'a [u8],
 }
 
 impl Encode for Request<'_> {
     fn encode(&self, put: &mut impl FnMut(&[u8])) {
-        (self.id, self.trampoline, self.function, self.results_len, self.args).encode(put);
+        (self.id, self.trampoline, self.function, self.results_len, Raw(self.args)).encode(put);
     }
 }
 
 impl<'a> Decode<'a> for Request<'a> {
     fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
-        let (id, trampoline, function, results_len, args) = Decode::decode(input)?;
+        let (id, trampoline, function, results_len, Raw(args)) = Decode::decode(input)?;
         Ok(Self { id, trampoline, function, results_len, args })
     }
 }
 
 /// How a call ended, in an executor that carries on.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    /// With its results.
-    Returned(Vec<u8>),
+pub enum Outcome<'a> {
+    /// With its results. They have no length in front, so that one value fits in a ring's cache line.
+    Returned(&'a [u8]),
     /// With the answer of the callback that had no results, if that is why.
     Stopped(Box<Report>, Option<Vec<u8>>),
     /// It could not be started.
@@ -87,20 +89,20 @@ pub enum Outcome {
 /// The most bytes of an outcome without results. A report takes several times its length in memory.
 pub(crate) const MAX_FAILURE_LEN: usize = 1 << 20;
 
-impl Encode for Outcome {
+impl Encode for Outcome<'_> {
     fn encode(&self, put: &mut impl FnMut(&[u8])) {
         match self {
-            Self::Returned(results) => (0u8, results).encode(put),
+            Self::Returned(results) => (0u8, Raw(results)).encode(put),
             Self::Stopped(report, answer) => (1u8, &**report, answer).encode(put),
             Self::Refused(reason) => (2u8, reason).encode(put),
         }
     }
 }
 
-impl Decode<'_> for Outcome {
-    fn decode(input: &mut &[u8]) -> Result<Self, DecodeError> {
+impl<'a> Decode<'a> for Outcome<'a> {
+    fn decode(input: &mut &'a [u8]) -> Result<Self, DecodeError> {
         match u8::decode(input)? {
-            0 => Ok(Self::Returned(<&[u8]>::decode(input)?.to_vec())),
+            0 => Ok(Self::Returned(Raw::decode(input)?.0)),
             _ if input.len() > MAX_FAILURE_LEN => Err(DecodeError::Invalid("too long a failure")),
             1 => Ok(Self::Stopped(Box::new(Report::decode(input)?), Decode::decode(input)?)),
             2 => String::decode(input).map(Self::Refused),
@@ -118,13 +120,13 @@ mod tests {
     use crate::seeded::seeded;
     use crate::{Cause, Os, StackFrame};
 
-    fn outcomes() -> impl Strategy<Value = Outcome> {
+    fn outcomes() -> impl Strategy<Value = Outcome<'static>> {
         let stopped = any::<(Vec<u64>, Option<Vec<u8>>, bool)>().prop_map(|(stack, answer, is)| {
             let cause = if is { Cause::Cancelled } else { Cause::signal(4, Some(Addr::new(8))) };
             let frames = stack.into_iter().take(3).map(|at| StackFrame::at(Addr::new(at), None));
             Outcome::Stopped(Box::new(Report::new(cause, frames.collect())), answer)
         });
-        let returned = any::<Vec<u8>>().prop_map(Outcome::Returned);
+        let returned = (0..=32usize).prop_map(|len| Outcome::Returned(&[7; 32][..len]));
         prop_oneof![returned, stopped, any::<String>().prop_map(Outcome::Refused)]
     }
 
@@ -148,8 +150,10 @@ mod tests {
         ) {
             let bytes = encode(&Os, &outcome).unwrap();
             prop_assert_eq!(decode_exact(&bytes), Ok(outcome));
-            if let Ok(other) = decode_exact::<Outcome>(&damaged(&bytes, &edits, keep)) {
-                prop_assert_eq!(decode_exact(&encode(&Os, &other).unwrap()), Ok(other));
+            let bytes = damaged(&bytes, &edits, keep);
+            if let Ok(other) = decode_exact::<Outcome>(&bytes) {
+                let again = encode(&Os, &other).unwrap();
+                prop_assert_eq!(decode_exact(&again), Ok(other));
             }
         }
 
