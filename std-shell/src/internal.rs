@@ -25,7 +25,7 @@ pub fn process_generation() -> u32 {
 #[cfg(all(target_os = "linux", feature = "controller"))]
 pub mod isolation {
     pub use crate::controller::isolation::{
-        Call, CallFailure, Canceller, Contents, IsolatedExecutor, Room, describe_panic,
+        BlockContents, BlockRequest, Call, CallFailure, Canceller, IsolatedExecutor, describe_panic,
     };
     pub use crate::executor::isolation::protocol::{HEAP_SIZE, Outcome, Request};
 }

@@ -178,7 +178,7 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         if self.remote.check_process().is_ok() {
             let (remote, span) = (self.remote.clone(), self.span);
-            self.remote.session().orphans.after(move || remote.tell(names::UNMAP, span));
+            self.remote.session().orphans.after(move || remote.call_and_forget(names::UNMAP, span));
         }
     }
 }

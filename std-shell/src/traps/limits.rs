@@ -99,7 +99,7 @@ impl Stopper {
     }
 }
 
-/// Lets ticks reach a call until it is dropped.
+/// Runs the timer and unblocks its signal for one call, until it is dropped.
 pub(super) struct Enforcement<'a> {
     call: &'a Call<'a>,
     timer: Timer,

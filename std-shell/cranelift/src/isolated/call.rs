@@ -71,7 +71,8 @@ impl IsolatedCall {
 
     fn finish(&self, outcome: Outcome) -> Result<Vec<DataValue>, JitError> {
         let results = outcome.map_err(|failure| self.explain(failure));
-        let results = results.inspect_err(|it| self.function.supervisor.notice(&self.executor, it));
+        let results =
+            results.inspect_err(|it| self.function.supervisor.forget_if_ended(&self.executor, it));
         Ok(results?.map_err(ControllerError::from)?)
     }
 

@@ -101,7 +101,7 @@ impl Executor {
             firsts.insert(Arc::as_ptr(unit), first);
             members.extend(unit.members.iter().map(|member| (member, first)));
         }
-        let objects = members.iter().map(|(it, _)| (&it.definition.object, self.veneers(it)));
+        let objects = members.iter().map(|(it, _)| (&it.definition.object, self.max_veneers(it)));
         let addrs = self.memory.load(&Vec::from_iter(objects), |index, addrs| {
             let (Member { definition, links, .. }, first) = members[index];
             let Definition { name, object, .. } = &**definition;
@@ -109,7 +109,7 @@ impl Executor {
                 Link::Sibling(index) => Ok(addrs[first + index]),
                 Link::Item(item) => match firsts.get(&Arc::as_ptr(&item.unit)) {
                     Some(first) => Ok(addrs[first + item.index]),
-                    None => item.addr_in(self).ok_or_else(|| self.superseded()),
+                    None => item.addr_in(self).ok_or_else(|| self.ending()),
                 },
                 Link::Symbol(symbol) => self.resolve(name, symbol),
             };
@@ -127,8 +127,8 @@ impl Executor {
         Ok(())
     }
 
-    /// The error for finding that an item has moved on, which it does only once this one has ended.
-    pub(super) fn superseded(&self) -> JitError {
+    /// Why it has ended. Ask only once a later executor is known to exist.
+    pub(super) fn ending(&self) -> JitError {
         self.remote().check().err().unwrap_or(ControllerError::Interrupted).into()
     }
 
@@ -162,8 +162,8 @@ impl Executor {
         })
     }
 
-    /// The most that `member` needs, if it goes on the heap.
-    fn veneers(&self, Member { definition, links, .. }: &Member) -> usize {
+    /// The most veneers that `member` needs, if it goes on the heap.
+    fn max_veneers(&self, Member { definition, links, .. }: &Member) -> usize {
         let distance = |link: &Link| match link {
             Link::Item(to) if self.memory.suits_heap(&to.definition().object) => HEAP_SIZE as u64,
             _ => u64::MAX,

@@ -50,7 +50,7 @@ impl Handle {
         let lost = || JitError::Lost(self.name().into());
         let executor = self.executor.upgrade().ok_or_else(lost)?;
         operation(&executor).map_err(|error| {
-            self.supervisor.notice(&executor, &error);
+            self.supervisor.forget_if_ended(&executor, &error);
             if error.is_ending() { lost() } else { error }
         })
     }

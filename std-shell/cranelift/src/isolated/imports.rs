@@ -16,8 +16,8 @@ pub(super) type HostFunction =
     dyn Fn(&Remote, &[DataValue]) -> Result<Vec<DataValue>, HostError> + Send + Sync;
 type HostError = Box<dyn std::error::Error + Send + Sync>;
 
-/// What the user has made a name mean.
-pub(super) enum Meaning {
+/// What the user has supplied for an import.
+pub(super) enum Provider {
     Closure(Arc<HostFunction>),
     Native(Addr),
 }

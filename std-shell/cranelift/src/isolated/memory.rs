@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use jitport::controller::Region;
 use jitport::heap::Section;
-use jitport::internal::isolation::{Contents, IsolatedExecutor, Room};
+use jitport::internal::isolation::{BlockContents, BlockRequest, IsolatedExecutor};
 use jitport::{Addr, Span};
 
 use super::image::Image;
@@ -54,12 +54,12 @@ impl Memory {
     ) -> Result<Vec<Addr>, JitError> {
         let (on_heap, in_slab): (Vec<_>, Vec<_>) =
             (0..objects.len()).partition(|&index| self.suits_heap(objects[index].0));
-        let room = |&index: &usize| {
+        let request = |&index: &usize| {
             let (Object { section, len, align, metadata, .. }, veneers) = objects[index];
             let len = link::len_with_veneers(*len, veneers);
-            Room { section: *section, len, align: *align, traps: metadata.traps.len() }
+            BlockRequest { section: *section, len, align: *align, traps: metadata.traps.len() }
         };
-        self.executor.allocate(&Vec::from_iter(on_heap.iter().map(room)), blocks)?;
+        self.executor.allocate(&Vec::from_iter(on_heap.iter().map(request)), blocks)?;
         let mut addrs = vec![Addr::NULL; objects.len()];
         on_heap.iter().zip(&*blocks).for_each(|(&index, &addr)| addrs[index] = addr);
 
@@ -77,7 +77,11 @@ impl Memory {
             let (object, bytes) = (objects[index].0, link(index, &addrs)?.into_owned());
             let span = Span::new(addrs[index], object.len.max(bytes.len()));
             let traps = object.metadata.traps.iter().map(|trap| trap.0).collect();
-            Ok::<_, JitError>(Contents { span: span.expect("it fits its room"), bytes, traps })
+            Ok::<_, JitError>(BlockContents {
+                span: span.expect("it fits its block"),
+                bytes,
+                traps,
+            })
         }))?;
         if let Some(region) = region {
             let holds = in_slab.iter().map(|&index| (addrs[index], Arc::clone(&region)));

@@ -36,7 +36,7 @@ use crate::graph::NodeId;
 use crate::object::{Code, Object, Target};
 use crate::{JitError, isa};
 use executor::Executor;
-use imports::{HostImport, Meaning, Symbol};
+use imports::{HostImport, Provider, Symbol};
 use supervisor::Supervisor;
 use units::{Definition, Item, Link};
 
@@ -82,7 +82,7 @@ pub struct IsolatedModule {
     supervisor: Arc<Supervisor>,
     definitions: Definitions<Entry>,
     pending: Vec<NodeId>,
-    imports: HashMap<String, Meaning>,
+    imports: HashMap<String, Provider>,
     signatures: HashSet<Arc<Signature>>,
 }
 
@@ -133,7 +133,7 @@ impl IsolatedModule {
     /// which `main` has not set. For the program's own functions, the executor must come from
     /// [`Launcher::this_program`], or finalizing fails.
     pub fn symbol(&mut self, name: impl Into<String>, address: *const u8) -> &mut Self {
-        self.imports.insert(name.into(), Meaning::Native(Addr::from_ptr(address)));
+        self.imports.insert(name.into(), Provider::Native(Addr::from_ptr(address)));
         self
     }
 
@@ -156,7 +156,7 @@ impl IsolatedModule {
         + Sync
         + 'static,
     ) -> &mut Self {
-        self.imports.insert(name.into(), Meaning::Closure(Arc::new(function)));
+        self.imports.insert(name.into(), Provider::Closure(Arc::new(function)));
         self
     }
 
@@ -177,7 +177,7 @@ impl IsolatedModule {
     /// If a name is not defined or is lost, a relocation does not fit, or the executor fails. All is
     /// then still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
-        let items = self.checked(|executor| {
+        let items = self.with_checked_executor(|executor| {
             let batch = self.pending.iter().map(|&node| self.bind(executor, node));
             let batch: Vec<_> = batch.collect::<Result<_, _>>()?;
             let earlier = batch.iter().flat_map(|(_, links)| links).filter_map(Link::item);
@@ -220,7 +220,9 @@ impl IsolatedModule {
     /// lost, or as for [`executor`](Self::executor).
     pub fn function(&self, function: FuncId) -> Result<IsolatedFunction, JitError> {
         let item = self.finalized(FuncOrDataId::Func(function))?;
-        self.checked(|executor| IsolatedFunction::new(&self.supervisor, executor, item))
+        self.with_checked_executor(|executor| {
+            IsolatedFunction::new(&self.supervisor, executor, item)
+        })
     }
 
     /// A handle on finalized data.
@@ -230,7 +232,7 @@ impl IsolatedModule {
     /// As for [`function`](Self::function).
     pub fn data(&self, data: DataId) -> Result<IsolatedData, JitError> {
         let item = self.finalized(FuncOrDataId::Data(data))?;
-        self.checked(|executor| IsolatedData::new(&self.supervisor, executor, item))
+        self.with_checked_executor(|executor| IsolatedData::new(&self.supervisor, executor, item))
     }
 
     /// If `data` was lost with an executor, lets it start again as it was first defined.
@@ -292,7 +294,7 @@ impl IsolatedModule {
     ///
     /// [`JitError::Executor`], if it has ended since the last use or a fresh one does not start.
     pub fn executor(&self) -> Result<Remote, JitError> {
-        self.checked(|executor| Ok(Remote::clone(executor.remote())))
+        self.with_checked_executor(|executor| Ok(Remote::clone(executor.remote())))
     }
 
     fn is_replaceable(&self, _: FuncId) -> bool {
@@ -393,13 +395,13 @@ impl IsolatedModule {
         Import { name, is_weak, target }: Import<'_>,
     ) -> Result<Option<Symbol>, JitError> {
         Ok(match (target, self.imports.get(name)) {
-            (_, Some(&Meaning::Native(addr))) => match executor.translate(addr) {
+            (_, Some(&Provider::Native(addr))) => match executor.translate(addr) {
                 Err(JitError::Executor(why)) if !why.is_ending() => {
                     return Err(JitError::Invalid(format!("cannot import {}: {why}", shown(name))));
                 }
                 found => found.map(|_| Some(Symbol::Native(addr)))?,
             },
-            (Target::Declared(FuncOrDataId::Func(id)), Some(Meaning::Closure(function))) => {
+            (Target::Declared(FuncOrDataId::Func(id)), Some(Provider::Closure(function))) => {
                 let signature =
                     self.definitions.declarations.get_function_decl(id).signature.clone();
                 let function = Arc::clone(function);
@@ -412,7 +414,7 @@ impl IsolatedModule {
     }
 
     /// Runs `operation` on an executor that is not known to have ended.
-    fn checked<R>(
+    fn with_checked_executor<R>(
         &self,
         operation: impl FnOnce(&Arc<Executor>) -> Result<R, JitError>,
     ) -> Result<R, JitError> {

@@ -26,15 +26,16 @@ pub(super) struct Supervisor {
     /// The [`process_generation`] of the process that made it.
     owner: u32,
     state: Mutex<State>,
-    /// Held to load what an earlier executor had, so that nothing is loaded twice. The loss of all
-    /// data has been accepted for the executors before this serial number.
-    reloading: Mutex<u64>,
+    /// The loss of all data has been accepted for the executors before this serial number. The lock
+    /// is held throughout a [`reload`](Self::reload), so that nothing is loaded twice.
+    losses_accepted: Mutex<u64>,
 }
 
 #[derive(Default)]
 struct State {
     /// Absent between its end and the next use.
     executor: Option<Arc<Executor>>,
+    /// How many executors have ended, which is the present one's serial number.
     ended: u64,
     libraries: Vec<PathBuf>,
     /// Where ended executors had code, data and buffers, the oldest first.
@@ -43,8 +44,8 @@ struct State {
 
 impl Supervisor {
     pub(super) fn new(launcher: Launcher, isa: OwnedTargetIsa) -> Self {
-        let (state, reloading) = Default::default();
-        Self { launcher, isa, owner: process_generation(), state, reloading }
+        let (state, losses_accepted) = Default::default();
+        Self { launcher, isa, owner: process_generation(), state, losses_accepted }
     }
 
     /// Fails in a forked child, where the executor is the parent's and any lock may be held for ever.
@@ -59,23 +60,23 @@ impl Supervisor {
         operation: impl FnOnce(&Arc<Executor>) -> Result<R, JitError>,
     ) -> Result<R, JitError> {
         let executor = self.running()?;
-        operation(&executor).inspect_err(|error| self.notice(&executor, error))
+        operation(&executor).inspect_err(|error| self.forget_if_ended(&executor, error))
     }
 
-    /// The same for a user who knows that an executor may have ended, and need not be told.
+    /// The same, but an executor that has already ended is replaced without an error.
     pub(super) fn with_live_executor<R>(
         &self,
         operation: impl FnOnce(&Arc<Executor>) -> Result<R, JitError>,
     ) -> Result<R, JitError> {
         let executor = self.running()?;
         if let Err(ending) = executor.remote().check() {
-            self.notice(&executor, &ending.into());
+            self.forget_if_ended(&executor, &ending.into());
         }
         self.with_executor(operation)
     }
 
     /// Forgets `executor` if `error` says that it has ended.
-    pub(super) fn notice(&self, executor: &Arc<Executor>, error: &JitError) {
+    pub(super) fn forget_if_ended(&self, executor: &Arc<Executor>, error: &JitError) {
         if !error.is_ending() || self.check_process().is_err() {
             return;
         }
@@ -93,7 +94,7 @@ impl Supervisor {
             let mut state = lock(&self.state);
             // A handle may have started another executor meanwhile, which lacks the library.
             if state.ended > executor.serial {
-                return Err(executor.superseded());
+                return Err(executor.ending());
             }
             state.libraries.push(path);
             Ok(())
@@ -106,7 +107,7 @@ impl Supervisor {
             return Ok(addr);
         }
         self.reload(executor, vec![item])?;
-        item.addr_in(executor).ok_or_else(|| executor.superseded())
+        item.addr_in(executor).ok_or_else(|| executor.ending())
     }
 
     /// Loads what `executor` lacks of `items`, and of all that they lead to.
@@ -115,7 +116,7 @@ impl Supervisor {
         executor: &Arc<Executor>,
         mut items: Vec<&Item>,
     ) -> Result<(), JitError> {
-        let accepted = lock(&self.reloading);
+        let accepted = lock(&self.losses_accepted);
         let ended = *accepted..executor.serial;
         let (mut units, mut seen) = (Vec::new(), HashSet::new());
         while let Some(item @ Item { unit, .. }) = items.pop() {
@@ -132,7 +133,7 @@ impl Supervisor {
 
     /// Lets all data start again that an executor before this one has held.
     pub(super) fn accept_all_losses(&self, executor: &Executor) {
-        let mut accepted = lock(&self.reloading);
+        let mut accepted = lock(&self.losses_accepted);
         *accepted = executor.serial.max(*accepted);
     }
 

@@ -1,7 +1,8 @@
 //! Finalized definitions, in the form that handles own without the module.
 //!
 //! A definition refers only to what was finalized before it or with it. So every cycle lies within one
-//! batch, and once the members of each are put in one [`Unit`], counting references frees all.
+//! batch. Each strongly connected component becomes one [`Unit`], so units form no cycle, and
+//! reference counts free them all.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -27,7 +28,7 @@ pub(super) struct Definition {
     pub(super) signature: Option<Arc<Signature>>,
 }
 
-/// Definitions that lead to each other, and so come and go together. Most have one member.
+/// Definitions that refer to each other, and so are loaded and freed together. Most have one member.
 pub(super) struct Unit {
     pub(super) members: Box<[Member]>,
     /// The last executor that it was loaded into, and its members' addresses there.
@@ -38,8 +39,8 @@ pub(super) struct Member {
     pub(super) definition: Arc<Definition>,
     /// Where each fixup leads.
     pub(super) links: Box<[Link]>,
-    /// The serial number of the executor whose copy counts, or [`NO_EXECUTOR`].
-    held_by: AtomicU64,
+    /// The serial number of the last executor that had it. [`NO_EXECUTOR`] once its loss is accepted.
+    loaded_into: AtomicU64,
 }
 
 const NO_EXECUTOR: u64 = u64::MAX;
@@ -78,7 +79,7 @@ pub(super) fn group(mut batch: Vec<(Arc<Definition>, Box<[Link]>)>) -> (Vec<Item
                 let earlier = || Link::Item(items[to].clone().expect("its component came first"));
                 *link = component.binary_search(&to).map_or_else(|_| earlier(), Link::Sibling);
             }
-            Member { definition: Arc::clone(&batch[at].0), links, held_by: NO_EXECUTOR.into() }
+            Member { definition: Arc::clone(&batch[at].0), links, loaded_into: NO_EXECUTOR.into() }
         };
         let members = component.iter().map(member).collect();
         let unit = Arc::new(Unit { members, placement: Mutex::default() });
@@ -100,10 +101,10 @@ impl Item {
         ptr::eq(holder.as_ptr(), executor).then(|| addrs[self.index])
     }
 
-    /// Lets `executor`, or a later one, start from the first contents if an earlier one had others.
+    /// If it was lost with an executor before this one, lets it be loaded again as first defined.
     pub(super) fn accept_loss(&self, executor: &Executor) {
         let is_lost = |holder| (holder < executor.serial).then_some(NO_EXECUTOR);
-        let _ = self.unit.members[self.index].held_by.fetch_update(Relaxed, Relaxed, is_lost);
+        let _ = self.unit.members[self.index].loaded_into.fetch_update(Relaxed, Relaxed, is_lost);
     }
 }
 
@@ -111,7 +112,7 @@ impl Member {
     /// Whether one of the executors with these serial numbers may have changed its contents.
     pub(super) fn was_changed_in(&self, executors: &Range<u64>) -> bool {
         self.definition.object.section == Section::Writable
-            && executors.contains(&self.held_by.load(Relaxed))
+            && executors.contains(&self.loaded_into.load(Relaxed))
     }
 }
 
@@ -122,7 +123,7 @@ impl Unit {
     }
 
     pub(super) fn place(&self, executor: &Arc<Executor>, addrs: &[Addr]) {
-        self.members.iter().for_each(|member| member.held_by.store(executor.serial, Relaxed));
+        self.members.iter().for_each(|member| member.loaded_into.store(executor.serial, Relaxed));
         *lock(&self.placement) = (Arc::downgrade(executor), addrs.into());
     }
 
@@ -138,7 +139,7 @@ impl Unit {
     }
 }
 
-/// A chain of calls may be too long for recursion.
+/// This loops, since a long chain of callees would overflow the stack if each dropped the next.
 impl Drop for Unit {
     fn drop(&mut self) {
         let mut referents = Vec::new();

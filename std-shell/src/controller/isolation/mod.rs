@@ -30,7 +30,7 @@ use calls::Calls;
 const BLOCKS_AT_ONCE: usize = 4096;
 const BYTES_AT_ONCE: usize = 1 << 20;
 
-/// How many executors to start, in search of one that has no use for the vacant addresses.
+/// How many executors to start, in search of one that has mapped nothing at the vacant addresses.
 const ATTEMPTS: usize = 4;
 
 /// An executor for an isolated module. It dereferences to its [`Remote`].
@@ -39,9 +39,9 @@ pub struct IsolatedExecutor {
     calls: Arc<Calls>,
 }
 
-/// Room that is wanted on the heap.
+/// A block to allocate on the heap.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct BlockRequest {
     /// `Code`, `ReadOnly` or `Writable`.
     pub section: Section,
     /// The most bytes that it will have.
@@ -54,7 +54,7 @@ pub struct Room {
 
 /// What an allocated block is to hold.
 #[derive(Debug)]
-pub struct Contents {
+pub struct BlockContents {
     /// Its start and its final length.
     pub span: Span,
     /// Its first bytes.
@@ -97,24 +97,28 @@ impl IsolatedExecutor {
     }
 
     /// Allocates blocks, and adds their addresses to `addrs`. Some may be there after a failure.
-    pub fn allocate(&self, rooms: &[Room], addrs: &mut Vec<Addr>) -> Result<(), ControllerError> {
-        let len = |room: &Room| match room.section {
-            Section::Code => len_with_traps(room.len, room.traps),
-            _ => room.len,
+    pub fn allocate(
+        &self,
+        blocks: &[BlockRequest],
+        addrs: &mut Vec<Addr>,
+    ) -> Result<(), ControllerError> {
+        let len = |block: &BlockRequest| match block.section {
+            Section::Code => len_with_traps(block.len, block.traps),
+            _ => block.len,
         };
-        for rooms in rooms.chunks(BLOCKS_AT_ONCE) {
-            let requests = SeqOf(rooms.iter().map(|room| {
-                let section = SECTIONS.iter().position(|&it| it == room.section);
-                (section.map_or(u8::MAX, |it| it as u8), len(room) as u64, room.align as u64)
+        for blocks in blocks.chunks(BLOCKS_AT_ONCE) {
+            let requests = SeqOf(blocks.iter().map(|block| {
+                let section = SECTIONS.iter().position(|&it| it == block.section);
+                (section.map_or(u8::MAX, |it| it as u8), len(block) as u64, block.align as u64)
             }));
             let answer: Vec<Addr> = self.call_for_expected(names::ALLOCATE, requests)?;
-            let span = |(&addr, room): (&Addr, &Room)| {
+            let span = |(&addr, block): (&Addr, &BlockRequest)| {
                 // The linker adds offsets to the address, and relies on its alignment.
-                let is_fit = addr.get() < 1 << 63 && addr.get().is_multiple_of(room.align as u64);
-                Span::new(addr, len(room).max(1)).filter(|_| is_fit)
+                let is_fit = addr.get() < 1 << 63 && addr.get().is_multiple_of(block.align as u64);
+                Span::new(addr, len(block).max(1)).filter(|_| is_fit)
             };
-            let spans: Option<Vec<_>> = answer.iter().zip(rooms).map(span).collect();
-            let spans = spans.filter(|_| answer.len() == rooms.len());
+            let spans: Option<Vec<_>> = answer.iter().zip(blocks).map(span).collect();
+            let spans = spans.filter(|_| answer.len() == blocks.len());
             self.note_footprint(
                 spans.ok_or(DecodeError::Invalid("other blocks than were asked for"))?,
             );
@@ -126,11 +130,11 @@ impl IsolatedExecutor {
     /// Fills allocated blocks, and makes them fit for use. After a failure, free them all.
     pub fn publish<E: From<ControllerError>>(
         &self,
-        blocks: impl Iterator<Item = Result<Contents, E>>,
+        blocks: impl Iterator<Item = Result<BlockContents, E>>,
     ) -> Result<(), E> {
         let (mut blocks, mut message, mut len) = (blocks.peekable(), Vec::new(), 0);
         while let Some(block) = blocks.next() {
-            let Contents { span, bytes, traps } = block?;
+            let BlockContents { span, bytes, traps } = block?;
             len += bytes.len();
             message.push((span.start(), span.len() as u64, bytes, traps));
             if blocks.peek().is_none() || len >= BYTES_AT_ONCE || message.len() == BLOCKS_AT_ONCE {
@@ -146,7 +150,9 @@ impl IsolatedExecutor {
         let remote = Remote::clone(self);
         self.session().orphans.after(move || {
             drop(regions);
-            blocks.chunks(BLOCKS_AT_ONCE).for_each(|blocks| remote.tell(names::FREE, blocks));
+            blocks
+                .chunks(BLOCKS_AT_ONCE)
+                .for_each(|blocks| remote.call_and_forget(names::FREE, blocks));
         });
     }
 
@@ -176,7 +182,7 @@ impl IsolatedExecutor {
 
 impl Remote {
     /// Calls a function that frees something, without waiting. That fails only if the executor has gone.
-    pub(super) fn tell(&self, name: &'static str, args: impl Encode) {
+    pub(super) fn call_and_forget(&self, name: &'static str, args: impl Encode) {
         let _ = self.require_symbol(name).and_then(|function| self.start::<()>(function, args));
     }
 

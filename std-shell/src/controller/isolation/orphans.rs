@@ -1,7 +1,7 @@
-//! Keeping memory for the calls that nobody waits for any more.
+//! Deferred freeing, for the sake of *orphans*: calls that nobody waits for any more.
 //!
-//! Such a call runs on until it is stopped, and its owner may free what it uses at once. So all that
-//! is freed meanwhile stays, until the calls that were orphans then have ended.
+//! An orphan runs on until it is stopped, but its owner may free what it uses at once. So each free
+//! waits until the calls that were orphans at that time have ended, as in an RCU grace period.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;

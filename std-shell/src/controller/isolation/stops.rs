@@ -209,7 +209,7 @@ impl Due {
         let Self { id, cause, waited, ref overdue, messages: Messages { ref mut stop, .. } } =
             *self;
         stop.take_if(|(answer, _)| answer.wait_unless(&|| true).is_ready());
-        let is_hopeless = match (calls.service, &stop) {
+        let cannot_stop = match (calls.service, &stop) {
             (None, _) => true,
             (_, Some((_, sent))) => waited - *sent >= TIME_TO_ANSWER,
             (Some(service), None) => {
@@ -219,7 +219,7 @@ impl Due {
             }
         };
         // If nobody is waiting, the call may have ended long ago.
-        if is_hopeless && overdue.is_waited_for.load(Relaxed) {
+        if cannot_stop && overdue.is_waited_for.load(Relaxed) {
             let _ = calls.interrupted_for.set((id, cause));
             calls.remote.interrupt();
         } else if calls.service.is_some() && waited >= TIME_TO_STOP {
