@@ -14,12 +14,22 @@ pub struct Listing<'a> {
     /// An `.eh_frame` section with absolute addresses, or nothing. On Windows it is an array of
     /// `RUNTIME_FUNCTION`, whose offsets count from the start of `code` and stay inside it.
     pub unwind_table: &'a [u8],
+    /// The path of its source, or nothing.
+    pub source_file: &'a str,
+    /// The line of that file, or none, of the code from each offset on. Lines count from 1.
+    pub lines: &'a [(u32, Option<u32>)],
 }
 
 impl<'a> Listing<'a> {
     /// The listing of `code`.
     pub const fn new(name: &'a str, code: Span, unwind_table: &'a [u8]) -> Self {
-        Self { name, code, unwind_table }
+        Self { name, code, unwind_table, source_file: "", lines: &[] }
+    }
+
+    /// The same with source lines, by which a debugger steps and sets breakpoints.
+    #[must_use]
+    pub const fn with_lines(self, source_file: &'a str, lines: &'a [(u32, Option<u32>)]) -> Self {
+        Self { source_file, lines, ..self }
     }
 }
 

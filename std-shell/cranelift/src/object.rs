@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::control::ControlPlane;
@@ -106,6 +107,8 @@ pub(crate) struct Metadata {
     /// For each return address, the offsets of the live references from the stack pointer.
     pub(crate) stack_maps: Box<[(u32, Box<[u32]>)]>,
     pub(crate) sources: Box<[(Range<u32>, SourceLoc)]>,
+    /// The file whose line numbers those source locations are.
+    pub(crate) source_file: Option<Arc<str>>,
     pub(crate) frame_size: u32,
     pub(crate) unwind: Option<FrameInfo>,
     /// In the format of Wasmtime's unwinder, or nothing without that feature.
@@ -125,6 +128,7 @@ impl Metadata {
                 .map(|(offset, _, map)| (*offset, map.entries().map(|(_, slot)| slot).collect()))
                 .collect(),
             sources: sources.map(|it| (it.start..it.end, it.loc)).collect(),
+            source_file: None,
             frame_size: buffer.frame_layout().map_or(0, |layout| layout.frame_to_fp_offset),
             unwind,
             exception_table: unwind::exception_table(code)?,

@@ -1,7 +1,7 @@
-//! The smallest ELF image from which gdb learns a function's name and how to unwind it.
+//! The smallest ELF image from which gdb learns a function's name, its lines and how to unwind it.
 //!
 //! ```text
-//! file header | section headers | symbols | .eh_frame | strings
+//! file header | section headers | symbols | .eh_frame | strings | DWARF, if any
 //! ```
 //!
 //! `.text` has an address and no contents: gdb reads the code from the process.
@@ -23,13 +23,20 @@ pub(super) const MACHINE: u16 = cfg_select! {
 };
 
 /// The start of the string table: the sections' names. The function's name is appended.
-const NAMES: &str = "\0.text\0.eh_frame\0.symtab\0.strtab\0";
+const NAMES: &str =
+    "\0.text\0.eh_frame\0.symtab\0.strtab\0.debug_abbrev\0.debug_info\0.debug_line\0";
 const TEXT_INDEX: u16 = 1;
 const STRINGS_INDEX: u16 = 4;
-const SECTIONS: usize = 5;
+const FIXED_SECTIONS: usize = 5;
 
-/// `name` holds no NUL, and `table` is an `.eh_frame` section or empty.
-pub(super) fn describing(name: &str, code: Span, table: &[u8]) -> Result<Vec<u8>, PlatformError> {
+/// `name` holds no NUL, and `table` is an `.eh_frame` section or empty. `dwarf` has the names and
+/// contents of further sections.
+pub(super) fn describing(
+    name: &str,
+    code: Span,
+    table: &[u8],
+    dwarf: &[(&str, Vec<u8>)],
+) -> Result<Vec<u8>, PlatformError> {
     if MACHINE == elf::EM_NONE {
         let reason = "only x86-64 and AArch64 code can be described";
         return Err(PlatformError::new("registering with gdb", libc::ENOSYS, reason));
@@ -45,9 +52,10 @@ pub(super) fn describing(name: &str, code: Span, table: &[u8]) -> Result<Vec<u8>
     let symbols = bytes_of_slice(&symbols);
     let strings = format!("{NAMES}{name}\0");
 
-    let symbols_at = size_of::<Header>() + size_of::<[Section; SECTIONS]>();
+    let count = FIXED_SECTIONS + dwarf.len();
+    let symbols_at = size_of::<Header>() + count * size_of::<Section>();
     let table_at = symbols_at + symbols.len();
-    let sections: [Section; SECTIONS] = [
+    let fixed: [Section; FIXED_SECTIONS] = [
         section("", elf::SHT_NULL, 0, 0),
         Section {
             sh_flags: U64::new(NativeEndian, (elf::SHF_ALLOC | elf::SHF_EXECINSTR).into()),
@@ -64,13 +72,18 @@ pub(super) fn describing(name: &str, code: Span, table: &[u8]) -> Result<Vec<u8>
         },
         section(".strtab", elf::SHT_STRTAB, table_at + table.len(), strings.len()),
     ];
-    Ok([bytes_of(&header()), bytes_of_slice(&sections), symbols, table, strings.as_bytes()]
-        .concat())
+    let (mut sections, mut contents) =
+        (fixed.to_vec(), [symbols, table, strings.as_bytes()].concat());
+    for (name, bytes) in dwarf {
+        sections.push(section(name, elf::SHT_PROGBITS, symbols_at + contents.len(), bytes.len()));
+        contents.extend(bytes);
+    }
+    Ok([bytes_of(&header(count)), bytes_of_slice(&sections), &contents].concat())
 }
 
 /// An image that describes nothing.
 pub(super) fn empty() -> Vec<u8> {
-    describing("", Span::default(), &[]).unwrap_or_default()
+    describing("", Span::default(), &[], &[]).unwrap_or_default()
 }
 
 fn word(value: usize) -> U64<NativeEndian> {
@@ -92,7 +105,7 @@ fn section(name: &str, kind: u32, offset: usize, len: usize) -> Section {
     }
 }
 
-fn header() -> Header {
+fn header(sections: usize) -> Header {
     let half = |value: usize| U16::new(NativeEndian, value as u16);
     Header {
         e_ident: elf::Ident {
@@ -115,7 +128,7 @@ fn header() -> Header {
         e_phentsize: half(0),
         e_phnum: half(0),
         e_shentsize: half(size_of::<Section>()),
-        e_shnum: half(SECTIONS),
+        e_shnum: half(sections),
         e_shstrndx: U16::new(NativeEndian, STRINGS_INDEX),
     }
 }

@@ -5,7 +5,7 @@ use jitport_core::platform::{Addr, PlatformError, Span};
 
 use super::eh_frame::UnwindTable;
 use super::unwinder::entries::first_section;
-use super::{Listing, Registration, Tools, bytes_of, elf, gdb, jitdump, perf_map, unwinder};
+use super::{Listing, Registration, Tools, bytes_of, dwarf, elf, gdb, jitdump, perf_map, unwinder};
 
 /// What is undone when it is dropped.
 pub(super) struct Known {
@@ -32,7 +32,8 @@ impl Known {
             false => None,
         };
         let for_gdb = table.as_ref().map_or(&[][..], UnwindTable::bytes);
-        let image = tools.gdb.then(|| elf::describing(&name, code, for_gdb)).transpose()?;
+        let describe = || elf::describing(&name, code, for_gdb, &dwarf::sections(&name, listing));
+        let image = tools.gdb.then(describe).transpose()?;
         let table = table.filter(|_| tools.unwinder).map(|copy| {
             // SAFETY: the caller promises that the table is correct, and the copy does not move.
             unsafe { RegisteredTable::add(Span::of(copy.bytes()), Some(copy)) }

@@ -77,6 +77,8 @@ mod append_file;
 #[cfg(feature = "tools")]
 mod block;
 #[cfg(all(target_os = "linux", feature = "tools"))]
+mod dwarf;
+#[cfg(all(target_os = "linux", feature = "tools"))]
 mod eh_frame;
 #[cfg(target_os = "linux")]
 mod elf;

@@ -29,7 +29,8 @@ impl Tools {
         Self { unwinder, ..self }
     }
 
-    /// Gives gdb each function's name and unwind table.
+    /// Gives gdb each function's name and unwind table, and its [lines](Listing::with_lines) if it
+    /// has any.
     pub const fn gdb(self, gdb: bool) -> Self {
         Self { gdb, ..self }
     }

@@ -324,7 +324,9 @@ fn observed_record<P: RuntimePlatform>(
     let platform = runtime.platform();
     let mut registrations = members.iter().map(|member| {
         let code = code.split_at(member.offset as usize).1.split_at(member.len as usize).0;
+        let lines = if member.source_file.is_empty() { &[] } else { member.locations };
         let listing = Listing::new(member.name, code, member.unwind_table);
+        let listing = listing.with_lines(member.source_file, lines);
         // SAFETY: the record drops this before the code, and `unwind_table` is an unsafe method.
         unsafe { observer.register_boxed(platform, &listing) }
     });

@@ -26,6 +26,8 @@ pub struct Member<'a> {
     pub frame_size: u32,
     /// The bytecode offset, or none, of the code from each offset on.
     pub locations: &'a [(u32, Option<u32>)],
+    /// If this is not empty, tools are told that the locations are lines of this file.
+    pub source_file: &'a str,
     /// What a fault of the instruction at each offset means.
     pub traps: &'a [(u32, u32)],
     /// The stack slots that hold references during the call that returns to each offset.
@@ -62,6 +64,7 @@ impl<'a> Member<'a> {
             len,
             frame_size: 0,
             locations: &[],
+            source_file: "",
             traps: &[],
             safepoints: &[],
             exception_table: &[],

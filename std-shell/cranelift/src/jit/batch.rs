@@ -150,6 +150,7 @@ impl<'a> Tables<'a> {
     fn describe(&'a self, member: &mut Member<'a>) {
         member.frame_size = self.metadata.frame_size;
         member.locations = &self.locations;
+        member.source_file = self.metadata.source_file.as_deref().unwrap_or_default();
         member.traps = &self.traps;
         member.safepoints = &self.safepoints;
         member.exception_table = &self.metadata.exception_table;

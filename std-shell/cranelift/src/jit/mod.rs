@@ -82,6 +82,7 @@ pub struct JitModule {
     /// Each has an entry while it is defined. References to it then bind to the entry's jump.
     replaceable: BTreeMap<FuncId, Option<Entry>>,
     symbols: Symbols,
+    source_file: Option<Arc<str>>,
     /// The functions whose exception tables may be borrowed, by their starts.
     lent: RefCell<BTreeMap<Addr, Hold>>,
     runtime: Arc<Runtime>,
@@ -145,6 +146,7 @@ impl JitModule {
             pending: Pending::default(),
             replaceable: BTreeMap::new(),
             symbols,
+            source_file: None,
             lent: RefCell::default(),
             runtime: runtime.map_or_else(shared::runtime, Ok)?,
         })
@@ -157,6 +159,16 @@ impl JitModule {
     /// without their types. A function that was defined from bytes has only its name.
     pub fn runtime(&self) -> &Arc<Runtime> {
         &self.runtime
+    }
+
+    /// Says that in the functions that are defined from now on, each source location is a line
+    /// number of the file at `path`, counting from 1. An empty path says that they are not.
+    ///
+    /// If the [runtime](JitBuilder::runtime) tells gdb of its functions, `break FILE:LINE`, `next`
+    /// and `step` then work in them. gdb knows no variables, and `step` goes over a call to a
+    /// replaceable function, so use a breakpoint to stop there.
+    pub fn set_source_file(&mut self, path: &str) {
+        self.source_file = Some(path.into());
     }
 
     /// Lets a function be defined any number of times. Call it before the first.
@@ -283,7 +295,8 @@ impl JitModule {
     fn add(&mut self, item: FuncOrDataId, object: Object) -> Result<(), JitError> {
         match item {
             FuncOrDataId::Func(id) => {
-                let Object { align, bytes, fixups, targets, metadata, .. } = object;
+                let Object { align, bytes, fixups, targets, mut metadata, .. } = object;
+                metadata.source_file.clone_from(&self.source_file);
                 let references = fixups.iter().copied().zip(targets);
                 self.add_function(id, align, &bytes, references, Some(Box::new(metadata)))
             }
