@@ -27,6 +27,7 @@ pub mod driver;
 pub mod emulator;
 pub mod habits;
 pub mod harness;
+pub mod page;
 pub mod perf;
 pub mod policy;
 pub mod process;

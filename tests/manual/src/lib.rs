@@ -20,6 +20,7 @@ with_examples! {
     device_handlers: "docs/device-handlers.md",
     devices: "docs/devices.md",
     embedding: "docs/embedding.md",
+    from_cranelift_jit: "docs/from-cranelift-jit.md",
     gpus: "docs/gpus.md",
     isolated: "docs/isolated.md",
     patching: "docs/patching.md",
@@ -52,7 +53,8 @@ mod tests {
 
     #[test]
     fn no_rust_example_is_left_out() {
-        for (path, text) in pages() {
+        // The tutorial's steps make one program, which the tests of jitport-cranelift run.
+        for (path, text) in pages().filter(|(path, _)| path != "docs/tutorial.md") {
             assert_eq!(text.contains("```rust"), super::WITH_EXAMPLES.contains(&&*path), "{path}");
             assert!(!text.contains("```rust,ignore"), "{path}");
         }
@@ -61,8 +63,9 @@ mod tests {
     #[test]
     fn the_readme_names_every_page() {
         let readme = fs::read_to_string(root().join("README.md")).unwrap();
+        let (_, table) = readme.split_once("## Manual").unwrap();
         for (path, _) in pages().filter(|(path, _)| path != "README.md") {
-            assert!(readme.contains(&format!("]({path}) |")), "{path}");
+            assert!(table.contains(&format!("]({path})")), "{path}");
         }
     }
 

@@ -3,6 +3,7 @@
 mod emitters;
 mod lljit;
 mod llvm;
+mod migration;
 mod rtdyld;
 
 use std::process::ExitCode;
@@ -13,5 +14,5 @@ use jitport_tests::{binaries, harness};
 fn main() -> ExitCode {
     binaries::build();
     Library::Plain.prefix();
-    harness::run([emitters::tests(), lljit::tests(), rtdyld::tests()])
+    harness::run([emitters::tests(), lljit::tests(), rtdyld::tests(), migration::tests()])
 }

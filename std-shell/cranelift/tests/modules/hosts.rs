@@ -59,13 +59,14 @@ pub(crate) fn be_subject_if_asked() {
             "crashes" => crashes(),
             "spins" => spins(),
             "reuses" => reuses(),
+            "tutorial" => crate::tutorial::run_program(),
             _ => panic!("no subject is called {name}"),
         }
         std::process::exit(0);
     }
 }
 
-fn subject(name: &str) -> Command {
+pub(crate) fn subject(name: &str) -> Command {
     let mut this = emulator::this_program();
     this.args([AS_SUBJECT, name]);
     this

@@ -11,6 +11,7 @@ mod lifetimes;
 mod linking;
 mod names;
 mod positions;
+mod tutorial;
 
 use std::process::ExitCode;
 
@@ -27,5 +28,6 @@ fn main() -> ExitCode {
         #[cfg(feature = "wasmtime-unwinder")]
         exceptions::tests(),
         hosts::tests(),
+        tutorial::tests(),
     ])
 }
