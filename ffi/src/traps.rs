@@ -93,9 +93,11 @@ impl jitport_catch_options {
             Some(stopper) => (stopper.limits.lock().ok().and_then(|mut limits| limits.take()))
                 .ok_or_else(|| Failure::invalid("the stopper has served a call already"))?,
         };
-        // SAFETY: the callback says where that is sound.
-        let limits =
-            if self.may_redirect.is_some() { unsafe { limits.redirect_returns() } } else { limits };
+        let limits = match self.may_redirect {
+            // SAFETY: the callback says where that is sound.
+            Some(_) => unsafe { limits.redirect_returns() },
+            None => limits,
+        };
         Ok(match self.timeout_ns {
             0 => limits,
             timeout => limits.timeout(Duration::from_nanos(timeout)),
