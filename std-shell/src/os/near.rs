@@ -21,23 +21,19 @@ pub(super) fn places(len: usize, window: Span) -> impl Iterator<Item = Addr> {
 #[cfg(target_os = "linux")]
 fn in_gaps(len: usize, window: Span) -> Vec<Addr> {
     let Some(window) = window.round_in(rustix::param::page_size()) else { return Vec::new() };
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| {
-        let bounds = str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?;
-        let addr = |hex| u64::from_str_radix(hex, 16).ok().map(Addr::new);
-        bounds.split_once('-').and_then(|(start, end)| addr(start).zip(addr(end)))
-    });
     let (mut places, mut free_from) = (Vec::new(), window.start());
-    for (start, end) in mappings.chain([(window.end(), window.end())]) {
+    let mut skip = |start: Addr, end: Addr| {
         let gap = Span::between(free_from, start.min(window.end()));
         if let Some(gap) = gap.filter(|gap| gap.len() >= len) {
             places.extend([gap.split_at(gap.len() - len).1.start(), gap.start()]);
         }
         free_from = free_from.max(end);
-    }
+    };
+    super::host::each_mapping(|mapping, _| skip(mapping.start(), mapping.end()));
+    skip(window.end(), window.end());
     let middle = window.split_at(window.len() / 2).1.start();
     places.retain(|&at| at != Addr::NULL);
-    places.sort_by_key(|&at| (at >= middle, at.get().abs_diff(middle.get())));
+    places.sort_unstable_by_key(|&at| (at >= middle, at.get().abs_diff(middle.get())));
     places
 }
 

@@ -19,7 +19,8 @@ use rustix::thread::MembarrierCommand::{
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::membarrier::{self, thread_count};
+use super::membarrier;
+use super::proc::thread_count;
 
 /// Whether the last substitute for `SYNC_CORE` was one that may take milliseconds.
 static IS_SLOW: AtomicBool = AtomicBool::new(false);

@@ -3,9 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::io::Write;
 
-use jitport_core::platform::{Addr, Span};
-
-use super::error::each_byte;
+use super::proc::{each_line, each_mapping};
 use super::{breakpoints, code_ranges};
 use crate::os::unix::exclude_all;
 
@@ -15,9 +13,11 @@ use crate::os::unix::exclude_all;
 pub(super) extern "C" fn allow_breakpoints() -> c_int {
     let outcome = exclude_all(|| {
         code_ranges::for_each(breakpoints::enable);
-        each_line(c"/proc/self/maps", |line| {
-            // SAFETY: it is mapped, and no thread is inside a heap.
-            shared_code(line).into_iter().for_each(|view| unsafe { breakpoints::detach(view) });
+        each_mapping(|view, permissions| {
+            if permissions == b"r-xs" {
+                // SAFETY: it is mapped, and no thread is inside a heap.
+                unsafe { breakpoints::detach(view) };
+            }
         })
     });
     outcome.flatten().map_or(-1, |()| 0)
@@ -55,26 +55,4 @@ pub(super) fn is_attached() -> bool {
         });
     }
     is_debugger
-}
-
-/// The span of a line of `/proc/self/maps`, if it is an executable view.
-fn shared_code(line: &[u8]) -> Option<Span> {
-    let mut fields = line.split(|&byte| byte == b'-' || byte == b' ');
-    let mut addr = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
-    let span = Span::between(Addr::new(addr()?), Addr::new(addr()?));
-    span.filter(|_| fields.take(2).eq([&b"r"[..], b"xs"]))
-}
-
-/// Visits the start of each line. It does without `malloc`, where a debugger may have stopped us.
-fn each_line(path: &CStr, mut visit: impl FnMut(&[u8])) -> Option<()> {
-    let (mut line, mut len) = ([0; 64], 0);
-    each_byte(path, |byte| {
-        if byte == b'\n' {
-            visit(&line[..len]);
-            len = 0;
-        } else if len < line.len() {
-            line[len] = byte;
-            len += 1;
-        }
-    })
 }

@@ -1,11 +1,10 @@
 //! System errors as the core's.
 
-use std::ffi::CStr;
-
 use jitport_core::platform::PlatformError;
-use rustix::fs::{Mode, OFlags, open};
-use rustix::io::{Errno, read};
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
+
+use super::proc;
 
 /// The error of the C library's call that has just failed on this thread.
 pub(crate) fn last_errno() -> Errno {
@@ -59,23 +58,7 @@ pub(crate) fn memory_limit(grows: bool) -> Option<&'static str> {
 fn mappings_are_used_up() -> Option<bool> {
     /// One call may need a few, and undo what it had split. `mremap` wants six to spare.
     const SLACK: usize = 8;
-    let (mut limit, mut count) = (0usize, 0);
-    each_byte(c"/proc/sys/vm/max_map_count", |byte| {
-        if byte.is_ascii_digit() {
-            limit = limit.saturating_mul(10).saturating_add(usize::from(byte - b'0'));
-        }
-    })?;
-    each_byte(c"/proc/self/maps", |byte| count += usize::from(byte == b'\n'))?;
-    Some(count + SLACK >= limit)
-}
-
-pub(super) fn each_byte(path: &CStr, mut visit: impl FnMut(u8)) -> Option<()> {
-    let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let mut buffer = [0; 4096];
-    loop {
-        match read(&file, &mut buffer).ok()? {
-            0 => return Some(()),
-            len => buffer[..len].iter().copied().for_each(&mut visit),
-        }
-    }
+    let mut count = 0;
+    proc::each_mapping(|_, _| count += 1)?;
+    Some(count + SLACK >= proc::max_map_count()?)
 }

@@ -13,6 +13,7 @@ use std::{mem, ptr};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use super::proc::thread_count;
 use crate::os::generation;
 use crate::signals::with_signals_blocked;
 
@@ -72,11 +73,6 @@ fn advance() -> bool {
 /// Tells this process from its ancestors, and is never zero.
 fn process() -> u32 {
     generation() + 1
-}
-
-/// The folder has two links, and one more for each thread.
-pub(super) fn thread_count() -> Option<usize> {
-    (rustix::fs::stat(c"/proc/self/task").ok()?.st_nlink as usize).checked_sub(2)
 }
 
 extern "C" fn register(_: *mut c_void) -> *mut c_void {

@@ -12,6 +12,7 @@ mod holes;
 mod key;
 mod membarrier;
 mod pages;
+mod proc;
 mod residence;
 mod shared;
 mod translator;
@@ -26,6 +27,7 @@ pub(super) use error::out_of_memory;
 pub(crate) use error::{last_errno, memory_limit, refused};
 pub(crate) use file::check_file_size;
 pub use holes::can_punch_holes;
+pub(super) use proc::each_mapping;
 pub(super) use writes::Snapshot;
 
 use super::Os;
