@@ -5,8 +5,6 @@
 
 #![allow(unsafe_code, reason = "system calls on raw memory")]
 
-#[cfg(unix)]
-mod aligned;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "macos", path = "macos/mod.rs")]
 #[cfg_attr(target_os = "windows", path = "windows/mod.rs")]
@@ -138,7 +136,7 @@ unsafe impl Platform for Os {
 
     #[cfg(unix)]
     fn reserve_aligned(&self, len: usize) -> Result<crate::Span, PlatformError> {
-        aligned::reserve(len)
+        unix::mapping::reserve_aligned(len)
     }
 
     #[cfg(target_os = "linux")]

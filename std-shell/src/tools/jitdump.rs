@@ -12,11 +12,11 @@ use std::{env, io, process, ptr};
 
 use jitport_core::platform::{Addr, Pages, PlatformError};
 use rustix::mm::{self, MapFlags, ProtFlags};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::append_file::{AppendFile, failed};
 use super::elf::MACHINE;
 use crate::Os;
+use crate::clock::now_nanos;
 use crate::fork_locks::locked;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"JiTD");
@@ -69,7 +69,7 @@ impl Dump {
     /// Creates the file where LLVM would: under `.debug/jit` in `$JITDUMPDIR` or the home folder.
     fn create() -> io::Result<Self> {
         let root = env::var_os("JITDUMPDIR").map(PathBuf::from).or_else(env::home_dir);
-        let (pid, time) = (process::id(), now());
+        let (pid, time) = (process::id(), now_nanos());
         let folder = root.unwrap_or_default().join(format!(".debug/jit/jitport-{pid}-{time}"));
         fs::create_dir_all(&folder)?;
         let path = folder.join(format!("jit-{pid}.dump"));
@@ -137,14 +137,10 @@ impl Dump {
 
     fn record(&mut self, kind: Kind, Fields(body): Fields) -> io::Result<()> {
         let len = u32::try_from(RECORD_HEADER_LEN + body.len()).map_err(io::Error::other)?;
-        self.file.append(&Fields::default().u32s(&[kind as u32, len]).u64s(&[now()]).bytes(&body).0)
+        self.file.append(
+            &Fields::default().u32s(&[kind as u32, len]).u64s(&[now_nanos()]).bytes(&body).0,
+        )
     }
-}
-
-/// The clock that `perf record -k 1` uses, in nanoseconds.
-fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 /// Fields one after another, in the host's byte order.

@@ -19,7 +19,7 @@ use rustix::mm::{self, MapFlags, MremapFlags};
 
 use super::code_ranges::{self, CodeRange};
 use super::key::{Key, with_switch_on};
-use super::{Os, refused};
+use super::{Os, copy, refused};
 use crate::os::unix::protection;
 
 /// The instruction that gdb and LLDB write.
@@ -254,12 +254,4 @@ fn reserve_for(
     let new = Os.reserve(model.len())?;
     // SAFETY: the reservation is new.
     prepare(new).map(|()| new).inspect_err(|_| _ = unsafe { Os.release(new) })
-}
-
-/// # Safety
-///
-/// `from` is readable, and as many bytes from the start of `to` are writable and lie elsewhere.
-unsafe fn copy(from: Span, to: Span) {
-    // SAFETY: the caller's promise.
-    unsafe { to.start().as_ptr::<u8>().copy_from_nonoverlapping(from.start().as_ptr(), from.len()) }
 }

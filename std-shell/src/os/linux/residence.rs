@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use jitport_core::platform::{Addr, Pages, PlatformError, Span};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{self, Advice};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::key::with_switch_on;
 use super::pages::HUGE_PAGE;
 use super::shared::SharedMemory;
 use super::{Os, refused};
+use crate::clock::now_nanos;
 
 /// `MADV_COLLAPSE`, from Linux 6.1.
 const COLLAPSE: i32 = 25;
@@ -24,13 +24,17 @@ const FAULT_AROUND: usize = 64 << 10;
 /// follow one take about twice as long as it does, so all of it takes some 2% of the time.
 const PAUSE_PER_EVICTION: u64 = 128;
 
-/// In nanoseconds of [`now`].
+/// In nanoseconds of [`now_nanos`].
 static NEXT_EVICTION: AtomicU64 = AtomicU64::new(0);
 
 /// Takes the page faults of `view` in one go, with an error in place of `SIGBUS`. `advice` is the
 /// way to populate it.
-pub(super) fn back(memory: &SharedMemory, view: Span, advice: Advice) -> Result<(), PlatformError> {
-    let populate = |span: Span| {
+pub(super) fn populate(
+    memory: &SharedMemory,
+    view: Span,
+    advice: Advice,
+) -> Result<(), PlatformError> {
+    let fault_in = |span: Span| {
         // SAFETY: populating changes no contents.
         retry_on_intr(|| unsafe { mm::madvise(span.start().as_ptr(), span.len(), advice) })
     };
@@ -38,11 +42,11 @@ pub(super) fn back(memory: &SharedMemory, view: Span, advice: Advice) -> Result<
     // declines. This works whatever the default for shared memory is.
     for page in huge_pages_of(view) {
         // The kernel does not collapse what is wholly empty.
-        let _ = populate(page.split_at(Os.page_size()).0);
+        let _ = fault_in(page.split_at(Os.page_size()).0);
         // SAFETY: the advice changes no contents.
         unsafe { libc::madvise(page.start().as_ptr(), page.len(), COLLAPSE) };
     }
-    match populate(view) {
+    match fault_in(view) {
         // Kernels before 5.14 do not know the advice.
         Err(Errno::INVAL) => memory.allocate(view.len()),
         Err(Errno::FAULT) => Err(refused("madvise")(Errno::NOMEM)),
@@ -90,20 +94,15 @@ pub(super) unsafe fn prefault(alias: Span) {
 ///
 /// As for [`SecondView::evict_alias`](jitport_core::platform::SecondView::evict_alias).
 pub(super) unsafe fn evict(alias: Span) {
-    let start = now();
+    let start = now_nanos();
     // SAFETY: the span shows shared memory, which keeps its contents, or is only reserved.
     let _ = unsafe { mm::madvise(alias.start().as_ptr(), alias.len(), Advice::LinuxDontNeed) };
-    let end = now();
+    let end = now_nanos();
     NEXT_EVICTION.store(end + end.saturating_sub(start) * PAUSE_PER_EVICTION, Relaxed);
 }
 
 pub(super) fn eviction_is_due() -> bool {
-    now() >= NEXT_EVICTION.load(Relaxed)
-}
-
-fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    now_nanos() >= NEXT_EVICTION.load(Relaxed)
 }
 
 fn huge_pages_of(view: Span) -> impl Iterator<Item = Span> {

@@ -8,7 +8,7 @@ use rustix::mm::Advice;
 
 use super::key::{Key, with_switch_on};
 use super::pages::HUGE_PAGE;
-use super::residence::{self, back};
+use super::residence::{self, populate};
 use super::shared::SharedMemory;
 use super::{Os, breakpoints, code_ranges, debugger, holes, refused, translator};
 use crate::os::unix::mapping;
@@ -108,7 +108,7 @@ impl Pair {
         // SAFETY: the caller's promise.
         unsafe { self.place(&mut memory) }?;
         // The main view is enough. The alias gets its pages a few at a time, as they are written.
-        back(&memory, self.main, Advice::LinuxPopulateRead)
+        populate(&memory, self.main, Advice::LinuxPopulateRead)
     }
 
     /// Like [`map`](Self::map), but a page takes memory only once it is used.
@@ -150,7 +150,7 @@ impl Pair {
         // same bytes, so threads that run it only see a page fault.
         unsafe {
             self.map_alias(&mut memory)?;
-            with_switch_on(|| back(&memory, self.alias, Advice::LinuxPopulateWrite))?;
+            with_switch_on(|| populate(&memory, self.alias, Advice::LinuxPopulateWrite))?;
             with_switch_on(|| {
                 to.copy_from_nonoverlapping(from, self.main.len());
                 // Other threads run the copy as soon as it is mapped, so this comes first. The

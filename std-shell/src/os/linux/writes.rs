@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use jitport_core::internal::List;
 use jitport_core::platform::{Access, Pages, PlatformError, SecondView, Span, Views};
 
-use super::Os;
 use super::key::{self, with_switch_on};
+use super::{Os, copy};
 use crate::os::shards::{self, SHARDS};
 use crate::os::{generation, lock, tsan};
 
@@ -222,12 +222,4 @@ unsafe fn map_copy(views: Views, bytes: Span) -> Result<(), PlatformError> {
         }
     }
     Ok(())
-}
-
-/// # Safety
-///
-/// The spans are equally long, apart, and usable.
-unsafe fn copy(from: Span, to: Span) {
-    // SAFETY: the caller's promise.
-    unsafe { to.start().as_ptr::<u8>().copy_from_nonoverlapping(from.start().as_ptr(), to.len()) }
 }

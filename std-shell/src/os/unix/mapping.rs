@@ -1,11 +1,10 @@
 //! Private, anonymous mappings.
 
-use crate::os::tsan;
 use jitport_core::platform::{Access, Addr, PlatformError, Span};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::os::host::refused;
-use crate::os::near;
+use crate::os::{near, tsan};
 
 /// Not counting untouched pages against the commit limit is what makes 1 GiB slabs free.
 pub(in crate::os) const LAZY: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -50,15 +49,46 @@ pub(in crate::os) fn reserve(hint: Addr, len: usize) -> Result<Span, PlatformErr
     // While the page at the multiple stays mapped, the kernel cannot offer it again.
     let (below, rest) = span.split_at(offset as usize);
     let (obstacle, above) = rest.split_at(rustix::param::page_size());
-    let give_back = |part: Span| {
-        // SAFETY: the mapping is new, so nothing uses it. A part that stays is only addresses.
-        let _ = (!part.is_empty()).then(|| unsafe { unmap(part) });
-    };
-    give_back(below);
-    give_back(above);
-    let elsewhere = reserve(hint, len);
-    give_back(obstacle);
-    elsewhere
+    // SAFETY: the mapping is new, so nothing uses it.
+    unsafe {
+        give_back([below, above]);
+        let elsewhere = reserve(hint, len);
+        give_back([obstacle]);
+        elsewhere
+    }
+}
+
+/// Reserves `len` bytes at a multiple of `len`.
+///
+/// The kernel puts a mapping beside the last one, or in a gap that another has left. So most are
+/// aligned at the first attempt, and their neighbours merge with them into one mapping.
+pub(in crate::os) fn reserve_aligned(len: usize) -> Result<Span, PlatformError> {
+    let exact = reserve(Addr::NULL, len)?;
+    if exact.round_in(len) == Some(exact) {
+        return Ok(exact);
+    }
+    // SAFETY: the mapping is new, so nothing uses it.
+    unsafe { give_back([exact]) };
+    let padded = reserve(Addr::NULL, 2 * len)?;
+    // Linux maps downwards, so the highest aligned part is the one with a neighbour.
+    let excess = padded.end().get() as usize % len;
+    let (below, rest) = padded.split_at(len - excess);
+    let (aligned, above) = rest.split_at(len);
+    // SAFETY: the same.
+    unsafe { give_back([below, above]) };
+    Ok(aligned)
+}
+
+/// Unmaps unwanted parts of a new reservation. A failure only wastes their addresses.
+///
+/// # Safety
+///
+/// As for [`unmap`], except that a part may be empty.
+unsafe fn give_back<const N: usize>(parts: [Span; N]) {
+    for part in parts.into_iter().filter(|part| !part.is_empty()) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { unmap(part) };
+    }
 }
 
 pub(in crate::os) fn reserve_within(
