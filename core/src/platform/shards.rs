@@ -37,10 +37,12 @@ pub unsafe trait Lanes {
         operation(Caller::default())
     }
 
-    /// A number that no other running thread has. With the default, a thread that ends its write to
-    /// a block ends those of the others too.
-    fn calling_thread(&self) -> usize {
-        0
+    /// A number other than zero that no other living thread has. A later thread may get it again.
+    /// It may be called in a signal handler.
+    ///
+    /// With the default, a thread that ends its write to a block ends those of the others too.
+    fn thread_token(&self) -> usize {
+        1
     }
 }
 

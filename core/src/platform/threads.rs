@@ -28,15 +28,9 @@ pub unsafe trait RuntimePlatform: HeapPlatform {
         0
     }
 
-    /// A number other than zero that no other living thread has. A later thread may get it again.
-    /// Unlike [`current_thread`](Self::current_thread), it may be called in a signal handler.
-    fn thread_token(&self) -> usize {
-        1
-    }
-
-    /// Whether a fork has left behind the thread that had `token` in an earlier `generation`. Like
-    /// [`was_left_behind`](Self::was_left_behind), it must be true only of a thread that will never
-    /// run again in this process.
+    /// Whether a fork has left behind the thread that had this
+    /// [`token`](super::Lanes::thread_token) in an earlier `generation`. It must be true only of a
+    /// thread that will never run again in this process.
     fn token_was_left_behind(&self, _token: usize, _generation: u32) -> bool {
         false
     }

@@ -13,7 +13,7 @@ use jitport_core::memory::heap::{Heap, HeapOptions};
 use jitport_core::platform::Span;
 use loom::thread;
 
-use platform::{Modelled, SHARD};
+use platform::{Modelled, SHARD, TOKEN};
 
 /// Also the length of a chunk.
 const PAGE: usize = 256;
@@ -48,6 +48,7 @@ impl Scene {
         let scene = Arc::clone(self);
         let other = spawn(move || {
             SHARD.with(|shard| shard.set(1));
+            TOKEN.with(|token| token.set(2));
             there(&scene)
         });
         (here(self), other.join().unwrap())

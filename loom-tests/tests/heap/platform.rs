@@ -15,6 +15,7 @@ use loom::sync::Mutex;
 
 loom::thread_local! {
     pub(crate) static SHARD: Cell<usize> = Cell::new(0);
+    pub(crate) static TOKEN: Cell<usize> = Cell::new(1);
 }
 
 pub(crate) struct LoomLock<T>(Mutex<T>);
@@ -137,8 +138,8 @@ unsafe impl Lanes for Modelled {
         operation(Caller::new(SHARD.with(Cell::get), self.fake.enter(|caller| caller.forks)))
     }
 
-    fn calling_thread(&self) -> usize {
-        SHARD.with(Cell::get)
+    fn thread_token(&self) -> usize {
+        TOKEN.with(Cell::get)
     }
 }
 

@@ -22,12 +22,11 @@ use loom::sync::atomic::AtomicBool;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
-use platform::Modelled;
+use platform::{Modelled, TOKEN};
 
 std::thread_local! {
     /// loom runs all the threads of a model on one of the host's.
     static GENERATION: Cell<u32> = const { Cell::new(0) };
-    static TOKEN: Cell<usize> = const { Cell::new(SURVIVOR) };
 }
 
 /// The token of the thread that forks.
@@ -41,10 +40,6 @@ unsafe impl RuntimePlatform for Modelled {
 
     fn generation(&self) -> u32 {
         GENERATION.get()
-    }
-
-    fn thread_token(&self) -> usize {
-        TOKEN.get()
     }
 
     fn token_was_left_behind(&self, token: usize, _: u32) -> bool {
@@ -219,9 +214,9 @@ fn a_look_up_that_is_counted_can_read_what_it_finds() {
     model(|scene| {
         let entry = scene.publish_with_object().code().start();
         scene.cell.function().unwrap().retire();
-        TOKEN.set(SURVIVOR + 1);
+        TOKEN.with(|token| token.set(SURVIVOR + 1));
         std::mem::forget(scene.runtime.lookup());
-        TOKEN.set(SURVIVOR);
+        TOKEN.with(|token| token.set(SURVIVOR));
         GENERATION.set(GENERATION.get() + 1);
         let reclaim = || scene.runtime.reclaim();
         scene.race(reclaim, || {

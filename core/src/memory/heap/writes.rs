@@ -111,7 +111,7 @@ impl<P: HeapPlatform> Heap<P> {
     pub unsafe fn begin_write(&self, addr: Addr, len: usize) -> Result<*mut u8, HeapError> {
         let Place { offset, block, section } = self.place_to_write(addr)?;
         let bytes = offset..block.end.min(offset.saturating_add(len));
-        let (units, thread) = (self.in_units(section, &bytes), self.platform().calling_thread());
+        let (units, thread) = (self.in_units(section, &bytes), self.platform().thread_token());
         self.enter(|_| {
             self.commit_if_reserved(section, &block, &units)?;
             if section != Section::Writable {
@@ -144,7 +144,7 @@ impl<P: HeapPlatform> Heap<P> {
     /// The block stays during the call, and the writes that this ends are complete.
     pub unsafe fn end_write(&self, addr: Addr) -> Result<(), HeapError> {
         let Place { offset, block, section } = self.place_to_write(addr)?;
-        let thread = self.platform().calling_thread();
+        let thread = self.platform().thread_token();
         let end = |list: &mut Writes<P>| {
             let first = |list: &Writes<P>, threads| writes_of(list, block.start, threads).next();
             let threads = match first(list, thread..=thread) {

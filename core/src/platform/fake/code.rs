@@ -256,7 +256,7 @@ unsafe impl Lanes for Fake {
         operation(caller)
     }
 
-    fn calling_thread(&self) -> usize {
+    fn thread_token(&self) -> usize {
         token_of(thread::current().id())
     }
 }
@@ -275,10 +275,6 @@ unsafe impl RuntimePlatform for Fake {
 
     fn generation(&self) -> u32 {
         self.state().code.generation
-    }
-
-    fn thread_token(&self) -> usize {
-        token_of(thread::current().id())
     }
 
     fn token_was_left_behind(&self, token: usize, _generation: u32) -> bool {

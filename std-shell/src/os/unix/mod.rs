@@ -71,8 +71,10 @@ unsafe impl Lanes for Os {
         fork::hold_off(|caller| tsan::unchecked_for_races(|| operation(caller)))
     }
 
-    fn calling_thread(&self) -> usize {
-        // SAFETY: this has no preconditions.
+    // Not a thread-local, whose first use in a library that `dlopen` loaded may allocate.
+    #[inline]
+    fn thread_token(&self) -> usize {
+        // SAFETY: `pthread_self` has no preconditions.
         unsafe { libc::pthread_self() as usize }
     }
 }

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
-use jitport_core::platform::RuntimePlatform;
+use jitport_core::platform::{Lanes, RuntimePlatform};
 
 use super::generation::generation;
 use crate::os::{Os, OsThread, host};
@@ -64,13 +64,6 @@ unsafe impl RuntimePlatform for Os {
     #[inline]
     fn generation(&self) -> u32 {
         generation()
-    }
-
-    // Not a thread-local, whose first use in a library that `dlopen` loaded may allocate.
-    #[inline]
-    fn thread_token(&self) -> usize {
-        // SAFETY: `pthread_self` has no preconditions.
-        unsafe { libc::pthread_self() as usize }
     }
 
     fn token_was_left_behind(&self, token: usize, had_it_in: u32) -> bool {

@@ -14,7 +14,7 @@ unsafe impl Lanes for Os {
         operation(Caller::new(shards::current(|| {}), 0))
     }
 
-    fn calling_thread(&self) -> usize {
+    fn thread_token(&self) -> usize {
         // SAFETY: this has no preconditions.
         unsafe { GetCurrentThreadId() as usize }
     }
