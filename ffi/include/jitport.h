@@ -1197,7 +1197,8 @@ jitport_status jitport_device_server_attach(const struct jitport_device_server *
 
 #if defined(JITPORT_HOSTED)
 // Serves what an image has sent, and frees its ports, once its kernels have ended. After
-// `JITPORT_ERROR_TIMED_OUT` it is detached all the same. An `id` of zero needs nothing.
+// `JITPORT_ERROR_TIMED_OUT` or a failed `write`, it is detached all the same. An `id` of zero needs
+// nothing.
 jitport_status jitport_device_server_detach(const struct jitport_device_server *server, size_t id);
 #endif
 
@@ -1208,7 +1209,7 @@ jitport_status jitport_device_server_flush(const struct jitport_device_server *s
 #endif
 
 #if defined(JITPORT_HOSTED)
-// Detaches every image, and frees the server, even after `JITPORT_ERROR_TIMED_OUT`.
+// Detaches every image, and frees the server, even if a detach fails.
 jitport_status jitport_device_server_free(struct jitport_device_server *server);
 #endif
 

@@ -89,7 +89,7 @@ pub unsafe trait Image: Send + Sync {
 
     /// Copies `bytes` from the device, or returns `false` if that cannot be done, as by default.
     ///
-    /// With this, a server refuses an image whose client another library's server has planted, and
+    /// With this, a server refuses an image whose client another library's server has set up, and
     /// clears its own at the end.
     ///
     /// # Safety

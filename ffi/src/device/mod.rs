@@ -201,7 +201,8 @@ pub unsafe extern "C" fn jitport_device_server_attach(
 }
 
 /// Serves what an image has sent, and frees its ports, once its kernels have ended. After
-/// `JITPORT_ERROR_TIMED_OUT` it is detached all the same. An `id` of zero needs nothing.
+/// `JITPORT_ERROR_TIMED_OUT` or a failed `write`, it is detached all the same. An `id` of zero needs
+/// nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_device_server_detach(
     server: Option<&jitport_device_server>,
@@ -222,7 +223,7 @@ pub extern "C" fn jitport_device_server_flush(
     guard(|| Ok(required(server, "server")?.0.flush()?))
 }
 
-/// Detaches every image, and frees the server, even after `JITPORT_ERROR_TIMED_OUT`.
+/// Detaches every image, and frees the server, even if a detach fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn jitport_device_server_free(
     server: *mut jitport_device_server,

@@ -112,7 +112,7 @@ fn the_check_reports_each_failing_call_and_leaks_nothing() -> Outcome {
             break;
         }
         // Only a failure while cleaning up may pass in silence.
-        let cleaners = ["Push", "Pop", "Free", "Unload", "Release", "Stream", "HtoD"];
+        let cleaners = ["Push", "Pop", "Free", "Unload", "Release"];
         let may_pass = cleaners.iter().any(|cleaner| finished.stderr.contains(cleaner));
         if !(may_pass && finished.status.success()) {
             complaints += &finished.assert_status(1).stderr;

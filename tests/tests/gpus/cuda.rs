@@ -241,11 +241,6 @@ fn each_call_may_fail_and_nothing_leaks() -> Outcome {
         "cuDevicePrimaryCtxRelease",
         "cuMemFree",
         "cuMemFreeHost",
-        // These clear the client.
-        "cuStreamCreate",
-        "cuMemcpyHtoDAsync",
-        "cuStreamSynchronize",
-        "cuStreamDestroy",
     ];
     let failed = rig.mock.fail_each_call(&cleaners, || {
         // SAFETY: no kernel runs.

@@ -154,8 +154,7 @@ fn a_timeout_is_given_in_the_runtimes_ticks() -> Outcome {
 
 fn each_call_may_fail_and_nothing_leaks() -> Outcome {
     let (rig, server) = (Rig::new()?, libc_server());
-    let cleaners =
-        ["hsa_memory_copy", "hsa_amd_memory_pool_free", "hsa_signal_destroy", "hsa_shut_down"];
+    let cleaners = ["hsa_amd_memory_pool_free", "hsa_signal_destroy", "hsa_shut_down"];
     let failed = rig.mock.fail_each_call(&cleaners, || {
         let gpu = rig.load()?.gpus()[0].clone();
         let (handle, executable) = rig.executable(&gpu, 2096);

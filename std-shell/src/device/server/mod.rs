@@ -24,7 +24,7 @@ pub(super) use handlers::IS_EXITING;
 use handlers::{ReentryGuard, Shared, SharedHandler};
 use liboffload::Registration;
 pub use options::Options;
-use worker::Worker;
+use worker::{Detached, Worker};
 
 use super::{DeviceError, Handler, Image, ImageId};
 use crate::Os;
@@ -196,16 +196,16 @@ impl Server {
     ///
     /// # Errors
     ///
-    /// If this server does not have the image, or a wave [stalls](DeviceError::Stalled). After a
-    /// stall the image is detached all the same.
+    /// If this server does not have the image. Also if a wave [stalls](DeviceError::Stalled) or the
+    /// driver refuses to clear the image's client, and then it is detached all the same.
     pub fn detach(&self, image: ImageId) -> Result<(), DeviceError> {
         let (_entered, mut state) = self.state()?;
         let State::Running(running) = &mut *state else { return Err(DeviceError::NotAttached) };
-        let client_lock = running.images.remove(&image).ok_or(DeviceError::NotAttached)?;
-        let (mailboxes, outcome) = running.worker.detach(image);
+        let _client_lock = running.images.remove(&image).ok_or(DeviceError::NotAttached)?;
+        let detached = running.worker.detach(image);
         // Freeing may wait for other images' kernels, which must not hold up a flush.
-        drop((state, mailboxes, client_lock));
-        outcome
+        drop(state);
+        release(detached)
     }
 
     /// Returns once every request that any wave had begun to send has been handled.
@@ -230,13 +230,13 @@ impl Server {
     ///
     /// # Errors
     ///
-    /// If a wave [stalls](DeviceError::Stalled). The server is stopped all the same.
+    /// As for [`detach`](Self::detach). The server is stopped all the same.
     pub fn stop(&self) -> Result<(), DeviceError> {
         let (_entered, mut state) = self.state()?;
         match mem::take(&mut *state) {
             State::Running(running) => {
                 let images = running.ids();
-                running.worker.stop(images).1
+                release(running.worker.stop(images))
             }
             State::HandedOver(registration) => Ok(registration.end()?),
             State::Stopped => Ok(()),
@@ -276,6 +276,12 @@ impl Server {
         *state = State::Running(Running { worker, images: BTreeMap::new() });
         self.start_worker(state)
     }
+}
+
+/// Releases every mailbox, and returns the first error.
+fn release((mailboxes, drained): Detached<Os, Arc<dyn Image>>) -> Result<(), DeviceError> {
+    let released = mailboxes.into_iter().map(|mailbox| Ok(mailbox.release()?));
+    released.fold(drained, Result::and)
 }
 
 impl Drop for Server {

@@ -27,8 +27,8 @@ static HAND_OFF: u8 = 0;
 
 type Job<P, I> = Box<dyn FnOnce(&mut Server<P, I>, &InboxDoorbell<P, I>) -> ControlFlow<()> + Send>;
 
-/// The mailboxes that were detached, for the caller to drop, and the outcome of draining them.
-pub(super) type Released<P, I> = (Vec<Mailbox<P, I>>, Result<(), DeviceError>);
+/// The mailboxes that were detached, for the caller to release, and the outcome of draining them.
+pub(super) type Detached<P, I> = (Vec<Mailbox<P, I>>, Result<(), DeviceError>);
 
 struct Queue<P: Platform, I: Image> {
     jobs: VecDeque<Job<P, I>>,
@@ -95,21 +95,21 @@ impl<P: Platform, I: Image + Clone + 'static> Worker<P, I> {
     }
 
     /// Drains `image` and detaches it.
-    pub(super) fn detach(&self, image: ImageId) -> Released<P, I> {
-        self.run(move |server, doorbell| release(server, doorbell, Some(image), &[image]))
+    pub(super) fn detach(&self, image: ImageId) -> Detached<P, I> {
+        self.run(move |server, doorbell| drain_and_detach(server, doorbell, Some(image), &[image]))
     }
 
     /// Drains and detaches all of `images`, and ends the thread.
-    pub(super) fn stop(self, images: Vec<ImageId>) -> Released<P, I> {
-        let released = receive(&self.post_stop(images));
+    pub(super) fn stop(self, images: Vec<ImageId>) -> Detached<P, I> {
+        let detached = receive(&self.post_stop(images));
         let _ = self.thread.join();
-        released
+        detached
     }
 
     /// Queues a [`stop`](Self::stop) and does not wait for it, so that a handler can call this.
-    pub(super) fn post_stop(&self, images: Vec<ImageId>) -> mpsc::Receiver<Released<P, I>> {
+    pub(super) fn post_stop(&self, images: Vec<ImageId>) -> mpsc::Receiver<Detached<P, I>> {
         self.post(ControlFlow::Break(()), move |server, doorbell| {
-            release(server, doorbell, None, &images)
+            drain_and_detach(server, doorbell, None, &images)
         })
     }
 
@@ -145,12 +145,12 @@ fn receive<T>(from: &mpsc::Receiver<T>) -> T {
     value
 }
 
-fn release<P: Platform, I: Image>(
+fn drain_and_detach<P: Platform, I: Image>(
     server: &mut Server<P, I>,
     doorbell: &InboxDoorbell<P, I>,
     drained: Option<ImageId>,
     images: &[ImageId],
-) -> Released<P, I> {
+) -> Detached<P, I> {
     let outcome = server.drain(drained, doorbell).map_err(DeviceError::from);
     (images.iter().filter_map(|&image| server.detach(image).ok()).collect(), outcome)
 }

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::{fmt, slice};
 
 use crate::collections::Boxed;
-use crate::platform::{Addr, Image, Platform, SharedMemory, Signal};
+use crate::platform::{Addr, Image, Platform, PlatformError, SharedMemory, Signal};
 use crate::ports::copy::{LINE, WORD};
 use crate::ports::mailbox::wire::{Buffer, CLIENT_SYMBOL, Geometry, RpcObject, Side};
 use crate::ports::mailbox::{DeviceError, Layout, Limits};
@@ -78,7 +78,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         let mut found = RpcObject::blank(layout);
         // SAFETY: the layout was chosen to be as long as the symbol.
         let is_readable = unsafe { image.read(client.start(), found.bytes_mut()) }?;
-        if found.is_planted(layout) {
+        if found.points_to_ports(layout) {
             return Err(DeviceError::AlreadyAttached);
         }
         let device = image.device();
@@ -114,6 +114,22 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
         self.id
     }
 
+    /// Clears the image's client, so that another server can have it, and frees the buffer. Dropping
+    /// the mailbox does the same, and ignores the error.
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses to write the client. The buffer is freed all the same.
+    pub fn release(mut self) -> Result<(), PlatformError> {
+        self.clear_client()
+    }
+
+    fn clear_client(&mut self) -> Result<(), PlatformError> {
+        let Some(client) = self.to_clear.take() else { return Ok(()) };
+        // SAFETY: this is the symbol's length and its first value, and the kernels have ended.
+        unsafe { self.image.write(client, RpcObject::blank(self.geometry.layout).bytes()) }
+    }
+
     /// The image. It stays in place when the mailbox moves.
     pub(crate) fn image(&self) -> &I {
         &self.image
@@ -133,11 +149,7 @@ impl<P: Platform, I: Image> Mailbox<P, I> {
 
 impl<P: Platform, I: Image> Drop for Mailbox<P, I> {
     fn drop(&mut self) {
-        if let Some(client) = self.to_clear {
-            // SAFETY: this is the symbol's length and its first value, and the kernels have ended.
-            // A device that has faulted refuses, and runs no more.
-            _ = unsafe { self.image.write(client, RpcObject::blank(self.geometry.layout).bytes()) };
-        }
+        _ = self.clear_client();
         // SAFETY: the memory came from this device, and every borrow of it has ended.
         unsafe { self.image.device().free_shared(self.memory) };
     }

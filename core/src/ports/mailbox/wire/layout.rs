@@ -177,7 +177,7 @@ impl RpcObject {
     }
 
     /// Whether this client points to ports: its outbox follows an inbox with a word for each.
-    pub(crate) fn is_planted(&self, layout: Layout) -> bool {
+    pub(crate) fn points_to_ports(&self, layout: Layout) -> bool {
         let field = |index: usize| u64::from_le_bytes(self.bytes.as_chunks().0[index]);
         let (ports, inbox) = (u64::from(field(0) as u32), layout.fields() - 4);
         ports > 0 && field(inbox + 1).wrapping_sub(field(inbox)) == ports * WORD as u64
