@@ -1,7 +1,7 @@
-//! Two ways to keep a forked child from inheriting a lock that one of its parent's threads holds.
+//! Three ways to keep a forked child from waiting for a lock that a thread of its parent held.
 
 use std::mem;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use jitport_core::platform::Lanes;
 use once_cell::race::OnceBox;
@@ -51,5 +51,29 @@ impl<T: Default> Drop for PerProcess<T> {
         if self.generation != generation() {
             mem::forget(mem::take(self.value.get_mut().unwrap_or_else(PoisonError::into_inner)));
         }
+    }
+}
+
+/// A value under a lock that may be held for long, and which the child of a `fork` keeps unless it
+/// was locked at that moment.
+pub(crate) struct Inherited<T> {
+    generation: u32,
+    value: Mutex<T>,
+    /// A child finds this out before any of its own threads takes the lock.
+    was_locked_at_fork: PerProcess<Option<bool>>,
+}
+
+impl<T> Inherited<T> {
+    pub(crate) fn new(value: T) -> Self {
+        let was_locked_at_fork = PerProcess::default();
+        Self { generation: generation(), value: Mutex::new(value), was_locked_at_fork }
+    }
+
+    /// `None` if the lock is held by a thread that this process lacks.
+    pub(crate) fn lock(&self) -> Option<MutexGuard<'_, T>> {
+        let is_locked = || matches!(self.value.try_lock(), Err(TryLockError::WouldBlock));
+        let is_lost = self.generation != generation()
+            && *self.was_locked_at_fork.lock().get_or_insert_with(is_locked);
+        (!is_lost).then(|| lock(&self.value))
     }
 }

@@ -18,7 +18,7 @@ use jitport_tests::{sanitizer, tests};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
 use crate::kernel::{EXIT, FCLOSE, FGETS, NOOP, STDIN, STDOUT, SYSTEM, UNGETC, packet};
-use crate::rig::{Rig, child};
+use crate::rig::{LIMIT, Rig, child};
 
 unsafe extern "C" {
     static stdin: *mut libc::FILE;
@@ -32,6 +32,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         printing_to_a_closed_pipe_raises_sigpipe_as_it_does_on_the_host,
         an_abandoned_read_leaves_cs_stdin_unlocked,
         an_inherited_image_gives_errors_until_the_child_attaches_it,
+        a_stream_that_was_being_written_at_a_fork_fails_in_the_child,
     ];
     tests.extend(tests![for ["rust", "c"] =>
         host_and_device_take_turns_at_standard_input, a_read_that_is_abandoned_takes_nothing,
@@ -53,6 +54,7 @@ pub(crate) fn play(role: &str) {
         Some(("breaks", _)) => breaks_a_pipe(),
         Some(("flushes", _)) => flushes_after_an_abandoned_read(),
         Some(("forks", _)) => forks(),
+        Some(("interrupts", _)) => forks_during_a_write(),
         _ => panic!("there is no role {role:?}"),
     }
 }
@@ -199,6 +201,33 @@ fn forks() {
 fn an_inherited_image_gives_errors_until_the_child_attaches_it() -> Outcome {
     sanitizer::rule_out_thread("to start threads after a fork")?;
     run(&mut child("forks once")).assert_status(0).assert_stdout("parent child");
+    Ok(())
+}
+
+fn forks_during_a_write() {
+    let (mut reader, writer) = io::pipe().unwrap();
+    let (rig, data) = (Rig::new(|libc| libc.stdout(writer)), [b'x'; LIMIT]);
+    thread::scope(|scope| {
+        scope.spawn(|| rig.lanes(0b1111).write_each(|_| STDOUT, |_| &data));
+        // The write has begun, and no pipe of the default size has room for the rest.
+        reader.read_exact(&mut [0]).unwrap();
+        // SAFETY: of the locks that other threads hold, the child uses only the server's.
+        let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+            rig.server.attach(rig.image.clone()).unwrap();
+            assert_eq!(rig.fwrite(STDOUT, "child"), 0);
+            rig.assert_logged("in use when this process was forked");
+            // SAFETY: it only skips what runs at exit.
+            unsafe { libc::_exit(7) }
+        };
+        let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+        reader.read_exact(&mut vec![0; 4 * LIMIT - 1]).unwrap();
+        assert_eq!(status.exit_status(), Some(7));
+    });
+}
+
+fn a_stream_that_was_being_written_at_a_fork_fails_in_the_child() -> Outcome {
+    sanitizer::rule_out_thread("to start threads after a fork")?;
+    run(&mut child("interrupts write")).assert_status(0);
     Ok(())
 }
 

@@ -20,13 +20,13 @@ mod table;
 
 use std::fmt;
 use std::io::{Read, Write};
-use std::sync::Mutex;
 
 use jitport_core::internal::mailbox::opcode;
 use jitport_core::internal::mailbox::printf::Packing::{Aligned, Packed};
 use jitport_core::platform::Device;
 
 use super::{Exchange, Handled, Handler, ImageId};
+use crate::fork_locks::Inherited;
 use call::LibcCall;
 use malloc::Allocations;
 use output::Target::{Sent, Standard};
@@ -166,26 +166,26 @@ impl Libc {
     /// may block, and only as far as a wave has asked. Lines are read a byte at a time, so wrap a
     /// file in a `BufReader` if no one else reads it.
     pub fn stdin(mut self, source: impl Read + Send + 'static) -> Self {
-        self.streams.stdin = Mutex::new(Stream::input(|| input::AnyRead(source)));
+        self.streams.stdin = Inherited::new(Stream::input(|| input::AnyRead(source)));
         self
     }
 
     /// Shares standard input with C's `stdin` rather than Rust's. Each has a buffer of its own, so
     /// choose the one that the host reads.
     pub fn c_stdin(mut self) -> Self {
-        self.streams.stdin = Mutex::new(Stream::input(|| stdin::CStdin));
+        self.streams.stdin = Inherited::new(Stream::input(|| stdin::CStdin));
         self
     }
 
     /// Sends the device's standard output to `sink`, which is flushed before each call returns.
     pub fn stdout(mut self, sink: impl Write + Send + 'static) -> Self {
-        self.streams.stdout = Mutex::new(Stream::output(sink));
+        self.streams.stdout = Inherited::new(Stream::output(sink));
         self
     }
 
     /// Sends the device's standard error to `sink`, which is flushed before each call returns.
     pub fn stderr(mut self, sink: impl Write + Send + 'static) -> Self {
-        self.streams.stderr = Mutex::new(Stream::output(sink));
+        self.streams.stderr = Inherited::new(Stream::output(sink));
         self
     }
 

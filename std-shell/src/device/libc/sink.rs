@@ -8,19 +8,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use super::error::CallError;
 use crate::device::server::threads::{spawn_named, with_program_signals};
-use crate::fork_locks::PerProcess;
-use crate::os::{lock, tsan};
+use crate::fork_locks::{Inherited, PerProcess};
+use crate::os::tsan;
 
 /// With this many bytes queued, waves wait before they make their text, which can be far longer
 /// than what they sent.
 const MAX_BACKLOG: usize = 16 << 20;
 
-type Writer = Mutex<Box<dyn Write + Send>>;
+type Writer = Inherited<Box<dyn Write + Send>>;
 type Job = (Vec<u8>, Receipt);
 
 /// How many bytes of a text were written, once that is known.
@@ -33,15 +33,13 @@ pub(super) struct Sink {
 
 #[derive(Default)]
 struct Local {
-    /// Whether a thread of the parent process was writing at the fork. Found out at the first use.
-    is_stuck: Option<bool>,
     thread: Option<(Sender<Job>, JoinHandle<()>)>,
     backlog: Arc<AtomicUsize>,
 }
 
 impl Sink {
     pub(super) fn new(writer: impl Write + Send + 'static) -> Self {
-        Self { writer: Arc::new(Mutex::new(Box::new(writer))), local: PerProcess::default() }
+        Self { writer: Arc::new(Inherited::new(Box::new(writer))), local: PerProcess::default() }
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -56,10 +54,6 @@ impl Sink {
     /// started.
     pub(super) fn write(&self, text: Vec<u8>, may_block: bool) -> Receipt {
         let mut local = self.local.lock();
-        let is_locked = || matches!(self.writer.try_lock(), Err(TryLockError::WouldBlock));
-        if *local.is_stuck.get_or_insert_with(is_locked) {
-            return Arc::new(Err(CallError::InUseAtFork).into());
-        }
         if !may_block && local.thread.is_none() {
             local.thread = self.start(local.backlog.clone()).ok();
         }
@@ -102,7 +96,8 @@ fn serve(writer: &Weak<Writer>, jobs: &Receiver<Job>, backlog: &AtomicUsize) {
 }
 
 fn write_to(writer: &Writer, text: &[u8]) -> Result<usize, CallError> {
-    catch_unwind(AssertUnwindSafe(|| write_most(&mut **lock(writer), text)))
+    let mut writer = writer.lock().ok_or(CallError::InUseAtFork)?;
+    catch_unwind(AssertUnwindSafe(|| write_most(&mut **writer, text)))
         .map_err(|_| CallError::WriterPanicked)
 }
 

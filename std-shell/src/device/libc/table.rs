@@ -5,15 +5,13 @@
 //! reach another file.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, TryLockError};
 
 use super::console::HostOutput;
 use super::error::CallError;
 use super::stdin::RustStdin;
 use super::stream::Stream;
 use crate::device::ImageId;
-use crate::fork_locks::PerProcess;
-use crate::os::{generation, lock};
+use crate::fork_locks::{Inherited, PerProcess};
 
 const TAG_BITS: u32 = 2;
 pub(super) const STDIN: u64 = 1;
@@ -21,15 +19,11 @@ pub(super) const STDOUT: u64 = 2;
 pub(super) const STDERR: u64 = 3;
 
 pub(super) struct StreamTable {
-    pub(super) stdin: Mutex<Stream>,
-    pub(super) stdout: Mutex<Stream>,
-    pub(super) stderr: Mutex<Stream>,
+    pub(super) stdin: Inherited<Stream>,
+    pub(super) stdout: Inherited<Stream>,
+    pub(super) stderr: Inherited<Stream>,
     pub(super) max_files: usize,
     files: PerProcess<Files>,
-    /// The fork generation of the process that made the table.
-    made_in: u32,
-    /// In a forked child, which of the standard streams were locked by a thread of the parent.
-    locked_at_fork: PerProcess<Option<[bool; 3]>>,
 }
 
 #[derive(Default)]
@@ -46,13 +40,11 @@ struct OpenFile {
 impl StreamTable {
     pub(super) fn new(max_files: usize) -> Self {
         Self {
-            stdin: Mutex::new(Stream::input(RustStdin::default)),
-            stdout: Mutex::new(Stream::output(HostOutput::Stdout)),
-            stderr: Mutex::new(Stream::output(HostOutput::Stderr)),
+            stdin: Inherited::new(Stream::input(RustStdin::default)),
+            stdout: Inherited::new(Stream::output(HostOutput::Stdout)),
+            stderr: Inherited::new(Stream::output(HostOutput::Stderr)),
             max_files,
             files: PerProcess::default(),
-            made_in: generation(),
-            locked_at_fork: PerProcess::default(),
         }
     }
 
@@ -67,14 +59,7 @@ impl StreamTable {
             return Ok(act(&mut file.stream));
         };
         let standard = [&self.stdin, &self.stdout, &self.stderr];
-        // A lock that is held at a child's first use is held by a thread that the child lacks.
-        let is_locked = |it: &Mutex<_>| matches!(it.try_lock(), Err(TryLockError::WouldBlock));
-        if self.made_in != generation()
-            && self.locked_at_fork.lock().get_or_insert_with(|| standard.map(is_locked))[index]
-        {
-            return Err(CallError::InUseAtFork);
-        }
-        Ok(act(&mut lock(standard[index])))
+        Ok(act(&mut *standard[index].lock().ok_or(CallError::InUseAtFork)?))
     }
 
     /// Calls `open` only if there is room, since opening may create or empty a file.

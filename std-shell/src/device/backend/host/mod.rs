@@ -129,7 +129,7 @@ unsafe impl Device for HostDevice {
 
     fn free(&self, address: Addr) -> Result<(), PlatformError> {
         let block = self.0.heap.lock().remove(&address);
-        block.map(drop).ok_or(PlatformError::new("free", libc::EINVAL, "no block starts there"))
+        block.map(drop).ok_or(super::NOT_LIVE)
     }
 }
 
