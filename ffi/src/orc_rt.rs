@@ -5,8 +5,7 @@
 use core::ffi::c_void;
 
 use jitport_core::connection::sps::{self, Decode, Encode, Expected, Seq, Status};
-use jitport_core::internal::Escaped;
-use jitport_core::internal::WrapperResult;
+use jitport_core::internal::{Escaped, WrapperResult};
 use jitport_core::memory::slab::{ActionPair, Segment, SlabMap};
 use jitport_core::platform::{Addr, Span};
 

@@ -3,9 +3,7 @@
 use core::ffi::c_void;
 
 use jitport_core::connection::sps::{self, Status};
-use jitport_core::internal::Escaped;
-use jitport_core::internal::WrapperResult;
-use jitport_core::internal::single_error;
+use jitport_core::internal::{Escaped, WrapperResult, single_error};
 use jitport_core::memory::slab::{
     Action, ActionPair, ActionRunner, DEFAULT_RANGE, Lifetime, Segment, SlabError, SlabMap,
 };

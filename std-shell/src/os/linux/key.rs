@@ -125,14 +125,14 @@ pub(super) fn with_switch_on<R>(work: impl FnOnce() -> R) -> R {
     outcome
 }
 
-/// Turns this thread's switch on until it has called [`let_go`] as often.
+/// Turns this thread's switch on until it has called [`release`] as often.
 pub(super) fn hold() {
     HOLDS.set(HOLDS.get() + 1);
     // Even if it is held already, since a jump out of a signal handler leaves it off.
     Key::get().into_iter().for_each(|key| key.set_open(true));
 }
 
-pub(super) fn let_go() {
+pub(super) fn release() {
     HOLDS.set(HOLDS.get() - 1);
     Key::get().into_iter().filter(|_| HOLDS.get() == 0).for_each(|key| key.set_open(false));
 }

@@ -95,7 +95,7 @@ pub(super) fn begin(views: Views) -> Result<usize, PlatformError> {
 pub(super) fn end(ticket: usize) {
     let write = lock(&TABLES[ticket % SHARDS].0).remove(ticket / SHARDS);
     if write.views.guarded && write.thread == this_thread() {
-        key::let_go();
+        key::release();
     }
 }
 

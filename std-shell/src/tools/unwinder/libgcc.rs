@@ -48,7 +48,7 @@ pub(super) struct Libgcc {
 }
 
 impl Libgcc {
-    pub(super) fn with_a_list(unwinder: &Unwinder) -> Option<Self> {
+    pub(super) fn if_list_based(unwinder: &Unwinder) -> Option<Self> {
         let exports = unwinder.exports;
         let (register, deregister) = exports.with_object.filter(|_| unwinder.takes_sections)?;
         let this = Self { exports, register, deregister };
@@ -69,7 +69,7 @@ impl Libgcc {
 
     /// Sorts new sections into the list. This takes libgcc's lock, so on return every search that
     /// began earlier has ended.
-    fn settle(self) {
+    fn sort_and_wait(self) {
         // Only a search that fails is sure to visit them all.
         self.exports.knows(Addr::new(1));
     }
@@ -133,7 +133,7 @@ impl Placeholder {
         let section: Vec<_> = words.chain([0]).collect();
         // SAFETY: the section is well formed, and is dropped last.
         let listed = unsafe { libgcc.list(Addr::from_ptr(section.as_ptr())) };
-        libgcc.settle();
+        libgcc.sort_and_wait();
         Self { listed, section }
     }
 }
@@ -196,20 +196,20 @@ impl Record {
         };
         bring_up_to_date(&mut self.arrays[1]);
         self.arrays.swap(0, 1);
-        self.show(self.arrays[0].as_ptr().expose_provenance());
+        self.publish(self.arrays[0].as_ptr().expose_provenance());
         bring_up_to_date(&mut self.arrays[1]);
     }
 
     /// Replaces the array, and waits until no search uses the old one.
-    fn show(&self, array: usize) {
+    fn publish(&self, array: usize) {
         // A search loads this once, under libgcc's lock, and reaches the entries only through it.
         self.placeholder.listed.object.array.store(array, Release);
-        self.libgcc.settle();
+        self.libgcc.sort_and_wait();
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.show(self.original);
+        self.publish(self.original);
     }
 }

@@ -9,8 +9,8 @@
 pub(super) mod entries;
 mod libgcc;
 mod loaded;
+mod packed_array;
 mod range_table;
-mod slots;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;

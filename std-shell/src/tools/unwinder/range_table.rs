@@ -3,7 +3,7 @@
 //! libgcc searches only the table with the highest start that is not above the address. So a table
 //! must not span one that someone else has registered. That is why sections are *joined* only within
 //! addresses that jitport has reserved, only once they are many, and only if no other table lies
-//! among them. If one turns up later, the next change takes them apart again.
+//! among them. If one turns up later, the next change splits them again.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,11 +15,11 @@ use super::Sections;
 use super::entries::Entry;
 use super::libgcc::{Libgcc, Listed, Record, Unlisted};
 use super::loaded::Unwinder;
-use super::slots::Slots;
+use super::packed_array::PackedArray;
 use crate::os::code_ranges;
 
 /// A walk over this many records takes about as long as unwinding one frame.
-const MANY: usize = 512;
+const JOIN_THRESHOLD: usize = 512;
 
 /// An unwinder, and its tables if it needs any. It gets all other sections one by one.
 pub(super) struct RangeTables {
@@ -38,7 +38,7 @@ struct RangeTable {
     /// Each has a record of its own, unless they are joined.
     sections: BTreeMap<Addr, Option<Listed>>,
     /// The entries, while the sections are joined.
-    slots: Option<Slots<Entry>>,
+    slots: Option<PackedArray<Entry>>,
     /// Set once they have been joined.
     record: Option<Record>,
     unlisted: Vec<Unlisted>,
@@ -46,7 +46,7 @@ struct RangeTable {
 
 impl RangeTables {
     pub(super) fn new(unwinder: Unwinder) -> Self {
-        let libgcc = Libgcc::with_a_list(&unwinder);
+        let libgcc = Libgcc::if_list_based(&unwinder);
         Self { unwinder, libgcc, tables: BTreeMap::new(), last_added: Addr::NULL }
     }
 
@@ -128,10 +128,10 @@ impl RangeTable {
                 let changed: Vec<_> =
                     sections[&section].iter().map(|&it| slots.insert(it)).collect();
                 record.update(slots.as_slice(), &changed);
-                return self.take_apart_if_hidden(sections);
+                return self.split_if_hidden(sections);
             }
             self.sections.insert(section, Some(self.libgcc.list(section)));
-            if self.sections.len() == MANY && self.record.is_none() {
+            if self.sections.len() == JOIN_THRESHOLD && self.record.is_none() {
                 self.join(sections);
             }
         }
@@ -144,7 +144,7 @@ impl RangeTable {
             // SAFETY: the caller's promise.
             unsafe {
                 record.update(slots.as_slice(), &changed);
-                self.take_apart_if_hidden(others);
+                self.split_if_hidden(others);
             }
         }
     }
@@ -160,7 +160,7 @@ impl RangeTable {
         let mut entries: Vec<_> =
             self.sections.keys().flat_map(|it| &sections[it]).copied().collect();
         entries.sort_unstable();
-        let mut slots = Slots::new();
+        let mut slots = PackedArray::new();
         let changed: Vec<_> = entries.into_iter().map(|entry| slots.insert(entry)).collect();
         // SAFETY: the caller's promise.
         unsafe { record.update(slots.as_slice(), &changed) };
@@ -172,7 +172,7 @@ impl RangeTable {
     }
 
     /// Gives each section a record again, if someone else's table hides the highest function.
-    unsafe fn take_apart_if_hidden(&mut self, sections: &Sections) {
+    unsafe fn split_if_hidden(&mut self, sections: &Sections) {
         let highest = self.slots.as_ref().and_then(|slots| slots.as_slice().last());
         if highest.is_none_or(|entry| self.libgcc.exports.knows(entry.function)) {
             return;

@@ -1,4 +1,4 @@
-//! The books of the memory that is reserved for `malloc` in device code.
+//! The allocator of the memory that is reserved for `malloc` in device code.
 //!
 //! The driver cannot allocate or free while a kernel runs: it may wait for that kernel, which is
 //! waiting for the answer. So slabs come from memory that was allocated beforehand, by first fit.

@@ -14,9 +14,9 @@ const LEAF: usize = 16;
 const MOST_DENSE: [f32; 2] = [1.0, 0.7];
 const LEAST_DENSE: [f32; 2] = [0.07, 0.3];
 
-pub(super) struct Slots<T>(Vec<T>);
+pub(super) struct PackedArray<T>(Vec<T>);
 
-impl<T: Copy + Ord> Slots<T> {
+impl<T: Copy + Ord> PackedArray<T> {
     pub(super) const fn new() -> Self {
         Self(Vec::new())
     }
@@ -124,7 +124,7 @@ mod tests {
         fn the_slots_hold_the_values_in_order_and_every_change_is_reported(
             steps in prop::collection::vec((any::<bool>(), 0..400u32, 1..150u32), 1..20),
         ) {
-            let (mut slots, mut model, mut mirror) = (Slots::new(), BTreeSet::new(), Vec::new());
+            let (mut slots, mut model, mut mirror) = (PackedArray::new(), BTreeSet::new(), Vec::new());
             for (adds, first, count) in steps {
                 for value in first..first + count {
                     let changed = match adds {
@@ -143,7 +143,7 @@ mod tests {
 
     /// The slots that change for each value, as `count` values are added and removed in an order.
     fn changes(count: u64, order: fn(u64, u64) -> u64) -> u64 {
-        let (mut slots, values) = (Slots::new(), (0..count).map(|index| order(index, count)));
+        let (mut slots, values) = (PackedArray::new(), (0..count).map(|index| order(index, count)));
         let added: usize = values.clone().map(|value| slots.insert(value).len()).sum();
         let removed: usize = values.map(|value| slots.remove(value).len()).sum();
         assert!(slots.0.is_empty());
