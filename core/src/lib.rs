@@ -33,10 +33,6 @@ pub mod internal;
 pub mod memory;
 pub mod platform;
 #[cfg(any(feature = "device", feature = "ring"))]
-#[allow(
-    clippy::disallowed_types,
-    reason = "counts ids in statics, and loom's atomics are not const"
-)]
 pub mod ports;
 mod prefetch;
 #[cfg(feature = "runtime")]

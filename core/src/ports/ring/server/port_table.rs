@@ -10,7 +10,6 @@
 //! ring, until it is served. So the server goes to sleep by looking at the ports that are *awake*,
 //! and each of those has paid for that with a message.
 
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 use core::task::Waker;
 
@@ -85,7 +84,8 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
     ) -> Result<ClientId, PlatformError> {
         // All servers share the count, so an answer that is given to the wrong server cannot match
         // the id of one of that server's clients.
-        static SERIAL: AtomicU32 = AtomicU32::new(1);
+        #[allow(clippy::disallowed_types, reason = "it orders nothing, and loom has no statics")]
+        static SERIAL: core::sync::atomic::AtomicU32 = core::sync::atomic::AtomicU32::new(1);
 
         let serial = SERIAL.fetch_add(1, Relaxed).max(1);
         let slot = self.ports.iter().position(Option::is_none).unwrap_or(self.ports.len());
