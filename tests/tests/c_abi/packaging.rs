@@ -23,7 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         cmake_checks_the_version,
         the_macros_and_the_soname_have_the_crates_version,
         only_the_api_is_global_in_the_archive,
-        the_archive_has_no_reader_of_dwarf_for_panics,
+        a_program_that_uses_only_the_heap_links_no_ring,
     ];
     tests.extend(tests![for ["first", "last"] => the_archive_links_beside_another_rust_library]);
     tests.extend(tests![the_freestanding_archive_links_beside_another_rust_library]);
@@ -149,15 +149,11 @@ fn link(workshop: &Workshop, code: &str, flags: &[String]) -> Result<PathBuf, Mi
     Ok(program)
 }
 
-/// It is most of what `.ci/size` would find, which needs an optimized build.
-fn the_archive_has_no_reader_of_dwarf_for_panics() -> Outcome {
+fn a_program_that_uses_only_the_heap_links_no_ring() -> Outcome {
     let workshop = Workshop::new();
     let program = link(&workshop, &examples("c"), &static_flags(Library::Plain.prefix())?)?;
     let symbols = stdout_of(LLVM_NM.command()?.arg(program));
     assert!(symbols.contains("jitport_heap_new") && !symbols.contains("jitport_ring_"));
-    // A generic function of `alloc` ends with the name of the crate that happened to instantiate it.
-    let is_readers = |symbol: &&str| symbol.contains("addr2line") && !symbol.ends_with("addr2line");
-    assert_eq!(symbols.lines().find(is_readers), None);
     Ok(())
 }
 
