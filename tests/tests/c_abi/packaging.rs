@@ -133,7 +133,9 @@ fn only_the_api_is_global_in_the_archive() -> Outcome {
         Ok(printed.lines().filter(is_ours).map(String::from).collect())
     };
     let shared = Library::Plain.prefix().join("lib/libjitport_ffi.so");
-    assert_eq!(symbols(&[], &archive(Library::Plain))?, symbols(&["--dynamic"], &shared)?);
+    let api = symbols(&["--dynamic"], &shared)?;
+    assert!(api.iter().any(|symbol| symbol == "jitport_heap_new"), "{api:?}");
+    assert_eq!(symbols(&[], &archive(Library::Plain))?, api);
     Ok(())
 }
 
