@@ -37,7 +37,9 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     }
     row(Figure::bytes("resident memory", Target::Ratio(1.5)), &["resident"]);
     row(Figure::seconds("CPU time in an idle second", Target::AtMost(0.0)), &["idle"]);
-    row(Figure::seconds("one call, both on one core", Target::Ratio(1.0)), &["call", "one-core"]);
+    for (work, name) in [("call", "one call"), ("load-small", "load 1 KiB, call, release")] {
+        row(Figure::seconds(format!("one core: {name}"), Target::Ratio(1.0)), &[work, "one-core"]);
+    }
 
     let on_ring = Driver::build_on_ring()?;
     report.against("the same, with our side on RingTransport");
