@@ -97,10 +97,11 @@ fn call(block: &Block) -> u32 {
     function()
 }
 
-/// The time that `work` takes. What it returns is dropped afterwards.
+/// The time that `work` takes. What it returns is never freed, as in `driver.cpp`. Freeing it would
+/// split large pages, and the next round would wait for the hypervisor to back others.
 fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
     let start = Instant::now();
-    let _kept = work();
+    std::mem::forget(work());
     start.elapsed().as_secs_f64()
 }
 
