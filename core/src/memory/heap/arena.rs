@@ -17,7 +17,7 @@
 use core::mem;
 
 use super::chunk_table::{ArenaId, Tag, Tags};
-use super::free_lists::{FreeLists, HoleId, Memory};
+use super::free_lists::{FreeLists, HoleId, Origin};
 use super::geometry::{Alignment, Extent, GRANULE, LARGE_PAGE, Run};
 use super::shards::section_of;
 use super::{Heap, HeapError};
@@ -134,7 +134,7 @@ impl<'a, P: HeapPlatform> Locked<'a, P> {
         if !self.is_ready() {
             return None;
         }
-        let hole = self.arena.free_lists.find(Memory::Own, request.padded_len())?;
+        let hole = self.arena.free_lists.find(Origin::Own, request.padded_len())?;
         self.count(request);
         Some(self.cut(hole, request))
     }
@@ -144,7 +144,7 @@ impl<'a, P: HeapPlatform> Locked<'a, P> {
         let hole = match self.take_hole(request)? {
             Some(hole) => hole,
             None => self.grow(request).or_else(|error| {
-                self.take_listed(Memory::Inherited, request.padded_len()).ok_or(error)
+                self.take_listed(Origin::Inherited, request.padded_len()).ok_or(error)
             })?,
         };
         Ok(self.place(request, hole)?)
@@ -311,12 +311,12 @@ impl<'a, P: HeapPlatform> Locked<'a, P> {
             (self.heap.common.geometry.chunk_len() / WASTE_DIVISOR, request.padded_len());
         let is_wasteful = self.arena.free_bytes > self.arena.chunks * fair_part;
         let worthwhile = if is_wasteful { len } else { len.max(fair_part) };
-        let own = self.take_listed(Memory::Own, len);
-        Ok(own.or_else(|| self.take_listed(Memory::Inherited, worthwhile)))
+        let own = self.take_listed(Origin::Own, len);
+        Ok(own.or_else(|| self.take_listed(Origin::Inherited, worthwhile)))
     }
 
-    fn take_listed(&mut self, memory: Memory, len: usize) -> Option<Extent> {
-        self.arena.free_lists.find(memory, len).map(|hole| self.remove_hole(hole))
+    fn take_listed(&mut self, origin: Origin, len: usize) -> Option<Extent> {
+        self.arena.free_lists.find(origin, len).map(|hole| self.remove_hole(hole))
     }
 
     /// Puts the block for `request` in a `hole` that is on no list, and lists the rest.
@@ -416,8 +416,8 @@ impl<'a, P: HeapPlatform> Locked<'a, P> {
     fn insert_hole(&mut self, extent: Extent) {
         if !extent.is_empty() {
             let is_inherited = self.arena.has_inherited && self.heap.common.is_marked(&extent);
-            let memory = if is_inherited { Memory::Inherited } else { Memory::Own };
-            let hole = self.arena.free_lists.insert(memory, &extent);
+            let origin = if is_inherited { Origin::Inherited } else { Origin::Own };
+            let hole = self.arena.free_lists.insert(origin, &extent);
             self.arena.free_bytes += extent.len();
             self.tag_ends(&extent, Tag::Hole(hole));
         }

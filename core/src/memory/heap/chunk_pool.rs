@@ -12,7 +12,7 @@
 
 use super::chunk_set::{ChunkSet, find_run, first_run};
 use super::copy_on_write::CowCounts;
-use super::geometry::{Alignment, LONGEST_SMALL_STEP, Run};
+use super::geometry::{Alignment, Geometry, LONGEST_SMALL_STEP, Run};
 use super::reserve::Reserved;
 use super::{Common, HeapError, Section};
 use crate::platform::{HeapPlatform, PlatformError};
@@ -152,14 +152,9 @@ impl<P: HeapPlatform> ChunkPool<P> {
         alignment: Alignment,
     ) -> Result<Run, HeapError> {
         let geometry = common.geometry;
-        let (count, alignment) =
-            (len.div_ceil(geometry.chunk_len()), alignment.in_units_of(geometry.chunk_len()));
         let spare = &self.spare[section as usize];
-        let find = |word: &dyn Fn(usize) -> usize| {
-            let from = |start| find_run(word, start..geometry.chunks, count, alignment);
-            from(geometry.search_start(section)).or_else(|| from(0))
-        };
-        let run = (spare.len() >= count)
+        let find = |word: &dyn Fn(usize) -> usize| find_room(geometry, section, len, alignment, word);
+        let run = (spare.len() >= len.div_ceil(geometry.chunk_len()))
             .then(|| find(&|index| spare.word(index)))
             .flatten()
             .or_else(|| find(&|index| spare.word(index) | self.vacant_word(index)))
@@ -249,4 +244,18 @@ impl<P: HeapPlatform> ChunkPool<P> {
         common.geometry.chunk_at(self.budget)
             - self.committed.iter().map(ChunkSet::len).sum::<usize>()
     }
+}
+
+/// The first aligned run that holds `len` bytes of `section`, in the bitmap that `word` reads.
+pub(super) fn find_room(
+    geometry: Geometry,
+    section: Section,
+    len: usize,
+    alignment: Alignment,
+    word: &dyn Fn(usize) -> usize,
+) -> Option<Run> {
+    let (count, alignment) =
+        (len.div_ceil(geometry.chunk_len()), alignment.in_units_of(geometry.chunk_len()));
+    let from = |start| find_run(word, start..geometry.chunks, count, alignment);
+    from(geometry.search_start(section)).or_else(|| from(0))
 }

@@ -25,7 +25,7 @@ pub(super) struct HoleId(pub(super) u32);
 
 /// Which set of lists a hole is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Memory {
+pub(super) enum Origin {
     /// This process can write it as it is.
     Own = 0,
     /// It was copy-on-write when the hole was listed.
@@ -78,8 +78,8 @@ impl<P: Platform> FreeLists<P> {
     /// A hole of at least `len` bytes, which is whole granules: the first of `len`'s own class if
     /// it fits, and else the first of the next class that has any.
     #[inline(always)]
-    pub(super) fn find(&self, memory: Memory, len: usize) -> Option<HoleId> {
-        let list = memory as usize * CLASSES + class_of(len);
+    pub(super) fn find(&self, origin: Origin, len: usize) -> Option<HoleId> {
+        let list = origin as usize * CLASSES + class_of(len);
         let first = |list: usize| HoleId(self.nodes[list].next);
         if self.extent(first(list)).len() >= len {
             return Some(first(list));
@@ -88,7 +88,7 @@ impl<P: Platform> FreeLists<P> {
         let mut higher = self.occupied[index] & !1 << (list % 64);
         while higher == 0 {
             index += 1;
-            if index == (memory as usize + 1) * CLASSES / 64 {
+            if index == (origin as usize + 1) * CLASSES / 64 {
                 return None;
             }
             higher = self.occupied[index];
@@ -97,7 +97,7 @@ impl<P: Platform> FreeLists<P> {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, memory: Memory, extent: &Extent) -> HoleId {
+    pub(super) fn insert(&mut self, origin: Origin, extent: &Extent) -> HoleId {
         let (start, len) = (extent.start as u32, extent.len() as u32);
         let node = Node { start, len, previous: NONE, next: NONE };
         let id = match self.unused {
@@ -110,7 +110,7 @@ impl<P: Platform> FreeLists<P> {
                 id
             }
         };
-        self.push_front(memory as usize * CLASSES + class_of(extent.len()), id);
+        self.push_front(origin as usize * CLASSES + class_of(extent.len()), id);
         HoleId(id)
     }
 

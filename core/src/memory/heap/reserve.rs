@@ -5,8 +5,8 @@
 //! but it never sees them as a hole.
 
 use super::arena::Request;
-use super::chunk_pool::ChunkPool;
-use super::chunk_set::{ChunkSet, find_run};
+use super::chunk_pool::{ChunkPool, find_room};
+use super::chunk_set::ChunkSet;
 use super::chunk_table::ArenaId;
 use super::geometry::{Extent, Run};
 use super::lifecycle::RawBlock;
@@ -155,12 +155,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
         Request { len, alignment, .. }: Request,
     ) -> Result<Run, HeapError> {
         let (geometry, backing) = (common.geometry, &common.backing);
-        let (count, alignment) =
-            (len.div_ceil(geometry.chunk_len()), alignment.in_units_of(geometry.chunk_len()));
-        let from =
-            |start| find_run(|n| self.vacant_word(n), start..geometry.chunks, count, alignment);
-        let run = from(geometry.search_start(section))
-            .or_else(|| from(0))
+        let run = find_room(geometry, section, len, alignment, &|n| self.vacant_word(n))
             .ok_or(HeapError::OutOfReach { len, range: geometry.len() })?;
         self.reserved.uncommitted.reserve(run.end)?;
         self.committed[section as usize].reserve(run.end)?;

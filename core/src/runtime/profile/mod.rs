@@ -69,8 +69,8 @@ pub struct Profiles<P: Platform> {
 impl<P: Platform + Lanes> Profiles<P> {
     /// No profiles yet. This allocates nothing.
     pub fn new(platform: &P, keep: Keep) -> Self {
-        let (site_map, tables) = SiteMap::new(platform);
-        let table = Lock::new(ProfileTable::new(platform, tables));
+        let (site_map, writer) = SiteMap::new(platform);
+        let table = Lock::new(ProfileTable::new(platform, writer));
         Self { site_map, table, keep, platform: platform.clone() }
     }
 

@@ -16,7 +16,7 @@
 //!    to `DEAD`, which refuses new holds. It is removed from the index of addresses and from its
 //!    assumptions, and waits for the look-ups that may already have found it
 //!    ([`Readers`](super::lookup::Readers)).
-//! 4. **Garbage.** Nothing can reach it. Each member's `Function::drop` deregisters it from the
+//! 4. **Garbage.** Nothing can reach it. Dropping each member's record deregisters it from the
 //!    tools, frees its code and releases its references. That calls the language's hooks and the
 //!    heap, so it is done outside the lock.
 //!
