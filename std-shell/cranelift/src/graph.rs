@@ -70,7 +70,7 @@ impl<T> Graph<T> {
     }
 
     /// Makes room for `total` nodes at once, which saves the copies of growing to that.
-    pub(crate) fn expect(&mut self, total: usize) {
+    pub(crate) fn reserve_total(&mut self, total: usize) {
         self.nodes.reserve(total.saturating_sub(self.nodes.len()));
     }
 
@@ -93,7 +93,7 @@ impl<T> Graph<T> {
     }
 
     /// Makes `id` no longer a root, and passes each node that is garbage now to `free`.
-    pub(crate) fn release(&mut self, id: NodeId, mut free: impl FnMut(NodeId, T)) {
+    pub(crate) fn release(&mut self, id: NodeId, mut free: impl FnMut(T)) {
         self.node_mut(id).root_references -= 1;
         self.update(self.node(id).referents, |referent| referent.root_references -= 1);
         for id in self.find_garbage(id).into_keys() {
@@ -103,7 +103,7 @@ impl<T> Graph<T> {
                 list.clear(&mut self.pool);
             }
             self.vacant.push(id);
-            free(id, node.value);
+            free(node.value);
         }
     }
 
@@ -138,8 +138,8 @@ impl<T> Graph<T> {
         external_references
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, &T)> {
-        self.nodes.iter().filter_map(|(id, node)| Some((id, &node.as_ref()?.value)))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.nodes.values().flatten().map(|node| &node.value)
     }
 
     /// Takes every node out, roots or not.
@@ -194,23 +194,25 @@ mod tests {
     fn exactly_what_a_root_leads_to_stays() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut graph, mut roots, mut edges) = (Graph::new(), Vec::new(), BTreeMap::new());
+            let mut graph = Graph::<Option<NodeId>>::new();
+            let (mut roots, mut edges) = (Vec::new(), BTreeMap::new());
             for _ in 0..100 {
                 if roots.is_empty() || random.u8(..3) == 0 {
-                    let batch: Vec<_> = (0..random.u8(1..4)).map(|_| graph.add(())).collect();
+                    let batch: Vec<_> = (0..random.u8(1..4)).map(|_| graph.add(None)).collect();
                     roots.extend(&batch);
                     for id in batch {
                         let to: Vec<_> = (0..random.u8(..3))
                             .map(|_| roots[random.usize(..roots.len())])
                             .collect();
+                        graph[id] = Some(id);
                         graph.refer(id, to.clone());
                         assert!(edges.insert(id, to).is_none(), "seed {seed}");
                     }
                 } else {
                     let id = roots.swap_remove(random.usize(..roots.len()));
-                    graph.release(id, |dead, ()| drop(edges.remove(&dead).unwrap()));
+                    graph.release(id, |dead| drop(edges.remove(&dead.unwrap()).unwrap()));
                 }
-                let alive: BTreeSet<_> = graph.iter().map(|(id, ())| id).collect();
+                let alive: BTreeSet<_> = graph.iter().flatten().copied().collect();
                 assert_eq!(alive, reachable(&roots, &edges), "seed {seed}");
             }
         }
@@ -224,7 +226,7 @@ mod tests {
         chain.windows(2).for_each(|pair| graph.refer(pair[1], [pair[0]]));
         let mut deaths = chain.iter().map(|&id| {
             let mut count = 0;
-            graph.release(id, |_, ()| count += 1);
+            graph.release(id, |()| count += 1);
             count
         });
         assert_eq!(deaths.position(|count| count == chain.len()), Some(chain.len() - 1));

@@ -36,21 +36,19 @@ pub(crate) fn exception_table(_: &CompiledCode) -> Result<Box<[u8]>, JitError> {
     Ok(Box::default())
 }
 
-/// An `.eh_frame` section for the functions at these addresses, or nothing if there are none. Its
-/// length does not depend on the addresses, and it may lie anywhere.
-pub(crate) fn table<'a>(
+/// An `.eh_frame` section for the function at `addr`, which is empty without a `frame`. It may lie
+/// anywhere.
+pub(crate) fn table(
     isa: &dyn TargetIsa,
-    functions: impl IntoIterator<Item = (Addr, &'a FrameInfo)>,
+    addr: Addr,
+    frame: Option<&FrameInfo>,
 ) -> Result<Vec<u8>, JitError> {
-    let mut functions = functions.into_iter().peekable();
-    let Some(common) = functions.peek().and_then(|_| isa.create_systemv_cie()) else {
+    let Some((frame, common)) = frame.and_then(|it| Some((it, isa.create_systemv_cie()?))) else {
         return Ok(Vec::new());
     };
     let mut table = FrameTable::default();
     let common = table.add_cie(common);
-    for (addr, info) in functions {
-        table.add_fde(common, info.to_fde(Address::Constant(addr.get())));
-    }
+    table.add_fde(common, frame.to_fde(Address::Constant(addr.get())));
     let mut section = EhFrame(EndianVec::new(NativeEndian::default()));
     let unwritable = |error| JitError::Invalid(format!("cannot write an unwind table: {error}"));
     table.write_eh_frame(&mut section).map_err(unwritable)?;

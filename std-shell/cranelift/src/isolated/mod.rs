@@ -1,7 +1,7 @@
 //! The module whose code runs in another process.
 
-// The module compiles, and turns each batch into `units`. Its `handles` own those, and share with it
-// the `supervisor`, which replaces an `executor` that has ended.
+// Finalizing groups the definitions into `units`, which the module and its `handles` own together.
+// They also share the `supervisor`, which replaces an `executor` that has ended.
 mod call;
 mod components;
 mod executor;
@@ -354,7 +354,7 @@ impl IsolatedModule {
                 *moved = index;
             }
         }
-        self.definitions.graph.release(node, |_, _| ());
+        self.definitions.graph.release(node, drop);
         Ok(())
     }
 

@@ -17,7 +17,8 @@ use super::lock;
 use super::units::Item;
 use crate::JitError;
 
-/// How many ranges stay vacant besides those of the last executor. Each costs a mapping.
+/// A fresh executor leaves the ranges of ended ones unused, so that a stale address faults. It does
+/// so for all of the last one's, and for this many older ones. Each costs a mapping.
 const OLDER_VACANCIES: usize = 1024;
 
 pub(super) struct Supervisor {

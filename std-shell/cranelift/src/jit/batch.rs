@@ -143,7 +143,7 @@ impl<'a> Tables<'a> {
             locations: locations.map(|(at, source)| (at, source.map(SourceLoc::bits))).collect(),
             traps: placing::traps(metadata).collect(),
             safepoints: metadata.stack_maps.iter().map(|(at, slots)| (*at, &**slots)).collect(),
-            unwind_table: unwind::table(isa, metadata.unwind.iter().map(|frame| (addr, frame)))?,
+            unwind_table: unwind::table(isa, addr, metadata.unwind.as_ref())?,
         })
     }
 

@@ -22,7 +22,7 @@ impl JitModule {
         let function = lookup.at(Addr::new(pc as u64))?.function();
         let start = function.code().start();
         let table = std::ptr::from_ref(function.exception_table());
-        self.lent.borrow_mut().insert(start, function.hold()?);
+        self.lent_tables.borrow_mut().insert(start, function.hold()?);
         // SAFETY: the hold keeps the table, and is dropped only by a method that takes `&mut self`.
         let table = ExceptionTable::parse(unsafe { &*table }).ok()?;
         Some((start.get() as usize, table))

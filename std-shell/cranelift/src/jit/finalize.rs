@@ -9,14 +9,14 @@ use jitport::heap::Block;
 
 use super::batch::Batch;
 use super::pending::{Data, Function};
-use super::placing::Room;
+use super::placing::DataDraft;
 use super::{JitModule, Placed};
 use crate::definitions::{Binding, Definitions};
 use crate::error::shown;
 use crate::object::Target;
 use crate::{JitError, link};
 
-/// What has been published of the pending definitions, which is the first of each kind.
+/// The pending definitions that have been published so far. They come first in their lists.
 #[derive(Default)]
 struct Published {
     functions: usize,
@@ -34,7 +34,7 @@ impl JitModule {
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
         let bindings = self.bind()?;
         // So that what was freed makes room.
-        self.lent.get_mut().clear();
+        self.lent_tables.get_mut().clear();
         self.runtime.collect();
         let mut published = Published::default();
         if let Err(error) = self.publish(&bindings, &mut published) {
@@ -70,7 +70,7 @@ impl JitModule {
         for function in &self.pending.functions {
             let user = || self.definitions.name(FuncOrDataId::Func(function.id));
             for &(_, target) in self.pending.references_of(function) {
-                // The usual case needs no name, which would miss the cache.
+                // Looking up the user's name would miss the cache, and the usual case needs none.
                 let item = if let Target::Declared(item) = target { Some(item) } else { None };
                 bindings.push(match item.and_then(|item| self.definitions.node(item)) {
                     Some(node) => Binding::Node(node),
@@ -114,23 +114,23 @@ impl JitModule {
             let rest = (&mut functions, &mut bindings);
             batches.push(Batch::take(runtime, pending, rest, is_alone, place)?);
         }
-        let mut rooms = Vec::with_capacity(pending.data.len());
+        let mut drafts = Vec::with_capacity(pending.data.len());
         for Data { node, object, .. } in &pending.data {
             let bindings = bindings.split_off(..object.targets.len()).expect("each is bound");
-            let room = Room::new(runtime.heap(), object)?;
-            definitions.graph[*node].place(room.addr());
-            rooms.push((room, bindings));
+            let draft = DataDraft::new(runtime.heap(), object)?;
+            definitions.graph[*node].place(draft.addr());
+            drafts.push((draft, bindings));
         }
 
         let mut buffer = Vec::new();
         for batch in batches {
             published.functions += batch.publish(runtime, pending, definitions, &mut buffer)?;
         }
-        for (Data { id, object, .. }, (room, bindings)) in pending.data.iter().zip(rooms) {
-            let (name, base) = (&definitions.name(FuncOrDataId::Data(*id)), room.addr());
+        for (Data { id, object, .. }, (draft, bindings)) in pending.data.iter().zip(drafts) {
+            let (name, base) = (&definitions.name(FuncOrDataId::Data(*id)), draft.addr());
             let targets = bindings.iter().map(|binding| addr_of(binding, base, definitions));
             let bytes = link::link(name, &object.bytes, base, &object.fixups, targets)?;
-            let block = room.fill(&bytes)?;
+            let block = draft.fill(&bytes)?;
             // SAFETY: only the lifetime changes. The block is used only through this module, which
             // keeps the runtime and so the heap.
             let block = unsafe { mem::transmute::<Block<'_>, Block<'static>>(block) };
@@ -149,7 +149,7 @@ impl JitModule {
                 let graph = &mut self.definitions.graph;
                 entry.cell.set_fallback(graph[next].addr());
                 if let Some(old) = entry.current.replace(next) {
-                    graph.release(old, |_, dead| dead.retire(&self.runtime));
+                    graph.release(old, |dead| dead.retire(&self.runtime));
                 }
             }
         }

@@ -83,8 +83,8 @@ pub struct JitModule {
     replaceable: BTreeMap<FuncId, Option<Entry>>,
     symbols: Symbols,
     source_file: Option<Arc<str>>,
-    /// The functions whose exception tables may be borrowed, by their starts.
-    lent: RefCell<BTreeMap<Addr, Hold>>,
+    /// Holds on the functions whose exception tables a caller may still borrow, by address.
+    lent_tables: RefCell<BTreeMap<Addr, Hold>>,
     runtime: Arc<Runtime>,
 }
 
@@ -147,7 +147,7 @@ impl JitModule {
             replaceable: BTreeMap::new(),
             symbols,
             source_file: None,
-            lent: RefCell::default(),
+            lent_tables: RefCell::default(),
             runtime: runtime.map_or_else(shared::runtime, Ok)?,
         })
     }
@@ -274,7 +274,7 @@ impl JitModule {
     ///
     /// As for freeing each.
     pub unsafe fn free_memory(mut self) {
-        self.lent.get_mut().clear();
+        self.lent_tables.get_mut().clear();
         self.definitions.graph.drain().for_each(|placed| placed.retire(&self.runtime));
         self.runtime.collect();
     }
@@ -325,7 +325,7 @@ impl JitModule {
         self.pending.reserve(code.len(), references.len())?;
         if self.pending.functions.is_empty() {
             let declared = self.definitions.declarations.get_functions().size_hint().0;
-            self.definitions.graph.expect(declared);
+            self.definitions.graph.reserve_total(declared);
         }
         let item = FuncOrDataId::Func(id);
         let entry = match self.replaceable.get_mut(&id) {
@@ -364,9 +364,9 @@ impl JitModule {
                     graph[moved.node] = Placed::PendingData(index, addr);
                 }
             }
-            _ => self.lent.get_mut().clear(),
+            _ => self.lent_tables.get_mut().clear(),
         }
-        graph.release(node, |_, dead| dead.retire(&self.runtime));
+        graph.release(node, |dead| dead.retire(&self.runtime));
     }
 
     #[track_caller]
@@ -385,7 +385,7 @@ implement_module!(JitModule);
 impl Drop for JitModule {
     fn drop(&mut self) {
         // Pointers may still be in use, and a runtime that is dropped frees its code.
-        if self.definitions.graph.iter().any(|(_, placed)| !placed.is_pending()) {
+        if self.definitions.graph.iter().any(|placed| !placed.is_pending()) {
             shared::note_leak(&self.runtime);
             mem::forget(Arc::clone(&self.runtime));
         }

@@ -46,28 +46,28 @@ pub(super) fn fill<'heap>(
 /// Fewer zeros than this are written, which is quicker than mapping pages for them.
 const MANY_ZEROS: usize = 1 << 20;
 
-/// The memory for a data object. That has only absolute fixups, and so no veneers.
-pub(super) enum Room<'heap> {
-    Draft(Draft<'heap>),
+/// A data object that has its address. It has only absolute fixups, and so no veneers.
+pub(super) enum DataDraft<'heap> {
+    Plain(Draft<'heap>),
     /// For a variable that ends in many zeros, which a draft would write.
     Zeros(&'heap CodeHeap, Block<'heap>),
 }
 
-impl<'heap> Room<'heap> {
+impl<'heap> DataDraft<'heap> {
     pub(super) fn new(heap: &'heap CodeHeap, data: &Object) -> Result<Self, HeapError> {
         let &Object { section, len, align, .. } = data;
-        let draft = |section| heap.draft_aligned(section, len, align).map(Self::Draft);
+        let draft = |section| heap.draft_aligned(section, len, align).map(Self::Plain);
         match section {
             _ if len - data.bytes.len() < MANY_ZEROS => draft(section),
             Section::Writable => Ok(Self::Zeros(heap, heap.zeros(len, align)?)),
-            // It has fresh pages of its own.
+            // Such a draft has fresh pages of its own, which are zeros already.
             _ => draft(Section::ReadOnlyInPlace),
         }
     }
 
     pub(super) fn addr(&self) -> Addr {
         match self {
-            Self::Draft(draft) => draft.addr(),
+            Self::Plain(draft) => draft.addr(),
             Self::Zeros(_, block) => block.addr(),
         }
     }
@@ -75,7 +75,7 @@ impl<'heap> Room<'heap> {
     /// Publishes the object, which starts with `bytes`.
     pub(super) fn fill(self, bytes: &[u8]) -> Result<Block<'heap>, HeapError> {
         match self {
-            Self::Draft(mut draft) => draft.write_at(0, bytes).and_then(|()| draft.publish()),
+            Self::Plain(mut draft) => draft.write_at(0, bytes).and_then(|()| draft.publish()),
             // SAFETY: nothing uses the block yet.
             Self::Zeros(heap, block) => unsafe { heap.patch(block.addr(), bytes) }.map(|()| block),
         }
@@ -101,11 +101,9 @@ pub(super) fn publish(
     for (return_offset, slots) in &metadata.stack_maps {
         builder.safepoint(*return_offset, slots)?;
     }
-    if let Some(frame) = &metadata.unwind {
-        let table = unwind::table(isa, [(code.addr(), frame)])?;
-        // SAFETY: Cranelift made it for this code, and it has this code's address.
-        unsafe { builder.unwind_table(&table) }?;
-    }
+    let table = unwind::table(isa, code.addr(), metadata.unwind.as_ref())?;
+    // SAFETY: Cranelift made it for this code, and it has this code's address.
+    unsafe { builder.unwind_table(&table) }?;
     Ok(builder.publish(code)?)
 }
 
