@@ -4,8 +4,9 @@ use crate::Errors;
 pub use crate::collections::{Escaped, List, Node, Tree, write_truncated};
 #[cfg(feature = "connection")]
 pub use crate::connection::{leader_follower::LeaderFollower, sps::sequences::Raw};
-use crate::platform::Platform;
+use crate::memory::heap::Heap;
 pub use crate::platform::wrapper::{WrapperResult, c_string};
+use crate::platform::{HeapPlatform, Platform};
 #[cfg(any(feature = "device", feature = "ring"))]
 pub use crate::ports::chain::Chain;
 
@@ -56,4 +57,9 @@ pub fn single_error<E, P: Platform>(platform: &P, error: impl Into<E>) -> Errors
     let mut errors = Errors::new(platform);
     errors.push(error);
     errors
+}
+
+/// A hint that blocks of code are about to be drafted, with `len` bytes in all.
+pub fn will_draft_code<P: HeapPlatform>(heap: &Heap<P>, len: usize) {
+    heap.will_draft_code(len);
 }

@@ -1,6 +1,6 @@
 //! Items that only jitport's own crates use. They may change in any release.
 
-pub use jitport_core::internal::Escaped;
+pub use jitport_core::internal::{Escaped, will_draft_code};
 
 #[cfg(all(target_os = "linux", feature = "executor"))]
 pub use crate::executor::process::{ProcessLimits, executor_main, limits_from_environment};

@@ -33,6 +33,7 @@ pub(crate) struct Definitions<T> {
 }
 
 /// Where a reference leads.
+#[derive(Clone, Copy)]
 pub(crate) enum Binding<S> {
     Itself,
     Node(NodeId),

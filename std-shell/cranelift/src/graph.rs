@@ -11,7 +11,9 @@ use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::slice;
 
-use cranelift_codegen::entity::{EntityList, ListPool, PrimaryMap, entity_impl};
+use cranelift_codegen::entity::{EntityList, EntityRef, ListPool, entity_impl};
+
+use crate::prefault::prefault;
 
 /// One definition. Its number is reused once it is freed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,14 +61,14 @@ impl Referents {
 }
 
 pub(crate) struct Graph<T> {
-    nodes: PrimaryMap<NodeId, Option<Node<T>>>,
+    nodes: Vec<Option<Node<T>>>,
     vacant: Vec<NodeId>,
     pool: ListPool<NodeId>,
 }
 
 impl<T> Graph<T> {
     pub(crate) fn new() -> Self {
-        Self { nodes: PrimaryMap::new(), vacant: Vec::new(), pool: ListPool::new() }
+        Self { nodes: Vec::new(), vacant: Vec::new(), pool: ListPool::new() }
     }
 
     /// Makes room for `total` nodes at once, which saves the copies of growing to that.
@@ -75,8 +77,12 @@ impl<T> Graph<T> {
     }
 
     pub(crate) fn add(&mut self, value: T) -> NodeId {
-        let id = self.vacant.pop().unwrap_or_else(|| self.nodes.push(None));
-        self.nodes[id] =
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            prefault(&mut self.nodes, 1);
+            self.nodes.push(None);
+            NodeId::new(self.nodes.len() - 1)
+        });
+        self.nodes[id.index()] =
             Some(Node { value, referents: Referents::none(), references: 0, root_references: 1 });
         id
     }
@@ -97,7 +103,7 @@ impl<T> Graph<T> {
         self.node_mut(id).root_references -= 1;
         self.update(self.node(id).referents, |referent| referent.root_references -= 1);
         for id in self.find_garbage(id).into_keys() {
-            let node = self.nodes[id].take().expect("a node dies once");
+            let node = self.nodes[id.index()].take().expect("a node dies once");
             self.update(node.referents, |referent| referent.references -= 1);
             if let Referents::Others(mut list) = node.referents {
                 list.clear(&mut self.pool);
@@ -109,7 +115,10 @@ impl<T> Graph<T> {
 
     /// Changes those of `nodes` that have not been freed.
     fn update(&mut self, nodes: Referents, change: impl Fn(&mut Node<T>)) {
-        nodes.get(&self.pool).iter().for_each(|&id| self.nodes[id].iter_mut().for_each(&change));
+        nodes
+            .get(&self.pool)
+            .iter()
+            .for_each(|&id| self.nodes[id.index()].iter_mut().for_each(&change));
     }
 
     /// Subtracts the references among the candidates that `start` leads to. A candidate with any
@@ -139,12 +148,12 @@ impl<T> Graph<T> {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.nodes.values().flatten().map(|node| &node.value)
+        self.nodes.iter().flatten().map(|node| &node.value)
     }
 
     /// Takes every node out, roots or not.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> + use<T> {
-        std::mem::replace(self, Self::new()).nodes.into_iter().filter_map(|(_, it)| Some(it?.value))
+        std::mem::replace(self, Self::new()).nodes.into_iter().flatten().map(|node| node.value)
     }
 
     fn referents(&self, id: NodeId) -> &[NodeId] {
@@ -152,11 +161,11 @@ impl<T> Graph<T> {
     }
 
     fn node(&self, id: NodeId) -> &Node<T> {
-        self.nodes[id].as_ref().expect("a root, or what is referred to, is alive")
+        self.nodes[id.index()].as_ref().expect("a root, or what is referred to, is alive")
     }
 
     fn node_mut(&mut self, id: NodeId) -> &mut Node<T> {
-        self.nodes[id].as_mut().expect("a root, or what is referred to, is alive")
+        self.nodes[id.index()].as_mut().expect("a root, or what is referred to, is alive")
     }
 }
 

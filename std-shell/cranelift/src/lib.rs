@@ -53,6 +53,7 @@ mod isolated;
 mod jit;
 mod link;
 mod object;
+mod prefault;
 #[cfg(target_os = "linux")]
 mod traps;
 mod unwind;

@@ -70,6 +70,21 @@ impl<P: HeapPlatform> ChunkPool<P> {
         }
     }
 
+    /// Commits spare chunks for `len` bytes of blocks, and the usual growth on top, in one step. If
+    /// that comes to the section's first large page, the host can back it with one. Beyond that page
+    /// the steps are large anyway.
+    pub(super) fn commit_ahead(&mut self, common: &Common<P>, section: Section, len: usize) {
+        let geometry = common.geometry;
+        let rest = geometry.large_page().saturating_sub(self.owned(section)) * geometry.chunk_len();
+        let len = len.saturating_add(len / GROWTH_DIVISOR).min(rest);
+        // After a refusal the blocks commit what they need, and report any error.
+        if len > 0
+            && let Ok(run) = self.take(common, section, len, Alignment { unit: 1, origin: 0 })
+        {
+            self.spare[section as usize].insert(run);
+        }
+    }
+
     /// Takes spare chunks that follow `run`, but too few to leave a large gap in the range.
     pub(super) fn take_after(&mut self, common: &Common<P>, section: Section, run: &Run) -> Run {
         let (spare, chunks) = (&mut self.spare[section as usize], common.geometry.chunks);
@@ -153,7 +168,8 @@ impl<P: HeapPlatform> ChunkPool<P> {
     ) -> Result<Run, HeapError> {
         let geometry = common.geometry;
         let spare = &self.spare[section as usize];
-        let find = |word: &dyn Fn(usize) -> usize| find_room(geometry, section, len, alignment, word);
+        let find =
+            |word: &dyn Fn(usize) -> usize| find_room(geometry, section, len, alignment, word);
         let run = (spare.len() >= len.div_ceil(geometry.chunk_len()))
             .then(|| find(&|index| spare.word(index)))
             .flatten()

@@ -78,7 +78,7 @@ use self::chunk_set::Flags;
 use self::chunk_table::ChunkTable;
 use self::copy_on_write::CowFlags;
 use self::eviction::MappedAliases;
-use self::geometry::Geometry;
+use self::geometry::{Geometry, LONGEST_SMALL_STEP};
 use self::setup::Setup;
 use self::shards::{Slot, section_of};
 use self::writes::OpenWrites;
@@ -256,6 +256,16 @@ impl<P: HeapPlatform> Heap<P> {
             });
         });
         stats
+    }
+
+    /// A hint that blocks of code are about to be drafted, with `len` bytes in all.
+    #[inline]
+    pub(crate) fn will_draft_code(&self, len: usize) {
+        if len > LONGEST_SMALL_STEP {
+            let commit =
+                |pool: &mut ChunkPool<P>| pool.commit_ahead(&self.common, Section::Code, len);
+            self.enter(|_| self.pool.with(commit));
+        }
     }
 
     pub(crate) fn platform(&self) -> &P {

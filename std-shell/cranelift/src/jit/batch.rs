@@ -9,9 +9,9 @@ use jitport::Addr;
 use jitport::heap::Draft;
 use jitport::runtime::{Member, Runtime};
 
-use super::pending::{Function, Pending};
+use super::pending::{Function, Pending, Reference};
 use super::{Placed, placing};
-use crate::definitions::{Binding, Definitions};
+use crate::definitions::Definitions;
 use crate::link::{self, Linker};
 use crate::object::Metadata;
 use crate::{JitError, unwind};
@@ -27,20 +27,18 @@ const BLOCK_ALIGN: usize = 64;
 /// Pending functions that have their addresses.
 pub(super) struct Batch<'a> {
     functions: &'a [Function],
-    /// Those of all its references, in order.
-    bindings: &'a [Binding<Addr>],
     /// Without its veneers.
     len: usize,
     draft: Draft<'a>,
 }
 
 impl<'a> Batch<'a> {
-    /// Takes from the start of `functions` as many as fit, with their `bindings`, and gives them
-    /// addresses. There is at least one. A function that `is_alone` shares with none.
+    /// Takes from the start of `functions` as many as fit, and gives them addresses. There is at
+    /// least one. A function that `is_alone` shares with none.
     pub(super) fn take(
         runtime: &'a Runtime,
         pending: &Pending,
-        (functions, bindings): (&mut &'a [Function], &mut &'a [Binding<Addr>]),
+        functions: &mut &'a [Function],
         is_alone: impl Fn(&Function) -> bool,
         mut place: impl FnMut(&Function, Addr),
     ) -> Result<Self, JitError> {
@@ -55,12 +53,9 @@ impl<'a> Batch<'a> {
             (count, len) = (count + 1, end);
         }
         let functions = functions.split_off(..count).expect("they were counted");
-        let references = || functions.iter().map(|function| pending.references_of(function));
-        let bindings = bindings.split_off(..references().map(<[_]>::len).sum());
-        let bindings = bindings.expect("each reference is bound");
 
-        let fixups = references().flatten().map(|(fixup, _)| fixup);
-        let fixups = fixups.zip(bindings.iter().map(Binding::symbol));
+        let references = functions.iter().flat_map(|function| pending.references_of(function));
+        let fixups = references.map(|it| (&it.fixup, it.binding.get().symbol()));
         let draft = placing::draft(runtime.heap(), len, first.align, fixups)?;
         let (base, mut end) = (draft.addr().get(), 0);
         for function in functions {
@@ -68,7 +63,7 @@ impl<'a> Batch<'a> {
             place(function, Addr::new(base + start as u64));
             end = start + pending.code_of(function).len();
         }
-        Ok(Self { functions, bindings, len, draft })
+        Ok(Self { functions, len, draft })
     }
 
     /// Links and publishes the functions, and says how many they are. `buffer` is for reuse.
@@ -79,7 +74,7 @@ impl<'a> Batch<'a> {
         definitions: &Definitions<Placed>,
         buffer: &mut Vec<u8>,
     ) -> Result<usize, JitError> {
-        let Self { functions, mut bindings, len, draft } = self;
+        let Self { functions, len, draft } = self;
         let name = |function: &Function| definitions.name(FuncOrDataId::Func(function.id));
         let names: Vec<Cow<'_, str>> = functions.iter().map(name).collect();
         let mut end = 0;
@@ -96,9 +91,8 @@ impl<'a> Batch<'a> {
             |member: &Member<'_>| Addr::new(draft.addr().get() + u64::from(member.offset));
         let mut linker = Linker::new(buffer, draft.addr());
         for (function, member) in functions.iter().zip(&members) {
-            for (fixup, _) in pending.references_of(function) {
-                let binding = bindings.split_off_first().expect("each reference is bound");
-                let target = super::finalize::addr_of(binding, addr_of(member), definitions);
+            for Reference { fixup, binding, .. } in pending.references_of(function) {
+                let target = definitions.addr_of(binding.get(), addr_of(member));
                 linker.link(member.name, member.offset, fixup, target)?;
             }
         }

@@ -6,9 +6,10 @@ use std::mem::{self, ManuallyDrop};
 use cranelift_module::{FuncOrDataId, ModuleResult};
 use jitport::Addr;
 use jitport::heap::Block;
+use jitport::internal::will_draft_code;
 
 use super::batch::Batch;
-use super::pending::{Data, Function};
+use super::pending::{Data, Function, Reference};
 use super::placing::DataDraft;
 use super::{JitModule, Placed};
 use crate::definitions::{Binding, Definitions};
@@ -32,12 +33,13 @@ impl JitModule {
     /// If a name is not defined, a relocation does not fit, or the heap is full. Nothing has then
     /// changed: all is still waiting, and can be completed or freed.
     pub fn finalize_definitions(&mut self) -> ModuleResult<()> {
-        let bindings = self.bind()?;
+        self.bind_functions()?;
+        let data_bindings = self.bind_data()?;
         // So that what was freed makes room.
         self.lent_tables.get_mut().clear();
         self.runtime.collect();
         let mut published = Published::default();
-        if let Err(error) = self.publish(&bindings, &mut published) {
+        if let Err(error) = self.publish(&data_bindings, &mut published) {
             let functions = self.pending.functions[..published.functions].iter();
             let functions =
                 functions.map(|it| Placed::Code(self.definitions.graph[it.node].addr()));
@@ -46,15 +48,15 @@ impl JitModule {
         }
 
         let (pending, graph) = (mem::take(&mut self.pending), &mut self.definitions.graph);
-        let mut nodes = bindings.iter().map(Binding::node);
         for function in &pending.functions {
             graph[function.node] = Placed::Code(graph[function.node].addr());
-            let count = pending.references_of(function).len();
-            graph.refer(function.node, nodes.by_ref().take(count).flatten());
+            let references = pending.references_of(function).iter();
+            graph.refer(function.node, references.filter_map(|it| it.binding.get().node()));
         }
-        for (Data { node, object, .. }, placed) in pending.data.iter().zip(published.data) {
-            graph[*node] = placed;
-            graph.refer(*node, nodes.by_ref().take(object.targets.len()).flatten());
+        for ((data, bindings), placed) in pending.data.iter().zip(data_bindings).zip(published.data)
+        {
+            graph[data.node] = placed;
+            graph.refer(data.node, bindings.iter().filter_map(Binding::node));
         }
         if !self.replaceable.is_empty() {
             // Empty cells first: a new version may run at once, and call through one of them.
@@ -64,27 +66,28 @@ impl JitModule {
         Ok(())
     }
 
-    /// Where each reference of the pending functions leads, and then each of the data.
-    fn bind(&self) -> Result<Vec<Binding<Addr>>, JitError> {
-        let mut bindings = Vec::with_capacity(self.pending.reference_count());
+    fn bind_functions(&self) -> Result<(), JitError> {
         for function in &self.pending.functions {
             let user = || self.definitions.name(FuncOrDataId::Func(function.id));
-            for &(_, target) in self.pending.references_of(function) {
+            for Reference { target, binding, .. } in self.pending.references_of(function) {
                 // Looking up the user's name would miss the cache, and the usual case needs none.
-                let item = if let Target::Declared(item) = target { Some(item) } else { None };
-                bindings.push(match item.and_then(|item| self.definitions.node(item)) {
+                let item = if let Target::Declared(item) = *target { Some(item) } else { None };
+                binding.set(match item.and_then(|item| self.definitions.node(item)) {
                     Some(node) => Binding::Node(node),
-                    None => self.bind_one(&user(), target)?,
+                    None => self.bind_one(&user(), *target)?,
                 });
             }
         }
-        for Data { id, object, .. } in &self.pending.data {
+        Ok(())
+    }
+
+    /// For each pending data object, where its references lead.
+    fn bind_data(&self) -> Result<Vec<Vec<Binding<Addr>>>, JitError> {
+        let bind = |Data { id, object, .. }: &Data| {
             let user = &self.definitions.name(FuncOrDataId::Data(*id));
-            for &target in &object.targets {
-                bindings.push(self.bind_one(user, target)?);
-            }
-        }
-        Ok(bindings)
+            object.targets.iter().map(|&target| self.bind_one(user, target)).collect()
+        };
+        self.pending.data.iter().map(bind).collect()
     }
 
     pub(super) fn bind_one(&self, user: &str, target: Target) -> Result<Binding<Addr>, JitError> {
@@ -101,22 +104,20 @@ impl JitModule {
     /// Gives every pending definition its address, and then links and publishes each.
     fn publish(
         &mut self,
-        bindings: &[Binding<Addr>],
+        data_bindings: &[Vec<Binding<Addr>>],
         published: &mut Published,
     ) -> Result<(), JitError> {
         let Self { definitions, pending, replaceable, runtime, .. } = self;
         // A version is freed by itself, and tools must hear of each function that is freed.
         let is_alone = |it: &Function| runtime.is_observed() || replaceable.contains_key(&it.id);
-        let (mut functions, mut bindings) = (&pending.functions[..], bindings);
-        let mut batches = Vec::new();
+        let (mut functions, mut batches) = (&pending.functions[..], Vec::new());
+        will_draft_code(runtime.heap(), pending.code_len());
         while !functions.is_empty() {
             let place = |it: &Function, addr| definitions.graph[it.node].place(addr);
-            let rest = (&mut functions, &mut bindings);
-            batches.push(Batch::take(runtime, pending, rest, is_alone, place)?);
+            batches.push(Batch::take(runtime, pending, &mut functions, is_alone, place)?);
         }
         let mut drafts = Vec::with_capacity(pending.data.len());
-        for Data { node, object, .. } in &pending.data {
-            let bindings = bindings.split_off(..object.targets.len()).expect("each is bound");
+        for (Data { node, object, .. }, bindings) in pending.data.iter().zip(data_bindings) {
             let draft = DataDraft::new(runtime.heap(), object)?;
             definitions.graph[*node].place(draft.addr());
             drafts.push((draft, bindings));
@@ -128,7 +129,7 @@ impl JitModule {
         }
         for (Data { id, object, .. }, (draft, bindings)) in pending.data.iter().zip(drafts) {
             let (name, base) = (&definitions.name(FuncOrDataId::Data(*id)), draft.addr());
-            let targets = bindings.iter().map(|binding| addr_of(binding, base, definitions));
+            let targets = bindings.iter().map(|&binding| definitions.addr_of(binding, base));
             let bytes = link::link(name, &object.bytes, base, &object.fixups, targets)?;
             let block = draft.fill(&bytes)?;
             // SAFETY: only the lifetime changes. The block is used only through this module, which
@@ -156,11 +157,13 @@ impl JitModule {
     }
 }
 
-/// Where a reference of the definition at `own` leads, once all that is pending has an address.
-pub(super) fn addr_of(binding: &Binding<Addr>, own: Addr, all: &Definitions<Placed>) -> Addr {
-    match *binding {
-        Binding::Itself => own,
-        Binding::Node(node) => all.graph[node].addr(),
-        Binding::Symbol(addr) => addr,
+impl Definitions<Placed> {
+    /// Where a reference of the definition at `own` leads, once all that is pending has an address.
+    pub(super) fn addr_of(&self, binding: Binding<Addr>, own: Addr) -> Addr {
+        match binding {
+            Binding::Itself => own,
+            Binding::Node(node) => self.graph[node].addr(),
+            Binding::Symbol(addr) => addr,
+        }
     }
 }

@@ -3,22 +3,26 @@
 //! The code of all functions shares one buffer, and their references another, so that defining a
 //! function allocates nothing.
 
+use std::cell::Cell;
 use std::mem;
 use std::ops::Range;
 
 use cranelift_module::{DataId, FuncId};
+use jitport::Addr;
 
 use crate::JitError;
+use crate::definitions::Binding;
 use crate::graph::NodeId;
 use crate::link::Fixup;
 use crate::object::{Metadata, Object, Target};
+use crate::prefault::prefault;
 
 #[derive(Default)]
 pub(super) struct Pending {
     pub(super) functions: Vec<Function>,
     pub(super) data: Vec<Data>,
     code: Vec<u8>,
-    references: Vec<(Fixup, Target)>,
+    references: Vec<Reference>,
     /// How much of `code` belonged to functions that were removed.
     unused: usize,
 }
@@ -30,6 +34,14 @@ pub(super) struct Function {
     pub(super) metadata: Option<Box<Metadata>>,
     code: Range<u32>,
     references: Range<u32>,
+}
+
+#[derive(Clone)]
+pub(super) struct Reference {
+    pub(super) fixup: Fixup,
+    pub(super) target: Target,
+    /// It is valid only during finalizing.
+    pub(super) binding: Cell<Binding<Addr>>,
 }
 
 pub(super) struct Data {
@@ -59,7 +71,9 @@ impl Pending {
         metadata: Option<Box<Metadata>>,
     ) {
         let code = append(&mut self.code, code);
-        let references = append(&mut self.references, references);
+        let unbound =
+            |(fixup, target)| Reference { fixup, target, binding: Binding::Itself.into() };
+        let references = append(&mut self.references, references.map(unbound));
         self.functions.push(Function { id, node, align, metadata, code, references });
     }
 
@@ -70,8 +84,8 @@ impl Pending {
             let (code, references) = (mem::take(&mut self.code), mem::take(&mut self.references));
             for function in &mut self.functions {
                 function.code = append(&mut self.code, part(&code, &function.code));
-                function.references =
-                    append(&mut self.references, part(&references, &function.references));
+                let references = part(&references, &function.references).iter().cloned();
+                function.references = append(&mut self.references, references);
             }
             self.unused = 0;
         }
@@ -81,13 +95,12 @@ impl Pending {
         part(&self.code, &function.code)
     }
 
-    pub(super) fn references_of(&self, function: &Function) -> &[(Fixup, Target)] {
+    pub(super) fn references_of(&self, function: &Function) -> &[Reference] {
         part(&self.references, &function.references)
     }
 
-    /// How many references the functions have, or more.
-    pub(super) fn reference_count(&self) -> usize {
-        self.references.len()
+    pub(super) fn code_len(&self) -> usize {
+        self.code.len() - self.unused
     }
 }
 
@@ -99,6 +112,7 @@ fn reserve<T>(buffer: &mut Vec<T>, more: usize) {
         let mut steps = [1 << 10, 16 << 10, 4 << 20].into_iter().map(|it| it / size_of::<T>());
         buffer.reserve(steps.find(|&step| step >= needed).unwrap_or(needed) - buffer.len());
     }
+    prefault(buffer, more);
 }
 
 fn append<T, Item>(buffer: &mut Vec<T>, items: impl IntoIterator<Item = Item>) -> Range<u32>

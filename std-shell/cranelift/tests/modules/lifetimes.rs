@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         a_batch_goes_with_its_last_function,
         one_function_that_stays_keeps_at_most_a_page_of_its_batch,
         any_order_of_defining_freeing_and_finalizing_keeps_each_function_whole,
+        a_batch_of_megabytes_is_linked_whole,
         freed_code_and_data_stay_for_what_refers_to_them,
         functions_that_call_each_other_go_together,
         a_new_version_reaches_old_callers_and_pointers,
@@ -121,6 +122,27 @@ fn any_order_of_defining_freeing_and_finalizing_keeps_each_function_whole() -> O
         }
         defined.into_keys().for_each(|index| free(&mut module, ids[index]));
         assert_eq!(blocks(&module), 0, "seed {seed}");
+    }
+    Ok(())
+}
+
+/// Each function is the address of the next, and then a byte that is repeated.
+fn a_batch_of_megabytes_is_linked_whole() -> Outcome {
+    const LEN: usize = 400;
+    let mut module = module();
+    let signature = module.make_signature();
+    let ids = [(); 6000].map(|()| module.declare_anonymous_function(&signature).unwrap());
+    let chain = || ids.into_iter().zip(ids.into_iter().cycle().skip(1));
+    for (id, next) in chain() {
+        let link = ModuleReloc { offset: 0, kind: Reloc::Abs8, name: next.into(), addend: 0 };
+        module.define_function_bytes(id, 1, &[id.as_u32() as u8; LEN], &[link]).unwrap();
+    }
+    module.finalize_definitions().unwrap();
+    for (id, next) in chain() {
+        // SAFETY: code is readable.
+        let code = unsafe { std::slice::from_raw_parts(module.get_finalized_function(id), LEN) };
+        assert_eq!(code[..8], module.get_finalized_function(next).addr().to_ne_bytes());
+        assert_eq!(code[8..], [id.as_u32() as u8; LEN - 8]);
     }
     Ok(())
 }

@@ -113,6 +113,23 @@ fn a_heap_that_is_emptied_in_order_gives_back_whole_large_pages() {
 }
 
 #[test]
+fn code_that_was_announced_is_mapped_in_one_step_up_to_the_first_large_page() {
+    let steps = |earlier: usize, len: usize| {
+        let (fake, heap) = fake_and_heap();
+        let _earlier = publish_many(&heap, earlier, 64 * KIB);
+        fake.take_events();
+        heap.will_draft_code(len);
+        let _blocks = publish_many(&heap, len / (4 * KIB), 4 * KIB);
+        let len = |event| if let Event::MapViews(span) = event { Some(span.len()) } else { None };
+        Vec::from_iter(fake.take_events().into_iter().filter_map(len))
+    };
+    assert_eq!(steps(0, MIB), [1280 * KIB]);
+    assert_eq!(steps(0, 1700 * KIB), [2 * MIB]);
+    assert_eq!(steps(1, 3 * MIB), [2 * MIB - 64 * KIB, 2 * MIB]);
+    assert_eq!(steps(32, MIB), [2 * MIB]);
+}
+
+#[test]
 fn a_heap_whose_size_hovers_maps_nothing() {
     let (fake, heap) = fake_and_heap();
     drop(heap.publish(&[1; 100 * KIB]));
