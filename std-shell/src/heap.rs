@@ -49,7 +49,8 @@
 //! # Memory use
 //!
 //! Memory is committed in chunks of 64 KiB. They are smaller in a range under 16 MiB, and at least
-//! a page. A section grows by a quarter at a time, and from 2 MiB on by huge pages of 2 MiB.
+//! a page. A section grows by a quarter at a time, and from
+//! [2 MiB on](HeapOptions::huge_pages_from) by huge pages of 2 MiB.
 //!
 //! Empty chunks go back to the system, with two exceptions. A section keeps up to 4 MiB of them,
 //! for its next blocks and to leave huge pages whole. Each thread that has added 2 MiB without

@@ -14,7 +14,7 @@ use super::chunk_set::{ChunkSet, find_run, first_run};
 use super::copy_on_write::CowCounts;
 use super::geometry::{Alignment, Geometry, LONGEST_SMALL_STEP, Run};
 use super::reserve::Reserved;
-use super::{Common, HeapError, Section};
+use super::{Common, HeapError, HeapOptions, Section};
 use crate::platform::{HeapPlatform, PlatformError};
 
 /// However small a section is, it may keep this many spare chunks.
@@ -33,6 +33,8 @@ pub(super) struct ChunkPool<P: HeapPlatform> {
     pub(super) reserved: Reserved<P>,
     /// In bytes.
     budget: usize,
+    /// How many chunks a section owns before it grows by large pages.
+    small_limit: usize,
     /// The shared memory behind every chunk with two views that is not copy-on-write. It is made
     /// when first needed.
     pub(super) file: Option<P::File>,
@@ -40,11 +42,13 @@ pub(super) struct ChunkPool<P: HeapPlatform> {
 }
 
 impl<P: HeapPlatform> ChunkPool<P> {
-    pub(super) fn new(common: &Common<P>, budget: usize) -> Result<Self, PlatformError> {
+    pub(super) fn new(common: &Common<P>, options: HeapOptions) -> Result<Self, PlatformError> {
         let sets = || Section::ALL.map(|_| ChunkSet::empty(common.backing.platform()));
         let (spare, committed, cow_counts) = (sets(), sets(), CowCounts::default());
         let reserved = Reserved::none(common.backing.platform());
-        Ok(Self { spare, committed, reserved, budget, file: None, cow_counts })
+        let (budget, small_limit) =
+            (options.budget, common.geometry.chunk_at(options.huge_pages_from));
+        Ok(Self { spare, committed, reserved, budget, small_limit, file: None, cow_counts })
     }
 
     /// Finds out now, while another strategy can still be chosen, whether the host allows this one.
@@ -197,7 +201,7 @@ impl<P: HeapPlatform> ChunkPool<P> {
         let (large, inherited) = (common.geometry.large_page(), self.cow_counts.marked(section));
         let own = self.owned(section).saturating_sub(inherited);
         let few = (own / GROWTH_DIVISOR).min(common.geometry.chunk_at(LONGEST_SMALL_STEP));
-        let end = (run.start + if own < large.max(inherited / 2) { few } else { large })
+        let end = (run.start + if own < self.small_limit.max(inherited / 2) { few } else { large })
             .max(run.end)
             .min(run.end.next_multiple_of(large))
             .min(run.start.saturating_add(self.allowance(common)))

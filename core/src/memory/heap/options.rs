@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::geometry::LARGE_PAGE;
 use super::{HeapError, Reach};
 use crate::platform::{Addr, Platform, PlatformError};
 
@@ -16,6 +17,7 @@ pub struct HeapOptions {
     pub(super) reach: Reach,
     pub(super) near: Option<Addr>,
     pub(super) budget: usize,
+    pub(super) huge_pages_from: usize,
     pub(super) strategy: Option<Strategy>,
 }
 
@@ -23,7 +25,14 @@ impl HeapOptions {
     /// The defaults.
     pub const fn new() -> Self {
         let size = if usize::BITS < 64 { 64 << 20 } else { 1 << 30 };
-        Self { size, reach: Reach::REL32, near: None, budget: usize::MAX, strategy: None }
+        Self {
+            size,
+            reach: Reach::REL32,
+            near: None,
+            budget: usize::MAX,
+            huge_pages_from: LARGE_PAGE,
+            strategy: None,
+        }
     }
 
     /// The most address space to take for the heap's range. More than 2 GiB is cut to that. The
@@ -48,6 +57,13 @@ impl HeapOptions {
     /// Each section that is in use takes at least one chunk.
     pub const fn budget(self, budget: usize) -> Self {
         Self { budget, ..self }
+    }
+
+    /// How long a section must be before it grows by whole huge pages. The default is 2 MiB.
+    ///
+    /// Huge pages make publishing about a fifth quicker, but up to 2 MiB of the last one is unused.
+    pub const fn huge_pages_from(self, len: usize) -> Self {
+        Self { huge_pages_from: len, ..self }
     }
 
     /// Uses `strategy` or fails, rather than take the one that `JITPORT_HEAP_STRATEGY` names, or

@@ -92,7 +92,7 @@ impl<P: HeapPlatform> Setup<'_, P> {
             aliases: MappedAliases::none(platform, geometry.chunks)?,
             roomy_arenas: Flags::clear(platform, arena_count(P::LANES))?,
         };
-        let mut pool = ChunkPool::new(&common, self.options.budget)?;
+        let mut pool = ChunkPool::new(&common, self.options)?;
         pool.probe(&common)?;
         let arenas = List::from_fn(platform, arena_count(P::LANES), |_| Slot::empty())?;
         let writes = CachePadded::new(OpenWrites::new(platform));

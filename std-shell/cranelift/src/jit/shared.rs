@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use jitport::runtime::Runtime;
+use jitport::heap::{CodeHeap, HeapOptions};
+use jitport::runtime::{Runtime, RuntimeError};
 
 use crate::JitError;
 
@@ -25,10 +26,15 @@ fn latest() -> Option<&'static Shared> {
     unsafe { LATEST.load(Acquire).as_ref() }
 }
 
+fn new_runtime() -> Result<Runtime, RuntimeError> {
+    // Compiling takes far longer than publishing, so a small heap is worth more than a quick one.
+    Runtime::with_heap(CodeHeap::with_options(HeapOptions::new().huge_pages_from(8 << 20))?, ())
+}
+
 pub(super) fn runtime() -> Result<Arc<Runtime>, JitError> {
     let old = latest();
     if old.is_none_or(|old| old.is_crowded.load(Relaxed)) {
-        match Runtime::new(()) {
+        match new_runtime() {
             Ok(runtime) => replace(old, runtime),
             Err(error) if old.is_none() => return Err(error.into()),
             // Where address space is limited, the rest of the old heap is better than none.

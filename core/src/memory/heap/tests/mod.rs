@@ -130,6 +130,19 @@ fn code_that_was_announced_is_mapped_in_one_step_up_to_the_first_large_page() {
 }
 
 #[test]
+fn a_section_takes_whole_large_pages_only_from_the_chosen_length() {
+    let committed = |options, len: usize| {
+        let heap = Heap::on(&fake_with(Features::all()), options).unwrap();
+        let _blocks = publish_many(&heap, len / (4 * KIB), 4 * KIB);
+        heap.stats().committed
+    };
+    let late = OPTIONS.huge_pages_from(8 * MIB);
+    assert_eq!(committed(OPTIONS, 2300 * KIB), 4 * MIB);
+    assert_eq!(committed(late, 2300 * KIB), 2560 * KIB);
+    assert_eq!(committed(late, 8300 * KIB), 10 * MIB);
+}
+
+#[test]
 fn a_heap_whose_size_hovers_maps_nothing() {
     let (fake, heap) = fake_and_heap();
     drop(heap.publish(&[1; 100 * KIB]));
