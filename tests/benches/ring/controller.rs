@@ -41,9 +41,8 @@ fn load(executor: &Controller, code: &mut [u8], addend: i32) -> (Region, Addr) {
     (region, entry)
 }
 
-/// The mean time of `step(1)` to `step(count)`, after `step(0)` has warmed up.
-fn seconds_each(count: i32, mut step: impl FnMut(i32)) -> f64 {
-    step(0);
+/// The mean time of `step(1)` to `step(count)`.
+fn seconds_each(count: i32, step: impl FnMut(i32)) -> f64 {
     let start = Instant::now();
     (1..=count).for_each(step);
     start.elapsed().as_secs_f64() / f64::from(count)

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-pub(crate) const WARM_UP: u64 = 50;
 pub(crate) const TIMED: u64 = 500;
 
 /// Writes every byte of message `number`.
@@ -19,8 +18,7 @@ pub(crate) fn sum(bytes: &[u8]) -> u64 {
 
 /// The seconds for `call` to [`fill`] a message of `len` bytes, and get the receiver's [`sum`].
 pub(crate) fn time(len: usize, mut call: impl FnMut(u64) -> u64) -> f64 {
-    let mut checked = |number| assert_eq!(call(number), number * (len / 8) as u64);
-    (0..WARM_UP).for_each(&mut checked);
+    let checked = |number| assert_eq!(call(number), number * (len / 8) as u64);
     let start = Instant::now();
     (0..TIMED).for_each(checked);
     start.elapsed().as_secs_f64() / TIMED as f64

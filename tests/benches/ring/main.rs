@@ -26,7 +26,6 @@ fn main() -> ExitCode {
     match peer::role().as_deref() {
         Some(awaited::ROLE) => awaited::serve(),
         Some(bare::ROLE) => bare::serve(),
-        Some(bare::RINGS_ROLE) => bare::serve_rings(),
         Some(ring::ROLE) => ring::serve(),
         Some(ring::IDLE_ROLE) => ring::idle(),
         Some(socket::ROLE) => socket::serve(),
@@ -48,13 +47,6 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
     rows.compare_latencies("8-byte call", 1.0 / 1.25, || ring::round_trips(apart, 0), bare);
     let crowded = || ring::round_trips(apart, 63);
     rows.compare_latencies("8-byte call, 63 idle clients", 1.0 / 1.5, crowded, bare);
-
-    rows.report.against("two bare rings");
-    rows.compare(
-        Figure::seconds("8-byte call, median", Target::None),
-        || ring::round_trips(apart, 0).percentiles[50],
-        || bare::round_trips_over_rings(apart).percentiles[50],
-    );
 
     rows.report.against("iceoryx2's request and response");
     match iceoryx2 {
@@ -139,11 +131,8 @@ impl Rows<'_> {
         };
         self.report.compare(figure, round, theirs);
         bare.sort_by(f64::total_cmp);
-        if let [least, .., most] = bare[..] {
-            println!(
-                "    the bare line: {:.0} ns, from {least:.0} to {most:.0}",
-                bare[bare.len() / 2]
-            );
+        if let Some(median) = bare.get(bare.len() / 2) {
+            println!("    bare line: {median:.0} ns");
         }
     }
 

@@ -99,16 +99,14 @@ pub(crate) fn load(processes: &[&Process]) -> f64 {
 /// The CPU time that `server` takes for each `call`, when there is one every millisecond. A call
 /// must return one more than it is given.
 pub(crate) fn cpu_per_call(server: &Process, mut call: impl FnMut(u64) -> u64) -> f64 {
-    const WARM_UP: u64 = 250;
     const TIMED: u64 = 1000;
     let start = Instant::now();
-    let mut paced = |number| {
+    let paced = |number| {
         assert_eq!(call(number), number + 1);
         thread::sleep(Duration::from_millis(number + 1).saturating_sub(start.elapsed()));
     };
-    (0..WARM_UP).for_each(&mut paced);
     let before = busy_seconds(server);
-    (WARM_UP..WARM_UP + TIMED).for_each(paced);
+    (0..TIMED).for_each(paced);
     (busy_seconds(server) - before) / TIMED as f64
 }
 

@@ -14,9 +14,7 @@ pub(crate) fn stream(cores: Cores) -> f64 {
     let (mut producer, mut consumer) = RingBuffer::<[u8; 64]>::new(CAPACITY);
     let (mut report, mut sums) = RingBuffer::new(1);
     let receive = move || {
-        for _ in 0..2 {
-            report.push((0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum()).unwrap();
-        }
+        report.push((0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum()).unwrap();
     };
     let receiver = cores.start(|| thread::spawn(receive));
     let seconds = work::time_stream(|| {

@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
+use jitport_tests::process::Process;
+
 use crate::latency::Latencies;
 use crate::peer::{self, Cores};
 use crate::work::{self, BULK_LEN, checksum};
@@ -10,20 +12,17 @@ use crate::work::{self, BULK_LEN, checksum};
 pub(crate) const ROLE: &str = "socket";
 
 pub(crate) fn round_trips(cores: Cores) -> Latencies {
-    let (_server, mut socket) = cores.connect_peer(ROLE);
-    socket.write_all(&8usize.to_ne_bytes()).unwrap();
+    let (_server, mut socket) = connect(cores, 8);
     Latencies::of(|number| call(&mut socket, &number.to_ne_bytes()))
 }
 
 pub(crate) fn bulk(cores: Cores) -> f64 {
-    let (_server, mut socket) = cores.connect_peer(ROLE);
-    socket.write_all(&BULK_LEN.to_ne_bytes()).unwrap();
+    let (_server, mut socket) = connect(cores, BULK_LEN);
     work::time_bulk(|message| call(&mut socket, message) - 1)
 }
 
 pub(crate) fn cpu_per_call(cores: Cores) -> f64 {
-    let (server, mut socket) = cores.connect_peer(ROLE);
-    socket.write_all(&8usize.to_ne_bytes()).unwrap();
+    let (server, mut socket) = connect(cores, 8);
     peer::cpu_per_call(&server, |number| call(&mut socket, &number.to_ne_bytes()))
 }
 
@@ -38,9 +37,18 @@ pub(crate) fn serve() {
     let mut len = [0; size_of::<usize>()];
     socket.read_exact(&mut len).unwrap();
     let mut message = vec![0; usize::from_ne_bytes(len)];
+    socket.write_all(&[0]).unwrap();
     while socket.read_exact(&mut message).is_ok() {
         socket.write_all(&(checksum(&message) + 1).to_ne_bytes()).unwrap();
     }
+}
+
+/// Waits until the server has started, as a ring's client does when it connects.
+fn connect(cores: Cores, message_len: usize) -> (Process, UnixStream) {
+    let (server, mut socket) = cores.connect_peer(ROLE);
+    socket.write_all(&message_len.to_ne_bytes()).unwrap();
+    socket.read_exact(&mut [0]).unwrap();
+    (server, socket)
 }
 
 fn call(socket: &mut UnixStream, message: &[u8]) -> u64 {

@@ -6,7 +6,6 @@ use std::time::Instant;
 pub(crate) const STREAMED: u64 = 1_000_000;
 
 pub(crate) const BULK_LEN: usize = 1 << 20;
-const BULK_WARM_UP: u64 = 10;
 const BULK_TIMED: u64 = 100;
 
 /// Message `number` of a stream.
@@ -26,10 +25,8 @@ pub(crate) fn checksum(bytes: &[u8]) -> u64 {
     bytes.as_chunks().0.iter().fold(0, |sum, word| sum.wrapping_add(u64::from_ne_bytes(*word)))
 }
 
-/// The seconds per message of `stream`, which returns the receiver's sum. It runs twice, so that
-/// neither first touches of pages nor the receiver's start are timed.
-pub(crate) fn time_stream(mut stream: impl FnMut() -> u64) -> f64 {
-    assert_eq!(stream(), STREAM_SUM);
+/// The seconds per message of `stream`, which returns the receiver's sum.
+pub(crate) fn time_stream(stream: impl FnOnce() -> u64) -> f64 {
     let start = Instant::now();
     assert_eq!(stream(), STREAM_SUM);
     start.elapsed().as_secs_f64() / STREAMED as f64
@@ -39,11 +36,10 @@ pub(crate) fn time_stream(mut stream: impl FnMut() -> u64) -> f64 {
 pub(crate) fn time_bulk(mut call: impl FnMut(&[u8]) -> u64) -> f64 {
     let mut message: Vec<u8> = (0..BULK_LEN).map(|index| (index % 251) as u8).collect();
     let rest = checksum(&message[8..]);
-    let mut checked = |number: u64| {
+    let checked = |number: u64| {
         message[..8].copy_from_slice(&number.to_ne_bytes());
         assert_eq!(call(&message), rest.wrapping_add(number));
     };
-    (0..BULK_WARM_UP).for_each(&mut checked);
     let start = Instant::now();
     (0..BULK_TIMED).for_each(checked);
     start.elapsed().as_secs_f64() / BULK_TIMED as f64

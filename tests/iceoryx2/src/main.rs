@@ -15,7 +15,7 @@ use std::{env, hint};
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::request_response;
 
-use latency::{Latencies, TIMED, WARM_UP};
+use latency::{Latencies, TIMED};
 
 type Increment = request_response::PortFactory<ipc::Service, u64, (), u64, ()>;
 type Sum = request_response::PortFactory<ipc::Service, [u8], (), u64, ()>;
@@ -42,7 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn serve(service: &Increment) -> Result<(), Box<dyn Error>> {
     let server = service.server_builder().create()?;
-    for _ in 0..WARM_UP + TIMED {
+    for _ in 0..TIMED {
         let request = poll(|| server.receive().unwrap());
         request.send_copy(*request + 1)?;
     }
@@ -64,7 +64,7 @@ fn call(service: &Increment) -> Result<(), Box<dyn Error>> {
 
 fn sum(service: &Sum) -> Result<(), Box<dyn Error>> {
     let server = service.server_builder().create()?;
-    for _ in 0..in_place::WARM_UP + in_place::TIMED {
+    for _ in 0..in_place::TIMED {
         let request = poll(|| server.receive().unwrap());
         request.send_copy(in_place::sum(request.payload()))?;
     }
