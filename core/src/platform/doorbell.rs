@@ -1,5 +1,6 @@
 //! How one side of a port sleeps, and how the other wakes it.
 
+use core::ops::Range;
 use core::time::Duration;
 
 /// How often [`Doorbell::spin`] polls by default: some microseconds' worth.
@@ -53,6 +54,11 @@ pub trait Doorbell {
     {
         false
     }
+
+    /// Until the next call with the same `is_writing`, the program uses these words of a ring's
+    /// region in place. The child of a `fork` then needs a copy of them.
+    #[doc(hidden)]
+    fn note_in_place(&self, _is_writing: bool, _words: Range<usize>) {}
 
     /// Whether this side has something else to attend to, and must not go back to sleep.
     fn is_interrupted(&self) -> bool {

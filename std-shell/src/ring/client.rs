@@ -21,6 +21,8 @@ use crate::ring::wire::peer::Peer;
 /// How long [`Client::connect`] waits for a place in the backlog and for the offer, together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+type CoreClient = ring::Client<Os, Memory, FutexDoorbell>;
+
 /// One port of a [`Server`](super::Server). Give each thread that calls its own.
 ///
 /// The server handles messages in the order in which they were sent. A send that fails is never
@@ -31,7 +33,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// leaves the parent's port alone.
 #[derive(Debug)]
 pub struct Client {
-    inner: ring::Client<Os, Memory, FutexDoorbell>,
+    inner: CoreClient,
     origin: Origin,
     peer: Peer,
 }
@@ -152,10 +154,7 @@ impl Client {
         fill: impl FnOnce(&mut Room<'_>),
         wait: Wait,
     ) -> Result<(), RingError> {
-        self.origin.check()?;
-        self.inner
-            .post_in_place(opcode, len, fill, wait)
-            .map_err(|error| explain(error, &self.peer, wait))
+        self.lend(fill, wait, |inner, fill| inner.post_in_place(opcode, len, fill, wait))
     }
 
     /// Like [`request`](Self::request), for a message that is written
@@ -171,10 +170,7 @@ impl Client {
         fill: impl FnOnce(&mut Room<'_>),
         wait: Wait,
     ) -> Result<Ticket, RingError> {
-        self.origin.check()?;
-        self.inner
-            .request_in_place(opcode, len, fill, wait)
-            .map_err(|error| explain(error, &self.peer, wait))
+        self.lend(fill, wait, |inner, fill| inner.request_in_place(opcode, len, fill, wait))
     }
 
     /// Like [`call`](Self::call), for a message that is written [in place](Self::post_in_place).
@@ -190,10 +186,7 @@ impl Client {
         fill: impl FnOnce(&mut Room<'_>),
         wait: Wait,
     ) -> Result<InPlace<'_>, RingError> {
-        self.origin.check()?;
-        self.inner
-            .call_in_place(opcode, len, fill, wait)
-            .map_err(|error| explain(error, &self.peer, wait))
+        self.lend(fill, wait, |inner, fill| inner.call_in_place(opcode, len, fill, wait))
     }
 
     /// Like [`receive`](Self::receive), and leaves the reply where it lies.
@@ -207,6 +200,24 @@ impl Client {
     ) -> Result<(Ticket, Result<InPlace<'_>, Refusal>), RingError> {
         self.origin.check()?;
         self.inner.receive_in_place(wait).map_err(|error| explain(error, &self.peer, wait))
+    }
+
+    /// Runs `send`, and fails in the child if `fill` forks.
+    fn lend<'a, T>(
+        &'a mut self,
+        fill: impl FnOnce(&mut Room<'_>),
+        wait: Wait,
+        send: impl FnOnce(&'a mut CoreClient, &mut dyn FnMut(&mut Room<'_>)) -> Result<T, RingError>,
+    ) -> Result<T, RingError> {
+        let (origin, mut fill) = (self.origin, Some(fill));
+        origin.check()?;
+        let outcome = send(&mut self.inner, &mut |room| {
+            fill.take().into_iter().for_each(|fill| fill(room));
+            // This keeps even the child of a `_Fork` from sending on its parent's port.
+            let _ = origin.check();
+        });
+        origin.check()?;
+        outcome.map_err(|error| explain(error, &self.peer, wait))
     }
 
     /// A way for other threads to end this client's waits, which then fail with

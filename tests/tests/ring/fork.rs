@@ -1,9 +1,12 @@
 //! A forked child gets errors from what it inherits, and its parent notices nothing.
 
+use std::io::{Read, Write};
 use std::{io, thread};
 
 use jitport::Transport;
-use jitport::ring::{AsyncClient, Client, Handled, Options, Request, RingError, Wait};
+use jitport::ring::{
+    AsyncClient, Client, Handled, InPlace, Options, Request, RingError, Room, Server, Wait,
+};
 use jitport_tests::cases;
 use jitport_tests::harness::Outcome;
 
@@ -19,6 +22,8 @@ cases![
     a_child_cannot_use_a_server_and_may_drop_it,
     a_child_cannot_use_a_stream_that_another_thread_reads,
     the_child_of_a_handler_neither_answers_nor_serves_on,
+    a_child_reads_the_loans_that_its_parent_has_since_given_back,
+    a_child_that_is_forked_while_filling_keeps_the_room_and_sends_nothing,
     a_bare_fork_is_noticed_by_the_first_use_or_drop,
 ];
 
@@ -140,6 +145,81 @@ fn the_child_of_a_handler_neither_answers_nor_serves_on() -> Outcome {
     }
     assert_eq!(client.receive(Wait::Never).unwrap().outcome, Ok(&b"parent"[..]));
     assert_eq!(notes(&events), sent);
+    Ok(())
+}
+
+fn holds(message: InPlace<'_>, byte: u8) -> bool {
+    let mut bytes = [0; 5000];
+    message.read(0, &mut bytes);
+    bytes == [byte; 5000]
+}
+
+fn a_child_reads_the_loans_that_its_parent_has_since_given_back() -> Outcome {
+    let (overwritten, mut tell) = io::pipe().unwrap();
+    let fork_to_check = |is_right: &dyn Fn() -> bool| {
+        let fork = Fork::now();
+        if fork.is_child() {
+            (&overwritten).read_exact(&mut [0]).unwrap();
+            fork.join((!is_right()).into());
+            unreachable!("the child has ended");
+        }
+        fork
+    };
+    let mut children = Vec::new();
+    let mut server = Server::new(Options::new()).unwrap();
+    let handler = |request: &mut Request| {
+        let byte = request.opcode() as u8;
+        children.push(fork_to_check(&|| {
+            holds(request.in_place(), byte) && request.bytes() == [byte; 5000]
+        }));
+        request.reply_in_place(5000, |room| room.write(0, &[!byte; 5000]));
+        Handled::Yes
+    };
+    server.register(handler).unwrap();
+    let mut client = server.client().unwrap();
+    let mut clients_children = Vec::new();
+    for byte in 1..=3 {
+        let fill = |room: &mut Room| room.write(0, &[byte; 5000]);
+        client.request_in_place(byte.into(), 5000, fill, Wait::Never).unwrap();
+        server.poll();
+        let reply = client.receive_in_place(Wait::Never).unwrap().1.unwrap();
+        clients_children.push(fork_to_check(&|| holds(reply, !byte)));
+    }
+    drop(server);
+    tell.write_all(&[0; 6]).unwrap();
+    children.append(&mut clients_children);
+    let are_right: Vec<_> = children.into_iter().map(|child| child.join(0).success()).collect();
+    assert_eq!(are_right, [true; 6]);
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "reads the room, as a C program can")]
+fn a_child_that_is_forked_while_filling_keeps_the_room_and_sends_nothing() -> Outcome {
+    let (mut server, events) = new_server(Options::new());
+    let mut client = server.client().unwrap();
+    // After this the client knows that the ring has room, and does not look again.
+    client.post(ECHO, b"", Wait::Never).unwrap();
+    for (fork, len) in [Fork::now, Fork::bare].into_iter().flat_map(|it| [(it, 8), (it, 5000)]) {
+        let mut forked = None;
+        let fill = |room: &mut Room| {
+            room.write(0, &[7].repeat(len));
+            let fork = fork();
+            if fork.is_child() {
+                // SAFETY: the server is this thread's, and the fork is over.
+                forked = Some((fork, unsafe { room.as_mut_bytes() } == [7].repeat(len)));
+            } else {
+                assert!(fork.join(0).success(), "{len}");
+                server.poll();
+                assert!(notes(&events).is_empty());
+            }
+        };
+        let sent = client.post_in_place(NOTE, len, fill, Wait::Never);
+        if let Some((fork, has_room)) = forked {
+            fork.join((!has_room || sent != Err(RingError::Inherited)).into());
+        }
+        server.poll();
+        assert_eq!((sent, notes(&events)), (Ok(()), vec![[7].repeat(len)]));
+    }
     Ok(())
 }
 

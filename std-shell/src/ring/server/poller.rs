@@ -7,6 +7,7 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -251,6 +252,10 @@ impl Doorbell for PortDoorbell {
 
     /// The server waits on its [`Poller`].
     fn wait(&self, _timeout: Duration) {}
+
+    fn note_in_place(&self, is_writing: bool, words: Range<usize>) {
+        self.client_futex.memory.note_in_place(is_writing, words);
+    }
 
     fn says_who_rang() -> bool {
         true

@@ -6,6 +6,7 @@
 //! counter, and so make our writes block. The server's doorbells are in `server::poller`.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -25,7 +26,7 @@ use crate::spin::Spinner;
 /// A shared word that `wake` sets to 1, and that the sleeper sets back to 0 when it has woken.
 #[derive(Clone, Debug)]
 pub(crate) struct Futex {
-    memory: Memory,
+    pub(crate) memory: Memory,
     index: usize,
 }
 
@@ -137,6 +138,10 @@ impl Doorbell for FutexDoorbell {
             self.check_peer();
         }
         self.is_gone.get()
+    }
+
+    fn note_in_place(&self, is_writing: bool, words: Range<usize>) {
+        self.own_futex.memory.note_in_place(is_writing, words);
     }
 
     /// Also ends the wait if it is on the server's own thread, where it would be a deadlock.

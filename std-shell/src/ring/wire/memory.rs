@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "maps a file")]
 
 use std::io::{self, ErrorKind};
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::fork;
+use super::in_use::InUse;
 use crate::os::{above_standard_streams, check_file_size};
 
 /// With these the peer can neither truncate the file, which would make our accesses fault, nor add
@@ -24,13 +25,16 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 /// A mapping of a port's file. The last clone unmaps it.
 #[derive(Clone, Debug)]
 pub(crate) struct Memory {
-    /// A copy of the pointer in `_owner`, which saves a load on every access.
+    /// A copy of the pointer in `owner`, which saves a load on every access.
     words: NonNull<[Word]>,
-    _owner: Arc<Mapping>,
+    owner: Arc<Mapping>,
 }
 
 #[derive(Debug)]
-struct Mapping(NonNull<[Word]>);
+struct Mapping {
+    words: NonNull<[Word]>,
+    in_use: Arc<InUse>,
+}
 
 // SAFETY: the pointer leads to atomics, which any thread may use or unmap.
 unsafe impl Send for Mapping {}
@@ -85,19 +89,25 @@ impl Memory {
         unsafe { &*ptr::from_ref(&self[index]).cast() }
     }
 
+    /// See [`Doorbell::note_in_place`](jitport_core::platform::Doorbell::note_in_place).
+    pub(crate) fn note_in_place(&self, is_writing: bool, words: Range<usize>) {
+        self.owner.in_use.set(is_writing, words);
+    }
+
     fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, in_use) = (ProtFlags::READ | ProtFlags::WRITE, Arc::default());
         // SAFETY: the kernel picks addresses that are not in use. The `Mapping` takes them off the
         // list again.
         let start = unsafe {
             fork::with_mappings(|mappings| {
-                mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)
-                    .inspect(|start| _ = mappings.insert(start.addr(), len))
+                mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0).inspect(|start| {
+                    _ = mappings.insert(start.expose_provenance(), (len, Arc::clone(&in_use)))
+                })
             })
         }?;
         let start = NonNull::new(start.cast()).expect("a mapping is never at address zero");
         let words = NonNull::slice_from_raw_parts(start, len / size_of::<Word>());
-        Ok(Self { words, _owner: Arc::new(Mapping(words)) })
+        Ok(Self { words, owner: Arc::new(Mapping { words, in_use }) })
     }
 }
 
@@ -117,8 +127,8 @@ impl Drop for Mapping {
         // SAFETY: this is what `map` mapped, and no `Memory` is left to reach it. It leaves the
         // list first, so no child replaces what is mapped there next.
         unsafe {
-            fork::with_mappings(|mappings| mappings.remove(&self.0.addr().get()));
-            let _ = mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<Word>());
+            fork::with_mappings(|mappings| mappings.remove(&self.words.addr().get()));
+            let _ = mm::munmap(self.words.as_ptr().cast(), self.words.len() * size_of::<Word>());
         }
     }
 }

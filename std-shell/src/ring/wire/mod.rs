@@ -9,5 +9,6 @@ pub(super) mod credentials;
 pub(super) mod doorbell;
 pub(super) mod fork;
 pub(super) mod handshake;
+mod in_use;
 pub(super) mod memory;
 pub(super) mod peer;

@@ -111,8 +111,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
             return send(self, envelope, &bytes, deadline);
         }
         let loan = loop {
-            if let Some((loan, mut room)) = self.writer.find_room(len) {
-                fill(&mut room);
+            if let Some(loan) = self.writer.find_room(len) {
+                self.writer.fill(loan, fill, &self.doorbell);
                 break loan;
             }
             self.wait_for_loans(envelope, deadline).map_err(|error| self.fail(error))?;
@@ -153,7 +153,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     pub(super) fn replace_loan(&mut self, reply: Received) -> Result<(), RingError> {
         self.return_loan();
         if reply.first.is_loan() {
-            self.loan = Some(self.reader.borrow(self.inbox.bytes(), self.max_message)?);
+            self.loan = Some(self.reader.borrow(self.inbox.bytes(), self.max_message, &self.doorbell)?);
         }
         if self.reads_in_place { Ok(()) } else { self.copy_loan() }
     }

@@ -96,8 +96,7 @@ impl<'a> Request<'a> {
         self.opcode
     }
 
-    /// Its bytes, copied out of the client's reach. A handler that forks calls this first: in the
-    /// child, a message that was written in place reads as zeros.
+    /// Its bytes, copied out of the client's reach.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         match self.loaned {

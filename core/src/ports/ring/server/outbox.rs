@@ -188,9 +188,9 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
         if len > self.max_message {
             self.answer(ticket, Err(Refusal::ReplyTooLarge { limit: self.max_message as u32 }));
         } else if self.writer.can_lend(len)
-            && let Some((loan, mut room)) = self.writer.find_room(len)
+            && let Some(loan) = self.writer.find_room(len)
         {
-            fill(&mut room);
+            self.writer.fill(loan, fill, &self.doorbell);
             self.writer.note_sent(loan);
             self.send(Envelope { kind: Kind::LoanedReply, code: 0, ticket }, &loan.emit());
         } else {

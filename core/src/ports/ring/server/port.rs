@@ -203,7 +203,8 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         ticket: Option<u32>,
         handlers: &mut Handlers<impl Handler>,
     ) -> Result<(), RingError> {
-        let loan = self.reader.borrow(self.inbox.bytes(), self.outbox.max_message)?;
+        let Outbox { max_message, doorbell, .. } = &self.outbox;
+        let loan = self.reader.borrow(self.inbox.bytes(), *max_message, doorbell)?;
         let port = Borrowing(self);
         let Self { client, reader, inbox, outbox: answers, .. } = &mut *port.0;
         let message = reader.view(loan);

@@ -333,9 +333,13 @@ impl<R: Region> Ring<R> {
 
     /// Where this ring's writer puts loans.
     pub(crate) fn loan_area(&self) -> &[AtomicU32] {
-        let (ring_words, words) = (self.cells as usize * (CELL / WORD), self.loan_words as usize);
-        let first_area = FIRST_RING_LINE * LINE_WORDS + 2 * ring_words;
-        &self.region[first_area + self.number() * words..][..words]
+        &self.region[self.loan_area_start()..][..self.loan_words as usize]
+    }
+
+    /// The index in the region of the loan area's first word.
+    pub(crate) fn loan_area_start(&self) -> usize {
+        let first_area = FIRST_RING_LINE * LINE_WORDS + 2 * self.cells as usize * (CELL / WORD);
+        first_area + self.number() * self.loan_words as usize
     }
 
     /// The first word of the cell at `position`.

@@ -5,8 +5,10 @@
 //! in the order in which they came, and counts them in a control word. When all are back, the
 //! writer begins at the start again, where the lines are most likely to be in a cache.
 
+use core::ops::Range;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::layout::Ring;
 use super::{Reader, Region, Writer};
 use crate::platform::Doorbell;
 use crate::ports::copy::{LINE, WORD};
@@ -27,6 +29,12 @@ impl Loan {
         body.copy_from_slice([self.offset, self.len].map(u32::to_ne_bytes).as_flattened());
         body
     }
+
+    /// The indices of its words in the region.
+    fn words_in(self, ring: &Ring<impl Region>) -> Range<usize> {
+        let start = ring.loan_area_start() + self.offset as usize / WORD;
+        start..start + (self.len as usize).div_ceil(WORD)
+    }
 }
 
 impl<R: Region> Writer<R> {
@@ -37,10 +45,23 @@ impl<R: Region> Writer<R> {
 
     /// Finds room for a message that it [can lend](Self::can_lend), unless earlier loans are in
     /// the way. The room stays free until [`note_sent`](Self::note_sent).
-    pub(crate) fn find_room(&self, len: usize) -> Option<(Loan, Room<'_>)> {
+    pub(crate) fn find_room(&self, len: usize) -> Option<Loan> {
         let offset = if self.all_loans_are_back() { 0 } else { self.loans_end };
-        let words = self.ring.loan_area()[offset as usize / WORD..].get(..len.div_ceil(WORD))?;
-        Some((Loan { offset, len: len as u32 }, Room::shared(words, len)))
+        let room = self.ring.loan_area().len() * WORD - offset as usize;
+        (len <= room).then_some(Loan { offset, len: len as u32 })
+    }
+
+    /// Lets `fill` write the room that was found last.
+    pub(crate) fn fill(
+        &self,
+        loan: Loan,
+        fill: impl FnOnce(&mut Room<'_>),
+        doorbell: &impl Doorbell,
+    ) {
+        let words = &self.ring.loan_area()[loan.offset as usize / WORD..];
+        doorbell.note_in_place(true, loan.words_in(&self.ring));
+        fill(&mut Room::shared(words, loan.len as usize));
+        doorbell.note_in_place(true, 0..0);
     }
 
     pub(crate) fn note_sent(&mut self, loan: Loan) {
@@ -76,7 +97,12 @@ impl<R: Region> Waitable for Returns<'_, R> {
 
 impl<R: Region> Reader<R> {
     /// Checks the loan that the private copy `body` describes.
-    pub(crate) fn borrow(&mut self, body: &[u8], max_message: usize) -> Result<Loan, Violation> {
+    pub(crate) fn borrow(
+        &mut self,
+        body: &[u8],
+        max_message: usize,
+        doorbell: &impl Doorbell,
+    ) -> Result<Loan, Violation> {
         let (&[offset, len], []) = body.as_chunks() else { return Err(Violation::RecordLength) };
         let [offset, len] = [offset, len].map(u32::from_ne_bytes);
         let room = (self.ring.loan_area().len() * WORD).checked_sub(offset as usize);
@@ -86,7 +112,9 @@ impl<R: Region> Reader<R> {
             return Err(Violation::MessageLength);
         }
         self.loans = self.loans.wrapping_add(1);
-        Ok(Loan { offset, len })
+        let loan = Loan { offset, len };
+        doorbell.note_in_place(false, loan.words_in(&self.ring));
+        Ok(loan)
     }
 
     /// The bytes of a loan that [`borrow`](Self::borrow) has checked.
@@ -96,6 +124,7 @@ impl<R: Region> Reader<R> {
 
     /// Lets the writer reuse every loan that has come.
     pub(crate) fn return_loans(&self, doorbell: &impl Doorbell) {
+        doorbell.note_in_place(false, 0..0);
         let control = self.ring.control();
         control.loans_returned.store(self.loans, Release);
         wake_sleeper(control.writer_asleep, doorbell);
