@@ -58,6 +58,8 @@ enum Step {
     PostInPlace(u16, bool),
     CallInPlace(u16),
     ReceiveInPlace(bool),
+    /// Enough posts for the server to expect more.
+    Burst(u8),
     Serve,
     AnswerDeferred(u16),
     WindDown,
@@ -202,6 +204,12 @@ fn exchange_messages(platform: &Fake, vandal: &Vandal, ends: [Port<Words>; 2], s
             }
             Step::ReceiveInPlace(may_wait) => {
                 _ = client.receive_in_place(wait(may_wait)).map(|(_, reply)| reply.map(read_all));
+            }
+            Step::Burst(len) => {
+                for _ in 0..64 {
+                    _ = client.post(0, bytes(len.into()), Wait::Never);
+                    server.poll();
+                }
             }
             Step::Serve => _ = server.serve(vandal, BRIEF),
             Step::AnswerDeferred(0) => drop(deferred.take()),

@@ -9,7 +9,7 @@
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
-use std::{hint, thread};
+use std::{hint, mem, thread};
 
 /// How many polls have only a pause between them. They take a few microseconds.
 const PAUSES: u32 = 128;
@@ -21,6 +21,10 @@ const MOST_YIELD_SKIPS: u32 = 128;
 
 /// About what a sleep and its wake-up cost.
 const YIELD_FOR: Duration = Duration::from_micros(50);
+/// After a long message, yielding goes on for as long as a slow core takes over it, up to a limit.
+/// A wake-up would otherwise add a tenth or more to each such message.
+const BYTES_PER_MICROSECOND: usize = 2 << 10;
+const LONGEST_ALLOWANCE: Duration = Duration::from_millis(1);
 /// A yield that takes longer than this has given the core away.
 const COSTLY_YIELD: Duration = Duration::from_micros(500);
 /// After a costly yield there is none for this many times as long, up to a limit.
@@ -62,6 +66,8 @@ pub(crate) struct Spinner {
     pausing: Backoff<MOST_PAUSE_SKIPS>,
     yielding: Backoff<MOST_YIELD_SKIPS>,
     no_yield_before: Cell<Option<Instant>>,
+    /// The length of a message that the next yielding allows for.
+    message_len: Cell<usize>,
 }
 
 impl Spinner {
@@ -78,6 +84,12 @@ impl Spinner {
             return self.yielding.note(true);
         }
         !self.yielding.skip() && self.yielding.note(self.yield_until(&mut ready))
+    }
+
+    /// Lets the next yielding last while the peer works through `len` bytes.
+    #[inline]
+    pub(crate) fn allow_for(&self, len: usize) {
+        self.message_len.set(len);
     }
 
     #[inline(always)]
@@ -100,16 +112,20 @@ impl Spinner {
         if self.no_yield_before.get().is_some_and(|then| start < then) {
             return false;
         }
+        let allowance =
+            Duration::from_micros((self.message_len.take() / BYTES_PER_MICROSECOND) as u64);
+        let (end, mut before) = (start + YIELD_FOR + allowance.min(LONGEST_ALLOWANCE), start);
         loop {
             thread::yield_now();
-            let spent = start.elapsed();
+            let now = Instant::now();
+            let spent = now - mem::replace(&mut before, now);
             if spent > COSTLY_YIELD {
                 let backoff = (spent * YIELD_BACKOFF_FACTOR).min(LONGEST_YIELD_BACKOFF);
-                self.no_yield_before.set(Some(start + spent + backoff));
+                self.no_yield_before.set(Some(now + backoff));
             }
             if ready() {
                 return true;
-            } else if spent > YIELD_FOR {
+            } else if now > end {
                 return false;
             }
         }

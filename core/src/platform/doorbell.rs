@@ -60,6 +60,11 @@ pub trait Doorbell {
     #[doc(hidden)]
     fn note_in_place(&self, _is_writing: bool, _words: Range<usize>) {}
 
+    /// A message of `len` bytes has just passed. The other side takes a while to read it or to
+    /// write the next, so the next [`spin`](Self::spin) pays for that much longer.
+    #[doc(hidden)]
+    fn note_long_message(&self, _len: usize) {}
+
     /// Whether this side has something else to attend to, and must not go back to sleep.
     fn is_interrupted(&self) -> bool {
         false

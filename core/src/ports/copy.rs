@@ -22,7 +22,7 @@ const PREFETCH_LINES: usize = 16;
 const LINE_BLOCKS: usize = LINE / BLOCK;
 
 /// Copies the first `len` bytes of `words` to `bytes`, along with the rest of their last block.
-#[inline]
+#[cfg_attr(not(target_os = "none"), inline(always))]
 pub(super) fn load_padded(words: &[AtomicU32], len: usize, bytes: &mut [u8]) {
     let blocks = len.div_ceil(BLOCK);
     let (from, to) = (&words.as_chunks().0[..blocks], &mut bytes.as_chunks_mut().0[..blocks]);
@@ -141,30 +141,32 @@ pub(super) fn load_word(word: &AtomicU32) -> u32 {
 cfg_select! {
     all(target_arch = "x86_64", target_feature = "sse2", not(loom), not(miri)) => {
         use core::arch::asm;
+        use core::arch::x86_64::__m128i;
+        use core::mem::transmute;
+
+        // Only the shared side is in assembly, so the compiler may keep the other in a register.
 
         #[cfg_attr(not(target_os = "none"), inline(always))]
         fn load_block(from: &[AtomicU32; BLOCK_WORDS], to: &mut [u8; BLOCK]) {
-            // SAFETY: both are a block long, and `to` is borrowed exclusively.
-            unsafe { copy_block(from.as_ptr().cast(), to.as_mut_ptr()) }
+            // SAFETY: `from` is a block long. To the compiler, this is relaxed atomic loads.
+            unsafe {
+                let block;
+                asm!(
+                    "movups {block}, [{from}]",
+                    from = in(reg) from.as_ptr(), block = out(xmm_reg) block,
+                    options(nostack, preserves_flags, readonly),
+                );
+                *to = transmute::<__m128i, [u8; BLOCK]>(block);
+            }
         }
 
         #[cfg_attr(not(target_os = "none"), inline(always))]
         fn store_block(to: &[AtomicU32; BLOCK_WORDS], from: &[u8; BLOCK]) {
-            // SAFETY: both are a block long, and atomics may be stored to through a shared borrow.
-            unsafe { copy_block(from.as_ptr(), to.as_ptr().cast_mut().cast()) }
-        }
-
-        /// # Safety
-        ///
-        /// A block may be loaded from `from` and stored to `to`.
-        #[cfg_attr(not(target_os = "none"), inline(always))]
-        unsafe fn copy_block(from: *const u8, to: *mut u8) {
-            // SAFETY: the caller's promise. To the compiler, this is relaxed atomic accesses.
+            // SAFETY: `to` is a block long. To the compiler, this is relaxed atomic stores.
             unsafe {
                 asm!(
-                    "movups {block}, [{from}]",
                     "movups [{to}], {block}",
-                    from = in(reg) from, to = in(reg) to, block = out(xmm_reg) _,
+                    to = in(reg) to.as_ptr(), block = in(xmm_reg) transmute::<[u8; BLOCK], __m128i>(*from),
                     options(nostack, preserves_flags),
                 );
             }

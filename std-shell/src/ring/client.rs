@@ -12,9 +12,10 @@ use super::{InPlace, Refusal, Reply, RingError, Room, Ticket};
 use crate::Os;
 use crate::deadline::Deadline;
 use crate::ring::server::Status;
-use crate::ring::wire::doorbell::{FutexDoorbell, Interrupt};
+use crate::ring::wire::doorbell::FutexDoorbell;
 use crate::ring::wire::fork::{Origin, OwnDescriptor};
 use crate::ring::wire::handshake::{self, Endpoint};
+use crate::ring::wire::interrupt::Interrupt;
 use crate::ring::wire::memory::Memory;
 use crate::ring::wire::peer::Peer;
 
@@ -98,7 +99,7 @@ impl Client {
     ///
     /// As for [`post`](Self::post) and [`receive`](Self::receive), and [`RingError::Refused`] if
     /// the server answers with an error.
-    #[inline]
+    #[inline(always)]
     pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
         self.origin.check()?;
         self.inner.call(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))
@@ -110,7 +111,7 @@ impl Client {
     ///
     /// If the message is too long, the ring stays full for the whole wait, or the port has ended.
     /// The message is then never handled.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.origin.check()?;
         self.inner.post(opcode, bytes, wait).map_err(|error| explain(error, &self.peer, wait))

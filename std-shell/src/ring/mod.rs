@@ -59,6 +59,7 @@ mod awaiting;
 mod client;
 mod server;
 mod stream;
+mod threads;
 mod wire;
 
 pub use awaiting::AsyncClient;

@@ -16,7 +16,7 @@
 
 // How a call travels:
 //
-// 1. `Client::call` (client/mod.rs) takes a ticket, the id that the reply will repeat
+// 1. `Client::call` (client/call.rs) takes a ticket, the id that the reply will repeat
 //    (client/pending.rs). `Writer::publish` (wire/writer.rs) copies the request into the ring, or
 //    `publish_in_line` into the call line, and
 //    rings the server's doorbell only if the server has said that it is asleep (wait.rs).
@@ -27,8 +27,11 @@
 // 4. `Request::reply` (server/handler.rs) calls the port's `Outbox` (server/outbox.rs), which
 //    publishes the reply in the call line or the other ring, or queues it if that ring is full.
 //    Publishing wakes the client in the same way as in step 1.
-// 5. `Client::wait_for_reply` has been in `Deadline::wait_for` too. It copies the reply to the
+// 5. `Client::finish_call` has been in `Deadline::wait_for` too. It copies the reply to the
 //    client's `Inbox` and recognizes the ticket, and `call` returns a reference to that copy.
+//
+// While a client makes one short call after another, `ServerPort::answer_or_check` does steps 3 and 4
+// within the spin of step 2, and `Request::reply` stores straight into the call line.
 //
 // wire/mod.rs describes the ring buffer itself.
 

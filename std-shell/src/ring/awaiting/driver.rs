@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use super::{Activity, Message, Shared, Slot};
-use crate::os::lock;
+use crate::ring::threads::{Mutex, lock};
 use crate::ring::{Client, RingError, Ticket, Wait};
 
 /// How long a send first waits for room. Replies that come meanwhile are delivered when it gives up.

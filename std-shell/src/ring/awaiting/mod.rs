@@ -3,19 +3,20 @@
 //! No executor can wait for a futex in shared memory, so one thread, the [`driver`], owns the
 //! [`Client`]. Tasks queue their messages for it and never wait for the server. It sends them, reads
 //! the replies, and wakes the tasks with no lock held.
+//!
+//! The loom models compile this module, so it takes its locks and its thread from `super::threads`.
 
 mod driver;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::{fmt, future, io, mem, thread};
+use std::{fmt, future, io, mem};
 
-use super::wire::doorbell::Interrupt;
+use super::threads::{self, Condvar, Mutex, lock};
 use super::wire::fork::Origin;
+use super::wire::interrupt::Interrupt;
 use super::{Client, RingError};
-use crate::os::lock;
-use crate::signals::with_signals_blocked;
 
 /// A [`Client`] whose calls are awaited, by any number of tasks on any executor. Its clones share
 /// one port and one thread, which end when the last is dropped.
@@ -85,9 +86,8 @@ impl AsyncClient {
         let interrupt = client.make_interruptible().map_err(io::Error::other)?;
         let shared =
             Arc::new(Shared { queue: Mutex::default(), has_work: Condvar::new(), interrupt });
-        let (thread, its_share) =
-            (thread::Builder::new().name("jitport-ring".into()), Arc::clone(&shared));
-        with_signals_blocked(|| thread.spawn(move || driver::run(client, &its_share)))?;
+        let its_share = Arc::clone(&shared);
+        threads::spawn(move || driver::run(client, &its_share))?;
         Ok(Self(Arc::new(Owner { shared, origin: Origin::here() })))
     }
 

@@ -224,6 +224,11 @@ impl Doorbell for Poller {
         self.spinner.spin_if_paying(ready)
     }
 
+    #[inline]
+    fn note_long_message(&self, len: usize) {
+        self.spinner.allow_for(len);
+    }
+
     fn is_interrupted(&self) -> bool {
         !self.events.borrow().is_empty()
     }

@@ -8,8 +8,8 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use jitport_core::platform::Doorbell;
@@ -17,6 +17,7 @@ use rustix::event::PollFlags;
 use rustix::thread::futex;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
+use super::interrupt::Interrupt;
 use super::memory::Memory;
 use super::peer::{Peer, SocketState};
 use crate::clock::now;
@@ -51,29 +52,6 @@ impl Futex {
     }
 }
 
-/// Lets other threads end the waits on a [`FutexDoorbell`].
-#[derive(Debug)]
-pub(crate) struct Interrupt {
-    is_raised: AtomicBool,
-    futex: Futex,
-}
-
-impl Interrupt {
-    /// Ends the current wait, and every later one until [`clear`](Self::clear).
-    pub(crate) fn raise(&self) {
-        self.is_raised.store(true, SeqCst);
-        self.futex.wake();
-    }
-
-    pub(crate) fn clear(&self) {
-        self.is_raised.store(false, SeqCst);
-    }
-
-    fn is_raised(&self) -> bool {
-        self.is_raised.load(SeqCst)
-    }
-}
-
 /// Sleeps on a futex, and wakes a peer that polls the socket. The peer's death does not wake a
 /// futex, so it is noticed when a sleep times out.
 #[derive(Debug)]
@@ -95,8 +73,7 @@ impl FutexDoorbell {
     }
 
     pub(crate) fn make_interruptible(&mut self) -> Arc<Interrupt> {
-        let interrupt =
-            Interrupt { is_raised: AtomicBool::new(false), futex: self.own_futex.clone() };
+        let interrupt = Interrupt::new(self.own_futex.clone());
         Arc::clone(self.interrupt.insert(Arc::new(interrupt)))
     }
 
@@ -138,6 +115,10 @@ impl Doorbell for FutexDoorbell {
             self.check_peer();
         }
         self.is_gone.get()
+    }
+
+    fn note_long_message(&self, len: usize) {
+        self.spinner.allow_for(len);
     }
 
     fn note_in_place(&self, is_writing: bool, words: Range<usize>) {

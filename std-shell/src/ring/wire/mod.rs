@@ -10,5 +10,6 @@ pub(super) mod doorbell;
 pub(super) mod fork;
 pub(super) mod handshake;
 mod in_use;
+pub(super) mod interrupt;
 pub(super) mod memory;
 pub(super) mod peer;

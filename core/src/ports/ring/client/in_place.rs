@@ -66,8 +66,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         let ticket = self.pending.call_ticket()?;
         let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
         self.lend(envelope, len, fill, &mut deadline, Self::send_call)?;
-        let reply = self.reading_in_place(|client| client.wait_for_reply(ticket, &mut deadline));
-        reply.map_err(|error| self.abandon_call(error))??;
+        self.reading_in_place(|client| client.finish_call(ticket, &mut deadline))?;
         Ok(self.last_reply())
     }
 
@@ -120,6 +119,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         let kind = if envelope.kind == Kind::Post { Kind::LoanedPost } else { Kind::LoanedRequest };
         send(self, Envelope { kind, ..envelope }, &loan.emit(), deadline)?;
         self.writer.note_sent(loan);
+        self.doorbell.note_long_message(len);
         Ok(())
     }
 
@@ -153,7 +153,8 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     pub(super) fn replace_loan(&mut self, reply: Received) -> Result<(), RingError> {
         self.return_loan();
         if reply.first.is_loan() {
-            self.loan = Some(self.reader.borrow(self.inbox.bytes(), self.max_message, &self.doorbell)?);
+            self.loan =
+                Some(self.reader.borrow(self.inbox.bytes(), self.max_message, &self.doorbell)?);
         }
         if self.reads_in_place { Ok(()) } else { self.copy_loan() }
     }

@@ -1,11 +1,10 @@
 //! The client: it sends requests on a port's outgoing ring, and reads replies from the other.
 //!
-//! [`Client::call`] is `send_call` and then `wait_for_reply`. A short call takes the call line.
-//! Any other message that fits in one record
-//! takes `send_quickly`, which is inlined. Splitting a message and waiting for room are in
-//! `send_slowly`. A reply that comes while the client is waiting for something else is kept in
-//! [`PendingRequests`] for [`Client::receive`].
+//! A message that fits in one record takes `send_quickly`, which is inlined. Splitting a message and
+//! waiting for room are in `send_slowly`. A reply that comes while the client is waiting for
+//! something else is kept in [`PendingRequests`] for [`Client::receive`].
 
+mod call;
 mod in_place;
 mod pending;
 
@@ -78,7 +77,7 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     ///
     /// If the message is too long, the ring stays full for the whole wait, or the port has ended.
     /// The message is then never handled.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn post(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<(), RingError> {
         self.check_peer()?;
         let envelope = Envelope { kind: Kind::Post, code: opcode, ticket: 0 };
@@ -120,49 +119,10 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(Reply { ticket, outcome: status.map(|()| self.inbox.bytes()) })
     }
 
-    /// Sends a request and waits for its reply. Other replies are kept for
-    /// [`receive`](Self::receive).
-    ///
-    /// If the wait ends after the request was sent, it is still handled, and the reply is dropped.
-    ///
-    /// # Errors
-    ///
-    /// As for [`post`](Self::post) and [`receive`](Self::receive), and [`RingError::Refused`] if
-    /// the server answers with an error.
-    #[inline]
-    pub fn call(&mut self, opcode: u32, bytes: &[u8], wait: Wait) -> Result<&[u8], RingError> {
-        let mut deadline = Deadline::new(wait);
-        let ticket = self.pending.call_ticket()?;
-        let envelope = Envelope { kind: Kind::Request, code: opcode, ticket: ticket.0 };
-        self.send_call(envelope, bytes, &mut deadline)?;
-        let reply = self.wait_for_reply(ticket, &mut deadline);
-        // The outer error means that no reply came, and the inner one that the server refused.
-        reply.map_err(|error| self.abandon_call(error))??;
-        Ok(self.inbox.bytes())
-    }
-
     /// Fails if the server has died. `call` leaves this check to its wait for the reply.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn check_peer(&mut self) -> Result<(), RingError> {
         if self.doorbell.peer_is_gone() { Err(self.fail(RingError::PeerGone)) } else { Ok(()) }
-    }
-
-    /// Sends through the call line if the server has passed it back, and the request fits.
-    #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn send_call(
-        &mut self,
-        envelope: Envelope,
-        bytes: &[u8],
-        deadline: &mut Deadline,
-    ) -> Result<(), RingError> {
-        let Self { writer, reader, doorbell, .. } = self;
-        if writer.fits_in_line(ENVELOPE_LEN + bytes.len())
-            && writer.line_records() == reader.line_records()
-            && bytes.len() <= self.max_message
-        {
-            return Ok(writer.publish_in_line(envelope.kind, envelope.words(), bytes, doorbell)?);
-        }
-        self.send(envelope, bytes, deadline)
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
@@ -206,7 +166,9 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         if bytes.len() > limit {
             return Err(RingError::TooLarge { len: bytes.len(), limit });
         }
-        self.write(envelope, bytes, deadline).map_err(|error| self.fail(error))
+        self.write(envelope, bytes, deadline).map_err(|error| self.fail(error))?;
+        self.doorbell.note_long_message(bytes.len());
+        Ok(())
     }
 
     fn write(
@@ -262,29 +224,6 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
         Ok(reply)
     }
 
-    /// Waits until the reply to `ticket` is in the inbox, and keeps any others that come first.
-    #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn wait_for_reply(
-        &mut self,
-        ticket: Ticket,
-        deadline: &mut Deadline,
-    ) -> Result<Result<(), Refusal>, RingError> {
-        let mut records = 0;
-        loop {
-            // Check the deadline after each ring's worth of records, in case the server never stops.
-            if records == self.reader.max_records() || !self.reader.is_ready() {
-                deadline.wait_for(&mut self.reader, &self.doorbell)?;
-                records = 0;
-            }
-            records += 1;
-            match self.read()? {
-                Some(reply) if reply.ticket == ticket.0 => return Ok(reply.status()?),
-                Some(other) => self.keep_other(other)?,
-                None => {}
-            }
-        }
-    }
-
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn wait_for_arrival(&mut self, deadline: &mut Deadline) -> Result<Arrival, RingError> {
         loop {
@@ -317,17 +256,6 @@ impl<P: Platform, R: Region, D: Doorbell> Client<P, R, D> {
     fn validate(&mut self, reply: Received) -> Result<Option<Arrival>, Violation> {
         let status = reply.status()?;
         Ok(self.pending.match_reply(reply.ticket)?.map(|ticket| (ticket, status)))
-    }
-
-    #[cold]
-    fn keep_other(&mut self, reply: Received) -> Result<(), RingError> {
-        self.validate(reply)?.map_or(Ok(()), |arrival| self.keep(arrival))
-    }
-
-    #[cold]
-    fn abandon_call(&mut self, error: RingError) -> RingError {
-        self.pending.abandon_call();
-        self.fail(error)
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use core::fmt;
 
 use super::{ClientId, Deferred};
 use crate::ports::Handled;
-use crate::ports::ring::wire::HAS_SHORTCUTS;
+use crate::ports::ring::wire::{HAS_SHORTCUTS, ReplyLine, SHORT_LEN};
 use crate::ports::ring::{InPlace, Refusal, RingError, Room};
 
 /// Serves some opcodes. Any `FnMut(&mut Request) -> Handled` is one.
@@ -35,10 +35,15 @@ impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
 
 /// A port's `Outbox`, as a trait object, so that [`Request`] needs no type parameters.
 pub(super) trait Answers {
-    fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>);
+    fn reply(&mut self, ticket: u32, bytes: &[u8]);
+
+    /// A reply has been stored in a [`ReplyLine`].
+    fn announce_reply(&mut self);
+
+    fn refuse(&mut self, ticket: u32, refusal: Refusal);
 
     /// Calls `fill` at most once.
-    fn answer_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>));
+    fn reply_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>));
 
     /// Arranges for `request` to fail if it is dropped.
     fn defer(&mut self, request: &mut Deferred);
@@ -78,6 +83,8 @@ pub struct Request<'a> {
     pub(super) bytes: &'a [u8],
     /// If this is set, it stands for `bytes`.
     pub(super) loaned: Option<&'a Loaned<'a>>,
+    /// If this is set, it takes any short reply.
+    pub(super) line: Option<ReplyLine<'a>>,
     /// `None` for a one-way message, and once the request has been answered or deferred.
     pub(super) ticket: Option<u32>,
     pub(super) answers: &'a mut dyn Answers,
@@ -112,9 +119,16 @@ impl<'a> Request<'a> {
     }
 
     /// Answers with `bytes`. This never waits: what the ring cannot take is sent later.
-    #[inline]
+    #[cfg_attr(not(target_os = "none"), inline(always))]
     pub fn reply(&mut self, bytes: &[u8]) {
-        self.answer(Ok(bytes));
+        let Some(ticket) = self.ticket.take() else { return };
+        match self.line {
+            Some(line) if HAS_SHORTCUTS && bytes.len() <= SHORT_LEN => {
+                line.store(ticket, bytes);
+                self.answers.announce_reply();
+            }
+            _ => self.answers.reply(ticket, bytes),
+        }
     }
 
     /// Answers with `len` bytes that `fill` writes in place. This never waits: without room for a
@@ -124,7 +138,7 @@ impl<'a> Request<'a> {
         // The ticket is taken afterwards, so that a panic in `fill` fails the request.
         if let Some(ticket) = self.ticket {
             let mut fill = Some(fill);
-            self.answers.answer_in_place(ticket, len, &mut |room| {
+            self.answers.reply_in_place(ticket, len, &mut |room| {
                 fill.take().into_iter().for_each(|fill| fill(room));
             });
             self.ticket = None;
@@ -133,7 +147,7 @@ impl<'a> Request<'a> {
 
     /// Answers with [`Refusal::Failed`].
     pub fn fail(&mut self, code: u32) {
-        self.answer(Err(Refusal::Failed(code)));
+        self.refuse(Refusal::Failed(code));
     }
 
     /// Leaves the answer for later. Returns `None` if none is owed.
@@ -145,9 +159,9 @@ impl<'a> Request<'a> {
     }
 
     #[inline]
-    pub(super) fn answer(&mut self, outcome: Result<&[u8], Refusal>) {
+    pub(super) fn refuse(&mut self, refusal: Refusal) {
         if let Some(ticket) = self.ticket.take() {
-            self.answers.answer(ticket, outcome);
+            self.answers.refuse(ticket, refusal);
         }
     }
 }

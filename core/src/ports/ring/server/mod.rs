@@ -23,6 +23,7 @@ pub(super) use self::port::RECORDS_PER_TURN;
 pub use self::port_table::ClientId;
 use self::port_table::PortTable;
 use super::wait::{Deadline, LONGEST_SLEEP, Wait, Waitable};
+use super::wire::HAS_SHORTCUTS;
 use super::{Port, Refusal, Region, RingError};
 use crate::platform::{Doorbell, Platform, PlatformError};
 use crate::ports::{Chain, ChainFullError};
@@ -57,7 +58,12 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     pub fn with_waker(platform: &P, waker: Waker) -> Self {
         Self {
             ports: PortTable::new(platform),
-            handlers: Handlers { chain: Chain::new(), unhandled: 0, has_panicked: false },
+            handlers: Handlers {
+                chain: Chain::new(),
+                unhandled: 0,
+                last_loan_len: 0,
+                has_panicked: false,
+            },
             waker,
             has_announced_sleep: false,
         }
@@ -111,7 +117,10 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         let client = request.client;
         // If it is another server's, dropping it tells that one.
         let Some(port) = self.ports.by_client(client) else { return };
-        port.outbox.answer(request.ticket, outcome.map_err(Refusal::Failed));
+        match outcome {
+            Ok(bytes) => port.outbox.reply(request.ticket, bytes),
+            Err(code) => port.outbox.refuse(request.ticket, Refusal::Failed(code)),
+        }
         request.mark_answered();
         port.outbox.fail_dropped();
         if let Err(why) = port.outbox.check() {
@@ -138,7 +147,15 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         if wait == Wait::Never {
             return if self.poll() { Ok(()) } else { Err(RingError::WouldBlock) };
         }
-        Deadline::new(wait).wait_for(&mut self.ports, doorbell)?;
+        if HAS_SHORTCUTS && self.handlers.last_loan_len > 0 {
+            doorbell.note_long_message(mem::take(&mut self.handlers.last_loan_len));
+        }
+        if HAS_SHORTCUTS {
+            Deadline::new(wait)
+                .wait_for(&mut Answering(&mut self.ports, &mut self.handlers), doorbell)?;
+        } else {
+            Deadline::new(wait).wait_for(&mut self.ports, doorbell)?;
+        }
         let slot = self.ports.last_checked();
         self.give_turn(slot);
         if let Some(port) = self.ports.get(slot) {
@@ -223,8 +240,7 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn give_turn(&mut self, slot: usize) {
-        self.ports.wake(slot);
-        let Some(port) = self.ports.get(slot) else { return };
+        let Some(port) = self.ports.wake(slot) else { return };
         match port.serve(&mut self.handlers) {
             Ok(records) => {
                 self.ports.records_since_scan += records.max(1);
@@ -256,6 +272,34 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Drop for Server<P, R, D, H
 impl<P: Platform, R: Region, D: Doorbell, H: Handler> fmt::Debug for Server<P, R, D, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("clients", &self.ports.len()).finish_non_exhaustive()
+    }
+}
+
+/// Waits as the ports do, and while it spins answers a short call as soon as it finds one.
+struct Answering<'a, P: Platform, R: Region, D: Doorbell, H>(
+    &'a mut PortTable<P, R, D>,
+    &'a mut Handlers<H>,
+);
+
+impl<P: Platform, R: Region, D: Doorbell, H: Handler> Waitable for Answering<'_, P, R, D, H> {
+    #[inline(always)]
+    fn quick_check(&mut self) -> bool {
+        self.0.check_some(
+            #[inline(always)]
+            |port| port.answer_or_check(self.1),
+        )
+    }
+
+    fn is_ready(&mut self) -> bool {
+        self.0.is_ready()
+    }
+
+    fn set_asleep(&mut self, asleep: bool) {
+        self.0.set_asleep(asleep);
+    }
+
+    fn note_asleep(&mut self) {
+        self.0.note_asleep();
     }
 }
 

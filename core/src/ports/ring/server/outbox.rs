@@ -11,7 +11,7 @@ use super::handler::Answers;
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
 use crate::ports::ring::wire::{
-    ENVELOPE_LEN, Envelope, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
+    ENVELOPE_LEN, Envelope, HAS_SHORTCUTS, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
 };
 use crate::ports::ring::{Refusal, RingError, Room};
 
@@ -102,7 +102,7 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
     #[inline(never)]
     pub(super) fn fail_dropped(&mut self) {
         for ticket in self.deferred.take_dropped(self.backlog.platform()) {
-            self.answer(ticket, Err(Refusal::Unanswered));
+            self.refuse(ticket, Refusal::Unanswered);
         }
     }
 
@@ -119,26 +119,42 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn send(&mut self, envelope: Envelope, bytes: &[u8]) {
-        if !matches!(self.state, State::Open) {
-            return;
+        if !(self.holds_line
+            && self.can_send_now()
+            && self.writer.fits_in_line(ENVELOPE_LEN + bytes.len()))
+        {
+            return self.send_in_ring(envelope, bytes);
         }
-        let (len, is_next) = (ENVELOPE_LEN + bytes.len(), !self.has_backlog());
-        let Self { writer, doorbell, holds_line, .. } = self;
-        let outcome = if is_next && *holds_line && writer.fits_in_line(len) {
-            *holds_line = false;
-            writer.publish_in_line(envelope.kind, envelope.words(), bytes, doorbell)
-        } else if is_next && writer.fits(len) {
-            writer.publish(envelope.kind, envelope.words(), bytes, false, doorbell)
-        } else {
-            return self.send_slowly(envelope, bytes);
-        };
-        if let Err(closed) = outcome {
+        self.holds_line = false;
+        let sent =
+            self.writer.publish_in_line(envelope.kind, envelope.words(), bytes, &self.doorbell);
+        if let Err(closed) = sent {
             self.stop_sending(closed.into());
         }
     }
 
+    #[inline(never)]
+    fn send_in_ring(&mut self, envelope: Envelope, bytes: &[u8]) {
+        if !(self.can_send_now() && self.writer.fits(ENVELOPE_LEN + bytes.len())) {
+            return self.send_slowly(envelope, bytes);
+        }
+        let sent =
+            self.writer.publish(envelope.kind, envelope.words(), bytes, false, &self.doorbell);
+        if let Err(closed) = sent {
+            self.stop_sending(closed.into());
+        }
+    }
+
+    #[inline]
+    fn can_send_now(&self) -> bool {
+        matches!(self.state, State::Open) && !self.has_backlog()
+    }
+
     #[cold]
     fn send_slowly(&mut self, envelope: Envelope, bytes: &[u8]) {
+        if !matches!(self.state, State::Open) {
+            return;
+        }
         let mut unsent = Unsent { envelope: Some(envelope), bytes };
         let is_sent = if self.has_backlog() {
             Ok(false)
@@ -150,6 +166,11 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
         {
             self.stop_sending(error);
         }
+    }
+
+    #[cold]
+    fn refuse_too_large(&mut self, ticket: u32) {
+        self.refuse(ticket, Refusal::ReplyTooLarge { limit: self.max_message as u32 });
     }
 
     fn enqueue(&mut self, Unsent { envelope, bytes }: Unsent<'_>) -> Result<(), RingError> {
@@ -170,23 +191,28 @@ impl<P: Platform, R: Region, D: Doorbell> Outbox<P, R, D> {
 
 impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
     #[inline]
-    fn answer(&mut self, ticket: u32, outcome: Result<&[u8], Refusal>) {
-        let (envelope, bytes) = match outcome {
-            Ok(bytes) if bytes.len() <= self.max_message => {
-                (Envelope { kind: Kind::Reply, code: 0, ticket }, bytes)
-            }
-            Ok(_) => {
-                let refusal = Refusal::ReplyTooLarge { limit: self.max_message as u32 };
-                (Envelope::refusing(ticket, refusal), &[][..])
-            }
-            Err(refusal) => (Envelope::refusing(ticket, refusal), &[][..]),
-        };
-        self.send(envelope, bytes);
+    fn reply(&mut self, ticket: u32, bytes: &[u8]) {
+        if bytes.len() > self.max_message {
+            return self.refuse_too_large(ticket);
+        }
+        self.send(Envelope { kind: Kind::Reply, code: 0, ticket }, bytes);
     }
 
-    fn answer_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>)) {
+    fn announce_reply(&mut self) {
+        self.holds_line = false;
+        if HAS_SHORTCUTS && let Err(closed) = self.writer.announce_line_record(&self.doorbell) {
+            self.stop_sending(closed.into());
+        }
+    }
+
+    #[inline(never)]
+    fn refuse(&mut self, ticket: u32, refusal: Refusal) {
+        self.send(Envelope::refusing(ticket, refusal), &[]);
+    }
+
+    fn reply_in_place(&mut self, ticket: u32, len: usize, fill: &mut dyn FnMut(&mut Room<'_>)) {
         if len > self.max_message {
-            self.answer(ticket, Err(Refusal::ReplyTooLarge { limit: self.max_message as u32 }));
+            self.refuse_too_large(ticket);
         } else if self.writer.can_lend(len)
             && let Some(loan) = self.writer.find_room(len)
         {
@@ -195,7 +221,7 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
             self.send(Envelope { kind: Kind::LoanedReply, code: 0, ticket }, &loan.emit());
         } else {
             match Room::fill_private(self.backlog.platform(), len, fill) {
-                Ok(bytes) => self.answer(ticket, Ok(&bytes)),
+                Ok(bytes) => self.reply(ticket, &bytes),
                 Err(error) => self.stop_sending(error.into()),
             }
         }

@@ -12,7 +12,7 @@ use super::{ClientId, Handler, Request};
 use crate::platform::{Doorbell, Platform};
 use crate::ports::ring::wait::Waitable;
 use crate::ports::ring::wire::{
-    HAS_SHORTCUTS, Inbox, Kind, Port, Reader, Received, Region, Writer,
+    HAS_SHORTCUTS, Inbox, Kind, Port, Reader, Received, Region, Short, Writer,
 };
 use crate::ports::ring::{Refusal, RingError, Violation};
 use crate::ports::{Chain, Handled};
@@ -30,6 +30,8 @@ const LONGEST_BACKOFF: u32 = 128;
 pub(super) struct Handlers<H> {
     pub(super) chain: Chain<H>,
     pub(super) unhandled: u64,
+    /// The length of the last loan that they were given, until the server next waits.
+    pub(super) last_loan_len: usize,
     pub(super) has_panicked: bool,
 }
 
@@ -44,7 +46,7 @@ impl<H: Handler> Handlers<H> {
             Handled::Yes => guard.request.reply(&[]),
             Handled::No => {
                 self.unhandled += 1;
-                guard.request.answer(Err(Refusal::Unhandled(opcode)));
+                guard.request.refuse(Refusal::Unhandled(opcode));
             }
         }
         mem::forget(guard);
@@ -61,7 +63,7 @@ impl Drop for PanicGuard<'_, '_> {
     #[inline]
     fn drop(&mut self) {
         *self.has_panicked = true;
-        self.request.answer(Err(Refusal::Unanswered));
+        self.request.refuse(Refusal::Unanswered);
     }
 }
 
@@ -106,7 +108,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
     }
 
     /// Serves the client for one turn. Returns how many records it read, or why the port ended.
-    #[cfg_attr(not(target_os = "none"), inline(always))]
+    #[cfg_attr(not(target_os = "none"), inline(never))]
     pub(super) fn serve(
         &mut self,
         handlers: &mut Handlers<impl Handler>,
@@ -118,15 +120,13 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
             self.outbox.fail_dropped();
         }
         self.outbox.check()?;
-        let mut records = 0;
+        let mut records =
+            if HAS_SHORTCUTS && self.is_in_burst() { self.serve_posts(handlers) } else { 0 };
         while records < RECORDS_PER_TURN
             && !self.outbox.has_backlog()
             && let Some((record, payload)) = self.reader.peek()?
         {
             records += 1;
-            if self.is_in_burst() {
-                self.reader.read_ahead();
-            }
             let whole = self.inbox.take(record, payload)?;
             self.reader.consume(record, &self.outbox.doorbell);
             if self.reader.is_in_line() {
@@ -137,6 +137,49 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
             }
         }
         Ok(records)
+    }
+
+    /// Handles the posts that come next and are one record each, and returns how many. A post gets no
+    /// reply, so this needs little of what [`serve`](Self::serve) does for a record.
+    #[inline(never)]
+    fn serve_posts(&mut self, handlers: &mut Handlers<impl Handler>) -> u32 {
+        let mut records = 0;
+        while records < RECORDS_PER_TURN
+            && !self.outbox.has_backlog()
+            && let Some((record, opcode)) = self.inbox.copy_post(&self.reader)
+        {
+            records += 1;
+            self.reader.read_ahead();
+            self.reader.consume_ring(record, &self.outbox.doorbell);
+            self.offer_copy(opcode, None, None, handlers);
+        }
+        self.posts_in_a_row = self.posts_in_a_row.saturating_add(records);
+        records
+    }
+
+    /// Whether the port is ready. If its client is making short calls and the next has come, this
+    /// first handles that, with nothing else between finding the request and storing the reply.
+    #[inline(always)]
+    pub(super) fn answer_or_check(&mut self, handlers: &mut Handlers<impl Handler>) -> bool {
+        if !self.reader.is_in_line() || self.outbox.has_backlog() {
+            return self.quick_check();
+        }
+        if !self.reader.line_has_record() {
+            return self.reader.ring_has_record() || self.reader.is_ending();
+        }
+        if let Some(Short { code: opcode, ticket }) =
+            self.inbox.copy_short(&self.reader, Kind::Request)
+        {
+            self.reader.consume_line();
+            (self.posts_in_a_row, self.outbox.holds_line) = (0, true);
+            self.offer_copy(
+                opcode,
+                Some(ticket),
+                Some(self.outbox.writer.next_line_stamp()),
+                handlers,
+            );
+        }
+        true
     }
 
     /// Pauses if the server has caught up with a burst of posts. Polling the lines that the client is
@@ -190,10 +233,23 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         if first.is_loan() {
             self.handle_loan(opcode, ticket, handlers)?;
         } else {
-            let (client, bytes, answers) = (self.client, self.inbox.bytes(), &mut self.outbox);
-            handlers.handle(Request { client, opcode, bytes, loaned: None, ticket, answers });
+            self.offer_copy(opcode, ticket, None, handlers);
         }
         self.outbox.check()
+    }
+
+    /// With a `line_stamp`, a short reply may go straight into the call line.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn offer_copy(
+        &mut self,
+        opcode: u32,
+        ticket: Option<u32>,
+        line_stamp: Option<u32>,
+        handlers: &mut Handlers<impl Handler>,
+    ) {
+        let line = line_stamp.map(|stamp| self.reader.line_for_reply(stamp));
+        let (client, bytes, answers) = (self.client, self.inbox.bytes(), &mut self.outbox);
+        handlers.handle(Request { client, opcode, bytes, loaned: None, line, ticket, answers });
     }
 
     #[inline(never)]
@@ -208,8 +264,17 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         let port = Borrowing(self);
         let Self { client, reader, inbox, outbox: answers, .. } = &mut *port.0;
         let message = reader.view(loan);
+        handlers.last_loan_len = message.len();
         let loaned = Some(&Loaned::new(message, inbox.resize(message.len())?));
-        handlers.handle(Request { client: *client, opcode, bytes: &[], loaned, ticket, answers });
+        handlers.handle(Request {
+            client: *client,
+            opcode,
+            bytes: &[],
+            loaned,
+            line: None,
+            ticket,
+            answers,
+        });
         Ok(())
     }
 }

@@ -127,15 +127,14 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
 
     /// Puts the port in `slot` on the list of those that are awake, and stops its client ringing.
     #[inline]
-    pub(super) fn wake(&mut self, slot: usize) {
-        if D::says_who_rang()
-            && let Some(Some(port)) = self.ports.get_mut(slot)
-            && !port.is_awake
-        {
+    pub(super) fn wake(&mut self, slot: usize) -> Option<&mut ServerPort<P, R, D>> {
+        let port = self.ports.get_mut(slot)?.as_mut()?;
+        if D::says_who_rang() && !port.is_awake {
             port.is_awake = true;
             port.next_awake = self.first_awake.replace(slot as u32);
             port.set_asleep(false);
         }
+        Some(port)
     }
 
     /// Steps `cursor` along the ports that are awake. The port that it gives may be removed.
@@ -194,10 +193,22 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
         self.get(slot).is_some_and(ServerPort::is_ready)
     }
 
+    /// Asks `check` about the recent ports and one other, until it says that one is ready.
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn quick_check_slot(&mut self, slot: usize) -> bool {
-        self.last_checked = slot;
-        self.get(slot).is_some_and(ServerPort::quick_check)
+    pub(super) fn check_some(
+        &mut self,
+        mut check: impl FnMut(&mut ServerPort<P, R, D>) -> bool,
+    ) -> bool {
+        for index in 0..self.recent.len() + 1 {
+            let slot = self.recent.get(index).copied().unwrap_or_else(|| self.rotate());
+            self.last_checked = slot;
+            if let Some(port) = self.get(slot)
+                && check(port)
+            {
+                return true;
+            }
+        }
+        false
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
@@ -210,10 +221,7 @@ impl<P: Platform, R: Region, D: Doorbell> PortTable<P, R, D> {
 impl<P: Platform, R: Region, D: Doorbell> Waitable for PortTable<P, R, D> {
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn quick_check(&mut self) -> bool {
-        (0..self.recent.len()).any(|index| self.quick_check_slot(self.recent[index])) || {
-            let next = self.rotate();
-            self.quick_check_slot(next)
-        }
+        self.check_some(ServerPort::quick_check)
     }
 
     fn is_ready(&mut self) -> bool {

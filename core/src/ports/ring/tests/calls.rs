@@ -124,6 +124,19 @@ fn the_late_reply_to_a_call_that_timed_out_is_not_taken_for_another() {
 }
 
 #[test]
+fn a_call_in_the_call_line_keeps_its_place_in_a_burst() {
+    let rig = Rig::new();
+    let Guest { mut client, .. } = rig.ignored_guest(SMALL);
+    client.post(ECHO, b"grows the buffer", Wait::Never).unwrap();
+    begin_burst(&rig, &mut client);
+    client.post(ECHO, b"1", Wait::Never).unwrap();
+    assert_eq!(client.call(ECHO, b"2", Wait::Never), Err(RingError::WouldBlock));
+    client.post(ECHO, b"3", Wait::Never).unwrap();
+    rig.settle();
+    assert_eq!(rig.take_handled(), [b"1", b"2", b"3"]);
+}
+
+#[test]
 fn a_call_in_the_call_line_keeps_its_place_among_posts() {
     let rig = Rig::new();
     let Guest { mut client, .. } = rig.ignored_guest(SMALL);
@@ -206,7 +219,9 @@ fn a_client_that_reads_no_replies_holds_up_only_itself() {
         deaf.request(INFLATE, &[0; 40], Wait::Never).unwrap();
     }
     assert_eq!(other.call(ECHO, b"me", Wait::Forever), Ok(&b"me"[..]));
-    assert_eq!(rig.take_handled(), [&[0; 40][..], b"me"]);
+    let mut handled = rig.take_handled();
+    handled.sort();
+    assert_eq!(handled, [&[0; 40][..], b"me"]);
 
     for _ in 0..10 {
         assert_eq!(deaf.receive(Wait::Forever).unwrap().outcome, Ok(&pattern(4000)[..]));

@@ -83,6 +83,62 @@ fn a_record_that_overflows_the_call_line_disconnects_its_client() {
 }
 
 #[test]
+fn a_bad_record_in_the_call_line_is_a_violation_for_a_side_that_spins_on_it() {
+    for (max_message, description, violation) in [
+        (100, 57 << 8 | 3, Violation::RecordLength),
+        (100, 7 << 8 | 3, Violation::RecordLength),
+        (100, 8 << 8, Violation::RecordKind),
+        (20, 29 << 8 | 3, Violation::MessageLength),
+    ] {
+        let connect = || {
+            let rig = Rig::new();
+            let mut guest = rig.guest(SMALL.max_message(max_message));
+            guest.client.call(ECHO, b"first", Wait::Forever).unwrap();
+            (rig, guest)
+        };
+        let forge_second = |words: &Words, to_client: u32, description| {
+            words[CALL_LINE].store(FIRST << 2 | 2 | to_client, Relaxed);
+            words[CALL_LINE + 1].store(description, Relaxed);
+        };
+        let (rig, Guest { client: _client, id, words, .. }) = connect();
+        forge_second(&words, 0, description);
+        rig.spin_and_settle();
+        assert_eq!(rig.detached(), [(id, violation.into())]);
+
+        let (_rig, Guest { mut client, bell, words, .. }) = connect();
+        let as_reply = description + u32::from(description & 3 == 3);
+        bell.while_waiting(move || forge_second(&words, 1, as_reply));
+        assert_eq!(client.call(ECHO, b"", Wait::Forever), Err(violation.into()));
+    }
+}
+
+#[test]
+fn a_malformed_record_in_a_burst_is_a_violation() {
+    // The posts fill five laps of the ring, so one line is left before its end.
+    for (max_message, record, violation) in [
+        (100, (2, 7), Violation::RecordLength),
+        (100, (2, 57), Violation::RecordLength),
+        (100, (1, 8), Violation::RecordKind),
+        (20, (2, 29), Violation::MessageLength),
+    ] {
+        let rig = Rig::new();
+        let Guest { mut client, id, words, .. } = rig.guest(SMALL.max_message(max_message));
+        // This grows the server's buffer to its limit.
+        for len in [0, max_message.min(48), max_message] {
+            client.post(ECHO, &pattern(len as usize), Wait::Never).unwrap();
+        }
+        let lines = if max_message == 100 { 4 } else { 3 };
+        (lines..16).for_each(|_| client.post(ECHO, b"", Wait::Forever).unwrap());
+        rig.settle();
+        begin_burst(&rig, &mut client);
+        forge(&words, TO_SERVER, &[record]);
+        words[TO_SERVER + 240].store(FIRST.wrapping_add(5 * 64), Relaxed);
+        rig.settle();
+        assert_eq!(rig.detached(), [(id, violation.into())], "{record:?}");
+    }
+}
+
+#[test]
 fn a_loan_that_is_out_of_bounds_is_a_violation_on_either_side() {
     let limits = SMALL.max_message(200).loan_len(256);
     let forge_loan = |words: &Words, ring, kind, (record_len, offset, len)| {

@@ -161,8 +161,14 @@ impl Rig {
     /// A client during whose waits the server runs.
     fn guest(&self, limits: Limits) -> Guest {
         let (guest, rig) = (self.ignored_guest(limits), self.clone());
-        guest.bell.while_waiting(move || rig.settle());
+        guest.bell.while_waiting(move || rig.spin_and_settle());
         guest
+    }
+
+    /// A server that spins has its own path for short calls.
+    fn spin_and_settle(&self) {
+        _ = self.server.borrow_mut().serve(&Bell::default(), Wait::For(Duration::from_nanos(1)));
+        self.settle();
     }
 
     fn settle(&self) {
@@ -176,6 +182,15 @@ impl Rig {
     fn detached(&self) -> Vec<(ClientId, RingError)> {
         self.log.borrow().detached.clone()
     }
+}
+
+/// After this the server expects more posts, and has its own path for them.
+fn begin_burst(rig: &Rig, client: &mut TestClient) {
+    for _ in 0..64 {
+        client.post(ECHO, b"", Wait::Never).unwrap();
+        rig.settle();
+    }
+    rig.take_handled();
 }
 
 /// Posts numbered messages until the ring is full, and returns them.

@@ -20,7 +20,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let len = || prop_oneof![0..130usize, 0..3000usize];
+    let len = || prop_oneof![0..50usize, 0..130usize, 0..3000usize];
     let brief = Wait::For(Duration::from_millis(1));
     let wait = || prop_oneof![Just(Wait::Never), Just(brief), Just(Wait::Forever)];
     prop_oneof![
@@ -51,10 +51,14 @@ proptest! {
     #[test]
     fn what_was_sent_is_handled_once_in_order_and_answered_under_its_ticket(
         ring_len in prop::sample::select(&[128, 256, 1024, 8192][..]),
+        is_in_burst: bool,
         steps in prop::collection::vec(step(), 1..80),
     ) {
         let rig = Rig::new();
         let Guest { mut client, bell, .. } = rig.guest(Limits::new().ring_len(ring_len).loan_len(2560));
+        if is_in_burst {
+            begin_burst(&rig, &mut client);
+        }
         // Each message that may have gone out, and whether it surely did.
         let mut sent = Vec::new();
         let mut owed = HashSet::new();

@@ -57,6 +57,14 @@ pub(crate) const fn line_start(position: u32) -> u32 {
     position & !(LINE_CELLS - 1)
 }
 
+/// The header of the record in `line`, and the words after it.
+#[inline]
+pub(crate) fn split_line(
+    line: &[AtomicU32; LINE_WORDS],
+) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
+    line.split_first_chunk().expect("a line is longer than a header")
+}
+
 /// What a region is made of: `core`'s `AtomicU32`, or under `--cfg loom`, loom's.
 pub type Word = AtomicU32;
 
@@ -244,19 +252,19 @@ impl<R: Region> Port<R> {
     }
 
     pub(crate) fn incoming(&self) -> Ring<R> {
-        self.ring(self.side)
+        self.ring(self.side == 1)
     }
 
     pub(crate) fn outgoing(&self) -> Ring<R> {
-        self.ring(1 - self.side)
+        self.ring(self.side == 0)
     }
 
-    fn ring(&self, number: usize) -> Ring<R> {
+    fn ring(&self, is_second: bool) -> Ring<R> {
         let Limits { ring_len, .. } = self.limits;
         Ring {
             region: self.region.clone(),
-            control: (CONTROL_LINE + number) * LINE_WORDS,
-            start: FIRST_RING_LINE * LINE_WORDS + number * (ring_len / WORD),
+            is_second,
+            start: FIRST_RING_LINE * LINE_WORDS + usize::from(is_second) * (ring_len / WORD),
             cells: (ring_len / CELL) as u32,
             loan_words: (self.limits.loan_area_len() / WORD) as u32,
         }
@@ -266,7 +274,7 @@ impl<R: Region> Port<R> {
 /// The words of one ring.
 pub(crate) struct Ring<R> {
     region: R,
-    control: usize,
+    is_second: bool,
     start: usize,
     cells: u32,
     loan_words: u32,
@@ -305,7 +313,8 @@ impl<R: Region> Ring<R> {
             writer_closed,
             takes_shortcuts,
             loans_returned,
-        ] = self.region[self.control..].first_chunk().expect("`check_fit` has checked the length");
+            ..,
+        ] = &self.first_lines()[CONTROL_LINE + self.number()];
         Control {
             released,
             reader_asleep,
@@ -320,8 +329,12 @@ impl<R: Region> Ring<R> {
     /// The header of the record in the call line, and the words after it.
     #[inline]
     pub(crate) fn call_line(&self) -> (&[AtomicU32; HEADER_WORDS], &[AtomicU32]) {
-        let line = &self.region[CALL_LINE * LINE_WORDS..(CALL_LINE + 1) * LINE_WORDS];
-        line.split_first_chunk().expect("a line is longer than a header")
+        split_line(self.call_line_words())
+    }
+
+    #[inline]
+    pub(crate) fn call_line_words(&self) -> &[AtomicU32; LINE_WORDS] {
+        &self.first_lines()[CALL_LINE]
     }
 
     /// The stamp in the call line of a record that comes before `position`, and after `line_records`
@@ -357,6 +370,12 @@ impl<R: Region> Ring<R> {
             .expect("`check_fit` has checked the length")
     }
 
+    /// The words from `position` to the ring's end.
+    #[inline]
+    pub(crate) fn words_to_end(&self, position: u32) -> &[AtomicU32] {
+        &self.region[self.index(position)..self.start + self.cells as usize * (CELL / WORD)]
+    }
+
     /// What a side that is at `position` should prefetch. The pointer must not be dereferenced.
     #[inline]
     pub(crate) fn lines_ahead(&self, position: u32) -> *const AtomicU32 {
@@ -370,7 +389,13 @@ impl<R: Region> Ring<R> {
 
     #[inline]
     fn number(&self) -> usize {
-        self.control / LINE_WORDS % 2
+        self.is_second.into()
+    }
+
+    /// The lines before the rings. One bounds check covers every word in them.
+    #[inline]
+    fn first_lines(&self) -> &[[AtomicU32; LINE_WORDS]; FIRST_RING_LINE] {
+        self.region.as_chunks().0.first_chunk().expect("`check_fit` has checked the length")
     }
 
     #[inline]

@@ -4,15 +4,19 @@
 //! [`Envelope`]. Any further records are [`Kind::Bytes`], and all but the last have the `more` bit.
 //! A sender that gives up half way just begins its next message, and the receiver drops the part.
 
-use super::{Kind, Reader, Record, Region, Writer};
+use super::record::HEADER_WORDS;
+use super::{HAS_SHORTCUTS, Kind, Reader, Record, Region, Writer};
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
-use crate::ports::copy::{self, WORD};
+use crate::ports::copy::{self, LINE, WORD};
 use crate::ports::ring::{Refusal, RingError, Violation};
 use crate::sync::AtomicU32;
 
 const ENVELOPE_WORDS: usize = 2;
 pub(crate) const ENVELOPE_LEN: usize = ENVELOPE_WORDS * WORD;
+
+/// The longest message that fits in the call line.
+pub(crate) const SHORT_LEN: usize = LINE - HEADER_WORDS * WORD - ENVELOPE_LEN;
 
 /// A buffer that has grown past this is freed when the next short message comes.
 pub(crate) const LARGEST_IDLE_BUFFER: usize = 4 << 20;
@@ -73,6 +77,12 @@ impl Received {
     }
 }
 
+/// The envelope's words of a message that [`Inbox::copy_short`] has copied.
+pub(crate) struct Short {
+    pub(crate) code: u32,
+    pub(crate) ticket: u32,
+}
+
 /// What is still to be written of a message.
 pub(crate) struct Unsent<'a> {
     pub(crate) envelope: Option<Envelope>,
@@ -128,6 +138,38 @@ impl<P: Platform> Inbox<P> {
         let whole = self.take(record, payload)?;
         reader.consume(record, doorbell);
         Ok(whole)
+    }
+
+    /// A quicker [`read`](Self::read), for a message of `kind` that the call line has. It leaves the
+    /// record for the caller to consume. If the record is anything else, or the buffer has to
+    /// change its size, this returns `None`, and `read` deals with it.
+    #[inline(always)]
+    pub(crate) fn copy_short(&mut self, reader: &Reader<impl Region>, kind: Kind) -> Option<Short> {
+        let (description, payload) = reader.peek_line()?;
+        let len = Record::len_if_plain(description, kind).wrapping_sub(ENVELOPE_LEN);
+        if len > SHORT_LEN || !(SHORT_LEN..=LARGEST_IDLE_BUFFER).contains(&self.capacity) {
+            return None;
+        }
+        // A copy of a fixed length needs no branches.
+        let (envelope, body) = payload.split_at(ENVELOPE_WORDS);
+        copy::load_padded(body, SHORT_LEN, &mut self.buffer);
+        (self.filled, self.begun) = (len, None);
+        let [code, ticket] = [&envelope[0], &envelope[1]].map(copy::load_word);
+        Some(Short { code, ticket })
+    }
+
+    /// The same for a post in the ring that is one record. Returns that, and the opcode.
+    #[inline(always)]
+    pub(crate) fn copy_post(&mut self, reader: &Reader<impl Region>) -> Option<(Record, u32)> {
+        let (description, payload) = reader.peek_ring()?;
+        let ([opcode, _], body) = payload.split_first_chunk()?;
+        let len = Record::len_if_plain(description, Kind::Post).wrapping_sub(ENVELOPE_LEN);
+        if len > self.capacity || len > body.len() * WORD || self.capacity > LARGEST_IDLE_BUFFER {
+            return None;
+        }
+        copy::load_padded(body, len, &mut self.buffer);
+        (self.filled, self.begun) = (len, None);
+        Some((Record::new(Kind::Post, ENVELOPE_LEN + len, false), copy::load_word(opcode)))
     }
 
     /// Copies `record` from its `payload`. Returns the message that this completes, if any.
@@ -213,7 +255,9 @@ impl<P: Platform> Inbox<P> {
         if more > self.max_message - kept {
             return Err(Violation::MessageLength.into());
         }
-        let capacity = (kept + more).max(self.capacity.saturating_mul(2)).min(self.max_message);
+        let capacity = (kept + more).max(self.capacity.saturating_mul(2));
+        let capacity =
+            if HAS_SHORTCUTS { capacity.max(SHORT_LEN) } else { capacity }.min(self.max_message);
         let mut buffer =
             List::to_fill(self.buffer.platform(), capacity.saturating_add(copy::BLOCK))?;
         buffer[..kept].copy_from_slice(&self.buffer[..kept]);

@@ -35,7 +35,9 @@ mod writer;
 pub(super) use layout::HAS_SHORTCUTS;
 pub use layout::{LayoutError, Limits, Port, Region, Word};
 pub(super) use loan::{Loan, Returns};
-pub(super) use message::{ENVELOPE_LEN, Envelope, Inbox, LARGEST_IDLE_BUFFER, Received, Unsent};
+pub(super) use message::{
+    ENVELOPE_LEN, Envelope, Inbox, LARGEST_IDLE_BUFFER, Received, SHORT_LEN, Short, Unsent,
+};
 pub(super) use reader::Reader;
 pub(super) use record::{Kind, Record};
-pub(super) use writer::{ReaderClosed, Writer};
+pub(super) use writer::{ReaderClosed, ReplyLine, Writer};

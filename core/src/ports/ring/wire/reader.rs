@@ -1,12 +1,13 @@
 //! The consumer's side of one ring. The [parent module](super) has the rules that it follows.
 
 use core::cell::Cell;
-use core::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{
     FIRST_POSITION, HAS_SHORTCUTS, LINE_CELLS, LINE_WORDS, Region, Ring, line_start,
 };
 use super::record::{ReaderState, Record, position_after};
+use super::writer::ReplyLine;
 use crate::platform::Doorbell;
 use crate::ports::copy;
 use crate::ports::ring::wait::{Waitable, wake_sleeper};
@@ -61,13 +62,13 @@ impl<R: Region> Reader<R> {
         // These pair with the release stores in `Writer`. The call line's record is the earlier of
         // the two, so its load comes second.
         let is_in_ring = self.ring.stamp(position).load(Acquire) == position;
-        let mut is_in_line = self.line_has_record(Acquire);
+        let mut is_in_line = self.line_has_record();
         if !(is_in_ring || is_in_line) || self.phase.get() == Phase::Closed {
             if !self.is_ending() {
                 return Ok(None);
             }
             self.check_for_last_record()?;
-            is_in_line = self.line_has_record(Acquire);
+            is_in_line = self.line_has_record();
         }
         if HAS_SHORTCUTS {
             self.is_in_line.set(is_in_line);
@@ -78,6 +79,39 @@ impl<R: Region> Reader<R> {
             (self.ring.record(position), self.ring.cells_to_end(position))
         };
         Ok(Some((Record::parse(copy::load_word(description), cells)?, payload)))
+    }
+
+    /// The header's second word and the payload of the record in the call line, which
+    /// [has one](Self::line_has_record). Only `peek` may be used while this side is closing.
+    #[inline]
+    pub(crate) fn peek_line(&self) -> Option<(u32, &[AtomicU32])> {
+        let ([_, description], payload) = self.ring.call_line();
+        (self.phase.get() == Phase::Open).then(|| (copy::load_word(description), payload))
+    }
+
+    /// The same for the next record, if it is in the ring. The payload ends with the ring.
+    #[inline(always)]
+    pub(crate) fn peek_ring(&self) -> Option<(u32, &[AtomicU32])> {
+        let ([stamp, description], payload) =
+            self.ring.words_to_end(self.position).split_first_chunk()?;
+        // The loads are in the same order as in `peek`.
+        (stamp.load(Acquire) == self.position
+            && !self.line_has_record()
+            && self.phase.get() == Phase::Open)
+            .then(|| (copy::load_word(description), payload))
+    }
+
+    /// Moves past the record that [`peek_line`](Self::peek_line) has just returned.
+    #[inline]
+    pub(crate) fn consume_line(&mut self) {
+        self.is_in_line.set(true);
+        self.line_records = self.line_records.wrapping_add(1);
+    }
+
+    /// The call line, for a reply with this `stamp`.
+    #[inline]
+    pub(crate) fn line_for_reply(&self, stamp: u32) -> ReplyLine<'_> {
+        ReplyLine { line: self.ring.call_line_words(), stamp }
     }
 
     /// The words after the header of the current record. Only those within its cells may be used.
@@ -100,22 +134,34 @@ impl<R: Region> Reader<R> {
     /// Moves past `record`, which [`peek`](Self::peek) has just returned.
     #[cfg_attr(not(target_os = "none"), inline(always))]
     pub(crate) fn consume(&mut self, record: Record, doorbell: &impl Doorbell) {
-        let start = self.position;
         if self.is_in_line() {
-            self.line_records = self.line_records.wrapping_add(1);
+            self.consume_line();
+            self.count_towards_release(0, doorbell);
         } else {
-            self.position = position_after(start, record.len());
-            // These stores are only for speed. On the next lap, the writer's core can fetch many
-            // lines at once if this core has written them, but one at a time if it has only read
-            // them, which on a Zen 4 is seven times slower. An old position is no later stamp.
-            // A board does without them, to save space.
-            let mut line = line_start(start);
-            while HAS_SHORTCUTS && line != line_start(self.position) {
-                self.ring.stamp(line).store(line, Relaxed);
-                line = line.wrapping_add(LINE_CELLS);
-            }
+            self.consume_ring(record, doorbell);
         }
-        let cells = self.position.wrapping_sub(start);
+    }
+
+    /// Moves past `record`, which is in the ring.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    pub(crate) fn consume_ring(&mut self, record: Record, doorbell: &impl Doorbell) {
+        let (start, end) = (self.position, position_after(self.position, record.len()));
+        // These stores are only for speed. On the next lap, the writer's core can fetch many
+        // lines at once if this core has written them, but one at a time if it has only read
+        // them, which on a Zen 4 is seven times slower. An old position is no later stamp.
+        // A board does without them, to save space.
+        if HAS_SHORTCUTS {
+            let first = line_start(start);
+            let count = line_start(end).wrapping_sub(first) / LINE_CELLS;
+            let lines = self.ring.words_to_end(first).as_chunks::<LINE_WORDS>().0;
+            lines.iter().take(count as usize).for_each(|[word, ..]| word.store(first, Relaxed));
+        }
+        self.position = end;
+        self.count_towards_release(end.wrapping_sub(start), doorbell);
+    }
+
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    fn count_towards_release(&mut self, cells: u32, doorbell: &impl Doorbell) {
         if cells < self.until_release {
             self.until_release -= cells;
         } else {
@@ -188,19 +234,19 @@ impl<R: Region> Reader<R> {
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn line_has_record(&self, ordering: Ordering) -> bool {
+    pub(crate) fn line_has_record(&self) -> bool {
         HAS_SHORTCUTS
-            && self.ring.call_line().0[0].load(ordering)
+            && self.ring.call_line().0[0].load(Acquire)
                 == self.ring.call_line_stamp(self.position, self.line_records)
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
     fn has_record(&self) -> bool {
-        self.line_has_record(Relaxed) || self.ring_has_record()
+        self.line_has_record() || self.ring_has_record()
     }
 
     #[cfg_attr(not(target_os = "none"), inline(always))]
-    fn is_ending(&self) -> bool {
+    pub(crate) fn is_ending(&self) -> bool {
         self.phase.get() != Phase::Open || self.ring.control().writer_closed.load(Relaxed) != 0
     }
 

@@ -68,6 +68,13 @@ impl Record {
         }
     }
 
+    /// The length of the payload, if `word` describes a record of `kind` that is not a loan and
+    /// has no more after it. Otherwise it is 2²⁴ or more.
+    #[inline]
+    pub(crate) fn len_if_plain(word: u32, kind: Kind) -> usize {
+        (word ^ kind as u32).rotate_right(8) as usize
+    }
+
     #[inline]
     pub(crate) fn emit(self) -> u32 {
         self.0

@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{
     CELL, FIRST_POSITION, HAS_SHORTCUTS, LINE_CELLS, LINE_WORDS, Region, Ring, line_start,
+    split_line,
 };
 use super::record::{Kind, ReaderState, Record, cells_for, max_payload, position_after};
 use crate::platform::Doorbell;
@@ -137,8 +138,22 @@ impl<R: Region> Writer<R> {
         body: &[u8],
         doorbell: &impl Doorbell,
     ) -> Result<(), ReaderClosed> {
-        let stamp = self.ring.call_line_stamp(self.position, self.line_records);
-        store_record(self.ring.call_line(), stamp, kind, head, body, false);
+        store_record(self.ring.call_line(), self.next_line_stamp(), kind, head, body, false);
+        self.announce_line_record(doorbell)
+    }
+
+    /// The stamp of this side's next record in the call line.
+    #[inline]
+    pub(crate) fn next_line_stamp(&self) -> u32 {
+        self.ring.call_line_stamp(self.position, self.line_records)
+    }
+
+    /// What must follow the store of a record in the call line.
+    #[cfg_attr(not(target_os = "none"), inline(always))]
+    pub(crate) fn announce_line_record(
+        &mut self,
+        doorbell: &impl Doorbell,
+    ) -> Result<(), ReaderClosed> {
         self.line_records = self.line_records.wrapping_add(1);
         self.announce_record(doorbell)
     }
@@ -235,6 +250,21 @@ fn store_record<const N: usize>(
     description.store(Record::new(kind, N * WORD + body.len(), more).emit(), Relaxed);
     // Pairs with the acquire loads in `Reader::peek`.
     stamp_word.store(stamp, Release);
+}
+
+/// The call line while it is the server's to write, in a form that has no type parameters.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplyLine<'a> {
+    pub(super) line: &'a [AtomicU32; LINE_WORDS],
+    pub(super) stamp: u32,
+}
+
+impl ReplyLine<'_> {
+    /// Stores a reply that fits. [`Writer::announce_line_record`] must follow.
+    #[inline(always)]
+    pub(crate) fn store(self, ticket: u32, bytes: &[u8]) {
+        store_record(split_line(self.line), self.stamp, Kind::Reply, [0, ticket], bytes, false);
+    }
 }
 
 /// The reader closed before the record that was just written.
