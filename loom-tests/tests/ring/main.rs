@@ -2,7 +2,10 @@
 
 #![cfg(loom)]
 
+mod awaited;
+mod awake;
 mod rig;
+mod ring;
 
 use std::mem;
 use std::sync::{Arc, Mutex, mpsc};
@@ -206,6 +209,31 @@ fn the_call_line_keeps_its_place_before_a_later_post() {
         client.post(0, &[2], Wait::Never).unwrap();
         serving.join().unwrap().poll();
         assert_eq!(*handled.lock().unwrap(), [1, 2]);
+    });
+}
+
+/// The acquire load of the call line's stamp while a side spins, and the wake-up after a reply that
+/// the handler has stored there.
+#[test]
+fn a_call_that_is_found_while_spinning_gets_its_own_reply() {
+    model(|| {
+        let ((near, far), (mut bell, mut client_bell)) = (port(), Bell::pair());
+        (bell.spins, client_bell.spins) = (true, true);
+        let (platform, handled) = (Fake::with_page_size(256), Arc::default());
+        let mut server = Server::new(&platform);
+        server.register(Echo(Arc::clone(&handled))).unwrap();
+        server.attach(near, bell.clone()).unwrap();
+        let mut client = Client::new(&platform, far, client_bell);
+        let caller = spawn(move || {
+            (1..=2).for_each(|byte| {
+                assert_eq!(client.call(0, &[byte], Wait::Forever), Ok(&[byte][..]))
+            });
+            client
+        });
+        while handled.lock().unwrap().len() < 2 {
+            server.serve(&bell, Wait::Forever).unwrap();
+        }
+        caller.join().unwrap();
     });
 }
 

@@ -12,8 +12,12 @@ pub(crate) type Words = Arc<[Word]>;
 
 /// Runs `story` under every schedule with at most three preemptions.
 pub(crate) fn model(story: fn()) {
+    model_with_preemptions(3, story);
+}
+
+pub(crate) fn model_with_preemptions(most: usize, story: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(3);
+    builder.preemption_bound.get_or_insert(most);
     builder.max_branches = 10_000;
     // The model's first thread has too little stack for a server.
     builder.check(move || spawn(story).join().unwrap());
@@ -34,22 +38,24 @@ pub(crate) fn port_with_loans(loan_len: usize) -> (Port<Words>, Port<Words>) {
     (Port::create(words.clone(), limits).unwrap(), Port::open(words).unwrap())
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Latch {
     is_rung: Mutex<bool>,
     changed: Condvar,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Bell {
     own: Arc<Latch>,
     peer: Arc<Latch>,
+    /// Whether a spin polls once, and not never.
+    pub(crate) spins: bool,
 }
 
 impl Bell {
     pub(crate) fn pair() -> (Self, Self) {
         let one = Self::default();
-        (Self { own: one.peer.clone(), peer: one.own.clone() }, one)
+        (Self { own: one.peer.clone(), peer: one.own.clone(), spins: false }, one)
     }
 }
 
@@ -71,7 +77,7 @@ impl Doorbell for Bell {
         Duration::ZERO
     }
 
-    fn spin(&self, _ready: impl FnMut() -> bool) -> bool {
-        false
+    fn spin(&self, mut ready: impl FnMut() -> bool) -> bool {
+        self.spins && ready()
     }
 }
