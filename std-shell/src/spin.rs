@@ -92,6 +92,11 @@ impl Spinner {
         self.message_len.set(len);
     }
 
+    fn take_allowance(&self) -> Duration {
+        let microseconds = self.message_len.take() / BYTES_PER_MICROSECOND;
+        Duration::from_micros(microseconds as u64).min(LONGEST_ALLOWANCE)
+    }
+
     #[inline(always)]
     fn pause_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
         if self.pausing.skip() {
@@ -109,17 +114,23 @@ impl Spinner {
     #[inline(never)]
     fn yield_until(&self, ready: &mut impl FnMut() -> bool) -> bool {
         let start = Instant::now();
-        if self.no_yield_before.get().is_some_and(|then| start < then) {
+        let allowance = self.take_allowance();
+        // Pausing gives no time slice away, so it can stand in for yields that have been costly.
+        let may_yield = self.no_yield_before.get().is_none_or(|then| start >= then);
+        if !may_yield && allowance.is_zero() {
             return false;
         }
-        let allowance =
-            Duration::from_micros((self.message_len.take() / BYTES_PER_MICROSECOND) as u64);
-        let (end, mut before) = (start + YIELD_FOR + allowance.min(LONGEST_ALLOWANCE), start);
+        let end = start + allowance + if may_yield { YIELD_FOR } else { Duration::ZERO };
+        let mut before = start;
         loop {
-            thread::yield_now();
+            if may_yield {
+                thread::yield_now()
+            } else {
+                hint::spin_loop()
+            }
             let now = Instant::now();
             let spent = now - mem::replace(&mut before, now);
-            if spent > COSTLY_YIELD {
+            if may_yield && spent > COSTLY_YIELD {
                 let backoff = (spent * YIELD_BACKOFF_FACTOR).min(LONGEST_YIELD_BACKOFF);
                 self.no_yield_before.set(Some(now + backoff));
             }

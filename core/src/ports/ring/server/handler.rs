@@ -37,8 +37,8 @@ impl<F: FnMut(&mut Request<'_>) -> Handled> Handler for F {
 pub(super) trait Answers {
     fn reply(&mut self, ticket: u32, bytes: &[u8]);
 
-    /// A reply has been stored in a [`ReplyLine`].
-    fn announce_reply(&mut self);
+    /// A reply has been stored in a [`ReplyLine`], of which a board has none.
+    fn announce_reply(&mut self) {}
 
     fn refuse(&mut self, ticket: u32, refusal: Refusal);
 

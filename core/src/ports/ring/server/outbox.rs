@@ -11,7 +11,7 @@ use super::handler::Answers;
 use crate::collections::List;
 use crate::platform::{Doorbell, Platform};
 use crate::ports::ring::wire::{
-    ENVELOPE_LEN, Envelope, HAS_SHORTCUTS, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
+    ENVELOPE_LEN, Envelope, Kind, LARGEST_IDLE_BUFFER, Region, Unsent, Writer,
 };
 use crate::ports::ring::{Refusal, RingError, Room};
 
@@ -198,9 +198,10 @@ impl<P: Platform, R: Region, D: Doorbell> Answers for Outbox<P, R, D> {
         self.send(Envelope { kind: Kind::Reply, code: 0, ticket }, bytes);
     }
 
+    #[cfg(not(target_os = "none"))]
     fn announce_reply(&mut self) {
         self.holds_line = false;
-        if HAS_SHORTCUTS && let Err(closed) = self.writer.announce_line_record(&self.doorbell) {
+        if let Err(closed) = self.writer.announce_line_record(&self.doorbell) {
             self.stop_sending(closed.into());
         }
     }

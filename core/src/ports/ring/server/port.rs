@@ -167,6 +167,7 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         if !self.reader.line_has_record() {
             return self.reader.ring_has_record() || self.reader.is_ending();
         }
+        self.reader.prefetch_line_for_reply();
         if let Some(Short { code: opcode, ticket }) =
             self.inbox.copy_short(&self.reader, Kind::Request)
         {

@@ -108,6 +108,12 @@ impl<R: Region> Reader<R> {
         self.line_records = self.line_records.wrapping_add(1);
     }
 
+    /// Prefetches the call line for writing. The peer polls it, and so has it in cache.
+    #[inline]
+    pub(crate) fn prefetch_line_for_reply(&self) {
+        prefetch::will_store(self.ring.call_line_words());
+    }
+
     /// The call line, for a reply with this `stamp`.
     #[inline]
     pub(crate) fn line_for_reply(&self, stamp: u32) -> ReplyLine<'_> {
