@@ -96,7 +96,7 @@ impl<'a> InPlace<'a> {
     /// # Safety
     ///
     /// While the result is in use, the peer must follow the protocol, and this process must not
-    /// be the child of a `fork` that came after this call.
+    /// be the child of a `_Fork` or `clone` that came after this call.
     pub unsafe fn as_bytes(&self) -> &'a [u8] {
         // SAFETY: they are borrowed for `'a`, and by the caller's promise nothing writes them.
         unsafe { core::slice::from_raw_parts(self.as_ptr(), self.len()) }

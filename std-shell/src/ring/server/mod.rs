@@ -209,7 +209,8 @@ impl<'h> Server<'h> {
     }
 
     /// Serves until [`Handle::stop`] or a [`failure`](Self::failure). After a message it spins for
-    /// up to 50 µs, if that has been paying, and then sleeps.
+    /// up to 50 µs, if that has been paying, and then sleeps. A loan adds 1 µs for every 2 KiB of
+    /// it, up to 1 ms.
     pub fn run(&mut self) {
         let (ticker, _serving) = (Ticker::default(), self.status.serve_here());
         if self.failure().is_some() {

@@ -19,7 +19,7 @@
 //! record there is the ring position that it comes before, shifted left by two. The writer adds 2
 //! in every second record, and 1 if the record is for the client.
 //!
-//! A reader overwrites the first word of each line of a ring that it has read with that line's
+//! A reader overwrites the first word of each line of a ring that it has read with an old
 //! position. It does so only for speed.
 
 use core::ops::Deref;
