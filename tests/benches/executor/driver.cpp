@@ -178,9 +178,8 @@ private:
   ExecutorAddr manager, reserveFn, initializeFn, releaseFn, runAsIntFn;
 };
 
-/// The mean time of `step(1)` to `step(count)`, after `step(0)` has warmed up.
+/// The mean time of `step(1)` to `step(count)`.
 template <typename Step> double secondsEach(int count, Step step) {
-  step(0);
   auto start = std::chrono::steady_clock::now();
   for (int i = 1; i <= count; i++)
     step(i);
