@@ -8,7 +8,7 @@ pub use crate::os::tsan::{happens_after, happens_before, unchecked_for_races};
 #[cfg(target_os = "linux")]
 pub use crate::os::{Barrier, can_punch_holes};
 #[cfg(target_os = "linux")]
-pub use crate::signals::without_sigpipe;
+pub use crate::signals::{Mask, without_sigpipe};
 #[cfg(all(target_os = "linux", feature = "runtime", feature = "traps"))]
 pub use crate::{
     runtime::registry::{runtime_at, with_runtime_at},

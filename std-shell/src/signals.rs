@@ -18,11 +18,11 @@ thread_local! {
 
 /// A set of signals that a thread blocks.
 #[derive(Clone, Copy)]
-pub(crate) struct Mask(sigset_t);
+pub struct Mask(sigset_t);
 
 impl Mask {
     /// This thread's mask.
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         Self::of(&[]).apply(libc::SIG_BLOCK)
     }
 
@@ -65,7 +65,8 @@ impl Mask {
         unsafe { mem::transmute(self.0) }
     }
 
-    pub(crate) fn of(signals: &[c_int]) -> Self {
+    /// The set of these signals.
+    pub fn of(signals: &[c_int]) -> Self {
         // SAFETY: zeros are a value of a set, and the calls only change that set.
         unsafe {
             let mut set = mem::zeroed();
@@ -92,7 +93,7 @@ impl Mask {
     }
 
     /// Blocks these signals on this thread.
-    pub(crate) fn block(&self) {
+    pub fn block(&self) {
         self.apply(libc::SIG_BLOCK);
     }
 
@@ -115,7 +116,7 @@ impl Mask {
     }
 
     /// Gives this thread the mask, and returns the one that it had.
-    pub(crate) fn install(&self) -> Self {
+    pub fn install(&self) -> Self {
         self.apply(libc::SIG_SETMASK)
     }
 }

@@ -7,13 +7,14 @@
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
+use jitport::internal::Mask;
 use libc::{SIG_DFL, SIGCHLD, SIGPIPE, c_int, sighandler_t};
 
 struct Inherited {
     /// Each is the default or ignored, since `exec` removes handlers.
     actions: [(c_int, sighandler_t); 2],
     is_closed: [bool; 3],
-    mask: libc::sigset_t,
+    mask: Mask,
 }
 
 static INHERITED: OnceLock<Inherited> = OnceLock::new();
@@ -31,9 +32,7 @@ extern "C" fn record() {
             (signal, action.sa_sigaction)
         });
         let is_closed = [0, 1, 2].map(|fd| libc::fcntl(fd, libc::F_GETFD) == -1);
-        let mut mask = mem::zeroed();
-        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &raw mut mask);
-        Inherited { actions, is_closed, mask }
+        Inherited { actions, is_closed, mask: Mask::current() }
     };
     let _ = INHERITED.set(inherited);
 }
@@ -52,7 +51,7 @@ pub(crate) fn restore() {
     // closed one as empty.
     unsafe {
         actions.iter().for_each(|&(signal, action)| _ = libc::signal(signal, action));
-        libc::pthread_sigmask(libc::SIG_SETMASK, mask, ptr::null_mut());
+        mask.install();
         (0..).zip(is_closed).filter(|(_, closed)| **closed).for_each(|(fd, _)| _ = libc::close(fd));
     }
 }

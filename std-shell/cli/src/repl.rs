@@ -9,8 +9,9 @@ use std::ffi::OsString;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus};
-use std::{env, io, mem, ptr};
+use std::{env, io};
 
+use jitport::internal::Mask;
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{Signal, WaitId, WaitIdOptions, set_parent_process_death_signal, waitid};
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
@@ -61,12 +62,7 @@ pub(crate) fn run(flags: &[OsString]) -> Result<ExitCode, Error> {
 
 /// Ctrl-C goes to all three processes, and only the executor is to take it.
 fn block_interrupts() {
-    // SAFETY: zeros are a set, and any mask is sound.
-    unsafe {
-        let mut set = mem::zeroed();
-        libc::sigaddset(&raw mut set, libc::SIGINT);
-        libc::sigprocmask(libc::SIG_BLOCK, &raw const set, ptr::null_mut());
-    }
+    Mask::of(&[libc::SIGINT]).block();
 }
 
 /// Starts a child that ends when this process does.

@@ -1,8 +1,7 @@
 //! Running code in another process, without LLVM.
 //!
 //! A [`Controller`] starts an executor, loads code into it and calls that code. A crash there is a
-//! [`ControllerError`] here. Nothing that the executor sends can corrupt this process, so it is all
-//! safe Rust.
+//! [`ControllerError`] here. Nothing that the executor sends can corrupt this process.
 //!
 //! ```no_run
 //! use jitport::controller::{self, Launcher};

@@ -23,15 +23,20 @@ pub(super) fn stop_cpp_exceptions<F: FnOnce() -> R, R>(body: F) -> R {
 
 type Body = unsafe extern "C-unwind" fn(*mut c_void);
 
+/// Among a personality routine's actions: the unwinder is looking for a handler.
+pub(super) const SEARCH_PHASE: c_int = 1;
+
 /// The unwinder asks this what the frame does with an exception.
 #[allow(dead_code, reason = "some CPUs have no barrier")]
 extern "C" fn personality(_version: c_int, actions: c_int, class: u64) -> c_int {
-    const SEARCH_PHASE: c_int = 1;
     const FATAL_PHASE1_ERROR: c_int = 3;
     const CONTINUE_UNWIND: c_int = 8;
-    // A class is four letters for the vendor, three for the language, and a variant.
-    let is_cpp = class.to_be_bytes()[4..7] == *b"C++";
-    if is_cpp && actions & SEARCH_PHASE != 0 { FATAL_PHASE1_ERROR } else { CONTINUE_UNWIND }
+    if is_cpp(class) && actions & SEARCH_PHASE != 0 { FATAL_PHASE1_ERROR } else { CONTINUE_UNWIND }
+}
+
+/// An exception's class is four letters for the vendor, three for the language, and a variant.
+pub(super) fn is_cpp(class: u64) -> bool {
+    class.to_be_bytes()[4..7] == *b"C++"
 }
 
 cfg_select! {

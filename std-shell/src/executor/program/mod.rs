@@ -30,7 +30,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use jitport_core::platform::{Addr, Span};
 
-pub(super) use orc_runtime::InterceptedPeer;
+pub(super) use orc_runtime::{InterceptedPeer, jump_to};
 pub(super) use segments::{
     LoadedSegment, note_region, segment_at, segments_in, segments_of_region,
 };

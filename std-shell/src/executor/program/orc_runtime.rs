@@ -210,7 +210,7 @@ const CAN_JUMP: bool = cfg!(all(target_arch = "x86_64", target_env = "gnu"));
 type Jump = [u8; 14];
 
 /// `jmp *0(%rip)`, and the address that it reads.
-fn jump_to(function: *const ()) -> Jump {
+pub(in crate::executor) fn jump_to(function: *const ()) -> Jump {
     let mut jump = [0xff, 0x25, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
     jump[6..].copy_from_slice(&Addr::from_ptr(function).get().to_le_bytes());
     jump

@@ -12,6 +12,7 @@ use super::{cell, hazards};
 use crate::StackFrame;
 use crate::c_stdout::flush_stdout;
 use crate::diagnostics::print;
+use crate::executor::barrier::{SEARCH_PHASE, is_cpp};
 use crate::executor::crash::{Registers, demangled};
 use crate::executor::loader::library_symbol;
 
@@ -28,10 +29,8 @@ pub(super) extern "C" fn personality(
     class: u64,
     exception: *mut c_void,
 ) -> c_int {
-    const SEARCH_PHASE: c_int = 1;
     const HANDLER_FOUND: c_int = 6;
-    // A class is four letters for the vendor, three for the language, and a variant.
-    if class.to_be_bytes()[4..7] != *b"C++" {
+    if !is_cpp(class) {
         // This is `pthread_exit`, which would take the controller's call with it.
         std::process::abort();
     }

@@ -14,6 +14,7 @@ use jitport_core::platform::{Access, Addr, Pages, Span};
 use super::{cell, is_enabled};
 use crate::Os;
 use crate::diagnostics::log_error;
+use crate::executor::program::jump_to;
 use crate::executor::services::code_pages::code_segment_at;
 use crate::fork_locks::PerProcess;
 use crate::heap::{Block, CodeHeap, HeapError};
@@ -60,13 +61,9 @@ fn arrays_in<'a>(action: &Action<'a>) -> Option<Seq<'a, Span>> {
 
 fn thunk_to(initializer: u64) -> Result<Block<'static>, HeapError> {
     const MOV_RDI: &[u8] = &[0x48, 0xbf];
-    const JUMP_TO_NEXT_WORD: &[u8] = &[0xff, 0x25, 0, 0, 0, 0];
     static HEAP: OnceLock<Result<CodeHeap, HeapError>> = OnceLock::new();
     let heap = HEAP.get_or_init(CodeHeap::new).as_ref().map_err(Clone::clone)?;
-    let run = Addr::from_ptr(cell::run as *const ()).get();
-    heap.publish(
-        &[MOV_RDI, &initializer.to_le_bytes(), JUMP_TO_NEXT_WORD, &run.to_le_bytes()].concat(),
-    )
+    heap.publish(&[MOV_RDI, &initializer.to_le_bytes(), &jump_to(cell::run as _)].concat())
 }
 
 /// How many initializers have been adopted.
