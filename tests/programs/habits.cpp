@@ -70,6 +70,16 @@ int catch_through_argument() {
   return 0;
 }
 
+// The controller writes this too.
+struct Call {
+  void (*function)(void *), *argument;
+} pending_call;
+
+int make_pending_call() {
+  pending_call.function(pending_call.argument);
+  return 0;
+}
+
 enum { PAGE = 4096, MOST_MAPPINGS = 1 << 21 };
 static char *stripes;
 

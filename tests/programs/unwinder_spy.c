@@ -1,35 +1,24 @@
-// Preloaded into the executor, to count and time its calls of the system's unwinder.
+// Preloaded into the executor, to count its calls that make libgcc search its list of tables.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
-#include <time.h>
 
 // The executor makes these calls under a lock.
-struct {
-  uint64_t registered, deregistered, nanoseconds_deregistering;
-} unwinder_totals;
+uint64_t unwinder_removals;
 
-static void (*add)(void *), (*drop)(void *);
+static void (*drop)(void *), *(*drop_info)(void *);
 
 __attribute__((constructor)) static void find_unwinder(void) {
-  add = dlsym(RTLD_NEXT, "__register_frame");
   drop = dlsym(RTLD_NEXT, "__deregister_frame");
-}
-
-static uint64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000ull + time.tv_nsec;
-}
-
-void __register_frame(void *section) {
-  unwinder_totals.registered++;
-  add(section);
+  drop_info = dlsym(RTLD_NEXT, "__deregister_frame_info");
 }
 
 void __deregister_frame(void *section) {
-  uint64_t start = now();
+  unwinder_removals++;
   drop(section);
-  unwinder_totals.nanoseconds_deregistering += now() - start;
-  unwinder_totals.deregistered++;
+}
+
+void *__deregister_frame_info(void *section) {
+  unwinder_removals++;
+  return drop_info(section);
 }

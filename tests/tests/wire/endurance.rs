@@ -1,11 +1,11 @@
 //! Many objects, and many lives of objects.
 
-use std::{process::Command, time::Instant};
+use std::process::Command;
 
 use jitport_tests::{
     binaries, emulator,
     harness::{Outcome, Trial},
-    sanitizer, tests,
+    sanitizer, tests, tools,
     workshop::Workshop,
 };
 
@@ -19,13 +19,19 @@ use crate::controller::{
 pub(crate) fn tests() -> Vec<Trial> {
     let mut tests = tests![nothing_grows_in_200_000_cycles];
     tests.extend(tests![for ["newest-first", "oldest-first", "shuffled"] =>
-        each_of_many_objects_costs_the_unwinder_one_removal,
+        libgcc_hears_of_few_removals_among_many_objects,
+    ]);
+    tests.extend(tests![for ["__register_frame", "__unw_add_dynamic_eh_frame_section"] =>
+        many_objects_unwind_beside_a_table_that_is_given_to,
     ]);
     tests
 }
 
 /// So many calls and results fit a pipe, so they are sent in one write.
 const BATCH: usize = 100;
+
+/// Where in an object the function lies that an exception can pass.
+const THROWING: u64 = 16;
 
 /// What the function at the start of an object returns.
 fn number_of(base: u64) -> i32 {
@@ -42,7 +48,7 @@ fn load(executor: &mut Executor, debuggable: bool) -> Vec<u64> {
     let [register, deregister, announce] =
         [REGISTER_TABLE, DEREGISTER_TABLE, "llvm_orc_registerJITLoaderGDBAllocAction"]
             .map(|name| executor.symbol(name));
-    let (mut page, table) = throwing_page(16);
+    let (mut page, table) = throwing_page(THROWING as _);
     let requests = bases.iter().map(|&base| {
         page[..12].copy_from_slice(&returning(number_of(base)));
         let range = &encode((base + table.start, base + table.end))[..];
@@ -88,40 +94,44 @@ fn nothing_grows_in_200_000_cycles() -> Outcome {
     Ok(())
 }
 
-/// libgcc 12 searches a list for each removal, so only a release build goes up to 40,000. It also
-/// prints where the time goes.
-fn each_of_many_objects_costs_the_unwinder_one_removal(order: &str) -> Outcome {
+/// libgcc 12 searches a list for each removal, so it gets only the first 512 tables one by one.
+fn libgcc_hears_of_few_removals_among_many_objects(order: &str) -> Outcome {
+    tools::libgcc_with_a_list()?;
     let workshop = Workshop::new();
-    let spy = workshop.shared_library("unwinder_spy.c")?;
-    let counts: &[usize] = if cfg!(debug_assertions) { &[10_000] } else { &[10_000, 40_000] };
-    for count in counts.iter().copied().map(emulator::rounds) {
-        let mut command = Command::new(binaries::executor());
-        emulator::preload(&mut command, &spy);
-        let mut executor = Executor::start_from(command, Channel::Pipes);
-        let mut bases: Vec<_> =
-            (0..count / BATCH).flat_map(|_| load(&mut executor, false)).collect();
-        // The executor goes through a list from its end.
-        match order {
-            "oldest-first" => bases.reverse(),
-            "shuffled" => fastrand::Rng::with_seed(13).shuffle(&mut bases),
-            _ => {}
-        }
-        let start = Instant::now();
-        executor.release(&bases).unwrap();
-        let in_all = start.elapsed().as_millis();
+    let mut command = Command::new(binaries::executor());
+    emulator::preload(&mut command, &workshop.shared_library("unwinder_spy.c")?);
+    let mut executor = Executor::start_from(command, Channel::Pipes);
+    let habits = executor.load_habits()?;
+    let mut bases: Vec<_> = (0..50).flat_map(|_| load(&mut executor, false)).collect();
+    match order {
+        "newest-first" => bases.reverse(),
+        "shuffled" => fastrand::Rng::with_seed(13).shuffle(&mut bases),
+        _ => {}
+    }
+    for batch in bases.chunks(BATCH) {
+        assert_eq!(executor.catch_through(&habits, batch[0] + THROWING), 42);
+        executor.release(batch).unwrap();
+    }
+    let removals = executor.exported("unwinder_removals");
+    let removals: u64 = decode(&executor.read(removals, 8));
+    assert!((512..600).contains(&removals), "{removals}");
+    executor.close_cleanly();
+    Ok(())
+}
 
-        let totals = executor.exported("unwinder_totals");
-        let (registered, removed, nanoseconds): (u64, u64, u64) =
-            decode(&executor.read(totals, 24));
-        // One more is the probe that learns how the unwinder behaves.
-        assert_eq!((registered, removed), (count as u64 + 1, count as u64 + 1));
-        if !cfg!(debug_assertions) {
-            println!(
-                "{count} {order}: {in_all} ms, {} ms in the unwinder",
-                nanoseconds / 1_000_000
-            );
-        }
-        executor.close_cleanly();
+/// A table that is not joined would hide, from libgcc 12, the joined functions above it.
+fn many_objects_unwind_beside_a_table_that_is_given_to(registrar: &str) -> Outcome {
+    let mut executor = Executor::start(Channel::Pipes);
+    let habits = executor.load_habits()?;
+    let mut bases: Vec<_> = (0..6).flat_map(|_| load(&mut executor, false)).collect();
+    let (lowest, (page, table)) = (executor.reserve(PAGE).unwrap(), throwing_page(THROWING as _));
+    executor.initialize(&[(READ | EXECUTE, lowest, PAGE, &page)], &[]).unwrap();
+    let registrar = executor.exported(registrar);
+    executor.write(habits.pending_call, &encode((registrar, lowest + table.start)));
+    executor.run(habits.make_pending_call);
+    bases.push(lowest);
+    for base in bases.into_iter().step_by(BATCH) {
+        assert_eq!(executor.catch_through(&habits, base + THROWING), 42);
     }
     Ok(())
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use jitport_core::platform::{Access, Addr, Pages, PlatformError, Span};
+use jitport_core::platform::{Access, Addr, Pages, PlatformError, SecondView, Span};
 
 use super::{debugger, postponed, unwind};
 use crate::Os;
@@ -59,7 +59,8 @@ unsafe impl Pages for CodePages {
     }
 
     fn reserve(&self, len: usize) -> Result<Span, PlatformError> {
-        Os.reserve(len)
+        // SAFETY: there is no alias, and `release` removes the range. Unwind tables are joined in it.
+        Os.reserve(len).inspect(|&range| unsafe { Os.add_range(range, None) })
     }
 
     unsafe fn commit(&self, span: Span) -> Result<(), PlatformError> {
@@ -81,6 +82,7 @@ unsafe impl Pages for CodePages {
 
     unsafe fn release(&self, span: Span) -> Result<(), PlatformError> {
         forget(span);
+        Os.remove_range(span);
         // SAFETY: the caller's promise.
         postponed::apply(move || unsafe { Os.release(span) })
     }

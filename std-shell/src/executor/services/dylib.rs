@@ -70,6 +70,7 @@ impl Loader for Libraries {
             if matches!(name, b"dlopen" | b"dlmopen") {
                 postponed::MAY_USE_LIBRARIES.store(true, Relaxed);
             }
+            unwind::note_look_up(name);
             let found = unwind::interposer(name).or_else(|| match is_process {
                 true => find_in_process(handle, &symbol),
                 false => find_in_library(handle, &symbol),

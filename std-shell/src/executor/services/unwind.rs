@@ -26,6 +26,13 @@ pub(super) fn deregister(args: &[u8]) -> Result<(), String> {
     Ok(())
 }
 
+/// Code that imports one of libgcc's functions may give it a table that hides joined ones.
+pub(super) fn note_look_up(name: &[u8]) {
+    if name.starts_with(b"__register_frame") {
+        unwinder::stop_joining();
+    }
+}
+
 /// The ORC runtime registers tables with only one unwinder: LLVM's libunwind, if it finds these two
 /// functions of that library. So it gets our versions, which register with every unwinder.
 pub(super) fn interposer(name: &[u8]) -> Option<Addr> {

@@ -4,7 +4,7 @@
 //! was linked. So every section goes to all of them, also to one that is loaded later.
 //!
 //! libgcc up to 12 searches a list of sections for each frame of a throw, and for each removal. So
-//! it gets one [`range_table`] for all the functions in a heap.
+//! it gets one [`range_table`] for all the functions in a heap, or in an executor's range of slabs.
 
 pub(super) mod entries;
 mod libgcc;
@@ -31,12 +31,14 @@ struct Registry {
     sections: Sections,
     /// How many libraries had been loaded at the last search for unwinders.
     libraries_searched: Option<u64>,
+    may_join: bool,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
     unwinders: Vec::new(),
     sections: BTreeMap::new(),
     libraries_searched: None,
+    may_join: true,
 });
 
 impl Registry {
@@ -48,7 +50,7 @@ impl Registry {
             {
                 for &section in self.sections.keys() {
                     // SAFETY: a section stays for as long as it is in the registry.
-                    unsafe { unwinder.add(section, &self.sections) };
+                    unsafe { unwinder.add(section, &self.sections, self.may_join) };
                 }
                 self.unwinders.push(unwinder);
             }
@@ -70,7 +72,7 @@ impl Registry {
         self.sections.insert(section, entries);
         for unwinder in &mut self.unwinders {
             // SAFETY: the caller's promise, and it was not registered.
-            unsafe { unwinder.add(section, &self.sections) };
+            unsafe { unwinder.add(section, &self.sections, self.may_join) };
         }
         Ok(())
     }
@@ -102,6 +104,17 @@ pub(crate) unsafe fn add(section: Span) -> Result<(), PlatformError> {
             add(registry)
         })
     })
+}
+
+/// Keeps all sections apart from now on, since others may be registered among them.
+#[cfg(feature = "executor")]
+pub(crate) fn stop_joining() {
+    locked(&REGISTRY, |Registry { unwinders, sections, may_join, .. }| {
+        if std::mem::take(may_join) {
+            // SAFETY: these are the sections that have been added.
+            unwinders.iter_mut().for_each(|unwinder| unsafe { unwinder.split_all(sections) });
+        }
+    });
 }
 
 /// Removes the sections that start in `span`, and counts them.

@@ -1,4 +1,4 @@
-//! One table in libgcc's list for all the functions in a heap's range.
+//! One table in libgcc's list for all the functions in a heap's range, or a slab map's.
 //!
 //! libgcc searches only the table with the highest start that is not above the address. So a table
 //! must not span one that someone else has registered. That is why sections are *joined* only within
@@ -58,14 +58,22 @@ impl RangeTables {
     ///
     /// `sections` are valid, stay until they are removed, and hold `section` and all that have been
     /// added. `section` has not been.
-    pub(super) unsafe fn add(&mut self, section: Addr, sections: &Sections) {
+    pub(super) unsafe fn add(&mut self, section: Addr, sections: &Sections, may_join: bool) {
         let entries = &sections[&section];
         self.make_table_for(entries);
         // SAFETY: the caller's promise.
         unsafe {
             match self.table_for(entries) {
-                Some(table) => table.add(section, sections),
-                None => self.unwinder.add(section),
+                Some(table) => table.add(section, sections, may_join),
+                None => {
+                    // It would hide joined functions above its own. If those are not known, they
+                    // lie in the same range as the section.
+                    let functions = entries.iter().map(|entry| entry.function);
+                    for addr in functions.chain(entries.is_empty().then_some(section)) {
+                        self.table_at(addr).into_iter().for_each(|it| it.split(sections));
+                    }
+                    self.unwinder.add(section);
+                }
             }
         }
         // Left to the next throw, new sections would be sorted newest first, which is quadratic for
@@ -94,9 +102,22 @@ impl RangeTables {
         }
     }
 
+    /// # Safety
+    ///
+    /// `sections` hold all that have been added.
+    #[cfg(feature = "executor")]
+    pub(super) unsafe fn split_all(&mut self, sections: &Sections) {
+        // SAFETY: the caller's promise.
+        self.tables.values_mut().for_each(|table| unsafe { table.split(sections) });
+    }
+
+    fn table_at(&mut self, addr: Addr) -> Option<&mut RangeTable> {
+        let (_, table) = self.tables.range_mut(..=addr).next_back()?;
+        table.range.contains(addr).then_some(table)
+    }
+
     fn table_for(&mut self, entries: &[Entry]) -> Option<&mut RangeTable> {
-        let (_, table) = self.tables.range_mut(..=entries.first()?.function).next_back()?;
-        holds(table.range, entries).then_some(table)
+        self.table_at(entries.first()?.function).filter(|table| holds(table.range, entries))
     }
 
     /// Makes one, if the entries lie in a range that has none.
@@ -120,7 +141,7 @@ fn holds(range: Span, entries: &[Entry]) -> bool {
 
 /// The contracts of these methods are those of [`RangeTables`].
 impl RangeTable {
-    unsafe fn add(&mut self, section: Addr, sections: &Sections) {
+    unsafe fn add(&mut self, section: Addr, sections: &Sections, may_join: bool) {
         // SAFETY: the caller's promise.
         unsafe {
             if let (Some(slots), Some(record)) = (&mut self.slots, &mut self.record) {
@@ -131,7 +152,7 @@ impl RangeTable {
                 return self.split_if_hidden(sections);
             }
             self.sections.insert(section, Some(self.libgcc.list(section)));
-            if self.sections.len() == JOIN_THRESHOLD && self.record.is_none() {
+            if may_join && self.sections.len() == JOIN_THRESHOLD && self.record.is_none() {
                 self.join(sections);
             }
         }
@@ -171,10 +192,18 @@ impl RangeTable {
         (self.slots, self.record) = (Some(slots), Some(record));
     }
 
-    /// Gives each section a record again, if someone else's table hides the highest function.
+    /// Splits the sections if someone else's table hides the highest function.
     unsafe fn split_if_hidden(&mut self, sections: &Sections) {
         let highest = self.slots.as_ref().and_then(|slots| slots.as_slice().last());
-        if highest.is_none_or(|entry| self.libgcc.exports.knows(entry.function)) {
+        if highest.is_some_and(|entry| !self.libgcc.exports.knows(entry.function)) {
+            // SAFETY: the caller's promise.
+            unsafe { self.split(sections) };
+        }
+    }
+
+    /// Gives each section a record again, if they are joined.
+    unsafe fn split(&mut self, sections: &Sections) {
+        if self.slots.take().is_none() {
             return;
         }
         // SAFETY: the caller's promise, and libgcc has the sections only through the record.
@@ -184,7 +213,6 @@ impl RangeTable {
             }
             self.record.iter_mut().for_each(|record| record.update(&[], &[]));
         }
-        self.slots = None;
     }
 
     /// A section's own record hides the joined entries above it. So while other threads throw, the

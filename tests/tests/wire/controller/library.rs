@@ -26,7 +26,7 @@ pub(crate) struct Wrappers {
     pub(crate) place_before_guard: u64,
 }
 
-/// The addresses of more functions, and of the variable that some read.
+/// The addresses of more functions, and of the variables that some read.
 pub(crate) struct Habits {
     pub(crate) print_with_printf: u64,
     pub(crate) print_with_cout: u64,
@@ -36,6 +36,8 @@ pub(crate) struct Habits {
     pub(crate) argument: u64,
     pub(crate) start_threads_with_argument: u64,
     pub(crate) catch_through_argument: u64,
+    pub(crate) pending_call: u64,
+    pub(crate) make_pending_call: u64,
     pub(crate) use_up_mappings: u64,
     pub(crate) give_mappings_back: u64,
 }
@@ -54,6 +56,8 @@ impl Executor {
             argument: find("argument"),
             start_threads_with_argument: find("start_threads_with_argument"),
             catch_through_argument: find("catch_through_argument"),
+            pending_call: find("pending_call"),
+            make_pending_call: find("make_pending_call"),
             use_up_mappings: find("use_up_mappings"),
             give_mappings_back: find("give_mappings_back"),
         })
