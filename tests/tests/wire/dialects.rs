@@ -6,6 +6,7 @@ use std::process::Command;
 use jitport_tests::{
     binaries, emulator,
     harness::{Outcome, Trial},
+    process::wait_until,
     tests,
     workshop::Workshop,
 };
@@ -80,7 +81,7 @@ fn llvm_19_loads_and_frees_code() -> Outcome {
     assert_eq!(executor.run(base), 19);
     let deallocate = "SimpleExecutorMemoryManager_deallocate_wrapper";
     executor.call_fallible(deallocate, (manager, [base])).unwrap();
-    assert_eq!(executor.access_at(base), "---");
+    wait_until("the slab has gone", || executor.access_at(base) == "---");
 
     // The controller forgets a reservation that fails to load.
     let base = executor.reserve(PAGE).unwrap();
@@ -116,7 +117,7 @@ fn llvm_23_loads_and_frees_code() -> Outcome {
         executor.call_fallible(&name("deinitializeMultiple"), (map, [base])).unwrap();
     }
     executor.call_fallible(&name("releaseMultiple"), (map, [base])).unwrap();
-    assert_eq!(executor.access_at(base), "---");
+    wait_until("the slab has gone", || executor.access_at(base) == "---");
     executor.close_cleanly();
     Ok(())
 }

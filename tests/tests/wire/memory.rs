@@ -3,10 +3,11 @@
 use jitport_tests::{
     emulator,
     harness::{Outcome, Trial},
+    process::wait_until,
     tests,
 };
 
-use crate::controller::{Channel, Executor, UNMAPPED, requests::*};
+use crate::controller::{Channel, Executor, UNMAPPED, requests::*, sps::encode};
 
 pub(crate) fn tests() -> Vec<Trial> {
     tests![for Channel::ALL =>
@@ -26,6 +27,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_place_of_a_failed_link_can_be_deinitialized,
         deinitialize_gives_memory_back,
         release_goes_on_past_an_unknown_base,
+        a_released_slab_is_gone_for_the_next_call_and_also_without_one,
     ]
 }
 
@@ -35,8 +37,8 @@ const DATA: u8 = READ | WRITE;
 
 fn reserved_memory_is_zero_and_writable(channel: Channel) -> Outcome {
     let mut executor = Executor::start(channel);
-    // The second round may be given the pages that the first one dirtied.
-    for _ in 0..2 {
+    // A round may get pages that an earlier one dirtied, or that were made ready in advance.
+    for _ in 0..4 {
         let base = executor.reserve(2 * PAGE).unwrap();
         assert_eq!(executor.read(base, 2 * PAGE), [0; 2 * PAGE as usize]);
         executor.write(base + PAGE - 3, b"across");
@@ -285,5 +287,27 @@ fn release_goes_on_past_an_unknown_base(channel: Channel) -> Outcome {
         executor.release(&[base]).expect_err("it is gone already");
     }
     executor.close_cleanly();
+    Ok(())
+}
+
+/// A small slab's pages go only after the reply, which is not written while more calls are buffered.
+fn a_released_slab_is_gone_for_the_next_call_and_also_without_one(channel: Channel) -> Outcome {
+    emulator::rule_out("the kernel to tell what may be accessed")?;
+    let mut executor = Executor::start(channel);
+    let first = executor.reserve(PAGE).unwrap();
+    executor.assert_runs_code_at(first, 1);
+    executor.release(&[first]).unwrap();
+    wait_until("the slab has gone", || executor.access_at(first) == "---");
+
+    // On a busy machine a second worker may run the read beside the release, so there are many tries.
+    let mut is_refused = || {
+        let base = executor.reserve(PAGE).unwrap();
+        let release = (RELEASE.into(), encode((executor.symbol(MEMORY_MANAGER), [base])));
+        let calls = [release, (access("read_uint8s"), encode([base]))]
+            .map(|(name, arguments)| executor.new_call(executor.symbol(&name), &arguments));
+        executor.send(&calls);
+        executor.receive_sorted(2)[1].payload.is_empty()
+    };
+    assert!((0..20).filter(|_| is_refused()).count() >= 15);
     Ok(())
 }

@@ -49,6 +49,11 @@ impl<P: Platform, M: Pages> WrapperSlabs<P, M> {
         call.reply(Expected(self.0.reserve::<ReplyError<P>>(len).map(describe)))
     }
 
+    /// Commits the pages that the next slab gets if it has `len` bytes, which are whole pages.
+    pub fn prepare_spare(&self, len: usize) -> Option<Span> {
+        self.0.prepare_spare(len)
+    }
+
     /// From segments and actions to an `Expected` key.
     pub fn initialize(&self, call: Call<'_, P>, observer: &impl LoadObserver<P>) -> Reply<P> {
         let (segments, actions) = self.request(&call)?;

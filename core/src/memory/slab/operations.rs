@@ -4,6 +4,7 @@
 //! of a call.
 
 use super::load::with_prefix;
+use super::range::Lease;
 use super::region::{Plan, Region};
 use super::table::{DUMP_STEP, FreePages, Removed, Slab, SlabTable};
 use super::{Action, ActionPair, ActionRunner, Failures, Segment, SlabError, load};
@@ -36,18 +37,10 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         }
         let mut node = Slab::node(&self.platform)?;
         let prefix = code_prefix_len(&self.pages);
-        let reserved =
-            match self.with_table(|table| table.lease(&self.platform, &self.pages, len))? {
-                None => map_pages(&self.pages, len.saturating_add(prefix))?,
-                Some(lease) => {
-                    // SAFETY: the lease makes these pages of the range ours.
-                    if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
-                        self.with_table(|table| table.end_lease(lease));
-                        return Err(error.into());
-                    }
-                    node.value_mut().lease.insert(lease).span()
-                }
-            };
+        let reserved = match self.committed_lease(len)? {
+            Some(lease) => node.value_mut().lease.insert(lease).span(),
+            None => map_pages(&self.pages, len.saturating_add(prefix))?,
+        };
         let span = reserved.split_at(prefix).1;
         if len > DUMP_STEP {
             // SAFETY: the slab is new, and committed.
@@ -56,6 +49,46 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
         node.value_mut().span = span;
         self.with_table(|table| table.add_slab(node));
         Ok(span)
+    }
+
+    /// Does the work of reserving `len` bytes ahead of time, and returns where the slab will be.
+    #[cfg(any(feature = "connection", test))]
+    pub(crate) fn prepare_spare(&self, len: usize) -> Option<Span> {
+        let lease = self.committed_lease::<()>(len).ok()??;
+        let slab = lease.span().split_at(code_prefix_len(&self.pages)).1;
+        if let Some(another_threads) = self.with_table(|table| table.spare.replace(lease)) {
+            let _ = self.discard(another_threads);
+        }
+        Some(slab)
+    }
+
+    /// Writable pages of the range for a slab of `len` bytes and its prefix, if the slab is small.
+    fn committed_lease<E>(&self, len: usize) -> Result<Option<Lease<P>>, SlabError<E>> {
+        if self.pages.reserving_is_free()
+            && let Some(spare) =
+                self.with_table(|table| table.check_attached().map(|()| table.spare.take()))?
+        {
+            if spare.span().len() - code_prefix_len(&self.pages) == len {
+                return Ok(Some(spare));
+            }
+            let _ = self.discard(spare);
+        }
+        let lease = self.with_table(|table| table.lease(&self.platform, &self.pages, len))?;
+        let Some(lease) = lease else { return Ok(None) };
+        // SAFETY: the lease makes these pages of the range ours.
+        if let Err(error) = unsafe { self.pages.commit(lease.span()) } {
+            self.with_table(|table| table.end_lease(lease));
+            return Err(error.into());
+        }
+        Ok(Some(lease))
+    }
+
+    /// Ends a lease that no slab has. After a failure, the next user commits the pages afresh.
+    fn discard(&self, lease: Lease<P>) -> Result<(), PlatformError> {
+        // SAFETY: the lease makes these pages of the range ours.
+        let outcome = unsafe { self.pages.discard(lease.span()) };
+        self.with_table(|table| table.end_lease(lease));
+        outcome
     }
 
     pub(crate) fn initialize<R: ActionRunner>(
@@ -152,6 +185,11 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             }
         });
         self.dispose(runner, removed, &mut errors);
+        if self.pages.reserving_is_free()
+            && let Some(spare) = self.with_table(|table| table.spare.take())
+        {
+            errors.note(self.discard(spare));
+        }
         if let Some(range) = self.with_table(SlabTable::take_unused_range) {
             // SAFETY: the range is a whole reservation, and no part of it is leased.
             errors.note(unsafe { self.pages.release(range) });
@@ -202,9 +240,7 @@ impl<P: Platform, M: Pages> Slabs<P, M> {
             if self.pages.reserving_is_free()
                 && let Some(lease) = slab.value_mut().lease.take()
             {
-                // SAFETY: we removed the slab. If this fails, its next user commits it afresh.
-                errors.note(unsafe { self.pages.discard(lease.span()) });
-                self.with_table(|table| table.end_lease(lease));
+                errors.note(self.discard(lease));
             } else {
                 // SAFETY: we removed the slab, and without a lease it is a whole reservation.
                 errors.note(unsafe { self.pages.release(slab.value().reservation(&self.pages)) });

@@ -79,6 +79,8 @@ impl<P: Platform> Removed<P> {
 pub(super) struct SlabTable<P: Platform> {
     range_len: usize,
     range: Option<Range<P>>,
+    /// Committed for the next slab, which takes it or gives it back.
+    pub(super) spare: Option<Lease<P>>,
     slabs: Tree<Addr, Slab<P>, P>,
     regions: Tree<u64, Region<P>, P>,
     extents: Extents<P>,
@@ -91,6 +93,7 @@ impl<P: Platform> SlabTable<P> {
         Self {
             range_len,
             range: None,
+            spare: None,
             slabs: Tree::new(),
             regions: Tree::new(),
             extents: Extents::new(),

@@ -27,6 +27,7 @@ pub(super) use masks::{is_blocked_in_calls, share_mask};
 pub(super) use monitor::{Monitor, exit_for};
 pub use options::{ProcessLimits, limits_from_environment};
 
+use super::services::after_reply::JobsAfterWrites;
 use super::{Executor, crash, isolation, recovery};
 use crate::Os;
 use crate::diagnostics::print;
@@ -188,7 +189,7 @@ unsafe fn serve(
     }
     drop(fillers);
     masks::start();
-    let transport = Box::new(masks::MaskingTransport(transport));
+    let transport = Box::new(JobsAfterWrites(masks::MaskingTransport(transport)));
     // SAFETY: the caller's promise about the controller.
     let outcome = unsafe { executor.serve_monitored(transport, Some(Arc::clone(&monitor))) };
     crash::expect_exit();

@@ -18,7 +18,7 @@ use crate::deadline::Deadline;
 use crate::diagnostics::print;
 use crate::dispatch::{Endpoint, spawn};
 use crate::executor::crash::{self, Culprit, MONITOR_WAKEUP, Registers};
-use crate::executor::services::shared_memory;
+use crate::executor::services::{after_reply, shared_memory};
 use crate::executor::{CallHandler, isolation};
 use crate::os::lock;
 use crate::{Cause, Os, Report};
@@ -95,6 +95,7 @@ impl Drop for WatchedCall<'_> {
             state.calls.remove(call);
             state.stopping.remove(call);
         }
+        after_reply::end_call();
         masks::end_call();
     }
 }
@@ -152,6 +153,7 @@ impl Monitor {
             let cannot = |error| print(format_args!("cannot watch the process: {error}"));
             self.start().unwrap_or_else(cannot);
         });
+        after_reply::begin_call();
         crash::prepare_worker();
         masks::begin_call();
         let call = self.times_calls.load(Ordering::Relaxed).then(|| {

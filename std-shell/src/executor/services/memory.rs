@@ -4,8 +4,8 @@
 //! deferred: the controller is told that it has succeeded, and a later request carries it out.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use jitport_core::Text;
 use jitport_core::connection::sps::{Encode, Status};
@@ -13,14 +13,18 @@ use jitport_core::connection::{Call, PublishError, Publisher, Reply, Service, Sh
 use jitport_core::internal::executor::{LoadObserver, WrapperSlabs, create, names};
 use jitport_core::memory::slab::{ActionPair, Lifetime, Segment};
 use jitport_core::platform::{Addr, Pages, Span};
+use rustix::mm::{Advice, madvise};
 
 use super::code_pages::CodePages;
-use super::postponed;
+use super::{after_reply, postponed};
 use crate::Os;
 use crate::diagnostics::log_error;
 use crate::executor::program::{self, LoadedSegment, Need, SessionId};
 use crate::executor::recovery;
 use crate::os::lock;
+
+/// The page work for a slab up to this length is brief enough to be done between two calls.
+const SMALL_SLAB: usize = 64 << 10;
 
 /// How many look-ups the process has answered.
 static LOOK_UPS: AtomicU64 = AtomicU64::new(0);
@@ -46,19 +50,21 @@ struct DeferredFree {
 
 /// LLVM's `SimpleExecutorMemoryManager`.
 pub(super) struct Manager {
-    pub(super) slabs: WrapperSlabs<Os, CodePages>,
+    pub(super) slabs: Arc<WrapperSlabs<Os, CodePages>>,
     session: SessionId,
     /// In the order in which they are to be freed.
     deferred: Mutex<Vec<DeferredFree>>,
     /// The key that was deinitialized last, and [`LOOK_UPS`] at that time. Freeing that key again
     /// with no link in between is a double free, which must not pass for an abandoned link.
     last_freed: Mutex<(Addr, u64)>,
+    last_reserved_len: AtomicUsize,
 }
 
 impl Manager {
     pub(super) fn new(session: SessionId, range_len: usize) -> Self {
-        let slabs = WrapperSlabs::new(&Os, CodePages, range_len);
-        Self { slabs, session, deferred: Mutex::default(), last_freed: Mutex::default() }
+        let slabs = Arc::new(WrapperSlabs::new(&Os, CodePages, range_len));
+        let (deferred, last_freed, last_reserved_len) = Default::default();
+        Self { slabs, session, deferred, last_freed, last_reserved_len }
     }
 
     pub(super) fn reserve<T: Encode>(
@@ -68,7 +74,23 @@ impl Manager {
     ) -> Reply<Os> {
         self.free_deferred(&call, |_| Need::Likely);
         postponed::catch_up();
-        self.slabs.reserve(call, describe)
+        self.slabs.reserve(call, |slab| {
+            self.prepare_next(slab.len());
+            describe(slab)
+        })
+    }
+
+    /// After two small slabs of one length, gets a third ready while the controller is linking.
+    fn prepare_next(&self, len: usize) {
+        let is_repeated = self.last_reserved_len.swap(len, Ordering::Relaxed) == len;
+        if is_repeated && (1..=SMALL_SLAB).contains(&len) && after_reply::is_possible() {
+            let slabs = Arc::clone(&self.slabs);
+            after_reply::add(move || {
+                let Some(next) = slabs.prepare_spare(len) else { return };
+                // SAFETY: this changes no contents. It only takes the page faults early.
+                let _ = unsafe { madvise(next.start().as_ptr(), len, Advice::LinuxPopulateWrite) };
+            });
+        }
     }
 
     /// Frees the regions or slabs that the call lists, and replies with an `Error`.
@@ -121,7 +143,9 @@ impl Manager {
     }
 
     fn free_now(&self, call: &Call<'_, Os>, unit: Unit, addrs: &[Addr]) -> Result<(), String> {
-        postponed::during_free(|| match unit {
+        let is_small = |base| self.slabs.slab_at(base).is_some_and(|it| it.len() <= SMALL_SLAB);
+        let is_small_slab = matches!((unit, addrs), (Unit::Slab, &[base]) if is_small(base));
+        postponed::during_free(is_small_slab, || match unit {
             Unit::Region => self.slabs.end_regions(call, addrs),
             Unit::Slab => self.slabs.end_slabs(call, addrs),
         })

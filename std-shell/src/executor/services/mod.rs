@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "hands a trusted controller's addresses to libc and the kernel")]
 
+pub(super) mod after_reply;
 pub(super) mod code_pages;
 pub(super) mod debugger;
 mod dylib;

@@ -4,6 +4,8 @@
 //! destructors may call that code until the process is gone, as they could natively. So in an
 //! executor that owns its process, such a free does everything except change the pages. Those
 //! changes are queued, and are made before the next use of any slab, if one ever comes.
+//!
+//! With no library that could tell, a small slab's release is queued too, only until [`after_reply`].
 
 use std::cell::Cell;
 use std::sync::Mutex;
@@ -12,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use jitport_core::platform::PlatformError;
 
+use super::after_reply;
 use crate::diagnostics::log_error;
 use crate::os::{Descriptor, lock};
 
@@ -29,12 +32,17 @@ thread_local! {
     static IS_POSTPONING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `free`, and queues its changes to pages if it may be the end of a program with libraries.
-pub(super) fn during_free<R>(free: impl FnOnce() -> R) -> R {
-    let may_be_called = MAIN_HAS_RETURNED.load(Relaxed) && MAY_USE_LIBRARIES.load(Relaxed);
-    IS_POSTPONING.set(may_be_called && Descriptor::is_keeping());
+/// Runs `free`, and queues its changes to pages if they should wait.
+pub(super) fn during_free<R>(is_small_slab: bool, free: impl FnOnce() -> R) -> R {
+    let has_libraries = MAY_USE_LIBRARIES.load(Relaxed);
+    let until_use = has_libraries && MAIN_HAS_RETURNED.load(Relaxed) && Descriptor::is_keeping();
+    let until_reply = !has_libraries && is_small_slab && after_reply::is_possible();
+    IS_POSTPONING.set(until_use || until_reply);
     let outcome = free();
     IS_POSTPONING.set(false);
+    if until_reply {
+        after_reply::add(catch_up);
+    }
     outcome
 }
 
@@ -52,5 +60,7 @@ pub(super) fn apply(
 
 /// Makes the queued changes. The lock is held meanwhile, so that no later change overtakes them.
 pub(super) fn catch_up() {
+    // A dealloc action may load code, whose pages cannot wait.
+    IS_POSTPONING.set(false);
     lock(&QUEUE).drain(..).for_each(|change| change().unwrap_or_else(log_error));
 }

@@ -252,6 +252,29 @@ fn the_range_shrinks_under_a_limit_fills_up_and_joins_its_gaps() {
 }
 
 #[test]
+fn a_spare_becomes_the_next_slab_of_its_length_and_is_otherwise_given_back() {
+    let (records, pages) = (Fake::with_page_size(PAGE), Fake::with_page_size(PAGE));
+    let map = SlabMap::with_pages(&records, Journal::default(), pages.clone(), 64 * PAGE);
+
+    let spare = map.slabs.prepare_spare(PAGE).unwrap();
+    assert_eq!(listed(map.release(&[spare.start()])), [SlabError::UnknownSlab(spare.start())]);
+    pages.take_events();
+    assert_eq!(map.reserve(1), Ok(spare));
+    assert_eq!(pages.take_events(), []);
+
+    let spare = map.slabs.prepare_spare(PAGE).unwrap();
+    assert_eq!(pages.access_at(spare.start()), Some(Access::READ_WRITE));
+    assert!(!map.reserve(2 * PAGE).unwrap().overlaps(spare));
+    assert_eq!(pages.access_at(spare.start()), None);
+
+    map.slabs.prepare_spare(PAGE).unwrap();
+    map.detach();
+    assert_eq!(map.reserve(1), Err(SlabError::Detached));
+    map.shutdown().unwrap();
+    pages.assert_nothing_held();
+}
+
+#[test]
 fn a_hundred_thousand_slabs_come_and_go() {
     let fake = Fake::with_page_size(256);
     fake.limit_address_space(256 << 20);
