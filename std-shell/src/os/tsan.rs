@@ -5,7 +5,7 @@
 
 use std::ptr;
 
-/// A C function of the given type, or `None` if the program lacks it. Stable Rust has no weak
+/// A pointer of the given type to a C symbol, or `None` if the program lacks it. Stable Rust has no weak
 /// linkage, and `dlsym` would take the loader's lock.
 macro_rules! weak {
     ($name:literal: $type:ty) => {
@@ -20,7 +20,7 @@ macro_rules! weak {
         }
     };
     ($name:literal, $type:ty, $($load:literal),*) => {
-        // SAFETY: this reads the function's entry in the GOT, which is null if it is absent.
+        // SAFETY: this reads the symbol's entry in the GOT, which is null if it is absent.
         unsafe {
             let address: *const ();
             std::arch::asm!(
@@ -32,7 +32,7 @@ macro_rules! weak {
     };
 }
 
-#[cfg(all(target_os = "linux", feature = "traps"))]
+#[cfg(target_os = "linux")]
 pub(crate) use weak;
 
 /// A function of the sanitizer's. Where that sees all of this library, it should check all of it.

@@ -15,6 +15,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::proc::thread_count;
 use crate::os::generation;
+use crate::os::tsan::weak;
 use crate::signals::with_signals_blocked;
 
 /// The thread needs little, but the program's thread-locals are taken from this too.
@@ -33,7 +34,9 @@ static THREAD: AtomicUsize = AtomicUsize::new(0);
 #[unsafe(link_section = ".init_array.00099")]
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
-        if thread_count() == Some(1) {
+        // glibc's flag saves reading `/proc`, which takes a few percent of a process's start.
+        let flag = weak!("__libc_single_threaded": &AtomicBool);
+        if flag.is_some_and(|flag| flag.load(Relaxed)) || thread_count() == Some(1) {
             register(ptr::null_mut());
             IS_DONE.store(true, Relaxed);
         }
