@@ -21,9 +21,9 @@ use crate::os::lock;
 /// The result of the last [`check_loader`].
 static LOADER_IS_FREE: Mutex<Option<bool>> = Mutex::new(None);
 
-/// Finds out whether the loader's lock can be had within `patience`. `dladdr` takes it, and a thread
+/// Finds out whether the loader's lock can be had within `timeout`. `dladdr` takes it, and a thread
 /// that is stopped in a library's constructor holds it. So another thread tries it first.
-pub(in crate::executor) fn check_loader(patience: Duration) -> bool {
+pub(in crate::executor) fn check_loader(timeout: Duration) -> bool {
     static ANSWERED: EventCount = EventCount(AtomicU32::new(0));
     let try_lock = || {
         dladdr(Addr::NULL);
@@ -31,7 +31,7 @@ pub(in crate::executor) fn check_loader(patience: Duration) -> bool {
     };
     let seen = ANSWERED.count();
     let is_free = spawn(c"jitport-loader", HELPER_STACK_LEN, try_lock).is_err()
-        || ANSWERED.wait(seen, Some(Deadline::after(patience)));
+        || ANSWERED.wait(seen, Some(Deadline::after(timeout)));
     *lock(&LOADER_IS_FREE) = Some(is_free);
     is_free
 }

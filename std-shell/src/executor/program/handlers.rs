@@ -158,10 +158,11 @@ fn rank(handler: &Handler) -> (Kind, u64) {
 }
 
 fn run_found(find: impl Fn(&Registry) -> BTreeSet<(Kind, u64)>) {
-    let (mut due, mut seen) = (BTreeSet::new(), None);
+    let (mut due, mut searched_up_to) = (BTreeSet::new(), None);
     loop {
         // A handler may register another, which must run next, so the search is repeated.
-        if seen.replace(next_id()) != seen {
+        if searched_up_to != Some(next_id()) {
+            searched_up_to = Some(next_id());
             due = locked(&REGISTRY, |registry| find(registry));
         }
         match due.pop_last() {

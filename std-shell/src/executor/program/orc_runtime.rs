@@ -200,8 +200,8 @@ extern "C" fn closed(library: *mut c_void) {
     };
     handlers::remove(handler);
     handlers::run(|handler| {
-        let is_its = handler.library == library || is_first && handler.library.is_null();
-        handler.session == session && is_its
+        let belongs = handler.library == library || is_first && handler.library.is_null();
+        handler.session == session && belongs
     });
 }
 

@@ -114,7 +114,7 @@ pub(super) unsafe extern "C-unwind" fn run(initializer: Initializer) {
     }
     if ending == ABANDONED {
         locks::release_all();
-        exception::forget_those_in_flight();
+        exception::clear_current_exceptions();
         // If the allocator was left locked this hangs, and the supervisor ends the session.
         drop(hint::black_box(Vec::<u8>::with_capacity(1 << 16)));
     }
@@ -125,9 +125,10 @@ pub(super) unsafe extern "C-unwind" fn run(initializer: Initializer) {
 }
 
 /// Whether `address` is a return address in the frame that calls cells.
-pub(super) fn is_callers(address: Addr) -> bool {
-    const LONGER_THAN_IT: u64 = 64;
-    address.get().wrapping_sub(Addr::from_ptr(call_on_stack as *const ()).get()) < LONGER_THAN_IT
+pub(super) fn is_in_caller(address: Addr) -> bool {
+    /// The function's code is shorter, and is padded to at least this.
+    const LEN: u64 = 64;
+    address.get().wrapping_sub(Addr::from_ptr(call_on_stack as *const ()).get()) < LEN
 }
 
 /// This is in assembly since Rust has no functions that return twice, and no other way to choose a
@@ -159,7 +160,7 @@ unsafe extern "C" fn call_on_stack(_: Initializer, _: *mut JumpBuffer, top: *mut
         "leave",
         ".cfi_def_cfa rsp, 8",
         "ret",
-        ".fill 24, 1, 0xcc",
+        ".fill 32, 1, 0xcc",
         ".cfi_endproc",
         personality = sym exception::personality,
         sigsetjmp = sym __sigsetjmp,

@@ -130,7 +130,7 @@ unsafe fn describe_caught(exception: *mut c_void) -> Option<String> {
 }
 
 /// A cell that is abandoned in a handler, or by `std::terminate`, leaves its exception current.
-pub(super) fn forget_those_in_flight() {
+pub(super) fn clear_current_exceptions() {
     if let Some(globals) = globals() {
         // SAFETY: the record is this thread's.
         unsafe { globals.write(Globals { caught: ptr::null_mut(), uncaught: 0 }) };

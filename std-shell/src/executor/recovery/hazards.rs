@@ -12,13 +12,13 @@ use crate::executor::crash::{Registers, check_loader, is_executors, loader_is_fr
 use crate::{Cause, StackFrame};
 
 /// Long enough that a busy machine does not make the dynamic linker seem locked.
-const LOADER_PATIENCE: Duration = Duration::from_secs(2);
+const LOADER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The frames of a thread that is in a cell, as far as the cell's outermost.
 pub(super) fn cells_frames(registers: Registers) -> Vec<StackFrame> {
-    check_loader(LOADER_PATIENCE);
+    check_loader(LOADER_TIMEOUT);
     let frames = registers.backtrace().into_iter();
-    frames.take_while(|frame| !cell::is_callers(frame.address)).collect()
+    frames.take_while(|frame| !cell::is_in_caller(frame.address)).collect()
 }
 
 /// What a cell with these `frames` is inside of. With `is_locking`, the executor's frames are only
