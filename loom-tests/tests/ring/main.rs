@@ -212,6 +212,24 @@ fn the_call_line_keeps_its_place_before_a_later_post() {
     });
 }
 
+/// The same loads in the loop for a burst of posts, which under loom begins after one.
+#[test]
+fn the_call_line_keeps_its_place_in_a_burst() {
+    model(|| {
+        let Pair { mut client, mut server, handled, .. } = pair();
+        client.post(0, &[1], Wait::Never).unwrap();
+        server.poll();
+        let serving = spawn(move || {
+            server.poll();
+            server
+        });
+        _ = client.call(0, &[2], Wait::Never);
+        client.post(0, &[3], Wait::Never).unwrap();
+        serving.join().unwrap().poll();
+        assert_eq!(*handled.lock().unwrap(), [1, 2, 3]);
+    });
+}
+
 /// The acquire load of the call line's stamp while a side spins, and the wake-up after a reply that
 /// the handler has stored there.
 #[test]

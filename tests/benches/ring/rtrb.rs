@@ -12,11 +12,14 @@ const CAPACITY: usize = (512 << 10) / 64;
 
 pub(crate) fn stream(cores: Cores) -> f64 {
     let (mut producer, mut consumer) = RingBuffer::<[u8; 64]>::new(CAPACITY);
-    let (mut report, mut sums) = RingBuffer::new(1);
+    let (mut report, mut sums) = RingBuffer::new(2);
     let receive = move || {
+        report.push(0).unwrap();
         report.push((0..STREAMED).map(|_| checksum(&retry(|| consumer.pop()))).sum()).unwrap();
     };
     let receiver = cores.start(|| thread::spawn(receive));
+    // The receiver has started, as a ring's server has when its client connects.
+    retry(|| sums.pop());
     let seconds = work::time_stream(|| {
         for number in 0..STREAMED {
             retry(|| producer.push(streamed(number)));

@@ -125,7 +125,7 @@ impl Deadline {
         target: &mut impl Waitable,
         doorbell: &impl Doorbell,
     ) -> Result<(), WaitError> {
-        let may_spin = self.wait == Wait::Forever || self.time_left(doorbell).is_ok();
+        let may_spin = self.wait == Wait::Forever || self.prepare_timed_spin(doorbell);
         if may_spin
             && doorbell.spin(
                 #[cfg_attr(not(target_os = "none"), inline(always))]
@@ -135,6 +135,16 @@ impl Deadline {
             return Ok(());
         }
         self.sleep(target, doorbell)
+    }
+
+    /// Whether there is time to spin. With little left, a long message does not prolong the spin.
+    #[inline]
+    fn prepare_timed_spin(&mut self, doorbell: &impl Doorbell) -> bool {
+        let Ok(left) = self.time_left(doorbell) else { return false };
+        if left < Duration::from_millis(10) {
+            doorbell.note_long_message(0);
+        }
+        true
     }
 
     /// Sleeps until `target` is ready, the peer dies, the doorbell interrupts or time runs out.

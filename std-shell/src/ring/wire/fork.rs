@@ -117,7 +117,7 @@ pub(super) unsafe fn with_mappings<R>(change: impl FnOnce(&mut Ports) -> R) -> R
     if is_first {
         // Not under the lock, since `fork` may hold the C library's own while it waits for ours.
         // SAFETY: the handlers are sound to call at any time. The first runs before the one that
-        // locks out `locked`, which was registered earlier.
+        // locks out `locked`, which was registered as the library loaded.
         let status = unsafe {
             libc::pthread_atfork(Some(copy_loans), Some(drop_copies), Some(replace_inherited))
         };

@@ -141,6 +141,11 @@ impl<P: Platform> DeferredRequests<P> {
         Ok(())
     }
 
+    /// Whether a request has ever been deferred.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.shared.is_some()
+    }
+
     /// Whether a [`Deferred`] has been answered or dropped since the last `take_dropped`.
     #[inline]
     pub(super) fn any_ended(&self) -> bool {

@@ -21,7 +21,7 @@ use crate::ports::{Chain, Handled};
 pub(crate) const RECORDS_PER_TURN: u32 = 32;
 
 /// After this many posts in a row, the server expects the client to go on with a burst of them.
-const BURST: u32 = 64;
+const BURST: u32 = if cfg!(loom) { 1 } else { 64 };
 
 /// In `spin_loop` hints, of which this many take a few microseconds.
 const LONGEST_BACKOFF: u32 = 128;
@@ -265,7 +265,6 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
         let port = Borrowing(self);
         let Self { client, reader, inbox, outbox: answers, .. } = &mut *port.0;
         let message = reader.view(loan);
-        handlers.last_loan_len = message.len();
         let loaned = Some(&Loaned::new(message, inbox.resize(message.len())?));
         handlers.handle(Request {
             client: *client,
@@ -276,6 +275,8 @@ impl<P: Platform, R: Region, D: Doorbell> ServerPort<P, R, D> {
             ticket,
             answers,
         });
+        // A spinning server does not see the answers that other threads have queued.
+        handlers.last_loan_len = if answers.deferred.is_in_use() { 0 } else { message.len() };
         Ok(())
     }
 }
