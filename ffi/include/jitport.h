@@ -797,7 +797,7 @@ jitport_status jitport_heap_find(const struct jitport_heap *heap,
                                  size_t *len);
 
 // Gives a heap with the default options that the whole process shares. The first call makes it,
-// and it must never be freed.
+// and `jitport_heap_free` refuses it.
 jitport_status jitport_heap_shared(const struct jitport_heap **heap);
 
 #if defined(JITPORT_HOSTED)

@@ -219,8 +219,12 @@ pub unsafe extern "C" fn jitport_heap_describe(
 pub unsafe extern "C" fn jitport_heap_free(heap: *mut jitport_heap) -> jitport_status {
     // SAFETY: C2, and no draft borrows it.
     guard(|| unsafe {
+        if heap.as_ref().is_some_and(shared::is_shared) {
+            return Err(Failure::invalid("the heap of jitport_heap_shared cannot be freed"));
+        }
         if heap.as_ref().is_some_and(|heap| heap.open_drafts.load(Acquire) > 0) {
-            return Err(Failure::new(JITPORT_ERROR_BUSY, "the heap has a draft that is open"));
+            let advice = "the heap has a draft that is open; publish or free that first";
+            return Err(Failure::new(JITPORT_ERROR_BUSY, advice));
         }
         free_handle(heap)
     })

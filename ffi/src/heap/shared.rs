@@ -1,6 +1,6 @@
 //! The one heap of a process, for a JIT whose hooks have no room for a handle.
 
-use core::ptr::{null, null_mut};
+use core::ptr::{self, null, null_mut};
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -11,7 +11,7 @@ use crate::status::*;
 static SHARED: AtomicPtr<jitport_heap> = AtomicPtr::new(null_mut());
 
 /// Gives a heap with the default options that the whole process shares. The first call makes it,
-/// and it must never be freed.
+/// and `jitport_heap_free` refuses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn jitport_heap_shared(heap: Option<&mut *const jitport_heap>) -> jitport_status {
     let heap = match output(heap, "heap") {
@@ -20,6 +20,11 @@ pub extern "C" fn jitport_heap_shared(heap: Option<&mut *const jitport_heap>) ->
     };
     *heap = SHARED.load(Acquire);
     if heap.is_null() { make(heap) } else { JITPORT_OK }
+}
+
+/// Whether `heap` is the shared one. Whoever has its address has seen it stored.
+pub(super) fn is_shared(heap: &jitport_heap) -> bool {
+    ptr::eq(heap, SHARED.load(Relaxed))
 }
 
 /// Threads that race each make a heap, and the losers free theirs. A lock could be left held in the

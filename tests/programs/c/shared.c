@@ -24,6 +24,7 @@ int main(void) {
   const jitport_heap *heap;
   OK(jitport_heap_shared(&heap));
   for (int i = 0; i < THREADS; i++) CHECK(theirs[i] == heap);
+  FAILS(INVALID, "cannot be freed", jitport_heap_free((jitport_heap *)heap));
   jitport_heap_info *info = SIZED(jitport_heap_info);
   OK(jitport_heap_describe(heap, info));
   CHECK(info->blocks == THREADS);
