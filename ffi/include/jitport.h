@@ -210,7 +210,8 @@ typedef uint32_t jitport_tools;
 typedef struct jitport_catch_options {
   // `sizeof(jitport_catch_options)`.
   size_t size;
-  // Ends the call after this long. There is no default.
+  // Ends the call after this long. There is no default. A loop that spends its time in host
+  // functions may run on for hours unless you also set `may_redirect`.
   uint64_t timeout_ns;
   // Lets another thread end the call. A stopper serves one call.
   const struct jitport_stopper *stopper;
@@ -803,6 +804,7 @@ jitport_status jitport_heap_shared(const struct jitport_heap **heap);
 #if defined(JITPORT_HOSTED)
 // Makes a function known to `tools` until its block is released. It is the `len` bytes at `code`,
 // anywhere in a published block; zero means the rest of the block. `name` may be null.
+// `jitport_catch` puts the name in its messages, even if `tools` is zero.
 //
 // `unwind_table` is empty, or an `.eh_frame` section with absolute addresses that truly describes
 // the function. It is checked and copied.

@@ -8,6 +8,8 @@ use std::sync::Mutex;
 use jitport::heap::CodeHeap;
 use jitport::traps::{self, Code, Limits, Stopper, Trap, TrapKind};
 use jitport::{Addr, Span};
+#[cfg(feature = "tools")]
+use jitport_core::internal::Escaped;
 
 use crate::arguments::{Growing, output, required, stated_size};
 use crate::heap::jitport_heap;
@@ -26,7 +28,8 @@ pub struct jitport_stopper {
 pub struct jitport_catch_options {
     /// `sizeof(jitport_catch_options)`.
     pub size: usize,
-    /// Ends the call after this long. There is no default.
+    /// Ends the call after this long. There is no default. A loop that spends its time in host
+    /// functions may run on for hours unless you also set `may_redirect`.
     pub timeout_ns: u64,
     /// Lets another thread end the call. A stopper serves one call.
     pub stopper: *const jitport_stopper,
@@ -151,7 +154,7 @@ pub unsafe extern "C" fn jitport_catch(
             stated_size(trap, "trap")?;
         }
         let code = HeapCode(&heap.heap, &options);
-        traps::catch_with(&code, options.limits()?, || body(argument), |it| report(&it, trap))
+        traps::catch_with(&code, options.limits()?, || body(argument), |it| report(heap, &it, trap))
     })
 }
 
@@ -159,7 +162,7 @@ pub unsafe extern "C" fn jitport_catch(
 ///
 /// C1, and the size of `to` has been checked.
 #[cold]
-unsafe fn report(trap: &Trap, to: *mut jitport_trap) -> Failure {
+unsafe fn report(heap: &jitport_heap, trap: &Trap, to: *mut jitport_trap) -> Failure {
     let (kind, signal, address) = match trap.kind {
         TrapKind::Fault { signal, address, .. } => (JITPORT_TRAP_FAULT, signal, address),
         TrapKind::StackOverflow => (JITPORT_TRAP_STACK_OVERFLOW, 0, None),
@@ -183,6 +186,19 @@ unsafe fn report(trap: &Trap, to: *mut jitport_trap) -> Failure {
     if !to.is_null() {
         // SAFETY: the caller's promise.
         let _ = unsafe { details.write(to, "trap") };
+    }
+    describe(heap, trap)
+}
+
+/// The function's name comes last, so that a long one is what gets cut.
+#[cfg_attr(not(feature = "tools"), allow(unused_variables, reason = "nothing has a name"))]
+fn describe(heap: &jitport_heap, trap: &Trap) -> Failure {
+    #[cfg(feature = "tools")]
+    if let Some(pc) = trap.pc
+        && let Some((name, start)) = heap.name_at(pc)
+    {
+        let (name, offset) = (Escaped(name.as_bytes()), pc.get() - start.get());
+        return Failure::new(JITPORT_ERROR_TRAPPED, format_args!("{trap} ({name}+{offset:#x})"));
     }
     Failure::new(JITPORT_ERROR_TRAPPED, trap)
 }

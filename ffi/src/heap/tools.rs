@@ -1,6 +1,7 @@
 //! Names and unwind tables for blocks of the heap.
 
 use core::ffi::{CStr, c_char, c_void};
+use std::boxed::Box;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::vec::Vec;
@@ -26,8 +27,15 @@ pub const JITPORT_TOOL_PERF_MAP: jitport_tools = 4;
 /// Its name and code go to a file for `perf inject --jit`.
 pub const JITPORT_TOOL_JITDUMP: jitport_tools = 8;
 
+/// A function or a linker's table, and the name that traps in it get, which may be empty.
+struct Registered {
+    span: Span,
+    name: Box<str>,
+    _registration: Registration,
+}
+
 /// What is registered for the blocks of all heaps, by the start of the block.
-type ByBlock = BTreeMap<Addr, Vec<Registration>>;
+type ByBlock = BTreeMap<Addr, Vec<Registered>>;
 
 /// `change` must not drop a registration, which holds forks off itself.
 fn with_registrations<R>(change: impl FnOnce(&mut ByBlock) -> R) -> R {
@@ -67,6 +75,7 @@ impl jitport_heap {
         &self,
         at: Addr,
         len: usize,
+        name: &str,
         register: impl FnOnce(Span) -> core::result::Result<Registration, PlatformError>,
     ) -> Result {
         let miss = || {
@@ -78,18 +87,32 @@ impl jitport_heap {
         let bytes = if len == 0 { Span::between(at, block.end()) } else { Span::new(at, len) };
         let too_long =
             || Failure::invalid(format_args!("{len} bytes at {at} do not fit their block"));
-        let registration =
-            register(bytes.filter(|&bytes| block.covers(bytes)).ok_or_else(too_long)?)?;
+        let span = bytes.filter(|&bytes| block.covers(bytes)).ok_or_else(too_long)?;
+        let registered = Registered { span, name: name.into(), _registration: register(span)? };
         with_registrations(|all| {
             self.undo.0.get_or_init(|| undo_within);
-            all.entry(block.start()).or_insert_with(|| Vec::with_capacity(1)).push(registration);
+            all.entry(block.start()).or_insert_with(|| Vec::with_capacity(1)).push(registered);
         });
         Ok(())
+    }
+
+    /// The name of the latest function that was registered with one at `pc`, and where it starts.
+    #[cfg(feature = "traps")]
+    pub(crate) fn name_at(&self, pc: Addr) -> Option<(Box<str>, Addr)> {
+        // A heap that has registered nothing need not take the lock.
+        self.undo.0.get()?;
+        let block = self.heap.find(pc)?.span.start();
+        with_registrations(|all| {
+            let names_pc = |it: &&Registered| it.span.contains(pc) && !it.name.is_empty();
+            let function = all.get(&block)?.iter().rfind(names_pc)?;
+            Some((function.name.clone(), function.span.start()))
+        })
     }
 }
 
 /// Makes a function known to `tools` until its block is released. It is the `len` bytes at `code`,
 /// anywhere in a published block; zero means the rest of the block. `name` may be null.
+/// `jitport_catch` puts the name in its messages, even if `tools` is zero.
 ///
 /// `unwind_table` is empty, or an `.eh_frame` section with absolute addresses that truly describes
 /// the function. It is checked and copied.
@@ -117,7 +140,7 @@ pub unsafe extern "C" fn jitport_heap_register(
             let name = c_string(name).map(CStr::to_string_lossy).unwrap_or_default();
             let table = array(unwind_table.cast(), unwind_table_len, "unwind_table")?;
             let register = |code| tools.register(&Listing::new(&name, code, table));
-            heap.register(Addr::from_ptr(code), len, register)
+            heap.register(Addr::from_ptr(code), len, &name, register)
         }
     })
 }
@@ -136,6 +159,6 @@ pub unsafe extern "C" fn jitport_heap_register_frames(
         not_null(eh_frame, "eh_frame")?;
         // SAFETY: C4, and the registration is dropped before its block is freed.
         let register = |memory| unsafe { Registration::of_linked_table(memory, heap.heap.range()) };
-        heap.register(Addr::from_ptr(eh_frame), 0, register)
+        heap.register(Addr::from_ptr(eh_frame), 0, "", register)
     })
 }

@@ -41,6 +41,32 @@ static void faults(void) {
     FAILS(TRAPPED, "illegal", jitport_catch(heap, NULL, skipped, (void *)illegal, NULL));
 }
 
+static bool is_unnamed(const void *code) {
+  FAILS(TRAPPED, "illegal", catch(NULL, code, NULL));
+  return !strchr(jitport_last_error()->message, '(');
+}
+
+static void a_message_names_the_registered_function(void) {
+  const char *code = PUBLISH("\x90\x0f\x0b\x90\x90\x0f\x0b\x0f\x0b"); // three functions with ud2
+  OK(jitport_heap_register(heap, JITPORT_TOOL_GDB, code, 3, "first", NULL, 0));
+  OK(jitport_heap_register(heap, 0, code + 3, 4, "second\x1b", NULL, 0));
+  OK(jitport_heap_register(heap, 0, code, 0, NULL, NULL, 0));
+  FAILS(TRAPPED, "(first+0x1)", catch(NULL, code, NULL));
+  FAILS(TRAPPED, "(second\\u{1b}+0x2)", catch(NULL, code + 3, NULL));
+  CHECK(is_unnamed(code + 7) && is_unnamed(illegal));
+  OK(jitport_heap_register(heap, 0, code, 3, "newer", NULL, 0));
+  FAILS(TRAPPED, "(newer+0x1)", catch(NULL, code, NULL));
+  OK(jitport_heap_release(heap, code));
+
+  // The next function at that address does not inherit a name.
+  const void *next;
+  for (int tries = 0; (next = PUBLISH("\x0f\x0b")) != code; tries++) {
+    CHECK(tries < 10000);
+    OK(jitport_heap_release(heap, next));
+  }
+  CHECK(is_unnamed(next));
+}
+
 static bool is(void *expected, const void *address) { return expected == address; }
 
 static void *stop(void *stopper) {
@@ -122,6 +148,7 @@ int main(void) {
   repeat = PUBLISH("\x55\x48\x89\xe5\x57\x57\x90\xff\x14\x24\xb9\xe8\x03\0\0\xe2\xfe\xeb\xf4");
   faults(), stops(), mistakes();
   return_addresses_are_replaced_only_where_the_caller_allows();
+  a_message_names_the_registered_function();
 
   // The last fault is not expected, so the program's own handler ends it.
   sigaction(SIGILL, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO}, NULL);
