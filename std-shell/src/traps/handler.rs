@@ -161,8 +161,8 @@ impl Event<'_> {
             may_be_in_prologue.then(|| unsafe { self.context.frameless_caller(&stack) });
         let caller = frameless.flatten().or_else(|| self.caller_of(frame, &stack));
         let backtrace = Backtrace::new(self.call, &stack, caller);
-        let skipped = (stack.0.start, stack.0.end);
-        self.thread.caught.set(Some(Caught { kind, pc: frame.addr(), backtrace, skipped }));
+        self.thread.skipped.set((stack.0.start, stack.0.end));
+        self.thread.caught.set(Some(Caught { kind, pc: frame.addr(), backtrace }));
         self.context.resume_in_call(self.call.stack_pointer.get());
     }
 

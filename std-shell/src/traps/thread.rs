@@ -40,6 +40,9 @@ pub(super) struct Thread {
     pub(super) stack: Range<u64>,
     /// What the handler leaves for the call that it ends.
     pub(super) caught: Cell<Option<Caught>>,
+    /// The bounds of the frames that it skipped. They are read while AddressSanitizer still has that
+    /// stack poisoned, so they lie apart from `caught`, whose copy would be a checked `memcpy`.
+    pub(super) skipped: Cell<(u64, u64)>,
     signal_stack: SignalStack,
     timer: Cell<Option<Timer>>,
 }
@@ -50,8 +53,6 @@ pub(super) struct Caught {
     pub(super) kind: TrapKind,
     pub(super) pc: Addr,
     pub(super) backtrace: Backtrace,
-    /// The bounds of the frames that were skipped.
-    pub(super) skipped: (u64, u64),
 }
 
 impl Thread {
@@ -83,6 +84,7 @@ impl Thread {
             innermost: Cell::new(ptr::null()),
             stack: stack_bounds(),
             caught: Cell::new(None),
+            skipped: Cell::new((0, 0)),
             signal_stack: SignalStack::new()?,
             timer: Cell::new(None),
         });
@@ -114,12 +116,12 @@ impl Thread {
     }
 
     pub(super) fn skipped_stack(&self) -> Range<u64> {
-        let (low, high) = self.caught.get().expect("the handler has left a record").skipped;
+        let (low, high) = self.skipped.get();
         low..high
     }
 
     pub(super) fn last_trap(&self) -> Trap {
-        let Caught { kind, pc, backtrace, .. } =
+        let Caught { kind, pc, backtrace } =
             self.caught.take().expect("the handler has left a record");
         let (callers, skipped_host_frames) =
             (backtrace.callers().into(), backtrace.has_host_frames);

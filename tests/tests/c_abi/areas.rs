@@ -18,7 +18,10 @@ pub(crate) fn tests() -> Vec<Trial> {
     ];
     let mut tests = tests![for areas => the_program_passes];
     tests.extend(tests![for ["descriptors", "callbacks"] => llvm_jitlink_is_served_over]);
-    tests.extend(tests![the_sanitizer_sees_inside_the_library]);
+    tests.extend(tests![
+        the_sanitizer_sees_inside_the_library,
+        traps_pass_with_only_the_program_sanitized
+    ]);
     tests
 }
 
@@ -28,6 +31,13 @@ fn the_program_passes(area: &str) -> Outcome {
     let finished = run(Command::new(program).current_dir(workshop.path()));
     finished.assert_status(0).assert_quiet();
     finished.assert_stdout(if area == "device" { "from the device\n" } else { "" });
+    Ok(())
+}
+
+fn traps_pass_with_only_the_program_sanitized() -> Outcome {
+    let workshop = Workshop::new();
+    let program = sanitized(&workshop, "traps", Library::Plain)?;
+    run(&mut Command::new(program)).assert_status(0).assert_quiet();
     Ok(())
 }
 
