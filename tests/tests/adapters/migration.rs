@@ -42,9 +42,26 @@ fn the_allocator_works_before_and_after_and_its_faults_are_caught() -> Outcome {
           jitport_heap_shared(&heap);
           run(heap, (void (*)(void *))install("\x0f\x0b", 2), NULL); // ud2
         }"#;
-    let [before, after] = blocks(ALLOCATOR, "c")[..] else { panic!("the page has two examples") };
+    const CALLS_A_HELPER: &str = r#"
+        #include <stdio.h>
+        #include <string.h>
+        static int helper(void) { return 7; }
+        static size_t jump_to_helper(void *to, const void *at) {
+          int32_t distance = (intptr_t)helper - ((intptr_t)at + 5);
+          *(uint8_t *)to = 0xe9, memcpy((char *)to + 1, &distance, 4);
+          return 5;
+        }
+        int main(void) {
+          jitport_heap_options options = {.size = sizeof options, .near_to = helper};
+          jitport_heap *heap;
+          jitport_heap_new(&options, &heap);
+          printf("%d\n", ((int (*)(void))compile(heap, 100, jump_to_helper))());
+          return compile(heap, (size_t)1 << 40, jump_to_helper) || jitport_heap_free(heap);
+        }"#;
+    let [before, after, draft] = blocks(ALLOCATOR, "c")[..] else { panic!("not three examples") };
     assert_eq!(printed_by(&[before, CALLS])?, "42\n");
     assert_eq!(printed_by(&[after, CALLS])?, "42\n");
+    assert_eq!(printed_by(&[after, draft, CALLS_A_HELPER])?, "7\n");
     let caught = printed_by(&[after, blocks(TRAPS, "c")[0], FAULTS])?;
     assert!(caught.starts_with("illegal instruction"), "{caught}");
     Ok(())
