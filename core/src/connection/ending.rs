@@ -51,7 +51,7 @@ pub enum Violation {
     UnknownOpcode(u64),
     #[error("the peer closed the connection inside a frame")]
     EndInsideFrame,
-    #[error("the peer closed the connection without the Hangup that its version sends")]
+    #[error("the peer closed the connection without a Hangup, so it has probably died")]
     MissingHangup,
     #[error("a Hangup does not hold a well-formed error")]
     MalformedHangup,

@@ -117,7 +117,7 @@ fn each_way_to_end_is_told_apart() {
 #[test]
 fn an_explicit_peer_owes_a_whole_hangup() {
     for (bytes, expected) in [
-        (vec![], "error: the peer closed the connection without the Hangup"),
+        (vec![], "error: the peer closed the connection without a Hangup"),
         (frame(1, 0, 0, ()), "error: a Hangup does not hold"),
         (frame(1, 0, 0, false), "clean:"),
     ] {

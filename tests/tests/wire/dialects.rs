@@ -254,7 +254,7 @@ fn the_development_line_may_answer_with_an_error() -> Outcome {
 
 fn the_development_line_must_end_with_a_hangup() -> Outcome {
     hang_up(development());
-    development().close().assert_status(1).assert_complained_of("without the Hangup");
+    development().close().assert_status(1).assert_complained_of("without a Hangup");
     let mut executor = development();
     executor.send_bytes(&[32]);
     executor.close().assert_status(1).assert_complained_of("inside a frame");
