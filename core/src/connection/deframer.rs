@@ -1,7 +1,7 @@
 //! Splitting a byte stream into length-prefixed frames.
 
-use core::fmt;
 use core::ops::Range;
+use core::{fmt, iter};
 
 use super::frame::{HEADER_LEN, Header, Opcode};
 use super::{Ending, Frame, Limits, Violation};
@@ -103,8 +103,16 @@ impl<P: Platform> Deframer<P> {
 
     /// Whether the next frame is a call, and all of it has come.
     pub(super) fn has_call(&self) -> bool {
-        self.peek().ok().flatten().is_some_and(|(header, payload_len)| {
-            header.opcode == Opcode::Call && HEADER_LEN + payload_len <= self.unread.len()
+        self.whole_frames().next() == Some(Opcode::Call)
+    }
+
+    /// The opcodes of the frames that have come whole, up to any that is broken.
+    pub(super) fn whole_frames(&self) -> impl Iterator<Item = Opcode> {
+        let mut rest = self.unread();
+        iter::from_fn(move || {
+            let (header, payload_len) = Header::parse(rest, self.max_frame_size).ok()??;
+            rest = rest[HEADER_LEN..].get(payload_len..)?;
+            Some(header.opcode)
         })
     }
 

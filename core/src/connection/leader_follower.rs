@@ -12,6 +12,7 @@
 use core::mem;
 use core::time::Duration;
 
+use super::frame::Opcode;
 use super::{Connection, Deframer};
 use crate::Bytes;
 use crate::platform::Platform;
@@ -120,6 +121,17 @@ impl<P: Platform> LeaderFollower<P> {
         self.interval = if is_stalled { AFTER_STALL } else { USUAL };
         self.supervisor_is_asleep = !is_stalled && self.resignations == 0;
         is_stalled
+    }
+
+    /// How many workers a pool that has stalled should get.
+    ///
+    /// A new worker waits for a CPU behind every call that is computing. If a burst of such calls got
+    /// one worker at a time, what follows it, such as their cancellations, would wait for a time that
+    /// is quadratic in its length. So the pool grows by half, as far as there are calls to run.
+    pub fn workers_needed(&self) -> usize {
+        let frames = self.deframer.iter().flat_map(Deframer::whole_frames);
+        let calls = frames.filter(|&opcode| opcode == Opcode::Call);
+        calls.take(self.connection.running_calls() / 2).count().max(1)
     }
 
     /// Whether the supervisor should sleep until it is woken, because the leader has been waiting

@@ -333,3 +333,24 @@ fn calls_nest_on_one_thread_and_fail_when_the_controller_goes() {
     let report = "a call of relay failed: no result came, because the peer closed the connection";
     assert_eq!(*reports.lock().unwrap(), [report]);
 }
+
+#[test]
+fn a_stalled_pool_grows_by_half_as_far_as_calls_are_waiting() {
+    let call = |sequence| frame(3, sequence, TAG.get(), sequence);
+    for (running, waiting, expected) in [(0, 9, 1), (3, 9, 1), (8, 9, 4), (8, 2, 2), (8, 0, 1)] {
+        let (fake, limits) = (Fake::with_page_size(4096), Limits::new());
+        let mut executor = Side::executor(limits);
+        let _running = Vec::from_iter((1..=running).map(|it| executor.only_call(&call(it))));
+
+        // Neither a result nor a call that lacks its last byte needs a worker.
+        let mut input = frame(2, 1, 0, ());
+        input.extend((0..=waiting).flat_map(|it| call(100 + it)));
+        input.pop();
+        let mut deframer = Deframer::new(&fake, 4096, limits).unwrap();
+        deframer.space()[..input.len()].copy_from_slice(&input);
+        deframer.advance(input.len()).unwrap();
+
+        let pool = leader_follower::LeaderFollower::new(executor.connection, deframer);
+        assert_eq!(pool.workers_needed(), expected, "{running} running, {waiting} waiting");
+    }
+}

@@ -8,7 +8,7 @@
 //!   one thread, and their thread-local variables hold.
 //! - *Callers* are anyone's threads that wait for a result. They lead if no one else does, and
 //!   otherwise sleep as followers until the leader has read their result.
-//! - The *supervisor* starts a worker when the pool has stalled.
+//! - The *supervisor* starts workers when the pool has stalled.
 //!
 //! The loom models compile this file, so it takes its locks and threads only from `super::threads`.
 
@@ -256,16 +256,25 @@ impl<H: Handler> Endpoint<H> {
             let may_need_worker =
                 state.pool.connection.ending().is_none() && state.starting.is_empty();
             if may_need_worker && state.pool.end_interval() {
-                state = match self.start_worker(state, None) {
-                    (state, Ok(())) => state,
-                    // With no thread to be had, only this one can still answer the peer.
-                    (state, Err(_)) => self.lead_and_hand_over(state),
-                };
+                state = self.end_stall(state);
             }
             while state.pool.supervisor_may_sleep() {
                 state = wait(&self.supervisor, state, None);
             }
         }
+    }
+
+    /// Starts the workers that a stalled pool needs.
+    fn end_stall<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+        for started in 0..state.pool.workers_needed() {
+            state = match self.start_worker(state, None) {
+                (state, Ok(())) => state,
+                // With no thread to be had, only this one can still answer the peer.
+                (state, Err(_)) if started == 0 => return self.lead_and_hand_over(state),
+                (state, Err(_)) => return state,
+            };
+        }
+        state
     }
 
     /// After the end, waits up to `grace` for the calls that are running and for their results to
