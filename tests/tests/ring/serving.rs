@@ -1,9 +1,13 @@
 //! Running, polling and stopping a server.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use jitport::ring::{Client, Handled, Options, Refusal, Request, RingError, Room, Server, Wait};
+use jitport::ring::{
+    Client, Deferred, Handled, Options, Refusal, Request, RingError, Room, Server, Wait,
+};
 use jitport_tests::harness::{Outcome, Trial};
 use jitport_tests::process::wait_until;
 use jitport_tests::tests;
@@ -18,6 +22,8 @@ pub(crate) fn tests() -> Vec<Trial> {
     tests![
         the_first_handler_that_knows_the_opcode_takes_it,
         other_threads_answer_in_any_order,
+        other_threads_answer_in_place,
+        a_panic_in_filling_an_answer_fails_only_that_request,
         long_requests_in_flight_do_not_deadlock_with_their_replies,
         loans_to_another_process_come_back_whole_as_their_room_is_reused,
         an_event_loop_is_woken_by_the_descriptor_alone,
@@ -66,6 +72,60 @@ fn other_threads_answer_in_any_order() -> Outcome {
     let reply = client.receive(Wait::Forever).unwrap();
     assert!((reply.ticket, reply.outcome) == (first, Ok(&vec![1; LONG])));
     Ok(())
+}
+
+fn other_threads_answer_in_place() -> Outcome {
+    let (mut server, events) = new_server(Options::new().max_message(2 * LONG as u32));
+    let (mut client, handle) = (server.client().unwrap(), server.handle());
+    let tickets = [(); 3].map(|()| client.request(DEFER, b"", Wait::Forever).unwrap());
+    server.poll();
+    let mut requests = deferred(&events);
+    let mut answer = |len, byte| {
+        let fill = move |room: &mut Room<'_>| room.write(0, &vec![byte; len]);
+        handle.answer_in_place(requests.next().unwrap(), len, fill);
+    };
+
+    // Only a loan brings this much in one turn of the server.
+    answer(LONG, 1);
+    server.poll();
+    let (ticket, reply) = client.receive_in_place(Wait::Never).unwrap();
+    let (reply, mut bytes) = (reply.unwrap(), vec![0; LONG]);
+    reply.read(0, &mut bytes);
+    assert!((ticket, reply.len(), bytes) == (tickets[0], LONG, vec![1; LONG]));
+
+    // These are longer than the room for loans, and than a message.
+    answer(2 * LONG, 2);
+    answer(2 * LONG + 1, 3);
+    let serving = thread::spawn(move || server.run());
+    assert!(client.receive(Wait::Forever).unwrap().outcome == Ok(&vec![2; 2 * LONG]));
+    let outcome = client.receive(Wait::Forever).unwrap().outcome;
+    assert!(matches!(outcome, Err(Refusal::ReplyTooLarge { .. })));
+    handle.stop();
+    serving.join().unwrap();
+    Ok(())
+}
+
+fn a_panic_in_filling_an_answer_fails_only_that_request() -> Outcome {
+    let (mut server, events) = new_server(Options::new());
+    let (mut client, handle) = (server.client().unwrap(), server.handle());
+    let tickets = [(); 2].map(|()| client.request(DEFER, b"", Wait::Forever).unwrap());
+    server.poll();
+    let mut requests = deferred(&events);
+    handle.answer_in_place(requests.next().unwrap(), LONG, |_| resume_unwind(Box::new(())));
+    handle.answer_in_place(requests.next().unwrap(), 2, |room| room.write(0, b"ok"));
+    assert!(catch_unwind(AssertUnwindSafe(|| server.poll())).is_err());
+    server.poll();
+
+    for _ in tickets {
+        let reply = client.receive(Wait::Never).unwrap();
+        let is_first = reply.ticket == tickets[0];
+        assert_eq!(reply.outcome, if is_first { Err(Refusal::Unanswered) } else { Ok(&b"ok"[..]) });
+    }
+    Ok(())
+}
+
+fn deferred(events: &Receiver<Event>) -> impl Iterator<Item = Deferred> {
+    events.try_iter().filter_map(|it| if let Event::Deferred(it) = it { Some(it) } else { None })
 }
 
 fn long_requests_in_flight_do_not_deadlock_with_their_replies() -> Outcome {

@@ -12,14 +12,17 @@ use super::status::{Permit, Status};
 use crate::os::lock;
 use crate::ring::wire::fork::OwnDescriptor;
 use crate::ring::wire::handshake::{Endpoint, Rejection, socket_pair};
-use crate::ring::{Client, Deferred, RingError};
+use crate::ring::{Client, Deferred, RingError, Room};
 
 pub(super) enum Command {
     Attach(OwnDescriptor),
     /// Serve a port whose client exists already, and may have sent messages.
     AddPort(Box<Endpoint>, Permit),
     Answer(Deferred, Result<Vec<u8>, u32>),
+    AnswerInPlace(Deferred, usize, Fill),
 }
+
+type Fill = Box<dyn FnOnce(&mut Room<'_>) + Send>;
 
 #[derive(Default)]
 struct Queue {
@@ -77,6 +80,17 @@ impl Handle {
         let _ = self.send(Command::Answer(request, outcome));
     }
 
+    /// Like [`Server::answer_in_place`](crate::ring::Server::answer_in_place). It does not wait, and
+    /// `fill` runs later on the server's thread, as a handler does.
+    pub fn answer_in_place(
+        &self,
+        request: Deferred,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>) + Send + 'static,
+    ) {
+        let _ = self.send(Command::AnswerInPlace(request, len, Box::new(fill)));
+    }
+
     /// Makes the server [`stop`](crate::ring::Server::stop), even if it has yet to start.
     pub fn stop(&self) {
         self.refuse_clients();
@@ -90,7 +104,7 @@ impl Handle {
 
     /// Gives `command` back if the server will not carry it out.
     fn send(&self, command: Command) -> Result<(), Command> {
-        let is_answer = matches!(command, Command::Answer(..));
+        let is_answer = matches!(command, Command::Answer(..) | Command::AnswerInPlace(..));
         let Some(mut queue) = self
             .queue()
             .filter(|queue| !if is_answer { queue.is_closed } else { queue.is_stopping })

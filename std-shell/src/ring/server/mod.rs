@@ -42,7 +42,7 @@ use crate::ring::wire::handshake::{Endpoint, Rejection, socket_pair};
 use crate::ring::wire::memory::Memory;
 use crate::ring::wire::peer::SocketState;
 use crate::ring::{
-    ChainFullError, Client, ClientId, Credentials, Deferred, Handler, RingError, Wait,
+    ChainFullError, Client, ClientId, Credentials, Deferred, Handler, RingError, Room, Wait,
 };
 
 /// How long a server that stops waits for clients to read replies that do not fit their rings.
@@ -183,6 +183,20 @@ impl<'h> Server<'h> {
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
         if self.status.origin.check().is_ok() {
             self.inner.answer(request, outcome);
+            self.ask_for_poll();
+        }
+    }
+
+    /// Answers a deferred request as [`Request::reply_in_place`](super::Request::reply_in_place)
+    /// does. If its client has gone, `fill` is not called.
+    pub fn answer_in_place(
+        &mut self,
+        request: Deferred,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>),
+    ) {
+        if self.status.origin.check().is_ok() {
+            self.inner.answer_in_place(request, len, fill);
             self.ask_for_poll();
         }
     }
@@ -377,6 +391,9 @@ impl<'h> Server<'h> {
                 Some(Command::AddPort(end, permit)) => drop(self.add_port(*end, permit)),
                 Some(Command::Answer(request, outcome)) => {
                     self.answer(request, outcome.as_deref().map_err(|&code| code));
+                }
+                Some(Command::AnswerInPlace(request, len, fill)) => {
+                    self.answer_in_place(request, len, fill);
                 }
                 None => break,
             }

@@ -17,6 +17,7 @@ use core::{fmt, mem};
 pub use self::deferred::Deferred;
 use self::handler::Answers;
 pub use self::handler::{Handler, Request};
+use self::outbox::Outbox;
 use self::port::Handlers;
 #[cfg(all(test, not(loom)))]
 pub(super) use self::port::RECORDS_PER_TURN;
@@ -24,7 +25,7 @@ pub use self::port_table::ClientId;
 use self::port_table::PortTable;
 use super::wait::{Deadline, LONGEST_SLEEP, Wait, Waitable};
 use super::wire::HAS_SHORTCUTS;
-use super::{Port, Refusal, Region, RingError};
+use super::{Port, Refusal, Region, RingError, Room};
 use crate::platform::{Doorbell, Platform, PlatformError};
 use crate::ports::{Chain, ChainFullError};
 
@@ -114,13 +115,34 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
     /// Answers a deferred request with bytes, or fails it with a code. If its client has gone,
     /// this does nothing.
     pub fn answer(&mut self, request: Deferred, outcome: Result<&[u8], u32>) {
+        self.answer_with(request, |outbox, ticket| match outcome {
+            Ok(bytes) => outbox.reply(ticket, bytes),
+            Err(code) => outbox.refuse(ticket, Refusal::Failed(code)),
+        });
+    }
+
+    /// Answers a deferred request as [`Request::reply_in_place`] does. If its client has gone, `fill`
+    /// is not called.
+    pub fn answer_in_place(
+        &mut self,
+        request: Deferred,
+        len: usize,
+        fill: impl FnOnce(&mut Room<'_>),
+    ) {
+        let mut fill = Some(fill);
+        self.answer_with(request, |outbox, ticket| {
+            outbox.reply_in_place(ticket, len, &mut |room| {
+                fill.take().into_iter().for_each(|fill| fill(room));
+            });
+        });
+    }
+
+    /// If `send` panics, `request` is dropped, and so fails.
+    fn answer_with(&mut self, request: Deferred, send: impl FnOnce(&mut Outbox<P, R, D>, u32)) {
         let client = request.client;
         // If it is another server's, dropping it tells that one.
         let Some(port) = self.ports.by_client(client) else { return };
-        match outcome {
-            Ok(bytes) => port.outbox.reply(request.ticket, bytes),
-            Err(code) => port.outbox.refuse(request.ticket, Refusal::Failed(code)),
-        }
+        send(&mut port.outbox, request.ticket);
         request.mark_answered();
         port.outbox.fail_dropped();
         if let Err(why) = port.outbox.check() {
