@@ -64,10 +64,13 @@ impl fmt::Display for Crash {
         }
         write!(f, " in {}", Escaped(self.function.as_bytes()))?;
         self.source.map_or(Ok(()), |source| write!(f, " at {source}"))?;
-        match self.callers.iter().find(|caller| **caller != self.function) {
-            Some(caller) => write!(f, ", called from {}", Escaped(caller.as_bytes())),
-            None => Ok(()),
+        if let Some(caller) = self.callers.iter().find(|caller| **caller != self.function) {
+            write!(f, ", called from {}", Escaped(caller.as_bytes()))?;
         }
+        if self.is_abandoned {
+            f.write_str(", which may still be running")?;
+        }
+        Ok(())
     }
 }
 

@@ -112,6 +112,7 @@ fn a_call_that_stays_in_a_host_function_is_abandoned_and_never_resumes() -> Outc
     gate.arrivals.recv().unwrap();
     let crash = crashed(stuck.timeout(SHORT).wait());
     assert!(crash.is_abandoned && !crash.is_fatal(), "{crash:?}");
+    assert!(crash.to_string().ends_with("in query, which may still be running"), "{crash}");
     drop(gate);
     assert_eq!(value(query.call(&[1i64.into()])).unwrap(), 1);
     thread::sleep(SHORT * 5);
