@@ -70,15 +70,15 @@ fn step(stack: &Stack, frame: Frame, link: Option<*mut u64>) -> Option<(Frame, *
         _ => return None,
     };
     let slot = match row.register(entry.cie().return_address_register()) {
-        RegisterRule::Offset(offset) if sp > frame.sp => {
+        Some(RegisterRule::Offset(offset)) if sp > frame.sp => {
             stack.slot(sp.wrapping_add_signed(offset))?
         }
-        RegisterRule::Undefined | RegisterRule::SameValue if sp >= frame.sp => link?,
+        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) if sp >= frame.sp => link?,
         _ => return None,
     };
     let fp = match row.register(Register(cpu::DWARF_FP)) {
-        RegisterRule::Offset(offset) => stack.load(sp.wrapping_add_signed(offset))?,
-        RegisterRule::Undefined | RegisterRule::SameValue => frame.fp,
+        Some(RegisterRule::Offset(offset)) => stack.load(sp.wrapping_add_signed(offset))?,
+        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => frame.fp,
         _ => return None,
     };
     // SAFETY: it is a word of the stack or of the signal's context.

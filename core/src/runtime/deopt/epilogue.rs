@@ -114,7 +114,7 @@ impl Epilogue {
             return Err(unusable("it finds the caller's frame with an expression"));
         };
         let offset = i32::try_from(offset).map_err(|_| unusable("the frame is over 2 GiB"))?;
-        let RegisterRule::Offset(return_address) = row.register(return_column) else {
+        let Some(RegisterRule::Offset(return_address)) = row.register(return_column) else {
             return Err(unusable("the return address is not on the stack"));
         };
         let caller_stack = (captured(base.0)?, offset);
