@@ -1,7 +1,8 @@
 //! Work that a call leaves until its reply is written, so that the controller need not wait for it.
 //!
-//! No code can tell: the work is done before the next call begins, and before the reply if another
-//! call or one of the program's threads is running. Only an executor that owns its process does this.
+//! The work is done before the next call begins, and before the reply if another call or one of the
+//! program's threads is running, so no code sees it undone. A failure is logged, since the reply has
+//! gone. Only an executor that owns its process does this.
 
 use std::io;
 use std::sync::Mutex;

@@ -26,9 +26,10 @@ pub(super) fn deregister(args: &[u8]) -> Result<(), String> {
     Ok(())
 }
 
-/// Code that imports one of libgcc's functions may give it a table that hides joined ones.
+/// Code that imports one of libgcc's functions, or can find it, may give it a table that hides
+/// joined ones.
 pub(super) fn note_look_up(name: &[u8]) {
-    if name.starts_with(b"__register_frame") {
+    if name.starts_with(b"__register_frame") || matches!(name, b"dlsym" | b"dlvsym") {
         unwinder::stop_joining();
     }
 }
