@@ -34,6 +34,12 @@ void require(bool holds, const char *what) {
   }
 }
 
+uint8_t *map_writable(size_t len) {
+  void *start = mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(start != MAP_FAILED, "mmap");
+  return static_cast<uint8_t *>(start);
+}
+
 // RSS without the program's and the libraries' own files. A page with two views counts twice.
 double resident_memory() {
   std::ifstream status("/proc/self/status");
@@ -93,6 +99,23 @@ public:
 
   void patch(Function function, uint32_t value) {
     require(jitport_heap_patch(heap, function.value(), &value, 4) == JITPORT_OK, "patching");
+  }
+};
+
+struct PagePerFunction {
+  Function publish(const uint8_t *code, size_t len) {
+    uint8_t *entry = map_writable(len);
+    std::memcpy(entry, code, len);
+    require(mprotect(entry, len, PROT_READ | PROT_EXEC) == 0, "mprotect");
+    return {entry, len};
+  }
+
+  void release(Function function) { munmap(function.entry, function.len); }
+
+  void patch(Function function, uint32_t value) {
+    require(mprotect(function.entry, function.len, PROT_READ | PROT_WRITE) == 0, "mprotect");
+    std::memcpy(function.value(), &value, 4);
+    require(mprotect(function.entry, function.len, PROT_READ | PROT_EXEC) == 0, "mprotect");
   }
 };
 
@@ -231,13 +254,12 @@ double grow_by_copying() {
   uint8_t *buffer = nullptr;
   double cost = seconds([&] {
     for (size_t len = 0; len < 64 * MIB; len += MIB) {
-      void *grown = mmap(nullptr, len + MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      require(grown != MAP_FAILED, "mmap");
+      uint8_t *grown = map_writable(len + MIB);
       if (buffer) {
         std::memcpy(grown, buffer, len);
         munmap(buffer, len);
       }
-      buffer = static_cast<uint8_t *>(grown);
+      buffer = grown;
       piece[0] = len / MIB;
       std::memcpy(buffer + len, piece.data(), MIB);
     }
@@ -253,6 +275,8 @@ double run(const std::string &peer, const std::string &work) {
   if (bool alone = work == "life-release"; alone || work == "life")
     return peer == "c" ? whole_life(jitport::AsmjitRuntime(), alone)
                        : whole_life(asmjit::JitRuntime(), alone);
+  if (peer == "mmap")
+    return measure<PagePerFunction>(work);
   if (peer == "c")
     return measure<CHeap>(work);
 

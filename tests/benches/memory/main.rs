@@ -75,7 +75,9 @@ fn measure(report: &mut Report) -> Result<(), Missing> {
         report.compare(figure, || ours(&format!("{work}-million")), || ours(work));
     }
 
-    report.against("mmap, copy and munmap");
+    report.against("mmap and mprotect");
+    row(report, Figure::seconds("publish and call: mmap", Target::None), "publish", &["mmap"]);
+    row(report, Figure::seconds("patch and call: mmap", Target::None), "patch", &["mmap"]);
     row(report, time("grow a buffer to 64 MiB by 1 MiB", 50.0), "grow", &["mmap"]);
     lljit::measure(report)
 }
