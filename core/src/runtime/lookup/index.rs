@@ -1,9 +1,12 @@
 //! A two-level page table from an address to its function, like the page map of a `malloc`.
 //!
 //! Each granule of the heap has one word: the address of the first function of the block that is
-//! there, with the offset of the granule's last byte of code in its low bits. Words are grouped in
-//! leaves, which are allocated when first needed and kept. A search tree would be smaller, but this
-//! is read in two loads and is consistent after every store, so a reader needs no lock.
+//! there, with the offset of the granule's last byte of code in its low bits. For a batch those bits
+//! are zero, so any other value gives the answer without a cache miss on the function.
+//!
+//! Words are grouped in leaves, which are allocated when first needed and kept. A search tree would
+//! be smaller, but this is read in two loads and is consistent after every store, so a reader needs
+//! no lock.
 
 use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -58,9 +61,10 @@ impl<P: RuntimePlatform> Index<P> {
     /// Adds `code`, which was [prepared](Self::prepare), and whose `first` function is aligned to a
     /// granule. It must be removed before it is freed.
     pub(crate) fn insert(&self, first: &Function<P>, code: Span) {
+        let is_batch = matches!(first.form(), Form::Batch(_));
         let first = ptr::from_ref(first).cast_mut();
         debug_assert!(first.addr().is_multiple_of(GRANULE));
-        self.fill(code, |last| first.map_addr(|addr| addr | last));
+        self.fill(code, |last| if is_batch { first } else { first.map_addr(|addr| addr | last) });
     }
 
     pub(crate) fn remove(&self, code: Span) {
@@ -77,15 +81,15 @@ impl<P: RuntimePlatform> Index<P> {
     pub(crate) unsafe fn find(&self, addr: Addr) -> Option<&Function<P>> {
         let offset = self.offset_of(addr);
         let word = self.word(offset)?.load(Acquire);
-        if offset % GRANULE > word.addr() % GRANULE {
-            return None;
-        }
+        let last = word.addr() % GRANULE;
         // SAFETY: a function is freed only after the look-ups that could find it here have ended.
         let first = unsafe { Self::first_function(word) }?;
-        match first.form() {
-            Form::Record(_) => Some(first),
-            Form::Batch(batch) => batch.function_at(addr),
+        if last == 0
+            && let Form::Batch(batch) = first.form()
+        {
+            return batch.function_at(addr);
         }
+        (offset % GRANULE <= last).then_some(first)
     }
 
     /// Calls `visit` with the first function of each block, which it may remove and free.
