@@ -75,6 +75,7 @@ struct State {
     /// How many results async tasks are waiting for. They never lead, so they need a worker to.
     awaited: usize,
     /// One entry for each worker that has been asked for and has not begun, with its first call.
+    /// Those with calls come first, so a failed start fails a call only if no worker is left for it.
     starting: VecDeque<Option<IncomingCall<Os>>>,
     main_worker: MainWorker,
 }
@@ -299,7 +300,8 @@ impl<H: Handler> Endpoint<H> {
         mut state: Locked<'a>,
         call: Option<IncomingCall<Os>>,
     ) -> (Locked<'a>, io::Result<()>) {
-        state.starting.push_back(call);
+        let after_calls = state.starting.partition_point(Option::is_some);
+        state.starting.insert(after_calls, call);
         drop(state);
         let this = self.shared();
         let started = run_on_worker(move || this.work());
