@@ -196,6 +196,7 @@ impl<'h> Server<'h> {
         fill: impl FnOnce(&mut Room<'_>),
     ) {
         if self.status.origin.check().is_ok() {
+            let _serving = self.status.serve_here();
             self.inner.answer_in_place(request, len, fill);
             self.ask_for_poll();
         }
