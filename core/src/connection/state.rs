@@ -6,8 +6,7 @@ use core::{fmt, mem};
 use super::frame::{HEADER_LEN, Header, Opcode};
 use super::sps::{self, AnyEncode, Displayed, Encode, Raw, Status};
 use super::{CallError, Ending, Frame, Limits, Reply, ReplyError, Setup, Violation};
-use crate::collections::Escaped;
-use crate::collections::PendingTable;
+use crate::collections::{Escaped, PendingTable};
 use crate::platform::{Addr, Platform};
 use crate::{Bytes, Text};
 

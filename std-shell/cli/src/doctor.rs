@@ -8,8 +8,7 @@ use std::{fs, thread};
 use jitport::controller::{ControllerError, Launcher};
 use jitport::device::{Device, cuda, hsa};
 use jitport::heap::{CodeHeap, HeapError, HeapOptions, Strategy};
-use jitport::internal::Escaped;
-use jitport::internal::{Barrier, can_punch_holes};
+use jitport::internal::{Barrier, Escaped, can_punch_holes};
 use jitport::ring;
 use rustix::process::{Resource, getrlimit};
 
