@@ -38,13 +38,15 @@ fn verdict(name: impl Display, outcome: Result<impl Display, impl Display>) -> (
     }
 }
 
-/// Runs `rows` on a second thread if there can be one, since a lone thread needs no barrier.
+/// Runs `rows` on a second thread if there can be one. A process with one thread needs no barrier,
+/// so it would pass checks that a real program fails.
 fn among_threads(rows: fn() -> Vec<(String, String)>) -> Vec<(String, String)> {
     let second = thread::Builder::new().spawn(rows);
     second.map_or_else(|_| rows(), |thread| thread.join().expect("the checks do not panic"))
 }
 
-/// Passes twice a heap's range through it, since a policy may refuse only publishing or reuse.
+/// Publishes and frees twice as much code as a heap holds. A security policy may let the heap be
+/// made, and then refuse to publish code or to reuse its pages.
 fn reuse(strategy: Strategy) -> Result<Strategy, HeapError> {
     let heap = CodeHeap::with_options(HeapOptions::new().strategy(strategy).size(1 << 20))?;
     (0..128).try_for_each(|_| heap.publish(&[0; 16 << 10]).map(drop))?;

@@ -1,6 +1,6 @@
 //! What a program that launches kernels needs of `cuda.h`, beyond what jitport's back end does.
 //!
-//! The tests compile this file too, and hold each line of it against that header.
+//! The tests compile this file too, and check each declaration against that header.
 
 #![allow(non_camel_case_types, non_snake_case, reason = "the header's names")]
 

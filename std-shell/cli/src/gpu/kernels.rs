@@ -127,7 +127,7 @@ impl Kernels {
 
 impl Drop for Kernels {
     fn drop(&mut self) {
-        // Only after a crash, which has been reported, can there be anything to complain of.
+        // On success the server has stopped already, so an error here follows one that is reported.
         _ = self.server.stop();
         // SAFETY: nothing uses the module any more, and `load` pushed the context.
         unsafe {

@@ -45,7 +45,8 @@ fn opaque(bytes: &[u8]) -> String {
 
 type Show = fn(&[u8]) -> String;
 
-/// How to show the arguments and the result of the function of this name.
+/// How to show the arguments and the result of the function of this name. The first row with a part
+/// of the name applies. A part leaves out its first letter where LLVM writes that in either case.
 pub(super) fn signature(name: &str) -> (Show, Show) {
     macro_rules! first_named {
         ($($($part:literal)|+ => $args:ty, $result:ty;)*) => {
