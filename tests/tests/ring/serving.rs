@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         the_first_handler_that_knows_the_opcode_takes_it,
         other_threads_answer_in_any_order,
         other_threads_answer_in_place,
+        filling_an_answer_cannot_wait_on_the_same_server,
         a_panic_in_filling_an_answer_fails_only_that_request,
         long_requests_in_flight_do_not_deadlock_with_their_replies,
         loans_to_another_process_come_back_whole_as_their_room_is_reused,
@@ -102,6 +103,19 @@ fn other_threads_answer_in_place() -> Outcome {
     assert!(matches!(outcome, Err(Refusal::ReplyTooLarge { .. })));
     handle.stop();
     serving.join().unwrap();
+    Ok(())
+}
+
+fn filling_an_answer_cannot_wait_on_the_same_server() -> Outcome {
+    let (mut server, events) = new_server(Options::new());
+    let mut client = server.client().unwrap();
+    client.request(DEFER, b"", Wait::Forever).unwrap();
+    server.poll();
+    let mut error = None;
+    server.answer_in_place(deferred(&events).next().unwrap(), 8, |_| {
+        error = client.call(ECHO, b"", Wait::Forever).err();
+    });
+    assert_eq!(error, Some(RingError::OwnServer));
     Ok(())
 }
 
