@@ -17,7 +17,7 @@ use super::{
 };
 use crate::platform::wrapper::WrapperResult;
 
-pub use code::Features;
+pub use code::{FakeFile, Features};
 
 /// What discarded pages hold, so that a test sees their contents go.
 const DISCARDED: u8 = 0xdd;
