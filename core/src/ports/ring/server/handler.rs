@@ -137,10 +137,7 @@ impl<'a> Request<'a> {
     pub fn reply_in_place(&mut self, len: usize, fill: impl FnOnce(&mut Room<'_>)) {
         // The ticket is taken afterwards, so that a panic in `fill` fails the request.
         if let Some(ticket) = self.ticket {
-            let mut fill = Some(fill);
-            self.answers.reply_in_place(ticket, len, &mut |room| {
-                fill.take().into_iter().for_each(|fill| fill(room));
-            });
+            self.answers.reply_in_place(ticket, len, &mut at_most_once(fill));
             self.ticket = None;
         }
     }
@@ -174,4 +171,10 @@ impl fmt::Debug for Request<'_> {
             .field("len", &self.in_place().len())
             .finish_non_exhaustive()
     }
+}
+
+/// Lets `fill` pass through [`Answers`], where a `dyn FnOnce` would need a box.
+pub(super) fn at_most_once(fill: impl FnOnce(&mut Room<'_>)) -> impl FnMut(&mut Room<'_>) {
+    let mut fill = Some(fill);
+    move |room| fill.take().into_iter().for_each(|fill| fill(room))
 }

@@ -15,7 +15,7 @@ use core::time::Duration;
 use core::{fmt, mem};
 
 pub use self::deferred::Deferred;
-use self::handler::Answers;
+use self::handler::{Answers, at_most_once};
 pub use self::handler::{Handler, Request};
 use self::outbox::Outbox;
 use self::port::Handlers;
@@ -129,11 +129,8 @@ impl<P: Platform, R: Region, D: Doorbell, H: Handler> Server<P, R, D, H> {
         len: usize,
         fill: impl FnOnce(&mut Room<'_>),
     ) {
-        let mut fill = Some(fill);
         self.answer_with(request, |outbox, ticket| {
-            outbox.reply_in_place(ticket, len, &mut |room| {
-                fill.take().into_iter().for_each(|fill| fill(room));
-            });
+            outbox.reply_in_place(ticket, len, &mut at_most_once(fill));
         });
     }
 
