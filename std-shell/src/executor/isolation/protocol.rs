@@ -120,14 +120,13 @@ mod tests {
     use crate::seeded::seeded;
     use crate::{Cause, Os, StackFrame};
 
-    fn outcomes() -> impl Strategy<Value = Outcome<'static>> {
+    fn failures() -> impl Strategy<Value = Outcome<'static>> {
         let stopped = any::<(Vec<u64>, Option<Vec<u8>>, bool)>().prop_map(|(stack, answer, is)| {
             let cause = if is { Cause::Cancelled } else { Cause::signal(4, Some(Addr::new(8))) };
             let frames = stack.into_iter().take(3).map(|at| StackFrame::at(Addr::new(at), None));
             Outcome::Stopped(Box::new(Report::new(cause, frames.collect())), answer)
         });
-        let returned = (0..=32usize).prop_map(|len| Outcome::Returned(&[7; 32][..len]));
-        prop_oneof![returned, stopped, any::<String>().prop_map(Outcome::Refused)]
+        prop_oneof![stopped, any::<String>().prop_map(Outcome::Refused)]
     }
 
     /// `bytes` with some of them replaced, and perhaps cut short.
@@ -144,10 +143,12 @@ mod tests {
 
         #[test]
         fn an_outcome_comes_back_and_a_damaged_one_is_refused_or_whole(
-            outcome in outcomes(),
+            results in any::<Vec<u8>>(),
+            failure in prop::option::of(failures()),
             edits in prop::collection::vec(any::<(usize, u8)>(), 0..4),
             keep in any::<Option<usize>>(),
         ) {
+            let outcome = failure.unwrap_or(Outcome::Returned(&results));
             let bytes = encode(&Os, &outcome).unwrap();
             prop_assert_eq!(decode_exact(&bytes), Ok(outcome));
             let bytes = damaged(&bytes, &edits, keep);
